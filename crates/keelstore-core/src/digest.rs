@@ -1,0 +1,145 @@
+//! The digest: a sum of one hash per row, hidden state included.
+//!
+//! A sum ignores order and where rows lie, so it is the same before and after a flush, and a
+//! checkpoint can subtract the rows that died instead of reading those that did not. It is stored
+//! format: `docs/format.md` defines it.
+
+use std::fmt;
+use std::iter::Sum;
+use std::ops::{Add, Sub};
+
+use arrow::array::{Array, ArrayData, AsArray};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::{ArrowNativeType, DataType};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Chunk, Schema};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest(u64);
+
+/// SplitMix64's finaliser.
+#[inline]
+fn mix(mut x: u64) -> u64 {
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+impl Digest {
+    /// Of the chunk's rows that are set in `rows`.
+    pub fn of(schema: &Schema, chunk: &Chunk, rows: &BooleanBuffer) -> Self {
+        let rows: Vec<usize> = rows.set_indices().collect();
+        let identity = |&row: &usize| {
+            let hash = mix(mix(chunk.positions[row]) ^ u64::from(chunk.ordinals[row]));
+            let Some(delete) = chunk.delete(row) else { return hash };
+            let hash = mix(mix(hash ^ delete.version as u64) ^ delete.committed_at.0 as u64);
+            hash ^ u64::from(chunk.is_tombstone(row))
+        };
+        let mut hashes: Vec<u64> = rows.iter().map(identity).collect();
+        let values = schema.columns.iter().map(|column| u64::from(column.id.0) * 2);
+        let versions = schema.versioned_columns().iter();
+        let versions = versions.map(|&column| u64::from(schema.columns[column].id.0) * 2 + 1);
+        for (array, label) in chunk.columns.iter().zip(values.chain(versions)) {
+            let salt = mix(label + 1);
+            visit_words(array, &rows, &mut |index, word| {
+                hashes[index] = hashes[index].wrapping_add(mix(word ^ salt));
+            });
+        }
+        hashes.into_iter().map(|hash| Self(mix(hash))).sum()
+    }
+}
+
+/// Calls `visit` with the index in `rows` and a 64-bit stand-in of each cell that is not NULL.
+fn visit_words(array: &dyn Array, rows: &[usize], visit: &mut impl FnMut(usize, u64)) {
+    macro_rules! each {
+        (|$row:ident| $word:expr) => {{
+            let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0);
+            for (index, &$row) in rows.iter().enumerate() {
+                if nulls.is_none_or(|nulls| nulls.is_valid($row)) {
+                    visit(index, $word);
+                }
+            }
+        }};
+    }
+    macro_rules! bytes {
+        ($typed:expr) => {{
+            let typed = $typed;
+            each!(|row| xxh3_64(typed.value(row).as_ref()))
+        }};
+    }
+    fn native<T: ArrowNativeType>(data: &ArrayData) -> &[T] {
+        data.buffer(0)
+    }
+    match array.data_type() {
+        DataType::Boolean => each!(|row| u64::from(array.as_boolean().value(row))),
+        DataType::Utf8View => bytes!(array.as_string_view()),
+        DataType::BinaryView => bytes!(array.as_binary_view()),
+        DataType::Utf8 => bytes!(array.as_string::<i32>()),
+        DataType::Binary => bytes!(array.as_binary::<i32>()),
+        DataType::FixedSizeBinary(_) => bytes!(array.as_fixed_size_binary()),
+        DataType::List(_) => {
+            let list = array.as_list::<i32>();
+            each!(|row| list_word(&list.value(row)));
+        }
+        fixed => {
+            let data = array.to_data();
+            match fixed.primitive_width() {
+                Some(2) => {
+                    let values = native::<u16>(&data);
+                    each!(|row| u64::from(values[row]));
+                }
+                Some(4) => {
+                    let values = native::<u32>(&data);
+                    each!(|row| u64::from(values[row]));
+                }
+                Some(8) => {
+                    let values = native::<u64>(&data);
+                    each!(|row| values[row]);
+                }
+                _ => {
+                    let values = native::<i128>(&data);
+                    each!(|row| xxh3_64(&values[row].to_le_bytes()));
+                }
+            }
+        }
+    }
+}
+
+fn list_word(items: &dyn Array) -> u64 {
+    let mut hash = items.len() as u64;
+    let mut add = |index: usize, word: u64| hash = mix(mix(hash ^ index as u64) ^ word);
+    // Through `dyn`, so that the two functions do not instantiate each other without end.
+    let mut add: &mut dyn FnMut(usize, u64) = &mut add;
+    visit_words(items, &(0..items.len()).collect::<Vec<_>>(), &mut add);
+    hash
+}
+
+impl Add for Digest {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(self.0.wrapping_add(other.0))
+    }
+}
+
+impl Sub for Digest {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0.wrapping_sub(other.0))
+    }
+}
+
+impl Sum for Digest {
+    fn sum<I: Iterator<Item = Self>>(digests: I) -> Self {
+        digests.fold(Self::default(), Add::add)
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}

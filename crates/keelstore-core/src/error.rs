@@ -1,0 +1,102 @@
+//! Errors, sorted by what the caller should do next.
+
+use std::fmt;
+
+use arrow::error::ArrowError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The input is wrong. Mend it.
+    Invalid,
+    /// The input is past a documented limit. Send less.
+    TooLarge,
+    NotFound,
+    AlreadyExists,
+    /// A condition no longer holds. Read again, then decide.
+    Conflict,
+    /// Back-pressure. Nothing happened; retry later.
+    Busy,
+    /// A part of the world failed. Nothing happened; retry later.
+    Unavailable,
+    /// It may or may not have happened. Only the same request, sent again, can settle it.
+    OutcomeUnknown,
+    /// Memory or disk is used up. An operator must make room.
+    Exhausted,
+    /// Stored data is damaged, or newer than this program.
+    Corrupt,
+    Bug,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::TooLarge, message)
+    }
+
+    pub fn conflict(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Conflict, message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub fn corrupt(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Corrupt, message)
+    }
+
+    pub fn bug(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Bug, message)
+    }
+
+    /// `kind` is what was looked for, such as "table".
+    pub fn not_found(kind: &str, name: &str) -> Self {
+        Self::new(ErrorKind::NotFound, format!("{kind} {name:?} does not exist"))
+    }
+
+    /// Turns the payload of a caught panic into an error.
+    pub fn from_panic(panic: &(dyn std::any::Any + Send)) -> Self {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        Self::bug(text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("panic"))
+    }
+
+    /// Says where the error happened.
+    pub fn at(mut self, place: impl fmt::Display) -> Self {
+        self.message = format!("{place}: {}", self.message);
+        self
+    }
+
+    pub fn is_retryable(&self) -> bool {
+        matches!(self.kind, ErrorKind::Busy | ErrorKind::Unavailable | ErrorKind::OutcomeUnknown)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Kernels only see checked data. Readers of users' or stored bytes map their errors themselves.
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
+        Self::bug(error.to_string())
+    }
+}

@@ -1,0 +1,171 @@
+//! Events in columns: what a writer makes, the log stores and a shard folds.
+
+mod draft;
+mod numbered;
+
+use std::ops::Range;
+
+use arrow::array::{Array, ArrayRef, BooleanBufferBuilder, UInt32Array, new_null_array};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::concat;
+
+pub use draft::{Draft, Violation};
+pub use numbered::Numbered;
+
+use crate::gather::gather_from;
+use crate::{Keys, Micros, Result, Schema, size};
+
+/// What an event asks for. The numbers are stored format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Upsert = 0,
+    Delete = 1,
+    /// SQL's UPDATE: sets the given columns of an existing row, whatever their rules.
+    Assign = 2,
+}
+
+/// One column of some events. Absent is not NULL, so it has a bitmap of its own.
+#[derive(Clone, Debug)]
+pub struct Given {
+    /// NULL wherever the field is absent.
+    pub values: ArrayRef,
+    /// Which events have the field. `None` means all of them.
+    pub present: Option<BooleanBuffer>,
+}
+
+impl Given {
+    pub fn everywhere(values: ArrayRef) -> Self {
+        Self { values, present: None }
+    }
+
+    #[inline]
+    pub fn is_present(&self, event: usize) -> bool {
+        self.present.as_ref().is_none_or(|present| present.value(event))
+    }
+}
+
+/// Events that have passed their table's checks, so that folding them cannot fail.
+/// They come from a [`Draft`].
+#[derive(Clone, Debug)]
+pub struct Events {
+    ops: Vec<Op>,
+    /// One for each column of the table; `None` where no event has the field.
+    columns: Vec<Option<Given>>,
+    /// The value of `DEFAULT now()` for these events.
+    now: Micros,
+}
+
+impl Events {
+    pub fn len(&self) -> usize {
+        self.ops.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ops.is_empty()
+    }
+
+    pub fn ops(&self) -> &[Op] {
+        &self.ops
+    }
+
+    pub fn column(&self, column: usize) -> Option<&Given> {
+        self.columns[column].as_ref()
+    }
+
+    pub fn now(&self) -> Micros {
+        self.now
+    }
+
+    fn arrays(&self) -> impl Iterator<Item = &dyn Array> {
+        self.columns.iter().flatten().map(|given| given.values.as_ref())
+    }
+
+    /// Each event's size, as the row limit counts it.
+    pub fn sizes(&self) -> Vec<usize> {
+        size::row_sizes(self.arrays(), self.len())
+    }
+
+    /// No event is larger than this.
+    pub fn size_bound(&self) -> usize {
+        size::row_size_bound(self.arrays(), 0..self.len())
+    }
+
+    /// The memory that an event takes besides its size.
+    pub fn fixed_bytes(&self) -> usize {
+        8 + self
+            .arrays()
+            .map(|array| array.data_type().primitive_width().unwrap_or(16))
+            .sum::<usize>()
+    }
+
+    pub(crate) fn keys(&self, schema: &Schema) -> Keys {
+        let column = |&c: &usize| &self.column(c).expect("checked events have their key").values;
+        Keys::new(schema.key_columns().iter().map(column))
+    }
+
+    /// A view of some of the events; it copies no column.
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        let slice = |given: &Given| Given {
+            values: given.values.slice(range.start, range.len()),
+            present: given.present.as_ref().map(|bits| bits.slice(range.start, range.len())),
+        };
+        let columns = self.columns.iter().map(|given| given.as_ref().map(slice)).collect();
+        Self { ops: self.ops[range].to_vec(), columns, now: self.now }
+    }
+
+    /// A copy of the chosen events that shares no memory with these.
+    pub(crate) fn take(&self, rows: &UInt32Array) -> Result<Self> {
+        self.select(rows, gather_from)
+    }
+
+    fn select(
+        &self,
+        rows: &UInt32Array,
+        cells: impl Fn(&dyn Array, &UInt32Array) -> Result<ArrayRef>,
+    ) -> Result<Self> {
+        let at = |index: usize| rows.value(index) as usize;
+        let take = |given: &Given| -> Result<Given> {
+            let present = given.present.as_ref();
+            Ok(Given {
+                values: cells(&given.values, rows)?,
+                present: present
+                    .map(|bits| BooleanBuffer::collect_bool(rows.len(), |i| bits.value(at(i)))),
+            })
+        };
+        let columns = self.columns.iter().map(|given| given.as_ref().map(take).transpose());
+        Ok(Self {
+            ops: rows.values().iter().map(|&row| self.ops[row as usize]).collect(),
+            columns: columns.collect::<Result<_>>()?,
+            now: self.now,
+        })
+    }
+
+    /// Joins the events of several writes. The result's `now` is the first one's.
+    pub(crate) fn concat(pieces: &[&Self]) -> Result<Self> {
+        if let [only] = pieces {
+            return Ok((*only).clone());
+        }
+        let column = |c: usize| -> Result<Option<Given>> {
+            let Some(sample) = pieces.iter().find_map(|piece| piece.column(c)) else {
+                return Ok(None);
+            };
+            let mut present = BooleanBufferBuilder::new(0);
+            let mut arrays = Vec::with_capacity(pieces.len());
+            for piece in pieces {
+                match piece.column(c) {
+                    Some(Given { present: Some(bits), .. }) => present.append_buffer(bits),
+                    given => present.append_n(piece.len(), given.is_some()),
+                }
+                let absent = || new_null_array(sample.values.data_type(), piece.len());
+                arrays.push(piece.column(c).map_or_else(absent, |given| given.values.clone()));
+            }
+            let arrays: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
+            Ok(Some(Given { values: concat(&arrays)?, present: Some(present.finish()) }))
+        };
+        Ok(Self {
+            ops: pieces.iter().flat_map(|piece| piece.ops.iter().copied()).collect(),
+            columns: (0..pieces[0].columns.len()).map(column).collect::<Result<_>>()?,
+            now: pieces[0].now,
+        })
+    }
+}

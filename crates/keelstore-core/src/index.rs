@@ -1,0 +1,160 @@
+//! The key index: from a key's hash to the address of its live row.
+//!
+//! An entry is 8 bytes, the hash's low 32 bits and the address, whatever the key's length. Keys
+//! are not stored: the caller checks a match against the row itself. The table is open-addressed
+//! with linear probing, and kept between 53% and 80% full, so a key costs at most 15 bytes.
+
+#[cfg(test)]
+mod tests;
+
+use crate::chunk::{CHUNK_ROW_BITS, CHUNK_ROWS_MAX};
+
+/// A row's place in a shard: its chunk's slot, and its number in that chunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Address(u32);
+
+impl Address {
+    /// The last slot is left out, so that no entry looks empty.
+    pub const SLOTS_MAX: usize = (1 << (32 - CHUNK_ROW_BITS)) - 1;
+
+    #[inline]
+    pub fn new(slot: usize, row: usize) -> Self {
+        Self((slot << CHUNK_ROW_BITS | row) as u32)
+    }
+
+    #[inline]
+    pub fn slot(self) -> usize {
+        (self.0 >> CHUNK_ROW_BITS) as usize
+    }
+
+    #[inline]
+    pub fn row(self) -> usize {
+        self.0 as usize % CHUNK_ROWS_MAX
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Entry {
+    tag: u32,
+    address: Address,
+}
+
+const EMPTY: Entry = Entry { tag: u32::MAX, address: Address(u32::MAX) };
+
+#[derive(Default)]
+pub(crate) struct KeyIndex {
+    entries: Vec<Entry>,
+    len: usize,
+}
+
+impl KeyIndex {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (self.entries.len() * size_of::<Entry>()) as u64
+    }
+
+    /// Where a tag's probe starts. It depends on the tag alone, so growing reads no key.
+    #[inline]
+    fn home(&self, tag: u32) -> usize {
+        ((u64::from(tag) * self.entries.len() as u64) >> 32) as usize
+    }
+
+    #[inline]
+    fn after(&self, at: usize) -> usize {
+        if at + 1 == self.entries.len() { 0 } else { at + 1 }
+    }
+
+    /// Pulls the entries of these hashes into the cache. The loads are independent, so their
+    /// misses overlap; those of a probe loop, which branches on each, would not.
+    pub fn warm(&self, hashes: impl Iterator<Item = u64>) {
+        if !self.entries.is_empty() {
+            let tags = hashes.map(|hash| self.entries[self.home(hash as u32)].tag);
+            std::hint::black_box(tags.fold(0, |a, b| a ^ b));
+        }
+    }
+
+    #[inline]
+    fn locate(&self, hash: u64, mut matches: impl FnMut(Address) -> bool) -> Option<usize> {
+        let mut at = self.home(hash as u32);
+        loop {
+            let entry = self.entries.get(at).filter(|entry| **entry != EMPTY)?;
+            if entry.tag == hash as u32 && matches(entry.address) {
+                return Some(at);
+            }
+            at = self.after(at);
+        }
+    }
+
+    #[inline]
+    pub fn find(&self, hash: u64, matches: impl FnMut(Address) -> bool) -> Option<Address> {
+        self.locate(hash, matches).map(|at| self.entries[at].address)
+    }
+
+    /// Points the entry that `matches` at another row, and gives the address that it had.
+    #[inline]
+    pub fn repoint(
+        &mut self,
+        hash: u64,
+        matches: impl FnMut(Address) -> bool,
+        to: Address,
+    ) -> Option<Address> {
+        let at = self.locate(hash, matches)?;
+        Some(std::mem::replace(&mut self.entries[at].address, to))
+    }
+
+    /// Makes room for `more` keys.
+    pub fn reserve(&mut self, more: usize) {
+        if (self.len + more) * 5 > self.entries.len() * 4 {
+            self.resize_for(self.len + more);
+        }
+    }
+
+    /// Gives memory back after removals.
+    pub fn shrink(&mut self) {
+        if self.len * 2 < self.entries.len() {
+            self.resize_for(self.len);
+        }
+    }
+
+    fn resize_for(&mut self, keys: usize) {
+        let old = std::mem::replace(&mut self.entries, vec![EMPTY; (keys * 15).div_ceil(8)]);
+        old.into_iter().filter(|entry| *entry != EMPTY).for_each(|entry| self.place(entry));
+    }
+
+    #[inline]
+    fn place(&mut self, entry: Entry) {
+        let mut at = self.home(entry.tag);
+        while self.entries[at] != EMPTY {
+            at = self.after(at);
+        }
+        self.entries[at] = entry;
+    }
+
+    /// Adds a key that is not there, for which room has been reserved.
+    #[inline]
+    pub fn insert(&mut self, hash: u64, address: Address) {
+        self.len += 1;
+        assert!(self.len < self.entries.len());
+        self.place(Entry { tag: hash as u32, address });
+    }
+
+    pub fn remove(&mut self, hash: u64, address: Address) {
+        let mut hole = self.locate(hash, |found| found == address).expect("a live row is indexed");
+        // Close the gap: move back each later entry whose probe passes through it.
+        let mut at = self.after(hole);
+        while self.entries[at] != EMPTY {
+            let capacity = self.entries.len();
+            let distance_from = |start: usize| (at + capacity - start) % capacity;
+            if distance_from(self.home(self.entries[at].tag)) >= distance_from(hole) {
+                self.entries[hole] = self.entries[at];
+                hole = at;
+            }
+            at = self.after(at);
+        }
+        self.entries[hole] = EMPTY;
+        self.len -= 1;
+    }
+}

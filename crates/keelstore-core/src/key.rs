@@ -1,0 +1,183 @@
+//! Keys: their encoding, their hash, and the shard that owns each hash.
+//!
+//! The encoding and the hash are stored format. Each column is a byte that is 1 for a value (0 is
+//! kept for NULL), then the value in little-endian order: 8 bytes for a boolean, integer, date or
+//! timestamp; 16 for a decimal; a 4-byte length and the bytes for text, BYTEA and UUID.
+
+use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, FixedSizeBinaryArray};
+use arrow::buffer::{BooleanBuffer, ScalarBuffer};
+use arrow::datatypes::{
+    DataType, Date32Type, Decimal128Type, Int16Type, Int32Type, Int64Type, TimestampMicrosecondType,
+};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::ShardId;
+
+/// The key columns of some rows, typed once so that comparing two rows needs no downcast.
+#[derive(Clone, Debug)]
+pub struct Keys {
+    columns: Vec<KeyColumn>,
+    len: usize,
+}
+
+#[derive(Clone, Debug)]
+enum KeyColumn {
+    Boolean(BooleanBuffer),
+    Int16(ScalarBuffer<i16>),
+    Int32(ScalarBuffer<i32>),
+    Int64(ScalarBuffer<i64>),
+    Decimal(ScalarBuffer<i128>),
+    Bytes(BinaryViewArray),
+    Uuid(FixedSizeBinaryArray),
+}
+
+impl KeyColumn {
+    fn new(array: &dyn Array) -> Self {
+        match array.data_type() {
+            DataType::Boolean => Self::Boolean(array.as_boolean().values().clone()),
+            DataType::Int16 => Self::Int16(array.as_primitive::<Int16Type>().values().clone()),
+            DataType::Int32 => Self::Int32(array.as_primitive::<Int32Type>().values().clone()),
+            DataType::Date32 => Self::Int32(array.as_primitive::<Date32Type>().values().clone()),
+            DataType::Int64 => Self::Int64(array.as_primitive::<Int64Type>().values().clone()),
+            DataType::Timestamp(..) => {
+                Self::Int64(array.as_primitive::<TimestampMicrosecondType>().values().clone())
+            }
+            DataType::Decimal128(..) => {
+                Self::Decimal(array.as_primitive::<Decimal128Type>().values().clone())
+            }
+            DataType::Utf8View => Self::Bytes(array.as_string_view().clone().to_binary_view()),
+            DataType::BinaryView => Self::Bytes(array.as_binary_view().clone()),
+            DataType::FixedSizeBinary(_) => Self::Uuid(array.as_fixed_size_binary().clone()),
+            other => unreachable!("{other} is not a key type"),
+        }
+    }
+
+    fn encode(&self, row: usize, out: &mut Vec<u8>) {
+        fn prefixed(bytes: &[u8], out: &mut Vec<u8>) {
+            out.extend((bytes.len() as u32).to_le_bytes());
+            out.extend_from_slice(bytes);
+        }
+        out.push(1);
+        match self {
+            Self::Boolean(values) => out.extend(i64::from(values.value(row)).to_le_bytes()),
+            Self::Int16(values) => out.extend(i64::from(values[row]).to_le_bytes()),
+            Self::Int32(values) => out.extend(i64::from(values[row]).to_le_bytes()),
+            Self::Int64(values) => out.extend(values[row].to_le_bytes()),
+            Self::Decimal(values) => out.extend(values[row].to_le_bytes()),
+            Self::Bytes(values) => prefixed(values.value(row), out),
+            Self::Uuid(values) => prefixed(values.value(row), out),
+        }
+    }
+}
+
+impl Keys {
+    /// Takes the key's columns in the key's order. They hold no NULL.
+    pub fn new<'a>(columns: impl IntoIterator<Item = &'a ArrayRef>) -> Self {
+        let mut len = 0;
+        let columns = columns.into_iter().inspect(|array| len = array.len());
+        Self { columns: columns.map(|array| KeyColumn::new(array)).collect(), len }
+    }
+
+    pub(crate) fn hashes(&self) -> Vec<u64> {
+        self.hashes_of(0..self.len)
+    }
+
+    pub(crate) fn hashes_of(&self, rows: impl Iterator<Item = usize>) -> Vec<u64> {
+        if let [KeyColumn::Int64(values)] = &self.columns[..] {
+            // The same bytes as below, but a fixed length lets the hash be inlined.
+            let hash = |row: usize| {
+                let mut encoded = [1; 9];
+                encoded[1..].copy_from_slice(&values[row].to_le_bytes());
+                xxh3_64(&encoded)
+            };
+            return rows.map(hash).collect();
+        }
+        let mut encoded = Vec::new();
+        let hash = |row| {
+            encoded.clear();
+            self.columns.iter().for_each(|column| column.encode(row, &mut encoded));
+            xxh3_64(&encoded)
+        };
+        rows.map(hash).collect()
+    }
+
+    #[inline]
+    pub(crate) fn equal(&self, row: usize, other: &Self, other_row: usize) -> bool {
+        use KeyColumn as C;
+        self.columns.iter().zip(&other.columns).all(|pair| match pair {
+            (C::Int64(a), C::Int64(b)) => a[row] == b[other_row],
+            (C::Int32(a), C::Int32(b)) => a[row] == b[other_row],
+            (C::Int16(a), C::Int16(b)) => a[row] == b[other_row],
+            (C::Decimal(a), C::Decimal(b)) => a[row] == b[other_row],
+            (C::Boolean(a), C::Boolean(b)) => a.value(row) == b.value(other_row),
+            (C::Bytes(a), C::Bytes(b)) => a.value(row) == b.value(other_row),
+            (C::Uuid(a), C::Uuid(b)) => a.value(row) == b.value(other_row),
+            _ => unreachable!("keys of different tables"),
+        })
+    }
+}
+
+/// The key hashes that one shard owns, both ends included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HashRange {
+    pub first: u64,
+    pub last: u64,
+}
+
+impl HashRange {
+    pub fn of_shard(shard: ShardId, shards: u32) -> Self {
+        let start = |shard: u32| (u128::from(shard) << 64).div_ceil(shards.into());
+        Self { first: start(shard.0) as u64, last: (start(shard.0 + 1) - 1) as u64 }
+    }
+
+    pub fn shard_of(hash: u64, shards: u32) -> ShardId {
+        ShardId(((u128::from(hash) * u128::from(shards)) >> 64) as u32)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{ColumnBuilder, ColumnType, Value};
+
+    fn hash(key: &[(ColumnType, Value<'static>)]) -> u64 {
+        let columns: Vec<_> =
+            key.iter().map(|(ty, value)| ColumnBuilder::collect(ty, [value.clone()])).collect();
+        Keys::new(&columns).hashes()[0]
+    }
+
+    #[test]
+    fn the_encoding_is_the_stored_format() {
+        use ColumnType::*;
+        let minus_two = xxh3_64(b"\x01\xfe\xff\xff\xff\xff\xff\xff\xff");
+        for ty in [SmallInt, Int, BigInt, Date, Timestamp, TimestampTz] {
+            assert_eq!(hash(&[(ty, Value::Integer(-2))]), minus_two);
+        }
+        let composite = [
+            (Text, Value::Text("ab".into())),
+            (Boolean, Value::Boolean(true)),
+            (Decimal { precision: 5, scale: 2 }, Value::Decimal(258)),
+            (Uuid, Value::Bytes(b"0123456789abcdef".into())),
+        ];
+        let encoded = b"\x01\x02\0\0\0ab\x01\x01\0\0\0\0\0\0\0\
+            \x01\x02\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\x10\0\0\x000123456789abcdef";
+        assert_eq!(hash(&composite), xxh3_64(encoded));
+        assert_eq!(xxh3_64(b""), 0x2d06_8005_38d3_94c2, "XXH3-64 with seed 0");
+    }
+
+    #[test]
+    fn ranges_cover_every_hash_once() {
+        for shards in [1, 3, 4, 7, 256] {
+            let mut next = 0;
+            for shard in (0..shards).map(ShardId) {
+                let range = HashRange::of_shard(shard, shards);
+                assert_eq!(range.first, next);
+                assert_eq!(HashRange::shard_of(range.first, shards), shard);
+                assert_eq!(HashRange::shard_of(range.last, shards), shard);
+                next = range.last.wrapping_add(1);
+            }
+            assert_eq!(next, 0);
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! What a table holds, with no I/O: schemas, events, merge rules, the key index and shard state.
+//!
+//! [`Events`] are checked against a [`Schema`], split by key hash, and folded into a [`Shard`].
+//! A shard keeps its rows in immutable [`Chunk`]s and hands out [`Snapshot`]s of them.
+
+mod builder;
+mod chunk;
+mod digest;
+mod error;
+mod events;
+mod gather;
+mod ids;
+mod index;
+mod key;
+pub mod limits;
+mod merge;
+mod rewrite;
+mod schema;
+mod shard;
+mod size;
+mod snapshot;
+mod types;
+mod value;
+
+pub use builder::ColumnBuilder;
+pub use chunk::{Chunk, ColumnRange};
+pub use digest::Digest;
+pub use error::{Error, ErrorKind, Result};
+pub use events::{Draft, Events, Given, Numbered, Op, Violation};
+pub use ids::{ColumnId, Micros, Position, SegmentId, ShardId, SourceId, TableId};
+pub use key::{HashRange, Keys};
+pub use merge::Stamped;
+pub use rewrite::Rewrite;
+pub use schema::{Column, ColumnDefault, Late, MergeRule, Schema, TableDefinition, Upsert};
+pub use shard::{Rejected, Shard, ShardState};
+pub use snapshot::{Home, Part, Snapshot};
+pub use types::{ColumnType, DAYS_RANGE, MICROS_PER_DAY, MICROS_RANGE};
+pub use value::Value;

@@ -1,0 +1,60 @@
+//! Packs the live rows of some chunks into new, full ones.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::chunk::{CHUNK_BYTES_MAX, CHUNK_ROWS_MAX};
+use crate::{Chunk, Part, Result, Schema};
+
+/// Makes one chunk at a time, so a large rewrite needs little memory.
+pub struct Rewrite {
+    schema: Arc<Schema>,
+    parts: VecDeque<Part>,
+    /// The first row of the first part that is not yet copied.
+    next_row: usize,
+    rows_max: usize,
+}
+
+impl Rewrite {
+    pub fn new(schema: Arc<Schema>, parts: impl IntoIterator<Item = Part>) -> Self {
+        let parts = parts.into_iter().filter(|part| part.live_rows > 0).collect();
+        Self { schema, parts, next_row: 0, rows_max: CHUNK_ROWS_MAX }
+    }
+
+    pub fn with_rows_max(mut self, rows_max: usize) -> Self {
+        self.rows_max = rows_max.clamp(1, CHUNK_ROWS_MAX);
+        self
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    /// Whether a chunk still to come may have a deleted key.
+    pub fn has_deletes(&self) -> bool {
+        self.parts.iter().any(|part| part.chunk.has_deletes())
+    }
+
+    pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+        let (mut chunks, mut picks, mut bytes) = (Vec::new(), Vec::new(), 0);
+        'parts: while let Some(part) = self.parts.front() {
+            let start = self.next_row;
+            chunks.push(part.chunk.clone());
+            for offset in part.live.slice(start, part.live.len() - start).set_indices() {
+                if picks.len() == self.rows_max || bytes >= CHUNK_BYTES_MAX {
+                    self.next_row = start + offset;
+                    break 'parts;
+                }
+                bytes += part.chunk.row_size_bound(start + offset);
+                picks.push((chunks.len() - 1, start + offset));
+            }
+            self.parts.pop_front();
+            self.next_row = 0;
+        }
+        if picks.is_empty() {
+            return Ok(None);
+        }
+        let chunks: Vec<&Chunk> = chunks.iter().map(AsRef::as_ref).collect();
+        Chunk::gather(&self.schema, &chunks, &picks).map(Some)
+    }
+}

@@ -1,0 +1,209 @@
+//! A table's definition, and the checked form of it that the rest of the code works with.
+
+mod check;
+
+use std::fmt;
+use std::ops::Deref;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ColumnId, ColumnType, MICROS_PER_DAY, Micros, Result, Value};
+
+/// What a later event does to the row that its key already has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Upsert {
+    /// There is no key: every event is another row.
+    None,
+    Full,
+    Partial,
+    First,
+}
+
+/// What a partial table does with an event whose version is below the row's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Late {
+    Merge,
+    Drop,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MergeRule {
+    LastNonNull,
+    Last,
+    First,
+    Sum,
+    Min,
+    Max,
+    Union,
+    Append,
+}
+
+impl MergeRule {
+    pub const ALL: [Self; 8] = [
+        Self::LastNonNull,
+        Self::Last,
+        Self::First,
+        Self::Sum,
+        Self::Min,
+        Self::Max,
+        Self::Union,
+        Self::Append,
+    ];
+}
+
+impl fmt::Display for MergeRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::LastNonNull => "LAST_NON_NULL",
+            Self::Last => "LAST",
+            Self::First => "FIRST",
+            Self::Sum => "SUM",
+            Self::Min => "MIN",
+            Self::Max => "MAX",
+            Self::Union => "UNION",
+            Self::Append => "APPEND",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ColumnDefault {
+    Constant(Value<'static>),
+    /// The time of the write.
+    Now,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub id: ColumnId,
+    pub name: String,
+    #[serde(rename = "type")]
+    pub ty: ColumnType,
+    pub not_null: bool,
+    pub default: Option<ColumnDefault>,
+    /// As declared. [`Schema::rule`] gives the rule in force.
+    pub merge: Option<MergeRule>,
+}
+
+impl Column {
+    /// What the column holds when a write at `now` does not give it.
+    pub fn default_value(&self, now: Micros) -> Value<'static> {
+        match (&self.default, &self.ty) {
+            (None, _) => Value::Null,
+            (Some(ColumnDefault::Constant(value)), _) => value.clone(),
+            (Some(ColumnDefault::Now), ColumnType::Date) => {
+                Value::Integer(now.0.div_euclid(MICROS_PER_DAY))
+            }
+            (Some(ColumnDefault::Now), _) => Value::Integer(now.0),
+        }
+    }
+
+    /// The column's name in stored data, which a rename leaves alone.
+    pub(crate) fn stored_name(&self) -> String {
+        format!("c{}", self.id)
+    }
+}
+
+/// A table as it was declared. This is what the catalog stores.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TableDefinition {
+    pub columns: Vec<Column>,
+    pub key: Vec<ColumnId>,
+    pub version: Option<ColumnId>,
+    pub upsert: Upsert,
+    pub late: Late,
+    pub shards: u32,
+    pub tombstone_ttl: Duration,
+}
+
+/// A definition that has passed every check. Columns are addressed by their index.
+#[derive(Debug)]
+pub struct Schema {
+    definition: TableDefinition,
+    key_columns: Vec<usize>,
+    version_column: Option<usize>,
+    /// The columns whose cells remember the version that set them.
+    versioned_columns: Vec<usize>,
+}
+
+impl Schema {
+    pub fn new(definition: TableDefinition) -> Result<Self> {
+        let index = |id: &ColumnId| {
+            let found = definition.columns.iter().position(|column| column.id == *id);
+            found.ok_or_else(|| crate::Error::invalid(format!("no column has the id {id}")))
+        };
+        let mut schema = Self {
+            key_columns: definition.key.iter().map(index).collect::<Result<_>>()?,
+            version_column: definition.version.as_ref().map(index).transpose()?,
+            versioned_columns: Vec::new(),
+            definition,
+        };
+        check::check(&schema)?;
+        if schema.upsert == Upsert::Partial
+            && schema.version.is_some()
+            && schema.late == Late::Merge
+        {
+            let by_age = [MergeRule::Last, MergeRule::LastNonNull, MergeRule::First];
+            schema.versioned_columns = (0..schema.columns.len())
+                .filter(|&c| !schema.identifies(c) && by_age.contains(&schema.rule(c)))
+                .collect();
+        }
+        Ok(schema)
+    }
+
+    pub fn definition(&self) -> &TableDefinition {
+        &self.definition
+    }
+
+    pub fn key_columns(&self) -> &[usize] {
+        &self.key_columns
+    }
+
+    pub fn version_column(&self) -> Option<usize> {
+        self.version_column
+    }
+
+    pub fn is_keyed(&self) -> bool {
+        !self.key_columns.is_empty()
+    }
+
+    /// Whether the column is in the key or is the version. Those say which event this is, and
+    /// are never merged.
+    pub fn identifies(&self, column: usize) -> bool {
+        self.key_columns.contains(&column) || self.version_column == Some(column)
+    }
+
+    /// Other kinds of table start a fresh row with each event, on which `LAST` stores it as given.
+    pub fn rule(&self, column: usize) -> MergeRule {
+        match self.upsert {
+            Upsert::Partial => self.columns[column].merge.unwrap_or(MergeRule::LastNonNull),
+            _ => MergeRule::Last,
+        }
+    }
+
+    pub fn column_named(&self, name: &str) -> Option<usize> {
+        self.columns.iter().position(|column| column.name == name)
+    }
+
+    pub(crate) fn versioned_columns(&self) -> &[usize] {
+        &self.versioned_columns
+    }
+
+    /// Where a chunk keeps this column's cell versions: after the table's own columns.
+    pub(crate) fn cell_versions_of(&self, column: usize) -> Option<usize> {
+        self.versioned_columns.binary_search(&column).ok().map(|at| self.columns.len() + at)
+    }
+}
+
+impl Deref for Schema {
+    type Target = TableDefinition;
+
+    fn deref(&self) -> &TableDefinition {
+        &self.definition
+    }
+}

@@ -1,0 +1,115 @@
+//! The rules that a table's definition must keep.
+
+use std::collections::BTreeSet;
+
+use super::{ColumnDefault, Late, MergeRule, Schema, Upsert};
+use crate::limits::{COLUMNS_MAX, NAME_BYTES_MAX, SHARDS_MAX};
+use crate::{ColumnType, Error, Result};
+
+fn require(holds: bool, otherwise: impl Into<String>) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::invalid(otherwise)) }
+}
+
+pub(super) fn check(schema: &Schema) -> Result<()> {
+    require(!schema.columns.is_empty(), "a table needs a column")?;
+    require(
+        schema.columns.len() <= COLUMNS_MAX,
+        format!("a table has at most {COLUMNS_MAX} columns"),
+    )?;
+    require(
+        (1..=SHARDS_MAX).contains(&schema.shards),
+        format!("shards must be from 1 to {SHARDS_MAX}"),
+    )?;
+    require(schema.is_keyed() || schema.upsert == Upsert::None, "upsert needs a PRIMARY KEY")?;
+    require(
+        !schema.is_keyed() || schema.upsert != Upsert::None,
+        "a table with a PRIMARY KEY needs upsert = 'full', 'partial' or 'first'",
+    )?;
+    require(schema.is_keyed() || schema.version.is_none(), "version needs a PRIMARY KEY")?;
+    require(
+        schema.upsert != Upsert::First || schema.version.is_none(),
+        "upsert = 'first' takes no version: the first event in the log wins",
+    )?;
+    require(
+        schema.late == Late::Merge || schema.version.is_some(),
+        "late = 'drop' needs a version",
+    )?;
+    require(
+        schema.key.iter().collect::<BTreeSet<_>>().len() == schema.key.len(),
+        "the PRIMARY KEY names a column twice",
+    )?;
+    let mut names = BTreeSet::new();
+    for (index, column) in schema.columns.iter().enumerate() {
+        require(names.insert(&column.name), "it is declared twice")
+            .and_then(|()| check_column(schema, index))
+            .map_err(|error| error.at(format_args!("column {:?}", column.name)))?;
+    }
+    Ok(())
+}
+
+fn check_column(schema: &Schema, index: usize) -> Result<()> {
+    let column = &schema.columns[index];
+    let ty = &column.ty;
+    require(
+        (1..=NAME_BYTES_MAX).contains(&column.name.len()),
+        format!("a name has 1 to {NAME_BYTES_MAX} bytes"),
+    )?;
+    require(!column.name.starts_with('_'), "names that start with _ are reserved")?;
+    check_type(ty)?;
+    if schema.key_columns.contains(&index) {
+        use ColumnType::{Array, Double, Json, Real};
+        require(!matches!(ty, Real | Double | Json | Array(_)), format!("{ty} cannot be a key"))?;
+    }
+    if schema.version_column == Some(index) {
+        require(
+            ty.is_integer() || ty.is_time(),
+            format!("a version is an integer, a date or a timestamp, not {ty}"),
+        )?;
+        require(!schema.key_columns.contains(&index), "the version cannot be in the key")?;
+    }
+    if column.default == Some(ColumnDefault::Now) {
+        require(ty.is_time(), format!("now() cannot be the DEFAULT of {ty}"))?;
+    }
+    if let Some(rule) = column.merge {
+        require(schema.is_keyed(), "MERGE needs a PRIMARY KEY")?;
+        require(schema.upsert == Upsert::Partial, "MERGE needs upsert = 'partial'")?;
+        require(!schema.identifies(index), "the key and the version take no MERGE")?;
+        let fits = match rule {
+            MergeRule::LastNonNull | MergeRule::Last | MergeRule::First => true,
+            MergeRule::Sum => ty.is_number(),
+            MergeRule::Min | MergeRule::Max => {
+                !matches!(ty, ColumnType::Json | ColumnType::Array(_))
+            }
+            MergeRule::Union | MergeRule::Append => matches!(ty, ColumnType::Array(_)),
+        };
+        require(fits, format!("MERGE {rule} does not work on {ty}"))?;
+    }
+    if schema.upsert == Upsert::Partial && !schema.identifies(index) {
+        let rule = schema.rule(index);
+        let takes_default =
+            matches!(rule, MergeRule::Last | MergeRule::LastNonNull | MergeRule::Sum);
+        require(
+            takes_default || (column.default.is_none() && !column.not_null),
+            format!("MERGE {rule} takes no DEFAULT and no NOT NULL"),
+        )?;
+        require(
+            !column.not_null || column.default.is_some(),
+            "NOT NULL needs a DEFAULT in a partial table, as a row's first event may lack it",
+        )?;
+    }
+    Ok(())
+}
+
+fn check_type(ty: &ColumnType) -> Result<()> {
+    match ty {
+        ColumnType::Decimal { precision, scale } => require(
+            (1..=38).contains(precision) && scale <= precision,
+            "DECIMAL(p,s) needs p from 1 to 38 and s from 0 to p",
+        ),
+        ColumnType::Array(element) => {
+            require(!matches!(**element, ColumnType::Array(_)), "arrays have one dimension")?;
+            check_type(element)
+        }
+        _ => Ok(()),
+    }
+}

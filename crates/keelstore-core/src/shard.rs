@@ -1,0 +1,206 @@
+//! One replica of a shard: its rows, and the index from key to row.
+//!
+//! - Every key has at most one live row, and the index points at exactly the live rows.
+//! - Rows never change. An update appends a new row and clears the old one's live bit.
+//! - The state is a function of the log alone: no clock, no random number, no I/O.
+//!
+//! `fold` applies events, and `adopt` moves rows to other chunks without changing any.
+
+mod adopt;
+mod fold;
+mod slots;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::index::{Address, KeyIndex};
+use crate::{Chunk, Events, Home, Keys, Micros, Part, Position, Result, Schema, Snapshot};
+use slots::Slots;
+
+/// What a checkpoint must keep of a shard besides its rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ShardState {
+    /// The last entry applied.
+    pub position: Position,
+    /// The highest position of anything that was removed without trace.
+    pub horizon: Position,
+    /// Deletes that were committed before this no longer count.
+    pub expired_before: Micros,
+    /// Events that were late, or repeated a key of a `first` table.
+    pub dropped_events: u64,
+}
+
+impl Default for ShardState {
+    fn default() -> Self {
+        let (position, horizon) = Default::default();
+        Self { position, horizon, expired_before: Micros(i64::MIN), dropped_events: 0 }
+    }
+}
+
+/// A committed event that changed nothing, because its row could not hold the result.
+#[derive(Clone, Debug)]
+pub struct Rejected {
+    pub position: Position,
+    pub committed_at: Micros,
+    pub reason: String,
+    pub event: Events,
+}
+
+pub struct Shard {
+    schema: Arc<Schema>,
+    state: ShardState,
+    slots: Slots,
+    index: KeyIndex,
+    /// No delete that still counts was committed before this.
+    oldest_delete: Option<Micros>,
+}
+
+impl Shard {
+    /// Builds a shard from a checkpoint's parts; from none, an empty one.
+    pub fn load(schema: Arc<Schema>, state: ShardState, parts: Vec<Part>) -> Self {
+        let (slots, index) = Default::default();
+        let mut shard = Self { schema, state, slots, index, oldest_delete: None };
+        if shard.schema.is_keyed() {
+            shard.index.reserve(parts.iter().map(|part| part.live_rows).sum());
+        }
+        for part in parts {
+            let slot = shard.slots.add(&part);
+            if shard.schema.is_keyed() {
+                let hashes = part.chunk.keys.hashes_of(part.live.set_indices());
+                shard.index.warm(hashes.iter().copied());
+                for (hash, row) in hashes.into_iter().zip(part.live.set_indices()) {
+                    shard.index.insert(hash, Address::new(slot, row));
+                }
+            }
+        }
+        shard.oldest_delete = shard.find_oldest_delete();
+        shard
+    }
+
+    pub fn state(&self) -> ShardState {
+        self.state
+    }
+
+    /// Records that every entry up to `position` has been applied.
+    pub fn advance(&mut self, position: Position) {
+        assert!(position >= self.state.position);
+        self.state.position = position;
+    }
+
+    /// Copies only the bitmaps that changed since the last snapshot.
+    pub fn snapshot(&mut self) -> Snapshot {
+        Snapshot { state: self.state, parts: self.slots.parts() }
+    }
+
+    /// The bytes of the rows that are in no segment yet.
+    pub fn memory_bytes(&self) -> u64 {
+        self.slots.memory_bytes()
+    }
+
+    pub fn index_bytes(&self) -> u64 {
+        self.index.bytes()
+    }
+
+    /// Whether the shard is near the most rows that an address can name, about four billion.
+    pub fn is_nearly_full(&self) -> bool {
+        self.slots.len() > Address::SLOTS_MAX / 4 * 3
+    }
+
+    pub fn oldest_delete(&self) -> Option<Micros> {
+        self.oldest_delete
+    }
+
+    /// The current rows of those keys that this shard has, each once. It scans nothing.
+    pub fn look_up(&self, keys: &Keys) -> Result<Vec<Part>> {
+        let mut found: Vec<_> =
+            self.probe(keys, &keys.hashes(), |key| key).into_iter().flatten().collect();
+        found.sort_by_key(|address| (address.slot(), address.row()));
+        found.dedup();
+        let part = |rows: &[Address]| {
+            let picks: Vec<_> = rows.iter().map(|address| (0, address.row())).collect();
+            let chunk = Chunk::gather(&self.schema, &[self.slots.chunk(rows[0].slot())], &picks)?;
+            Ok(Part::all_live(Arc::new(chunk), Home::Memory))
+        };
+        found.chunk_by(|a, b| a.slot() == b.slot()).map(part).collect()
+    }
+
+    /// The live row of each hashed key. `row_of` says where in `keys` the nth of them is.
+    fn probe(
+        &self,
+        keys: &Keys,
+        hashes: &[u64],
+        row_of: impl Fn(usize) -> usize,
+    ) -> Vec<Option<Address>> {
+        // In passes, so that the cache misses of many keys overlap.
+        self.index.warm(hashes.iter().copied());
+        let mut found: Vec<_> =
+            hashes.iter().map(|&hash| self.index.find(hash, |_| true)).collect();
+        for (n, candidate) in found.iter_mut().enumerate() {
+            let is_key = |address: Address| {
+                keys.equal(row_of(n), &self.slots.chunk(address.slot()).keys, address.row())
+            };
+            if candidate.is_some_and(|address| !is_key(address)) {
+                *candidate = self.index.find(hashes[n], is_key);
+            }
+        }
+        found
+    }
+
+    /// Whether the index points at every live row and at nothing else.
+    pub fn index_is_sound(&self) -> bool {
+        if !self.schema.is_keyed() {
+            return self.index.len() == 0;
+        }
+        let mut live_rows = 0;
+        for slot in self.slots.in_use() {
+            let rows = self.slots.live_rows(slot);
+            let keys = &self.slots.chunk(slot).keys;
+            let found = self.probe(keys, &keys.hashes_of(rows.iter().copied()), |n| rows[n]);
+            if !found.into_iter().eq(rows.iter().map(|&row| Some(Address::new(slot, row)))) {
+                return false;
+            }
+            live_rows += rows.len();
+        }
+        live_rows == self.index.len()
+    }
+
+    /// Applies the TRUNCATE at `position`.
+    pub fn truncate(&mut self, position: Position) {
+        self.state.horizon = position;
+        *self = Self::load(self.schema.clone(), self.state, Vec::new());
+    }
+
+    /// Ends the deletes that were committed before `before`, and forgets their tombstones.
+    pub fn expire(&mut self, before: Micros) {
+        self.state.expired_before = self.state.expired_before.max(before);
+        for slot in self.slots_with_deletes() {
+            let chunk = self.slots.chunk(slot).clone();
+            let mut rows = self.slots.live_rows(slot);
+            rows.retain(|&row| {
+                chunk.is_tombstone(row)
+                    && chunk.delete(row).is_some_and(|d| d.committed_at < before)
+            });
+            for (hash, &row) in chunk.keys.hashes_of(rows.iter().copied()).into_iter().zip(&rows) {
+                self.index.remove(hash, Address::new(slot, row));
+                self.slots.kill(Address::new(slot, row));
+                self.state.horizon = self.state.horizon.max(Position(chunk.positions[row]));
+            }
+        }
+        self.index.shrink();
+        self.oldest_delete = self.find_oldest_delete();
+    }
+
+    fn slots_with_deletes(&self) -> Vec<usize> {
+        self.slots.in_use().filter(|&slot| self.slots.chunk(slot).has_deletes()).collect()
+    }
+
+    fn find_oldest_delete(&self) -> Option<Micros> {
+        let times = |slot| {
+            let chunk = self.slots.chunk(slot);
+            self.slots.live_rows(slot).into_iter().filter_map(|row| chunk.delete(row))
+        };
+        let times = self.slots_with_deletes().into_iter().flat_map(times);
+        times.map(|delete| delete.committed_at).filter(|&at| at >= self.state.expired_before).min()
+    }
+}

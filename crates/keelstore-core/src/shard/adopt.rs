@@ -1,0 +1,99 @@
+//! Moves rows to other chunks: into a checkpoint's segments, or from many small chunks into one.
+//!
+//! A copy takes a row's place only if it has the row's position and ordinal. Its key, its version
+//! and its place in a file prove nothing: the key may have changed since the copy was made.
+
+use std::sync::Arc;
+
+use arrow::buffer::BooleanBuffer;
+
+use super::Shard;
+use crate::index::Address;
+use crate::{Chunk, Home, Part, Position, Result, Rewrite, SegmentId};
+
+/// Chunks with fewer rows than one of these are packed once there are [`SMALL_CHUNKS_MAX`] of
+/// them. Two tiers keep a stream of single rows from copying a large chunk again and again.
+const SMALL_CHUNK_ROWS: [usize; 2] = [64, 4096];
+const SMALL_CHUNKS_MAX: usize = 16;
+const SMALL_CHUNK_BYTES: u64 = 2 << 20;
+
+impl Shard {
+    /// Switches to a checkpoint at `position`, which this shard has reached or passed. `listed`
+    /// names all its segments, and `added` holds the chunks of those that are new.
+    pub fn adopt(&mut self, position: Position, listed: &[SegmentId], added: Vec<Part>) {
+        assert!(position <= self.state.position);
+        for part in added {
+            self.move_rows_to(part.chunk, part.home);
+        }
+        for slot in self.slots.in_use().collect::<Vec<_>>() {
+            match self.slots.home(slot).segment() {
+                Some(segment) if listed.contains(&segment) => {}
+                Some(_) => {
+                    let left = self.slots.remove(slot);
+                    assert!(left == 0 || !self.schema.is_keyed(), "a checkpoint lost live rows");
+                }
+                None => {
+                    let chunk = self.slots.chunk(slot).clone();
+                    for row in self.slots.live_rows(slot) {
+                        if chunk.positions[row] <= position.0 {
+                            assert!(!self.schema.is_keyed(), "a checkpoint lost live rows");
+                            self.slots.kill(Address::new(slot, row));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Adds a chunk of copied rows, live where the original still was. With a key the originals
+    /// die here; without one, the caller drops them.
+    fn move_rows_to(&mut self, chunk: Arc<Chunk>, home: Home) {
+        if !self.schema.is_keyed() {
+            // Only TRUNCATE removes keyless rows, and it sets the horizon.
+            let live = chunk.positions.iter().map(|&at| at > self.state.horizon.0).collect();
+            self.slots.add(&Part::new(chunk, home, live));
+            return;
+        }
+        let (slot, hashes) = (self.slots.next(), chunk.keys.hashes());
+        self.index.warm(hashes.iter().copied());
+        let mut originals = Vec::with_capacity(chunk.rows());
+        let live = BooleanBuffer::collect_bool(chunk.rows(), |row| {
+            let is_original = |found: Address| {
+                found.slot() != slot && {
+                    let other = self.slots.chunk(found.slot());
+                    other.positions[found.row()] == chunk.positions[row]
+                        && other.ordinals[found.row()] == chunk.ordinals[row]
+                }
+            };
+            let original = self.index.repoint(hashes[row], is_original, Address::new(slot, row));
+            originals.extend(original);
+            original.is_some()
+        });
+        assert_eq!(self.slots.add(&Part::new(chunk, home, live)), slot);
+        originals.into_iter().for_each(|original| self.slots.kill(original));
+    }
+
+    /// Keeps the number of chunks in proportion to the rows, however small the writes are.
+    pub(super) fn pack_small_chunks(&mut self) -> Result<()> {
+        for rows_max in SMALL_CHUNK_ROWS {
+            let mut small: Vec<usize> = self.slots.in_memory().collect();
+            small.retain(|&slot| self.slots.chunk(slot).rows() < rows_max);
+            if small.len() >= SMALL_CHUNKS_MAX {
+                small.retain(|&slot| self.slots.chunk(slot).memory_bytes() < SMALL_CHUNK_BYTES);
+            }
+            if small.len() < SMALL_CHUNKS_MAX {
+                continue;
+            }
+            let mut rewrite = Rewrite::new(self.schema.clone(), self.slots.parts_of(&small));
+            while let Some(chunk) = rewrite.next_chunk()? {
+                self.move_rows_to(Arc::new(chunk), Home::Memory);
+            }
+            if !self.schema.is_keyed() {
+                for slot in small {
+                    self.slots.remove(slot);
+                }
+            }
+        }
+        Ok(())
+    }
+}

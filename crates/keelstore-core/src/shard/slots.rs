@@ -1,0 +1,148 @@
+//! A shard's chunks with their live-row bitmaps, each in a numbered slot that addresses name.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use arrow::buffer::{BooleanBuffer, Buffer};
+use arrow::util::bit_iterator::BitIndexIterator;
+use arrow::util::bit_util;
+
+use crate::index::Address;
+use crate::{Chunk, Home, Part};
+
+struct Slot {
+    chunk: Arc<Chunk>,
+    home: Home,
+    live: Vec<u8>,
+    live_rows: usize,
+    /// The copy of `live` that snapshots share. It is current while it has as many live rows.
+    shared: Part,
+}
+
+#[derive(Default)]
+pub(super) struct Slots {
+    slots: Vec<Option<Slot>>,
+    free: Vec<usize>,
+    in_memory: BTreeSet<usize>,
+    memory_bytes: u64,
+    /// The last snapshot's parts, until something changes.
+    parts: Option<Arc<[Part]>>,
+}
+
+impl Slots {
+    #[inline]
+    fn slot(&self, slot: usize) -> &Slot {
+        self.slots[slot].as_ref().expect("the slot is in use")
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    /// Every slot's number is below this.
+    pub fn end(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn in_use(&self) -> impl Iterator<Item = usize> {
+        (0..self.slots.len()).filter(|&slot| self.slots[slot].is_some())
+    }
+
+    pub fn in_memory(&self) -> impl Iterator<Item = usize> {
+        self.in_memory.iter().copied()
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.memory_bytes
+    }
+
+    #[inline]
+    pub fn chunk(&self, slot: usize) -> &Arc<Chunk> {
+        &self.slot(slot).chunk
+    }
+
+    pub fn home(&self, slot: usize) -> Home {
+        self.slot(slot).home
+    }
+
+    pub fn live_rows(&self, slot: usize) -> Vec<usize> {
+        let slot = self.slot(slot);
+        BitIndexIterator::new(&slot.live, 0, slot.chunk.rows()).collect()
+    }
+
+    /// The slot that the next chunk will get.
+    pub fn next(&self) -> usize {
+        self.free.last().copied().unwrap_or(self.slots.len())
+    }
+
+    pub fn add(&mut self, part: &Part) -> usize {
+        let number = self.next();
+        assert!(number < Address::SLOTS_MAX, "writes stop long before the addresses run out");
+        if self.free.pop().is_none() {
+            self.slots.push(None);
+        }
+        if part.home == Home::Memory {
+            self.in_memory.insert(number);
+            self.memory_bytes += part.chunk.memory_bytes();
+        }
+        self.slots[number] = Some(Slot {
+            chunk: part.chunk.clone(),
+            home: part.home,
+            live: part.live.sliced().to_vec(),
+            live_rows: part.live_rows,
+            shared: part.clone(),
+        });
+        self.parts = None;
+        number
+    }
+
+    /// Drops a chunk, and gives the number of live rows that it still had.
+    pub fn remove(&mut self, number: usize) -> usize {
+        let slot = self.slots[number].take().expect("the slot is in use");
+        if self.in_memory.remove(&number) {
+            self.memory_bytes -= slot.chunk.memory_bytes();
+        }
+        self.free.push(number);
+        self.parts = None;
+        slot.live_rows
+    }
+
+    /// Clears a row's live bit. A chunk in memory goes with its last row; a segment's stays until
+    /// a checkpoint no longer lists it.
+    #[inline]
+    pub fn kill(&mut self, address: Address) {
+        let slot = self.slots[address.slot()].as_mut().expect("the slot is in use");
+        assert!(bit_util::get_bit(&slot.live, address.row()));
+        bit_util::unset_bit(&mut slot.live, address.row());
+        slot.live_rows -= 1;
+        self.parts = None;
+        if slot.live_rows == 0 && slot.home == Home::Memory {
+            self.remove(address.slot());
+        }
+    }
+
+    pub fn part(&mut self, slot: usize) -> Part {
+        let slot = self.slots[slot].as_mut().expect("the slot is in use");
+        if slot.shared.live_rows != slot.live_rows {
+            let bits = Buffer::from_slice_ref(&slot.live);
+            slot.shared.live = BooleanBuffer::new(bits, 0, slot.chunk.rows());
+            slot.shared.live_rows = slot.live_rows;
+        }
+        slot.shared.clone()
+    }
+
+    /// The parts of these slots, oldest first.
+    pub fn parts_of(&mut self, slots: &[usize]) -> Vec<Part> {
+        let mut parts: Vec<Part> = slots.iter().map(|&slot| self.part(slot)).collect();
+        parts.sort_by_key(|part| (part.chunk.positions[0], part.chunk.ordinals[0]));
+        parts
+    }
+
+    pub fn parts(&mut self) -> Arc<[Part]> {
+        if let Some(parts) = &self.parts {
+            return parts.clone();
+        }
+        let parts = self.parts_of(&self.in_use().collect::<Vec<_>>());
+        self.parts.insert(parts.into()).clone()
+    }
+}

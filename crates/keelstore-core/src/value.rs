@@ -1,0 +1,91 @@
+//! One cell, for the places that handle values singly: decoders, defaults and tests.
+
+use std::borrow::Cow;
+
+use arrow::array::{Array, AsArray};
+use arrow::datatypes::{
+    DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
+    Int64Type, TimestampMicrosecondType,
+};
+use serde::{Deserialize, Serialize};
+
+/// A value that fits its column's type. The column says what the number means.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Value<'a> {
+    Null,
+    Boolean(bool),
+    /// An integer, a date's days or a timestamp's microseconds.
+    Integer(i64),
+    Float(#[serde(with = "float_bits")] f64),
+    /// The digits, without the decimal point.
+    Decimal(i128),
+    /// Text or JSON.
+    Text(Cow<'a, str>),
+    /// BYTEA, or a UUID's 16 bytes.
+    Bytes(Cow<'a, [u8]>),
+    List(Vec<Value<'a>>),
+}
+
+impl<'a> Value<'a> {
+    /// Reads a cell of an array whose type came from [`crate::ColumnType::arrow`].
+    pub fn at(array: &'a dyn Array, row: usize) -> Self {
+        if array.is_null(row) {
+            return Self::Null;
+        }
+        match array.data_type() {
+            DataType::Boolean => Self::Boolean(array.as_boolean().value(row)),
+            DataType::Int16 => Self::Integer(array.as_primitive::<Int16Type>().value(row).into()),
+            DataType::Int32 => Self::Integer(array.as_primitive::<Int32Type>().value(row).into()),
+            DataType::Int64 => Self::Integer(array.as_primitive::<Int64Type>().value(row)),
+            DataType::Date32 => Self::Integer(array.as_primitive::<Date32Type>().value(row).into()),
+            DataType::Timestamp(..) => {
+                Self::Integer(array.as_primitive::<TimestampMicrosecondType>().value(row))
+            }
+            DataType::Float32 => Self::Float(array.as_primitive::<Float32Type>().value(row).into()),
+            DataType::Float64 => Self::Float(array.as_primitive::<Float64Type>().value(row)),
+            DataType::Decimal128(..) => {
+                Self::Decimal(array.as_primitive::<Decimal128Type>().value(row))
+            }
+            DataType::Utf8View => Self::Text(array.as_string_view().value(row).into()),
+            DataType::Utf8 => Self::Text(array.as_string::<i32>().value(row).into()),
+            DataType::BinaryView => Self::Bytes(array.as_binary_view().value(row).into()),
+            DataType::Binary => Self::Bytes(array.as_binary::<i32>().value(row).into()),
+            DataType::FixedSizeBinary(_) => {
+                Self::Bytes(array.as_fixed_size_binary().value(row).into())
+            }
+            DataType::List(_) => {
+                let list = array.as_list::<i32>();
+                let items = list.value_offsets()[row]..list.value_offsets()[row + 1];
+                Self::List(items.map(|item| Self::at(list.values(), item as usize)).collect())
+            }
+            other => unreachable!("{other} is not a stored type"),
+        }
+    }
+
+    pub fn into_owned(self) -> Value<'static> {
+        match self {
+            Self::Null => Value::Null,
+            Self::Boolean(value) => Value::Boolean(value),
+            Self::Integer(value) => Value::Integer(value),
+            Self::Float(value) => Value::Float(value),
+            Self::Decimal(value) => Value::Decimal(value),
+            Self::Text(value) => Value::Text(value.into_owned().into()),
+            Self::Bytes(value) => Value::Bytes(value.into_owned().into()),
+            Self::List(items) => Value::List(items.into_iter().map(Self::into_owned).collect()),
+        }
+    }
+}
+
+/// JSON has no NaN or infinity, so a stored float is its bits.
+mod float_bits {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(value: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u64(value.to_bits())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+        u64::deserialize(deserializer).map(f64::from_bits)
+    }
+}

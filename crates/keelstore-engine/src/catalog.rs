@@ -1,0 +1,151 @@
+//! The catalog: the one place where order is decided. Each call is one transaction.
+//!
+//! An error of kind `OutcomeUnknown` leaves open whether the call took effect; any other means
+//! that it did not. `commit` and `publish` may be sent again, and then take effect once.
+
+mod commit;
+mod sqlite;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use keelstore_core::{Micros, Position, Result, SourceId, TableDefinition, TableId};
+use serde::{Deserialize, Serialize};
+
+pub use commit::{Append, Commit, Committed, Cursor, Outcome, Receipt};
+pub use sqlite::SqliteCatalog;
+
+pub use crate::log::{LogEnd, LogEntry};
+use crate::world::Offsets;
+use crate::{Checkpoint, FileName, SourceDefinition, SourceState};
+
+#[async_trait]
+pub trait Catalog: Send + Sync {
+    /// Chosen at random when the catalog was made. It ties a store to its catalog.
+    fn identity(&self) -> u64;
+
+    /// All tables and sources, unless they are still as they were at the `known` revision.
+    async fn definitions(&self, known: Option<u64>) -> Result<Option<Definitions>>;
+    async fn change(&self, change: Change) -> Result<()>;
+
+    async fn commit(&self, commit: Arc<Commit>) -> Result<Committed>;
+    /// The entries after a position, in order: a bounded number, and fewer if they are large.
+    async fn read_log(&self, table: TableId, after: Position) -> Result<Vec<LogEntry>>;
+    async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor>;
+
+    async fn table_state(&self, table: TableId) -> Result<TableState>;
+    /// Replaces a shard's checkpoint, if the present one is its predecessor, and removes the log
+    /// that every shard has passed. Gives that log's files.
+    async fn publish(&self, table: TableId, publish: Arc<Publish>) -> Result<Vec<FileName>>;
+
+    /// Raises the table's epoch to at least `epoch`, then lists the files that it names.
+    async fn raise_epoch(&self, table: TableId, epoch: u64) -> Result<NamedFiles>;
+    /// Removes what is kept only for a time.
+    async fn forget(&self, forget: Forget) -> Result<()>;
+    /// A bounded number of rejects, in order, each with the number to pass to get the next ones.
+    async fn rejects(&self, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>>;
+}
+
+#[derive(Clone, Debug)]
+pub struct Definitions {
+    pub revision: u64,
+    pub tables: Vec<TableRecord>,
+    pub sources: Vec<SourceRecord>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TableRecord {
+    pub id: TableId,
+    pub name: String,
+    pub definition: TableDefinition,
+    pub schema_version: u64,
+    pub epoch: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct SourceRecord {
+    pub id: SourceId,
+    pub name: String,
+    pub table: TableId,
+    pub definition: SourceDefinition,
+    pub state: SourceState,
+    /// Raised by every change, which fences what was decoded before it.
+    pub generation: u64,
+}
+
+/// How far a source has read.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceCursor {
+    /// Counts the cursor's commits; each is conditional on the one before.
+    pub sequence: u64,
+    pub topic_id: Option<String>,
+    pub offsets: Offsets,
+    /// How often each field that matches no column was ignored.
+    pub unknown_fields: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    CreateTable {
+        name: String,
+        definition: TableDefinition,
+    },
+    /// Without `cascade`, a table that has sources is refused.
+    DropTable {
+        id: TableId,
+        cascade: bool,
+    },
+    CreateSource {
+        name: String,
+        table: TableId,
+        definition: SourceDefinition,
+        state: SourceState,
+        cursor: SourceCursor,
+    },
+    /// Conditional on the record's generation.
+    AlterSource(SourceRecord),
+    DropSource {
+        id: SourceId,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct TableState {
+    pub head: LogEnd,
+    pub epoch: u64,
+    /// Of the shards that have one.
+    pub checkpoints: Vec<Checkpoint>,
+}
+
+#[derive(Debug)]
+pub struct Publish {
+    pub checkpoint: Checkpoint,
+    /// The checkpoint's files that its predecessor did not name.
+    pub new_files: Vec<FileName>,
+    /// The events that the fold rejected since the predecessor. A replay would find them again,
+    /// so they commit with the position that ends that.
+    pub rejects: Vec<RejectRecord>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NamedFiles {
+    pub epoch: u64,
+    pub files: BTreeSet<FileName>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Forget {
+    pub rejects_before: Micros,
+    pub keys_before: Micros,
+    /// An idempotency key also goes once its table has taken this many later writes.
+    pub keys_writes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RejectRecord {
+    pub origin: String,
+    pub at: Micros,
+    pub error: String,
+    pub record: String,
+}

@@ -1,0 +1,104 @@
+//! What a commit asks of the catalog, and what it gets back.
+
+use keelstore_core::{Micros, Position, SourceId, TableId};
+use serde::{Deserialize, Serialize};
+
+use super::{RejectRecord, SourceCursor};
+use crate::log::{Entry, LogEnd, LogEntry};
+
+/// The writes that share one transaction. Each passes or fails its own checks.
+#[derive(Debug)]
+pub struct Commit {
+    pub table: TableId,
+    /// The catalog keeps each writer's last sequence number and its answer, so the same commit,
+    /// sent again, gets that answer and appends nothing.
+    pub writer: u64,
+    pub sequence: u64,
+    pub now: Micros,
+    pub appends: Vec<Append>,
+}
+
+/// One write: all of it is applied, or none.
+#[derive(Debug)]
+pub struct Append {
+    pub(crate) schema_version: u64,
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) cursor: Cursor,
+    pub(crate) rejects: Vec<RejectRecord>,
+}
+
+/// What lets a writer retry without writing twice.
+#[derive(Clone, Debug)]
+pub enum Cursor {
+    None,
+    /// An idempotency key, and a hash of the request that it came with.
+    Key {
+        key: String,
+        request: u128,
+    },
+    /// Moves a source's cursor to `next`, if it stands at the sequence number before.
+    Source {
+        id: SourceId,
+        generation: u64,
+        next: SourceCursor,
+    },
+}
+
+/// The answer to a write that is durable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Receipt {
+    /// Of its last entry; the log's end if it had none.
+    pub position: Position,
+    pub rows: u64,
+    pub rejected: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Applied(Receipt),
+    /// Its idempotency key was known, and this was the first answer.
+    Repeated(Receipt),
+    /// Its idempotency key was used for another request.
+    KeyReused,
+    /// Its schema or its source's cursor has changed.
+    Outdated,
+    /// Its files are of an epoch that the collector may have swept.
+    Stalled,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Committed {
+    /// One for each append.
+    pub outcomes: Vec<Outcome>,
+    /// Where the log ended before the commit.
+    pub before: LogEnd,
+    pub epoch: u64,
+}
+
+impl Commit {
+    /// The entries that the commit appended, in their places.
+    pub(crate) fn entries(&self, committed: &Committed) -> Vec<LogEntry> {
+        let appends = self.appends.iter().zip(&committed.outcomes);
+        let applied = appends.filter(|(_, outcome)| matches!(outcome, Outcome::Applied(_)));
+        let mut end = committed.before;
+        let place = |entry: &Entry| {
+            let placed = LogEntry {
+                position: end.position.next(),
+                previous_id: end.id,
+                // A clock can go back; commit times must not.
+                committed_at: self.now.max(end.committed_at),
+                ends_commit: false,
+                entry: entry.clone(),
+            };
+            end = placed.end();
+            placed
+        };
+        let mut entries: Vec<_> =
+            applied.flat_map(|(append, _)| &append.entries).map(place).collect();
+        if let Some(last) = entries.last_mut() {
+            last.ends_commit = true;
+        }
+        entries
+    }
+}

@@ -1,0 +1,60 @@
+//! Checkpoints, and the files that a table names.
+
+use keelstore_core::{Error, Result, TableId};
+
+use super::rejects;
+use super::transaction::{Tx, record};
+use crate::catalog::{NamedFiles, Publish, TableState};
+use crate::log::LogEntry;
+use crate::seal::seal_record;
+use crate::{Checkpoint, FileName};
+
+pub fn table_state(tx: &Tx, table: TableId) -> Result<TableState> {
+    let head = tx.head(table)?;
+    let sql = "SELECT record FROM checkpoints WHERE table_id = ? ORDER BY shard";
+    let checkpoints = tx.rows(sql, [table.0 as i64], |row| record(row, 0))?;
+    Ok(TableState { head: head.end, epoch: head.epoch, checkpoints })
+}
+
+pub fn publish(tx: &Tx, table: TableId, publish: &Publish) -> Result<Vec<FileName>> {
+    let (head, next, id) = (tx.head(table)?, &publish.checkpoint, table.0 as i64);
+    let sql = "SELECT record FROM checkpoints WHERE table_id = ? AND shard = ?";
+    let last: Option<Checkpoint> = tx.record(sql, (id, next.shard.0))?;
+    if last.as_ref() == Some(next) {
+        return Ok(Vec::new());
+    }
+    if last.map_or(0, |last| last.sequence) + 1 != next.sequence {
+        return Err(Error::conflict("another checkpoint was published first"));
+    }
+    if publish.new_files.iter().any(|file| !file.is_recent(head.epoch)) {
+        return Err(Error::conflict("the checkpoint took so long that its files may be gone"));
+    }
+    let sql = "INSERT INTO checkpoints VALUES (?, ?, ?, ?)
+        ON CONFLICT DO UPDATE SET position = excluded.position, record = excluded.record";
+    tx.execute(sql, (id, next.shard.0, next.state.position.0 as i64, seal_record(next)?))?;
+    rejects::add(tx, table, &publish.rejects)?;
+
+    let sql = "SELECT iif(count(*) = ?, min(position), 0) FROM checkpoints WHERE table_id = ?";
+    let passed: i64 = tx.value(sql, (head.shards, id))?.unwrap_or(0);
+    let files = log_files(tx, table, passed)?;
+    tx.execute("DELETE FROM log WHERE table_id = ? AND position <= ?", (id, passed))?;
+    Ok(files)
+}
+
+fn log_files(tx: &Tx, table: TableId, through: i64) -> Result<Vec<FileName>> {
+    let sql = "SELECT record FROM log WHERE table_id = ? AND position <= ? AND has_file";
+    let entries: Vec<LogEntry> = tx.rows(sql, (table.0 as i64, through), |row| record(row, 0))?;
+    Ok(entries.iter().filter_map(|placed| placed.entry.file()).collect())
+}
+
+pub fn raise_epoch(tx: &Tx, table: TableId, epoch: u64) -> Result<NamedFiles> {
+    let mut head = tx.head(table)?;
+    if head.epoch < epoch {
+        head.epoch = epoch;
+        tx.set_head(table, &head)?;
+    }
+    let checkpoints = table_state(tx, table)?.checkpoints;
+    let files =
+        checkpoints.iter().flat_map(Checkpoint::files).chain(log_files(tx, table, i64::MAX)?);
+    Ok(NamedFiles { epoch: head.epoch, files: files.collect() })
+}

@@ -1,0 +1,124 @@
+//! The log, and the cursors that commit with it.
+
+use keelstore_core::{Error, Position, Result, SourceId, TableId};
+
+use super::rejects;
+use super::transaction::{Head, Tx, column, number, record};
+use crate::catalog::{Append, Commit, Committed, Cursor, Forget, Outcome, Receipt, SourceCursor};
+use crate::log::LogEntry;
+use crate::seal::seal_record;
+
+pub fn commit(tx: &Tx, commit: &Commit) -> Result<Committed> {
+    let (table, writer) = (commit.table.0 as i64, commit.writer as i64);
+    let mut head = tx.head(commit.table)?;
+    let sql = "SELECT record FROM writers WHERE table_id = ? AND writer = ?";
+    match tx.record::<(u64, Committed)>(sql, (table, writer))? {
+        Some((last, answer)) if last == commit.sequence => return Ok(answer),
+        Some((last, _)) if last > commit.sequence => {
+            return Err(Error::conflict("a later commit of this writer has landed"));
+        }
+        _ => {}
+    }
+    let mut committed = Committed { outcomes: Vec::new(), before: head.end, epoch: head.epoch };
+    for append in &commit.appends {
+        let receipt = Receipt {
+            position: Position(head.end.position.0 + append.entries.len() as u64),
+            rows: append.entries.iter().map(|entry| entry.events()).sum(),
+            rejected: append.rejects.len() as u64,
+        };
+        let outcome = admit(tx, commit, &head, append, receipt)?;
+        if outcome == Outcome::Applied(receipt) {
+            rejects::add(tx, commit.table, &append.rejects)?;
+            head.end.position = receipt.position;
+            head.writes += 1;
+        }
+        committed.outcomes.push(outcome);
+    }
+    for placed in commit.entries(&committed) {
+        let (position, has_file) = (placed.position.0 as i64, placed.entry.file().is_some());
+        let row = (table, position, has_file, seal_record(&placed)?, &placed.entry.inline[..]);
+        tx.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?)", row)?;
+        head.end = placed.end();
+    }
+    tx.set_head(commit.table, &head)?;
+    let sql =
+        "INSERT INTO writers VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record";
+    tx.execute(sql, (table, writer, seal_record(&(commit.sequence, &committed))?))?;
+    Ok(committed)
+}
+
+/// Checks one write's conditions, and advances its cursor if they hold.
+fn admit(
+    tx: &Tx,
+    commit: &Commit,
+    head: &Head,
+    append: &Append,
+    receipt: Receipt,
+) -> Result<Outcome> {
+    let table = commit.table.0 as i64;
+    if let Cursor::Key { key, request } = &append.cursor {
+        let sql = "SELECT record FROM idempotency_keys WHERE table_id = ? AND key = ?";
+        if let Some((first, receipt)) = tx.record::<(u128, Receipt)>(sql, (table, key))? {
+            return Ok(if first == *request {
+                Outcome::Repeated(receipt)
+            } else {
+                Outcome::KeyReused
+            });
+        }
+    }
+    if append.schema_version != head.schema_version {
+        return Ok(Outcome::Outdated);
+    }
+    if append
+        .entries
+        .iter()
+        .filter_map(|entry| entry.file())
+        .any(|file| !file.is_recent(head.epoch))
+    {
+        return Ok(Outcome::Stalled);
+    }
+    match &append.cursor {
+        Cursor::None => {}
+        Cursor::Key { key, request } => {
+            let row =
+                (table, key, commit.now.0, head.writes as i64, seal_record(&(request, receipt))?);
+            tx.execute("INSERT INTO idempotency_keys VALUES (?, ?, ?, ?, ?)", row)?;
+        }
+        Cursor::Source { id, generation, next } => {
+            let follows =
+                source_cursor(tx, *id)?.is_some_and(|last| last.sequence + 1 == next.sequence);
+            let sql = "UPDATE sources SET cursor = ? WHERE id = ? AND generation = ?";
+            if !follows
+                || tx.execute(sql, (seal_record(next)?, id.0 as i64, *generation as i64))? == 0
+            {
+                return Ok(Outcome::Outdated);
+            }
+        }
+    }
+    Ok(Outcome::Applied(receipt))
+}
+
+pub fn source_cursor(tx: &Tx, source: SourceId) -> Result<Option<SourceCursor>> {
+    tx.record("SELECT cursor FROM sources WHERE id = ?", [source.0 as i64])
+}
+
+pub fn read(tx: &Tx, table: TableId, after: Position) -> Result<Vec<LogEntry>> {
+    let sql = "SELECT record, payload FROM log WHERE table_id = ? AND position > ?
+        ORDER BY position LIMIT 4096";
+    tx.page(sql, (table.0 as i64, after.0 as i64), |row| {
+        let mut placed: LogEntry = record(row, 0)?;
+        placed.entry.inline = column::<Vec<u8>>(row, 1)?.into();
+        let bytes = placed.entry.payload_bytes() as usize;
+        Ok((placed, bytes))
+    })
+}
+
+pub fn forget(tx: &Tx, forget: Forget) -> Result<()> {
+    let sql = "SELECT table_id, record FROM heads";
+    for (table, head) in tx.rows(sql, [], |row| Ok((number(row, 0)?, record::<Head>(row, 1)?)))? {
+        let first_kept = head.writes.saturating_sub(forget.keys_writes) as i64;
+        let sql = "DELETE FROM idempotency_keys WHERE table_id = ? AND (at < ? OR write < ?)";
+        tx.execute(sql, (table as i64, forget.keys_before.0, first_kept))?;
+    }
+    Ok(())
+}

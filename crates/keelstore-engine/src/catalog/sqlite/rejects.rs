@@ -1,0 +1,29 @@
+//! Records that could not be applied.
+
+use keelstore_core::{Result, TableId};
+
+use super::transaction::{Tx, number, record};
+use crate::catalog::{Forget, RejectRecord};
+use crate::seal::seal_record;
+
+pub fn add(tx: &Tx, table: TableId, rejects: &[RejectRecord]) -> Result<()> {
+    for reject in rejects {
+        let sql = "INSERT INTO rejects (table_id, at, record) VALUES (?, ?, ?)";
+        tx.execute(sql, (table.0 as i64, reject.at.0, seal_record(reject)?))?;
+    }
+    Ok(())
+}
+
+pub fn read(tx: &Tx, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>> {
+    let sql =
+        "SELECT number, table_id, record FROM rejects WHERE number > ? ORDER BY number LIMIT 8192";
+    tx.page(sql, [after as i64], |row| {
+        let reject: RejectRecord = record(row, 2)?;
+        let bytes = reject.record.len();
+        Ok(((number(row, 0)?, TableId(number(row, 1)?), reject), bytes))
+    })
+}
+
+pub fn forget(tx: &Tx, forget: Forget) -> Result<()> {
+    tx.execute("DELETE FROM rejects WHERE at < ?", [forget.rejects_before.0]).map(drop)
+}

@@ -1,0 +1,80 @@
+//! A shard's checkpoint: its segments, which of their rows are live, and the position applied.
+//!
+//! - A checkpoint's position is that of the snapshot it was written from.
+//! - It holds exactly that snapshot's live rows, so the log up to there is no longer needed.
+//! - It is published by one compare-and-swap, after all its files are durable.
+//!
+//! Flush and compaction are one step. `plan` chooses segments to rewrite, and `write` copies their
+//! live rows, with those in memory, into new ones. So a row is dropped only by a checkpoint in
+//! which it is dead, and a row that is flushed and compacted at once is written once.
+
+mod check;
+mod live;
+mod plan;
+mod write;
+
+use keelstore_core::{Digest, Part, Result, SegmentId, ShardId, ShardState};
+use serde::{Deserialize, Serialize};
+
+pub use check::ShardCheck;
+pub(crate) use check::check;
+pub(crate) use plan::compaction_is_due;
+pub(crate) use write::{Job, Written, write};
+
+use crate::log::LogEnd;
+use crate::{FileName, Table, segment};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub shard: ShardId,
+    /// One more than its predecessor's.
+    pub(crate) sequence: u64,
+    pub end: LogEnd,
+    pub(crate) state: ShardState,
+    pub segments: Vec<SegmentRecord>,
+    /// The bitmaps of the segments that have dead rows, if any has.
+    pub(crate) live: Option<FileName>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SegmentRecord {
+    pub file: FileName,
+    pub bytes: u64,
+    /// The XXH3-64 of the file.
+    pub(crate) checksum: u64,
+    /// The size of its copy in the cache, which is about what its rows take in memory.
+    pub(crate) cache_bytes: u64,
+    pub rows: u64,
+    /// As of the checkpoint, like the digest.
+    pub(crate) live_rows: u64,
+    /// Of the live rows. The shard's digest is the sum of its segments'.
+    pub(crate) digest: Digest,
+}
+
+impl SegmentRecord {
+    pub fn id(&self) -> SegmentId {
+        SegmentId(self.file.unique)
+    }
+}
+
+impl Checkpoint {
+    /// What a shard starts from before it has published any.
+    pub(crate) fn empty(shard: ShardId) -> Self {
+        let (end, state, segments) = Default::default();
+        Self { shard, sequence: 0, end, state, segments, live: None }
+    }
+
+    pub(crate) fn files(&self) -> impl Iterator<Item = FileName> {
+        self.segments.iter().map(|segment| segment.file).chain(self.live)
+    }
+}
+
+/// Opens a checkpoint's segments, each chunk with its bitmap.
+pub(crate) async fn load(table: &Table, checkpoint: &Checkpoint) -> Result<Vec<Part>> {
+    let mut bitmaps = live::Bitmaps::read(table, checkpoint).await?;
+    let mut parts = Vec::new();
+    for record in &checkpoint.segments {
+        parts.extend(bitmaps.apply(record, segment::open(table, record).await?)?);
+    }
+    Ok(parts)
+}

@@ -1,0 +1,237 @@
+//! A table's fold task. It owns this node's replicas of the table's shards.
+//!
+//! - It applies the log in order, all shards in step, and checks that each entry follows the last.
+//! - It answers a read only at a position that ends a commit, and only once it has reached every
+//!   commit that it had heard of when the read arrived.
+//! - Slow work runs elsewhere: merging in the pool, checkpoints in tasks of their own.
+//! - After an error it throws its state away and loads the checkpoints again.
+
+mod apply;
+mod replica;
+mod schedule;
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use keelstore_core::{Error, Keys, Micros, Part, Position, Result, ShardId, Snapshot};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use crate::checkpoint::Written;
+use crate::log::{Backlog, LogEnd, LogEntry, Shares};
+use crate::table::Health;
+use crate::{Checkpoint, Table};
+use replica::Replica;
+
+pub(crate) enum Mail {
+    /// The log now ends at `head`. `entries` are its last ones, to save reading them back.
+    Committed {
+        head: Position,
+        entries: Vec<Ready>,
+        backlog: Backlog,
+    },
+    Request(Request),
+}
+
+pub(crate) enum Request {
+    Read { keys: Option<Keys>, check_index: bool, reply: oneshot::Sender<Result<Reading>> },
+    Checkpoint { shard: usize, ticket: Ticket },
+}
+
+/// A caller that waits for a shard's next checkpoint.
+pub(crate) struct Ticket {
+    pub compact: bool,
+    pub reply: oneshot::Sender<Result<()>>,
+}
+
+impl Request {
+    fn fail(self, error: &Error) {
+        match self {
+            Self::Read { reply, .. } => drop(reply.send(Err(error.clone()))),
+            Self::Checkpoint { ticket, .. } => drop(ticket.reply.send(Err(error.clone()))),
+        }
+    }
+}
+
+/// An entry on its way to the shards.
+pub(crate) struct Ready {
+    pub placed: LogEntry,
+    /// `None` if its events must be read from its payload.
+    pub shares: Option<Shares>,
+}
+
+/// A table at one position.
+#[derive(Clone, Debug)]
+pub struct Reading {
+    pub position: Position,
+    pub shards: Vec<ShardReading>,
+    /// The rows of the keys that were asked for.
+    pub found: Vec<Part>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ShardReading {
+    pub snapshot: Snapshot,
+    pub checkpoint: Arc<Checkpoint>,
+    pub memory_bytes: u64,
+    pub index_bytes: u64,
+    /// Set only by a check.
+    pub(crate) index_is_unsound: bool,
+}
+
+impl Reading {
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.shards.iter().flat_map(|shard| shard.snapshot.parts.iter())
+    }
+}
+
+type Inbox = mpsc::UnboundedReceiver<Mail>;
+
+struct Fold {
+    table: Arc<Table>,
+    replicas: Vec<Replica>,
+    applied: LogEnd,
+    at_commit_end: bool,
+    head: Position,
+    /// Entries past `applied`, in order, perhaps with gaps.
+    queue: VecDeque<Ready>,
+    /// Each is dropped once its position is applied.
+    backlogs: VecDeque<(Position, Backlog)>,
+    /// Each is answered once its position is applied.
+    requests: VecDeque<(Position, Request)>,
+    checkpoints: JoinSet<(usize, Result<Written>)>,
+    last_expiry: Option<Micros>,
+}
+
+pub(crate) async fn run(table: Arc<Table>, mut inbox: Inbox) {
+    loop {
+        let serve = async { Fold::load(&table).await?.serve(&mut inbox, &table).await };
+        let error = match AssertUnwindSafe(serve).catch_unwind().await {
+            Ok(Err(error)) => error,
+            Err(panic) => Error::from_panic(&*panic),
+        };
+        let error = error.at(format_args!("table {:?}", table.name()));
+        if table.health.send_replace(Health::Failed(error.clone())) != Health::Failed(error.clone())
+        {
+            tracing::error!(error = ?error.message, "a table is out of service");
+        }
+        // Damage may be mended, by restoring a file, so even that is tried again.
+        let ticks = if error.is_retryable() { 1 } else { 10 };
+        let retry_at = Instant::now() + table.node.settings.tick * ticks;
+        while let Ok(Some(mail)) = timeout_at(retry_at, inbox.recv()).await {
+            if let Mail::Request(request) = mail {
+                request.fail(&error);
+            }
+        }
+    }
+}
+
+impl Fold {
+    async fn load(table: &Arc<Table>) -> Result<Self> {
+        let world = &table.node.world;
+        let state = world.catalog.table_state(table.id()).await?;
+        table.epochs.observe(state.epoch);
+        let checkpoint_of = |shard: ShardId| {
+            let stored = state.checkpoints.iter().find(|checkpoint| checkpoint.shard == shard);
+            stored.cloned().unwrap_or_else(|| Checkpoint::empty(shard))
+        };
+        let checkpoints: Vec<_> =
+            (0..table.schema().shards).map(ShardId).map(checkpoint_of).collect();
+        let applied =
+            checkpoints.iter().map(|checkpoint| checkpoint.end).min_by_key(|end| end.position);
+        let loads =
+            checkpoints.into_iter().map(|checkpoint| Replica::load(table.clone(), checkpoint));
+        let loads: Vec<_> = loads.collect();
+        Ok(Self {
+            table: table.clone(),
+            replicas: stream::iter(loads).buffered(world.pool.parallelism()).try_collect().await?,
+            applied: applied.unwrap_or_default(),
+            // If the log goes on, `head` holds reads back until a commit's end is reached anyway.
+            at_commit_end: true,
+            head: state.head.position,
+            queue: VecDeque::new(),
+            backlogs: VecDeque::new(),
+            requests: VecDeque::new(),
+            checkpoints: JoinSet::new(),
+            last_expiry: None,
+        })
+    }
+
+    async fn serve(mut self, inbox: &mut Inbox, table: &Table) -> Result<Infallible> {
+        let Err(error) = self.work(inbox).await;
+        let named = error.clone().at(format_args!("table {:?}", table.name()));
+        self.requests.into_iter().for_each(|(_, request)| request.fail(&named));
+        Err(error)
+    }
+
+    async fn work(&mut self, inbox: &mut Inbox) -> Result<Infallible> {
+        let recovered = self.head;
+        loop {
+            while let Ok(mail) = inbox.try_recv() {
+                self.receive(mail);
+            }
+            while let Some(done) = self.checkpoints.try_join_next() {
+                self.finish_checkpoint(done).await?;
+            }
+            if self.applied.position >= recovered && *self.table.health.borrow() != Health::Serving
+            {
+                self.table.health.send_replace(Health::Serving);
+            }
+            self.answer_requests()?;
+            self.start_checkpoints();
+            self.request_expiry();
+
+            // A commit may be larger than memory. A checkpoint under way ends either way, so
+            // waiting for it cannot hold reads back for good.
+            let is_full = self.table.node.memory.is_full_of_rows() && !self.checkpoints.is_empty();
+            if self.applied.position < self.head && !is_full {
+                self.apply_next().await?;
+                continue;
+            }
+            let next_tick = Instant::now() + self.table.node.settings.tick;
+            let needs_tick = self.replicas.iter().any(Replica::may_become_due);
+            tokio::select! {
+                biased;
+                Some(mail) = inbox.recv() => self.receive(mail),
+                Some(done) = self.checkpoints.join_next() => self.finish_checkpoint(done).await?,
+                () = sleep_until(next_tick), if needs_tick => {}
+            }
+        }
+    }
+
+    fn receive(&mut self, mail: Mail) {
+        match mail {
+            Mail::Committed { head, entries, backlog } => {
+                self.head = self.head.max(head);
+                self.queue.extend(entries);
+                self.backlogs.push_back((head, backlog));
+            }
+            Mail::Request(request) => self.requests.push_back((self.head, request)),
+        }
+    }
+
+    fn answer_requests(&mut self) -> Result<()> {
+        let position = self.applied.position;
+        while self.backlogs.pop_front_if(|(head, _)| *head <= position).is_some() {}
+        while self.at_commit_end
+            && let Some((_, request)) = self.requests.pop_front_if(|(head, _)| *head <= position)
+        {
+            match request {
+                Request::Checkpoint { shard, ticket } => self.replicas[shard].wanted.push(ticket),
+                Request::Read { keys, check_index, reply } => {
+                    let mut found = Vec::new();
+                    for (replica, keys) in self.replicas.iter().zip(keys.iter().cycle()) {
+                        found.extend(replica.shard.look_up(keys)?);
+                    }
+                    let shards = self.replicas.iter_mut().map(|replica| replica.read(check_index));
+                    let _ = reply.send(Ok(Reading { position, shards: shards.collect(), found }));
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,36 @@
+//! The path of a row, from a checked event to a checkpoint and back after a restart.
+//!
+//! - A table is a pure function of its `log`.
+//! - A progress marker commits in the same `catalog` transaction as the data that it covers.
+//!
+//! Writers and each `source` append to the log. One task for each table does the `fold` and
+//! answers reads. A `checkpoint` writes `segment`s, after which `collect` deletes what is no longer
+//! needed. All I/O, time and chance come from the [`World`].
+
+pub mod catalog;
+mod checkpoint;
+mod collect;
+mod engine;
+mod files;
+mod fold;
+pub mod local;
+mod log;
+mod memory;
+mod node;
+mod seal;
+mod segment;
+mod settings;
+mod source;
+mod table;
+pub mod world;
+
+pub use checkpoint::{Checkpoint, SegmentRecord, ShardCheck};
+pub use engine::Engine;
+pub use files::FileName;
+pub use fold::{Reading, ShardReading};
+pub use log::Write;
+pub use memory::{Memory, Reservation, Use};
+pub use settings::Settings;
+pub use source::{PartitionStatus, SourceDefinition, SourceState, SourceStatus, Start};
+pub use table::Table;
+pub use world::World;

@@ -1,0 +1,85 @@
+//! The world of one machine: SQLite, a local folder, the system's clock and threads.
+
+#![expect(clippy::disallowed_methods, reason = "this is where the real world is handed in")]
+
+mod cache;
+mod folder;
+mod store;
+
+use std::fs::{File, TryLockError};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use keelstore_core::{Error, Micros, Result};
+use parking_lot::Mutex;
+
+use crate::catalog::SqliteCatalog;
+use crate::world::{Clock, Pool, Random, Streams, World};
+
+/// Keeps other processes out of a data folder until it is dropped, or the process dies.
+pub struct FolderLock(#[expect(dead_code, reason = "the lock lasts while it is open")] File);
+
+/// Opens a data folder, creating it if need be.
+pub fn open(data: &Path, streams: Arc<dyn Streams>) -> Result<(World, FolderLock)> {
+    let failed = |error| Error::unavailable(format!("cannot use {}: {error}", data.display()));
+    folder::create_durably(data).map_err(failed)?;
+    let lock = File::create(data.join("lock")).map_err(failed)?;
+    match lock.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::Error(error)) => return Err(failed(error)),
+        Err(TryLockError::WouldBlock) => {
+            let message = format!("{} is in use by another keelstore process", data.display());
+            return Err(Error::conflict(message));
+        }
+    }
+    let pool: Arc<dyn Pool> =
+        Arc::new(Threads(std::thread::available_parallelism().map_or(1, usize::from)));
+    let random = Arc::new(SeededRandom(Mutex::new(fastrand::Rng::new())));
+    let catalog =
+        SqliteCatalog::open(Some(&data.join("catalog.sqlite")), pool.clone(), random.next())?;
+    folder::sync(data).map_err(failed)?;
+    let world = World {
+        catalog: Arc::new(catalog),
+        store: Arc::new(store::LocalStore::new(data.join("store"), pool.clone())),
+        cache: Arc::new(cache::LocalCache::new(data.join("cache")).map_err(failed)?),
+        streams,
+        clock: Arc::new(SystemClock),
+        random,
+        pool,
+    };
+    Ok((world, FolderLock(lock)))
+}
+
+struct SystemClock;
+
+impl Clock for SystemClock {
+    fn now(&self) -> Micros {
+        Micros(
+            SystemTime::now()
+                .duration_since(UNIX_EPOCH)
+                .map_or(0, |since| since.as_micros() as i64),
+        )
+    }
+}
+
+struct SeededRandom(Mutex<fastrand::Rng>);
+
+impl Random for SeededRandom {
+    fn next(&self) -> u64 {
+        self.0.lock().u64(..)
+    }
+}
+
+/// Tokio's threads for blocking work, on a machine with this many cores.
+struct Threads(usize);
+
+impl Pool for Threads {
+    fn spawn(&self, job: Box<dyn FnOnce() + Send>) {
+        tokio::task::spawn_blocking(job);
+    }
+
+    fn parallelism(&self) -> usize {
+        self.0
+    }
+}

@@ -1,0 +1,105 @@
+//! A table's log. Whatever changes an answer is an entry in it.
+//!
+//! - Positions are gapless, and each entry names its predecessor's id.
+//! - A payload is durable before the commit that names it, and a write is acknowledged after.
+//!
+//! A [`Write`] turns events into entries. The table's `append` task commits the writes that are
+//! waiting in one transaction, and hands their entries to the fold.
+
+mod append;
+mod payload;
+mod write;
+
+use bytes::Bytes;
+use keelstore_core::{HashRange, Micros, Position};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use append::{Backlog, Pending, append};
+pub(crate) use payload::{Shares, read_shares};
+pub use write::Write;
+
+use crate::FileName;
+
+/// An entry before it has a place in the log.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    /// Random.
+    pub id: u64,
+    pub action: Action,
+    /// The payload, if it has no file.
+    #[serde(skip)]
+    pub inline: Bytes,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Action {
+    Events(Payload),
+    Truncate,
+    /// Deletes that were committed before this time no longer count.
+    Expire {
+        before: Micros,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Payload {
+    pub events: u64,
+    /// The value of `DEFAULT now()`.
+    pub now: Micros,
+    pub file: Option<FileName>,
+    /// Each can be fetched and checked alone.
+    pub ranges: Vec<PayloadRange>,
+}
+
+/// The bytes of a payload that hold the events with these key hashes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PayloadRange {
+    pub hashes: HashRange,
+    pub bytes: std::ops::Range<u64>,
+}
+
+impl Entry {
+    fn payload(&self) -> Option<&Payload> {
+        match &self.action {
+            Action::Events(payload) => Some(payload),
+            Action::Truncate | Action::Expire { .. } => None,
+        }
+    }
+
+    pub fn events(&self) -> u64 {
+        self.payload().map_or(0, |payload| payload.events)
+    }
+
+    pub fn file(&self) -> Option<FileName> {
+        self.payload()?.file
+    }
+
+    pub fn payload_bytes(&self) -> u64 {
+        self.payload().and_then(|payload| payload.ranges.last()).map_or(0, |last| last.bytes.end)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LogEntry {
+    pub(crate) position: Position,
+    pub(crate) previous_id: u64,
+    pub(crate) committed_at: Micros,
+    /// Reads see only the positions that end a commit.
+    pub(crate) ends_commit: bool,
+    pub(crate) entry: Entry,
+}
+
+impl LogEntry {
+    pub(crate) fn end(&self) -> LogEnd {
+        LogEnd { position: self.position, id: self.entry.id, committed_at: self.committed_at }
+    }
+}
+
+/// The last entry of a log, or of the part of it that has been applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogEnd {
+    pub position: Position,
+    pub(crate) id: u64,
+    pub(crate) committed_at: Micros,
+}

@@ -1,0 +1,165 @@
+//! The memory budget. Everything large that is not backed by a file holds a [`Reservation`].
+//!
+//! | Use | Share | Past it |
+//! |---|---|---|
+//! | rows in memory | a quarter | the largest shards are flushed |
+//! | those, and writes not yet folded | half | writers wait |
+//! | key indexes | two fifths | upserts are refused |
+//! | requests' bodies | an eighth | further requests wait |
+//! | queries | whatever is left | the query spills to disk, or fails |
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelstore_core::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Use {
+    Rows,
+    Index,
+    Writes,
+    Requests,
+    Queries,
+}
+
+#[derive(Debug, Default)]
+struct Used {
+    bytes: [u64; 5],
+    /// How many reservations of each use are not empty.
+    holders: [u64; 5],
+}
+
+impl Used {
+    fn of(&self, uses: &[Use]) -> u64 {
+        uses.iter().map(|&used| self.bytes[used as usize]).sum()
+    }
+}
+
+#[derive(Debug)]
+pub struct Memory {
+    limit: u64,
+    used: Mutex<Used>,
+    freed: Notify,
+}
+
+impl Memory {
+    pub(crate) fn new(limit: u64) -> Arc<Self> {
+        Arc::new(Self { limit, used: Mutex::default(), freed: Notify::new() })
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    /// An empty reservation.
+    pub fn reservation(self: &Arc<Self>, used: Use) -> Reservation {
+        Reservation { memory: self.clone(), used, bytes: 0 }
+    }
+
+    /// Whether a shard with this many bytes of rows should be flushed to relieve the budget.
+    /// Some shard is always at or above the mean.
+    pub(crate) fn wants_flushed(&self, shard_bytes: u64) -> bool {
+        let used = self.used.lock();
+        let rows = used.of(&[Use::Rows]);
+        rows > self.limit / 4 && shard_bytes * used.holders[Use::Rows as usize] >= rows
+    }
+
+    pub(crate) fn rows_bytes(&self) -> u64 {
+        self.used.lock().of(&[Use::Rows])
+    }
+
+    pub(crate) fn is_full_of_rows(&self) -> bool {
+        self.rows_bytes() > self.limit / 2
+    }
+
+    pub(crate) fn is_full_of_indexes(&self) -> bool {
+        self.used.lock().of(&[Use::Index]) > self.limit / 5 * 2
+    }
+
+    pub(crate) fn has_room_for_writes(&self) -> bool {
+        self.used.lock().of(&[Use::Rows, Use::Writes]) <= self.limit / 2
+    }
+
+    /// Waits until `ready` holds. It is asked again whenever memory is given back.
+    pub(crate) async fn wait(
+        &self,
+        at_most: Duration,
+        mut ready: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let wait = async {
+            loop {
+                let mut freed = pin!(self.freed.notified());
+                freed.as_mut().enable();
+                if ready() {
+                    return;
+                }
+                freed.await;
+            }
+        };
+        tokio::time::timeout(at_most, wait).await.map_err(|_| {
+            let message = "writes are arriving faster than they can be applied; try again";
+            Error::new(ErrorKind::Busy, message)
+        })
+    }
+
+    /// Waits for room for a request's body. One of any size is admitted when there is no other.
+    pub async fn admit(self: &Arc<Self>, bytes: u64, at_most: Duration) -> Result<Reservation> {
+        let mut reservation = self.reservation(Use::Requests);
+        let fits = |used: &Used| {
+            let others = used.of(&[Use::Requests]);
+            others == 0 || others + bytes <= self.limit / 8
+        };
+        self.wait(at_most, || reservation.resize_if(bytes, fits)).await?;
+        Ok(reservation)
+    }
+}
+
+/// A share of the budget, given back when dropped.
+#[derive(Debug)]
+pub struct Reservation {
+    memory: Arc<Memory>,
+    used: Use,
+    bytes: u64,
+}
+
+impl Reservation {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Records memory that is in use already, whether or not the budget has room.
+    pub fn resize(&mut self, bytes: u64) {
+        self.resize_if(bytes, |_| true);
+    }
+
+    /// Grows only if the whole budget has room.
+    pub fn try_grow(&mut self, more: u64) -> bool {
+        let limit = self.memory.limit;
+        let fits = |used: &Used| used.bytes.iter().sum::<u64>().saturating_add(more) <= limit;
+        self.resize_if(self.bytes.saturating_add(more), fits)
+    }
+
+    fn resize_if(&mut self, bytes: u64, allowed: impl FnOnce(&Used) -> bool) -> bool {
+        let (mut used, index) = (self.memory.used.lock(), self.used as usize);
+        if !allowed(&used) {
+            return false;
+        }
+        used.bytes[index] = used.bytes[index] - self.bytes + bytes;
+        used.holders[index] =
+            used.holders[index] + u64::from(bytes > 0) - u64::from(self.bytes > 0);
+        drop(used);
+        if bytes < std::mem::replace(&mut self.bytes, bytes) && self.used != Use::Queries {
+            self.memory.freed.notify_waiters();
+        }
+        true
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}

@@ -1,0 +1,66 @@
+//! What all of a process's tables and sources share.
+
+use std::sync::Arc;
+
+use keelstore_core::{ErrorKind, Result};
+use parking_lot::Mutex;
+use tokio::sync::{RwLock, Semaphore};
+
+use crate::{FileName, Memory, Settings, World};
+
+pub(crate) struct Node {
+    pub world: World,
+    pub settings: Settings,
+    pub memory: Arc<Memory>,
+    /// Bounds the checkpoints being written, so that they leave cores to writes and queries.
+    pub checkpoint_turns: Semaphore,
+    /// Files that nothing names, or ever will.
+    pub garbage: Mutex<Vec<FileName>>,
+    /// Held for reading by whoever reads a checkpoint's files; the collector then deletes nothing.
+    pub file_pins: RwLock<()>,
+}
+
+impl Node {
+    pub fn new(world: World, settings: Settings) -> Arc<Self> {
+        Arc::new(Self {
+            memory: Memory::new(settings.memory_bytes),
+            checkpoint_turns: Semaphore::new(world.pool.parallelism().div_ceil(2)),
+            garbage: Mutex::default(),
+            file_pins: RwLock::default(),
+            world,
+            settings,
+        })
+    }
+
+    pub fn discard(&self, files: impl IntoIterator<Item = FileName>) {
+        self.garbage.lock().extend(files);
+    }
+
+    /// Sends a catalog transaction until its outcome is known. It must be harmless to repeat.
+    ///
+    /// Once an attempt's outcome is unknown, a later one that fails proves nothing, and nor would a
+    /// look-up: the first may still land. Only an answer from the catalog settles it.
+    pub async fn settle<T, F>(&self, mut send: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut in_doubt = false;
+        loop {
+            match send().await {
+                Err(error)
+                    if error.kind == ErrorKind::OutcomeUnknown
+                        || in_doubt && error.is_retryable() =>
+                {
+                    tracing::warn!(error = ?error.message, "a commit's outcome is unknown; sending it again");
+                    in_doubt = true;
+                    tokio::time::sleep(self.settings.tick / 10).await;
+                }
+                Err(mut error) if in_doubt && error.kind != ErrorKind::Conflict => {
+                    error.kind = ErrorKind::OutcomeUnknown;
+                    return Err(error);
+                }
+                settled => return settled,
+            }
+        }
+    }
+}

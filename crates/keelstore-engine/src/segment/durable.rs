@@ -1,0 +1,101 @@
+//! A segment as a Parquet file.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::{DataType, SchemaRef};
+use bytes::Bytes;
+use keelstore_core::{Error, Result};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
+use parquet::basic::Compression;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterVersion};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::SegmentRecord;
+use crate::seal::{FORMAT_VERSION, check_version};
+
+const VERSION_KEY: &str = "keelstore.format_version";
+/// A column with more distinct values than fit here gives up its dictionary early.
+const DICTIONARY_BYTES_MAX: usize = 4 << 10;
+
+pub struct Writer(ArrowWriter<Vec<u8>>);
+
+fn unwritable(error: ParquetError) -> Error {
+    Error::bug(format!("cannot encode a segment: {error}"))
+}
+
+impl Writer {
+    pub fn new(stored: &SchemaRef) -> Result<Self> {
+        let version = KeyValue::new(VERSION_KEY.to_owned(), FORMAT_VERSION.to_string());
+        let properties = WriterProperties::builder()
+            .set_key_value_metadata(Some(vec![version]))
+            .set_writer_version(WriterVersion::PARQUET_2_0)
+            .set_compression(Compression::LZ4_RAW)
+            .set_dictionary_page_size_limit(DICTIONARY_BYTES_MAX)
+            // Queries prune by the cached chunks' own ranges.
+            .set_statistics_enabled(EnabledStatistics::None)
+            .build();
+        ArrowWriter::try_new(Vec::new(), stored.clone(), Some(properties))
+            .map(Self)
+            .map_err(unwritable)
+    }
+
+    /// Writes a chunk as one row group.
+    pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        self.0.write(batch).and_then(|()| self.0.flush()).map_err(unwritable)
+    }
+
+    pub fn finish(self) -> Result<Bytes> {
+        self.0.into_inner().map(Bytes::from).map_err(unwritable)
+    }
+}
+
+/// Checks the file, then gives its columns and its chunks.
+pub fn read(
+    bytes: Bytes,
+    record: &SegmentRecord,
+) -> Result<(SchemaRef, impl Iterator<Item = Result<RecordBatch>> + use<>)> {
+    let file = record.file;
+    let damaged = move |cause: String| Error::corrupt(format!("{file}: it is damaged: {cause}"));
+    if xxh3_64(&bytes) != record.checksum {
+        return Err(damaged("its checksum does not match".to_owned()));
+    }
+    let metadata = ArrowReaderMetadata::load(&bytes, Default::default())
+        .map_err(|e| damaged(e.to_string()))?;
+    let pairs = metadata.metadata().file_metadata().key_value_metadata().into_iter().flatten();
+    let version = pairs
+        .filter(|pair| pair.key == VERSION_KEY)
+        .find_map(|pair| pair.value.as_ref()?.parse().ok());
+    check_version(version.ok_or_else(|| damaged("it has no format version".to_owned()))?)
+        .map_err(|error| error.at(file))?;
+
+    let (stored, groups) = (metadata.schema().clone(), metadata.metadata().num_row_groups());
+    let read_group = move |group: usize| -> Result<RecordBatch, ParquetError> {
+        let rows = metadata.metadata().row_group(group).num_rows() as usize;
+        let builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(bytes.clone(), metadata.clone());
+        let mut reader = builder.with_row_groups(vec![group]).with_batch_size(rows).build()?;
+        let batch =
+            reader.next().ok_or_else(|| ParquetError::EOF("an empty row group".to_owned()))??;
+        Ok(RecordBatch::try_new(
+            batch.schema(),
+            batch.columns().iter().map(without_pages).collect(),
+        )?)
+    };
+    Ok((
+        stored,
+        (0..groups).map(move |group| read_group(group).map_err(|e| damaged(e.to_string()))),
+    ))
+}
+
+/// The reader's views point into whole pages, which the cache should not copy.
+fn without_pages(array: &ArrayRef) -> ArrayRef {
+    match array.data_type() {
+        DataType::Utf8View => Arc::new(array.as_string_view().gc()),
+        DataType::BinaryView => Arc::new(array.as_binary_view().gc()),
+        _ => array.clone(),
+    }
+}

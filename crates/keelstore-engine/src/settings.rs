@@ -1,0 +1,72 @@
+//! Sizes and times that shape the engine's work. None of them changes an answer.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The one budget for rows in memory, indexes, writes on their way and queries.
+    pub memory_bytes: u64,
+    /// Upserts are refused while the disk has less free space than this, plus what flushes need.
+    pub disk_reserve_bytes: u64,
+
+    pub entry_events_max: usize,
+    pub entry_bytes_max: usize,
+    /// A payload up to this size lies in the catalog, which saves a file and two syncs.
+    pub inline_bytes_max: usize,
+    /// Writers wait while a table has this much log that is committed but not yet folded.
+    pub backlog_bytes_max: u64,
+    /// How long a writer waits for room or for its commit, before it gets a retryable error.
+    pub write_wait_max: Duration,
+
+    /// A shard is flushed when its rows in memory, or the log past its checkpoint, reach these.
+    pub flush_bytes: u64,
+    pub flush_log_bytes: u64,
+    pub flush_log_entries: u64,
+    pub flush_log_age: Duration,
+
+    pub chunk_rows_max: usize,
+    pub segment_rows_max: usize,
+    /// A shard with this many small segments joins some of them.
+    pub small_segments_max: usize,
+
+    /// How often background work looks whether anything is due, and retries after an error.
+    pub tick: Duration,
+    /// How often the collector looks for orphan files.
+    pub sweep_interval: Duration,
+    pub rejects_kept: Duration,
+    pub idempotency_keys_kept: Duration,
+    pub idempotency_writes_kept: u64,
+}
+
+impl Settings {
+    /// A segment's Parquet file is built in memory, so a small budget needs small segments.
+    pub(crate) fn segment_bytes_max(&self) -> u64 {
+        (self.memory_bytes / 8).clamp(1 << 20, 256 << 20)
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            memory_bytes: 4 << 30,
+            disk_reserve_bytes: 64 << 20,
+            entry_events_max: 65_536,
+            entry_bytes_max: 32 << 20,
+            inline_bytes_max: 256 << 10,
+            backlog_bytes_max: 64 << 20,
+            write_wait_max: Duration::from_secs(30),
+            flush_bytes: 128 << 20,
+            flush_log_bytes: 1 << 30,
+            flush_log_entries: 100_000,
+            flush_log_age: Duration::from_secs(60),
+            chunk_rows_max: usize::MAX,
+            segment_rows_max: 1 << 20,
+            small_segments_max: 8,
+            tick: Duration::from_secs(1),
+            sweep_interval: Duration::from_secs(300),
+            rejects_kept: Duration::from_hours(7 * 24),
+            idempotency_keys_kept: Duration::from_hours(24),
+            idempotency_writes_kept: 1_000_000,
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! A table, as its writers and readers see it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use futures::future::try_join_all;
+use keelstore_core::{Error, ErrorKind, Keys, Result, Schema, TableId};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+
+use crate::catalog::{Cursor, TableRecord};
+use crate::checkpoint::{self, ShardCheck};
+use crate::files::{Epochs, NewFiles};
+use crate::fold::{self, Mail, Request, Ticket};
+use crate::log::{self, Action, Pending};
+use crate::node::Node;
+use crate::{Reading, Write};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Health {
+    Loading,
+    Serving,
+    Failed(Error),
+}
+
+pub struct Table {
+    id: TableId,
+    name: String,
+    schema: Arc<Schema>,
+    pub(crate) schema_version: u64,
+    pub(crate) node: Arc<Node>,
+    pub(crate) epochs: Arc<Epochs>,
+    /// Neither queue has a bound of its own: `begin` bounds the writes, and the others have one
+    /// item for each caller that waits.
+    pub(crate) appends: mpsc::UnboundedSender<Pending>,
+    pub(crate) mail: mpsc::UnboundedSender<Mail>,
+    /// The log that is committed but not yet folded.
+    pub(crate) backlog_bytes: AtomicU64,
+    pub(crate) is_nearly_full: AtomicBool,
+    pub(crate) health: watch::Sender<Health>,
+}
+
+impl Table {
+    /// Starts the table's tasks. They end when the set is dropped.
+    pub(crate) fn start(node: Arc<Node>, record: TableRecord) -> Result<(Arc<Self>, JoinSet<()>)> {
+        let (appends, writes) = mpsc::unbounded_channel();
+        let (mail, inbox) = mpsc::unbounded_channel();
+        let table = Arc::new(Self {
+            id: record.id,
+            name: record.name,
+            schema: Arc::new(Schema::new(record.definition)?),
+            schema_version: record.schema_version,
+            node,
+            epochs: Arc::default(),
+            appends,
+            mail,
+            backlog_bytes: AtomicU64::new(0),
+            is_nearly_full: AtomicBool::new(false),
+            health: watch::Sender::new(Health::Loading),
+        });
+        table.epochs.observe(record.epoch);
+        let mut tasks = JoinSet::new();
+        tasks.spawn(log::append(table.clone(), writes));
+        tasks.spawn(fold::run(table.clone(), inbox));
+        Ok((table, tasks))
+    }
+
+    pub fn id(&self) -> TableId {
+        self.id
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn schema(&self) -> &Arc<Schema> {
+        &self.schema
+    }
+
+    pub(crate) fn new_files(&self) -> NewFiles {
+        NewFiles::new(self.node.clone(), self.id, self.epochs.clone())
+    }
+
+    pub(crate) fn closed(&self) -> Error {
+        Error::unavailable(format!("table {:?} was dropped, or the server is stopping", self.name))
+    }
+
+    /// Begins a write, once there is room for one.
+    pub async fn begin(self: &Arc<Self>) -> Result<Write> {
+        if let Health::Failed(error) = &*self.health.borrow() {
+            return Err(error.clone());
+        }
+        let Node { memory, settings, .. } = &*self.node;
+        let has_room = || {
+            self.backlog_bytes.load(Ordering::SeqCst) <= settings.backlog_bytes_max
+                && memory.has_room_for_writes()
+        };
+        memory.wait(settings.write_wait_max, has_room).await?;
+        Ok(Write::new(self.clone()))
+    }
+
+    /// The fold cannot refuse what is committed, so upserts must stop before memory or disk run
+    /// out. Deletes and DDL still pass: they are how room is made.
+    pub(crate) fn check_room_for_upserts(&self) -> Result<()> {
+        let Node { memory, settings, world, .. } = &*self.node;
+        // A flush writes its rows twice, to a segment and to the cache.
+        let disk_needed = settings.disk_reserve_bytes.saturating_add(2 * memory.rows_bytes());
+        let problem = if self.schema.is_keyed() && memory.is_full_of_indexes() {
+            "the key indexes fill their share of memory; raise --memory, or drop or truncate a table"
+        } else if self.is_nearly_full.load(Ordering::Relaxed) {
+            "a shard holds nearly all the rows that it can; use a table with more shards"
+        } else if world.cache.free_bytes().is_ok_and(|free| free < disk_needed) {
+            "the disk is nearly full"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(
+            ErrorKind::Exhausted,
+            format!("table {:?} takes no more rows: {problem}", self.name),
+        ))
+    }
+
+    pub async fn truncate(self: &Arc<Self>) -> Result<()> {
+        let mut write = Write::new(self.clone());
+        write.push_action(Action::Truncate);
+        write.commit(Cursor::None, Vec::new()).await.map(drop)
+    }
+
+    /// All shards at one position, which includes every write acknowledged before this call.
+    /// With `keys`, also the rows of those keys at that position.
+    pub async fn read(&self, keys: Option<Keys>) -> Result<Reading> {
+        self.ask(|reply| Request::Read { keys, check_index: false, reply }).await
+    }
+
+    async fn ask<T>(
+        &self,
+        request: impl FnOnce(oneshot::Sender<Result<T>>) -> Request,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.mail.send(Mail::Request(request(reply))).map_err(|_| self.closed())?;
+        answer.await.unwrap_or_else(|_| match &*self.health.borrow() {
+            Health::Failed(error) => Err(error.clone()),
+            _ => Err(self.closed()),
+        })
+    }
+
+    /// Returns once every write acknowledged before this call is in a checkpoint.
+    pub async fn flush(&self) -> Result<()> {
+        self.checkpoint(false).await
+    }
+
+    /// Flushes, and also rewrites the segments that have dead rows or are small.
+    pub async fn compact(&self) -> Result<()> {
+        self.checkpoint(true).await
+    }
+
+    async fn checkpoint(&self, compact: bool) -> Result<()> {
+        let of_shard = |shard| {
+            self.ask(move |reply| Request::Checkpoint { shard, ticket: Ticket { compact, reply } })
+        };
+        try_join_all((0..self.schema.shards as usize).map(of_shard)).await.map(drop)
+    }
+
+    /// Computes each shard's digest from its rows, and checks its index and its stored files.
+    pub async fn check(&self) -> Result<Vec<ShardCheck>> {
+        let _pin = self.node.file_pins.read().await;
+        let reading =
+            self.ask(|reply| Request::Read { keys: None, check_index: true, reply }).await?;
+        let mut checks = Vec::new();
+        for shard in reading.shards {
+            checks.push(checkpoint::check(self, shard).await?);
+        }
+        Ok(checks)
+    }
+}

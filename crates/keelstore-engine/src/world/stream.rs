@@ -1,0 +1,72 @@
+//! Partitioned streams of records, as Kafka has them. An outage is a retryable error.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use keelstore_core::{Micros, Result};
+use serde::{Deserialize, Serialize};
+
+/// For each partition, the next offset to read.
+pub type Offsets = BTreeMap<i32, i64>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopicAddress {
+    pub brokers: String,
+    pub topic: String,
+}
+
+pub trait Streams: Send + Sync {
+    /// Connects to nothing yet.
+    fn topic(&self, address: &TopicAddress) -> Arc<dyn Topic>;
+}
+
+#[async_trait]
+pub trait Topic: Send + Sync {
+    /// It changes when the topic is deleted and created again. Old brokers have none.
+    async fn id(&self) -> Result<Option<String>>;
+    async fn state(&self) -> Result<TopicState>;
+    /// Each partition's first record at or after `time`, or else its end.
+    async fn offsets_at(&self, time: Micros) -> Result<Offsets>;
+    /// Reads the committed records of these partitions, from these offsets.
+    async fn read(&self, from: &Offsets) -> Result<Box<dyn TopicReader>>;
+}
+
+#[async_trait]
+pub trait TopicReader: Send {
+    /// Waits a moment for records, and gives a bounded number of them.
+    async fn fetch(&mut self) -> Result<Fetched>;
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicState {
+    pub id: Option<String>,
+    pub partitions: BTreeMap<i32, PartitionBounds>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PartitionBounds {
+    pub earliest: i64,
+    /// The last stable offset: nothing from here on is known to be committed.
+    pub end: i64,
+}
+
+#[derive(Debug, Default)]
+pub struct Fetched {
+    /// In order within each partition.
+    pub records: Vec<Record>,
+    /// The records' keys and values.
+    pub bytes: Vec<u8>,
+    /// Where the reader now stands. That is past the last record when markers or aborted records
+    /// follow it.
+    pub offsets: Offsets,
+}
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub partition: i32,
+    pub offset: i64,
+    pub key: Option<Range<usize>>,
+    pub value: Option<Range<usize>>,
+}

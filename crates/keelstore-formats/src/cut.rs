@@ -1,0 +1,192 @@
+//! Cuts an input of any size into requests, each a whole number of records.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
+
+use arrow::array::RecordBatch;
+use arrow::error::ArrowError;
+use arrow::ipc::reader::{FileReader, StreamReader};
+use arrow::ipc::writer::StreamWriter;
+use keelstore_core::{Error, Result};
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::Format;
+use crate::decode::{CsvRecords, guarded, text_of};
+
+/// The body of one request.
+pub struct Piece {
+    pub format: Format,
+    pub bytes: Vec<u8>,
+}
+
+type Sink<'a> = &'a mut dyn FnMut(Piece) -> Result<()>;
+
+fn unreadable(error: impl std::fmt::Display) -> Error {
+    Error::invalid(error.to_string())
+}
+
+/// Gives `sink` pieces of about `piece_bytes`. Formats that are read from their end are first
+/// copied to the empty file that `scratch` opens.
+pub fn cut(
+    format: Format,
+    mut input: impl Read,
+    piece_bytes: usize,
+    scratch: impl FnOnce() -> io::Result<File>,
+    sink: Sink,
+) -> Result<()> {
+    let mut start = Vec::new();
+    fill(&mut input, &mut start, piece_bytes)?;
+    let is_arrow_file = start.starts_with(b"ARROW1");
+    // A small Parquet file can still be large after decompression.
+    if start.len() < piece_bytes && format != Format::Parquet && format != Format::Arrow {
+        return sink(Piece { format, bytes: start });
+    }
+    if !matches!(format, Format::Arrow | Format::Parquet) {
+        start = text_of(&start)?.to_vec();
+    }
+    let mut input = Cursor::new(start).chain(input);
+    match format {
+        Format::Ndjson | Format::Csv => cut_lines(format, input, piece_bytes, sink),
+        Format::Json => cut_json(BufReader::new(input), piece_bytes, sink),
+        Format::Arrow if !is_arrow_file => {
+            let reader = guarded("Arrow", || StreamReader::try_new_buffered(input, None))?;
+            cut_batches("Arrow", reader, piece_bytes, sink)
+        }
+        Format::Arrow | Format::Parquet => {
+            let mut file = scratch().map_err(unreadable)?;
+            io::copy(&mut input, &mut file).and_then(|_| file.rewind()).map_err(unreadable)?;
+            if is_arrow_file {
+                let reader = guarded("Arrow", || FileReader::try_new_buffered(file, None))?;
+                return cut_batches("Arrow", reader, piece_bytes, sink);
+            }
+            let open =
+                || ParquetRecordBatchReaderBuilder::try_new(file)?.with_batch_size(8192).build();
+            cut_batches("Parquet", guarded("Parquet", open)?, piece_bytes, sink)
+        }
+    }
+}
+
+/// Reads until `buffer` has `len` bytes or the input ends.
+fn fill(input: impl Read, buffer: &mut Vec<u8>, len: usize) -> Result<()> {
+    input.take(len.saturating_sub(buffer.len()) as u64).read_to_end(buffer).map_err(unreadable)?;
+    Ok(())
+}
+
+fn cut_lines(format: Format, mut input: impl Read, piece_bytes: usize, sink: Sink) -> Result<()> {
+    let mut bytes = Vec::new();
+    loop {
+        fill(&mut input, &mut bytes, piece_bytes)?;
+        if bytes.len() < piece_bytes {
+            return sink(Piece { format, bytes });
+        }
+        let (mut header_end, mut end) = (0, 0);
+        if format == Format::Csv {
+            let mut records = CsvRecords::new(&bytes);
+            records.next_record();
+            header_end = records.offset();
+            // A record that reaches the end of the buffer may go on in the input.
+            while records.next_record().is_some() && records.offset() < bytes.len() {
+                end = records.offset();
+            }
+        } else {
+            end = memchr::memrchr2(b'\n', b'\r', &bytes).map_or(0, |at| at + 1);
+        }
+        if end == 0 {
+            return Err(Error::too_large(
+                "a record is past the limit of 16 MiB, or a quote is open",
+            ));
+        }
+        let next = [&bytes[..header_end], &bytes[end..]].concat();
+        bytes.truncate(end);
+        sink(Piece { format, bytes: std::mem::replace(&mut bytes, next) })?;
+    }
+}
+
+/// Collects JSON records into pieces.
+struct JsonPieces<'a> {
+    bytes: Vec<u8>,
+    piece_bytes: usize,
+    sink: Sink<'a>,
+    /// The sink's own error, which cannot pass through the parser.
+    failure: Option<Error>,
+}
+
+impl JsonPieces<'_> {
+    fn add<E: de::Error>(&mut self, record: &RawValue) -> Result<(), E> {
+        self.bytes.push(if self.bytes.is_empty() { b'[' } else { b',' });
+        self.bytes.extend(record.get().as_bytes());
+        if self.bytes.len() >= self.piece_bytes {
+            self.failure = self.send().err();
+        }
+        self.failure.as_ref().map_or(Ok(()), |error| Err(E::custom(error)))
+    }
+
+    fn send(&mut self) -> Result<()> {
+        let mut bytes = std::mem::take(&mut self.bytes);
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        bytes.push(b']');
+        (self.sink)(Piece { format: Format::Json, bytes })
+    }
+}
+
+impl<'de> Visitor<'de> for &mut JsonPieces<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("an array of records")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut records: A) -> Result<(), A::Error> {
+        while let Some(record) = records.next_element::<Box<RawValue>>()? {
+            self.add(&record)?;
+        }
+        Ok(())
+    }
+}
+
+fn cut_json(mut input: impl BufRead, piece_bytes: usize, sink: Sink) -> Result<()> {
+    let is_array = input.fill_buf().map_err(unreadable)?.trim_ascii_start().starts_with(b"[");
+    let mut pieces = JsonPieces { bytes: Vec::new(), piece_bytes, sink, failure: None };
+    let mut parser = serde_json::Deserializer::from_reader(input);
+    let mut parsed = Ok(());
+    while parsed.is_ok() && parser.end().is_err() {
+        parsed = match is_array {
+            true => parser.deserialize_seq(&mut pieces),
+            false => {
+                Box::<RawValue>::deserialize(&mut parser).and_then(|record| pieces.add(&record))
+            }
+        };
+    }
+    let malformed = |error| unreadable(error).at("malformed JSON");
+    parsed.map_err(|error| pieces.failure.take().unwrap_or_else(|| malformed(error)))?;
+    pieces.send()
+}
+
+fn cut_batches(
+    name: &str,
+    mut batches: impl Iterator<Item = Result<RecordBatch, ArrowError>>,
+    piece_bytes: usize,
+    sink: Sink,
+) -> Result<()> {
+    let mut open: Option<StreamWriter<Vec<u8>>> = None;
+    while let Some(batch) = guarded(name, || batches.next().transpose())? {
+        let row_bytes = batch.get_array_memory_size() / batch.num_rows().max(1);
+        let step = (piece_bytes / 8 / row_bytes.max(1)).max(1);
+        for start in (0..batch.num_rows()).step_by(step) {
+            if let Some(full) = open.take_if(|writer| writer.get_ref().len() >= piece_bytes) {
+                sink(Piece { format: Format::Arrow, bytes: full.into_inner()? })?;
+            }
+            let writer = match &mut open {
+                Some(writer) => writer,
+                None => open.insert(StreamWriter::try_new(Vec::new(), batch.schema_ref())?),
+            };
+            writer.write(&batch.slice(start, step.min(batch.num_rows() - start)))?;
+        }
+    }
+    let bytes = open.map(StreamWriter::into_inner).transpose()?.unwrap_or_default();
+    sink(Piece { format: Format::Arrow, bytes })
+}

@@ -1,0 +1,62 @@
+//! Arrow's stream format.
+
+use arrow::buffer::Buffer;
+use arrow::ipc::reader::StreamDecoder;
+use bytes::Bytes;
+use keelstore_core::limits::REQUEST_BYTES_MAX;
+use keelstore_core::{Error, Result};
+
+use super::{Decoder, guarded};
+use crate::compression::request_too_large;
+
+impl Decoder<'_> {
+    pub(super) fn read_ipc(&mut self, input: &Bytes) -> Result<()> {
+        if input.starts_with(b"ARROW1") {
+            let advice = "send the stream format, or use `keelstore load`";
+            return Err(Error::invalid(format!("this is Arrow's file format; {advice}")));
+        }
+        let malformed = || Error::invalid("the input is not a whole Arrow stream");
+        if declared_bytes(input).ok_or_else(malformed)? > REQUEST_BYTES_MAX as u64 {
+            return Err(request_too_large());
+        }
+        let (mut decoder, mut buffer) = (StreamDecoder::new(), Buffer::from(input.clone()));
+        while !buffer.is_empty() {
+            if let Some(batch) = guarded("Arrow", || decoder.decode(&mut buffer))?
+                && !self.add_batch(&batch)?
+            {
+                return Ok(());
+            }
+        }
+        guarded("Arrow", || decoder.finish())
+    }
+}
+
+/// The size that the stream's messages claim after decompression; `None` if it is cut short or
+/// is no stream. The reader allocates whatever a message claims, so this comes first.
+fn declared_bytes(mut input: &[u8]) -> Option<u64> {
+    let mut total = 0_u64;
+    while !input.is_empty() {
+        let unmarked = input.strip_prefix(&[0xff; 4]).unwrap_or(input);
+        let (len, rest) = unmarked.split_first_chunk()?;
+        let (header, rest) = rest.split_at_checked(u32::from_le_bytes(*len) as usize)?;
+        if header.is_empty() {
+            return rest.is_empty().then_some(total);
+        }
+        let message = arrow::ipc::root_as_message(header).ok()?;
+        let (body, rest) = rest.split_at_checked(message.bodyLength().try_into().ok()?)?;
+        input = rest;
+        let dictionary = || message.header_as_dictionary_batch()?.data();
+        let Some(batch) = message.header_as_record_batch().or_else(dictionary) else { continue };
+        let mut bytes = body.len() as u64;
+        for buffer in batch.buffers()?.iter().filter(|_| batch.compression().is_some()) {
+            if buffer.length() > 0 {
+                let prefix = body.get(usize::try_from(buffer.offset()).ok()?..)?.first_chunk()?;
+                bytes = bytes.saturating_add(i64::from_le_bytes(*prefix).max(0) as u64);
+            }
+        }
+        // Null and run-end columns have lengths but no bytes.
+        let lengths = batch.nodes()?.iter().map(|node| node.length()).chain([batch.length()]);
+        total = total.saturating_add(bytes.max(lengths.map(|length| length as u64).max()?));
+    }
+    Some(total)
+}

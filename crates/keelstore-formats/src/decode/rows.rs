@@ -1,0 +1,146 @@
+//! Fills columns from formats that come a record at a time.
+
+use arrow::array::BooleanBufferBuilder;
+use keelstore_core::limits::ROW_BYTES_MAX;
+use keelstore_core::{ColumnBuilder, Draft, Given, Op, Result, Schema, Value, Violation};
+
+use super::fields::{self, Target};
+use super::{BATCH_EVENTS_MAX, Decoder};
+use crate::{Epoch, OnError, Raw, convert};
+
+const BATCH_INPUT_BYTES_MAX: usize = 32 << 20;
+const BATCH_CELLS_MAX: usize = 4 << 20;
+
+/// A column that some record of the batch has given. Its absent cells are filled in late, so a
+/// record costs only the fields that it has.
+struct Filling {
+    values: ColumnBuilder,
+    present: BooleanBufferBuilder,
+}
+
+impl Filling {
+    #[inline]
+    fn pad_to(&mut self, len: usize) {
+        for _ in self.present.len()..len {
+            self.values.push_null();
+            self.present.append(false);
+        }
+    }
+}
+
+/// A batch in the making. A bad record keeps its place, half filled, until the check removes it.
+pub(super) struct Rows<'s, 'i> {
+    schema: &'s Schema,
+    epoch: Epoch,
+    columns: Vec<Option<Filling>>,
+    ops: Vec<Op>,
+    records: Vec<&'i [u8]>,
+    input_bytes: usize,
+    violations: Vec<Violation>,
+}
+
+impl<'s, 'i> Rows<'s, 'i> {
+    pub fn new(schema: &'s Schema, epoch: Epoch) -> Self {
+        let columns = schema.columns.iter().map(|_| None).collect();
+        let (ops, records, violations) = Default::default();
+        Self { schema, epoch, columns, ops, records, input_bytes: 0, violations }
+    }
+
+    pub fn set_op(&mut self, op: Op) {
+        *self.ops.last_mut().expect("a record has begun") = op;
+    }
+
+    /// Gives the current record a field.
+    #[inline]
+    pub fn set(&mut self, target: Target, raw: &Raw) -> Result<(), String> {
+        match target {
+            Target::Column(index) => {
+                let column = &self.schema.columns[index];
+                convert(raw, &column.ty, self.epoch)
+                    .and_then(|value| self.push(index, &value))
+                    .map_err(|error| format!("column {:?}: {error}", column.name))
+            }
+            Target::Op => fields::op(raw).map(|op| self.set_op(op)),
+            Target::Ignored => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn push(&mut self, index: usize, value: &Value) -> Result<(), String> {
+        let filling = self.columns[index].get_or_insert_with(|| Filling {
+            values: ColumnBuilder::new(&self.schema.columns[index].ty),
+            present: BooleanBufferBuilder::new(0),
+        });
+        if filling.present.len() == self.ops.len() {
+            return Err("the record gives it twice".to_owned());
+        }
+        filling.pad_to(self.ops.len() - 1);
+        filling.values.push(value);
+        filling.present.append(true);
+        Ok(())
+    }
+
+    fn is_full(&self) -> bool {
+        self.ops.len() >= BATCH_EVENTS_MAX
+            || self.ops.len() * self.columns.len() >= BATCH_CELLS_MAX
+            || self.input_bytes >= BATCH_INPUT_BYTES_MAX
+    }
+}
+
+impl<'s> Decoder<'s> {
+    /// Adds one record, whose fields `fill` sets. Gives whether to go on.
+    #[inline]
+    pub(super) fn add_record<'i>(
+        &mut self,
+        rows: &mut Rows<'s, 'i>,
+        record: &'i [u8],
+        fill: impl FnOnce(&mut Self, &mut Rows<'s, 'i>) -> Result<(), String>,
+    ) -> Result<bool> {
+        rows.ops.push(Op::Upsert);
+        rows.records.push(record);
+        rows.input_bytes += record.len();
+        let filled = match record.len() {
+            ..=ROW_BYTES_MAX => fill(self, rows),
+            len => Err(format!("its {len} bytes are past the record limit of 16 MiB")),
+        };
+        let must_stop = filled.is_err() && self.options.on_error == OnError::Stop;
+        if let Err(message) = filled {
+            rows.violations.push(Violation { event: rows.ops.len() - 1, message });
+        }
+        if must_stop || rows.is_full() {
+            self.end_batch(std::mem::replace(rows, Rows::new(self.schema, self.options.epoch)))?;
+        }
+        Ok(!self.has_stopped())
+    }
+
+    pub(super) fn end_batch(&mut self, rows: Rows) -> Result<()> {
+        let len = rows.ops.len();
+        if len == 0 {
+            return Ok(());
+        }
+        let finish = |mut filling: Filling| {
+            filling.pad_to(len);
+            let present = Some(filling.present.finish()).filter(|bits| bits.count_set_bits() < len);
+            Given { values: filling.values.finish(), present }
+        };
+        let columns = rows.columns.into_iter().map(|filling| filling.map(finish)).collect();
+        let text = |event: usize| as_text(rows.records[event]);
+        self.emit(Draft { ops: rows.ops, columns }, rows.violations, text)
+    }
+}
+
+/// A record as `system.rejects` keeps it. Bytes that are not UTF-8 are written `\xNN`.
+fn as_text(record: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in record[..record.len().min(ROW_BYTES_MAX)].utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}
+
+pub(super) fn utf8(bytes: &[u8]) -> Result<&str, String> {
+    str::from_utf8(bytes).map_err(|error| {
+        format!("byte {} is not UTF-8; save the input as UTF-8", error.valid_up_to() + 1)
+    })
+}

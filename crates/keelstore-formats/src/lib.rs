@@ -1,0 +1,18 @@
+//! Bytes to events, and query results to bytes.
+//!
+//! A [`Decoder`] reads any input format into checked events. Every format's values meet their
+//! column in one place, [`convert`], so a value means the same wherever it comes from.
+
+mod compression;
+mod convert;
+mod cut;
+mod decode;
+mod options;
+mod output;
+
+pub use compression::{Compression, decompress, request_too_large};
+pub use convert::{Raw, RawCells, convert, convert_array, convert_column};
+pub use cut::{Piece, cut};
+pub use decode::{Decoder, Message, Reject, Report};
+pub use options::{Epoch, Format, InputOptions, KeyFormat, OnError, UnknownFields, choose};
+pub use output::{Encoder, OutputFormat, Shown, event_as_json, type_name};

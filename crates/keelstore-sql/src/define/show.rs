@@ -1,0 +1,79 @@
+//! SHOW CREATE TABLE. Running its result makes the same table.
+
+use datafusion::sql::sqlparser::keywords::{RESERVED_FOR_COLUMN_ALIAS, RESERVED_FOR_TABLE_ALIAS};
+use datafusion::sql::sqlparser::tokenizer::Token;
+use keelstore_core::{Column, ColumnBuilder, ColumnDefault, ColumnType, Late, Result, Value};
+use keelstore_engine::Table;
+use keelstore_formats::Shown;
+
+use super::table::{DEFAULT_TOMBSTONE_TTL, UPSERTS};
+use crate::Rows;
+use crate::rows::text;
+
+fn name(name: &str) -> String {
+    let is_plain = name.starts_with(|first: char| first.is_ascii_lowercase())
+        && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+    let is_reserved = ["primary", "constraint", "if"].contains(&name)
+        || matches!(Token::make_keyword(name), Token::Word(word)
+            if [RESERVED_FOR_COLUMN_ALIAS, RESERVED_FOR_TABLE_ALIAS].iter().any(|list| list.contains(&word.keyword)));
+    if is_plain && !is_reserved {
+        name.to_owned()
+    } else {
+        format!("\"{}\"", name.replace('"', "\"\""))
+    }
+}
+
+fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+fn literal(value: &Value, ty: &ColumnType) -> Result<String> {
+    let text =
+        Shown::of_field(&ty.field(""), &ColumnBuilder::collect(ty, [value.clone()]))?.text(0)?;
+    let is_bare = match value {
+        Value::Float(float) => float.is_finite(),
+        _ => ty.is_number() || *ty == ColumnType::Boolean,
+    };
+    Ok(if is_bare { text } else { quoted(&text) })
+}
+
+fn column(column: &Column) -> Result<String> {
+    let mut words = vec![name(&column.name), column.ty.to_string()];
+    words.extend(column.not_null.then(|| "NOT NULL".to_owned()));
+    words.extend(match &column.default {
+        None => None,
+        Some(ColumnDefault::Now) => Some("DEFAULT now()".to_owned()),
+        Some(ColumnDefault::Constant(value)) => {
+            Some(format!("DEFAULT {}", literal(value, &column.ty)?))
+        }
+    });
+    words.extend(column.merge.map(|rule| format!("MERGE {rule}")));
+    Ok(words.join(" "))
+}
+
+pub(crate) fn show_table(table: &Table) -> Result<Rows> {
+    let schema = table.schema();
+    let mut lines = schema.columns.iter().map(column).collect::<Result<Vec<_>>>()?;
+    let mut options = Vec::new();
+    if schema.is_keyed() {
+        let key: Vec<_> =
+            schema.key_columns().iter().map(|&c| name(&schema.columns[c].name)).collect();
+        lines.push(format!("PRIMARY KEY ({})", key.join(", ")));
+        let upsert = UPSERTS.iter().find(|(_, upsert)| *upsert == schema.upsert);
+        options.extend(upsert.map(|(word, _)| format!("upsert = '{word}'")));
+    }
+    options.extend(
+        schema.version_column().map(|c| format!("version = {}", quoted(&schema.columns[c].name))),
+    );
+    options.extend((schema.late == Late::Drop).then(|| "late = 'drop'".to_owned()));
+    if schema.tombstone_ttl != DEFAULT_TOMBSTONE_TTL {
+        options.push(format!(
+            "tombstone_ttl = '{}'",
+            humantime::format_duration(schema.tombstone_ttl)
+        ));
+    }
+    options.push(format!("shards = {}", schema.shards));
+    let (table, lines, options) = (name(table.name()), lines.join(",\n  "), options.join(", "));
+    let statement = format!("CREATE TABLE {table} (\n  {lines}\n) WITH ({options})");
+    Rows::listed(&[("statement", ColumnType::Text)], &[vec![text(statement)]])
+}

@@ -1,0 +1,40 @@
+//! Carries our errors through DataFusion, and sorts its own.
+
+use arrow::error::ArrowError;
+use datafusion::error::DataFusionError;
+use keelstore_core::{Error, ErrorKind};
+
+pub(crate) fn to_datafusion(error: Error) -> DataFusionError {
+    DataFusionError::External(Box::new(error))
+}
+
+pub(crate) fn from_datafusion(error: DataFusionError) -> Error {
+    match error.find_root() {
+        DataFusionError::External(external) => match external.downcast_ref::<Error>() {
+            Some(ours) => ours.clone(),
+            None => Error::invalid(external.to_string()),
+        },
+        DataFusionError::ResourcesExhausted(cause) => Error::new(
+            ErrorKind::Exhausted,
+            format!("the query needs more memory than --memory leaves it: {cause}"),
+        ),
+        DataFusionError::IoError(cause) => Error::unavailable(format!("the query failed: {cause}")),
+        DataFusionError::Plan(message) => {
+            let table = message
+                .strip_prefix("table 'keelstore.")
+                .and_then(|m| m.strip_suffix("' not found"));
+            match table {
+                Some(table) => {
+                    Error::not_found("table", table.strip_prefix("public.").unwrap_or(table))
+                }
+                None => Error::invalid(message),
+            }
+        }
+        DataFusionError::ArrowError(arrow, _) => Error::invalid(match &**arrow {
+            ArrowError::DivideByZero => "division by zero".to_owned(),
+            other => other.to_string(),
+        }),
+        // Its "internal" errors are mostly queries that it cannot run, and are the caller's too.
+        other => Error::invalid(other.message()),
+    }
+}

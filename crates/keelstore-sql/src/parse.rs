@@ -1,0 +1,244 @@
+//! Reads a statement. `sqlparser` does the tokens, expressions and queries; the statements that
+//! are ours alone are spelled out here.
+
+mod table;
+mod tokens;
+mod types;
+
+use datafusion::sql::sqlparser::ast::{self, Ident, ObjectName};
+use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::Token;
+use keelstore_core::limits::NESTING_MAX;
+use keelstore_core::{Error, Result};
+use serde_json::value::RawValue;
+
+pub(crate) use table::CreateTable;
+pub use tokens::{Script, split};
+pub(crate) use types::column_type;
+
+const DIALECT: PostgreSqlDialect = PostgreSqlDialect {};
+
+/// The contents of `WITH (name = value, …)`.
+pub(crate) type Options = Vec<(String, String)>;
+
+pub(crate) enum Statement {
+    Query(Box<ast::Statement>),
+    Insert(Box<ast::Insert>),
+    Update(Box<ast::Update>),
+    Delete(Box<ast::Delete>),
+    CreateTable { create: CreateTable, if_not_exists: bool },
+    DropTable { name: String, if_exists: bool, cascade: bool },
+    ShowCreateTable(String),
+    Truncate(String),
+    Flush(String),
+    Compact(String),
+    Check(String),
+    CreateSource { name: String, table: String, options: Options, if_not_exists: bool },
+    AlterSource { name: String, alteration: Alteration },
+    DropSource { name: String, if_exists: bool },
+}
+
+pub(crate) enum Alteration {
+    Pause,
+    Resume,
+    Set(Options),
+}
+
+pub(crate) fn parse(sql: &str, params: &[&RawValue]) -> Result<Statement> {
+    // The tokens are within the nesting limit; a level can take the parser several calls.
+    let parser = Parser::new(&DIALECT).with_recursion_limit(NESTING_MAX * 8);
+    let mut words = Words(parser.with_tokens_with_locations(tokens::read(sql, params)?));
+    let statement = words.statement()?;
+    let ended = words.0.consume_token(&Token::SemiColon);
+    while words.0.consume_token(&Token::SemiColon) {}
+    match words.0.peek_token_ref().token {
+        Token::EOF => Ok(statement),
+        _ if ended => Err(Error::invalid("a request takes one statement")),
+        _ => words.expected("the end of the statement"),
+    }
+}
+
+/// Parses a query that the program wrote itself.
+pub(crate) fn template(sql: &str) -> ast::Query {
+    *Parser::new(&DIALECT)
+        .try_with_sql(sql)
+        .and_then(|mut parser| parser.parse_query())
+        .expect("it is valid")
+}
+
+/// A name as PostgreSQL reads it: in lower case, unless it is quoted.
+pub(crate) fn identifier(ident: &Ident) -> String {
+    match ident.quote_style {
+        Some(_) => ident.value.clone(),
+        None => ident.value.to_ascii_lowercase(),
+    }
+}
+
+/// The name of a table that can be changed.
+pub(crate) fn table_name(name: &ObjectName) -> Result<String> {
+    let parts: Vec<_> = name.0.iter().map(|part| part.as_ident().map(identifier)).collect();
+    match parts.iter().map(Option::as_deref).collect::<Vec<_>>()[..] {
+        [Some(table)]
+        | [Some("public"), Some(table)]
+        | [Some("keelstore"), Some("public"), Some(table)] => Ok(table.to_owned()),
+        _ => Err(Error::invalid(format!(
+            "{name} is not in the schema public, the only one that takes changes"
+        ))),
+    }
+}
+
+fn syntax(error: ParserError) -> Error {
+    match error {
+        ParserError::TokenizerError(cause) | ParserError::ParserError(cause) => {
+            Error::invalid(format!("syntax error: {cause}"))
+        }
+        ParserError::RecursionLimitExceeded => tokens::too_deep(),
+    }
+}
+
+/// The parser, for words that it does not know as keywords.
+struct Words(Parser<'static>);
+
+impl Words {
+    /// Takes these words, separated by spaces, if they all come next.
+    fn take(&mut self, words: &str) -> bool {
+        let is_next = |(nth, word): (usize, &str)| match &self.0.peek_nth_token_ref(nth).token {
+            Token::Word(next) => {
+                next.quote_style.is_none() && next.value.eq_ignore_ascii_case(word)
+            }
+            _ => false,
+        };
+        let found = words.split(' ').enumerate().all(is_next);
+        if found {
+            words.split(' ').for_each(|_| self.0.advance_token());
+        }
+        found
+    }
+
+    fn expected<T>(&self, what: &str) -> Result<T> {
+        self.0.expected_ref(what, self.0.peek_token_ref()).map_err(syntax)
+    }
+
+    fn require(&mut self, words: &str) -> Result<()> {
+        if self.take(words) { Ok(()) } else { self.expected(words) }
+    }
+
+    fn name(&mut self) -> Result<String> {
+        self.0.parse_identifier().map(|ident| identifier(&ident)).map_err(syntax)
+    }
+
+    fn table(&mut self) -> Result<String> {
+        table_name(&self.0.parse_object_name(false).map_err(syntax)?)
+    }
+
+    /// `(item, …)`
+    fn list(&mut self, mut item: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        self.0.expect_token(&Token::LParen).map_err(syntax)?;
+        loop {
+            item(self)?;
+            if self.0.consume_token(&Token::RParen) {
+                return Ok(());
+            }
+            if !self.0.consume_token(&Token::Comma) {
+                return self.expected("a comma or )");
+            }
+        }
+    }
+
+    fn options(&mut self) -> Result<Options> {
+        let mut options = Options::new();
+        self.list(|words| {
+            let name = words.name()?;
+            words.0.expect_token(&Token::Eq).map_err(syntax)?;
+            let value = match &words.0.peek_token_ref().token {
+                Token::SingleQuotedString(text) | Token::Number(text, _) => text.clone(),
+                Token::Word(word) if word.quote_style.is_some() => word.value.clone(),
+                Token::Word(word) => word.value.to_ascii_lowercase(),
+                _ => return words.expected("an option's value"),
+            };
+            words.0.advance_token();
+            if options.iter().any(|(given, _)| *given == name) {
+                return Err(Error::invalid(format!("option {name:?} is given twice")));
+            }
+            options.push((name, value));
+            Ok(())
+        })?;
+        Ok(options)
+    }
+
+    fn statement(&mut self) -> Result<Statement> {
+        Ok(if self.take("CREATE TABLE") {
+            let if_not_exists = self.take("IF NOT EXISTS");
+            Statement::CreateTable { create: self.create_table()?, if_not_exists }
+        } else if self.take("DROP TABLE") {
+            let (if_exists, name) = (self.take("IF EXISTS"), self.table()?);
+            let cascade = !self.take("RESTRICT") && self.take("CASCADE");
+            Statement::DropTable { name, if_exists, cascade }
+        } else if self.take("SHOW CREATE TABLE") {
+            Statement::ShowCreateTable(self.table()?)
+        } else if self.take("TRUNCATE TABLE") || self.take("TRUNCATE") {
+            Statement::Truncate(self.table()?)
+        } else if self.take("FLUSH TABLE") {
+            Statement::Flush(self.table()?)
+        } else if self.take("COMPACT TABLE") {
+            Statement::Compact(self.table()?)
+        } else if self.take("CHECK TABLE") {
+            Statement::Check(self.table()?)
+        } else if self.take("CREATE SOURCE") {
+            let (if_not_exists, name) = (self.take("IF NOT EXISTS"), self.name()?);
+            self.require("INTO")?;
+            let table = self.table()?;
+            self.require("FROM KAFKA")?;
+            self.require("WITH")?;
+            Statement::CreateSource { name, table, options: self.options()?, if_not_exists }
+        } else if self.take("ALTER SOURCE") {
+            Statement::AlterSource { name: self.name()?, alteration: self.alteration()? }
+        } else if self.take("DROP SOURCE") {
+            let if_exists = self.take("IF EXISTS");
+            Statement::DropSource { name: self.name()?, if_exists }
+        } else {
+            self.standard_statement()?
+        })
+    }
+
+    fn alteration(&mut self) -> Result<Alteration> {
+        if self.take("PAUSE") {
+            Ok(Alteration::Pause)
+        } else if self.take("RESUME") {
+            Ok(Alteration::Resume)
+        } else if self.take("SET") {
+            self.options().map(Alteration::Set)
+        } else {
+            self.expected("PAUSE, RESUME or SET")
+        }
+    }
+
+    /// Only the statements named here reach DataFusion.
+    fn standard_statement(&mut self) -> Result<Statement> {
+        use ast::Statement as S;
+        let start = [0, 1].map(|nth| self.0.peek_nth_token_ref(nth).to_string().to_uppercase());
+        let unsupported = || {
+            let is_pair = ["CREATE", "DROP", "ALTER", "SHOW"].contains(&start[0].as_str());
+            let words = if is_pair { start.join(" ") } else { start[0].clone() };
+            Error::invalid(format!("this {words} statement is not supported"))
+        };
+        if ["CREATE", "ALTER", "COPY"].contains(&start[0].as_str()) {
+            return Err(unsupported());
+        }
+        Ok(match self.0.parse_statement().map_err(syntax)? {
+            S::Insert(insert) => Statement::Insert(Box::new(insert)),
+            S::Update(update) => Statement::Update(Box::new(update)),
+            S::Delete(delete) => Statement::Delete(Box::new(delete)),
+            S::Explain { statement, .. } if !matches!(*statement, S::Query(_)) => {
+                return Err(unsupported());
+            }
+            reads @ (S::Query(_)
+            | S::Explain { .. }
+            | S::ExplainTable { .. }
+            | S::ShowTables { .. }
+            | S::ShowColumns { .. }) => Statement::Query(Box::new(reads)),
+            _ => return Err(unsupported()),
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! A statement's tokens: their limits, their parameters, and where one statement ends.
+
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
+use keelstore_core::limits::{NESTING_MAX, STATEMENT_BYTES_MAX};
+use keelstore_core::{Error, Result};
+use serde_json::value::RawValue;
+
+use super::{DIALECT, syntax};
+
+/// Bounds the operators and keywords that one expression strings together. Each can deepen its
+/// tree by a level, as a parenthesis does, and a tree that is deep enough overflows the stack.
+const CHAIN_MAX: usize = 4096;
+/// Likewise for a plan's tree.
+const RELATIONS_MAX: usize = 1024;
+
+pub(super) fn too_deep() -> Error {
+    Error::invalid(format!("the statement is nested past the limit of {NESTING_MAX} levels"))
+}
+
+pub(super) fn read(sql: &str, params: &[&RawValue]) -> Result<Vec<TokenWithSpan>> {
+    let too_large =
+        || Error::too_large("the statement, with its parameters, is past the limit of 16 MiB");
+    let mut bytes = sql.len();
+    if bytes > STATEMENT_BYTES_MAX {
+        return Err(too_large());
+    }
+    if sql.contains('\0') {
+        return Err(Error::invalid(
+            "a statement cannot hold a zero byte; pass such text as a parameter",
+        ));
+    }
+    let read =
+        Tokenizer::new(&DIALECT, sql).tokenize_with_location().map_err(|e| syntax(e.into()))?;
+    let (mut tokens, mut highest) = (Vec::with_capacity(read.len()), 0);
+    for TokenWithSpan { token, span } in read {
+        match token {
+            Token::Whitespace(_) => {}
+            Token::Placeholder(name) => {
+                let number = name.strip_prefix('$').and_then(|number| number.parse::<usize>().ok());
+                let param = number.and_then(|number| params.get(number.checked_sub(1)?));
+                let param =
+                    param.ok_or_else(|| Error::invalid(format!("there is no parameter {name}")))?;
+                highest = highest.max(number.unwrap_or(0));
+                bytes += param.get().len();
+                if bytes > STATEMENT_BYTES_MAX {
+                    return Err(too_large());
+                }
+                let value = literal(param)
+                    .map_err(|error| Error::invalid(format!("parameter {name}: {error}")))?;
+                tokens.extend(value.into_iter().map(|token| TokenWithSpan { token, span }));
+            }
+            token => tokens.push(TokenWithSpan { token, span }),
+        }
+    }
+    if highest < params.len() {
+        return Err(Error::invalid(format!(
+            "the statement takes {highest} parameters, and {} were given",
+            params.len()
+        )));
+    }
+    check_depth(&tokens)?;
+    Ok(tokens)
+}
+
+/// A parameter as a literal. It is placed among the tokens, never in the text, so whatever it holds
+/// stays one value, and like any literal it takes its type from where it stands.
+fn literal(param: &RawValue) -> serde_json::Result<Vec<Token>> {
+    let json = param.get();
+    let kind = |value: &RawValue| match value.get().as_bytes()[0] {
+        b'-' | b'0'..=b'9' => b'0',
+        b'f' => b't',
+        other => other,
+    };
+    Ok(vec![match kind(param) {
+        b'"' => Token::SingleQuotedString(serde_json::from_str(json)?),
+        b'0' => Token::Number(json.to_owned(), false),
+        b'n' | b't' => Token::make_keyword(json),
+        b'[' => {
+            let items: Vec<&RawValue> = serde_json::from_str(json)?;
+            let mut kinds = items.iter().map(|item| kind(item)).filter(|&kind| kind != b'n');
+            let first = kinds.next();
+            if matches!(first, Some(b'[' | b'{')) || kinds.any(|kind| Some(kind) != first) {
+                return Ok(vec![Token::SingleQuotedString(json.to_owned())]);
+            }
+            let items = items.into_iter().map(literal).collect::<Result<Vec<_>, _>>()?;
+            let start = vec![Token::make_keyword("ARRAY"), Token::LBracket];
+            return Ok([start, items.join(&Token::Comma), vec![Token::RBracket]].concat());
+        }
+        _ => Token::SingleQuotedString(json.to_owned()),
+    }])
+}
+
+/// What has been seen inside one pair of parentheses.
+#[derive(Default)]
+struct Level {
+    /// Since the last comma.
+    chain: usize,
+    /// The longest chain of a level inside the present item, and of any item so far.
+    inner: usize,
+    longest: usize,
+    lists_relations: bool,
+}
+
+fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
+    let (mut outer, mut level, mut relations) = (Vec::new(), Level::default(), 0);
+    for TokenWithSpan { token, .. } in tokens {
+        match token {
+            Token::LParen | Token::LBracket | Token::LBrace if outer.len() == NESTING_MAX => {
+                return Err(too_deep());
+            }
+            Token::LParen | Token::LBracket | Token::LBrace => {
+                outer.push(std::mem::take(&mut level))
+            }
+            Token::RParen | Token::RBracket | Token::RBrace => {
+                let closed = std::mem::replace(&mut level, outer.pop().unwrap_or_default());
+                level.inner = level.inner.max(closed.longest);
+                level.chain += 1;
+            }
+            Token::Comma => {
+                relations += usize::from(level.lists_relations);
+                (level.chain, level.inner) = (0, 0);
+            }
+            Token::Number(..) | Token::SingleQuotedString(_) | Token::Period => {}
+            Token::Word(word) => {
+                use Keyword::{BY, EXCEPT, FROM, INTERSECT, JOIN, NoKeyword, SELECT, UNION, WITH};
+                match word.keyword {
+                    FROM | WITH => level.lists_relations = true,
+                    SELECT | BY => level.lists_relations = false,
+                    JOIN | UNION | INTERSECT | EXCEPT => relations += 1,
+                    _ => {}
+                }
+                level.chain += usize::from(word.keyword != NoKeyword);
+            }
+            _ => level.chain += 1,
+        }
+        level.longest = level.longest.max(level.chain + level.inner);
+        if level.longest > CHAIN_MAX {
+            let advice = "IN (…) takes a list of any length";
+            return Err(Error::invalid(format!(
+                "an expression is past the limit of {CHAIN_MAX} operators; {advice}"
+            )));
+        }
+        if relations > RELATIONS_MAX {
+            return Err(Error::invalid(format!(
+                "the statement is past the limit of {RELATIONS_MAX} joins and unions"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Text cut at its semicolons.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Script<'a> {
+    /// The statements that a semicolon has ended.
+    pub statements: Vec<&'a str>,
+    /// What follows the last of them, if it is more than spaces and comments.
+    pub rest: Option<&'a str>,
+}
+
+pub fn split(text: &str) -> Script<'_> {
+    let mut tokens = Vec::new();
+    // What cannot be read, such as an open quote, is the rest.
+    let is_whole =
+        Tokenizer::new(&DIALECT, text).tokenize_with_location_into_buf(&mut tokens).is_ok();
+    let (mut chars, mut at) = (text.char_indices(), Location::new(1, 1));
+    let (mut script, mut start, mut has_content) = (Script::default(), 0, false);
+    for TokenWithSpan { token, span } in tokens {
+        if token != Token::SemiColon {
+            has_content |= !matches!(token, Token::Whitespace(_));
+            continue;
+        }
+        let is_semicolon = |&(_, char): &(usize, char)| {
+            let here = at;
+            at = if char == '\n' {
+                Location::new(at.line + 1, 1)
+            } else {
+                Location::new(at.line, at.column + 1)
+            };
+            here == span.start
+        };
+        let Some((end, _)) = chars.find(is_semicolon) else { break };
+        if std::mem::take(&mut has_content) {
+            script.statements.push(text[start..end].trim());
+        }
+        start = end + 1;
+    }
+    script.rest = (has_content || !is_whole).then(|| text[start..].trim_start());
+    script
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_semicolon_outside_quotes_and_comments_ends_a_statement() {
+        let script = split("SELECT 'é;';; -- a;\r\nSELECT $$;$$ /* ; */;\nSELECT 'open;");
+        assert_eq!(script.statements, ["SELECT 'é;'", "-- a;\r\nSELECT $$;$$ /* ; */"]);
+        assert_eq!(script.rest, Some("SELECT 'open;"));
+        assert_eq!(split("SELECT 1; -- done\n").rest, None);
+    }
+}

@@ -1,0 +1,135 @@
+//! Plans and runs the queries of one statement, which share one value of `now()`.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use datafusion::common::{DataFusionError, SchemaError};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::execute_stream;
+use datafusion::prelude::SQLOptions;
+use datafusion::sql::parser::Statement as DataFusionStatement;
+use datafusion::sql::sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr};
+use futures::{StreamExt, TryStreamExt};
+use keelstore_core::{Error, Micros, Result};
+
+use crate::Rows;
+use crate::error::from_datafusion;
+use crate::parse::identifier;
+
+/// Ends the name that a result shows, in an alias that had to be made unique. Statements cannot
+/// hold this character.
+const ALIAS_END: char = '\0';
+
+pub(crate) struct Planner {
+    state: SessionState,
+}
+
+impl Planner {
+    pub fn new(session: &SessionState) -> Self {
+        let mut state = session.clone();
+        state.mark_start_execution();
+        Self { state }
+    }
+
+    pub fn now(&self) -> Micros {
+        let started = self.state.execution_props().query_execution_start_time;
+        Micros(started.map_or(0, |time| time.timestamp_micros()))
+    }
+
+    pub async fn plan(&self, mut statement: ast::Statement) -> Result<LogicalPlan> {
+        let to_plan = |statement| {
+            self.state.statement_to_plan(DataFusionStatement::Statement(Box::new(statement)))
+        };
+        let plan = match (to_plan(statement.clone()).await, &mut statement) {
+            (Err(error), ast::Statement::Query(query)) if is_repeated_name(&error) => {
+                make_names_unique(&mut query.body);
+                to_plan(statement).await
+            }
+            (plan, _) => plan,
+        };
+        let plan = plan.map_err(from_datafusion)?;
+        // A query can hold more than a query: SELECT INTO, or INSERT inside WITH.
+        let only_reads = SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false);
+        only_reads
+            .verify_plan(&plan)
+            .map_err(|_| Error::invalid("a query cannot create or change anything"))?;
+        Ok(plan)
+    }
+
+    pub async fn execute(&self, plan: &LogicalPlan) -> Result<Rows> {
+        let physical = self.state.create_physical_plan(plan).await.map_err(from_datafusion)?;
+        let fields = physical.schema().fields().clone();
+        let shown = fields.iter().map(|field| {
+            let name = field.name().split(ALIAS_END).next().unwrap_or_default();
+            field.as_ref().clone().with_name(name).with_nullable(true)
+        });
+        let schema = Arc::new(Schema::new(shown.collect::<Vec<_>>()));
+        let batches = execute_stream(physical, self.state.task_ctx()).map_err(from_datafusion)?;
+        Ok(Rows { schema, batches: batches.map_err(from_datafusion).boxed() })
+    }
+
+    pub async fn run(&self, statement: ast::Statement) -> Result<Rows> {
+        self.execute(&self.plan(statement).await?).await
+    }
+}
+
+fn is_repeated_name(error: &DataFusionError) -> bool {
+    match error.find_root() {
+        DataFusionError::Plan(message) => message.contains("require unique expression names"),
+        DataFusionError::SchemaError(error, _) => matches!(
+            **error,
+            SchemaError::DuplicateQualifiedField { .. }
+                | SchemaError::DuplicateUnqualifiedField { .. }
+                | SchemaError::AmbiguousReference { .. }
+        ),
+        _ => false,
+    }
+}
+
+/// PostgreSQL lets a result have two columns of one name; DataFusion does not.
+fn make_names_unique(body: &mut SetExpr) {
+    let select = match body {
+        SetExpr::Select(select) => select,
+        SetExpr::Query(query) => return make_names_unique(&mut query.body),
+        SetExpr::SetOperation { left, right, .. } => {
+            make_names_unique(left);
+            return make_names_unique(right);
+        }
+        _ => return,
+    };
+    let is_wildcard =
+        |item: &_| matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..));
+    let has_wildcard = select.projection.iter().any(is_wildcard);
+    let mut seen = Vec::new();
+    for (index, item) in select.projection.iter_mut().enumerate() {
+        let (expr, name, may_clash) = match item {
+            SelectItem::ExprWithAlias { expr, alias } => (expr, identifier(alias), false),
+            SelectItem::UnnamedExpr(expr) => {
+                let name = name_of(expr);
+                (expr, name, has_wildcard)
+            }
+            _ => continue,
+        };
+        if may_clash || seen.contains(&name) {
+            let alias = Ident::with_quote('"', format!("{name}{ALIAS_END}{index}"));
+            *item = SelectItem::ExprWithAlias { expr: expr.clone(), alias };
+        }
+        seen.push(name);
+    }
+}
+
+/// A cast keeps the name of what it casts.
+fn name_of(expr: &Expr) -> String {
+    match expr {
+        Expr::Identifier(name) => identifier(name),
+        Expr::CompoundIdentifier(parts) => parts.last().map(identifier).unwrap_or_default(),
+        Expr::Cast { expr, .. } | Expr::Nested(expr) => name_of(expr),
+        Expr::TypedString(typed) => typed.value.to_string(),
+        Expr::Function(_) => expr.to_string().to_lowercase(),
+        _ => expr.to_string(),
+    }
+}

@@ -1,0 +1,110 @@
+//! A table as DataFusion sees it, for one statement.
+//!
+//! The first scan that is planned pins a position, and every other scan of the table in that
+//! statement reads the same one. A scan reads the rows of its keys if its filter fixes the whole
+//! key, and otherwise the chunks that their ranges cannot rule out.
+
+mod exec;
+mod filter;
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::Result;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use keelstore_core::{Keys, Part};
+use keelstore_engine::{Reading, Table};
+use tokio::sync::OnceCell;
+
+use crate::error::to_datafusion;
+use exec::ScanExec;
+use filter::Filter;
+
+pub(crate) struct TableAtOnePosition {
+    table: Arc<Table>,
+    schema: SchemaRef,
+    pinned: OnceCell<Reading>,
+}
+
+impl TableAtOnePosition {
+    pub fn new(table: Arc<Table>) -> Self {
+        let fields: Vec<_> = table.schema().columns.iter().map(|c| c.ty.field(&c.name)).collect();
+        Self { schema: Arc::new(Schema::new(fields)), table, pinned: OnceCell::new() }
+    }
+
+    /// The rows of these keys at the pinned position. The index knows only the present, so if the
+    /// table has moved on since an earlier scan pinned it, this gives `None`.
+    async fn look_up(&self, keys: Keys) -> Result<Option<Vec<Part>>> {
+        let mut reading = self.table.read(Some(keys)).await.map_err(to_datafusion)?;
+        let (found, position) = (std::mem::take(&mut reading.found), reading.position);
+        let pinned = self.pinned.get_or_init(|| async { reading }).await;
+        Ok((pinned.position == position).then_some(found))
+    }
+}
+
+impl fmt::Debug for TableAtOnePosition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.table.name())
+    }
+}
+
+#[async_trait]
+impl TableProvider for TableAtOnePosition {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> Result<Vec<TableProviderFilterPushDown>> {
+        use TableProviderFilterPushDown::{Exact, Unsupported};
+        Ok(filters
+            .iter()
+            .map(|expr| if filter::cannot_fail(expr) { Exact } else { Unsupported })
+            .collect())
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        _limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let filter = Filter::new(state, &self.schema, filters)?;
+        let mut found = None;
+        if let Some(keys) = filter.as_ref().and_then(|filter| filter.keys(self.table.schema())) {
+            found = self.look_up(keys).await?;
+        }
+        let pinned =
+            self.pinned.get_or_try_init(|| self.table.read(None)).await.map_err(to_datafusion)?;
+        let (parts, access) = match found {
+            Some(found) => (found, "key look-up".to_owned()),
+            None => {
+                let all: Vec<Part> =
+                    pinned.parts().filter(|part| part.live_rows > 0).cloned().collect();
+                let count = all.len();
+                let kept = match &filter {
+                    Some(filter) => filter.prune(all)?,
+                    None => all,
+                };
+                let access = format!("{} of {count} chunks", kept.len());
+                (kept, access)
+            }
+        };
+        let projection =
+            projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
+        let label = format!("table={}, position={}, {access}", self.table.name(), pinned.position);
+        let partitions = state.config().target_partitions();
+        Ok(Arc::new(ScanExec::new(label, &self.schema, projection, filter, parts, partitions)?))
+    }
+}

@@ -1,0 +1,186 @@
+//! The part of a WHERE that a scan applies itself, and what can be learnt from it beforehand.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, UInt64Array,
+};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::interleave;
+use arrow::datatypes::SchemaRef;
+use datafusion::catalog::Session;
+use datafusion::common::pruning::PruningStatistics;
+use datafusion::common::{Column, DFSchema, Result, ScalarValue};
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Between, BinaryExpr, Expr, Like, Operator};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::utils::{Guarantee, LiteralGuarantee};
+use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
+use keelstore_core::{Chunk, ColumnRange, Keys, Part, Schema};
+
+/// More keys than this are found by a scan: look-ups run on the table's own task.
+const KEYS_MAX: usize = 4096;
+
+/// A scan evaluates its filter on whole chunks, dead rows included, and copies only what passes.
+/// So it takes no filter that could fail: a deleted row must not cause a division by zero.
+pub(super) fn cannot_fail(expr: &Expr) -> bool {
+    use Operator::{And, Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq, Or};
+    match expr {
+        Expr::Column(_) | Expr::Literal(..) => true,
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
+            matches!(
+                op,
+                And | Or | Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom
+            ) && cannot_fail(left)
+                && cannot_fail(right)
+        }
+        Expr::Not(inner)
+        | Expr::IsNull(inner)
+        | Expr::IsNotNull(inner)
+        | Expr::IsTrue(inner)
+        | Expr::IsFalse(inner) => cannot_fail(inner),
+        Expr::Between(Between { expr, low, high, .. }) => {
+            [expr, low, high].iter().all(|e| cannot_fail(e))
+        }
+        Expr::InList(list) => cannot_fail(&list.expr) && list.list.iter().all(cannot_fail),
+        Expr::Like(Like { expr, pattern, .. }) => {
+            cannot_fail(expr) && matches!(**pattern, Expr::Literal(..))
+        }
+        _ => false,
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Filter {
+    /// The table's columns that it reads.
+    columns: Vec<usize>,
+    schema: SchemaRef,
+    pub predicate: Arc<dyn PhysicalExpr>,
+}
+
+impl Filter {
+    pub fn new(state: &dyn Session, table: &SchemaRef, filters: &[Expr]) -> Result<Option<Self>> {
+        let Some(expr) = conjunction(filters.iter().cloned()) else { return Ok(None) };
+        let columns = expr.column_refs().into_iter().map(|column| table.index_of(&column.name));
+        let columns = Vec::from_iter(columns.collect::<Result<BTreeSet<_>, _>>()?);
+        let schema = Arc::new(table.project(&columns)?);
+        let predicate = state.create_physical_expr(expr, &DFSchema::try_from(schema.clone())?)?;
+        Ok(Some(Self { columns, schema, predicate }))
+    }
+
+    /// The rows of a chunk that pass.
+    pub fn evaluate(&self, chunk: &Chunk) -> Result<BooleanBuffer> {
+        let columns = self.columns.iter().map(|&column| chunk.column(column).clone()).collect();
+        let options = RecordBatchOptions::new().with_row_count(Some(chunk.rows()));
+        let batch = RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?;
+        let passed = self.predicate.evaluate(&batch)?.into_array(chunk.rows())?;
+        Ok(match (passed.as_boolean_opt(), passed.nulls()) {
+            (Some(passed), Some(nulls)) => passed.values() & nulls.inner(),
+            (Some(passed), None) => passed.values().clone(),
+            // A bare NULL.
+            (None, _) => BooleanBuffer::new_unset(chunk.rows()),
+        })
+    }
+
+    /// The only keys that can pass, if the filter lists values for each column of the key.
+    pub fn keys(&self, table: &Schema) -> Option<Keys> {
+        let guarantees = LiteralGuarantee::analyze(&self.predicate);
+        let mut lists = Vec::new();
+        for &column in table.key_columns() {
+            let column = &table.columns[column];
+            let is_list = |g: &&LiteralGuarantee| {
+                g.guarantee == Guarantee::In && g.column.name == column.name
+            };
+            let literals = guarantees.iter().find(is_list)?.literals.iter();
+            let list: Vec<&ScalarValue> = literals.filter(|value| !value.is_null()).collect();
+            if list.iter().any(|value| value.data_type() != column.ty.arrow()) {
+                return None;
+            }
+            lists.push(list);
+        }
+        let count = lists.iter().map(Vec::len).try_fold(1, usize::checked_mul)?;
+        if lists.is_empty() || !(1..=KEYS_MAX).contains(&count) {
+            return None;
+        }
+        // Every combination: the first column changes fastest.
+        let (mut columns, mut stride) = (Vec::new(), 1);
+        for list in lists {
+            let values = (0..count).map(|key| list[key / stride % list.len()].clone());
+            columns.push(ScalarValue::iter_to_array(values).ok()?);
+            stride *= list.len();
+        }
+        Some(Keys::new(&columns))
+    }
+
+    /// Leaves out the chunks in which no row can pass.
+    pub fn prune(&self, parts: Vec<Part>) -> Result<Vec<Part>> {
+        let pruning = PruningPredicateBuilder::new()
+            .with_file_schema(self.schema.clone())
+            .try_build(self.predicate.clone());
+        let Some(pruning) =
+            pruning.ok().filter(|pruning| !parts.is_empty() && !pruning.always_true())
+        else {
+            return Ok(parts);
+        };
+        let may_pass = pruning.prune(&Ranges { filter: self, parts: &parts })?;
+        Ok(parts.into_iter().zip(may_pass).filter_map(|(part, may)| may.then_some(part)).collect())
+    }
+}
+
+struct Ranges<'a> {
+    filter: &'a Filter,
+    parts: &'a [Part],
+}
+
+impl Ranges<'_> {
+    fn index(&self, column: &Column) -> Option<usize> {
+        Some(self.filter.columns[self.filter.schema.index_of(&column.name).ok()?])
+    }
+
+    fn extremes(&self, column: &Column, row: impl Fn(ColumnRange) -> usize) -> Option<ArrayRef> {
+        let index = self.index(column)?;
+        let arrays: Vec<&dyn Array> =
+            self.parts.iter().map(|part| part.chunk.column(index).as_ref()).collect();
+        // NaN and the two zeros do not compare in a query as they sort in a chunk.
+        if arrays[0].data_type().is_floating() || arrays[0].data_type().is_nested() {
+            return None;
+        }
+        // A chunk with no range is all NULL, which its first row then says.
+        let rows = self.parts.iter().map(|part| part.chunk.range(index).map_or(0, &row));
+        interleave(&arrays, &rows.enumerate().collect::<Vec<_>>()).ok()
+    }
+
+    fn counts(&self, count: impl Fn(&Chunk) -> usize) -> Option<ArrayRef> {
+        Some(Arc::new(UInt64Array::from_iter_values(
+            self.parts.iter().map(|part| count(&part.chunk) as u64),
+        )))
+    }
+}
+
+impl PruningStatistics for Ranges<'_> {
+    fn min_values(&self, column: &Column) -> Option<ArrayRef> {
+        self.extremes(column, |range| range.least_row)
+    }
+
+    fn max_values(&self, column: &Column) -> Option<ArrayRef> {
+        self.extremes(column, |range| range.greatest_row)
+    }
+
+    fn num_containers(&self) -> usize {
+        self.parts.len()
+    }
+
+    fn null_counts(&self, column: &Column) -> Option<ArrayRef> {
+        let index = self.index(column)?;
+        self.counts(|chunk| chunk.column(index).null_count())
+    }
+
+    fn row_counts(&self) -> Option<ArrayRef> {
+        self.counts(Chunk::rows)
+    }
+
+    fn contained(&self, _: &Column, _: &HashSet<ScalarValue>) -> Option<BooleanArray> {
+        None
+    }
+}

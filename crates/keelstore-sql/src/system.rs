@@ -1,0 +1,269 @@
+//! The schema `system`, and CHECK TABLE.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::streaming::StreamingTable;
+use datafusion::catalog::{SchemaProvider, TableProvider};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::PartitionStream;
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
+use keelstore_core::ColumnType::{BigInt, Boolean, Int, Json, Text, TimestampTz};
+use keelstore_core::{Result, Value};
+use keelstore_engine::{Engine, ShardReading, SourceState, SourceStatus, Table};
+
+use crate::Rows;
+use crate::error::to_datafusion;
+use crate::rows::{self, Columns, count, text};
+
+/// One machine has one node.
+const NODE: &str = "local";
+
+type Page = Vec<Vec<Value<'static>>>;
+type Pages = BoxStream<'static, Result<Page>>;
+
+#[derive(Debug)]
+struct Definition {
+    name: &'static str,
+    columns: &'static Columns,
+    read: fn(Arc<Engine>) -> Pages,
+}
+
+static DEFINITIONS: [Definition; 4] = [
+    Definition {
+        name: "tables",
+        columns: &[
+            ("name", Text),
+            ("position", BigInt),
+            ("horizon", BigInt),
+            ("rows", BigInt),
+            ("bytes", BigInt),
+            ("index_bytes", BigInt),
+            ("dropped_events", BigInt),
+            ("error", Text),
+        ],
+        read: |engine| stream::iter(engine.tables()).then(table_row).boxed(),
+    },
+    Definition {
+        name: "segments",
+        columns: &[
+            ("table_name", Text),
+            ("shard", Int),
+            ("path", Text),
+            ("rows", BigInt),
+            ("live_rows", BigInt),
+            ("bytes", BigInt),
+        ],
+        read: |engine| stream::iter(engine.tables()).then(segment_rows).boxed(),
+    },
+    Definition {
+        name: "sources",
+        columns: &[
+            ("name", Text),
+            ("table_name", Text),
+            ("partition", Int),
+            ("state", Text),
+            ("next_offset", BigInt),
+            ("lag", BigInt),
+            ("unknown_fields", Json),
+            ("error", Text),
+        ],
+        read: |engine| {
+            stream::once(async move {
+                Ok(engine.sources().await?.iter().flat_map(source_rows).collect())
+            })
+            .boxed()
+        },
+    },
+    Definition {
+        name: "rejects",
+        columns: &[
+            ("table_name", Text),
+            ("origin", Text),
+            ("at", TimestampTz),
+            ("error", Text),
+            ("record", Text),
+        ],
+        read: |engine| {
+            stream::try_unfold(0, move |after| reject_rows(engine.clone(), after)).boxed()
+        },
+    },
+];
+
+/// A table that is out of service shows its error, and keeps no other from being listed.
+async fn table_row(table: Arc<Table>) -> Result<Page> {
+    let mut row = vec![text(table.name())];
+    match table.read(None).await {
+        Ok(reading) => {
+            let sum = |of: fn(&ShardReading) -> u64| count(reading.shards.iter().map(of).sum());
+            let horizons = reading.shards.iter().map(|shard| shard.snapshot.state.horizon.0);
+            row.extend([
+                count(reading.position.0),
+                count(horizons.max().unwrap_or(0)),
+                sum(|shard| shard.snapshot.visible_rows() as u64),
+                sum(|shard| {
+                    shard.memory_bytes
+                        + shard.checkpoint.segments.iter().map(|s| s.bytes).sum::<u64>()
+                }),
+                sum(|shard| shard.index_bytes),
+                sum(|shard| shard.snapshot.state.dropped_events),
+                Value::Null,
+            ]);
+        }
+        Err(error) => row.extend(std::iter::repeat_n(Value::Null, 6).chain([text(error)])),
+    }
+    Ok(vec![row])
+}
+
+async fn segment_rows(table: Arc<Table>) -> Result<Page> {
+    let mut rows = Page::new();
+    for shard in table.read(None).await.map(|reading| reading.shards).unwrap_or_default() {
+        let mut live = BTreeMap::<_, u64>::new();
+        for part in shard.snapshot.parts.iter() {
+            *live.entry(part.home.segment()).or_default() += part.visible_rows() as u64;
+        }
+        rows.extend(shard.checkpoint.segments.iter().map(|segment| {
+            vec![
+                text(table.name()),
+                count(shard.checkpoint.shard.0.into()),
+                text(segment.file),
+                count(segment.rows),
+                count(live.get(&Some(segment.id())).copied().unwrap_or(0)),
+                count(segment.bytes),
+            ]
+        }));
+    }
+    Ok(rows)
+}
+
+fn source_rows(source: &SourceStatus) -> Page {
+    let (state, error) = match &source.state {
+        SourceState::Running => ("running", source.outage.as_ref()),
+        SourceState::Paused => ("paused", None),
+        SourceState::Failed(cause) => ("failed", Some(cause)),
+    };
+    let unknown = Some(&source.unknown_fields).filter(|fields| !fields.is_empty());
+    let number = |number: Option<i64>| number.map_or(Value::Null, Value::Integer);
+    // Until its broker has answered, a source has no partitions, and one row without one.
+    let partitions =
+        source.partitions.iter().map(Some).chain(source.partitions.is_empty().then_some(None));
+    let row = |partition: Option<&keelstore_engine::PartitionStatus>| {
+        vec![
+            text(&source.name),
+            text(&source.table),
+            number(partition.map(|status| status.partition.into())),
+            text(state),
+            number(partition.map(|status| status.next_offset)),
+            number(partition.and_then(|status| status.lag)),
+            unknown.map_or(Value::Null, |fields| text(serde_json::json!(fields))),
+            error.map_or(Value::Null, text),
+        ]
+    };
+    partitions.map(row).collect()
+}
+
+async fn reject_rows(engine: Arc<Engine>, after: u64) -> Result<Option<(Page, u64)>> {
+    let rejects = engine.rejects(after).await?;
+    let Some(&(last, ..)) = rejects.last() else { return Ok(None) };
+    let names: BTreeMap<_, _> =
+        engine.tables().iter().map(|table| (table.id(), text(table.name()))).collect();
+    let rows = rejects.into_iter().filter_map(|(_, table, reject)| {
+        let at = Value::Integer(reject.at.0);
+        Some(vec![
+            names.get(&table)?.clone(),
+            text(reject.origin),
+            at,
+            text(reject.error),
+            text(reject.record),
+        ])
+    });
+    Ok(Some((rows.collect(), last)))
+}
+
+pub(crate) async fn check(table: &Table) -> Result<Rows> {
+    let columns = [
+        ("shard", Int),
+        ("node", Text),
+        ("position", BigInt),
+        ("rows", BigInt),
+        ("digest", Text),
+        ("ok", Boolean),
+        ("error", Text),
+    ];
+    let rows = table.check().await?.into_iter().map(|check| {
+        vec![
+            count(check.shard.0.into()),
+            text(NODE),
+            count(check.position.0),
+            count(check.rows),
+            text(check.digest),
+            Value::Boolean(check.problem.is_none()),
+            check.problem.map_or(Value::Null, text),
+        ]
+    });
+    Rows::listed(&columns, &rows.collect::<Page>())
+}
+
+pub(crate) struct SystemTables {
+    engine: Arc<Engine>,
+}
+
+impl SystemTables {
+    pub fn new(engine: Arc<Engine>) -> Self {
+        Self { engine }
+    }
+}
+
+impl fmt::Debug for SystemTables {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("system")
+    }
+}
+
+#[async_trait]
+impl SchemaProvider for SystemTables {
+    fn table_names(&self) -> Vec<String> {
+        DEFINITIONS.iter().map(|definition| definition.name.to_owned()).collect()
+    }
+
+    async fn table(
+        &self,
+        name: &str,
+    ) -> datafusion::common::Result<Option<Arc<dyn TableProvider>>> {
+        let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) else {
+            return Ok(None);
+        };
+        let schema = rows::schema(definition.columns);
+        let reader =
+            Reader { tables: Self::new(self.engine.clone()), definition, schema: schema.clone() };
+        Ok(Some(Arc::new(StreamingTable::try_new(schema, vec![Arc::new(reader)])?)))
+    }
+
+    fn table_exist(&self, name: &str) -> bool {
+        DEFINITIONS.iter().any(|definition| definition.name == name)
+    }
+}
+
+#[derive(Debug)]
+struct Reader {
+    tables: SystemTables,
+    definition: &'static Definition,
+    schema: SchemaRef,
+}
+
+impl PartitionStream for Reader {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let Definition { columns, read, .. } = self.definition;
+        let batches = read(self.tables.engine.clone()).map(|page| rows::batch(columns, &page?));
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(to_datafusion)))
+    }
+}

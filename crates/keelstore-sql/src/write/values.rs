@@ -1,0 +1,164 @@
+//! The cells of INSERT … VALUES, and defaults.
+//!
+//! A literal goes straight to its column's type, so its digits are never squeezed through another.
+//! Only the cells that compute something are planned.
+
+use std::borrow::Cow;
+
+use arrow::array::{ArrayRef, BooleanBufferBuilder};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{self, LogicalPlan, Volatility};
+use datafusion::sql::sqlparser::ast::{self, Expr, UnaryOperator};
+use futures::TryStreamExt;
+use keelstore_core::{
+    ColumnBuilder, ColumnType, Draft, Error, Given, Op, Result, Schema, Value, Violation,
+};
+use keelstore_formats::{Epoch, Raw, RawCells, convert};
+
+use super::select;
+use crate::error::from_datafusion;
+use crate::query::Planner;
+
+/// Planning a SELECT takes more than linear time in its width.
+const EXPRESSIONS_PER_QUERY: usize = 128;
+
+pub(super) fn is_default(expr: &Expr) -> bool {
+    matches!(expr, Expr::Identifier(name) if name.quote_style.is_none() && name.value.eq_ignore_ascii_case("default"))
+}
+
+fn literal(expr: &Expr) -> Option<Raw<'_>> {
+    use ast::Value as V;
+    match expr {
+        Expr::Value(value) => match &value.value {
+            V::Null => Some(Raw::Null),
+            V::Boolean(value) => Some(Raw::Boolean(*value)),
+            V::Number(digits, _) => Some(Raw::SqlNumber(Cow::Borrowed(digits))),
+            V::SingleQuotedString(text) | V::EscapedStringLiteral(text) => {
+                Some(Raw::Text(Cow::Borrowed(text)))
+            }
+            V::DollarQuotedString(text) => Some(Raw::Text(Cow::Borrowed(&text.value))),
+            _ => None,
+        },
+        Expr::UnaryOp { op: UnaryOperator::Minus, expr } => match literal(expr)? {
+            Raw::SqlNumber(digits) if !digits.starts_with('-') => {
+                Some(Raw::SqlNumber(format!("-{digits}").into()))
+            }
+            _ => None,
+        },
+        Expr::Array(array) => array.elem.iter().map(literal).collect::<Option<_>>().map(Raw::List),
+        _ => None,
+    }
+}
+
+/// [`literal`], where a column of this type can take it as it is.
+fn literal_for<'a>(expr: &'a Expr, ty: &ColumnType) -> Option<Raw<'a>> {
+    literal(expr).filter(|raw| !matches!(raw, Raw::List(_)) || matches!(ty, ColumnType::Array(_)))
+}
+
+/// The right side of an assignment. A number with an exponent, which a query would read as a
+/// decimal of limited range, reaches its column as text.
+pub(super) fn as_assigned(expr: Expr) -> Expr {
+    match literal(&expr) {
+        Some(Raw::SqlNumber(digits)) if digits.contains(['e', 'E']) => {
+            Expr::value(ast::Value::SingleQuotedString(digits.into_owned()))
+        }
+        _ => expr,
+    }
+}
+
+/// Runs a SELECT of expressions, and gives an array of one cell for each.
+async fn evaluate(planner: &Planner, plan: &LogicalPlan) -> Result<Vec<ArrayRef>> {
+    let mut batches: Vec<_> = planner.execute(plan).await?.batches.try_collect().await?;
+    batches.retain(|batch| batch.num_rows() > 0);
+    match &batches[..] {
+        [batch] if batch.num_rows() == 1 => Ok(batch.columns().to_vec()),
+        _ => Err(Error::invalid("a cell takes one value")),
+    }
+}
+
+pub(super) async fn draft(
+    planner: &Planner,
+    schema: &Schema,
+    targets: &[usize],
+    rows: &[&[Expr]],
+) -> Result<(Draft, Vec<Violation>)> {
+    if let Some(row) = rows.iter().position(|row| row.len() != targets.len()) {
+        return Err(Error::invalid(format!(
+            "record {}: it has another number of values than the first",
+            row + 1
+        )));
+    }
+    let (mut columns, mut known) = (vec![None; schema.columns.len()], Vec::new());
+    for (place, &target) in targets.iter().enumerate() {
+        let column = &schema.columns[target];
+        let cells = || rows.iter().map(|row| &row[place]);
+        let is_computed =
+            |expr: &&Expr| !is_default(expr) && literal_for(expr, &column.ty).is_none();
+        let mut computed = Vec::new();
+        for exprs in
+            cells().filter(is_computed).cloned().collect::<Vec<_>>().chunks(EXPRESSIONS_PER_QUERY)
+        {
+            let plan = planner.plan(select(exprs.to_vec(), None, None)).await?;
+            for array in evaluate(planner, &plan).await? {
+                computed.push(RawCells::new(&array, true)?);
+            }
+        }
+        let mut computed = computed.iter();
+        let (mut values, mut present) =
+            (ColumnBuilder::new(&column.ty), BooleanBufferBuilder::new(rows.len()));
+        for (event, expr) in cells().enumerate() {
+            present.append(!is_default(expr));
+            let raw = match literal_for(expr, &column.ty) {
+                Some(raw) => raw,
+                None if is_default(expr) => Raw::Null,
+                None => computed
+                    .next()
+                    .ok_or_else(|| Error::invalid("a cell takes one value"))?
+                    .at(0, &column.ty)?,
+            };
+            values.push(&convert(&raw, &column.ty, Epoch::Millis).unwrap_or_else(|message| {
+                known.push(Violation {
+                    event,
+                    message: format!("column {:?}: {message}", column.name),
+                });
+                Value::Null
+            }));
+        }
+        columns[target] = Some(Given { values: values.finish(), present: Some(present.finish()) });
+    }
+    Ok((Draft { ops: vec![Op::Upsert; rows.len()], columns }, known))
+}
+
+/// The value of an expression that is the same whenever it is evaluated.
+pub(crate) async fn constant(
+    planner: &Planner,
+    expr: &Expr,
+    ty: &ColumnType,
+) -> Result<Value<'static>> {
+    let to_value =
+        |raw: Raw| convert(&raw, ty, Epoch::Millis).map(Value::into_owned).map_err(Error::invalid);
+    if let Some(raw) = literal_for(expr, ty) {
+        return to_value(raw);
+    }
+    let plan = planner.plan(select(vec![expr.clone()], None, None)).await?;
+    if can_vary(&plan).map_err(from_datafusion)? {
+        return Err(Error::invalid("it must be a constant, or now()"));
+    }
+    to_value(RawCells::new(&evaluate(planner, &plan).await?[0], true)?.at(0, ty)?)
+}
+
+fn can_vary(plan: &LogicalPlan) -> datafusion::common::Result<bool> {
+    let varies = |expr: &logical_expr::Expr| {
+        Ok(
+            matches!(expr, logical_expr::Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable),
+        )
+    };
+    let mut found = false;
+    plan.apply_with_subqueries(|node| {
+        found |= matches!(node, LogicalPlan::TableScan(_));
+        node.apply_expressions(|expr| {
+            expr.exists(varies).map(|varies| found |= varies).map(|()| TreeNodeRecursion::Continue)
+        })
+    })?;
+    Ok(found)
+}

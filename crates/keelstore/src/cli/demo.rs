@@ -1,0 +1,155 @@
+//! `keelstore demo`: a server in a temporary folder, and a stream of made-up orders.
+//!
+//! Three made-up services each know a part of an order, and their events arrive out of order.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use keelstore_formats::{Format, InputOptions};
+use serde_json::{Value, json};
+
+use super::client::DEFAULT_URL;
+use super::serve::ServerOptions;
+use crate::http::Services;
+use crate::ingest::Ingest;
+use crate::server;
+
+const TABLE: &str = "CREATE TABLE orders (
+  id       BIGINT PRIMARY KEY,
+  ts       TIMESTAMPTZ,
+  placed   TIMESTAMPTZ   MERGE FIRST,
+  region   TEXT,
+  status   TEXT,
+  total    DECIMAL(12,2),
+  paid     DECIMAL(12,2) MERGE SUM,
+  tags     TEXT[]        MERGE UNION
+) WITH (version = 'ts', tombstone_ttl = '1 minute')";
+
+const QUERIES: [&str; 4] = [
+    "SELECT status, count(*) AS orders, sum(paid) AS paid FROM orders GROUP BY status ORDER BY status",
+    "SELECT region, sum(total - coalesce(paid, 0)) AS owed FROM orders GROUP BY region ORDER BY owed DESC",
+    "SELECT * FROM orders ORDER BY ts DESC LIMIT 5",
+    "SELECT * FROM system.tables",
+];
+
+const TICK: Duration = Duration::from_millis(100);
+const ORDERS_PER_TICK: usize = 40;
+/// Older orders are deleted, so that a demo left running does not fill the disk.
+const ORDERS_KEPT: u64 = 1_000_000;
+
+#[derive(Args)]
+pub struct Demo {
+    #[command(flatten)]
+    options: ServerOptions,
+}
+
+impl Demo {
+    pub fn run(self) -> Result<()> {
+        let data = tempfile::Builder::new().prefix("keelstore-demo-").tempdir()?;
+        server::run(data.path(), self.options.http, self.options.settings(), stream)
+    }
+}
+
+async fn stream(services: &Services, address: SocketAddr) -> Result<()> {
+    services.sql.execute(TABLE, &[]).await?;
+    let (table, mut shop) = (services.engine.table("orders")?, Shop::default());
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    for tick in 0_u64.. {
+        ticks.tick().await;
+        let body = Value::from(shop.advance(services.engine.now().0 / 1000)).to_string().into();
+        let ingest = Ingest {
+            format: Format::Json,
+            body,
+            options: InputOptions::default(),
+            idempotency_key: None,
+            first_record: 1,
+        };
+        ingest.run(&services.engine, &table).await?;
+        if tick == 0 {
+            introduce(address)?;
+        }
+    }
+    Ok(())
+}
+
+fn introduce(address: SocketAddr) -> Result<()> {
+    let program = std::env::args().next().unwrap_or_else(|| "keelstore".to_owned());
+    let url = format!("http://{address}");
+    let sql = if url == DEFAULT_URL {
+        format!("{program} sql")
+    } else {
+        format!("{program} sql --url {url}")
+    };
+    let mut out = std::io::stdout().lock();
+    writeln!(
+        out,
+        "\nKeelstore is at {url}. Partial updates of made-up orders are streaming into:\n"
+    )?;
+    writeln!(out, "{TABLE}\n\nIn another terminal, run these twice and see them change:\n")?;
+    for query in QUERIES {
+        writeln!(out, "  {sql} -c \"{query}\"")?;
+    }
+    Ok(writeln!(
+        out,
+        "\nOr open a shell with `{sql}`. Ctrl-C stops the demo and removes its data."
+    )?)
+}
+
+#[derive(Default)]
+struct Shop {
+    last_id: u64,
+    /// Events on their way, each with the time in milliseconds at which it arrives.
+    travelling: Vec<(i64, Value)>,
+}
+
+impl Shop {
+    /// Takes new orders, and gives the events that have arrived by `now`.
+    fn advance(&mut self, now: i64) -> Vec<Value> {
+        for _ in 0..ORDERS_PER_TICK {
+            self.take_order(now);
+        }
+        self.travelling
+            .extract_if(.., |(arrives, _)| *arrives <= now)
+            .map(|(_, event)| event)
+            .collect()
+    }
+
+    fn take_order(&mut self, now: i64) {
+        self.last_id += 1;
+        let (id, cents) = (self.last_id, fastrand::i64(500..30_000));
+        let money = |cents: i64| format!("{}.{:02}", cents / 100, cents % 100);
+        let pick = |words: &[&'static str]| words[fastrand::usize(..words.len())];
+        let mut at = now;
+        let mut send = |after: i64, delay: i64, mut event: Value| {
+            at += after;
+            (event["id"], event["ts"]) = (id.into(), at.into());
+            self.travelling.push((at + delay, event));
+        };
+        let region = pick(&["north", "south", "east", "west"]);
+        send(
+            0,
+            0,
+            json!({"placed": now, "region": region, "status": "placed", "total": money(cents), "tags": [pick(&["web", "app"])]}),
+        );
+        let (step, lag) = (|| fastrand::i64(500..4000), || fastrand::i64(0..3000));
+        send(
+            step(),
+            lag(),
+            json!({"paid": money(cents / 2), "tags": [pick(&["card", "voucher"])]}),
+        );
+        send(
+            step(),
+            lag(),
+            json!({"paid": money(cents - cents / 2), "status": "paid", "tags": ["card"]}),
+        );
+        send(step(), lag(), json!({"status": "shipped"}));
+        send(step(), lag(), json!({"status": "delivered"}));
+        if id > ORDERS_KEPT {
+            self.travelling.push((now, json!({"id": id - ORDERS_KEPT, "_op": "delete"})));
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! `POST /v1/tables/{table}/rows`
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query, State};
+use axum::http::HeaderMap;
+use keelstore_core::limits::REQUEST_BYTES_MAX;
+use keelstore_core::{Error, Result};
+use keelstore_engine::catalog::Receipt;
+use keelstore_formats::{Format, InputOptions, request_too_large};
+
+use super::body::{self, Limit};
+use super::{Failure, Services, content_type};
+use crate::ingest::Ingest;
+
+const IDEMPOTENCY_KEY_BYTES_MAX: usize = 255;
+
+pub async fn write(
+    State(Services { engine, .. }): State<Services>,
+    table: Result<Path<String>, PathRejection>,
+    parameters: Result<Query<Vec<(String, String)>>, QueryRejection>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Json<Receipt>, Failure> {
+    // The body comes first: a client that is still sending would not see an early error.
+    let limit = Limit { bytes: REQUEST_BYTES_MAX, error: request_too_large };
+    let (body, _memory) = body::read(&engine, &headers, body, limit).await?;
+    let table = engine.table(&table.map_err(|error| Error::invalid(error.body_text()))?)?;
+    let mut ingest = Ingest {
+        format: format(&headers)?,
+        body,
+        options: InputOptions::default(),
+        idempotency_key: idempotency_key(&headers)?,
+        first_record: 1,
+    };
+    for (name, value) in parameters.map_err(|error| Error::invalid(error.body_text()))?.iter() {
+        if name == "first_record" {
+            let not_a_number =
+                |_| Error::invalid(format!("first_record takes a number, not {value:?}"));
+            ingest.first_record = value.parse().map_err(not_a_number)?;
+        } else if !ingest.options.set(name, value)? {
+            let known = InputOptions::NAMES.join(", ");
+            return Err(Error::invalid(format!(
+                "there is no option {name:?}; the options are {known}, first_record"
+            ))
+            .into());
+        }
+    }
+    Ok(Json(ingest.run(&engine, &table).await?))
+}
+
+fn format(headers: &HeaderMap) -> Result<Format, Failure> {
+    let (given, formats) = (content_type(headers), Format::BY_NAME.map(|(_, format)| format));
+    formats.into_iter().find(|format| format.content_type() == given).ok_or_else(|| {
+        let known = formats.map(Format::content_type).join(", ");
+        Failure::unsupported_media(format!("Content-Type is {given:?}; it must be one of {known}"))
+    })
+}
+
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {
+    let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
+    match key.to_str() {
+        Ok(key) if (1..=IDEMPOTENCY_KEY_BYTES_MAX).contains(&key.len()) => Ok(Some(key.to_owned())),
+        _ => Err(Error::invalid(format!(
+            "an Idempotency-Key has 1 to {IDEMPOTENCY_KEY_BYTES_MAX} ASCII characters"
+        ))),
+    }
+}

@@ -1,0 +1,116 @@
+//! `POST /v1/sql`
+//!
+//! A result that fails part-way must never look complete. A small one is held back until it is
+//! whole. A large one is sent in chunks, and an error then breaks the connection before the last.
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, Version, header};
+use axum::response::{IntoResponse, Response};
+use futures::{StreamExt, TryStreamExt, stream};
+use keelstore_core::limits::{REQUEST_BYTES_MAX, STATEMENT_BYTES_MAX};
+use keelstore_core::{Error, Result};
+use keelstore_formats::{Encoder, OutputFormat};
+use keelstore_sql::Rows;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::body::{self, Limit};
+use super::{Failure, Services, content_type, media_type};
+
+const CHUNK_BYTES: usize = 4 << 20;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Request<'a> {
+    sql: String,
+    #[serde(borrow, default)]
+    params: Option<Vec<&'a RawValue>>,
+}
+
+pub async fn run(
+    State(services): State<Services>,
+    version: Version,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Failure> {
+    // JSON's escapes can make the body several times as long as its statement.
+    let too_large = || Error::too_large("the statement is past the limit of 16 MiB");
+    let limit = Limit { bytes: 4 * STATEMENT_BYTES_MAX, error: too_large };
+    let (body, memory) = body::read(&services.engine, &headers, body, limit).await?;
+    if content_type(&headers) != "application/json" {
+        return Err(Failure::unsupported_media("Content-Type must be application/json"));
+    }
+    let format = accepted(&headers)?;
+    let Request { sql, params } = serde_json::from_slice(&body).map_err(|error| {
+        Error::invalid(format!(
+            "the body must be like {{\"sql\": \"…\", \"params\": […]}}: {error}"
+        ))
+    })?;
+    let rows = services.sql.execute(&sql, &params.unwrap_or_default()).await?;
+    drop(memory);
+
+    let result = Chunks { encoder: Encoder::new(format, rows.schema.clone())?, rows };
+    // HTTP/1.0 has no chunks, so a broken connection would pass for the end.
+    let is_chunked = version > Version::HTTP_10;
+    let body = match result.next(if is_chunked { CHUNK_BYTES } else { REQUEST_BYTES_MAX }).await? {
+        (whole, None) => Body::from(whole),
+        _ if !is_chunked => {
+            return Err(Error::too_large("a result past 256 MiB needs HTTP/1.1").into());
+        }
+        (first, rest) => {
+            let next = async |rest: Option<Chunks>| match rest {
+                Some(rest) => rest.next(CHUNK_BYTES).await.map(Some),
+                None => Ok(None),
+            };
+            let chunks = stream::iter([Ok(first)]).chain(stream::try_unfold(rest, next));
+            Body::from_stream(chunks.inspect_err(|error| {
+                tracing::warn!(error = ?error.message, "a query failed after its first rows were sent");
+            }))
+        }
+    };
+    Ok(([(header::CONTENT_TYPE, format.content_type())], body).into_response())
+}
+
+struct Chunks {
+    rows: Rows,
+    encoder: Encoder,
+}
+
+impl Chunks {
+    /// At least `bytes` more of the result and what remains of it, or else its end.
+    async fn next(mut self, bytes: usize) -> Result<(Vec<u8>, Option<Self>)> {
+        while let Some(batch) = self.rows.batches.try_next().await? {
+            self.encoder.write(&batch)?;
+            if self.encoder.pending_bytes() >= bytes {
+                return Ok((self.encoder.take(), Some(self)));
+            }
+        }
+        Ok((self.encoder.finish()?, None))
+    }
+}
+
+/// The format that `Accept` weighs highest; of equals, the first.
+fn accepted(headers: &HeaderMap) -> Result<OutputFormat, Failure> {
+    let accept = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or("*/*");
+    let offer = |range: &str| {
+        let weight = range
+            .split(';')
+            .find_map(|part| part.trim().strip_prefix("q=")?.parse().ok())
+            .unwrap_or(1.0_f32);
+        let format = match media_type(range).as_str() {
+            "" | "*/*" | "application/*" => Some(OutputFormat::Json),
+            named => OutputFormat::ALL.into_iter().find(|format| format.content_type() == named),
+        };
+        format.filter(|_| weight > 0.0).map(|format| (format, weight))
+    };
+    let best = accept.rsplit(',').filter_map(offer).max_by(|a, b| a.1.total_cmp(&b.1));
+    best.map(|(format, _)| format).ok_or_else(|| {
+        let known = OutputFormat::ALL.map(OutputFormat::content_type).join(", ");
+        Failure::new(
+            StatusCode::NOT_ACCEPTABLE,
+            "not_acceptable",
+            format!("Accept must allow one of {known}"),
+        )
+    })
+}

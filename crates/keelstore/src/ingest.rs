@@ -1,0 +1,74 @@
+//! A direct write: a body in some format, decoded and committed whole or not at all.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelstore_core::{Error, Result};
+use keelstore_engine::catalog::{Cursor, Receipt, RejectRecord};
+use keelstore_engine::{Engine, Table};
+use keelstore_formats::{Decoder, Format, InputOptions, OnError};
+use tokio::sync::mpsc;
+use xxhash_rust::xxh3::xxh3_128;
+
+/// Text this short is decoded where it is: handing it to another thread would take longer.
+const SMALL_BODY_BYTES: usize = 4 << 10;
+
+pub struct Ingest {
+    pub format: Format,
+    pub body: Bytes,
+    pub options: InputOptions,
+    pub idempotency_key: Option<String>,
+    /// The number that errors give the first record; more than 1 for a later piece of a file.
+    pub first_record: u64,
+}
+
+impl Ingest {
+    pub async fn run(self, engine: &Engine, table: &Arc<Table>) -> Result<Receipt> {
+        let Self { format, body, options, idempotency_key, first_record } = self;
+        let mut write = table.begin().await?;
+        let (schema, now, on_error) = (table.schema().clone(), engine.now(), options.on_error);
+        let is_small =
+            body.len() < SMALL_BODY_BYTES && !matches!(format, Format::Arrow | Format::Parquet);
+        let decode = move |sink: &mut dyn FnMut(_) -> Result<()>| {
+            let report = Decoder::new(&schema, &options, now, sink).decode(format, &body)?;
+            let cursor = idempotency_key
+                .map_or(Cursor::None, |key| Cursor::Key { key, request: xxh3_128(&body) });
+            Ok((report, cursor))
+        };
+        let (report, cursor) = if is_small {
+            let mut batches = Vec::new();
+            let decoded = decode(&mut |events| {
+                batches.push(events);
+                Ok(())
+            });
+            for events in batches {
+                write.push(events).await?;
+            }
+            decoded?
+        } else {
+            // Each batch is stored while the next is decoded, so few are in memory at a time.
+            let (sender, mut batches) = mpsc::channel(1);
+            let gone = |_| Error::unavailable("the write was abandoned");
+            let decoding = engine
+                .world()
+                .pool
+                .run(move || decode(&mut |events| sender.blocking_send(events).map_err(gone)));
+            while let Some(events) = batches.recv().await {
+                write.push(events).await?;
+            }
+            decoding.await?
+        };
+
+        let place = |index: u64| format!("record {}", first_record.saturating_add(index));
+        if let (Some(bad), OnError::Stop) = (report.rejects.first(), on_error) {
+            return Err(Error::invalid(&bad.error).at(place(bad.index)));
+        }
+        let rejects = report.rejects.into_iter().map(|reject| RejectRecord {
+            origin: format!("write, {}", place(reject.index)),
+            at: now,
+            error: reject.error,
+            record: reject.record,
+        });
+        write.commit(cursor, rejects.collect()).await
+    }
+}

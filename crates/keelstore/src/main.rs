@@ -1,0 +1,70 @@
+//! The `keelstore` binary: the command line, the HTTP server and the Kafka client.
+
+mod cli;
+mod http;
+mod ingest;
+mod kafka;
+mod server;
+
+use std::io::{ErrorKind, IsTerminal};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A real-time columnar database for keyed event streams.
+#[derive(Parser)]
+#[command(name = "keelstore", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a server with a live example stream, and print queries to try
+    Demo(cli::Demo),
+    /// Run a server
+    Serve(cli::Serve),
+    /// Run SQL on a server; with neither -c nor -f, open a shell
+    Sql(cli::Sql),
+    /// Load files into a table
+    Load(cli::Load),
+}
+
+fn main() -> ExitCode {
+    let command = Arguments::parse().command;
+    // librdkafka reports each failed connection; a source reports an outage once.
+    let filter = std::env::var("KEELSTORE_LOG").unwrap_or_else(|_| "info".to_owned());
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(format!("rdkafka=off,librdkafka=off,{filter}")))
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    let result = match command {
+        Command::Demo(demo) => demo.run(),
+        Command::Serve(serve) => serve.run(),
+        Command::Sql(sql) => sql.run(),
+        Command::Load(load) => load.run(),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader of our output, such as `head`, has all that it wants.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|e: &std::io::Error| e.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::from(141)
+        }
+        Err(error) => {
+            cli::print_error(&error);
+            ExitCode::FAILURE
+        }
+    }
+}

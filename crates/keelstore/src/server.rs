@@ -1,0 +1,83 @@
+//! A server process: opens the data folder, serves HTTP, and stops on a signal.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use axum::serve::ListenerExt;
+use keelstore_engine::{Engine, Settings, local};
+use keelstore_sql::Sql;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::http;
+use crate::kafka::Kafka;
+
+/// Requests get this long to finish after a signal. Cutting one off loses nothing acknowledged.
+const DRAIN_DEADLINE: Duration = Duration::from_secs(4);
+/// And then tasks this long, and threads as long again.
+const STOP_DEADLINE: Duration = Duration::from_secs(1);
+/// Address space, not memory. Planning recurses over expressions as deep as the limits allow.
+const STACK_BYTES: usize = 128 << 20;
+
+/// Serves until SIGTERM or SIGINT. `beside` runs once the server listens; its error stops it.
+pub fn run(
+    data: &Path,
+    address: SocketAddr,
+    settings: Settings,
+    beside: impl AsyncFnOnce(&http::Services, SocketAddr) -> Result<()>,
+) -> Result<()> {
+    ensure!(
+        address.ip().is_loopback(),
+        "cannot listen on {address}: the server has no authentication, so it listens on loopback only"
+    );
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(STACK_BYTES)
+        .build()?;
+    let result = runtime.block_on(async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let services = open(data, settings).await?;
+        let listener = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot listen on {address}"))?;
+        let address = listener.local_addr()?;
+        tracing::info!("listening on http://{address}, with data in {}", data.display());
+
+        let stopping = CancellationToken::new();
+        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
+        let serve = axum::serve(listener, http::routes(services.clone()));
+        let serving = tokio::spawn(
+            serve.with_graceful_shutdown(stopping.clone().cancelled_owned()).into_future(),
+        );
+        let result = tokio::select! {
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+            Err(error) = beside(&services, address) => Err(error),
+        };
+        stopping.cancel();
+        let _ = timeout(DRAIN_DEADLINE, serving).await;
+        let _ = timeout(STOP_DEADLINE, services.engine.stop()).await;
+        tracing::info!("stopped");
+        result
+    });
+    runtime.shutdown_timeout(STOP_DEADLINE);
+    result
+}
+
+async fn open(data: &Path, settings: Settings) -> Result<http::Services> {
+    let (world, lock) = local::open(data, Arc::new(Kafka))?;
+    // Held until the process ends: a thread that missed the deadline may still be writing.
+    std::mem::forget(lock);
+    let engine = Arc::new(Engine::open(world, settings).await?);
+    let spill = data.join("spill");
+    let _ = std::fs::remove_dir_all(&spill);
+    std::fs::create_dir_all(&spill)
+        .with_context(|| format!("cannot create {}", spill.display()))?;
+    Ok(http::Services { sql: Arc::new(Sql::new(engine.clone(), &spill)?), engine })
+}
