@@ -1,0 +1,261 @@
+//! Sources, against a real broker.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rdkafka::producer::{BaseProducer, Producer};
+use serde_json::json;
+
+use crate::broker::{Broker, WAIT, send};
+use crate::server::{Server, eventually};
+
+const TOTALS: &str = "SELECT count(*), sum(n) FROM t";
+
+/// Events that each add 1 to a key.
+fn events(keys: Range<i64>) -> impl Iterator<Item = String> {
+    keys.map(|k| json!({"k": k, "ts": 1, "n": 1}).to_string())
+}
+
+fn setup(topic: &str, partitions: i32) -> (Arc<Broker>, Server) {
+    let broker = Broker::shared();
+    broker.create_topic(topic, partitions);
+    (broker, Server::with_table_t())
+}
+
+/// A source into `t`, named like its topic. `options` starts with a comma.
+fn create_source(server: &Server, broker: &Broker, topic: &str, options: &str) {
+    let from =
+        format!("brokers = '{}', topic = '{topic}', format = 'json'{options}", broker.address);
+    server.sql(&format!("CREATE SOURCE {topic} INTO t FROM KAFKA WITH ({from})"));
+}
+
+fn wait_until_caught_up(server: &Server) {
+    server.wait_for(
+        "SELECT bool_and(coalesce(lag = 0, false) AND state = 'running') FROM system.sources",
+        json!([[true]]),
+    );
+}
+
+fn failure(server: &Server) -> String {
+    eventually("the source fails", || {
+        Some(
+            server.sql("SELECT error FROM system.sources WHERE state = 'failed'")[0][0]
+                .as_str()?
+                .to_owned(),
+        )
+    })
+}
+
+#[test]
+fn every_sum_is_exact_after_ten_kills() {
+    const KEYS: usize = 500;
+    let (broker, mut server) = setup("kills", 4);
+    create_source(&server, &broker, "kills", "");
+    let (producer, mut random) = (broker.producer(), fastrand::Rng::with_seed(1));
+    let (mut sums, mut sent, mut killed_while_behind) = ([0_i64; KEYS], 0, 0);
+    let read = |server: &Server| {
+        server.sql("SELECT sum(next_offset) FROM system.sources")[0][0].as_i64().unwrap_or(0)
+    };
+    for kill in 0..10 {
+        let before = read(&server);
+        // A backlog of many commits, so that the kill finds the server reading.
+        server.sql("ALTER SOURCE kills PAUSE");
+        while sent < before + 150_000 {
+            let (k, n) = (random.usize(..KEYS), random.i64(-1000..1000));
+            sums[k] += n;
+            send(
+                &producer,
+                "kills",
+                random.i32(0..4),
+                None,
+                Some(&format!(r#"{{"k":{k},"ts":{},"n":{n}}}"#, random.u16(..))),
+            );
+            sent += 1;
+            if sent % 50_000 == 0 {
+                producer.flush(WAIT).unwrap();
+            }
+        }
+        producer.flush(WAIT).unwrap();
+        server.sql("ALTER SOURCE kills RESUME");
+        eventually("the source moves on", || (read(&server) > before).then_some(()));
+        if kill % 3 == 0 {
+            server.sql("FLUSH TABLE t");
+        }
+        std::thread::sleep(Duration::from_millis(random.u64(..150)));
+        server.crash_and_restart();
+        killed_while_behind += i32::from(read(&server) < sent);
+    }
+    wait_until_caught_up(&server);
+    assert!(killed_while_behind > 0, "no kill found the server reading");
+    assert_eq!(read(&server), sent);
+    assert_eq!(
+        server.sql("SELECT k, n FROM t ORDER BY k"),
+        json!(sums.iter().enumerate().collect::<Vec<_>>())
+    );
+    assert!(server.sql("CHECK TABLE t").as_array().unwrap().iter().all(|shard| shard[5] == true));
+}
+
+#[test]
+fn only_committed_transactions_are_read_and_lag_passes_their_markers() {
+    let (broker, server) = setup("transactions", 1);
+    let producer: BaseProducer = broker.config().set("transactional.id", "one").create().unwrap();
+    producer.init_transactions(WAIT).unwrap();
+    for (keys, commit) in [(0..5, true), (0..50, false)] {
+        producer.begin_transaction().unwrap();
+        events(keys).for_each(|event| send(&producer, "transactions", 0, None, Some(&event)));
+        producer.flush(WAIT).unwrap();
+        if commit { producer.commit_transaction(WAIT) } else { producer.abort_transaction(WAIT) }
+            .unwrap();
+    }
+    create_source(&server, &broker, "transactions", "");
+    server.wait_for("SELECT next_offset, lag FROM system.sources", json!([[57, 0]]));
+    assert_eq!(server.sql(TOTALS), json!([[5, 5]]));
+}
+
+#[test]
+fn a_recreated_topic_fails_the_source() {
+    let (broker, server) = setup("recreated", 1);
+    broker.produce("recreated", 0, events(0..100));
+    create_source(&server, &broker, "recreated", "");
+    server.wait_for(TOTALS, json!([[100, 100]]));
+    broker.delete_topic("recreated");
+    broker.create_topic("recreated", 1);
+    broker.produce("recreated", 0, events(0..150));
+    assert!(failure(&server).contains("deleted and created again"));
+    assert_eq!(server.sql(TOTALS), json!([[100, 100]]));
+
+    server.sql("DROP SOURCE recreated");
+    create_source(&server, &broker, "recreated", "");
+    server.wait_for(TOTALS, json!([[150, 250]]));
+}
+
+#[test]
+fn a_new_partition_is_read_from_its_start_even_by_a_source_that_began_at_the_end() {
+    let (broker, server) = setup("growing", 1);
+    broker.produce("growing", 0, events(0..7));
+    create_source(&server, &broker, "growing", ", start = 'latest'");
+    broker.produce("growing", 0, events(10..12));
+    broker.set_partitions("growing", 2);
+    broker.produce("growing", 1, events(20..30));
+    server.wait_for(
+        "SELECT partition, next_offset, lag FROM system.sources ORDER BY 1",
+        json!([[0, 9, 0], [1, 10, 0]]),
+    );
+    assert_eq!(server.sql(TOTALS), json!([[12, 12]]));
+}
+
+#[test]
+fn a_source_can_start_at_a_time() {
+    let (broker, server) = setup("timed", 2);
+    broker.produce("timed", 0, events(0..3));
+    broker.produce("timed", 1, events(3..6));
+    std::thread::sleep(Duration::from_millis(5));
+    let now = server.sql("SELECT now()")[0][0].take();
+    std::thread::sleep(Duration::from_millis(5));
+    broker.produce("timed", 0, events(6..8));
+    create_source(&server, &broker, "timed", &format!(", start = '{}'", now.as_str().unwrap()));
+    wait_until_caught_up(&server);
+    assert_eq!(server.sql("SELECT k FROM t ORDER BY k"), json!([[6], [7]]));
+}
+
+#[test]
+fn records_deleted_while_paused_fail_the_source() {
+    let (broker, mut server) = setup("trimmed", 1);
+    broker.produce("trimmed", 0, events(0..10));
+    create_source(&server, &broker, "trimmed", "");
+    server.wait_for(TOTALS, json!([[10, 10]]));
+    server.sql("ALTER SOURCE trimmed PAUSE");
+    broker.produce("trimmed", 0, events(10..30));
+    server.crash_and_restart();
+    server.wait_for(
+        "SELECT state, next_offset, lag FROM system.sources",
+        json!([["paused", 10, 20]]),
+    );
+    broker.delete_records_before("trimmed", 25);
+    server.sql("ALTER SOURCE trimmed RESUME");
+    assert!(failure(&server).contains("partition 0 lost offsets 10 to 24"));
+    assert_eq!(server.sql(TOTALS), json!([[10, 10]]));
+}
+
+#[test]
+fn a_bad_record_stops_the_source_until_it_is_skipped() {
+    let (broker, mut server) = setup("malformed", 1);
+    let bad = ["{\"k\": 3, ".to_owned(), json!({"ts": 1}).to_string()];
+    broker.produce("malformed", 0, events(0..3).chain(bad).chain(events(4..6)));
+    create_source(&server, &broker, "malformed", "");
+    let error = failure(&server);
+    assert!(error.starts_with("partition 0, offset 3: malformed JSON"), "{error}");
+    server.crash_and_restart();
+    assert_eq!((failure(&server), server.sql(TOTALS)), (error.clone(), json!([[3, 3]])));
+
+    // The error says what to do.
+    let advice = &error[error.find("ALTER SOURCE").unwrap()..];
+    assert!(server.cli(&["sql", "-c", advice]).status.success());
+    server.wait_for(TOTALS, json!([[5, 5]]));
+    server.crash_and_restart();
+    wait_until_caught_up(&server);
+    let expected = json!([
+        ["source malformed, partition 0, offset 3", "{\"k\": 3, "],
+        ["source malformed, partition 0, offset 4", "{\"ts\":1}"]
+    ]);
+    assert_eq!(server.sql("SELECT origin, record FROM system.rejects ORDER BY origin"), expected);
+}
+
+#[test]
+fn two_sources_merge_into_one_row_and_a_record_with_no_value_deletes_it() {
+    let (broker, server) = setup("names", 1);
+    broker.create_topic("counts", 1);
+    broker.produce(
+        "names",
+        0,
+        (1..4).map(|k| json!({"k": k, "ts": 1, "a": "x", "colour": "red"}).to_string()),
+    );
+    broker.produce("counts", 0, (1..4).map(|k| json!({"k": k, "ts": 9, "n": k}).to_string()));
+    create_source(&server, &broker, "counts", ", deletes = 'ignore'");
+    wait_until_caught_up(&server);
+    create_source(&server, &broker, "names", "");
+    server.wait_for(
+        "SELECT ts, a, n FROM t ORDER BY k",
+        json!([[9, "x", 1], [9, "x", 2], [9, "x", 3]]),
+    );
+    assert_eq!(
+        server.sql("SELECT unknown_fields FROM system.sources ORDER BY name"),
+        json!([[null], [{"colour": 3}]])
+    );
+
+    let producer = broker.producer();
+    for (topic, key) in [("names", "{\"k\": 1}"), ("names", "2"), ("counts", "3")] {
+        send(&producer, topic, 0, Some(key), None);
+    }
+    producer.flush(WAIT).unwrap();
+    wait_until_caught_up(&server);
+    assert_eq!(server.sql("SELECT k FROM t"), json!([[3]]));
+
+    server.try_sql("DROP TABLE t", json!([])).fails(400, &["feeds this table", "CASCADE"]);
+    server.sql("DROP TABLE t CASCADE");
+    assert_eq!(server.sql("SELECT * FROM system.sources"), json!([]));
+}
+
+#[test]
+fn an_outage_is_waited_out_and_does_not_delay_a_stop() {
+    let (mut broker, mut server) = (Broker::start(), Server::with_table_t());
+    create_source(&server, &broker, "outage", "");
+    let waiting = "SELECT state, error LIKE 'cannot read topic%' FROM system.sources";
+    server.wait_for(waiting, json!([["running", true]]));
+    broker.create_topic("outage", 1);
+    broker.produce("outage", 0, events(0..10));
+    server.wait_for(TOTALS, json!([[10, 10]]));
+
+    broker.kill();
+    server.wait_for(waiting, json!([["running", true]]));
+    let asked = Instant::now();
+    assert!(server.terminate().success());
+    assert!(asked.elapsed() < Duration::from_secs(10), "the documented deadline is 6 seconds");
+
+    server.crash_and_restart();
+    broker.restart();
+    broker.produce("outage", 0, events(0..10));
+    server.wait_for(TOTALS, json!([[10, 20]]));
+    server.wait_for("SELECT state, lag, error FROM system.sources", json!([["running", 0, null]]));
+}

@@ -1,0 +1,224 @@
+//! Starts a server on a free port, with its data in a temporary folder.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_keelstore");
+pub const NDJSON: &str = "application/x-ndjson";
+/// The table of most cases.
+pub const TABLE_T: &str = "CREATE TABLE t (k BIGINT PRIMARY KEY, ts BIGINT, a TEXT, b TEXT MERGE LAST, n BIGINT MERGE SUM) WITH (version = 'ts')";
+
+/// Where `scripts/test` has put what the tests need.
+pub fn tool(path: &str) -> PathBuf {
+    let cache = || {
+        std::env::var_os("XDG_CACHE_HOME")
+            .map_or_else(|| std::env::home_dir().unwrap().join(".cache"), PathBuf::from)
+    };
+    let tools = std::env::var_os("KEELSTORE_TOOLS")
+        .map_or_else(|| cache().join("keelstore"), PathBuf::from);
+    let path = tools.join(path);
+    assert!(path.exists(), "{} is missing; scripts/test fetches it", path.display());
+    path
+}
+
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "it never came true that {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub struct Answer {
+    pub status: u16,
+    pub headers: ureq::http::HeaderMap,
+    pub body: Vec<u8>,
+}
+
+impl Answer {
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {}", self.text()))
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).into_owned()
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> Value {
+        assert_eq!(self.status, 200, "{}", self.text());
+        self.json()
+    }
+
+    /// Checks the status, and that the message holds each of these parts.
+    #[track_caller]
+    pub fn fails(self, status: u16, parts: &[&str]) {
+        assert_eq!(self.status, status, "{}", self.text());
+        let error = &self.json()["error"];
+        assert!(error["code"].is_string());
+        for part in parts {
+            assert!(error["message"].as_str().unwrap().contains(part), "{error} lacks {part:?}");
+        }
+    }
+}
+
+pub struct Server {
+    process: Child,
+    arguments: Vec<String>,
+    pub folder: TempDir,
+    pub url: String,
+    agent: ureq::Agent,
+}
+
+impl Server {
+    pub fn start() -> Self {
+        Self::with(&["serve", "--data", "data"])
+    }
+
+    pub fn with_table_t() -> Self {
+        let server = Self::start();
+        server.sql(TABLE_T);
+        server
+    }
+
+    pub fn with(arguments: &[&str]) -> Self {
+        let arguments: Vec<_> = arguments.iter().map(|&argument| argument.to_owned()).collect();
+        let folder = tempfile::tempdir().unwrap();
+        let (process, url) = spawn(&folder, &arguments);
+        let agent =
+            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
+        Self { process, arguments, folder, url, agent }
+    }
+
+    /// `kill -9`, then a new process on the same data.
+    pub fn crash_and_restart(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+        self.expect_no_panic();
+        (self.process, self.url) = spawn(&self.folder, &self.arguments);
+    }
+
+    /// Sends SIGTERM and waits.
+    pub fn terminate(&mut self) -> ExitStatus {
+        kill_process(Pid::from_child(&self.process), Signal::TERM).unwrap();
+        eventually("the server stops", || self.process.try_wait().unwrap())
+    }
+
+    pub fn read(&self, file: &str) -> String {
+        fs::read_to_string(self.folder.path().join(file)).unwrap()
+    }
+
+    fn expect_no_panic(&self) {
+        let log = self.read("log");
+        assert!(!log.contains("panicked"), "{log}");
+    }
+
+    pub fn try_post(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: &[u8],
+    ) -> Result<Answer, ureq::Error> {
+        let request = self.agent.post(format!("{}{path}", self.url));
+        answer(
+            headers
+                .iter()
+                .fold(request, |request, (name, value)| request.header(*name, *value))
+                .send(body)?,
+        )
+    }
+
+    pub fn post(&self, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Answer {
+        self.try_post(path, headers, body).unwrap()
+    }
+
+    pub fn get(&self, path: &str) -> Answer {
+        answer(self.agent.get(format!("{}{path}", self.url)).call().unwrap()).unwrap()
+    }
+
+    /// `table` may end in `?options`.
+    pub fn write(&self, table: &str, content_type: &str, body: impl AsRef<[u8]>) -> Answer {
+        let (table, options) = table.split_once('?').unwrap_or((table, ""));
+        self.post(
+            &format!("/v1/tables/{table}/rows?{options}"),
+            &[("Content-Type", content_type)],
+            body.as_ref(),
+        )
+    }
+
+    pub fn try_sql(&self, sql: &str, params: Value) -> Answer {
+        let body = json!({"sql": sql, "params": params}).to_string();
+        self.post("/v1/sql", &[("Content-Type", "application/json")], body.as_bytes())
+    }
+
+    /// The result's rows.
+    #[track_caller]
+    pub fn sql(&self, sql: &str) -> Value {
+        self.try_sql(sql, json!([])).ok()["rows"].take()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, sql: &str, expected: Value) {
+        eventually(&format!("{sql} gives {expected}"), || {
+            (self.sql(sql) == expected).then_some(())
+        });
+    }
+
+    /// A program that runs in the server's folder, and finds the server through its variable.
+    pub fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(self.folder.path())
+            .env("KEELSTORE_URL", &self.url)
+            .stdin(Stdio::null());
+        command
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Output {
+        self.command(BINARY).args(arguments).output().unwrap()
+    }
+}
+
+fn answer(response: ureq::http::Response<ureq::Body>) -> Result<Answer, ureq::Error> {
+    let (head, mut body) = response.into_parts();
+    let body = body.with_config().limit(u64::MAX).read_to_vec()?;
+    Ok(Answer { status: head.status.as_u16(), headers: head.headers, body })
+}
+
+fn spawn(folder: &TempDir, arguments: &[String]) -> (Child, String) {
+    let file = |name: &str| File::create(folder.path().join(name)).unwrap();
+    let mut command = Command::new(BINARY);
+    command
+        .args(arguments)
+        .args(["--http", "127.0.0.1:0"])
+        .current_dir(folder.path())
+        .env("TMPDIR", folder.path());
+    let mut process = command.stdout(file("out")).stderr(file("log")).spawn().unwrap();
+    let url = eventually("the server listens", || {
+        let log = fs::read_to_string(folder.path().join("log")).unwrap();
+        assert!(process.try_wait().unwrap().is_none(), "the server ended: {log}");
+        Some(log.split_once("listening on ")?.1.split_once(',')?.0.to_owned())
+    });
+    (process, url)
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+        if std::thread::panicking() {
+            eprintln!("the server's log:\n{}", self.read("log"));
+        } else {
+            self.expect_no_panic();
+        }
+    }
+}
