@@ -90,14 +90,6 @@ impl Events {
         size::row_size_bound(self.arrays(), 0..self.len())
     }
 
-    /// The memory that an event takes besides its size.
-    pub fn fixed_bytes(&self) -> usize {
-        8 + self
-            .arrays()
-            .map(|array| array.data_type().primitive_width().unwrap_or(16))
-            .sum::<usize>()
-    }
-
     pub(crate) fn keys(&self, schema: &Schema) -> Keys {
         let column = |&c: &usize| &self.column(c).expect("checked events have their key").values;
         Keys::new(schema.key_columns().iter().map(column))

@@ -39,6 +39,9 @@ struct Entry {
     address: Address,
 }
 
+/// The most that a key takes in an index.
+pub const INDEX_BYTES_PER_KEY: usize = 15;
+
 const EMPTY: Entry = Entry { tag: u32::MAX, address: Address(u32::MAX) };
 
 #[derive(Default)]
@@ -120,7 +123,10 @@ impl KeyIndex {
     }
 
     fn resize_for(&mut self, keys: usize) {
-        let old = std::mem::replace(&mut self.entries, vec![EMPTY; (keys * 15).div_ceil(8)]);
+        let old = std::mem::replace(
+            &mut self.entries,
+            vec![EMPTY; (keys * INDEX_BYTES_PER_KEY).div_ceil(size_of::<Entry>())],
+        );
         old.into_iter().filter(|entry| *entry != EMPTY).for_each(|entry| self.place(entry));
     }
 

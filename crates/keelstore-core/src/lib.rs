@@ -28,6 +28,7 @@ pub use digest::Digest;
 pub use error::{Error, ErrorKind, Result};
 pub use events::{Draft, Events, Given, Numbered, Op, Violation};
 pub use ids::{ColumnId, Micros, Position, SegmentId, ShardId, SourceId, TableId};
+pub use index::INDEX_BYTES_PER_KEY;
 pub use key::{HashRange, Keys};
 pub use merge::Stamped;
 pub use rewrite::Rewrite;

@@ -129,6 +129,7 @@ pub struct Schema {
     version_column: Option<usize>,
     /// The columns whose cells remember the version that set them.
     versioned_columns: Vec<usize>,
+    fixed_row_bytes: u64,
 }
 
 impl Schema {
@@ -141,6 +142,7 @@ impl Schema {
             key_columns: definition.key.iter().map(index).collect::<Result<_>>()?,
             version_column: definition.version.as_ref().map(index).transpose()?,
             versioned_columns: Vec::new(),
+            fixed_row_bytes: 0,
             definition,
         };
         check::check(&schema)?;
@@ -153,6 +155,11 @@ impl Schema {
                 .filter(|&c| !schema.identifies(c) && by_age.contains(&schema.rule(c)))
                 .collect();
         }
+        let widths =
+            schema.columns.iter().map(|column| column.ty.arrow().primitive_width().unwrap_or(16));
+        // With its cell versions, its position and its ordinal.
+        schema.fixed_row_bytes =
+            (widths.sum::<usize>() + 8 * schema.versioned_columns.len() + 12) as u64;
         Ok(schema)
     }
 
@@ -184,6 +191,11 @@ impl Schema {
             Upsert::Partial => self.columns[column].merge.unwrap_or(MergeRule::LastNonNull),
             _ => MergeRule::Last,
         }
+    }
+
+    /// The memory that a stored row takes at the least.
+    pub fn fixed_row_bytes(&self) -> u64 {
+        self.fixed_row_bytes
     }
 
     pub fn column_named(&self, name: &str) -> Option<usize> {

@@ -98,6 +98,11 @@ impl Shard {
         self.slots.memory_bytes()
     }
 
+    /// About what an event adds to memory, however few columns it gives: it makes a whole new row.
+    pub fn row_bytes(&self) -> u64 {
+        self.slots.mean_row_bytes().max(self.schema.fixed_row_bytes())
+    }
+
     pub fn index_bytes(&self) -> u64 {
         self.index.bytes()
     }

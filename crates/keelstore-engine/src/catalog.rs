@@ -32,6 +32,13 @@ pub trait Catalog: Send + Sync {
     async fn commit(&self, commit: Arc<Commit>) -> Result<Committed>;
     /// The entries after a position, in order: a bounded number, and fewer if they are large.
     async fn read_log(&self, table: TableId, after: Position) -> Result<Vec<LogEntry>>;
+    /// What a commit with this idempotency key would get, if the key has been used.
+    async fn known_key(
+        &self,
+        table: TableId,
+        key: String,
+        request: u128,
+    ) -> Result<Option<Outcome>>;
     async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor>;
 
     async fn table_state(&self, table: TableId) -> Result<TableState>;

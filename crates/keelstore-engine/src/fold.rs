@@ -14,9 +14,10 @@ use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use keelstore_core::{Error, Keys, Micros, Part, Position, Result, ShardId, Snapshot};
+use keelstore_core::{Error, Keys, Micros, Part, Position, Result, Shard, ShardId, Snapshot};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -177,6 +178,7 @@ impl Fold {
             while let Some(done) = self.checkpoints.try_join_next() {
                 self.finish_checkpoint(done).await?;
             }
+            self.tell_writers();
             if self.applied.position >= recovered && *self.table.health.borrow() != Health::Serving
             {
                 self.table.health.send_replace(Health::Serving);
@@ -201,6 +203,15 @@ impl Fold {
                 () = sleep_until(next_tick), if needs_tick => {}
             }
         }
+    }
+
+    /// Publishes what writers need to size and to admit their entries.
+    fn tell_writers(&self) {
+        let shards = || self.replicas.iter().map(|replica| &replica.shard);
+        self.table
+            .row_bytes
+            .store(shards().map(Shard::row_bytes).max().unwrap_or(0), Ordering::Relaxed);
+        self.table.is_nearly_full.store(shards().any(Shard::is_nearly_full), Ordering::Relaxed);
     }
 
     fn receive(&mut self, mail: Mail) {

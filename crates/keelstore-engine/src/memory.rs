@@ -6,13 +6,13 @@
 //! | those, and writes not yet folded | half | writers wait |
 //! | key indexes | two fifths | upserts are refused |
 //! | requests' bodies | an eighth | further requests wait |
-//! | queries | whatever is left | the query spills to disk, or fails |
+//! | queries | whatever is left, and a tenth at least | the query spills to disk, or fails |
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_core::{Error, ErrorKind, INDEX_BYTES_PER_KEY, Result};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -75,8 +75,8 @@ impl Memory {
         self.rows_bytes() > self.limit / 2
     }
 
-    pub(crate) fn is_full_of_indexes(&self) -> bool {
-        self.used.lock().of(&[Use::Index]) > self.limit / 5 * 2
+    pub(crate) fn has_room_for_keys(&self, keys: u64) -> bool {
+        self.used.lock().of(&[Use::Index]) + keys * INDEX_BYTES_PER_KEY as u64 <= self.limit / 5 * 2
     }
 
     pub(crate) fn has_room_for_writes(&self) -> bool {
@@ -135,11 +135,10 @@ impl Reservation {
         self.resize_if(bytes, |_| true);
     }
 
-    /// Grows only if the whole budget has room.
-    pub fn try_grow(&mut self, more: u64) -> bool {
-        let limit = self.memory.limit;
-        let fits = |used: &Used| used.bytes.iter().sum::<u64>().saturating_add(more) <= limit;
-        self.resize_if(self.bytes.saturating_add(more), fits)
+    /// The most that this reservation should grow to.
+    pub fn available(&self) -> u64 {
+        let others = self.memory.used.lock().bytes.iter().sum::<u64>() - self.bytes;
+        self.memory.limit.saturating_sub(others).max(self.memory.limit / 10)
     }
 
     fn resize_if(&mut self, bytes: u64, allowed: impl FnOnce(&Used) -> bool) -> bool {

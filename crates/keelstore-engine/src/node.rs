@@ -32,6 +32,13 @@ impl Node {
         })
     }
 
+    /// The free disk beyond the reserve and beyond what flushing the rows in memory needs. A flush
+    /// writes its rows twice, to a segment and to the cache.
+    pub fn spare_disk_bytes(&self) -> u64 {
+        let needed = self.settings.disk_reserve_bytes.saturating_add(2 * self.memory.rows_bytes());
+        self.world.cache.free_bytes().unwrap_or(u64::MAX).saturating_sub(needed)
+    }
+
     pub fn discard(&self, files: impl IntoIterator<Item = FileName>) {
         self.garbage.lock().extend(files);
     }

@@ -10,7 +10,7 @@ pub struct Settings {
     pub disk_reserve_bytes: u64,
 
     pub entry_events_max: usize,
-    pub entry_bytes_max: usize,
+
     /// A payload up to this size lies in the catalog, which saves a file and two syncs.
     pub inline_bytes_max: usize,
     /// Writers wait while a table has this much log that is committed but not yet folded.
@@ -39,6 +39,17 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// A scan hands a segment's chunk on as one batch, and a sort must be able to hold many.
+    pub(crate) fn chunk_bytes_max(&self) -> usize {
+        (self.memory_bytes / 128).clamp(64 << 10, 8 << 20) as usize
+    }
+
+    /// Bounds the rows that an entry makes, and so does a round of the fold. A checkpoint can fall
+    /// only between entries, so this is how far memory can overshoot.
+    pub(crate) fn entry_bytes_max(&self) -> u64 {
+        (self.memory_bytes / 16).min(16 << 20)
+    }
+
     /// A segment's Parquet file is built in memory, so a small budget needs small segments.
     pub(crate) fn segment_bytes_max(&self) -> u64 {
         (self.memory_bytes / 8).clamp(1 << 20, 256 << 20)
@@ -51,7 +62,7 @@ impl Default for Settings {
             memory_bytes: 4 << 30,
             disk_reserve_bytes: 64 << 20,
             entry_events_max: 65_536,
-            entry_bytes_max: 32 << 20,
+
             inline_bytes_max: 256 << 10,
             backlog_bytes_max: 64 << 20,
             write_wait_max: Duration::from_secs(30),

@@ -7,8 +7,9 @@ use futures::future::try_join_all;
 use keelstore_core::{Error, ErrorKind, Keys, Result, Schema, TableId};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
-use crate::catalog::{Cursor, TableRecord};
+use crate::catalog::{Cursor, Outcome, Receipt, TableRecord};
 use crate::checkpoint::{self, ShardCheck};
 use crate::files::{Epochs, NewFiles};
 use crate::fold::{self, Mail, Request, Ticket};
@@ -36,6 +37,8 @@ pub struct Table {
     pub(crate) mail: mpsc::UnboundedSender<Mail>,
     /// The log that is committed but not yet folded.
     pub(crate) backlog_bytes: AtomicU64,
+    /// About what an event adds to memory when it is folded.
+    pub(crate) row_bytes: AtomicU64,
     pub(crate) is_nearly_full: AtomicBool,
     pub(crate) health: watch::Sender<Health>,
 }
@@ -45,10 +48,12 @@ impl Table {
     pub(crate) fn start(node: Arc<Node>, record: TableRecord) -> Result<(Arc<Self>, JoinSet<()>)> {
         let (appends, writes) = mpsc::unbounded_channel();
         let (mail, inbox) = mpsc::unbounded_channel();
+        let schema = Arc::new(Schema::new(record.definition)?);
         let table = Arc::new(Self {
             id: record.id,
             name: record.name,
-            schema: Arc::new(Schema::new(record.definition)?),
+            row_bytes: AtomicU64::new(schema.fixed_row_bytes()),
+            schema,
             schema_version: record.schema_version,
             node,
             epochs: Arc::default(),
@@ -87,10 +92,21 @@ impl Table {
 
     /// Begins a write, once there is room for one.
     pub async fn begin(self: &Arc<Self>) -> Result<Write> {
-        if let Health::Failed(error) = &*self.health.borrow() {
-            return Err(error.clone());
-        }
         let Node { memory, settings, .. } = &*self.node;
+        // Until the table has loaded, nobody knows how much room it takes.
+        let mut health = self.health.subscribe();
+        let loaded =
+            timeout(settings.write_wait_max, health.wait_for(|health| *health != Health::Loading));
+        match loaded.await.map(|health| health.map(|health| health.clone())) {
+            Ok(Ok(Health::Serving)) => {}
+            Ok(Ok(Health::Failed(error))) => return Err(error),
+            _ => {
+                return Err(Error::unavailable(format!(
+                    "table {:?} is still being recovered",
+                    self.name
+                )));
+            }
+        }
         let has_room = || {
             self.backlog_bytes.load(Ordering::SeqCst) <= settings.backlog_bytes_max
                 && memory.has_room_for_writes()
@@ -101,23 +117,29 @@ impl Table {
 
     /// The fold cannot refuse what is committed, so upserts must stop before memory or disk run
     /// out. Deletes and DDL still pass: they are how room is made.
-    pub(crate) fn check_room_for_upserts(&self) -> Result<()> {
-        let Node { memory, settings, world, .. } = &*self.node;
-        // A flush writes its rows twice, to a segment and to the cache.
-        let disk_needed = settings.disk_reserve_bytes.saturating_add(2 * memory.rows_bytes());
-        let problem = if self.schema.is_keyed() && memory.is_full_of_indexes() {
-            "the key indexes fill their share of memory; raise --memory, or drop or truncate a table"
+    ///
+    /// The write at hand has `upserts`, each of which may be a new key, and makes `bytes` of rows.
+    pub(crate) fn check_room(&self, upserts: u64, bytes: u64) -> Result<()> {
+        let problem = if self.schema.is_keyed() && !self.node.memory.has_room_for_keys(upserts) {
+            "its keys could take the indexes past their share of memory; raise --memory"
         } else if self.is_nearly_full.load(Ordering::Relaxed) {
             "a shard holds nearly all the rows that it can; use a table with more shards"
-        } else if world.cache.free_bytes().is_ok_and(|free| free < disk_needed) {
+        } else if self.node.spare_disk_bytes() < 2 * bytes {
             "the disk is nearly full"
         } else {
             return Ok(());
         };
         Err(Error::new(
             ErrorKind::Exhausted,
-            format!("table {:?} takes no more rows: {problem}", self.name),
+            format!("table {:?} has no room for this write: {problem}", self.name),
         ))
+    }
+
+    /// The first answer to a write with this idempotency key, if there was one. A commit checks the
+    /// key itself; this is for a retry that fails before it gets that far.
+    pub async fn first_answer(&self, key: &str, request: u128) -> Result<Option<Result<Receipt>>> {
+        let known = self.node.world.catalog.known_key(self.id, key.to_owned(), request).await?;
+        Ok(known.map(Outcome::answer))
     }
 
     pub async fn truncate(self: &Arc<Self>) -> Result<()> {

@@ -8,12 +8,12 @@ use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader};
 use arrow::ipc::writer::StreamWriter;
 use keelstore_core::{Error, Result};
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::Format;
-use crate::decode::{CsvRecords, guarded, text_of};
+use crate::decode::{CsvRecords, guarded, open_parquet, text_of};
 
 /// The body of one request.
 pub struct Piece {
@@ -61,8 +61,7 @@ pub fn cut(
                 let reader = guarded("Arrow", || FileReader::try_new_buffered(file, None))?;
                 return cut_batches("Arrow", reader, piece_bytes, sink);
             }
-            let open =
-                || ParquetRecordBatchReaderBuilder::try_new(file)?.with_batch_size(8192).build();
+            let open = || open_parquet(file)?.with_batch_size(8192).build();
             cut_batches("Parquet", guarded("Parquet", open)?, piece_bytes, sink)
         }
     }

@@ -21,6 +21,7 @@ use keelstore_core::{Draft, Error, Events, Micros, Result, Schema, Violation};
 
 pub(crate) use csv::CsvRecords;
 pub use json::Message;
+pub(crate) use parquet::open_parquet;
 
 use crate::{Format, InputOptions, OnError};
 use fields::Fields;

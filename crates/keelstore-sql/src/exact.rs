@@ -1,16 +1,23 @@
 //! Mends what DataFusion's defaults get wrong for a database that must be exact.
 //!
-//! - Integers and decimals wrap around in silence: see `arithmetic` and `aggregate`.
-//! - Timestamps are nanoseconds, which end in 2262: see `time`.
-//! - There is no UUID or JSON, and casts from text have other rules than input: see `types`.
+//! Before DataFusion settles the types of expressions:
 //!
-//! Each is a rewrite of expressions, applied after DataFusion has settled their types and before
-//! it folds constants.
+//! - `operands` and `relations` decide where two types meet and it would choose the lossy one.
+//!
+//! After that, and before it folds constants:
+//!
+//! - `arithmetic` and `aggregate` fail where integers and decimals would wrap around;
+//! - `time` keeps timestamps in microseconds, since nanoseconds end in 2262;
+//! - `casts` gives casts the rules of input.
 
 mod aggregate;
 mod arithmetic;
+mod casts;
+mod functions;
+mod kernel;
+mod operands;
+mod relations;
 mod time;
-mod types;
 
 use std::sync::Arc;
 
@@ -21,17 +28,22 @@ use datafusion::execution::{FunctionRegistry, SessionState, SessionStateBuilder}
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, LogicalPlan, Union};
-use datafusion::optimizer::AnalyzerRule;
+use datafusion::optimizer::{Analyzer, AnalyzerRule};
+
+pub(crate) use operands::is_comparison;
 
 pub(crate) fn build(mut builder: SessionStateBuilder) -> Result<SessionState> {
-    builder.expr_planners().get_or_insert_default().insert(0, Arc::new(types::Operators));
-    let mut state = builder
-        .with_type_planner(Arc::new(types::Types))
-        .with_analyzer_rule(Arc::new(Exact))
-        .build();
+    builder.expr_planners().get_or_insert_default().insert(0, Arc::new(operands::Operators));
+    for (name, function) in builder.table_functions().iter_mut().flatten() {
+        *function = functions::series(name, function);
+    }
+    let mut rules = Analyzer::new().rules;
+    rules.insert(0, Arc::new(Pass::Before));
+    rules.push(Arc::new(Pass::After));
+    let mut state =
+        builder.with_type_planner(Arc::new(casts::Types)).with_analyzer_rules(rules).build();
     datafusion_functions_json::register_all(&mut state)?;
-    state.register_function_rewrite(Arc::new(types::Operators))?;
-    state.register_udf(time::now())?;
+    functions::register(&mut state)?;
     for name in ["sum", "avg"] {
         state.register_udaf(aggregate::checked(state.udaf(name)?))?;
     }
@@ -39,9 +51,36 @@ pub(crate) fn build(mut builder: SessionStateBuilder) -> Result<SessionState> {
 }
 
 #[derive(Debug)]
-struct Exact;
+enum Pass {
+    Before,
+    After,
+}
 
-impl AnalyzerRule for Exact {
+impl Pass {
+    fn mend(&self, expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+        match self {
+            Self::Before => operands::mend(expr, schema),
+            Self::After => time::mend(expr, schema)?
+                .transform_data(|expr| casts::mend(expr, schema))?
+                .transform_data(|expr| arithmetic::mend(expr, schema)),
+        }
+    }
+
+    fn with_new_schema(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        match (self, plan) {
+            // These two would keep the schema that they have.
+            (Self::After, LogicalPlan::Union(union)) => {
+                Union::try_new_with_loose_types(union.inputs).map(LogicalPlan::Union)
+            }
+            (Self::After, LogicalPlan::Values(values)) => {
+                time::mend_values(values).map(LogicalPlan::Values)
+            }
+            (_, plan) => plan.recompute_schema(),
+        }
+    }
+}
+
+impl AnalyzerRule for Pass {
     fn name(&self) -> &str {
         "exact"
     }
@@ -52,23 +91,20 @@ impl AnalyzerRule for Exact {
         let mend_node = |plan: LogicalPlan| {
             let schema = input_schema(&plan)?;
             let names = NamePreserver::new(&plan);
-            let mended = plan.map_expressions(|expr| {
+            let mut mended = plan.map_expressions(|expr| {
                 let name = names.save(&expr);
                 Ok(expr
-                    .transform_up(|expr| mend(expr, &schema))?
+                    .transform_up(|expr| self.mend(expr, &schema))?
                     .update_data(|expr| name.restore(expr)))
             })?;
+            if let Self::Before = self {
+                mended = mended.transform_data(|plan| relations::mend(plan, &schema))?;
+            }
             changed |= mended.transformed;
-            if changed { mended.map_data(with_new_schema) } else { Ok(mended) }
+            if changed { mended.map_data(|plan| self.with_new_schema(plan)) } else { Ok(mended) }
         };
         plan.transform_up_with_subqueries(mend_node).data()
     }
-}
-
-fn mend(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    time::mend(expr, schema)?
-        .transform_data(|expr| types::mend(expr, schema))?
-        .transform_data(|expr| arithmetic::mend(expr, schema))
 }
 
 /// The columns that a node's expressions can name.
@@ -78,16 +114,5 @@ fn input_schema(plan: &LogicalPlan) -> Result<DFSchema> {
             DFSchema::try_from_qualified_schema(scan.table_name.clone(), &scan.source.schema())
         }
         _ => Ok(merge_schema(&plan.inputs())),
-    }
-}
-
-fn with_new_schema(plan: LogicalPlan) -> Result<LogicalPlan> {
-    match plan {
-        // These two would keep the schema that they have.
-        LogicalPlan::Union(union) => {
-            Union::try_new_with_loose_types(union.inputs).map(LogicalPlan::Union)
-        }
-        LogicalPlan::Values(values) => time::mend_values(values).map(LogicalPlan::Values),
-        plan => plan.recompute_schema(),
     }
 }

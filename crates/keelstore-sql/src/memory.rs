@@ -1,9 +1,12 @@
 //! Charges DataFusion's memory to the engine's one budget.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use datafusion::common::{Result, resources_err};
-use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservation};
+use datafusion::execution::memory_pool::{
+    MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
+};
 use keelstore_engine::{Engine, Reservation, Use};
 use parking_lot::Mutex;
 
@@ -11,12 +14,18 @@ use parking_lot::Mutex;
 pub(crate) struct QueryMemory {
     reservation: Mutex<Reservation>,
     limit: u64,
+    /// How many operators could spill to disk.
+    spillers: AtomicU64,
 }
 
 impl QueryMemory {
     pub fn new(engine: &Engine) -> Self {
         let memory = engine.memory();
-        Self { reservation: Mutex::new(memory.reservation(Use::Queries)), limit: memory.limit() }
+        Self {
+            reservation: Mutex::new(memory.reservation(Use::Queries)),
+            limit: memory.limit(),
+            spillers: AtomicU64::new(0),
+        }
     }
 
     fn change(&self, change: impl FnOnce(u64) -> u64) {
@@ -37,6 +46,14 @@ impl MemoryPool for QueryMemory {
         "keelstore"
     }
 
+    fn register(&self, consumer: &MemoryConsumer) {
+        self.spillers.fetch_add(consumer.can_spill().into(), Ordering::Relaxed);
+    }
+
+    fn unregister(&self, consumer: &MemoryConsumer) {
+        self.spillers.fetch_sub(consumer.can_spill().into(), Ordering::Relaxed);
+    }
+
     fn grow(&self, _: &MemoryReservation, more: usize) {
         self.change(|bytes| bytes + more as u64);
     }
@@ -46,7 +63,15 @@ impl MemoryPool for QueryMemory {
     }
 
     fn try_grow(&self, of: &MemoryReservation, more: usize) -> Result<()> {
-        if self.reservation.lock().try_grow(more as u64) {
+        let mut reservation = self.reservation.lock();
+        let (available, wanted) =
+            (reservation.available(), reservation.bytes().saturating_add(more as u64));
+        // One that can spill does so at its share, or it would leave the others no room to start in.
+        let share = available / 4 * 3 / self.spillers.load(Ordering::Relaxed).max(1);
+        let should_spill =
+            of.consumer().can_spill() && of.size() > 0 && (of.size() + more) as u64 > share;
+        if more == 0 || wanted <= available && !should_spill {
+            reservation.resize(wanted);
             return Ok(());
         }
         resources_err!(

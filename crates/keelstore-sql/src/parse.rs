@@ -1,6 +1,8 @@
 //! Reads a statement. `sqlparser` does the tokens, expressions and queries; the statements that
 //! are ours alone are spelled out here.
 
+mod literal;
+mod mend;
 mod table;
 mod tokens;
 mod types;
@@ -13,6 +15,7 @@ use keelstore_core::limits::NESTING_MAX;
 use keelstore_core::{Error, Result};
 use serde_json::value::RawValue;
 
+pub(crate) use literal::number_type;
 pub(crate) use table::CreateTable;
 pub use tokens::{Script, split};
 pub(crate) use types::column_type;
@@ -226,7 +229,9 @@ impl Words {
         if ["CREATE", "ALTER", "COPY"].contains(&start[0].as_str()) {
             return Err(unsupported());
         }
-        Ok(match self.0.parse_statement().map_err(syntax)? {
+        let mut statement = self.0.parse_statement().map_err(syntax)?;
+        mend::mend(&mut statement)?;
+        Ok(match statement {
             S::Insert(insert) => Statement::Insert(Box::new(insert)),
             S::Update(update) => Statement::Update(Box::new(update)),
             S::Delete(delete) => Statement::Delete(Box::new(delete)),

@@ -109,8 +109,12 @@ fn make_names_unique(body: &mut SetExpr) {
         let (expr, name, may_clash) = match item {
             SelectItem::ExprWithAlias { expr, alias } => (expr, identifier(alias), false),
             SelectItem::UnnamedExpr(expr) => {
-                let name = name_of(expr);
-                (expr, name, has_wildcard)
+                // DataFusion's own names for two different expressions can be alike too.
+                let (name, is_column) = (
+                    name_of(expr),
+                    matches!(expr, Expr::Identifier(_) | Expr::CompoundIdentifier(_)),
+                );
+                (expr, name, has_wildcard || !is_column)
             }
             _ => continue,
         };

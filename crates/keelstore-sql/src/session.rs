@@ -38,6 +38,8 @@ pub(crate) fn build(engine: &Arc<Engine>, spill: &Path) -> Result<SessionState> 
     let runtime = RuntimeEnvBuilder::new()
         .with_memory_pool(Arc::new(QueryMemory::new(engine)))
         .with_temp_file_path(spill)
+        // Left alone, a sort merges as many of its files as fit, and starves what reads from it.
+        .with_max_spill_merge_fan_in((engine.memory().limit() >> 27).clamp(2, 64) as usize)
         .build_arc()?;
     // With no store and no table factory, no statement can name a file, whatever is let through.
     runtime.deregister_object_store(ObjectStoreUrl::local_filesystem().as_ref())?;

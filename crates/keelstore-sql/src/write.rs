@@ -184,7 +184,7 @@ pub(crate) async fn update(
         } else if values::is_default(&assignment.value) {
             defaults.push(column);
         } else {
-            computed.push((column, values::as_assigned(assignment.value)));
+            computed.push((column, assignment.value));
         }
     }
     let change =

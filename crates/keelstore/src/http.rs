@@ -6,24 +6,16 @@ mod guard;
 mod rows;
 mod sql;
 
-use std::sync::Arc;
-
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use keelstore_core::Error;
-use keelstore_engine::Engine;
-use keelstore_sql::Sql;
+
 use serde_json::{Value, json};
 
+use crate::server::Services;
 use failure::Failure;
-
-#[derive(Clone)]
-pub struct Services {
-    pub engine: Arc<Engine>,
-    pub sql: Arc<Sql>,
-}
 
 pub fn routes(services: Services) -> Router {
     let no_route = async || {

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use keelstore_core::{Error, Result};
 use keelstore_engine::catalog::{Cursor, Receipt, RejectRecord};
-use keelstore_engine::{Engine, Table};
+use keelstore_engine::{Table, Write};
 use keelstore_formats::{Decoder, Format, InputOptions, OnError};
 use tokio::sync::mpsc;
 use xxhash_rust::xxh3::xxh3_128;
+
+use crate::server::Services;
 
 /// Text this short is decoded where it is: handing it to another thread would take longer.
 const SMALL_BODY_BYTES: usize = 4 << 10;
@@ -23,19 +25,40 @@ pub struct Ingest {
 }
 
 impl Ingest {
-    pub async fn run(self, engine: &Engine, table: &Arc<Table>) -> Result<Receipt> {
-        let Self { format, body, options, idempotency_key, first_record } = self;
+    pub async fn run(mut self, services: &Services, table: &Arc<Table>) -> Result<Receipt> {
+        let (key, body) = (self.idempotency_key.take(), self.body.clone());
+        let staged = self.stage(services, table).await;
+        let Some(key) = key else {
+            let (write, rejects) = staged?;
+            return write.commit(Cursor::None, rejects).await;
+        };
+        let request = match body.len() {
+            ..SMALL_BODY_BYTES => xxh3_128(&body),
+            _ => services.engine.world().pool.run(move || Ok(xxh3_128(&body))).await?,
+        };
+        match staged {
+            Ok((write, rejects)) => write.commit(Cursor::Key { key, request }, rejects).await,
+            // A retry gets the first answer, even if there is no room for it now.
+            Err(error) => table.first_answer(&key, request).await?.unwrap_or(Err(error)),
+        }
+    }
+
+    /// Everything but the commit.
+    async fn stage(
+        self,
+        services: &Services,
+        table: &Arc<Table>,
+    ) -> Result<(Write, Vec<RejectRecord>)> {
+        let Self { format, body, options, first_record, .. } = self;
+        let engine = &services.engine;
         let mut write = table.begin().await?;
         let (schema, now, on_error) = (table.schema().clone(), engine.now(), options.on_error);
         let is_small =
             body.len() < SMALL_BODY_BYTES && !matches!(format, Format::Arrow | Format::Parquet);
         let decode = move |sink: &mut dyn FnMut(_) -> Result<()>| {
-            let report = Decoder::new(&schema, &options, now, sink).decode(format, &body)?;
-            let cursor = idempotency_key
-                .map_or(Cursor::None, |key| Cursor::Key { key, request: xxh3_128(&body) });
-            Ok((report, cursor))
+            Decoder::new(&schema, &options, now, sink).decode(format, &body)
         };
-        let (report, cursor) = if is_small {
+        let report = if is_small {
             let mut batches = Vec::new();
             let decoded = decode(&mut |events| {
                 batches.push(events);
@@ -46,6 +69,8 @@ impl Ingest {
             }
             decoded?
         } else {
+            let _turn =
+                services.decoders.acquire().await.map_err(|error| Error::bug(error.to_string()))?;
             // Each batch is stored while the next is decoded, so few are in memory at a time.
             let (sender, mut batches) = mpsc::channel(1);
             let gone = |_| Error::unavailable("the write was abandoned");
@@ -69,6 +94,6 @@ impl Ingest {
             error: reject.error,
             record: reject.record,
         });
-        write.commit(cursor, rejects.collect()).await
+        Ok((write, rejects.collect()))
     }
 }

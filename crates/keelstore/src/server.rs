@@ -11,6 +11,7 @@ use keelstore_engine::{Engine, Settings, local};
 use keelstore_sql::Sql;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -24,12 +25,22 @@ const STOP_DEADLINE: Duration = Duration::from_secs(1);
 /// Address space, not memory. Planning recurses over expressions as deep as the limits allow.
 const STACK_BYTES: usize = 128 << 20;
 
+/// What requests are served with.
+#[derive(Clone)]
+pub struct Services {
+    pub engine: Arc<Engine>,
+    pub sql: Arc<Sql>,
+    /// Turns to decode a large body. A decoder holds a thread and a few batches while it waits for
+    /// other threads to store them, so without a bound the decoders could take every thread.
+    pub decoders: Arc<Semaphore>,
+}
+
 /// Serves until SIGTERM or SIGINT. `beside` runs once the server listens; its error stops it.
 pub fn run(
     data: &Path,
     address: SocketAddr,
     settings: Settings,
-    beside: impl AsyncFnOnce(&http::Services, SocketAddr) -> Result<()>,
+    beside: impl AsyncFnOnce(&Services, SocketAddr) -> Result<()>,
 ) -> Result<()> {
     ensure!(
         address.ip().is_loopback(),
@@ -70,7 +81,7 @@ pub fn run(
     result
 }
 
-async fn open(data: &Path, settings: Settings) -> Result<http::Services> {
+async fn open(data: &Path, settings: Settings) -> Result<Services> {
     let (world, lock) = local::open(data, Arc::new(Kafka))?;
     // Held until the process ends: a thread that missed the deadline may still be writing.
     std::mem::forget(lock);
@@ -79,5 +90,6 @@ async fn open(data: &Path, settings: Settings) -> Result<http::Services> {
     let _ = std::fs::remove_dir_all(&spill);
     std::fs::create_dir_all(&spill)
         .with_context(|| format!("cannot create {}", spill.display()))?;
-    Ok(http::Services { sql: Arc::new(Sql::new(engine.clone(), &spill)?), engine })
+    let decoders = Arc::new(Semaphore::new(2 * engine.world().pool.parallelism()));
+    Ok(Services { decoders, sql: Arc::new(Sql::new(engine.clone(), &spill)?), engine })
 }

@@ -25,6 +25,9 @@ pub(super) struct Slots {
     free: Vec<usize>,
     in_memory: BTreeSet<usize>,
     memory_bytes: u64,
+    /// Of all chunks, wherever they lie.
+    bytes: u64,
+    rows: u64,
     /// The last snapshot's parts, until something changes.
     parts: Option<Arc<[Part]>>,
 }
@@ -50,6 +53,10 @@ impl Slots {
 
     pub fn in_memory(&self) -> impl Iterator<Item = usize> {
         self.in_memory.iter().copied()
+    }
+
+    pub fn mean_row_bytes(&self) -> u64 {
+        self.bytes / self.rows.max(1)
     }
 
     pub fn memory_bytes(&self) -> u64 {
@@ -81,9 +88,12 @@ impl Slots {
         if self.free.pop().is_none() {
             self.slots.push(None);
         }
+        let bytes = part.chunk.memory_bytes();
+        self.bytes += bytes;
+        self.rows += part.chunk.rows() as u64;
         if part.home == Home::Memory {
             self.in_memory.insert(number);
-            self.memory_bytes += part.chunk.memory_bytes();
+            self.memory_bytes += bytes;
         }
         self.slots[number] = Some(Slot {
             chunk: part.chunk.clone(),
@@ -99,8 +109,11 @@ impl Slots {
     /// Drops a chunk, and gives the number of live rows that it still had.
     pub fn remove(&mut self, number: usize) -> usize {
         let slot = self.slots[number].take().expect("the slot is in use");
+        let bytes = slot.chunk.memory_bytes();
+        self.bytes -= bytes;
+        self.rows -= slot.chunk.rows() as u64;
         if self.in_memory.remove(&number) {
-            self.memory_bytes -= slot.chunk.memory_bytes();
+            self.memory_bytes -= bytes;
         }
         self.free.push(number);
         self.parts = None;

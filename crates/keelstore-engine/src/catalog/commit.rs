@@ -1,6 +1,6 @@
 //! What a commit asks of the catalog, and what it gets back.
 
-use keelstore_core::{Micros, Position, SourceId, TableId};
+use keelstore_core::{Error, Micros, Position, Result, SourceId, TableId};
 use serde::{Deserialize, Serialize};
 
 use super::{RejectRecord, SourceCursor};
@@ -65,6 +65,24 @@ pub enum Outcome {
     Outdated,
     /// Its files are of an epoch that the collector may have swept.
     Stalled,
+}
+
+impl Outcome {
+    /// What the writer is told.
+    pub(crate) fn answer(self) -> Result<Receipt> {
+        match self {
+            Self::Applied(receipt) | Self::Repeated(receipt) => Ok(receipt),
+            Self::KeyReused => {
+                Err(Error::conflict("this Idempotency-Key was used with another body"))
+            }
+            Self::Outdated => {
+                Err(Error::conflict("the table or its source changed during the write"))
+            }
+            Self::Stalled => {
+                Err(Error::unavailable("the write took so long that its files may be gone"))
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

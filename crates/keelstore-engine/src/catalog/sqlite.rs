@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, TransactionBehavior};
 
 use super::{
-    Catalog, Change, Commit, Committed, Definitions, Forget, LogEntry, NamedFiles, Publish,
-    RejectRecord, SourceCursor, TableState,
+    Catalog, Change, Commit, Committed, Definitions, Forget, LogEntry, NamedFiles, Outcome,
+    Publish, RejectRecord, SourceCursor, TableState,
 };
 use crate::FileName;
 use crate::seal::{FORMAT_VERSION, check_version};
@@ -97,6 +97,15 @@ impl Catalog for SqliteCatalog {
 
     async fn read_log(&self, table: TableId, after: Position) -> Result<Vec<LogEntry>> {
         self.run(READ, move |tx| log::read(tx, table, after)).await
+    }
+
+    async fn known_key(
+        &self,
+        table: TableId,
+        key: String,
+        request: u128,
+    ) -> Result<Option<Outcome>> {
+        self.run(READ, move |tx| log::known_key(tx, table, &key, request)).await
     }
 
     async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor> {

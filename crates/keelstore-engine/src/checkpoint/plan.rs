@@ -10,6 +10,7 @@ use keelstore_core::SegmentId;
 
 use super::{Checkpoint, SegmentRecord};
 use crate::Settings;
+use crate::node::Node;
 
 /// A checkpoint stops choosing after this many segments' worth, so that flushes are not held up.
 const FULL_SEGMENTS_PER_CHECKPOINT: f64 = 4.0;
@@ -18,7 +19,11 @@ const FULL_SEGMENTS_PER_CHECKPOINT: f64 = 4.0;
 fn fill(segment: &SegmentRecord, settings: &Settings) -> f64 {
     let by_rows = segment.rows as f64 / settings.segment_rows_max as f64;
     let by_bytes = segment.cache_bytes as f64 / settings.segment_bytes_max() as f64;
-    by_rows.max(by_bytes) * segment.live_rows as f64 / segment.rows as f64
+    by_rows.max(by_bytes) * live_share(segment)
+}
+
+fn live_share(segment: &SegmentRecord) -> f64 {
+    segment.live_rows as f64 / segment.rows as f64
 }
 
 /// `segments` have their live rows as of the snapshot. `flushed_rows` are written in any case.
@@ -27,37 +32,51 @@ pub(super) fn choose(
     segments: &[SegmentRecord],
     flushed_rows: u64,
     compact: bool,
-    settings: &Settings,
+    node: &Node,
 ) -> BTreeSet<SegmentId> {
+    let settings = &node.settings;
     let mut by_size: Vec<_> = segments.iter().collect();
     by_size.sort_by_key(|segment| segment.live_rows);
-    let (mut chosen, mut small) = (BTreeSet::new(), Vec::new());
-    let (mut rows, mut filled) = (flushed_rows, 0.0);
+    let (mut chosen, mut small) = (Vec::new(), Vec::new());
+    let mut filled = 0.0;
     for segment in by_size {
         let is_wasteful =
             segment.live_rows * 2 <= segment.rows && filled < FULL_SEGMENTS_PER_CHECKPOINT;
         if is_wasteful || compact && segment.live_rows < segment.rows {
-            chosen.insert(segment.id());
-            rows += segment.live_rows;
+            chosen.push(segment);
             filled += fill(segment, settings);
         } else if fill(segment, settings) < 0.5 {
             small.push(segment);
         }
     }
+    let mut rows = flushed_rows + chosen.iter().map(|segment| segment.live_rows).sum::<u64>();
     let is_crowded = small.len() >= settings.small_segments_max.max(2);
     if is_crowded || compact && (rows > 0 || small.len() > 1) {
         for (nth, segment) in small.into_iter().enumerate() {
             if !compact && nth >= 2 && segment.live_rows > rows {
                 break;
             }
-            chosen.insert(segment.id());
+            chosen.push(segment);
             rows += segment.live_rows;
         }
     }
-    chosen
+    // A rewrite that cannot fit would fail the flush with it, again and again.
+    if !compact && !chosen.is_empty() {
+        let mut spare = node.spare_disk_bytes() as f64;
+        chosen.retain(|segment| {
+            let bytes = (segment.bytes + segment.cache_bytes) as f64 * live_share(segment);
+            spare -= bytes;
+            spare >= 0.0 || segment.live_rows == 0
+        });
+        // Rewriting one whole segment alone gains nothing.
+        if flushed_rows == 0 && matches!(chosen[..], [only] if only.live_rows == only.rows) {
+            chosen.clear();
+        }
+    }
+    chosen.into_iter().map(SegmentRecord::id).collect()
 }
 
 /// Whether a checkpoint left work for another.
-pub(crate) fn compaction_is_due(checkpoint: &Checkpoint, settings: &Settings) -> bool {
-    !choose(&checkpoint.segments, 0, false, settings).is_empty()
+pub(crate) fn compaction_is_due(checkpoint: &Checkpoint, node: &Node) -> bool {
+    !choose(&checkpoint.segments, 0, false, node).is_empty()
 }

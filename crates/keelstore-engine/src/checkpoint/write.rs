@@ -54,7 +54,7 @@ pub(crate) async fn write(table: &Table, job: Job) -> Result<Written> {
     let mut segments: Vec<_> = job.previous.segments.iter().filter_map(with_live_rows).collect();
     let in_memory = job.snapshot.parts.iter().filter(|part| part.home == Home::Memory);
     let flushed_rows = in_memory.map(|part| part.live_rows as u64).sum();
-    let chosen = plan::choose(&segments, flushed_rows, job.compact, &node.settings);
+    let chosen = plan::choose(&segments, flushed_rows, job.compact, node);
     if chosen.is_empty() && job.end == job.previous.end {
         let checkpoint = (*job.previous).clone();
         return Ok(Written { checkpoint, kept: job.published.to_vec(), added: Vec::new() });
@@ -79,8 +79,8 @@ pub(crate) async fn write(table: &Table, job: Job) -> Result<Written> {
 
     let is_copied = |part: &&Part| part.home.segment().is_none_or(|id| chosen.contains(&id));
     let copied = job.snapshot.parts.iter().filter(is_copied).cloned();
-    let mut rewrite =
-        Rewrite::new(table.schema().clone(), copied).with_rows_max(node.settings.chunk_rows_max);
+    let mut rewrite = Rewrite::new(table.schema().clone(), copied)
+        .with_limits(node.settings.chunk_rows_max, node.settings.chunk_bytes_max());
     drop(current);
     let state = job.snapshot.state;
     // From here on the rewrite alone holds the rows in memory, and frees them as it goes.

@@ -10,8 +10,6 @@ use super::replica::{Effect, Replica, Step};
 use super::{Fold, Ready};
 use crate::log::{Action, read_shares};
 
-/// Bounds a round, and so how long a read waits for one.
-const ROUND_BYTES_MAX: u64 = 16 << 20;
 /// Below this, one thread does all the shards: waking more would take longer.
 const PARALLEL_EVENTS_MIN: u64 = 2048;
 
@@ -20,14 +18,21 @@ impl Fold {
         self.fill_queue().await?;
         let mut steps: Vec<Vec<Step>> = self.replicas.iter().map(|_| Vec::new()).collect();
         let (mut bytes, mut events) = (0, 0);
-        let bytes_max = ROUND_BYTES_MAX.min(self.table.node.memory.limit() / 16);
-        while bytes <= bytes_max
+        let row_bytes = self.table.row_bytes.load(Ordering::Relaxed);
+        while bytes <= self.table.node.settings.entry_bytes_max()
             && let Some(ready) =
                 self.queue.pop_front_if(|next| next.placed.position == self.applied.position.next())
         {
-            bytes += ready.placed.entry.payload_bytes();
-            events += ready.placed.entry.events();
+            let entry = &ready.placed.entry;
+            bytes += entry.payload_bytes().max(entry.events() * row_bytes);
+            events += entry.events();
             self.deal(ready, &mut steps).await?;
+            // Stop where a waiting read can be answered: the next such place may be far off.
+            if self.at_commit_end
+                && self.requests.front().is_some_and(|(head, _)| *head <= self.applied.position)
+            {
+                break;
+            }
         }
 
         let pool = self.table.node.world.pool.clone();
@@ -45,8 +50,6 @@ impl Fold {
         };
         self.replicas = stream::iter(groups).map(run).buffered(parallelism).try_concat().await?;
 
-        let is_nearly_full = self.replicas.iter().any(|replica| replica.shard.is_nearly_full());
-        self.table.is_nearly_full.store(is_nearly_full, Ordering::Relaxed);
         Ok(())
     }
 

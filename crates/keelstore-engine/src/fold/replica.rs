@@ -34,6 +34,8 @@ pub(super) enum Effect {
 pub(super) struct Unflushed {
     pub log_bytes: u64,
     pub since: Option<Instant>,
+    /// Users truncate to make room, and only a checkpoint frees it.
+    pub has_truncate: bool,
 }
 
 pub(super) struct Replica {
@@ -130,6 +132,7 @@ impl Replica {
                 Effect::Truncate => {
                     self.fold(std::mem::take(&mut batch))?;
                     self.shard.truncate(end.position);
+                    self.unflushed.has_truncate = true;
                 }
                 Effect::Expire { before } => {
                     self.fold(std::mem::take(&mut batch))?;

@@ -21,6 +21,7 @@ fn flush_is_due(node: &Node, replica: &Replica) -> bool {
     let (settings, bytes) = (&node.settings, replica.memory_bytes());
     let entries = replica.end.position.0 - replica.checkpoint.end.position.0;
     bytes >= settings.flush_bytes
+        || replica.unflushed.has_truncate
         || node.memory.wants_flushed(bytes)
         || entries >= settings.flush_log_entries
         || replica.unflushed.log_bytes >= settings.flush_log_bytes
@@ -33,7 +34,7 @@ impl Fold {
         for (index, replica) in self.replicas.iter_mut().enumerate() {
             replica.retry_at.take_if(|at| *at <= Instant::now());
             let is_due = || match replica.is_flushed() {
-                true => checkpoint::compaction_is_due(&replica.checkpoint, &node.settings),
+                true => checkpoint::compaction_is_due(&replica.checkpoint, node),
                 false => flush_is_due(node, replica),
             };
             let is_wanted = !replica.wanted.is_empty();
@@ -87,6 +88,7 @@ impl Fold {
                 tracing::warn!(table = ?self.table.name(), error = ?error.message, "a checkpoint failed");
                 let replica = &mut self.replicas[index];
                 replica.unflushed.log_bytes += running.unflushed.log_bytes;
+                replica.unflushed.has_truncate |= running.unflushed.has_truncate;
                 replica.unflushed.since = running.unflushed.since.or(replica.unflushed.since);
                 replica.retry_at = Some(Instant::now() + node.settings.tick);
                 Err(error)

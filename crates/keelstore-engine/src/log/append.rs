@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_core::{ErrorKind, Result};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Shares;
@@ -95,27 +95,12 @@ fn acknowledge(table: &Arc<Table>, commit: &Commit, committed: &Committed, waiti
         } else {
             table.node.discard(write.names);
         }
-        answers.push((write.reply, answer(*outcome)));
+        answers.push((write.reply, outcome.answer()));
     }
     let entries = placed.into_iter().zip(shares).map(|(placed, shares)| Ready { placed, shares });
     // The fold hears first, so that a read which follows the answer finds the write.
     let _ = table.mail.send(Mail::Committed { head, entries: entries.collect(), backlog });
     for (reply, answer) in answers {
         let _ = reply.send(answer);
-    }
-}
-
-fn answer(outcome: Outcome) -> Result<Receipt> {
-    match outcome {
-        Outcome::Applied(receipt) | Outcome::Repeated(receipt) => Ok(receipt),
-        Outcome::KeyReused => {
-            Err(Error::conflict("this Idempotency-Key was used with another body"))
-        }
-        Outcome::Outdated => {
-            Err(Error::conflict("the table or its source changed during the write"))
-        }
-        Outcome::Stalled => {
-            Err(Error::unavailable("the write took so long that its files may be gone"))
-        }
     }
 }

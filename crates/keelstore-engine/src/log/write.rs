@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use keelstore_core::{Error, ErrorKind, Events, Op, Result};
 use tokio::sync::oneshot;
@@ -13,7 +14,7 @@ use crate::files::{FileKind, NewFiles};
 use crate::{Reservation, Table, Use};
 
 /// Fewer bytes than this are encoded where they are: handing them to the pool would take longer.
-const SMALL_BYTES: usize = 16 << 10;
+const SMALL_BYTES: u64 = 16 << 10;
 
 /// Nothing of it is visible until `commit`. Dropping it discards it.
 pub struct Write {
@@ -23,34 +24,49 @@ pub struct Write {
     shares: Vec<Shares>,
     memory: Reservation,
     files: NewFiles,
+    upserts: u64,
+    /// Of the rows that it will make.
+    row_bytes: u64,
 }
 
 impl Write {
     pub(crate) fn new(table: Arc<Table>) -> Self {
         let memory = table.node.memory.reservation(Use::Writes);
-        Self { entries: Vec::new(), shares: Vec::new(), memory, files: table.new_files(), table }
+        Self {
+            entries: Vec::new(),
+            shares: Vec::new(),
+            memory,
+            files: table.new_files(),
+            table,
+            upserts: 0,
+            row_bytes: 0,
+        }
     }
 
     /// Adds events, after those already added. They must have been checked against this table.
     pub async fn push(&mut self, events: Events) -> Result<()> {
-        if events.ops().iter().any(|&op| op != Op::Delete) {
-            self.table.check_room_for_upserts()?;
-        }
         for (range, bytes) in self.entry_ranges(&events) {
+            let ops = &events.ops()[range.clone()];
+            self.upserts += ops.iter().filter(|&&op| op == Op::Upsert).count() as u64;
+            self.row_bytes += bytes;
+            if ops.iter().any(|&op| op != Op::Delete) {
+                self.table.check_room(self.upserts, self.row_bytes)?;
+            }
             self.push_entry(events.slice(range), bytes).await?;
         }
         Ok(())
     }
 
-    /// Cuts events into entries of bounded size, and gives each with about its bytes.
-    fn entry_ranges(&self, events: &Events) -> Vec<(Range<usize>, usize)> {
-        let (settings, fixed) = (&self.table.node.settings, events.fixed_bytes());
+    /// Cuts events into entries of bounded size, and gives each with about the bytes of its rows.
+    fn entry_ranges(&self, events: &Events) -> Vec<(Range<usize>, u64)> {
+        let (settings, fixed) = (&self.table.node.settings, self.table.schema().fixed_row_bytes());
+        let usual = self.table.row_bytes.load(Ordering::Relaxed);
         let (mut ranges, mut start, mut bytes) = (Vec::new(), 0, 0);
         for (event, size) in events.sizes().into_iter().enumerate() {
-            bytes += fixed + size;
+            bytes += usual.max(fixed + size as u64);
             let end = event + 1;
             let is_full =
-                end - start >= settings.entry_events_max || bytes >= settings.entry_bytes_max;
+                end - start >= settings.entry_events_max || bytes >= settings.entry_bytes_max();
             if is_full || end == events.len() {
                 ranges.push((start..end, bytes));
                 (start, bytes) = (end, 0);
@@ -59,7 +75,7 @@ impl Write {
         ranges
     }
 
-    async fn push_entry(&mut self, events: Events, bytes: usize) -> Result<()> {
+    async fn push_entry(&mut self, events: Events, bytes: u64) -> Result<()> {
         let node = self.table.node.clone();
         let (world, settings) = (&node.world, &node.settings);
         let (schema, id) = (self.table.schema().clone(), world.random.next());
@@ -103,7 +119,7 @@ impl Write {
         cursor: Cursor,
         rejects: Vec<RejectRecord>,
     ) -> Result<oneshot::Receiver<Result<Receipt>>> {
-        let Self { table, entries, shares, memory, files } = self;
+        let Self { table, entries, shares, memory, files, .. } = self;
         let append = Append { schema_version: table.schema_version, entries, cursor, rejects };
         let (reply, answer) = oneshot::channel();
         let pending = Pending { append, shares, memory, files, reply };

@@ -48,15 +48,20 @@ fn declared_bytes(mut input: &[u8]) -> Option<u64> {
         let dictionary = || message.header_as_dictionary_batch()?.data();
         let Some(batch) = message.header_as_record_batch().or_else(dictionary) else { continue };
         let mut bytes = body.len() as u64;
-        for buffer in batch.buffers()?.iter().filter(|_| batch.compression().is_some()) {
-            if buffer.length() > 0 {
-                let prefix = body.get(usize::try_from(buffer.offset()).ok()?..)?.first_chunk()?;
-                bytes = bytes.saturating_add(i64::from_le_bytes(*prefix).max(0) as u64);
+        for buffer in batch.buffers()? {
+            let content = body
+                .get(usize::try_from(buffer.offset()).ok()?..)?
+                .get(..usize::try_from(buffer.length()).ok()?)?;
+            if batch.compression().is_some() && !content.is_empty() {
+                bytes =
+                    bytes.saturating_add(i64::from_le_bytes(*content.first_chunk()?).max(0) as u64);
             }
         }
         // Null and run-end columns have lengths but no bytes.
         let lengths = batch.nodes()?.iter().map(|node| node.length()).chain([batch.length()]);
-        total = total.saturating_add(bytes.max(lengths.map(|length| length as u64).max()?));
+        let longest =
+            lengths.map(|length| u64::try_from(length).ok()).try_fold(0, |a, b| Some(b?.max(a)))?;
+        total = total.saturating_add(bytes.max(longest));
     }
     Some(total)
 }

@@ -1,19 +1,67 @@
 //! Parquet files.
 
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, FieldRef, Fields, Schema, TimeUnit};
 use bytes::Bytes;
 use keelstore_core::Result;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
+use parquet::basic::Type;
+use parquet::errors::ParquetError;
+use parquet::file::reader::ChunkReader;
 
 use super::{Decoder, guarded};
 use crate::compression::request_too_large;
 
 const BATCH_ROWS: usize = 16_384;
 
+/// The INT96 timestamps of Spark and Hive are read as microseconds. As nanoseconds, the reader's
+/// default, those outside the years 1678 to 2261 would wrap around.
+pub(crate) fn open_parquet<R: ChunkReader + 'static>(
+    input: R,
+) -> Result<ParquetRecordBatchReaderBuilder<R>, ParquetError> {
+    let mut metadata = ArrowReaderMetadata::load(&input, ArrowReaderOptions::new())?;
+    let leaves = metadata.parquet_schema().columns().iter();
+    let is_int96: Vec<_> = leaves.map(|leaf| leaf.physical_type() == Type::INT96).collect();
+    if is_int96.contains(&true) {
+        let mut is_int96 = is_int96.into_iter();
+        let fields: Fields = metadata
+            .schema()
+            .fields()
+            .iter()
+            .map(|field| in_micros(field, &mut is_int96))
+            .collect();
+        let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+        metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options)?;
+    }
+    Ok(ParquetRecordBatchReaderBuilder::new_with_metadata(input, metadata))
+}
+
+/// `is_int96` has an item for each leaf of the schema, in order.
+fn in_micros(field: &FieldRef, is_int96: &mut impl Iterator<Item = bool>) -> FieldRef {
+    let mut inner = |field| in_micros(field, is_int96);
+    let ty = match field.data_type() {
+        DataType::List(item) => DataType::List(inner(item)),
+        DataType::LargeList(item) => DataType::LargeList(inner(item)),
+        DataType::FixedSizeList(item, len) => DataType::FixedSizeList(inner(item), *len),
+        DataType::Map(entries, sorted) => DataType::Map(inner(entries), *sorted),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(inner).collect()),
+        leaf => match (is_int96.next(), leaf) {
+            (Some(true), DataType::Timestamp(_, zone)) => {
+                DataType::Timestamp(TimeUnit::Microsecond, zone.clone())
+            }
+            _ => leaf.clone(),
+        },
+    };
+    Arc::new(field.as_ref().clone().with_data_type(ty))
+}
+
 impl Decoder<'_> {
     pub(super) fn read_parquet(&mut self, input: &Bytes) -> Result<()> {
-        let builder =
-            guarded("Parquet", || ParquetRecordBatchReaderBuilder::try_new(input.clone()))?;
+        let builder = guarded("Parquet", || open_parquet(input.clone()))?;
         let chunks = builder.metadata().row_groups().iter().flat_map(|group| group.columns());
         let bytes =
             chunks.map(|chunk| chunk.uncompressed_size() as u64).fold(0, u64::saturating_add);

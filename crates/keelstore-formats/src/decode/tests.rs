@@ -166,3 +166,31 @@ fn damaged_input_is_the_callers_error() {
         }
     }
 }
+
+#[test]
+fn a_far_int96_timestamp_does_not_wrap_around() {
+    use parquet::data_type::{Int96, Int96Type};
+    let columns =
+        parquet::schema::parser::parse_message_type("message m { required int96 at; }").unwrap();
+    let mut file = parquet::file::writer::SerializedFileWriter::new(
+        Vec::new(),
+        Arc::new(columns),
+        Arc::default(),
+    )
+    .unwrap();
+    let mut group = file.next_row_group().unwrap();
+    let mut column = group.next_column().unwrap().unwrap();
+    // Nanoseconds of the day, then the Julian day.
+    column
+        .typed::<Int96Type>()
+        .write_batch(&[Int96::from(vec![0, 0, 5_373_484])], None, None)
+        .unwrap();
+    column.close().unwrap();
+    group.close().unwrap();
+    let mut reader = super::open_parquet(bytes::Bytes::from(file.into_inner().unwrap()))
+        .unwrap()
+        .build()
+        .unwrap();
+    let shown = crate::Shown::new(reader.next().unwrap().unwrap().column(0), false).unwrap();
+    assert_eq!(shown.text(0).unwrap(), "9999-12-31T00:00:00Z");
+}

@@ -14,8 +14,8 @@ async fn keys_keep_their_shards_and_rows_their_digest() {
     events.push(Event { op: Op::Delete, ..bump(7) });
     harness.write(&events).await.unwrap();
     let checks = harness.table.check().await.unwrap();
-    assert_eq!(checks.iter().map(|check| check.rows).collect::<Vec<_>>(), [0, 0, 0, 0]);
-    assert_eq!(harness.digest().await.to_string(), "");
+    assert_eq!(checks.iter().map(|check| check.rows).collect::<Vec<_>>(), [22, 23, 23, 31]);
+    assert_eq!(harness.digest().await.to_string(), "7898fc9b55f89307");
 }
 
 #[tokio::test]

@@ -138,3 +138,52 @@ async fn a_dropped_table_leaves_no_file() {
         || harness.memory.stored.lock().len() == 1 && harness.memory.cached.lock().is_empty();
     eventually("its files are gone", async || only_the_claim()).await;
 }
+
+#[tokio::test]
+async fn one_write_cannot_take_the_index_past_its_share() {
+    let harness = Harness::new(1, counters(), Settings { memory_bytes: 1 << 20, ..quick() }).await;
+    let refusal = harness.write(&(0..40_000).map(bump).collect::<Vec<_>>()).await.unwrap_err();
+    assert_eq!(refusal.kind, ErrorKind::Exhausted);
+    assert_eq!(harness.rows().await.unwrap().len(), 0);
+}
+
+#[tokio::test]
+async fn small_updates_of_large_rows_stay_within_the_budget() {
+    let harness = Harness::new(1, counters(), Settings { memory_bytes: 2 << 20, ..quick() }).await;
+    let large = |key| {
+        let mut event = bump(key);
+        event.fields[2] = Some(Value::List(vec![Value::Text("x".repeat(4000).into())]));
+        event
+    };
+    harness.write(&(0..2000).map(large).collect::<Vec<_>>()).await.unwrap();
+    harness.table.flush().await.unwrap();
+
+    // These few bytes make 8 MB of new rows.
+    harness.write(&(0..2000).map(bump).collect::<Vec<_>>()).await.unwrap();
+    let shard = harness.table.read(None).await.unwrap().shards.remove(0);
+    assert!(shard.memory_bytes < 2 << 20, "{} bytes", shard.memory_bytes);
+}
+
+#[tokio::test]
+async fn a_compaction_waits_for_disk_and_a_truncation_frees_it_at_once() {
+    let harness = Harness::new(1, counters(), quick()).await;
+    let segments =
+        async || harness.table.read(None).await.unwrap().shards[0].checkpoint.segments.clone();
+    harness.write(&(0..100).map(bump).collect::<Vec<_>>()).await.unwrap();
+    harness.table.flush().await.unwrap();
+    let first = segments().await.remove(0).file;
+
+    harness.memory.free_disk_bytes.store(1 << 20, Ordering::SeqCst);
+    harness.write(&(0..60).map(delete).collect::<Vec<_>>()).await.unwrap();
+    harness.table.flush().await.unwrap();
+    assert_eq!(segments().await[0].file, first);
+    harness.memory.free_disk_bytes.store(u64::MAX, Ordering::SeqCst);
+    eventually("it is rewritten", async || {
+        segments().await.iter().all(|segment| segment.file != first)
+    })
+    .await;
+
+    harness.table.truncate().await.unwrap();
+    eventually("only the store's claim is left", async || harness.memory.stored.lock().len() == 1)
+        .await;
+}

@@ -31,6 +31,7 @@ fn settings(random: &mut Rng) -> Settings {
         chunk_rows_max: pick([7, 16, 1000]),
         segment_rows_max: pick([20, 60, 10_000]),
         small_segments_max: pick([2, 3, 8]),
+        rejects_kept: Duration::MAX,
         ..quick()
     }
 }

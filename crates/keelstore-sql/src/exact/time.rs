@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef, Schema, TimeUnit};
-use datafusion::common::tree_node::Transformed;
-use datafusion::common::{DFSchema, Result, ScalarValue, internal_err};
-use datafusion::logical_expr::simplify::{ExprSimplifyResult, SimplifyContext};
-use datafusion::logical_expr::type_coercion::functions::fields_with_udf;
-use datafusion::logical_expr::{
-    Cast, ColumnarValue, Expr, ExprSchemable, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF,
-    ScalarUDFImpl, Signature, TryCast, Values, Volatility, cast, lit,
+use arrow::array::{ArrayRef, AsArray, Decimal128Array};
+use arrow::datatypes::{
+    ArrowPrimitiveType, DataType, Field, FieldRef, Int64Type, IntervalMonthDayNanoType, Schema,
+    TimeUnit,
 };
-use keelstore_core::ColumnType;
+use datafusion::common::tree_node::Transformed;
+use datafusion::common::{DFSchema, Result};
+use datafusion::logical_expr::type_coercion::functions::fields_with_udf;
+use datafusion::logical_expr::{Cast, Expr, ExprSchemable, TryCast, Values, cast};
+use keelstore_core::MICROS_PER_DAY;
+
+use super::kernel;
+use super::operands::compared;
 
 /// The same type in microseconds, if it is a timestamp in nanoseconds.
 fn in_micros(ty: &DataType) -> Option<DataType> {
@@ -30,7 +33,7 @@ fn mend_field(field: &mut FieldRef) -> bool {
 }
 
 pub(super) fn mend(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    let mut changed = false;
+    let mut changed = compare_by_length(&mut expr, schema);
     match &mut expr {
         Expr::Cast(Cast { field, .. })
         | Expr::TryCast(TryCast { field, .. })
@@ -56,8 +59,10 @@ pub(super) fn mend(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr
         }
         _ => {}
     }
-    if matches!(expr, Expr::Literal(..) | Expr::ScalarFunction(_) | Expr::BinaryExpr(_))
-        && let Some(micros) = expr.get_type(schema).ok().as_ref().and_then(in_micros)
+    if matches!(
+        expr,
+        Expr::Column(_) | Expr::Literal(..) | Expr::ScalarFunction(_) | Expr::BinaryExpr(_)
+    ) && let Some(micros) = expr.get_type(schema).ok().as_ref().and_then(in_micros)
     {
         return Ok(Transformed::yes(cast(expr, micros)));
     }
@@ -72,41 +77,51 @@ pub(super) fn mend_values(mut values: Values) -> Result<Values> {
     Ok(values)
 }
 
-pub(super) fn now() -> Arc<ScalarUDF> {
-    let now = ScalarUDF::from(Now(Signature::nullary(Volatility::Stable)));
-    Arc::new(now.with_aliases(["current_timestamp"]))
+/// Arrow compares intervals by months, then days, then the rest, so 48 hours are less than a day.
+/// They are compared by length instead, with 30 days to the month, as in PostgreSQL.
+fn compare_by_length(expr: &mut Expr, schema: &DFSchema) -> bool {
+    let mut values = compared(expr);
+    if !values
+        .first()
+        .is_some_and(|first| matches!(first.get_type(schema), Ok(DataType::Interval(_))))
+    {
+        return false;
+    }
+    for value in &mut values {
+        // The difference of two timestamps can be too long to pass through an interval.
+        let inner = match std::mem::take(*value) {
+            Expr::Cast(cast) if matches!(cast.expr.get_type(schema), Ok(DataType::Duration(_))) => {
+                *cast.expr
+            }
+            other => other,
+        };
+        **value =
+            kernel::call("nanoseconds", Field::new("", NANOSECONDS, false), nanoseconds, inner);
+    }
+    true
 }
 
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Now(Signature);
+const NANOSECONDS: DataType = DataType::Decimal128(38, 0);
 
-impl ScalarUDFImpl for Now {
-    fn name(&self) -> &str {
-        "now"
-    }
-
-    fn signature(&self) -> &Signature {
-        &self.0
-    }
-
-    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
-        Ok(ColumnType::TimestampTz.arrow())
-    }
-
-    fn return_field_from_args(&self, _: ReturnFieldArgs) -> Result<FieldRef> {
-        Ok(Field::new(self.name(), ColumnType::TimestampTz.arrow(), false).into())
-    }
-
-    fn simplify(&self, args: Vec<Expr>, context: &SimplifyContext) -> Result<ExprSimplifyResult> {
-        let Some(started) = context.query_execution_start_time() else {
-            return Ok(ExprSimplifyResult::Original(args));
+fn nanoseconds(array: &ArrayRef, _: &Field) -> Result<ArrayRef> {
+    use arrow::compute::cast;
+    let lengths: Decimal128Array = if let DataType::Duration(unit) = array.data_type() {
+        let per_tick = match unit {
+            TimeUnit::Second => 1_000_000_000,
+            TimeUnit::Millisecond => 1_000_000,
+            TimeUnit::Microsecond => 1_000,
+            TimeUnit::Nanosecond => 1,
         };
-        let now =
-            ScalarValue::TimestampMicrosecond(Some(started.timestamp_micros()), Some("UTC".into()));
-        Ok(ExprSimplifyResult::Simplified(lit(now)))
-    }
-
-    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        internal_err!("now() is replaced by its value when a statement is planned")
-    }
+        cast(array, &DataType::Int64)?
+            .as_primitive::<Int64Type>()
+            .unary(|ticks| i128::from(ticks) * per_tick)
+    } else {
+        cast(array, &IntervalMonthDayNanoType::DATA_TYPE)?
+            .as_primitive::<IntervalMonthDayNanoType>()
+            .unary(|span| {
+                let days = i128::from(span.months) * 30 + i128::from(span.days);
+                days * i128::from(MICROS_PER_DAY) * 1000 + i128::from(span.nanoseconds)
+            })
+    };
+    Ok(Arc::new(lengths.with_data_type(NANOSECONDS)))
 }

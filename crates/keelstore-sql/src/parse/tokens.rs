@@ -6,7 +6,7 @@ use keelstore_core::limits::{NESTING_MAX, STATEMENT_BYTES_MAX};
 use keelstore_core::{Error, Result};
 use serde_json::value::RawValue;
 
-use super::{DIALECT, syntax};
+use super::{DIALECT, literal, syntax};
 
 /// Bounds the operators and keywords that one expression strings together. Each can deepen its
 /// tree by a level, as a parenthesis does, and a tree that is deep enough overflows the stack.
@@ -34,6 +34,7 @@ pub(super) fn read(sql: &str, params: &[&RawValue]) -> Result<Vec<TokenWithSpan>
         Tokenizer::new(&DIALECT, sql).tokenize_with_location().map_err(|e| syntax(e.into()))?;
     let (mut tokens, mut highest) = (Vec::with_capacity(read.len()), 0);
     for TokenWithSpan { token, span } in read {
+        let placed = |token| TokenWithSpan { token, span };
         match token {
             Token::Whitespace(_) => {}
             Token::Placeholder(name) => {
@@ -46,11 +47,17 @@ pub(super) fn read(sql: &str, params: &[&RawValue]) -> Result<Vec<TokenWithSpan>
                 if bytes > STATEMENT_BYTES_MAX {
                     return Err(too_large());
                 }
-                let value = literal(param)
+                let value = literal::parameter(param)
                     .map_err(|error| Error::invalid(format!("parameter {name}: {error}")))?;
-                tokens.extend(value.into_iter().map(|token| TokenWithSpan { token, span }));
+                tokens.extend(value.into_iter().map(placed));
             }
-            token => tokens.push(TokenWithSpan { token, span }),
+            Token::Number(digits, _) => {
+                tokens.extend(literal::number(&digits).into_iter().map(placed))
+            }
+            Token::CustomBinaryOperator(operator) => {
+                tokens.extend(split_signs(&operator)?.into_iter().map(placed))
+            }
+            token => tokens.push(placed(token)),
         }
     }
     if highest < params.len() {
@@ -63,32 +70,13 @@ pub(super) fn read(sql: &str, params: &[&RawValue]) -> Result<Vec<TokenWithSpan>
     Ok(tokens)
 }
 
-/// A parameter as a literal. It is placed among the tokens, never in the text, so whatever it holds
-/// stays one value, and like any literal it takes its type from where it stands.
-fn literal(param: &RawValue) -> serde_json::Result<Vec<Token>> {
-    let json = param.get();
-    let kind = |value: &RawValue| match value.get().as_bytes()[0] {
-        b'-' | b'0'..=b'9' => b'0',
-        b'f' => b't',
-        other => other,
-    };
-    Ok(vec![match kind(param) {
-        b'"' => Token::SingleQuotedString(serde_json::from_str(json)?),
-        b'0' => Token::Number(json.to_owned(), false),
-        b'n' | b't' => Token::make_keyword(json),
-        b'[' => {
-            let items: Vec<&RawValue> = serde_json::from_str(json)?;
-            let mut kinds = items.iter().map(|item| kind(item)).filter(|&kind| kind != b'n');
-            let first = kinds.next();
-            if matches!(first, Some(b'[' | b'{')) || kinds.any(|kind| Some(kind) != first) {
-                return Ok(vec![Token::SingleQuotedString(json.to_owned())]);
-            }
-            let items = items.into_iter().map(literal).collect::<Result<Vec<_>, _>>()?;
-            let start = vec![Token::make_keyword("ARRAY"), Token::LBracket];
-            return Ok([start, items.join(&Token::Comma), vec![Token::RBracket]].concat());
-        }
-        _ => Token::SingleQuotedString(json.to_owned()),
-    }])
+/// The tokenizer takes the `>-` of `k>-1` for one operator.
+fn split_signs(operator: &str) -> Result<Vec<Token>> {
+    let (first, signs) = operator.split_at(operator.trim_end_matches(['+', '-']).len().max(1));
+    let mut tokens =
+        Tokenizer::new(&DIALECT, first).tokenize().map_err(|error| syntax(error.into()))?;
+    tokens.extend(signs.chars().map(|sign| if sign == '-' { Token::Minus } else { Token::Plus }));
+    Ok(tokens)
 }
 
 /// What has been seen inside one pair of parentheses.

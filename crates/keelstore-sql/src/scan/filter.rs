@@ -13,11 +13,13 @@ use datafusion::catalog::Session;
 use datafusion::common::pruning::PruningStatistics;
 use datafusion::common::{Column, DFSchema, Result, ScalarValue};
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Between, BinaryExpr, Expr, Like, Operator};
+use datafusion::logical_expr::{Between, BinaryExpr, Expr, Like};
 use datafusion::physical_expr::PhysicalExpr;
-use datafusion::physical_expr::utils::{Guarantee, LiteralGuarantee};
+use datafusion::physical_expr::utils::{Guarantee, LiteralGuarantee, split_conjunction};
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use keelstore_core::{Chunk, ColumnRange, Keys, Part, Schema};
+
+use crate::exact::is_comparison;
 
 /// More keys than this are found by a scan: look-ups run on the table's own task.
 const KEYS_MAX: usize = 4096;
@@ -25,14 +27,11 @@ const KEYS_MAX: usize = 4096;
 /// A scan evaluates its filter on whole chunks, dead rows included, and copies only what passes.
 /// So it takes no filter that could fail: a deleted row must not cause a division by zero.
 pub(super) fn cannot_fail(expr: &Expr) -> bool {
-    use Operator::{And, Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq, Or};
     match expr {
         Expr::Column(_) | Expr::Literal(..) => true,
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
-            matches!(
-                op,
-                And | Or | Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom
-            ) && cannot_fail(left)
+            (op.is_logic_operator() || is_comparison(*op))
+                && cannot_fail(left)
                 && cannot_fail(right)
         }
         Expr::Not(inner)
@@ -74,13 +73,19 @@ impl Filter {
         let columns = self.columns.iter().map(|&column| chunk.column(column).clone()).collect();
         let options = RecordBatchOptions::new().with_row_count(Some(chunk.rows()));
         let batch = RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?;
-        let passed = self.predicate.evaluate(&batch)?.into_array(chunk.rows())?;
-        Ok(match (passed.as_boolean_opt(), passed.nulls()) {
-            (Some(passed), Some(nulls)) => passed.values() & nulls.inner(),
-            (Some(passed), None) => passed.values().clone(),
-            // A bare NULL.
-            (None, _) => BooleanBuffer::new_unset(chunk.rows()),
-        })
+        let mut passed = BooleanBuffer::new_set(chunk.rows());
+        // Each term on the whole chunk. DataFusion's AND would copy the rows that pass the first and
+        // scatter the second's result back, which costs more than these cheap comparisons.
+        for term in split_conjunction(&self.predicate) {
+            let term = term.evaluate(&batch)?.into_array(chunk.rows())?;
+            passed = match (term.as_boolean_opt(), term.nulls()) {
+                (Some(term), Some(nulls)) => &(&passed & term.values()) & nulls.inner(),
+                (Some(term), None) => &passed & term.values(),
+                // A bare NULL.
+                (None, _) => BooleanBuffer::new_unset(chunk.rows()),
+            };
+        }
+        Ok(passed)
     }
 
     /// The only keys that can pass, if the filter lists values for each column of the key.

@@ -55,17 +55,6 @@ fn literal_for<'a>(expr: &'a Expr, ty: &ColumnType) -> Option<Raw<'a>> {
     literal(expr).filter(|raw| !matches!(raw, Raw::List(_)) || matches!(ty, ColumnType::Array(_)))
 }
 
-/// The right side of an assignment. A number with an exponent, which a query would read as a
-/// decimal of limited range, reaches its column as text.
-pub(super) fn as_assigned(expr: Expr) -> Expr {
-    match literal(&expr) {
-        Some(Raw::SqlNumber(digits)) if digits.contains(['e', 'E']) => {
-            Expr::value(ast::Value::SingleQuotedString(digits.into_owned()))
-        }
-        _ => expr,
-    }
-}
-
 /// Runs a SELECT of expressions, and gives an array of one cell for each.
 async fn evaluate(planner: &Planner, plan: &LogicalPlan) -> Result<Vec<ArrayRef>> {
     let mut batches: Vec<_> = planner.execute(plan).await?.batches.try_collect().await?;

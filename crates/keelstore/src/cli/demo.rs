@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 
 use super::client::DEFAULT_URL;
 use super::serve::ServerOptions;
-use crate::http::Services;
+
 use crate::ingest::Ingest;
-use crate::server;
+use crate::server::{self, Services};
 
 const TABLE: &str = "CREATE TABLE orders (
   id       BIGINT PRIMARY KEY,
@@ -68,7 +68,7 @@ async fn stream(services: &Services, address: SocketAddr) -> Result<()> {
             idempotency_key: None,
             first_record: 1,
         };
-        ingest.run(&services.engine, &table).await?;
+        ingest.run(services, &table).await?;
         if tick == 0 {
             introduce(address)?;
         }

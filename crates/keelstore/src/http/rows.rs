@@ -17,7 +17,7 @@ use crate::ingest::Ingest;
 const IDEMPOTENCY_KEY_BYTES_MAX: usize = 255;
 
 pub async fn write(
-    State(Services { engine, .. }): State<Services>,
+    State(services): State<Services>,
     table: Result<Path<String>, PathRejection>,
     parameters: Result<Query<Vec<(String, String)>>, QueryRejection>,
     headers: HeaderMap,
@@ -25,8 +25,9 @@ pub async fn write(
 ) -> Result<Json<Receipt>, Failure> {
     // The body comes first: a client that is still sending would not see an early error.
     let limit = Limit { bytes: REQUEST_BYTES_MAX, error: request_too_large };
-    let (body, _memory) = body::read(&engine, &headers, body, limit).await?;
-    let table = engine.table(&table.map_err(|error| Error::invalid(error.body_text()))?)?;
+    let (body, _memory) = body::read(&services.engine, &headers, body, limit).await?;
+    let table =
+        services.engine.table(&table.map_err(|error| Error::invalid(error.body_text()))?)?;
     let mut ingest = Ingest {
         format: format(&headers)?,
         body,
@@ -47,7 +48,7 @@ pub async fn write(
             .into());
         }
     }
-    Ok(Json(ingest.run(&engine, &table).await?))
+    Ok(Json(ingest.run(&services, &table).await?))
 }
 
 fn format(headers: &HeaderMap) -> Result<Format, Failure> {

@@ -7,6 +7,8 @@ use async_trait::async_trait;
 use keelstore_core::Result;
 use keelstore_engine::world::{Fetched, Offsets, Record, TopicReader};
 use rdkafka::consumer::Consumer;
+use rdkafka::error::KafkaError;
+use rdkafka::error::RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure, Resolve};
 use rdkafka::{Message, Offset, TopicPartitionList};
 
 use super::client::{Client, blocking};
@@ -45,9 +47,17 @@ fn fetch(client: &Client) -> Result<Fetched> {
         && fetched.bytes.len() < BYTES_MAX
         && let Some(message) = client.poll(wait)
     {
-        // After any error the source starts again from the catalog's offsets. It then compares them
-        // with the broker's, and so tells lost records from an outage.
-        let message = message.map_err(|error| client.outage(error))?;
+        let message = match message {
+            Ok(message) => message,
+            // News of one connection, which librdkafka retries itself. Other brokers may be fine, and the
+            // source notices a real outage when it next asks for the topic's state.
+            Err(KafkaError::MessageConsumption(
+                BrokerTransportFailure | Resolve | AllBrokersDown,
+            )) => break,
+            // The source starts again from the catalog's offsets. It then compares them with the
+            // broker's, and so tells lost records from an outage.
+            Err(error) => return Err(client.outage(error)),
+        };
         let mut keep = |bytes: &[u8]| {
             fetched.bytes.extend_from_slice(bytes);
             fetched.bytes.len() - bytes.len()..fetched.bytes.len()

@@ -71,3 +71,23 @@ fn a_commit_and_a_sort_larger_than_memory_both_finish() {
     server.try_sql(too_much, json!([])).fails(503, &["--memory"]);
     server.sql("INSERT INTO big VALUES (0, 'the memory was given back')");
 }
+
+#[test]
+fn a_retry_gets_its_first_answer_even_when_there_is_no_room_left() {
+    let server = Server::with(&["serve", "--data", "data", "--memory", "16MiB"]);
+    server.sql("CREATE TABLE keys (k BIGINT PRIMARY KEY)");
+    let keys = (0..350_000).fold("k".to_owned(), |csv, k| csv + "\n" + &k.to_string());
+    let write = |key| {
+        server.post(
+            "/v1/tables/keys/rows",
+            &[("Content-Type", "text/csv"), ("Idempotency-Key", key)],
+            keys.as_bytes(),
+        )
+    };
+    let first = write("first").ok();
+    assert_eq!(server.sql("SELECT count(*) FROM keys"), json!([[350_000]]));
+    let refused = write("second");
+    assert_eq!(refused.headers["retry-after"], "1");
+    refused.fails(503, &["--memory"]);
+    assert_eq!(write("first").ok(), first);
+}

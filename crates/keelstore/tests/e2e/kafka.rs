@@ -259,3 +259,16 @@ fn an_outage_is_waited_out_and_does_not_delay_a_stop() {
     server.wait_for(TOTALS, json!([[10, 20]]));
     server.wait_for("SELECT state, lag, error FROM system.sources", json!([["running", 0, null]]));
 }
+
+#[test]
+fn one_dead_address_among_the_brokers_is_no_outage() {
+    let (broker, server) = setup("halfdead", 1);
+    broker.produce("halfdead", 0, events(0..10));
+    let closed = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    for nth in 0..5 {
+        let from = format!("brokers = '{closed},{}', topic = 'halfdead'", broker.address);
+        server.sql(&format!("CREATE SOURCE s{nth} INTO t FROM KAFKA WITH ({from})"));
+    }
+    server.wait_for(TOTALS, json!([[10, 50]]));
+    assert!(!server.read("log").contains("retrying"), "{}", server.read("log"));
+}

@@ -56,15 +56,10 @@ fn admit(
     receipt: Receipt,
 ) -> Result<Outcome> {
     let table = commit.table.0 as i64;
-    if let Cursor::Key { key, request } = &append.cursor {
-        let sql = "SELECT record FROM idempotency_keys WHERE table_id = ? AND key = ?";
-        if let Some((first, receipt)) = tx.record::<(u128, Receipt)>(sql, (table, key))? {
-            return Ok(if first == *request {
-                Outcome::Repeated(receipt)
-            } else {
-                Outcome::KeyReused
-            });
-        }
+    if let Cursor::Key { key, request } = &append.cursor
+        && let Some(known) = known_key(tx, commit.table, key, *request)?
+    {
+        return Ok(known);
     }
     if append.schema_version != head.schema_version {
         return Ok(Outcome::Outdated);
@@ -96,6 +91,16 @@ fn admit(
         }
     }
     Ok(Outcome::Applied(receipt))
+}
+
+pub fn known_key(tx: &Tx, table: TableId, key: &str, request: u128) -> Result<Option<Outcome>> {
+    let sql = "SELECT record FROM idempotency_keys WHERE table_id = ? AND key = ?";
+    let first = tx.record::<(u128, Receipt)>(sql, (table.0 as i64, key))?;
+    Ok(first.map(
+        |(first, receipt)| {
+            if first == request { Outcome::Repeated(receipt) } else { Outcome::KeyReused }
+        },
+    ))
 }
 
 pub fn source_cursor(tx: &Tx, source: SourceId) -> Result<Option<SourceCursor>> {

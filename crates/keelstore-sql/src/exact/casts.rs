@@ -1,0 +1,92 @@
+//! Casts follow the rules of input, so a literal in a query means what the same text means in a
+//! file, and a cast gives what an INSERT would store.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray};
+use arrow::datatypes::{DataType, Field, FieldRef, Float64Type};
+use datafusion::common::tree_node::Transformed;
+use datafusion::common::{DFSchema, Result};
+use datafusion::logical_expr::planner::TypePlanner;
+use datafusion::logical_expr::{Cast, Expr, ExprSchemable, TryCast, cast};
+use datafusion::sql::sqlparser::ast;
+use keelstore_core::{ColumnType, Error};
+use keelstore_formats::{Epoch, convert_array};
+
+use super::kernel;
+use crate::error::to_datafusion;
+use crate::parse::column_type;
+
+/// Gives the names of our types their meaning in a cast.
+#[derive(Debug)]
+pub(super) struct Types;
+
+impl TypePlanner for Types {
+    fn plan_type_field(&self, sql: &ast::DataType) -> Result<Option<FieldRef>> {
+        Ok(column_type(sql).ok().map(|ty| ty.field("").into()))
+    }
+}
+
+/// Replaces the casts, written or implied, that Arrow lacks or does differently.
+pub(super) fn mend(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    use ColumnType::{Array, Decimal, Double, Json, Real, Text, Uuid};
+    let is_try = matches!(expr, Expr::TryCast(_));
+    let (Expr::Cast(Cast { expr: inner, field }) | Expr::TryCast(TryCast { expr: inner, field })) =
+        &mut expr
+    else {
+        return Ok(Transformed::no(expr));
+    };
+    let to = ColumnType::of_field(field).filter(|to| to.arrow() == *field.data_type());
+    let to = match (ColumnType::of_arrow(&inner.get_type(schema)?), to) {
+        (Some(Text), Some(to)) if to != Text => to,
+        (Some(Uuid | Array(_)), Some(Text)) => Text,
+        (Some(Array(from)), Some(Array(to))) if *from == Text && *to != Text => Array(to),
+        (_, Some(Json)) => Json,
+        // Arrow would count in the timestamp's own unit.
+        (Some(from), Some(to)) if from.is_number() && to.is_time() && to != ColumnType::Date => to,
+        // Arrow divides, which can miss the nearest float.
+        (Some(Decimal { .. }), Some(to @ (Real | Double))) if is_constant(inner) => to,
+        // Arrow would cut the fraction off.
+        (Some(Decimal { precision: precision @ ..=38, scale: scale @ 1.. }), Some(to))
+            if to.is_integer() =>
+        {
+            **inner =
+                cast(std::mem::take(&mut **inner), DataType::Decimal128(precision - scale + 1, 0));
+            return Ok(Transformed::yes(expr));
+        }
+        (Some(Real | Double), Some(to)) if to.is_integer() => {
+            let wide = cast(std::mem::take(&mut **inner), DataType::Float64);
+            **inner = kernel::call(
+                "round_ties_even",
+                Field::new("", DataType::Float64, false),
+                round,
+                wide,
+            );
+            return Ok(Transformed::yes(expr));
+        }
+        _ => return Ok(Transformed::no(expr)),
+    };
+    let result = to.field("").with_nullable(is_try);
+    Ok(Transformed::yes(kernel::call("convert", result, convert, std::mem::take(&mut **inner))))
+}
+
+fn is_constant(expr: &Expr) -> bool {
+    !expr.any_column_refs() && !expr.contains_outer()
+}
+
+/// Where `to` is nullable, a value that does not fit becomes NULL.
+fn convert(array: &ArrayRef, to: &Field) -> Result<ArrayRef> {
+    let ty = ColumnType::of_field(to).expect("the field is of one of our types");
+    let (converted, violations) =
+        convert_array(array, &ty, Epoch::Millis, true).map_err(to_datafusion)?;
+    match violations.into_iter().next() {
+        Some(violation) if !to.is_nullable() => {
+            Err(to_datafusion(Error::invalid(violation.message)))
+        }
+        _ => Ok(converted),
+    }
+}
+
+fn round(array: &ArrayRef, _: &Field) -> Result<ArrayRef> {
+    Ok(Arc::new(array.as_primitive::<Float64Type>().unary::<_, Float64Type>(f64::round_ties_even)))
+}
