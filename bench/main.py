@@ -89,7 +89,10 @@ def main() -> None:
         workload = generate(kind, arguments.events, arguments.keys, arguments.batch)
         results = {}
         for start in filter(None, starters):
-            with tempfile.TemporaryDirectory() as folder, closing(start(Path(folder), kind)) as engine:
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                closing(start(Path(folder), kind)) as engine,
+            ):
                 print(f"{kind}: {engine.name}", file=sys.stderr)
                 results[engine.name] = measure(engine, workload)
         check_answers(kind, results)

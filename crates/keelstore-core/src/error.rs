@@ -52,6 +52,10 @@ impl Error {
         Self::new(ErrorKind::Conflict, message)
     }
 
+    pub fn busy() -> Self {
+        Self::new(ErrorKind::Busy, "writes are arriving faster than they can be applied; try again")
+    }
+
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Unavailable, message)
     }

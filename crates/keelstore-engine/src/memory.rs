@@ -12,7 +12,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelstore_core::{Error, ErrorKind, INDEX_BYTES_PER_KEY, Result};
+use keelstore_core::{Error, INDEX_BYTES_PER_KEY, Result};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -99,10 +99,7 @@ impl Memory {
                 freed.await;
             }
         };
-        tokio::time::timeout(at_most, wait).await.map_err(|_| {
-            let message = "writes are arriving faster than they can be applied; try again";
-            Error::new(ErrorKind::Busy, message)
-        })
+        tokio::time::timeout(at_most, wait).await.map_err(|_| Error::busy())
     }
 
     /// Waits for room for a request's body. One of any size is admitted when there is no other.

@@ -13,7 +13,7 @@ pub struct Settings {
 
     /// A payload up to this size lies in the catalog, which saves a file and two syncs.
     pub inline_bytes_max: usize,
-    /// Writers wait while a table has this much log that is committed but not yet folded.
+    /// Writers wait while a table has committed, and not yet folded, this many bytes of rows.
     pub backlog_bytes_max: u64,
     /// How long a writer waits for room or for its commit, before it gets a retryable error.
     pub write_wait_max: Duration,

@@ -13,7 +13,7 @@ use crate::catalog::{Cursor, Outcome, Receipt, TableRecord};
 use crate::checkpoint::{self, ShardCheck};
 use crate::files::{Epochs, NewFiles};
 use crate::fold::{self, Mail, Request, Ticket};
-use crate::log::{self, Action, Pending};
+use crate::log::{self, Action, Entry, Pending};
 use crate::node::Node;
 use crate::{Reading, Write};
 
@@ -35,7 +35,7 @@ pub struct Table {
     /// item for each caller that waits.
     pub(crate) appends: mpsc::UnboundedSender<Pending>,
     pub(crate) mail: mpsc::UnboundedSender<Mail>,
-    /// The log that is committed but not yet folded.
+    /// The [`Self::fold_bytes`] of the log that is committed but not yet folded.
     pub(crate) backlog_bytes: AtomicU64,
     /// About what an event adds to memory when it is folded.
     pub(crate) row_bytes: AtomicU64,
@@ -84,6 +84,11 @@ impl Table {
 
     pub(crate) fn new_files(&self) -> NewFiles {
         NewFiles::new(self.node.clone(), self.id, self.epochs.clone())
+    }
+
+    /// About the memory, and so the work, that folding an entry takes.
+    pub(crate) fn fold_bytes(&self, entry: &Entry) -> u64 {
+        entry.payload_bytes().max(entry.events() * self.row_bytes.load(Ordering::Relaxed))
     }
 
     pub(crate) fn closed(&self) -> Error {

@@ -26,6 +26,8 @@ pub(crate) fn build(engine: &Arc<Engine>, spill: &Path) -> Result<SessionState> 
         .with_default_catalog_and_schema("keelstore", "public")
         .with_create_default_catalog_and_schema(false)
         .with_information_schema(true)
+        // Operators hold several batches each, so a small budget needs small ones.
+        .with_batch_size((engine.memory().limit() >> 16).clamp(256, 8192) as usize)
         .with_target_partitions(engine.world().pool.parallelism());
     let options = config.options_mut();
     options.execution.time_zone = Some("UTC".to_owned());

@@ -8,6 +8,7 @@ use keelstore_engine::catalog::{Cursor, Receipt, RejectRecord};
 use keelstore_engine::{Table, Write};
 use keelstore_formats::{Decoder, Format, InputOptions, OnError};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use xxhash_rust::xxh3::xxh3_128;
 
 use crate::server::Services;
@@ -51,10 +52,14 @@ impl Ingest {
     ) -> Result<(Write, Vec<RejectRecord>)> {
         let Self { format, body, options, first_record, .. } = self;
         let engine = &services.engine;
-        let mut write = table.begin().await?;
+
         let (schema, now, on_error) = (table.schema().clone(), engine.now(), options.on_error);
         let is_small =
             body.len() < SMALL_BODY_BYTES && !matches!(format, Format::Arrow | Format::Parquet);
+        // The turn first, so that room is asked for when the write is about to take it.
+        let turn = timeout(engine.settings().write_wait_max, services.decoders.acquire());
+        let _turn = if is_small { None } else { Some(turn.await.map_err(|_| Error::busy())?) };
+        let mut write = table.begin().await?;
         let decode = move |sink: &mut dyn FnMut(_) -> Result<()>| {
             Decoder::new(&schema, &options, now, sink).decode(format, &body)
         };
@@ -69,8 +74,6 @@ impl Ingest {
             }
             decoded?
         } else {
-            let _turn =
-                services.decoders.acquire().await.map_err(|error| Error::bug(error.to_string()))?;
             // Each batch is stored while the next is decoded, so few are in memory at a time.
             let (sender, mut batches) = mpsc::channel(1);
             let gone = |_| Error::unavailable("the write was abandoned");

@@ -1,7 +1,5 @@
 //! One round of the fold: take the next entries, and apply them to every shard.
 
-use std::sync::atomic::Ordering;
-
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::{Error, Result, ShardId, Stamped};
 use tokio::time::Instant;
@@ -18,14 +16,13 @@ impl Fold {
         self.fill_queue().await?;
         let mut steps: Vec<Vec<Step>> = self.replicas.iter().map(|_| Vec::new()).collect();
         let (mut bytes, mut events) = (0, 0);
-        let row_bytes = self.table.row_bytes.load(Ordering::Relaxed);
+
         while bytes <= self.table.node.settings.entry_bytes_max()
             && let Some(ready) =
                 self.queue.pop_front_if(|next| next.placed.position == self.applied.position.next())
         {
-            let entry = &ready.placed.entry;
-            bytes += entry.payload_bytes().max(entry.events() * row_bytes);
-            events += entry.events();
+            bytes += self.table.fold_bytes(&ready.placed.entry);
+            events += ready.placed.entry.events();
             self.deal(ready, &mut steps).await?;
             // Stop where a waiting read can be answered: the next such place may be far off.
             if self.at_commit_end

@@ -80,7 +80,7 @@ fn acknowledge(table: &Arc<Table>, commit: &Commit, committed: &Committed, waiti
     table.epochs.observe(committed.epoch);
     let placed = commit.entries(committed);
     let head = placed.last().map_or(committed.before.position, |last| last.position);
-    let bytes = placed.iter().map(|placed| placed.entry.payload_bytes()).sum();
+    let bytes = placed.iter().map(|placed| table.fold_bytes(&placed.entry)).sum();
     table.backlog_bytes.fetch_add(bytes, Ordering::SeqCst);
     let mut backlog = Backlog { table: table.clone(), bytes, memory: Vec::new() };
 

@@ -182,7 +182,7 @@ fn detect(path: &Path, start: &[u8]) -> Result<Format> {
         }
         (_, Some("arrow" | "arrows" | "feather")) => Format::Arrow,
         (_, Some("csv")) => Format::Csv,
-        (_, Some("ndjson" | "jsonl")) => Format::Ndjson,
+        (_, Some("ndjson" | "jsonl")) if !text.starts_with(b"[") => Format::Ndjson,
         // One object a line is read by lines, so that a malformed one costs only itself.
         _ if first_line.starts_with(b"{")
             && serde_json::from_slice::<serde::de::IgnoredAny>(first_line).is_ok() =>

@@ -67,7 +67,7 @@ fn a_commit_and_a_sort_larger_than_memory_both_finish() {
         server.sql(&format!("SELECT count(*), max(place) FROM ({numbered})")),
         json!([[250_000, 250_000]])
     );
-    let too_much = "SELECT array_length(array_agg(note || note)) FROM big";
+    let too_much = "SELECT count(*) FROM big a JOIN big b USING (note)";
     server.try_sql(too_much, json!([])).fails(503, &["--memory"]);
     server.sql("INSERT INTO big VALUES (0, 'the memory was given back')");
 }
