@@ -3,9 +3,13 @@
 
 export KEELSTORE_TOOLS="${KEELSTORE_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/keelstore}"
 
-# need_program PROGRAM DEBIAN-PACKAGE: installs it where apt can be used without a password.
+# need_program PROGRAM DEBIAN-PACKAGE
 need_program() {
-  command -v "$1" >/dev/null && return
+  command -v "$1" >/dev/null || install_package "$@"
+}
+
+# Installs it where apt can be used without a password, and otherwise says how to.
+install_package() {
   if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
     apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$2"
   else
@@ -31,7 +35,7 @@ make_venv() {
 }
 
 need_python() {
-  need_program python3 python3-venv
+  python3 -c 'import ensurepip' 2>/dev/null || install_package "Python's venv" python3-venv
   PYTHON_BIN="$KEELSTORE_TOOLS/python/bin"
   fetch_once python bench/requirements.txt make_venv
 }

@@ -98,9 +98,9 @@ impl Shard {
         self.slots.memory_bytes()
     }
 
-    /// About what an event adds to memory, however few columns it gives: it makes a whole new row.
-    pub fn row_bytes(&self) -> u64 {
-        self.slots.mean_row_bytes().max(self.schema.fixed_row_bytes())
+    /// The bytes and the number of all its rows, dead ones included, wherever they lie.
+    pub fn bytes_and_rows(&self) -> (u64, u64) {
+        self.slots.bytes_and_rows()
     }
 
     pub fn index_bytes(&self) -> u64 {

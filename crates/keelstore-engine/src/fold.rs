@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::checkpoint::Written;
 use crate::log::{Backlog, LogEnd, LogEntry, Shares};
-use crate::table::Health;
+use crate::table::{Extent, Health};
 use crate::{Checkpoint, Table};
 use replica::Replica;
 
@@ -208,9 +208,9 @@ impl Fold {
     /// Publishes what writers need to size and to admit their entries.
     fn tell_writers(&self) {
         let shards = || self.replicas.iter().map(|replica| &replica.shard);
-        self.table
-            .row_bytes
-            .store(shards().map(Shard::row_bytes).max().unwrap_or(0), Ordering::Relaxed);
+        let (bytes, rows) =
+            shards().map(Shard::bytes_and_rows).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
+        *self.table.extent.lock() = Extent { bytes, rows };
         self.table.is_nearly_full.store(shards().any(Shard::is_nearly_full), Ordering::Relaxed);
     }
 

@@ -71,6 +71,10 @@ impl Memory {
         self.used.lock().of(&[Use::Rows])
     }
 
+    pub(crate) fn is_short(&self) -> bool {
+        self.rows_bytes() > self.limit / 4
+    }
+
     pub(crate) fn is_full_of_rows(&self) -> bool {
         self.rows_bytes() > self.limit / 2
     }

@@ -48,7 +48,11 @@ pub(crate) async fn write(
         Ok((record, bytes, cached::open(cache, file, &schema)?, rewrite))
     };
     let world = &table.node.world;
-    let (record, bytes, chunks, rewrite) = world.pool.run(encode).await?;
+    let (record, bytes, chunks, rewrite) = match table.node.memory.is_short() {
+        // Writers are about to wait for it.
+        true => world.pool.run(encode).await?,
+        false => world.pool.run_background(encode).await?,
+    };
     world.store.put(&file.to_string(), vec![bytes]).await?;
     let id = SegmentId(file.unique);
     let part = |(index, chunk)| Part::all_live(chunk, Home::Segment { id, index });

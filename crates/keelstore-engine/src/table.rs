@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use futures::future::try_join_all;
 use keelstore_core::{Error, ErrorKind, Keys, Result, Schema, TableId};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -24,6 +25,21 @@ pub(crate) enum Health {
     Failed(Error),
 }
 
+/// How large a table's stored rows are.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Extent {
+    pub bytes: u64,
+    pub rows: u64,
+}
+
+impl Extent {
+    /// About the bytes that this many events copy out of stored rows. However few columns an update
+    /// gives, it makes a whole new row; but events can copy only rows that exist.
+    pub fn copied_by(self, events: u64) -> u64 {
+        self.bytes / self.rows.max(1) * events.min(self.rows)
+    }
+}
+
 pub struct Table {
     id: TableId,
     name: String,
@@ -37,8 +53,7 @@ pub struct Table {
     pub(crate) mail: mpsc::UnboundedSender<Mail>,
     /// The [`Self::fold_bytes`] of the log that is committed but not yet folded.
     pub(crate) backlog_bytes: AtomicU64,
-    /// About what an event adds to memory when it is folded.
-    pub(crate) row_bytes: AtomicU64,
+    pub(crate) extent: Mutex<Extent>,
     pub(crate) is_nearly_full: AtomicBool,
     pub(crate) health: watch::Sender<Health>,
 }
@@ -48,12 +63,12 @@ impl Table {
     pub(crate) fn start(node: Arc<Node>, record: TableRecord) -> Result<(Arc<Self>, JoinSet<()>)> {
         let (appends, writes) = mpsc::unbounded_channel();
         let (mail, inbox) = mpsc::unbounded_channel();
-        let schema = Arc::new(Schema::new(record.definition)?);
+
         let table = Arc::new(Self {
             id: record.id,
             name: record.name,
-            row_bytes: AtomicU64::new(schema.fixed_row_bytes()),
-            schema,
+            schema: Arc::new(Schema::new(record.definition)?),
+            extent: Mutex::default(),
             schema_version: record.schema_version,
             node,
             epochs: Arc::default(),
@@ -88,7 +103,8 @@ impl Table {
 
     /// About the memory, and so the work, that folding an entry takes.
     pub(crate) fn fold_bytes(&self, entry: &Entry) -> u64 {
-        entry.payload_bytes().max(entry.events() * self.row_bytes.load(Ordering::Relaxed))
+        let fresh = entry.events() * self.schema.fixed_row_bytes();
+        entry.payload_bytes().max(fresh).max(self.extent.lock().copied_by(entry.events()))
     }
 
     pub(crate) fn closed(&self) -> Error {
@@ -97,6 +113,11 @@ impl Table {
 
     /// Begins a write, once there is room for one.
     pub async fn begin(self: &Arc<Self>) -> Result<Write> {
+        self.wait_for_room().await?;
+        Ok(Write::new(self.clone()))
+    }
+
+    pub async fn wait_for_room(&self) -> Result<()> {
         let Node { memory, settings, .. } = &*self.node;
         // Until the table has loaded, nobody knows how much room it takes.
         let mut health = self.health.subscribe();
@@ -116,8 +137,7 @@ impl Table {
             self.backlog_bytes.load(Ordering::SeqCst) <= settings.backlog_bytes_max
                 && memory.has_room_for_writes()
         };
-        memory.wait(settings.write_wait_max, has_room).await?;
-        Ok(Write::new(self.clone()))
+        memory.wait(settings.write_wait_max, has_room).await
     }
 
     /// The fold cannot refuse what is committed, so upserts must stop before memory or disk run

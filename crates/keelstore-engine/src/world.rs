@@ -67,6 +67,8 @@ pub trait Random: Send + Sync {
 /// Runs work that computes for long or blocks.
 pub trait Pool: Send + Sync {
     fn spawn(&self, job: Box<dyn FnOnce() + Send>);
+    /// For a long job that nobody is waiting for. It gives way to the others.
+    fn spawn_background(&self, job: Box<dyn FnOnce() + Send>);
     /// How many jobs are worth running at once.
     fn parallelism(&self) -> usize;
 }
@@ -78,13 +80,30 @@ impl dyn Pool {
         T: Send + 'static,
         F: FnOnce() -> Result<T> + Send + 'static,
     {
-        let (sender, receiver) = oneshot::channel();
-        self.spawn(Box::new(move || {
-            let result = catch_unwind(AssertUnwindSafe(job));
-            let _ = sender.send(result.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
-        }));
-        async {
-            receiver.await.unwrap_or_else(|_| Err(Error::unavailable("the server is stopping")))
-        }
+        let (job, result) = with_result(job);
+        self.spawn(job);
+        result
     }
+
+    pub(crate) async fn run_background<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (job, result) = with_result(job);
+        self.spawn_background(job);
+        result.await
+    }
+}
+
+fn with_result<T: Send + 'static>(
+    job: impl FnOnce() -> Result<T> + Send + 'static,
+) -> (Box<dyn FnOnce() + Send>, impl Future<Output = Result<T>>) {
+    let (sender, receiver) = oneshot::channel();
+    let job = Box::new(move || {
+        let result = catch_unwind(AssertUnwindSafe(job));
+        let _ = sender.send(result.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
+    });
+    (job, async {
+        receiver.await.unwrap_or_else(|_| Err(Error::unavailable("no thread would run the work")))
+    })
 }

@@ -167,6 +167,10 @@ impl Pool for MemoryWorld {
         job();
     }
 
+    fn spawn_background(&self, job: Box<dyn FnOnce() + Send>) {
+        job();
+    }
+
     fn parallelism(&self) -> usize {
         4
     }

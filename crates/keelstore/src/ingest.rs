@@ -56,9 +56,13 @@ impl Ingest {
         let (schema, now, on_error) = (table.schema().clone(), engine.now(), options.on_error);
         let is_small =
             body.len() < SMALL_BODY_BYTES && !matches!(format, Format::Arrow | Format::Parquet);
-        // The turn first, so that room is asked for when the write is about to take it.
-        let turn = timeout(engine.settings().write_wait_max, services.decoders.acquire());
-        let _turn = if is_small { None } else { Some(turn.await.map_err(|_| Error::busy())?) };
+        let mut _turn = None;
+        if !is_small {
+            // Turns are shared by all tables, so none is held while waiting for one that is behind.
+            table.wait_for_room().await?;
+            let turn = timeout(engine.settings().write_wait_max, services.decoders.acquire());
+            _turn = Some(turn.await.map_err(|_| Error::busy())?);
+        }
         let mut write = table.begin().await?;
         let decode = move |sink: &mut dyn FnMut(_) -> Result<()>| {
             Decoder::new(&schema, &options, now, sink).decode(format, &body)

@@ -55,8 +55,8 @@ impl Slots {
         self.in_memory.iter().copied()
     }
 
-    pub fn mean_row_bytes(&self) -> u64 {
-        self.bytes / self.rows.max(1)
+    pub fn bytes_and_rows(&self) -> (u64, u64) {
+        (self.bytes, self.rows)
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -3,7 +3,6 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use keelstore_core::{Error, ErrorKind, Events, Op, Result};
 use tokio::sync::oneshot;
@@ -11,6 +10,7 @@ use tokio::sync::oneshot;
 use super::{Action, Entry, Payload, Pending, Shares, payload};
 use crate::catalog::{Append, Cursor, Receipt, RejectRecord};
 use crate::files::{FileKind, NewFiles};
+use crate::table::Extent;
 use crate::{Reservation, Table, Use};
 
 /// Fewer bytes than this are encoded where they are: handing them to the pool would take longer.
@@ -24,8 +24,9 @@ pub struct Write {
     shares: Vec<Shares>,
     memory: Reservation,
     files: NewFiles,
+    events: u64,
     upserts: u64,
-    /// Of the rows that it will make.
+    /// Of its events, as rows.
     row_bytes: u64,
 }
 
@@ -38,6 +39,7 @@ impl Write {
             memory,
             files: table.new_files(),
             table,
+            events: 0,
             upserts: 0,
             row_bytes: 0,
         }
@@ -45,29 +47,34 @@ impl Write {
 
     /// Adds events, after those already added. They must have been checked against this table.
     pub async fn push(&mut self, events: Events) -> Result<()> {
-        for (range, bytes) in self.entry_ranges(&events) {
+        let extent = *self.table.extent.lock();
+        for (range, bytes) in self.entry_ranges(&events, extent) {
             let ops = &events.ops()[range.clone()];
             self.upserts += ops.iter().filter(|&&op| op == Op::Upsert).count() as u64;
+            self.events += ops.len() as u64;
             self.row_bytes += bytes;
             if ops.iter().any(|&op| op != Op::Delete) {
-                self.table.check_room(self.upserts, self.row_bytes)?;
+                self.table
+                    .check_room(self.upserts, self.row_bytes.max(extent.copied_by(self.events)))?;
             }
             self.push_entry(events.slice(range), bytes).await?;
         }
         Ok(())
     }
 
-    /// Cuts events into entries of bounded size, and gives each with about the bytes of its rows.
-    fn entry_ranges(&self, events: &Events) -> Vec<(Range<usize>, u64)> {
+    /// Cuts events into entries of bounded size, and gives each with the bytes of its events as rows.
+    fn entry_ranges(&self, events: &Events, extent: Extent) -> Vec<(Range<usize>, u64)> {
         let (settings, fixed) = (&self.table.node.settings, self.table.schema().fixed_row_bytes());
-        let usual = self.table.row_bytes.load(Ordering::Relaxed);
+        let bytes_max = settings.entry_bytes_max();
+        let mut events_max = settings.entry_events_max;
+        if extent.copied_by(events_max as u64) > bytes_max {
+            events_max = (bytes_max / extent.copied_by(1)) as usize;
+        }
         let (mut ranges, mut start, mut bytes) = (Vec::new(), 0, 0);
         for (event, size) in events.sizes().into_iter().enumerate() {
-            bytes += usual.max(fixed + size as u64);
+            bytes += fixed + size as u64;
             let end = event + 1;
-            let is_full =
-                end - start >= settings.entry_events_max || bytes >= settings.entry_bytes_max();
-            if is_full || end == events.len() {
+            if end - start >= events_max || bytes >= bytes_max || end == events.len() {
                 ranges.push((start..end, bytes));
                 (start, bytes) = (end, 0);
             }

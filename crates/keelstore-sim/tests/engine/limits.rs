@@ -187,3 +187,15 @@ async fn a_compaction_waits_for_disk_and_a_truncation_frees_it_at_once() {
     eventually("only the store's claim is left", async || harness.memory.stored.lock().len() == 1)
         .await;
 }
+
+#[tokio::test]
+async fn one_large_row_does_not_make_a_write_of_small_ones_look_large() {
+    let harness = Harness::new(1, counters(), quick()).await;
+    harness.memory.free_disk_bytes.store(100 << 20, Ordering::SeqCst);
+    let mut large = bump(0);
+    large.fields[2] = Some(Value::List(vec![Value::Text("x".repeat(1 << 20).into())]));
+    harness.write(&[large]).await.unwrap();
+    assert_eq!(harness.rows().await.unwrap().len(), 1);
+    let receipt = harness.write(&(1..10_000).map(bump).collect::<Vec<_>>()).await.unwrap();
+    assert_eq!(receipt.position.0, 2, "it takes one entry");
+}

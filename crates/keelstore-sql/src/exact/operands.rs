@@ -7,7 +7,8 @@ use arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, Result, plan_err};
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
-use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, Operator, cast};
+use datafusion::logical_expr::type_coercion::binary::binary_numeric_coercion;
+use datafusion::logical_expr::{BinaryExpr, Case, Expr, ExprSchemable, Operator, cast};
 use datafusion::sql::sqlparser::ast::BinaryOperator;
 use datafusion_functions_json::udfs::json_get_json_udf;
 use keelstore_core::ColumnType;
@@ -64,6 +65,39 @@ pub(super) fn unify(mut values: Vec<&mut Expr>, schema: &DFSchema) -> bool {
     changed
 }
 
+/// Until DataFusion has settled types, a CASE claims that of its first result and a UNION that of
+/// its first input. So numbers get their common type here, before anything is decided by it.
+pub(super) fn common_number<'a>(types: impl Iterator<Item = &'a DataType>) -> Option<DataType> {
+    let meet = |a: DataType, b: &DataType| {
+        beside(&a, b).or_else(|| beside(b, &a)).or_else(|| binary_numeric_coercion(&a, b))
+    };
+    let mut numbers = types.filter(|ty| ty.is_numeric());
+    let first = numbers.next()?.clone();
+    numbers.try_fold(first, meet)
+}
+
+fn unify_numbers(left: &mut Expr, right: &mut Expr, schema: &DFSchema) -> bool {
+    [&*right, &*left].iter().any(|side| side.get_type(schema).is_ok_and(|ty| ty.is_numeric()))
+        && unify(vec![left, right], schema)
+}
+
+fn unify_results(case: &mut Case, schema: &DFSchema) -> bool {
+    let results = case.when_then_expr.iter_mut().map(|(_, then)| then).chain(&mut case.else_expr);
+    let mut results: Vec<&mut Expr> = results.map(|result| &mut **result).collect();
+    let mut changed = unify(results.iter_mut().map(|result| &mut **result).collect(), schema);
+    let types: Vec<_> =
+        results.iter().map(|result| result.get_type(schema).unwrap_or(DataType::Null)).collect();
+    if let Some(common) = common_number(types.iter()) {
+        for (result, _) in
+            results.into_iter().zip(&types).filter(|(_, own)| own.is_numeric() && **own != common)
+        {
+            cast_in_place(result, common.clone());
+            changed = true;
+        }
+    }
+    changed
+}
+
 pub(crate) fn is_comparison(op: Operator) -> bool {
     use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
     matches!(op, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom)
@@ -89,9 +123,11 @@ pub(super) fn mend(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr
     let mut changed = unify(compared(&mut expr), schema);
     match &mut expr {
         Expr::Case(case) => {
-            let results =
-                case.when_then_expr.iter_mut().map(|(_, then)| then).chain(&mut case.else_expr);
-            changed |= unify(results.map(|result| &mut **result).collect(), schema);
+            changed |= unify_results(case, schema);
+        }
+        // Planning saw to this already, unless an operand has shown its real type only now.
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) if op.is_numerical_operators() => {
+            changed |= unify_numbers(left, right, schema)
         }
         Expr::InSubquery(test) => {
             changed |= relations::unify_with_subquery(&mut test.expr, &mut test.subquery, schema)?
@@ -184,9 +220,7 @@ impl ExprPlanner for Operators {
                         _ => {}
                     }
                 }
-                if left.is_numeric() || right.is_numeric() {
-                    unify(vec![&mut raw.left, &mut raw.right], schema);
-                }
+                unify_numbers(&mut raw.left, &mut raw.right, schema);
             }
             _ => {}
         }

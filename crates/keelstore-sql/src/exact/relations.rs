@@ -9,7 +9,7 @@ use datafusion::logical_expr::{
     Expr, ExprSchemable, LogicalPlan, Projection, Subquery, Union, cast,
 };
 
-use super::operands::{beside, unify};
+use super::operands::{beside, common_number, unify};
 
 pub(super) fn mend(mut plan: LogicalPlan, schema: &DFSchema) -> Result<Transformed<LogicalPlan>> {
     let mut changed = false;
@@ -19,13 +19,14 @@ pub(super) fn mend(mut plan: LogicalPlan, schema: &DFSchema) -> Result<Transform
             let peers =
                 |column: usize| schemas.iter().map(move |schema| schema.field(column).data_type());
             for input in &mut union.inputs {
-                changed |= cast_columns(input, |column, own| {
-                    peers(column).find_map(|peer| beside(own, peer))
+                changed |= cast_columns(input, |column, own| match own.is_numeric() {
+                    true => common_number(peers(column)).filter(|common| common != own),
+                    false => peers(column).find_map(|peer| beside(own, peer)),
                 })?;
             }
-            if changed {
-                *union = Union::try_new_with_loose_types(std::mem::take(&mut union.inputs))?;
-            }
+            let mended = Union::try_new_with_loose_types(std::mem::take(&mut union.inputs))?;
+            changed |= mended.schema != union.schema;
+            *union = mended;
         }
         LogicalPlan::Join(join) => {
             for (left, right) in &mut join.on {

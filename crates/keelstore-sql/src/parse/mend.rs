@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
     BinaryOperator, Expr, JoinConstraint, JoinOperator, Query, Select, SelectItem, Statement,
-    UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions,
+    TableFactor, TableWithJoins, UnaryOperator, Value, Visit, VisitMut, VisitorMut,
+    visit_expressions,
 };
 use keelstore_core::{Error, Result};
 
@@ -23,18 +24,28 @@ impl VisitorMut for Mender {
     type Break = &'static str;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Self::Break> {
-        query
-            .body
-            .as_select()
-            .map_or(ControlFlow::Continue(()), |select| check_using(select, &query.order_by))
+        let Some(select) = query.body.as_select() else { return ControlFlow::Continue(()) };
+        // ORDER BY looks among the result's own names first.
+        let alias = |item: &SelectItem| match item {
+            SelectItem::ExprWithAlias { alias, .. } => Some(identifier(alias)),
+            _ => None,
+        };
+        check_using(
+            select,
+            &query.order_by,
+            &select.projection.iter().filter_map(alias).collect::<Vec<_>>(),
+        )
     }
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Self::Break> {
         let is_wildcard = |item: &SelectItem| matches!(item, SelectItem::Wildcard(_));
-        if select.projection.iter().any(is_wildcard) && outer_using(select).next().is_some() {
+        let joins = using_joins(&select.from);
+        if let Some(outer) = joins.iter().position(|join| join.is_outer)
+            && (outer + 1 < joins.len() || select.projection.iter().any(is_wildcard))
+        {
             return ControlFlow::Break(OUTER_USING);
         }
-        check_using(select, select)
+        check_using(select, select, &[])
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Self::Break> {
@@ -52,36 +63,70 @@ impl VisitorMut for Mender {
     }
 }
 
+/// For a shared column DataFusion gives the left side's value, even where that side has no row.
 const OUTER_USING: &str = "after a RIGHT or FULL JOIN with USING or NATURAL, name each join column \
-    with its table, as in coalesce(a.k, b.k), and do not use *";
+    with its table, as in coalesce(a.k, b.k); use neither * nor a further USING";
 
-/// The joins for whose shared columns DataFusion gives the left side's value, even if that is
-/// missing. `None` is a NATURAL one, which may share any column.
-fn outer_using(select: &Select) -> impl Iterator<Item = Option<Vec<String>>> {
-    use JoinOperator::{FullOuter, Right, RightOuter};
-    select.from.iter().flat_map(|from| &from.joins).filter_map(|join| match &join.join_operator {
-        Right(on) | RightOuter(on) | FullOuter(on) => match on {
-            JoinConstraint::Natural => Some(None),
-            JoinConstraint::Using(names) => Some(Some(
-                names.iter().filter_map(|name| name.0.last()?.as_ident()).map(identifier).collect(),
-            )),
-            _ => None,
-        },
-        _ => None,
-    })
+struct UsingJoin {
+    /// RIGHT or FULL.
+    is_outer: bool,
+    /// `None` for a NATURAL join, which may share any column.
+    shared: Option<Vec<String>>,
 }
 
-fn check_using(select: &Select, uses: &impl Visit) -> ControlFlow<&'static str> {
-    outer_using(select).try_for_each(|shared| {
+/// In the order in which they are made, those in parentheses too.
+fn using_joins(from: &[TableWithJoins]) -> Vec<UsingJoin> {
+    use JoinOperator::{FullOuter, Inner, Join, Left, LeftOuter, Right, RightOuter};
+    let nested = |relation: &TableFactor| match relation {
+        TableFactor::NestedJoin { table_with_joins, .. } => {
+            using_joins(std::slice::from_ref(table_with_joins))
+        }
+        _ => Vec::new(),
+    };
+    let mut found = Vec::new();
+    for table in from {
+        found.extend(nested(&table.relation));
+        for join in &table.joins {
+            found.extend(nested(&join.relation));
+            let (is_outer, on) = match &join.join_operator {
+                Right(on) | RightOuter(on) | FullOuter(on) => (true, on),
+                Join(on) | Inner(on) | Left(on) | LeftOuter(on) => (false, on),
+                _ => continue,
+            };
+            let shared = match on {
+                JoinConstraint::Natural => None,
+                JoinConstraint::Using(names) => Some(
+                    names
+                        .iter()
+                        .filter_map(|name| name.0.last()?.as_ident())
+                        .map(identifier)
+                        .collect(),
+                ),
+                _ => continue,
+            };
+            found.push(UsingJoin { is_outer, shared });
+        }
+    }
+    found
+}
+
+fn check_using(
+    select: &Select,
+    uses: &impl Visit,
+    allowed: &[String],
+) -> ControlFlow<&'static str> {
+    for UsingJoin { shared, .. } in using_joins(&select.from).iter().filter(|join| join.is_outer) {
+        let is_shared = |name: String| {
+            !allowed.contains(&name) && shared.as_ref().is_none_or(|shared| shared.contains(&name))
+        };
         visit_expressions(uses, |expr| match expr {
-            Expr::Identifier(name)
-                if shared.as_ref().is_none_or(|shared| shared.contains(&identifier(name))) =>
-            {
+            Expr::Identifier(name) if is_shared(identifier(name)) => {
                 ControlFlow::Break(OUTER_USING)
             }
             _ => ControlFlow::Continue(()),
-        })
-    })
+        })?;
+    }
+    ControlFlow::Continue(())
 }
 
 /// How tightly an expression binds, and its last operand, for those that [`regroup`] moves.

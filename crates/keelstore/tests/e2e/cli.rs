@@ -1,7 +1,8 @@
 //! The commands.
 
 use std::fs::{self, File};
-use std::process::Output;
+use std::io::Write;
+use std::process::{Output, Stdio};
 
 use arrow::ipc::writer::FileWriter;
 use serde_json::json;
@@ -115,4 +116,68 @@ fn the_demo_streams_orders_and_its_printed_commands_work() {
         2,
         "only its output and its log are left"
     );
+}
+
+#[test]
+fn load_cuts_up_a_file_past_the_request_limit_and_counts_records_across_the_pieces() {
+    let server = with_table();
+    let line = |k: &str| format!("{{\"k\":{k}{}}}\n", " ".repeat(1 << 20));
+    let mut file =
+        zstd::Encoder::new(File::create(server.folder.path().join("input")).unwrap(), 1).unwrap();
+    for k in (1..270).map(|k| k.to_string()).chain(["\"x\"".to_owned()]) {
+        file.write_all(line(&k).as_bytes()).unwrap();
+    }
+    file.finish().unwrap();
+    fails(
+        server.cli(&["load", "--format", "ndjson", "t", "input"]),
+        &["record 270", "Its first 207 records were loaded"],
+    );
+    assert_eq!(server.sql("SELECT count(*), max(k) FROM t"), json!([[207, 207]]));
+}
+
+/// Runs a command on a terminal of its own, and types `keys` once it has shown `prompt`.
+fn on_a_terminal(server: &Server, arguments: &str, dialogue: &[(&str, &str)]) -> String {
+    let mut script = server.command("script");
+    script.args([
+        "--quiet",
+        "--flush",
+        "--return",
+        "--command",
+        &format!("stty cols 120; '{BINARY}' {arguments}"),
+        "screen",
+    ]);
+    script
+        .env("HOME", server.folder.path())
+        .env("TERM", "xterm")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null());
+    let mut script = script.spawn().expect("util-linux's script is needed");
+    let screen = || fs::read_to_string(server.folder.path().join("screen")).unwrap_or_default();
+    let mut seen = 0;
+    for (prompt, keys) in dialogue {
+        seen += eventually(prompt, || Some(screen().get(seen..)?.find(prompt)? + prompt.len()));
+        script.stdin.as_mut().unwrap().write_all(keys.as_bytes()).unwrap();
+    }
+    assert!(eventually("it ends", || script.try_wait().unwrap()).success(), "{}", screen());
+    screen()
+}
+
+#[test]
+fn the_shell_edits_lines_and_load_shows_progress() {
+    let server = with_table();
+    // Two lines; then the arrow up, the arrow left and a digit; then an error, which it outlives.
+    let dialogue = [
+        ("keelstore> ", "SELECT\r"),
+        ("... ", "6 * 7;\r"),
+        (" 42 |", ""),
+        ("keelstore> ", "\x1b[A\x1b[D0\r"),
+        (" 420 |", ""),
+        ("keelstore> ", "DROP TABLE none;\r"),
+        ("does not exist", ""),
+        ("keelstore> ", "\\q\r"),
+    ];
+    on_a_terminal(&server, "sql", &dialogue);
+
+    fs::write(server.folder.path().join("input.csv"), "k\n1\n").unwrap();
+    assert!(on_a_terminal(&server, "load t input.csv", &[]).contains("4 B/4 B"));
 }

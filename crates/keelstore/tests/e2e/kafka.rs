@@ -53,24 +53,19 @@ fn every_sum_is_exact_after_ten_kills() {
     let (broker, mut server) = setup("kills", 4);
     create_source(&server, &broker, "kills", "");
     let (producer, mut random) = (broker.producer(), fastrand::Rng::with_seed(1));
-    let (mut sums, mut sent, mut killed_while_behind) = ([0_i64; KEYS], 0, 0);
+    let (mut sums, mut sent, mut kills) = ([0_i64; KEYS], 0, 0);
     let read = |server: &Server| {
         server.sql("SELECT sum(next_offset) FROM system.sources")[0][0].as_i64().unwrap_or(0)
     };
-    for kill in 0..10 {
-        let before = read(&server);
-        // A backlog of many commits, so that the kill finds the server reading.
+    for round in 0.. {
+        // A backlog of several commits, which grows whenever the server gets through it too soon.
         server.sql("ALTER SOURCE kills PAUSE");
-        while sent < before + 150_000 {
+        let before = read(&server);
+        while sent < before + 200_000 * (1 + round - kills) {
             let (k, n) = (random.usize(..KEYS), random.i64(-1000..1000));
             sums[k] += n;
-            send(
-                &producer,
-                "kills",
-                random.i32(0..4),
-                None,
-                Some(&format!(r#"{{"k":{k},"ts":{},"n":{n}}}"#, random.u16(..))),
-            );
+            let event = format!(r#"{{"k":{k},"ts":{},"n":{n}}}"#, random.u16(..));
+            send(&producer, "kills", random.i32(0..4), None, Some(&event));
             sent += 1;
             if sent % 50_000 == 0 {
                 producer.flush(WAIT).unwrap();
@@ -79,15 +74,19 @@ fn every_sum_is_exact_after_ten_kills() {
         producer.flush(WAIT).unwrap();
         server.sql("ALTER SOURCE kills RESUME");
         eventually("the source moves on", || (read(&server) > before).then_some(()));
-        if kill % 3 == 0 {
+        if round % 3 == 0 {
             server.sql("FLUSH TABLE t");
         }
-        std::thread::sleep(Duration::from_millis(random.u64(..150)));
+        std::thread::sleep(Duration::from_millis(random.u64(..50)));
         server.crash_and_restart();
-        killed_while_behind += i32::from(read(&server) < sent);
+        // Only a kill that left records unread counts.
+        kills += i64::from(read(&server) < sent);
+        assert!(round < 20, "the kills do not find the server reading");
+        if kills == 10 {
+            break;
+        }
     }
     wait_until_caught_up(&server);
-    assert!(killed_while_behind > 0, "no kill found the server reading");
     assert_eq!(read(&server), sent);
     assert_eq!(
         server.sql("SELECT k, n FROM t ORDER BY k"),
