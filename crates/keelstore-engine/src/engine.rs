@@ -84,6 +84,11 @@ impl Engine {
         &self.inner.node.memory
     }
 
+    /// Background work slows down until this is dropped.
+    pub fn running_query(&self) -> impl Send + use<> {
+        self.inner.node.queries.clone()
+    }
+
     pub fn now(&self) -> Micros {
         self.world().clock.now()
     }

@@ -71,26 +71,12 @@ impl Random for SeededRandom {
     }
 }
 
-/// Against a busy thread of normal priority, this gets about a seventh of a core.
-const BACKGROUND_NICENESS: i32 = 8;
-
 /// Tokio's threads for blocking work, on a machine with this many cores.
 struct Threads(usize);
 
 impl Pool for Threads {
     fn spawn(&self, job: Box<dyn FnOnce() + Send>) {
         tokio::task::spawn_blocking(job);
-    }
-
-    /// On a thread of its own, because a thread that has lowered its priority cannot raise it again.
-    fn spawn_background(&self, job: Box<dyn FnOnce() + Send>) {
-        let _ = std::thread::Builder::new().name("background".to_owned()).spawn(|| {
-            // Elsewhere this would apply to the whole process.
-            if cfg!(target_os = "linux") {
-                let _ = rustix::process::nice(BACKGROUND_NICENESS);
-            }
-            job();
-        });
     }
 
     fn parallelism(&self) -> usize {

@@ -18,6 +18,8 @@ pub(crate) struct Node {
     pub garbage: Mutex<Vec<FileName>>,
     /// Held for reading by whoever reads a checkpoint's files; the collector then deletes nothing.
     pub file_pins: RwLock<()>,
+    /// Each running query holds a clone.
+    pub queries: Arc<()>,
 }
 
 impl Node {
@@ -27,6 +29,7 @@ impl Node {
             checkpoint_turns: Semaphore::new(world.pool.parallelism().div_ceil(2)),
             garbage: Mutex::default(),
             file_pins: RwLock::default(),
+            queries: Arc::default(),
             world,
             settings,
         })
@@ -37,6 +40,15 @@ impl Node {
     pub fn spare_disk_bytes(&self) -> u64 {
         let needed = self.settings.disk_reserve_bytes.saturating_add(2 * self.memory.rows_bytes());
         self.world.cache.free_bytes().unwrap_or(u64::MAX).saturating_sub(needed)
+    }
+
+    /// Pauses a checkpoint between two chunks while a query runs, unless writers need its memory.
+    /// A low thread priority would not do: the scheduler then leaves the query's threads sharing
+    /// the other cores.
+    pub async fn give_way_to_queries(&self) {
+        if Arc::strong_count(&self.queries) > 1 && !self.memory.is_short() {
+            tokio::time::sleep(self.settings.tick / 10).await;
+        }
     }
 
     pub fn discard(&self, files: impl IntoIterator<Item = FileName>) {

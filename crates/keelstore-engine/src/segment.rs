@@ -6,55 +6,85 @@ mod durable;
 
 use std::sync::Arc;
 
-use keelstore_core::{Chunk, Digest, Home, Part, Result, Rewrite, SegmentId};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::SchemaRef;
+use keelstore_core::{Chunk, Digest, Home, Part, Result, Rewrite, Schema};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{FileName, SegmentRecord, Table};
+use crate::world::Cache;
+use crate::{FileName, SegmentRecord, Settings, Table};
+
+/// A segment in the making.
+struct Encoder {
+    rewrite: Rewrite,
+    stored: SchemaRef,
+    parquet: durable::Writer,
+    copy: cached::Writer,
+    rows: usize,
+    digest: Digest,
+}
+
+impl Encoder {
+    fn new(cache: &dyn Cache, file: FileName, schema: &Schema, rewrite: Rewrite) -> Result<Self> {
+        let stored = Chunk::stored_schema(schema, rewrite.has_deletes());
+        let (parquet, copy) =
+            (durable::Writer::new(&stored)?, cached::Writer::new(cache, file, &stored)?);
+        Ok(Self { rewrite, stored, parquet, copy, rows: 0, digest: Digest::default() })
+    }
+
+    fn add_chunk(mut self, schema: &Schema) -> Result<Self> {
+        let chunk = self.rewrite.next_chunk()?.expect("the rewrite is not done");
+        let batch = chunk.to_batch(&self.stored)?;
+        self.parquet.write(&batch)?;
+        self.copy.write(&batch)?;
+        self.rows += chunk.rows();
+        self.digest =
+            self.digest + Digest::of(schema, &chunk, &BooleanBuffer::new_set(chunk.rows()));
+        Ok(self)
+    }
+
+    fn is_full(&self, settings: &Settings) -> bool {
+        self.rows >= settings.segment_rows_max || self.copy.bytes() >= settings.segment_bytes_max()
+    }
+}
 
 /// Writes the next segment of a rewrite that is not done, and gives the rewrite back.
 pub(crate) async fn write(
     table: &Table,
     file: FileName,
-    mut rewrite: Rewrite,
+    rewrite: Rewrite,
 ) -> Result<(SegmentRecord, Vec<Part>, Rewrite)> {
-    let (node, schema) = (table.node.clone(), table.schema().clone());
-    let encode = move || {
-        let (cache, settings) = (&*node.world.cache, &node.settings);
-        let stored = Chunk::stored_schema(&schema, rewrite.has_deletes());
-        let mut parquet = durable::Writer::new(&stored)?;
-        let mut copy = cached::Writer::new(cache, file, &stored)?;
-        let (mut rows, mut digest) = (0, Digest::default());
-        while rows < settings.segment_rows_max
-            && (rows == 0 || copy.bytes() < settings.segment_bytes_max())
-            && let Some(chunk) = rewrite.next_chunk()?
-        {
-            let batch = chunk.to_batch(&stored)?;
-            parquet.write(&batch)?;
-            copy.write(&batch)?;
-            rows += chunk.rows();
-            let part = Part::all_live(Arc::new(chunk), Home::Memory);
-            digest = digest + Digest::of(&schema, &part.chunk, &part.live);
+    let (node, world) = (&table.node, &table.node.world);
+    let (cache, schema) = (world.cache.clone(), table.schema().clone());
+    let mut encoder = world.pool.run(move || Encoder::new(&*cache, file, &schema, rewrite)).await?;
+    loop {
+        let schema = table.schema().clone();
+        encoder = world.pool.run(move || encoder.add_chunk(&schema)).await?;
+        if encoder.rewrite.is_done() || encoder.is_full(&node.settings) {
+            break;
         }
-        let (bytes, cache_bytes) = (parquet.finish()?, copy.finish()?);
+        node.give_way_to_queries().await;
+    }
+
+    let Encoder { rewrite, parquet, copy, rows, digest, .. } = encoder;
+    let (cache, schema) = (world.cache.clone(), table.schema().clone());
+    let finish = move || {
+        let (bytes, cache_bytes, rows) = (parquet.finish()?, copy.finish()?, rows as u64);
+        let (size, checksum) = (bytes.len() as u64, xxh3_64(&bytes));
         let record = SegmentRecord {
             file,
-            bytes: bytes.len() as u64,
-            checksum: xxh3_64(&bytes),
+            bytes: size,
+            checksum,
             cache_bytes,
-            rows: rows as u64,
-            live_rows: rows as u64,
+            rows,
+            live_rows: rows,
             digest,
         };
-        Ok((record, bytes, cached::open(cache, file, &schema)?, rewrite))
+        Ok((record, bytes, cached::open(&*cache, file, &schema)?))
     };
-    let world = &table.node.world;
-    let (record, bytes, chunks, rewrite) = match table.node.memory.is_short() {
-        // Writers are about to wait for it.
-        true => world.pool.run(encode).await?,
-        false => world.pool.run_background(encode).await?,
-    };
+    let (record, bytes, chunks) = world.pool.run(finish).await?;
     world.store.put(&file.to_string(), vec![bytes]).await?;
-    let id = SegmentId(file.unique);
+    let id = record.id();
     let part = |(index, chunk)| Part::all_live(chunk, Home::Segment { id, index });
     Ok((record, chunks.into_iter().enumerate().map(part).collect(), rewrite))
 }

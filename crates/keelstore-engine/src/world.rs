@@ -46,7 +46,7 @@ pub trait Store: Send + Sync {
 
 /// Disposable local files, read through memory maps. Its calls block, so they run in the pool.
 pub trait Cache: Send + Sync {
-    fn create(&self, path: &str) -> io::Result<Box<dyn io::Write>>;
+    fn create(&self, path: &str) -> io::Result<Box<dyn io::Write + Send>>;
     /// The bytes stay valid after the file is deleted or created anew.
     fn map(&self, path: &str) -> io::Result<Bytes>;
     fn delete(&self, path: &str) -> io::Result<()>;
@@ -67,8 +67,6 @@ pub trait Random: Send + Sync {
 /// Runs work that computes for long or blocks.
 pub trait Pool: Send + Sync {
     fn spawn(&self, job: Box<dyn FnOnce() + Send>);
-    /// For a long job that nobody is waiting for. It gives way to the others.
-    fn spawn_background(&self, job: Box<dyn FnOnce() + Send>);
     /// How many jobs are worth running at once.
     fn parallelism(&self) -> usize;
 }
@@ -80,30 +78,13 @@ impl dyn Pool {
         T: Send + 'static,
         F: FnOnce() -> Result<T> + Send + 'static,
     {
-        let (job, result) = with_result(job);
-        self.spawn(job);
-        result
+        let (sender, receiver) = oneshot::channel();
+        self.spawn(Box::new(move || {
+            let result = catch_unwind(AssertUnwindSafe(job));
+            let _ = sender.send(result.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
+        }));
+        async {
+            receiver.await.unwrap_or_else(|_| Err(Error::unavailable("the server is stopping")))
+        }
     }
-
-    pub(crate) async fn run_background<T: Send + 'static>(
-        &self,
-        job: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (job, result) = with_result(job);
-        self.spawn_background(job);
-        result.await
-    }
-}
-
-fn with_result<T: Send + 'static>(
-    job: impl FnOnce() -> Result<T> + Send + 'static,
-) -> (Box<dyn FnOnce() + Send>, impl Future<Output = Result<T>>) {
-    let (sender, receiver) = oneshot::channel();
-    let job = Box::new(move || {
-        let result = catch_unwind(AssertUnwindSafe(job));
-        let _ = sender.send(result.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
-    });
-    (job, async {
-        receiver.await.unwrap_or_else(|_| Err(Error::unavailable("no thread would run the work")))
-    })
 }

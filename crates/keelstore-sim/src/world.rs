@@ -116,7 +116,7 @@ impl io::Write for CacheFile {
 }
 
 impl Cache for MemoryWorld {
-    fn create(&self, path: &str) -> io::Result<Box<dyn io::Write>> {
+    fn create(&self, path: &str) -> io::Result<Box<dyn io::Write + Send>> {
         Ok(Box::new(CacheFile {
             files: self.cached.clone(),
             path: path.to_owned(),
@@ -164,10 +164,6 @@ impl Random for MemoryWorld {
 
 impl Pool for MemoryWorld {
     fn spawn(&self, job: Box<dyn FnOnce() + Send>) {
-        job();
-    }
-
-    fn spawn_background(&self, job: Box<dyn FnOnce() + Send>) {
         job();
     }
 

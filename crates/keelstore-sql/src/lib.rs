@@ -49,7 +49,10 @@ impl Sql {
         let engine = &self.engine;
         let planner = || Planner::new(&self.session);
         let done = match parse::parse(sql, params)? {
-            Statement::Query(query) => return planner().run(*query).await,
+            Statement::Query(query) => {
+                let running = engine.running_query();
+                return Ok(planner().run(*query).await?.holding(running));
+            }
             Statement::Insert(insert) => return write::insert(engine, &planner(), *insert).await,
             Statement::Update(update) => return write::update(engine, &planner(), *update).await,
             Statement::Delete(delete) => return write::delete(engine, &planner(), *delete).await,

@@ -22,7 +22,7 @@ impl LocalCache {
 }
 
 impl Cache for LocalCache {
-    fn create(&self, path: &str) -> io::Result<Box<dyn io::Write>> {
+    fn create(&self, path: &str) -> io::Result<Box<dyn io::Write + Send>> {
         let path = self.root.join(path);
         fs::create_dir_all(path.parent().expect("a file is in a folder"))?;
         // Never in place: the old file may still be mapped.

@@ -18,7 +18,7 @@ use crate::world::Cache;
 
 pub struct Writer {
     file: FileName,
-    stream: StreamWriter<Sealer<Box<dyn io::Write>>>,
+    stream: StreamWriter<Sealer<Box<dyn io::Write + Send>>>,
 }
 
 fn failed(file: FileName, error: impl Display) -> Error {
