@@ -9,11 +9,14 @@
 //! - `arithmetic` and `aggregate` fail where integers and decimals would wrap around;
 //! - `time` keeps timestamps in microseconds, since nanoseconds end in 2262;
 //! - `casts` gives casts the rules of input.
+//!
+//! `functions` and `guarded` replace the few functions that need it.
 
 mod aggregate;
 mod arithmetic;
 mod casts;
 mod functions;
+mod guarded;
 mod kernel;
 mod operands;
 mod relations;
@@ -44,6 +47,7 @@ pub(crate) fn build(mut builder: SessionStateBuilder) -> Result<SessionState> {
         builder.with_type_planner(Arc::new(casts::Types)).with_analyzer_rules(rules).build();
     datafusion_functions_json::register_all(&mut state)?;
     functions::register(&mut state)?;
+    guarded::register(&mut state)?;
     for name in ["sum", "avg"] {
         state.register_udaf(aggregate::checked(state.udaf(name)?))?;
     }

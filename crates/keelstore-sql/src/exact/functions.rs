@@ -1,10 +1,8 @@
-//! The functions that are replaced or wrapped.
+//! The functions whose types are mended.
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, TimestampMicrosecondArray};
-use arrow::compute::binary;
-use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit, TimestampMicrosecondType};
+use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion::catalog::{TableFunction, TableFunctionArgs, TableFunctionImpl, TableProvider};
 use datafusion::common::{Result, ScalarValue, internal_err};
 use datafusion::execution::{FunctionRegistry, SessionState};
@@ -14,7 +12,7 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
     Volatility, lit,
 };
-use keelstore_core::{ColumnType, MICROS_PER_DAY};
+use keelstore_core::ColumnType;
 
 use super::operands::beside;
 
@@ -25,7 +23,7 @@ pub(super) fn register(state: &mut SessionState) -> Result<()> {
         let signature = Signature::user_defined(Volatility::Immutable);
         state.register_udf(Arc::new(Choosing { inner: state.udf(name)?, signature }.into()))?;
     }
-    state.register_udf(Arc::new(DateTrunc(state.udf("date_trunc")?).into())).map(drop)
+    Ok(())
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -110,60 +108,6 @@ impl ScalarUDFImpl for Choosing {
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
         self.inner.invoke_with_args(call)
-    }
-}
-
-/// `date_trunc` for any year. DataFusion's works in nanoseconds, which span under 600 years. The
-/// calendar repeats every 400, weekdays included, so a time is moved into that span and back.
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct DateTrunc(Arc<ScalarUDF>);
-
-const CALENDAR_CYCLE: i64 = 146_097 * MICROS_PER_DAY;
-
-impl ScalarUDFImpl for DateTrunc {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn aliases(&self) -> &[String] {
-        self.0.aliases()
-    }
-
-    fn signature(&self) -> &Signature {
-        self.0.signature()
-    }
-
-    fn return_type(&self, types: &[DataType]) -> Result<DataType> {
-        self.0.return_type(types)
-    }
-
-    fn return_field_from_args(&self, args: ReturnFieldArgs) -> Result<FieldRef> {
-        self.0.return_field_from_args(args)
-    }
-
-    fn invoke_with_args(&self, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        let (rows, DataType::Timestamp(TimeUnit::Microsecond, zone)) =
-            (call.number_rows, call.args[1].data_type())
-        else {
-            return self.0.invoke_with_args(call);
-        };
-        let given = call.args[1].to_array(rows)?;
-        let given = given.as_primitive::<TimestampMicrosecondType>();
-        let shift = |time: i64| {
-            time.saturating_add(CALENDAR_CYCLE / 2)
-                .div_euclid(CALENDAR_CYCLE)
-                .wrapping_mul(CALENDAR_CYCLE)
-        };
-        let near: TimestampMicrosecondArray = given.unary(|time| time.wrapping_sub(shift(time)));
-        // With no zone it takes a much faster path to the same answer as for UTC.
-        call.args[1] = ColumnarValue::Array(Arc::new(
-            near.with_timezone_opt(zone.clone().filter(|zone| &**zone != "UTC")),
-        ));
-        let cut = self.0.inner().invoke_with_args(call)?.into_array(rows)?;
-        let cut = cut.as_primitive::<TimestampMicrosecondType>();
-        let back: TimestampMicrosecondArray =
-            binary(cut, given, |cut, time| cut.wrapping_add(shift(time)))?;
-        Ok(ColumnarValue::Array(Arc::new(back.with_timezone_opt(zone))))
     }
 }
 
