@@ -64,7 +64,7 @@ impl Memory {
     pub(crate) fn wants_flushed(&self, shard_bytes: u64) -> bool {
         let used = self.used.lock();
         let rows = used.of(&[Use::Rows]);
-        rows > self.limit / 4 && shard_bytes * used.holders[Use::Rows as usize] >= rows
+        rows > self.rows_share() && shard_bytes * used.holders[Use::Rows as usize] >= rows
     }
 
     pub(crate) fn rows_bytes(&self) -> u64 {
@@ -72,7 +72,11 @@ impl Memory {
     }
 
     pub(crate) fn is_short(&self) -> bool {
-        self.rows_bytes() > self.limit / 4
+        self.rows_bytes() > self.rows_share()
+    }
+
+    fn rows_share(&self) -> u64 {
+        self.limit / 4
     }
 
     pub(crate) fn is_full_of_rows(&self) -> bool {

@@ -14,7 +14,7 @@ use std::fmt;
 
 use keelstore_core::{ColumnType, MICROS_PER_DAY, Value};
 
-pub use array::{RawCells, convert_array, convert_column};
+pub use array::{RawCells, convert_array, convert_column, nanos_per};
 pub(crate) use json::{JsonReader, describe_json_error};
 
 use crate::Epoch;

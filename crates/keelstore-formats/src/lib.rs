@@ -11,7 +11,7 @@ mod options;
 mod output;
 
 pub use compression::{Compression, decompress, request_too_large};
-pub use convert::{Raw, RawCells, convert, convert_array, convert_column};
+pub use convert::{Raw, RawCells, convert, convert_array, convert_column, nanos_per};
 pub use cut::{Piece, cut};
 pub use decode::{Decoder, Message, Reject, Report};
 pub use options::{Epoch, Format, InputOptions, KeyFormat, OnError, UnknownFields, choose};

@@ -114,7 +114,7 @@ fn by_kernel(array: &ArrayRef, ty: &ColumnType) -> Option<ArrayRef> {
     }
 }
 
-fn nanos_per(unit: TimeUnit) -> i64 {
+pub fn nanos_per(unit: TimeUnit) -> i64 {
     match unit {
         TimeUnit::Second => 1_000_000_000,
         TimeUnit::Millisecond => 1_000_000,

@@ -12,6 +12,7 @@ use datafusion::common::{DFSchema, Result};
 use datafusion::logical_expr::type_coercion::functions::fields_with_udf;
 use datafusion::logical_expr::{Cast, Expr, ExprSchemable, TryCast, Values, cast};
 use keelstore_core::MICROS_PER_DAY;
+use keelstore_formats::nanos_per;
 
 use super::kernel;
 use super::operands::compared;
@@ -106,12 +107,7 @@ const NANOSECONDS: DataType = DataType::Decimal128(38, 0);
 fn nanoseconds(array: &ArrayRef, _: &Field) -> Result<ArrayRef> {
     use arrow::compute::cast;
     let lengths: Decimal128Array = if let DataType::Duration(unit) = array.data_type() {
-        let per_tick = match unit {
-            TimeUnit::Second => 1_000_000_000,
-            TimeUnit::Millisecond => 1_000_000,
-            TimeUnit::Microsecond => 1_000,
-            TimeUnit::Nanosecond => 1,
-        };
+        let per_tick = i128::from(nanos_per(*unit));
         cast(array, &DataType::Int64)?
             .as_primitive::<Int64Type>()
             .unary(|ticks| i128::from(ticks) * per_tick)
