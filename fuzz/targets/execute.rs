@@ -7,17 +7,19 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use keelstore_core::{Error, ErrorKind, Micros, Result};
 use keelstore_engine::world::{
-    Location, Locations, Offsets, Registry, Streams, Topic, TopicAddress, TopicReader, TopicState,
+    Archive, Location, Locations, Offsets, Registry, Server, Servers, Streams, Topic, TopicAddress,
+    TopicReader, TopicState,
 };
 use keelstore_engine::{Engine, Settings, Table, local};
 use keelstore_formats::{Encoder, OutputFormat};
 use keelstore_sql::{Sql, SqlTransforms, split};
 use tokio::runtime::Runtime;
 
-/// A script can name any broker and any file, and none may be reached.
+/// A script can name any broker, file and server, and none may be reached.
 struct Nowhere;
 
 #[async_trait]
@@ -37,6 +39,17 @@ impl Streams for Nowhere {
 
 impl Locations for Nowhere {
     fn open(&self, _: &str) -> Result<Arc<dyn Location>> {
+        down()
+    }
+
+    fn archive(&self, _: &str) -> Result<Arc<dyn Archive>> {
+        down()
+    }
+}
+
+#[async_trait]
+impl Servers for Nowhere {
+    async fn ask(&self, _: &Server, _: Vec<u8>) -> Result<Bytes> {
         down()
     }
 }
@@ -70,7 +83,8 @@ static SERVER: LazyLock<(Runtime, Arc<Engine>, Sql)> = LazyLock::new(|| {
     let folder = tempfile::tempdir().expect("a folder").keep();
     let (nowhere, transforms) = (Arc::new(Nowhere), Arc::new(SqlTransforms::default()));
     let (world, _lock) =
-        local::open(&folder, None, nowhere.clone(), nowhere, transforms).expect("a world");
+        local::open(&folder, None, nowhere.clone(), nowhere.clone(), transforms, nowhere)
+            .expect("a world");
     let settings = Settings { memory_bytes: 256 << 20, ..Settings::default() };
     let engine = Arc::new(runtime.block_on(Engine::open(world, settings)).expect("an engine"));
     let sql = Sql::new(engine.clone(), &folder, None).expect("a session");

@@ -15,7 +15,7 @@ pub use stored::Layout;
 use crate::bucket::micros;
 use crate::gather::{Pick, gather};
 use crate::versions::CellVersions;
-use crate::{Coded, Keys, Micros, Result, Schema, plain, size};
+use crate::{Coded, Keys, Micros, Position, Result, Schema, plain, size};
 
 pub(crate) const CHUNK_ROW_BITS: u32 = 15;
 pub(crate) const CHUNK_ROWS_MAX: usize = 1 << CHUNK_ROW_BITS;
@@ -68,6 +68,7 @@ pub struct Chunk {
     /// No row is larger.
     pub(crate) size_bound: usize,
     ranges: Vec<OnceLock<ArrayRef>>,
+    newest: OnceLock<Position>,
 }
 
 impl Chunk {
@@ -84,6 +85,7 @@ impl Chunk {
             keys: Keys::new(schema.key_columns().iter().map(|&column| &columns[column])),
             size_bound: size::row_size_bound(columns.iter().map(AsRef::as_ref), 0..positions.len()),
             ranges: vec![OnceLock::new(); schema.columns.len()],
+            newest: OnceLock::new(),
             columns,
             versions,
             positions,
@@ -143,6 +145,16 @@ impl Chunk {
         )
     }
 
+    /// The same rows as those of another table's entry, numbered from `ordinal`.
+    pub(crate) fn placed_at(self, position: Position, ordinal: u32) -> Self {
+        Self {
+            positions: vec![position.0; self.rows()].into(),
+            ordinals: (ordinal..ordinal + self.rows() as u32).collect(),
+            newest: position.into(),
+            ..self
+        }
+    }
+
     /// The rows that lie before a cut-off of retention. A tombstone lies nowhere.
     pub(crate) fn rows_before(&self, schema: &Schema, cut_off: Micros) -> BooleanBuffer {
         let column = schema.time_column().expect("retention needs partition_by");
@@ -168,12 +180,21 @@ impl Chunk {
         &self.columns[column]
     }
 
+    /// For each row, that of the entry which last changed it.
+    pub fn positions(&self) -> &[u64] {
+        &self.positions
+    }
+
+    pub(crate) fn newest(&self) -> Position {
+        *self.newest.get_or_init(|| Position(self.positions.iter().copied().fold(0, u64::max)))
+    }
+
     pub fn has_deletes(&self) -> bool {
         self.deletes.is_some()
     }
 
     #[inline]
-    pub(crate) fn is_tombstone(&self, row: usize) -> bool {
+    pub fn is_tombstone(&self, row: usize) -> bool {
         self.deletes.as_ref().is_some_and(|deletes| deletes.tombstones.value(row))
     }
 

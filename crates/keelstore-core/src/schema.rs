@@ -147,6 +147,8 @@ pub struct TableDefinition {
     pub partition_by: Option<PartitionBy>,
     pub sort_by: Vec<ColumnId>,
     pub retention: Option<Duration>,
+    /// It takes no writes, and nothing in it expires.
+    pub read_only: bool,
     /// Counts its alterations.
     pub revision: u64,
     /// No column that was dropped had a higher id.
@@ -169,6 +171,7 @@ impl TableDefinition {
             partition_by: None,
             sort_by: Vec::new(),
             retention: None,
+            read_only: false,
             revision: 0,
             dropped_id_max: ColumnId(0),
         }

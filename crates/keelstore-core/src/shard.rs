@@ -4,51 +4,23 @@
 //! - Rows never change. An update appends a new row and clears the old one's live bit.
 //! - The state is a function of the log alone: no clock, no random number, no I/O.
 //!
-//! `fold` applies events, `remove` what takes rows away, and `adopt` moves rows to other chunks
+//! `fold` applies events and copied rows, `remove` what takes rows away, and `adopt` moves rows to other chunks
 //! without changing any.
 
 mod adopt;
 mod fold;
 mod remove;
 mod slots;
+mod state;
 
 use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
 
 use crate::gather::Pick;
 use crate::index::{Address, Found, KeyIndex};
 use crate::{Chunk, Events, Home, Keys, Micros, Part, Position, Result, Schema, Snapshot};
 use remove::Removal;
 use slots::Slots;
-
-/// What a checkpoint must keep of a shard besides its rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ShardState {
-    /// The last entry applied.
-    pub position: Position,
-    /// The highest position of anything that was removed without trace.
-    pub horizon: Position,
-    /// Deletes that were committed before this no longer count.
-    pub expired_before: Micros,
-    /// Retention keeps no row whose time is before this.
-    pub retained_from: Micros,
-    /// Events that were late, too old to retain, or repeated a key of a `first` table.
-    pub dropped_events: u64,
-}
-
-impl Default for ShardState {
-    fn default() -> Self {
-        let (position, horizon) = Default::default();
-        Self {
-            position,
-            horizon,
-            expired_before: Micros(i64::MIN),
-            retained_from: Micros(i64::MIN),
-            dropped_events: 0,
-        }
-    }
-}
+pub use state::{CutOffs, Lifted, ShardState};
 
 /// A committed event that changed nothing, because its row could not hold the result.
 #[derive(Clone, Debug)]
@@ -217,11 +189,11 @@ impl Shard {
         live_rows == self.index.len()
     }
 
-    /// Applies a change of the table's definition.
-    pub fn alter(&mut self, schema: Arc<Schema>) {
+    /// Applies the change of the table's definition at `position`.
+    pub fn alter(&mut self, position: Position, schema: Arc<Schema>) {
         self.slots.alter(&self.schema, &schema);
         if schema.retention != self.schema.retention {
-            self.state.retained_from = Micros(i64::MIN);
+            self.state.lift(position);
         }
         self.schema = schema;
     }

@@ -26,6 +26,7 @@ use room::Unfolded;
 pub(crate) struct Body {
     pub id: TableId,
     pub shards: u32,
+    pub is_keyed: bool,
     /// The latest that this process knows, for messages.
     pub name: Mutex<String>,
     pub node: Arc<Node>,
@@ -57,6 +58,7 @@ impl Body {
             id: record.id,
             name: Mutex::new(record.name.clone()),
             shards: record.schema.shards,
+            is_keyed: record.schema.is_keyed(),
             held: Mutex::new(Arc::new(match node.cluster {
                 None => (0..record.schema.shards).map(ShardId).collect(),
                 Some(_) => BTreeSet::new(),

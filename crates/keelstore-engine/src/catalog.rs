@@ -6,6 +6,7 @@
 mod commit;
 mod definitions;
 mod postgres;
+mod replications;
 mod sqlite;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,9 +23,10 @@ pub use definitions::{
     Change, Definitions, FileProgress, Reset, SourceCursor, SourceRecord, TableRecord,
 };
 pub use postgres::PostgresCatalog;
+pub use replications::{Carried, ReplicationCursor, ReplicationRecord, Shown, Staging};
 pub use sqlite::SqliteCatalog;
 
-pub use crate::log::{LogEnd, LogEntry};
+pub use crate::log::{Entry, LogEnd, LogEntry};
 use crate::{Checkpoint, FileName, NodeRecord};
 
 #[async_trait]
@@ -34,7 +36,7 @@ pub trait Catalog: Send + Sync {
     /// What an error calls it.
     fn name(&self) -> &str;
 
-    /// All tables, views and sources and their placement, unless they are still as they were at the `known` revision.
+    /// All that is defined, and its placement, unless the revision is still the `known` one.
     async fn definitions(&self, known: Option<u64>) -> Result<Option<Definitions>>;
     async fn change(&self, change: Change) -> Result<()>;
 
@@ -55,6 +57,12 @@ pub trait Catalog: Send + Sync {
     async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor>;
     /// The paths of the files that a source has read to their ends.
     async fn source_files(&self, source: SourceId) -> Result<BTreeSet<String>>;
+    /// Where a table's log ends, and how far its sources had read at that position.
+    async fn carried(&self, table: TableId) -> Result<Carried>;
+    /// Also gives how many splits are staged.
+    async fn replication_cursor(&self, replication: SourceId) -> Result<(ReplicationCursor, u64)>;
+    /// The entry of each split that is staged.
+    async fn staged(&self, replication: SourceId) -> Result<BTreeMap<u32, Entry>>;
 
     async fn table_state(&self, table: TableId) -> Result<TableState>;
     /// Replaces a shard's checkpoint, if the present one is its predecessor. Gives the position
@@ -68,6 +76,9 @@ pub trait Catalog: Send + Sync {
     async fn raise_epoch(&self, table: TableId, epoch: u64) -> Result<NamedFiles>;
     /// Removes what is kept only for a time.
     async fn forget(&self, forget: Forget) -> Result<()>;
+    /// Leaves no trace in its own pages of anything that has been removed. With `rejects_of`, that
+    /// table's rejects are removed first.
+    async fn scrub(&self, rejects_of: Option<TableId>) -> Result<()>;
     /// A bounded number of rejects, in order, each with the number to pass to get the next ones.
     async fn rejects(&self, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>>;
 
@@ -94,6 +105,14 @@ pub struct TablePulse {
 
 fn dropped() -> Error {
     Error::new(ErrorKind::NotFound, "the table was dropped")
+}
+
+fn replication_dropped() -> Error {
+    Error::conflict("the replication was dropped")
+}
+
+fn cursor_moved() -> Error {
+    Error::conflict("the replication has moved on meanwhile")
 }
 
 fn overtaken() -> Error {
@@ -139,6 +158,12 @@ pub struct Publish {
 pub struct NamedFiles {
     pub epoch: u64,
     pub files: BTreeSet<FileName>,
+}
+
+impl NamedFiles {
+    pub(crate) fn can_never_name(&self, file: FileName) -> bool {
+        !file.is_recent(self.epoch) && !self.files.contains(&file)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

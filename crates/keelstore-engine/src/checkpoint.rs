@@ -53,9 +53,11 @@ pub struct SegmentRecord {
     pub(crate) cache_bytes: u64,
     pub rows: u64,
     /// As of the checkpoint, like the digest.
-    pub(crate) live_rows: u64,
+    pub live_rows: u64,
     /// Of the live rows. The shard's digest is the sum of its segments'.
     pub(crate) digest: Digest,
+    /// Its file may hold the values of a column that the table no longer has.
+    pub(crate) has_dropped_columns: bool,
 }
 
 impl SegmentRecord {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::body::Body;
-use crate::catalog::Forget;
+use crate::catalog::{Forget, NamedFiles};
 use crate::files::{FOLDER, FileKind};
 use crate::node::Node;
 use crate::{Checkpoint, FileName};
@@ -42,7 +42,7 @@ pub(crate) struct Collector {
     unused: BTreeSet<FileName>,
 }
 
-fn cache_failed(error: std::io::Error) -> Error {
+pub(crate) fn cache_failed(error: std::io::Error) -> Error {
     Error::unavailable(format!("the cache failed: {error}"))
 }
 
@@ -185,17 +185,23 @@ async fn sweep_store(
         named => named?,
     };
     if let Some(table) = table.filter(|_| files.iter().any(|file| !named.files.contains(file))) {
-        let mut epoch = table.epochs.next();
-        if let Some(view) = node.cluster.as_ref().map(|cluster| cluster.view()) {
-            epoch = view.progress(id).map(|(_, progress)| progress.epoch_max).fold(epoch, u64::min);
-        }
-        named = catalog.raise_epoch(id, epoch).await?;
-        table.epochs.observe(named.epoch);
+        named = raise_epoch(table).await?;
     }
-    files.retain(|file| !file.is_recent(named.epoch) && !named.files.contains(file));
+    files.retain(|file| named.can_never_name(*file));
     if !files.is_empty() {
         tracing::debug!(table = id.0, files = files.len(), "collecting orphan files");
     }
     node.discard(files);
     Ok(())
+}
+
+/// As far as refuses no writer that is known to be at work.
+pub(crate) async fn raise_epoch(table: &Body) -> Result<NamedFiles> {
+    let mut epoch = table.epochs.next();
+    if let Some(view) = table.node.cluster.as_ref().map(|cluster| cluster.view()) {
+        epoch = view.progress(table.id).map(|(_, at)| at.epoch_max).fold(epoch, u64::min);
+    }
+    let named = table.node.world.catalog.raise_epoch(table.id, epoch).await?;
+    table.epochs.observe(named.epoch);
+    Ok(named)
 }

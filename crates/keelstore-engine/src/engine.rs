@@ -1,9 +1,10 @@
-//! The engine: the tables, views and sources of one catalog, running in this process.
+//! The engine: the tables, views, sources and replications of one catalog, running in this process.
 //!
 //! The catalog says what exists. Each change goes there first, and `reconcile` then starts and
 //! stops tasks to match. That also follows each pulse, so another node's change, or one
 //! whose caller went away or whose outcome was unknown, still takes effect.
 
+mod copies;
 mod member;
 mod nodes;
 mod sources;
@@ -17,15 +18,17 @@ use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind, Micros, Result, SourceId, TableId};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::body::Body;
 use crate::catalog::{Change, Definitions, RejectRecord, TableRecord};
 use crate::collect::Collector;
 use crate::health::Health;
 use crate::node::Node;
+use crate::replication::Replication;
 use crate::source::Source;
-use crate::{Memory, Reading, Settings, SourceState, Table, World};
+use crate::{Memory, Reading, ReplicationState, Settings, SourceState, Table, World};
+pub use copies::CopyOptions;
 pub use nodes::{NodeState, NodeStatus, ReplicaState, ReplicaStatus};
 
 /// Of a statement or a write whose table is altered each time.
@@ -43,6 +46,13 @@ pub struct Attempts {
     count: u32,
     /// Of the definitions that the last one knew.
     revision: Option<u64>,
+}
+
+impl Attempts {
+    /// For a statement that changes definitions as it goes, and so would always seem worth redoing.
+    pub fn make_this_the_last(&mut self) {
+        self.count = ATTEMPTS_MAX;
+    }
 }
 
 /// Dropping it stops every task at once. That loses nothing: it is what a crash does.
@@ -66,6 +76,7 @@ struct Running {
     names: Arc<Names>,
     tables: BTreeMap<TableId, (Arc<Body>, JoinSet<()>)>,
     sources: BTreeMap<SourceId, (Arc<Source>, JoinSet<()>)>,
+    replications: BTreeMap<SourceId, (Arc<Replication>, JoinSet<()>)>,
 }
 
 impl Engine {
@@ -95,12 +106,13 @@ impl Engine {
     /// Stops every task, and waits until they have ended.
     pub async fn stop(&self) {
         let stopped = Running { is_stopped: true, ..Running::default() };
-        let Running { tables, sources, .. } =
+        let Running { tables, sources, replications, .. } =
             std::mem::replace(&mut *self.inner.running.lock(), stopped);
         let background = std::mem::take(&mut *self.background.lock());
         let sets = sources
             .into_values()
             .map(|(_, tasks)| tasks)
+            .chain(replications.into_values().map(|(_, tasks)| tasks))
             .chain(tables.into_values().map(|(_, tasks)| tasks));
         for mut tasks in sets.chain([background]).collect::<Vec<_>>() {
             tasks.shutdown().await;
@@ -153,9 +165,9 @@ impl Engine {
         self.inner.node.pins.get(pin)
     }
 
-    /// How many reads it keeps snapshots for.
+    /// How many reads and copies it keeps snapshots for.
     pub fn pins_kept(&self) -> usize {
-        self.inner.node.pins.kept()
+        self.inner.node.pins.kept() + self.inner.node.offers.kept()
     }
 
     /// Learns of every table, view and source that another node has defined so far.
@@ -257,7 +269,7 @@ impl Inner {
 
     async fn reconcile(&self) -> Result<()> {
         let known = self.running.lock().revision;
-        let Some(Definitions { revision, tables, views, sources, placement }) =
+        let Some(Definitions { revision, tables, views, sources, replications, placement }) =
             self.node.world.catalog.definitions(known).await?
         else {
             return Ok(());
@@ -277,22 +289,31 @@ impl Inner {
             if self.node.cluster.is_some() {
                 body.hold(placement.shards_on(self.node.name(), id));
             }
-            by_id.insert(id, Arc::new(Table { body, name, schema }));
+            let copied_by = replications.iter().find(|it| it.claims(id)).map(|it| it.name.clone());
+            by_id.insert(id, Arc::new(Table { body, name, schema, copied_by }));
             running.tables.insert(id, started);
         }
         self.sweep_is_wanted.fetch_or(!before.is_empty(), Ordering::SeqCst);
 
+        let node_of = |id| match self.node.cluster {
+            None => Some(self.node.name().to_owned()),
+            Some(_) => placement.sources.get(&id).cloned(),
+        };
         let mut before = std::mem::take(&mut running.sources);
         for record in sources {
             let (id, table) = (record.id, by_id[&record.table].clone());
-            let node = match self.node.cluster {
-                None => Some(self.node.name().to_owned()),
-                Some(_) => placement.sources.get(&id).cloned(),
-            };
-            let node = node.filter(|_| record.state == SourceState::Running);
+            let node = node_of(id).filter(|_| record.state == SourceState::Running);
             let kept =
                 before.remove(&id).filter(|(source, _)| source.is_as(&record, &table, &node));
             running.sources.insert(id, kept.unwrap_or_else(|| Source::start(record, table, node)));
+        }
+        let mut before = std::mem::take(&mut running.replications);
+        for record in replications {
+            let (id, table) = (record.id, by_id[&record.table].clone());
+            let node = node_of(id).filter(|_| record.state == ReplicationState::Running);
+            let kept = before.remove(&id).filter(|(it, _)| it.is_as(&record, &table, &node));
+            let started = kept.unwrap_or_else(|| Replication::start(record, table, node));
+            running.replications.insert(id, started);
         }
         if let Some(cluster) = &self.node.cluster {
             cluster.set_placement(revision, placement);
@@ -306,7 +327,8 @@ impl Inner {
         let Node { settings, cluster, .. } = &*self.node;
         let mut was_failing = false;
         loop {
-            sleep(if cluster.is_some() { settings.pulse_interval } else { settings.tick }).await;
+            let interval = if cluster.is_some() { settings.pulse_interval } else { settings.tick };
+            let _ = timeout(interval, self.node.changed.notified()).await;
             let result = self.take_pulse().await;
             if let Some(error) = result.as_ref().err().filter(|_| !was_failing) {
                 tracing::warn!(error = ?error.message, "cannot read the catalog");
@@ -331,6 +353,7 @@ impl Inner {
     async fn collect(self: Arc<Self>) {
         let (mut collector, mut swept_at) = (Collector::new(self.node.clone()), Instant::now());
         loop {
+            self.node.offers.expire(&self.tables(), self.node.settings.offer_kept);
             let mut result = collector.trim_logs(&self.tables()).await;
             let is_due = swept_at.elapsed() >= self.node.settings.sweep_interval;
             if self.sweep_is_wanted.swap(false, Ordering::SeqCst) || is_due {

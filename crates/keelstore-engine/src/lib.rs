@@ -6,8 +6,10 @@
 //! Writers and each `source` append to the log. One task for each table does the `fold` and
 //! answers reads. A `checkpoint` writes `segment`s, after which `collect` deletes what is no longer
 //! needed. In a `cluster` the shards lie on several nodes, and a `read` pins them at one position.
+//! A `round` is what has changed since a position, for a `replication` or a `backup`.
 //! All I/O, time and chance come from the [`World`].
 
+mod backup;
 mod batches;
 mod body;
 pub mod catalog;
@@ -23,21 +25,31 @@ pub mod log;
 mod memory;
 mod node;
 mod read;
+mod replication;
+mod round;
 mod seal;
 mod segment;
 mod settings;
 mod source;
 mod table;
+mod vacuum;
 pub mod world;
 
+pub use backup::BackedUp;
 pub use checkpoint::{Checkpoint, Contents, SegmentRecord};
 pub use cluster::{Holder, Move, NodeRecord, Placement, Progress};
-pub use engine::{Attempts, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus};
+pub use engine::{
+    Attempts, CopyOptions, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus,
+};
 pub use files::FileName;
 pub use fold::{Reading, ShardReading};
 pub use log::Write;
 pub use memory::{Memory, Reservation, Use};
 pub use read::{Answer, Ask, KeyColumns, Piece, Pinned, SegmentStatus, ShardCheck, ShardStatus};
+pub use replication::{
+    ReplicationDefinition, ReplicationState, ReplicationStatus, Takeover, Upstream,
+};
+pub use round::{CarriedSource, Lineage, Round};
 pub use settings::Settings;
 pub use source::{
     InputColumn, Origin, PartitionStatus, Preview, Previewed, ResetTo, SourceDefinition,

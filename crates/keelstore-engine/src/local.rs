@@ -17,7 +17,9 @@ use keelstore_core::{Error, Micros, Result};
 use parking_lot::Mutex;
 
 use crate::catalog::{Catalog, SqliteCatalog};
-use crate::world::{Clock, Locations, Member, Pool, Random, Store, Streams, Transforms, World};
+use crate::world::{
+    Clock, Locations, Member, Pool, Random, Servers, Store, Streams, Transforms, World,
+};
 
 /// Keeps other processes out of a data folder until it is dropped, or the process dies.
 pub struct FolderLock(#[expect(dead_code, reason = "the lock lasts while it is open")] File);
@@ -36,6 +38,7 @@ pub fn open(
     streams: Arc<dyn Streams>,
     locations: Arc<dyn Locations>,
     transforms: Arc<dyn Transforms>,
+    servers: Arc<dyn Servers>,
 ) -> Result<(World, FolderLock)> {
     let failed = |error| Error::unavailable(format!("cannot use {}: {error}", data.display()));
     folder::create_durably(data).map_err(failed)?;
@@ -69,6 +72,7 @@ pub fn open(
         streams,
         locations,
         transforms,
+        servers,
         clock: Arc::new(SystemClock),
         random,
         pool,

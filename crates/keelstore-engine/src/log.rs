@@ -13,12 +13,12 @@ mod write;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelstore_core::{HashRange, Micros, Position, Schema};
+use keelstore_core::{CutOffs, HashRange, Micros, Position, Schema};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use append::{Backlog, Pending, Queued, append};
 pub use payload::decode_share;
-pub(crate) use payload::{Shares, read_shares};
+pub(crate) use payload::{Share, Shares, read_shares};
 pub use write::Write;
 
 use crate::FileName;
@@ -49,6 +49,10 @@ pub enum Action {
     },
     /// The entries that follow have this schema.
     Alter(Arc<Schema>),
+    /// Another table's stored rows, which replace those of their keys.
+    Put(Payload),
+    /// That table's cut-offs, which replace these.
+    Follow(CutOffs),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,7 +77,7 @@ pub struct PayloadRange {
 impl Entry {
     fn payload(&self) -> Option<&Payload> {
         match &self.action {
-            Action::Events(payload) => Some(payload),
+            Action::Events(payload) | Action::Put(payload) => Some(payload),
             _ => None,
         }
     }
@@ -84,6 +88,15 @@ impl Entry {
 
     pub fn file(&self) -> Option<FileName> {
         self.payload()?.file
+    }
+
+    /// Another deployment's clock may be ahead. Its cut-off must not cover later deletes here.
+    fn not_before(&self) -> Option<Micros> {
+        if let Action::Follow(cut_offs) = self.action {
+            Some(cut_offs.expired_before)
+        } else {
+            None
+        }
     }
 
     pub fn payload_bytes(&self) -> u64 {

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use keelstore_core::{ErrorKind, Result, ShardId, TableId};
 use tokio::runtime::Handle;
-use tokio::sync::{RwLock, Semaphore};
+use tokio::sync::{Notify, RwLock, Semaphore};
 
 use crate::cluster::{Cluster, LOCAL};
 use crate::collect::Garbage;
 use crate::read::Pins;
+use crate::round::Offers;
 use crate::{FileName, Memory, Settings, World};
 
 pub(crate) struct Node {
@@ -27,6 +28,9 @@ pub(crate) struct Node {
     /// Each running query holds a clone.
     pub queries: Arc<()>,
     pub pins: Pins,
+    pub offers: Offers,
+    /// One of its own tasks has changed a definition, which need not wait for the next pulse.
+    pub changed: Notify,
     /// `None` on one machine.
     pub cluster: Option<Cluster>,
 }
@@ -40,6 +44,8 @@ impl Node {
             download_turns: Semaphore::new(world.pool.parallelism()),
             garbage: Garbage::default(),
             pins: Pins::default(),
+            offers: Offers::default(),
+            changed: Notify::new(),
             cluster: world.member.clone().map(|member| Cluster::new(member, world.random.next())),
             file_pins: RwLock::default(),
             queries: Arc::default(),

@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use keelstore_core::{Error, ErrorKind, Position, Result, ShardId};
+use keelstore_core::{Error, ErrorKind, Position, Result, ShardId, ShardState};
 use tokio::time::{Instant, sleep, timeout};
 
 pub(crate) use answer::answer;
@@ -26,9 +26,10 @@ pub(crate) use check::check;
 pub(crate) use choose::Prefer;
 pub(crate) use pins::Pins;
 
-use crate::Reading;
 use crate::body::Body;
+use crate::{CarriedSource, Reading};
 pub(crate) use ask::Question;
+use ask::Taken;
 
 /// The shards to ask each node for.
 type Choice = BTreeMap<String, Vec<ShardId>>;
@@ -39,6 +40,8 @@ pub struct Pinned {
     pub position: Position,
     /// Of the table's schema at that position.
     pub(crate) revision: u64,
+    /// What all the shards have alike, and the highest of their horizons.
+    pub(crate) state: ShardState,
     pub pieces: Vec<Piece>,
     table: Arc<Body>,
 }
@@ -59,6 +62,10 @@ impl Pinned {
     /// This node's piece, if it has one.
     pub fn own(&self) -> Option<Arc<Reading>> {
         self.table.node.pins.get(self.pin).ok()
+    }
+
+    pub fn horizon(&self) -> Position {
+        self.state.horizon
     }
 
     /// The sizes and the segments of each shard.
@@ -89,12 +96,14 @@ impl Drop for Pinned {
 }
 
 /// Gives up when the node is taken for dead. A node that fails is the last choice for a while.
-async fn ask(table: &Body, node: &str, pin: u64, question: Question) -> Result<Answer> {
+pub(crate) async fn ask(table: &Body, node: &str, pin: u64, question: Question) -> Result<Answer> {
     let Some(cluster) = &table.node.cluster else { return answer(table, pin, question).await };
     let (view, settings) = (cluster.view(), &table.node.settings);
     let patience = match question {
-        Question::Hold { .. } => settings.tick,
-        Question::Read { .. } | Question::Describe => settings.read_wait_max,
+        Question::Hold { .. } | Question::Withdraw { .. } => settings.tick,
+        Question::Read { .. } | Question::Describe | Question::Offer { .. } => {
+            settings.read_wait_max
+        }
         _ => std::time::Duration::MAX,
     };
     let asked = async {
@@ -125,7 +134,7 @@ async fn ask(table: &Body, node: &str, pin: u64, question: Question) -> Result<A
 }
 
 /// In a cluster, tries again for a while: another replica, or one that has loaded by then.
-async fn persist<T, F>(table: &Body, mut attempt: impl FnMut() -> F) -> Result<T>
+pub(crate) async fn persist<T, F>(table: &Body, mut attempt: impl FnMut() -> F) -> Result<T>
 where
     F: Future<Output = Result<T>>,
 {
@@ -160,6 +169,23 @@ pub(crate) async fn pin(
     persist(table, attempt).await
 }
 
+/// A read together with how far the table's sources had read at its position. The catalog knows that
+/// only of the log's end, so the folds are held back while it is asked.
+pub(crate) async fn pin_with_sources(table: &Arc<Body>) -> Result<(Pinned, Vec<CarriedSource>)> {
+    if table.node.cluster.is_none() {
+        table.health.loaded().await?;
+    }
+    let attempt = || async {
+        let mut pinned = open(table, choose::one_each(table, Prefer::Near)?, Position(0))?;
+        hold(&mut pinned).await?;
+        let carried = table.node.world.catalog.carried(table.id).await;
+        let carried = carried.map_err(|error| table.explain(error))?;
+        pinned.position = carried.head;
+        Ok((take(pinned, true, None, false).await?, carried.sources))
+    };
+    persist(table, attempt).await
+}
+
 async fn pin_on(
     table: &Arc<Body>,
     choice: Choice,
@@ -167,6 +193,18 @@ async fn pin_on(
     keys: Option<KeyColumns>,
     check_index: bool,
 ) -> Result<Pinned> {
+    let mut pinned = open(table, choice, head)?;
+    let is_exact = pinned.pieces.iter().any(|piece| piece.node != table.node.name());
+    if is_exact {
+        hold(&mut pinned).await?;
+        if pinned.position > head {
+            tracing::debug!("a replica is ahead of a read");
+        }
+    }
+    take(pinned, is_exact, keys, check_index).await
+}
+
+fn open(table: &Arc<Body>, choice: Choice, position: Position) -> Result<Pinned> {
     let (node, view) = (&table.node, table.node.cluster.as_ref().map(|cluster| cluster.view()));
     let piece = |(name, shards): (String, _)| {
         let address = match view.as_ref().map(|view| view.nodes.get(&name)) {
@@ -182,30 +220,41 @@ async fn pin_on(
     let (pin, pieces) = (node.world.random.next(), choice.into_iter().map(piece));
     let pieces = pieces.collect::<Result<_>>()?;
     node.pins.open(pin);
-    let mut pinned = Pinned { pin, position: head, revision: 0, pieces, table: table.clone() };
+    let (revision, state) = Default::default();
+    Ok(Pinned { pin, position, revision, state, pieces, table: table.clone() })
+}
 
-    let is_exact = pinned.pieces.iter().any(|piece| piece.node != node.name());
-    if is_exact {
-        let hold = async |piece: &Piece| {
-            let shards = piece.shards.clone();
-            ask(table, &piece.node, pin, Question::Hold { shards, head }).await?.held()
-        };
-        let held = try_join_all(pinned.pieces.iter().map(hold)).await?;
-        pinned.position = held.into_iter().fold(head, Position::max);
-        if pinned.position > head {
-            tracing::debug!("a replica is ahead of a read");
-        }
-    }
-    let position = pinned.position;
+/// Stops each node's fold, and moves the read's position to the furthest.
+async fn hold(pinned: &mut Pinned) -> Result<()> {
+    let (table, pin, head) = (&pinned.table, pinned.pin, pinned.position);
+    let hold = async |piece: &Piece| {
+        let shards = piece.shards.clone();
+        ask(table, &piece.node, pin, Question::Hold { shards, head }).await?.held()
+    };
+    let held = try_join_all(pinned.pieces.iter().map(hold)).await?;
+    pinned.position = held.into_iter().fold(head, Position::max);
+    Ok(())
+}
+
+/// Has each node take its snapshots.
+async fn take(
+    mut pinned: Pinned,
+    is_exact: bool,
+    keys: Option<KeyColumns>,
+    check_index: bool,
+) -> Result<Pinned> {
+    let (table, pin, position) = (&pinned.table, pinned.pin, pinned.position);
     let read = async |piece: &Piece| {
         let (shards, keys, counts) =
-            (piece.shards.clone(), keys.clone(), piece.node != node.name());
+            (piece.shards.clone(), keys.clone(), piece.node != table.node.name());
         let question = Question::Read { shards, position, is_exact, keys, check_index, counts };
         ask(table, &piece.node, pin, question).await?.read()
     };
     let answers = try_join_all(pinned.pieces.iter().map(read)).await?;
-    for (piece, answer) in pinned.pieces.iter_mut().zip(answers) {
-        (pinned.position, pinned.revision, piece.rows, piece.found) = answer;
+    for (piece, Taken { state, revision, rows, found }) in pinned.pieces.iter_mut().zip(answers) {
+        (pinned.position, pinned.revision, piece.rows, piece.found) =
+            (state.position, revision, rows, found);
+        pinned.state = ShardState { horizon: state.horizon.max(pinned.state.horizon), ..state };
     }
     Ok(pinned)
 }

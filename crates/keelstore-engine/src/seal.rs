@@ -18,10 +18,12 @@ const HEADER_BYTES: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    /// JSON in the catalog.
+    /// JSON: in the catalog, in a backup, or between two deployments.
     Record,
     Events,
     CompressedEvents,
+    Rows,
+    CompressedRows,
     Live,
     Cache,
 }
@@ -37,6 +39,8 @@ impl Kind {
             Self::Record => b"KEELRECD",
             Self::Events => b"KEELEVNT",
             Self::CompressedEvents => b"KEELEVNZ",
+            Self::Rows => b"KEELROWS",
+            Self::CompressedRows => b"KEELROWZ",
             Self::Live => b"KEELLIVE",
             Self::Cache => b"KEELCACH",
         }

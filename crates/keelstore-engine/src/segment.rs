@@ -78,6 +78,7 @@ pub(crate) async fn write(
             rows,
             live_rows: rows,
             digest,
+            has_dropped_columns: false,
         };
         Ok((record, bytes, cached::open(&*cache, file, &schema)?))
     };

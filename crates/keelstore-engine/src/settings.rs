@@ -37,6 +37,8 @@ pub struct Settings {
     pub read_wait_max: Duration,
     /// A node that has been silent for this long loses all its replicas.
     pub absence_max: Duration,
+    /// The rows that are offered to a copy are let go once it has not asked for this long.
+    pub offer_kept: Duration,
     /// How often the collector looks for orphan files.
     pub sweep_interval: Duration,
     pub rejects_kept: Duration,
@@ -66,6 +68,11 @@ impl Settings {
         (self.memory_bytes >> 30).clamp(1, 4) as usize
     }
 
+    /// So many of a round's splits are on their way at once.
+    pub(crate) fn splits_at_once(&self) -> usize {
+        self.entries_at_once().max(2)
+    }
+
     /// A segment's Parquet file is built in memory, so a small budget needs small segments.
     pub(crate) fn segment_bytes_max(&self) -> u64 {
         (self.memory_bytes / 8).clamp(1 << 20, 256 << 20)
@@ -93,6 +100,7 @@ impl Default for Settings {
             pulse_interval: Duration::from_millis(100),
             read_wait_max: Duration::from_secs(15),
             absence_max: Duration::from_secs(60),
+            offer_kept: Duration::from_mins(10),
             sweep_interval: Duration::from_secs(300),
             rejects_kept: Duration::from_hours(7 * 24),
             idempotency_keys_kept: Duration::from_hours(24),

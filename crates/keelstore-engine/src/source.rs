@@ -28,10 +28,10 @@ pub use position::ResetTo;
 pub(crate) use position::{first_cursor, prepare, reset};
 pub use preview::{Preview, Previewed};
 
-use crate::Table;
 use crate::catalog::{Change, SourceCursor, SourceRecord};
 use crate::node::Node;
 use crate::world::Topic;
+use crate::{CarriedSource, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -77,6 +77,25 @@ pub(crate) struct Source {
     outage: Mutex<Option<String>>,
 }
 
+impl SourceStatus {
+    /// Of one that a copy holds for the day that it is promoted. No broker is asked.
+    pub(crate) fn of_carried(source: CarriedSource, table: String) -> Self {
+        let CarriedSource { name, definition, cursor, .. } = source;
+        let partitions = match definition.origin {
+            Origin::Topic { .. } => topic::statuses(&cursor, None, &Stop::Never),
+            Origin::Files { .. } => vec![PartitionStatus::of_files(&cursor, None)],
+        };
+        let (state, unknown_fields) = (SourceState::Paused, cursor.unknown_fields);
+        Self { name, table, state, node: None, outage: None, unknown_fields, partitions }
+    }
+}
+
+impl PartitionStatus {
+    fn of_files(cursor: &SourceCursor, lag: Option<i64>) -> Self {
+        Self { partition: None, next_offset: cursor.files as i64, lag }
+    }
+}
+
 impl Source {
     /// Starts reading, if the source is running here. That ends when the set is dropped.
     pub fn start(
@@ -88,7 +107,9 @@ impl Source {
         let source =
             Arc::new(Self { record, table, runs_on: node, topic, outage: Mutex::default() });
         let mut tasks = JoinSet::new();
-        if source.runs_on.as_deref() == Some(source.node().name()) {
+        if let Err(error) = source.table.check_writable() {
+            *source.outage.lock() = Some(error.message);
+        } else if source.runs_on.as_deref() == Some(source.node().name()) {
             tasks.spawn(source.clone().run());
         }
         (source, tasks)
@@ -184,8 +205,10 @@ impl Source {
             }
             None => {
                 let unread = timeout(patience, files::unread(self)).await.ok().and_then(Result::ok);
-                let lag = unread.map(|(_, files)| files.len() as i64);
-                vec![PartitionStatus { partition: None, next_offset: cursor.files as i64, lag }]
+                vec![PartitionStatus::of_files(
+                    &cursor,
+                    unread.map(|(_, files)| files.len() as i64),
+                )]
             }
         };
         Ok(SourceStatus {

@@ -7,16 +7,20 @@ use std::sync::Arc;
 
 use keelstore_core::{Error, Result, Schema, TableId};
 
+use crate::backup::back_up;
 use crate::body::Body;
 use crate::catalog::{Cursor, Outcome, Receipt};
 use crate::log::Action;
 use crate::read::{self, Prefer};
-use crate::{KeyColumns, Pinned, ShardCheck, Write};
+use crate::vacuum::vacuum;
+use crate::{BackedUp, KeyColumns, Pinned, ShardCheck, Write};
 
 pub struct Table {
     pub(crate) body: Arc<Body>,
     pub(crate) name: String,
     pub(crate) schema: Arc<Schema>,
+    /// The replication that fills it, or that is to replace it.
+    pub(crate) copied_by: Option<String>,
 }
 
 impl Table {
@@ -34,8 +38,23 @@ impl Table {
 
     /// Begins a write, once there is room for one.
     pub async fn begin(&self) -> Result<Write> {
+        self.check_writable()?;
         self.wait_for_room().await?;
         Ok(self.write())
+    }
+
+    /// A write that was begun before the table became read-only fails as outdated.
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        let name = &self.name;
+        match &self.copied_by {
+            _ if !self.schema.read_only => Ok(()),
+            Some(replication) => Err(Error::invalid(format!(
+                "table {name:?} is read-only until replication {replication:?} is promoted"
+            ))),
+            None => Err(Error::invalid(format!(
+                "table {name:?} is read-only; ALTER TABLE … SET (read_only = false) ends that"
+            ))),
+        }
     }
 
     fn write(&self) -> Write {
@@ -54,6 +73,7 @@ impl Table {
     }
 
     pub async fn truncate(&self) -> Result<()> {
+        self.check_writable()?;
         self.log(vec![Action::Truncate]).await
     }
 
@@ -82,6 +102,16 @@ impl Table {
     /// Flushes, and also rewrites the segments that have dead rows or are small.
     pub async fn compact(&self) -> Result<()> {
         read::checkpoint(&self.body, true).await
+    }
+
+    /// Returns once no row that was deleted before this call is left in any file or cache.
+    pub async fn vacuum(&self, removes_rejects: bool) -> Result<()> {
+        vacuum(self, removes_rejects).await.map_err(|error| self.body.explain(error))
+    }
+
+    /// The backup then has every write acknowledged before this call.
+    pub async fn back_up(&self, url: &str) -> Result<BackedUp> {
+        back_up(&self.body, url).await
     }
 
     /// Computes each replica's digest from its rows, and checks its index and its stored files.

@@ -13,9 +13,10 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use keelstore_core::{Error, Micros, Result, Schema};
 use keelstore_formats::Transform;
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-pub use location::{Listed, Location, Locations, Pieces, Upload};
+pub use location::{Archive, Listed, Location, Locations, Pieces, Upload};
 pub use stream::{
     Fetched, Offsets, PartitionBounds, Record, Registry, Secret, Streams, Topic, TopicAddress,
     TopicReader, TopicState,
@@ -32,6 +33,7 @@ pub struct World {
     pub streams: Arc<dyn Streams>,
     pub locations: Arc<dyn Locations>,
     pub transforms: Arc<dyn Transforms>,
+    pub servers: Arc<dyn Servers>,
     pub clock: Arc<dyn Clock>,
     pub random: Arc<dyn Random>,
     pub pool: Arc<dyn Pool>,
@@ -53,6 +55,22 @@ pub struct Member {
 pub trait Peers: Send + Sync {
     /// Gives what that node's [`Engine::answer`](crate::Engine::answer) does. It may never return.
     async fn ask(&self, address: &str, ask: Ask) -> Result<Answer>;
+}
+
+/// Another deployment, and who to be there.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Server {
+    pub url: String,
+    pub user: Option<String>,
+    pub password: Option<Secret>,
+}
+
+/// The way to other deployments.
+#[async_trait]
+pub trait Servers: Send + Sync {
+    /// Gives what that one's [`Engine::serve_copy`](crate::Engine::serve_copy) does, in bounded
+    /// time. A URL that can never work is invalid input, and any other failure an outage.
+    async fn ask(&self, server: &Server, request: Vec<u8>) -> Result<Bytes>;
 }
 
 /// Durable files that never change.

@@ -29,6 +29,7 @@ use keelstore_core::{Error, Events, Micros, Result, Schema};
 pub use avro::{AvroSchema, AvroSchemas};
 pub(crate) use csv::CsvRecords;
 pub use fields::op_named;
+pub use ipc::declared_bytes;
 pub use messages::Message;
 
 use crate::{Format, InputOptions, OnError, Transform, unpack_parquet};

@@ -17,7 +17,9 @@ mod transform;
 pub use compression::{Compression, decompress, request_too_large};
 pub use convert::{Raw, RawCells, convert, convert_array, convert_column, nanos_per};
 pub use cut::{Piece, cut};
-pub use decode::{AvroSchema, AvroSchemas, Decoder, Message, Reject, Report, op_named, parts};
+pub use decode::{
+    AvroSchema, AvroSchemas, Decoder, Message, Reject, Report, declared_bytes, op_named, parts,
+};
 pub use guard::{catching, silence_reader_panics};
 pub use options::{
     Epoch, Format, InputOptions, KeyFormat, MessageOptions, OnError, UnknownFields, choose,

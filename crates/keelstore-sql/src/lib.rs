@@ -3,9 +3,10 @@
 //! `parse` reads a statement. `define` makes tables and sources, `write` turns INSERT, UPDATE and
 //! DELETE into events, and `query` runs the rest over `scan` and `system`. `exact` mends the places
 //! where DataFusion's defaults would give a wrong answer. `transform` runs a source's SELECT, and
-//! `cluster` a query across nodes.
+//! `cluster` a query across nodes. `copies` has the statements of replications and backups.
 
 mod cluster;
+mod copies;
 mod copy;
 mod define;
 mod error;
@@ -32,7 +33,7 @@ use datafusion::sql::sqlparser::ast;
 use datafusion_distributed::Worker;
 use futures::{StreamExt, stream};
 use keelstore_core::{ErrorKind, Result};
-use keelstore_engine::Engine;
+use keelstore_engine::{Attempts, Engine};
 
 pub use cluster::Channels;
 pub use datafusion_distributed::grpc::BoxCloneSyncChannel;
@@ -82,7 +83,7 @@ impl Sql {
         self.engine.refresh().await?;
         let mut attempts = self.engine.attempts();
         loop {
-            match self.attempt(sql, params).await {
+            match self.attempt(sql, params, &mut attempts).await {
                 Err(error) if self.engine.should_redo(&error, &mut attempts).await => {}
                 result => return result,
             }
@@ -109,7 +110,12 @@ impl Sql {
         planner().run(query).await
     }
 
-    async fn attempt(&self, sql: &str, params: &[&RawValue]) -> Result<Rows> {
+    async fn attempt(
+        &self,
+        sql: &str,
+        params: &[&RawValue],
+        attempts: &mut Attempts,
+    ) -> Result<Rows> {
         let engine = &self.engine;
         let planner = || Planner::new(Names::new(engine, &self.session));
         let memory = MemoryConsumer::new("the statement's text")
@@ -137,6 +143,8 @@ impl Sql {
             Statement::Rebalance { is_dry_run } => {
                 return system::rebalance(engine, is_dry_run).await;
             }
+            Statement::Copies(statement) => return copies::run(engine, statement, attempts).await,
+            Statement::Vacuum { table, options } => copies::vacuum(engine, &table, &options).await,
             Statement::AlterNode { name, drains } => engine.drain_node(&name, drains).await,
             Statement::Truncate(name) => engine.table(&name)?.truncate().await,
             Statement::Flush(name) => engine.table(&name)?.flush().await,

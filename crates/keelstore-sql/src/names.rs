@@ -9,19 +9,19 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use datafusion::catalog::view::ViewTable;
-use datafusion::catalog::{SchemaProvider, TableProvider};
+use datafusion::catalog::{SchemaProvider, TableFunctionArgs, TableFunctionImpl, TableProvider};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{LogicalPlan, TableType};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::sql::sqlparser::ast::{Statement, visit_expressions};
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, Position, Result};
 use keelstore_engine::{Engine, Table};
 use parking_lot::Mutex;
 
-use crate::error::from_datafusion;
+use crate::error::{from_datafusion, to_datafusion};
 use crate::parse::{GROWTH_MAX, stored_query, too_heavy};
 use crate::query::Planner;
-use crate::scan::TableAtOnePosition;
+use crate::scan::{Changes, TableAtOnePosition};
 use crate::session;
 use crate::system::SystemTables;
 
@@ -63,13 +63,39 @@ impl Names {
 
     pub fn state(self: &Arc<Self>) -> SessionState {
         let system = Arc::new(SystemTables::new(self.engine.clone()));
-        session::for_statement(&self.session, vec![("public", self.clone()), ("system", system)])
+        let schemas = vec![("public", self.clone() as _), ("system", system as _)];
+        let mut state = session::for_statement(&self.session, schemas);
+        state.register_udtf("changes", self.clone());
+        state
     }
 
     /// The table that the statement's queries also know by this name.
     pub fn table_named(&self, name: &str) -> Result<Arc<Table>> {
         let missing = || self.engine.table(name).err().unwrap_or_else(Error::outdated);
         self.names.tables.get(name).cloned().ok_or_else(missing)
+    }
+
+    fn at_one_position(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
+        let new = || Arc::new(TableAtOnePosition::new(table.clone())) as _;
+        self.resolving.lock().done.entry(table.name().to_owned()).or_insert_with(new).clone()
+    }
+
+    fn changes(&self, arguments: &[Expr]) -> Result<Changes> {
+        let usage = || {
+            Error::invalid(
+                "changes takes a table's name and a position, as in changes('orders', 1200)",
+            )
+        };
+        let [Expr::Literal(name, _), Expr::Literal(after, _)] = arguments else {
+            return Err(usage());
+        };
+        let name = name.try_as_str().flatten().ok_or_else(usage)?;
+        let after =
+            Some(after).filter(|it| it.data_type().is_integer() || it.try_as_str().is_some());
+        let after = after.and_then(|after| after.to_string().parse().ok()).ok_or_else(usage)?;
+        let table = self.at_one_position(&self.table_named(name)?);
+        let table = table.downcast_ref::<TableAtOnePosition>().expect("no view has a table's name");
+        Ok(Changes::new(table.clone(), Position(after)))
     }
 
     /// Why a view was passed off as missing. One that is broken must not fail a listing of all.
@@ -138,6 +164,15 @@ impl fmt::Debug for Names {
     }
 }
 
+impl TableFunctionImpl for Names {
+    fn call_with_args(
+        &self,
+        args: TableFunctionArgs,
+    ) -> datafusion::common::Result<Arc<dyn TableProvider>> {
+        Ok(Arc::new(self.changes(args.exprs()).map_err(to_datafusion)?))
+    }
+}
+
 #[async_trait]
 impl SchemaProvider for Names {
     fn table_names(&self) -> Vec<String> {
@@ -158,7 +193,7 @@ impl SchemaProvider for Names {
         }
         let provider: Arc<dyn TableProvider> =
             match (self.names.tables.get(name), self.names.views.get(name)) {
-                (Some(table), _) => Arc::new(TableAtOnePosition::new(table.clone())),
+                (Some(table), _) => self.at_one_position(table),
                 (None, None) => return Ok(None),
                 (None, Some(query)) => {
                     match self.this.upgrade().expect("it is in use").plan_view(name, query).await {

@@ -1,6 +1,7 @@
 //! Reads a statement. `sqlparser` does the tokens, expressions and queries; the statements that
 //! are ours alone are spelled out here.
 
+mod copies;
 mod dialect;
 mod literal;
 mod mend;
@@ -19,6 +20,7 @@ use keelstore_core::limits::NESTING_MAX;
 use keelstore_core::{Error, Result};
 use serde_json::value::RawValue;
 
+pub(crate) use copies::CopyStatement;
 use dialect::Metered;
 pub(crate) use literal::number_type;
 pub(crate) use source::{Alteration, Selection};
@@ -74,6 +76,11 @@ pub(crate) enum Statement {
     Flush(String),
     Compact(String),
     Check(String),
+    Vacuum {
+        table: String,
+        options: Options,
+    },
+    Copies(CopyStatement),
     Rebalance {
         is_dry_run: bool,
     },
@@ -269,6 +276,10 @@ impl Words<'_> {
         }
     }
 
+    fn with(&mut self) -> Result<Options> {
+        if self.take("WITH") { self.options() } else { Ok(Options::new()) }
+    }
+
     fn options(&mut self) -> Result<Options> {
         let mut options = Options::new();
         let listed = self.list(|words| {
@@ -327,6 +338,8 @@ impl Words<'_> {
             Statement::Compact(self.table()?)
         } else if self.take("CHECK TABLE") {
             Statement::Check(self.table()?)
+        } else if self.take("VACUUM TABLE") || self.take("VACUUM") {
+            Statement::Vacuum { table: self.table()?, options: self.with()? }
         } else if self.take("REBALANCE") {
             Statement::Rebalance { is_dry_run: self.take("DRY RUN") }
         } else if self.take("ALTER NODE") {
@@ -349,6 +362,8 @@ impl Words<'_> {
             self.copy()?
         } else if let Some(statement) = self.source_statement()? {
             statement
+        } else if let Some(statement) = self.copy_statement()? {
+            Statement::Copies(statement)
         } else {
             self.standard_statement()?
         })

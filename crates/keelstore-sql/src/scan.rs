@@ -6,6 +6,7 @@
 //! this node is `spread`.
 
 mod aggregates;
+mod changes;
 mod exec;
 mod filter;
 mod group_by;
@@ -34,6 +35,7 @@ use tokio::sync::OnceCell;
 
 use crate::error::to_datafusion;
 pub(crate) use aggregates::AggregateInScans;
+pub(crate) use changes::Changes;
 use exec::ScanExec;
 use filter::Filter;
 pub(crate) use spread::SpreadExec;
@@ -59,16 +61,48 @@ struct Scan {
     schema: SchemaRef,
     projection: Vec<usize>,
     filter: Option<Arc<Filter>>,
-    is_look_up: bool,
+    access: Access,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Access {
+    Rows,
+    LookUp,
+    /// Those after this position.
+    Changes(Position),
 }
 
 impl Scan {
+    /// With no filter.
+    fn new(
+        table: &str,
+        pinned: &Pinned,
+        schema: &SchemaRef,
+        projection: Option<&Vec<usize>>,
+        access: Access,
+    ) -> Self {
+        let projection =
+            projection.cloned().unwrap_or_else(|| (0..schema.fields().len()).collect());
+        let (table, position, schema) = (table.to_owned(), pinned.position, schema.clone());
+        Self { table, position, schema, projection, filter: None, access }
+    }
+
+    fn plan(&self, pinned: &Pinned, state: &dyn Session) -> Result<Arc<dyn ExecutionPlan>> {
+        match SpreadExec::new(self, pinned, state.config())? {
+            Some(spread) => Ok(Arc::new(spread)),
+            None => self.over(pinned.own().as_deref(), 1..=state.config().target_partitions()),
+        }
+    }
+
     fn over(
         &self,
         reading: Option<&Reading>,
         partitions: RangeInclusive<usize>,
-    ) -> Result<ScanExec> {
-        let (parts, access) = if self.is_look_up {
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        if let Access::Changes(after) = self.access {
+            return changes::over(self, after, reading, partitions);
+        }
+        let (parts, access) = if self.access == Access::LookUp {
             (
                 reading.map(|reading| reading.found.clone()).unwrap_or_default(),
                 "key look-up".to_owned(),
@@ -85,7 +119,7 @@ impl Scan {
             (kept, access)
         };
         let label = format!("table={}, position={}, {access}", self.table, self.position);
-        ScanExec::new(label, self, parts, partitions)
+        Ok(Arc::new(ScanExec::new(label, self, parts, partitions)?))
     }
 }
 
@@ -104,6 +138,11 @@ impl TableAtOnePosition {
     /// For PURGE, at the same position.
     pub fn with_tombstones(&self) -> Self {
         Self { has_tombstones: true, ..self.clone() }
+    }
+
+    async fn pinned(&self) -> Result<&Arc<Pinned>> {
+        let read = async || self.table.read(None).await.map(Arc::new).map_err(to_datafusion);
+        self.pinned.get_or_try_init(read).await
     }
 
     /// The rows of these keys at the pinned position. The index knows only the present, so if the
@@ -166,25 +205,11 @@ impl TableProvider for TableAtOnePosition {
         if let Some(keys) = filter.as_ref().and_then(|filter| filter.keys(self.table.schema())) {
             found = self.look_up(keys).await?;
         }
-        let read = async || self.table.read(None).await.map(Arc::new).map_err(to_datafusion);
-        let pinned = match &found {
-            Some(found) => found,
-            None => self.pinned.get_or_try_init(read).await?,
+        let (pinned, access) = match &found {
+            Some(found) => (found, Access::LookUp),
+            None => (self.pinned().await?, Access::Rows),
         };
-        let scan = Scan {
-            table: self.table.name().to_owned(),
-            position: pinned.position,
-            schema: self.schema.clone(),
-            projection: projection
-                .cloned()
-                .unwrap_or_else(|| (0..self.schema.fields().len()).collect()),
-            filter: filter.map(Arc::new),
-            is_look_up: found.is_some(),
-        };
-        let partitions = state.config().target_partitions();
-        Ok(match SpreadExec::new(&scan, pinned, state.config())? {
-            Some(spread) => Arc::new(spread),
-            None => Arc::new(scan.over(pinned.own().as_deref(), 1..=partitions)?),
-        })
+        let scan = Scan::new(self.table.name(), pinned, &self.schema, projection, access);
+        Scan { filter: filter.map(Arc::new), ..scan }.plan(pinned, state)
     }
 }

@@ -1,6 +1,7 @@
 //! The schema `system`.
 
 mod nodes;
+mod replications;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -33,7 +34,7 @@ struct Definition {
     read: fn(Arc<Engine>) -> Pages,
 }
 
-static DEFINITIONS: [Definition; 6] = [
+static DEFINITIONS: [Definition; 7] = [
     Definition {
         name: "tables",
         columns: &[
@@ -116,6 +117,11 @@ static DEFINITIONS: [Definition; 6] = [
             ("error", Text),
         ],
         read: |engine| stream::once(nodes::replica_rows(engine)).boxed(),
+    },
+    Definition {
+        name: "replications",
+        columns: replications::COLUMNS,
+        read: |engine| stream::once(replications::rows(engine)).boxed(),
     },
 ];
 

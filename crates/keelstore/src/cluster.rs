@@ -1,11 +1,10 @@
-//! What makes a server a node of a cluster: the catalog, the `store`, and a port for its peers.
+//! What makes a server a node of a cluster: the catalog, the store, and a port for its peers.
 //!
 //! `dial` calls the other nodes and `listen` answers them. Both sides give `proof` of the secret.
 
 mod dial;
 mod listen;
 mod proof;
-mod store;
 
 use std::sync::Arc;
 
@@ -17,11 +16,11 @@ use keelstore_engine::world::{Member, Store};
 use keelstore_sql::Channels;
 use tokio::net::TcpListener;
 
+use crate::bucket::Bucket;
 use crate::cli::NodeOptions;
 use crate::server::Services;
 use dial::{Dialler, Greeting};
 use proof::Secret;
-use store::Bucket;
 
 const SECRET: &str = "KEELSTORE_CLUSTER_SECRET";
 

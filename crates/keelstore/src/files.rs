@@ -1,5 +1,6 @@
 //! The files that SQL names: on S3, or under `--files`.
 
+mod archive;
 mod cut;
 mod folder;
 mod local;
@@ -9,7 +10,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use keelstore_core::{Error, Result};
-use keelstore_engine::world::{Location, Locations};
+use keelstore_engine::world::{Archive, Location, Locations};
+
+use crate::bucket::Bucket;
 
 pub use cut::{COMMAND as CUT_COMMAND, CutFile};
 pub use folder::Folder;
@@ -28,26 +31,44 @@ fn is_in(url: &str, folder: &str) -> bool {
     parts(url).take(parts(folder).count()).eq(parts(folder))
 }
 
-impl Locations for Files {
-    fn open(&self, url: &str) -> Result<Arc<dyn Location>> {
+impl Files {
+    /// Gives the path that a URL names under `--files`, or `None` if it is in a store with one of
+    /// these schemes.
+    fn local(&self, url: &str, schemes: &[&str]) -> Result<Option<String>> {
         if url.contains('*') {
             return Err(Error::invalid(format!("{url:?} has a wildcard; name a folder or a file")));
         }
         if self.store.as_ref().is_some_and(|store| is_in(url, store)) {
             return Err(Error::invalid(format!("{url:?} is in --store, the cluster's own files")));
         }
-        let scratch = self.scratch.clone();
         let path = match url.split_once("://") {
-            Some(("s3", rest)) => return Ok(Arc::new(s3::S3::new(rest, scratch)?)),
+            Some((scheme, _)) if schemes.contains(&scheme) => return Ok(None),
             Some(("file", path)) => path,
             Some((scheme, _)) => {
+                let known = schemes.join("://, ");
                 return Err(Error::invalid(format!(
-                    "{scheme}:// is not supported; use s3://, or a path under --files"
+                    "{scheme}:// is not supported; use {known}://, or a path under --files"
                 )));
             }
             None => url,
         };
-        self.folder.resolve(path)?;
-        Ok(Arc::new(local::Local { folder: self.folder.clone(), path: path.to_owned(), scratch }))
+        self.folder.resolve(path).map(|_| Some(path.to_owned()))
+    }
+}
+
+impl Locations for Files {
+    fn open(&self, url: &str) -> Result<Arc<dyn Location>> {
+        let (folder, scratch) = (self.folder.clone(), self.scratch.clone());
+        Ok(match self.local(url, &["s3"])? {
+            Some(path) => Arc::new(local::Local { folder, path, scratch }),
+            None => Arc::new(s3::S3::new(&url["s3://".len()..], scratch)?),
+        })
+    }
+
+    fn archive(&self, url: &str) -> Result<Arc<dyn Archive>> {
+        Ok(match self.local(url, &["s3", "gs", "az"])? {
+            Some(path) => Arc::new(archive::LocalArchive::new(self.folder.clone(), path)?),
+            None => Arc::new(Bucket::open(url)?),
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! The HTTP routes.
 
 mod body;
+mod copies;
 mod failure;
 mod guard;
 mod rows;
@@ -13,11 +14,13 @@ use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
 
 use crate::server::Services;
+pub use copies::{COPY_MEDIA_TYPE, COPY_ROUTE};
 use failure::Failure;
 
 pub fn routes(services: Services) -> Router {
     let no_route = async || {
-        let routes = "the routes are /v1/sql, /v1/tables/{table}/rows, /health and /ready";
+        let routes =
+            "the routes are /v1/sql, /v1/tables/{table}/rows, /v1/replication, /health and /ready";
         Failure::new(StatusCode::NOT_FOUND, "not_found", routes)
     };
     let wrong_method = async || {
@@ -30,6 +33,7 @@ pub fn routes(services: Services) -> Router {
     Router::new()
         .route("/v1/sql", post(sql::run))
         .route("/v1/tables/{table}/rows", post(rows::write))
+        .route(COPY_ROUTE, post(copies::serve))
         .route("/health", get(async || Json(json!({"status": "ok"}))))
         .route("/ready", get(ready))
         .fallback(no_route)

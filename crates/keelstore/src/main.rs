@@ -1,6 +1,7 @@
-//! The `keelstore` binary: the command line, the HTTP server, and the clients of Kafka, of files and of
-//! a cluster.
+//! The `keelstore` binary: the command line, the HTTP server, and the clients of Kafka, of files, of
+//! a cluster and of other deployments.
 
+mod bucket;
 mod child;
 mod cli;
 mod cluster;
@@ -10,6 +11,7 @@ mod ingest;
 mod input;
 mod kafka;
 mod server;
+mod servers;
 mod unpack;
 
 use std::io::{ErrorKind, IsTerminal};

@@ -24,6 +24,7 @@ use crate::cluster::{self, Joining};
 use crate::files::{Files, Folder};
 use crate::http;
 use crate::kafka::Kafka;
+use crate::servers::OtherServers;
 
 /// Requests get this long to finish after a signal. Cutting one off loses nothing acknowledged.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(4);
@@ -150,6 +151,7 @@ async fn open(
         Arc::new(Kafka::new(folder)),
         locations,
         Arc::new(SqlTransforms::default()),
+        Arc::new(OtherServers::default()),
     )?;
     // Held until the process ends: a thread that missed the deadline may still be writing.
     std::mem::forget(lock);

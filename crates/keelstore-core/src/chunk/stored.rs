@@ -90,6 +90,9 @@ impl Chunk {
         let names = batch.schema_ref().fields().iter().map(|field| field.name().as_str());
         let named: HashMap<_, _> = names.zip(batch.columns()).collect();
         let column = |(index, column): (usize, &Column)| match named.get(&*column.stored_name()) {
+            Some(&array) if schema.identifies(index) && array.data_type().is_unsigned_integer() => {
+                None
+            }
             Some(&array) => is_form_of(array, &column.ty.arrow()).then(|| array.clone()),
             None => schema.earlier(index, rows),
         };

@@ -99,7 +99,9 @@ fn stored(
             let chunk = held.chunks.get(old.source());
             state.exists &= !chunk.is_some_and(|chunk| chunk.is_tombstone(old.row()));
             let delete = chunk.and_then(|chunk| chunk.delete(old.row()));
-            deletes.push(delete.filter(|delete| delete.committed_at >= held.state.expired_before));
+            deletes.push(
+                delete.filter(|delete| delete.committed_at >= held.state.cut_offs.expired_before),
+            );
         }
     }
     Ok((states, deletes))

@@ -35,7 +35,7 @@ fn at(array: &Int64Array, row: usize) -> Option<i64> {
 impl<'a> Times<'a> {
     /// `None` if no event brings a time before the cut-off. No stored row has one.
     pub fn new(schema: &Schema, batch: &'a Batch<'a>, held: &Held) -> Result<Option<Self>> {
-        let cut_off = held.state.retained_from.0;
+        let cut_off = held.state.cut_offs.retained_from.0;
         let Some(column) = schema.time_column().filter(|_| cut_off > i64::MIN) else {
             return Ok(None);
         };

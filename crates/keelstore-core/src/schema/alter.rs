@@ -73,11 +73,27 @@ impl TableDefinition {
     /// For a new table that is like this one.
     pub fn afresh(&self) -> Self {
         let columns = self.columns.iter().map(|column| Column { earlier: None, ..column.clone() });
-        Self { columns: columns.collect(), revision: 0, ..self.clone() }
+        Self { columns: columns.collect(), read_only: false, revision: 0, ..self.clone() }
     }
 }
 
 impl Schema {
+    /// Whether alterations could have made `later` of this one, so that its rows are rows of that.
+    pub fn leads_to(&self, later: &Self) -> bool {
+        let fixed = |s: &Self| {
+            (s.key.clone(), s.version, s.upsert, s.late, s.nulls_not_distinct, s.partition_by)
+        };
+        let last = self.columns.iter().map(|column| column.id).fold(self.dropped_id_max, Ord::max);
+        let follows = |column: &Column| match self.columns.iter().find(|old| old.id == column.id) {
+            Some(old) => {
+                (&old.ty, old.merge, old.earlier.is_some())
+                    == (&column.ty, column.merge, column.earlier.is_some())
+            }
+            None => column.id > last && column.earlier.is_some(),
+        };
+        fixed(self) == fixed(later) && later.columns.iter().all(follows)
+    }
+
     /// The cells of so many rows that were stored before the column was added, if it was.
     pub(crate) fn earlier(&self, index: usize, rows: usize) -> Option<ArrayRef> {
         let column = &self.columns[index];

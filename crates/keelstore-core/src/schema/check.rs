@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{ColumnDefault, Late, MergeRule, Schema, Upsert};
 use crate::limits::{COLUMNS_MAX, NAME_BYTES_MAX, SHARDS_MAX};
-use crate::{ColumnType, Error, Result};
+use crate::{ColumnType, Error, Micros, Result, Value};
 
 fn require(holds: bool, otherwise: impl Into<String>) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::invalid(otherwise)) }
@@ -51,6 +51,8 @@ pub(super) fn check(schema: &Schema) -> Result<()> {
         schema.retention.is_none_or(|span| !span.is_zero()),
         "retention cannot be zero; '' keeps rows for ever",
     )?;
+    let ids: BTreeSet<_> = schema.columns.iter().map(|column| column.id).collect();
+    require(ids.len() == schema.columns.len(), "two columns have one id")?;
     let mut names = BTreeSet::new();
     for (index, column) in schema.columns.iter().enumerate() {
         require(names.insert(&column.name), "it is declared twice")
@@ -69,6 +71,14 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
     )?;
     require(!column.name.starts_with('_'), "names that start with _ are reserved")?;
     check_type(ty)?;
+    if column.default == Some(ColumnDefault::Now) {
+        require(ty.is_time(), format!("now() cannot be the DEFAULT of {ty}"))?;
+    }
+    let constant = column.default_value(Micros(0));
+    require(
+        column.earlier.iter().chain([&constant]).all(|value| is_of(value, ty)),
+        "its DEFAULT is not of its type",
+    )?;
     if schema.key_columns.contains(&index) {
         use ColumnType::{Array, Double, Json, Real};
         require(!matches!(ty, Real | Double | Json | Array(_)), format!("{ty} cannot be a key"))?;
@@ -88,9 +98,6 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
             !matches!(ty, ColumnType::Json | ColumnType::Array(_)),
             format!("sort_by takes no {ty}"),
         )?;
-    }
-    if column.default == Some(ColumnDefault::Now) {
-        require(ty.is_time(), format!("now() cannot be the DEFAULT of {ty}"))?;
     }
     if let Some(rule) = column.merge {
         require(schema.is_keyed(), "MERGE needs a PRIMARY KEY")?;
@@ -121,6 +128,23 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
         )?;
     }
     Ok(())
+}
+
+/// A definition can come from another server or a backup, where no parser of ours has typed it.
+fn is_of(value: &Value, ty: &ColumnType) -> bool {
+    use ColumnType as T;
+    match (value, ty) {
+        (Value::Null, _)
+        | (Value::Boolean(_), T::Boolean)
+        | (Value::Float(_), T::Real | T::Double)
+        | (Value::Decimal(_), T::Decimal { .. })
+        | (Value::Text(_), T::Text | T::Json)
+        | (Value::Bytes(_), T::Bytea) => true,
+        (Value::Bytes(bytes), T::Uuid) => bytes.len() == 16,
+        (Value::Integer(_), _) => ty.is_integer() || ty.is_time(),
+        (Value::List(items), T::Array(element)) => items.iter().all(|item| is_of(item, element)),
+        _ => false,
+    }
 }
 
 fn check_type(ty: &ColumnType) -> Result<()> {

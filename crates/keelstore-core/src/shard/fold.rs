@@ -7,7 +7,7 @@ use crate::chunk::CHUNK_ROWS_MAX;
 use crate::gather::Pick;
 use crate::index::{Address, Found};
 use crate::merge::{Batch, Held, Merged, Refusal, merge};
-use crate::{Chunk, Home, Keys, Part, Result, Stamped};
+use crate::{Chunk, Home, Keys, Part, Position, Result, Stamped};
 
 /// The distinct keys of a batch, which has no more events than a chunk has rows.
 struct Distinct {
@@ -98,6 +98,33 @@ impl Shard {
             pending.extend([tail, head]);
         }
         Ok(rejected)
+    }
+
+    /// Makes stored rows of another table the rows of their keys, whatever those held and whatever
+    /// the rules are. Without a key they are added.
+    pub fn put(&mut self, position: Position, chunks: Vec<Chunk>) -> Result<()> {
+        assert!(position > self.state.position);
+        let mut ordinal = 0;
+        for chunk in chunks {
+            let mut chunk = chunk.placed_at(position, ordinal);
+            ordinal += chunk.rows() as u32;
+            if !self.schema.is_keyed() {
+                self.append(chunk, std::iter::empty(), &[]);
+                continue;
+            }
+            let Distinct { hashes, first_events, .. } = Distinct::of(&chunk.keys);
+            // No sound source sends a key twice, but the index must not depend on that.
+            if hashes.len() < chunk.rows() {
+                let firsts = first_events.iter().map(|&row| Pick::new(0, row as usize));
+                chunk = Chunk::gather(&self.schema, &[&chunk], &firsts.collect::<Vec<_>>())?;
+            }
+            let mut by_row = vec![(0, Found::NOTHING); hashes.len()];
+            for found in self.probe(&chunk.keys, &hashes, |row| row) {
+                by_row[found.0 as usize] = found;
+            }
+            self.append(chunk, by_row.into_iter(), &hashes);
+        }
+        self.pack_small_chunks()
     }
 
     fn fold_batch(&mut self, entries: &[Stamped]) -> Result<(), Refusal> {

@@ -2,7 +2,7 @@
 
 use super::Shard;
 use crate::index::Address;
-use crate::{Micros, Position};
+use crate::{CutOffs, Micros, Position};
 
 /// A removal from a table without a key, which a checkpoint under way may have missed.
 #[derive(Clone, Copy)]
@@ -15,14 +15,14 @@ pub(super) struct Removal {
 impl Shard {
     /// Applies the TRUNCATE at `position`.
     pub fn truncate(&mut self, position: Position) {
-        self.state.horizon = position;
+        (self.state.horizon, self.state.truncated_at) = (position, position);
         *self = Self::load(self.schema.clone(), self.state, Vec::new());
         self.note_removal(Removal { position, before: None });
     }
 
     /// Ends the deletes that were committed before `before`, and forgets their tombstones.
     pub fn expire(&mut self, before: Micros) {
-        self.state.expired_before = self.state.expired_before.max(before);
+        self.state.cut_offs.expired_before = self.state.cut_offs.expired_before.max(before);
         for slot in self.slots_with_deletes() {
             let (chunk, mut rows) = (self.slots.chunk(slot), self.slots.live_rows(slot));
             rows.retain(|&row| {
@@ -37,7 +37,7 @@ impl Shard {
 
     /// Applies the cut-off at `position`: forgets the rows before it, and takes no more of them.
     pub fn retain(&mut self, position: Position, from: Micros) {
-        self.state.retained_from = self.state.retained_from.max(from);
+        self.state.cut_offs.retained_from = self.state.cut_offs.retained_from.max(from);
         for slot in self.slots.in_use().collect::<Vec<_>>() {
             let before = self.slots.chunk(slot).rows_before(&self.schema, from);
             let rows = &before & &self.slots.part(slot).live;
@@ -46,6 +46,21 @@ impl Shard {
         self.index.shrink();
         self.oldest_delete = self.find_oldest_delete();
         self.note_removal(Removal { position, before: Some(from) });
+    }
+
+    /// Gives a copy exactly the cut-offs of its source.
+    pub fn follow(&mut self, position: Position, to: CutOffs) {
+        if to.expired_before > self.state.cut_offs.expired_before {
+            self.expire(to.expired_before);
+        }
+        if to.retained_from < self.state.cut_offs.retained_from {
+            self.state.lift(position);
+        }
+        if to.retained_from > self.state.cut_offs.retained_from
+            && self.schema.partition_by.is_some()
+        {
+            self.retain(position, to.retained_from);
+        }
     }
 
     fn note_removal(&mut self, removal: Removal) {
@@ -75,6 +90,9 @@ impl Shard {
             self.slots.live_rows(slot).into_iter().filter_map(|row| chunk.delete(row))
         };
         let times = self.slots_with_deletes().into_iter().flat_map(times);
-        times.map(|delete| delete.committed_at).filter(|&at| at >= self.state.expired_before).min()
+        times
+            .map(|delete| delete.committed_at)
+            .filter(|&at| at >= self.state.cut_offs.expired_before)
+            .min()
     }
 }

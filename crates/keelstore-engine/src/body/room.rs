@@ -99,6 +99,15 @@ impl Body {
         memory.wait(settings.write_wait_max, has_room).await
     }
 
+    /// How much of something that is spread over all shards comes to the node that has the most.
+    pub fn share_of_a_node(&self, amount: u64) -> u64 {
+        let view = self.node.cluster.as_ref().map(|cluster| cluster.view());
+        let held =
+            |view: &View| view.progress(self.id).map(|(_, at)| at.serving.len() as u64).max();
+        let most = view.and_then(|view| held(&view)).filter(|&most| most > 0);
+        most.map_or(amount, |most| amount / u64::from(self.shards) * most)
+    }
+
     /// The fold cannot refuse what is committed, so upserts must stop before memory or disk run
     /// out. Deletes and DDL still pass: they are how room is made.
     ///
@@ -109,7 +118,7 @@ impl Body {
                 "its keys could take the indexes past their share of memory; raise --memory"
             } else if is_nearly_full {
                 "a shard holds nearly all the rows that it can; use a table with more shards"
-            } else if spare_disk_bytes < 2 * bytes {
+            } else if spare_disk_bytes / 2 < bytes {
                 "the disk is nearly full"
             } else {
                 return Ok(());

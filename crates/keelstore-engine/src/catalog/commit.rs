@@ -1,9 +1,12 @@
 //! What a commit asks of the catalog, and what it gets back.
 
+use std::slice;
+
 use keelstore_core::{Error, Micros, Position, Result, SourceId, TableId};
 use serde::{Deserialize, Serialize};
 
-use super::{RejectRecord, SourceCursor};
+use super::{RejectRecord, SourceCursor, Staging};
+use crate::FileName;
 use crate::log::{Entry, LogEnd, LogEntry};
 
 /// The writes that share one transaction. Each passes or fails its own checks.
@@ -46,6 +49,27 @@ pub enum Cursor {
         /// A file that it has now read to its end.
         finished: Option<String>,
     },
+    /// A replication's, if its cursor stands at this sequence number.
+    Replication {
+        id: SourceId,
+        generation: u64,
+        sequence: u64,
+        staging: Staging,
+    },
+}
+
+impl Append {
+    /// The files that the catalog does not name yet.
+    pub(super) fn new_files(&self) -> impl Iterator<Item = FileName> {
+        let entries = match &self.cursor {
+            Cursor::Replication { staging: Staging::Add { entry, .. }, .. } => {
+                slice::from_ref(entry)
+            }
+            Cursor::Replication { staging: Staging::Clear { appends_them: true, .. }, .. } => &[],
+            _ => &self.entries,
+        };
+        entries.iter().filter_map(Entry::file)
+    }
 }
 
 /// The answer to a write that is durable.
@@ -67,7 +91,7 @@ pub enum Outcome {
     KeyReused,
     /// The table's schema or its name has changed.
     Outdated,
-    /// Its source, or that source's cursor, has changed.
+    /// Its source or replication, or the cursor of that, has changed.
     Fenced,
     /// Its files are of an epoch that the collector may have swept.
     Stalled,

@@ -1,4 +1,4 @@
-//! What exists: tables, views and sources, and the changes to that.
+//! What exists: tables, views, sources and replications, and the changes to that.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,8 +6,12 @@ use std::sync::Arc;
 use keelstore_core::{Error, ErrorKind, Result, Schema, SourceId, TableId};
 use serde::{Deserialize, Serialize};
 
+use super::{ReplicationCursor, ReplicationRecord};
 use crate::world::Offsets;
-use crate::{Placement, SourceDefinition, SourceState};
+use crate::{
+    CarriedSource, Placement, ReplicationDefinition, ReplicationState, SourceDefinition,
+    SourceState,
+};
 
 #[derive(Clone, Debug)]
 pub struct Definitions {
@@ -16,6 +20,7 @@ pub struct Definitions {
     /// Each one's query, by name.
     pub views: BTreeMap<String, String>,
     pub sources: Vec<SourceRecord>,
+    pub replications: Vec<ReplicationRecord>,
     pub placement: Placement,
 }
 
@@ -105,7 +110,7 @@ pub enum Change {
     },
     /// Each table with the name that it must still have, and its new one. They change as one.
     RenameTables(Vec<(TableId, String, String)>),
-    /// It must still have this name. Without `cascade`, a table that has sources is refused.
+    /// It must still have this name. Without `cascade`, one that has sources or is a copy is refused.
     DropTable {
         id: TableId,
         name: String,
@@ -131,6 +136,30 @@ pub enum Change {
     DropSource {
         id: SourceId,
     },
+    /// With its table.
+    CreateReplication {
+        name: String,
+        table: String,
+        schema: Arc<Schema>,
+        definition: ReplicationDefinition,
+        state: ReplicationState,
+    },
+    /// This and the next two are conditional on the record's generation.
+    AlterReplication(ReplicationRecord),
+    /// Gives its table this name. The table that it `replaces` is dropped, and must have that name.
+    TakeOver {
+        replication: ReplicationRecord,
+        name: String,
+        replaces: Option<TableId>,
+    },
+    /// Moves its cursor, if that stands at the sequence number before, discards its staged splits,
+    /// and gives its table these sources, paused.
+    EndReplication {
+        replication: ReplicationRecord,
+        next: Box<ReplicationCursor>,
+        sources: Vec<CarriedSource>,
+        is_dropped: bool,
+    },
     /// Conditional on the revision before its own.
     Place(Placement),
     ForgetNode(String),
@@ -147,9 +176,38 @@ impl Definitions {
             false => Ok(()),
         };
         let no_view = |name: &str| free("view", name, self.views.contains_key(name));
+        let is_current = |was: &ReplicationRecord| {
+            let mut all = self.replications.iter();
+            match all.any(|now| (now.id, now.generation) == (was.id, was.generation)) {
+                true => Ok(()),
+                false => {
+                    Err(Error::conflict(format!("replication {:?} changed meanwhile", was.name)))
+                }
+            }
+        };
         match change {
             Change::CreateTable { name, .. } => {
                 free("table", name, table(name).is_some()).and(no_view(name))
+            }
+            Change::CreateReplication { name, table: into, .. } => {
+                free("replication", name, self.replications.iter().any(|it| it.name == *name))?;
+                free("table", into, table(into).is_some()).and(no_view(into))
+            }
+            Change::AlterReplication(replication) => is_current(replication),
+            Change::TakeOver { replication, name, replaces } => {
+                is_current(replication)?;
+                let holder = table(name).filter(|id| *id != replication.table);
+                if replaces.is_some() && holder != *replaces {
+                    return Err(Error::outdated());
+                }
+                free("table", name, holder != *replaces).and(no_view(name))
+            }
+            Change::EndReplication { replication, sources, .. } => {
+                is_current(replication)?;
+                match sources.iter().find(|new| self.sources.iter().any(|it| it.name == new.name)) {
+                    Some(new) => Err(Error::conflict(format!("source {:?} is new", new.name))),
+                    None => Ok(()),
+                }
             }
             Change::RenameTables(renames) => {
                 if renames.iter().any(|(id, from, _)| table(from) != Some(*id)) {
@@ -163,10 +221,15 @@ impl Definitions {
             Change::DropTable { id, name, .. } if table(name) != Some(*id) => {
                 Err(Error::outdated())
             }
-            Change::DropTable { id, cascade, .. } => {
-                match self.sources.iter().find(|source| source.table == *id && !cascade) {
-                    Some(SourceRecord { name, .. }) => Err(Error::invalid(format!(
-                        "source {name:?} feeds this table; drop that first, or add CASCADE"
+            Change::DropTable { cascade: true, .. } => Ok(()),
+            Change::DropTable { id, .. } => {
+                let sources = self.sources.iter().filter(|source| source.table == *id);
+                let copies =
+                    self.replications.iter().filter(|r| r.table == *id && r.owns_its_table());
+                let sources = sources.map(|source| ("source", &source.name));
+                match sources.chain(copies.map(|copy| ("replication", &copy.name))).next() {
+                    Some((kind, name)) => Err(Error::invalid(format!(
+                        "{kind} {name:?} feeds this table; drop that first, or add CASCADE"
                     ))),
                     None => Ok(()),
                 }

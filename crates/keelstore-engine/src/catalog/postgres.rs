@@ -8,9 +8,11 @@ mod checkpoints;
 mod connections;
 mod definitions;
 mod log;
+mod replications;
+mod scrub;
 mod tls;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -20,8 +22,9 @@ use tokio_postgres::Row;
 use tokio_postgres::types::FromSql;
 
 use super::{
-    Catalog, Change, Commit, Committed, Definitions, Forget, LogEntry, NamedFiles, Outcome,
-    Publish, Pulse, RejectRecord, SourceCursor, TablePulse, TableState, dropped,
+    Carried, Catalog, Change, Commit, Committed, Definitions, Entry, Forget, LogEntry, NamedFiles,
+    Outcome, Publish, Pulse, RejectRecord, ReplicationCursor, SourceCursor, TablePulse, TableState,
+    dropped,
 };
 use crate::seal::{FORMAT_VERSION, check_version, seal_record, unseal_record};
 use crate::{FileName, NodeRecord};
@@ -179,6 +182,18 @@ impl Catalog for PostgresCatalog {
         rows.iter().map(|row| column(row, "path")).collect()
     }
 
+    async fn carried(&self, table: TableId) -> Result<Carried> {
+        replications::carried(self, table).await
+    }
+
+    async fn replication_cursor(&self, replication: SourceId) -> Result<(ReplicationCursor, u64)> {
+        replications::cursor(&self.connections, replication).await
+    }
+
+    async fn staged(&self, replication: SourceId) -> Result<BTreeMap<u32, Entry>> {
+        replications::staged(&self.connections, replication).await
+    }
+
     async fn table_state(&self, table: TableId) -> Result<TableState> {
         checkpoints::table_state(self, table).await
     }
@@ -206,6 +221,10 @@ impl Catalog for PostgresCatalog {
             .run(Access::Bulk, sql, &[&rejects_before.0, &keys_before.0, &writes])
             .await;
         done.map(drop)
+    }
+
+    async fn scrub(&self, rejects_of: Option<TableId>) -> Result<()> {
+        scrub::scrub(&self.connections, rejects_of).await
     }
 
     async fn rejects(&self, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>> {

@@ -5,6 +5,7 @@ mod database;
 mod definitions;
 mod log;
 mod rejects;
+mod replications;
 #[cfg(test)]
 mod tests;
 mod transaction;
@@ -19,8 +20,8 @@ use keelstore_core::{Error, ErrorKind, Position, Result, SourceId, TableId};
 use parking_lot::Mutex;
 
 use super::{
-    Catalog, Change, Commit, Committed, Definitions, Forget, LogEntry, NamedFiles, Outcome,
-    Publish, Pulse, RejectRecord, SourceCursor, TableState,
+    Carried, Catalog, Change, Commit, Committed, Definitions, Entry, Forget, LogEntry, NamedFiles,
+    Outcome, Publish, Pulse, RejectRecord, ReplicationCursor, SourceCursor, TableState,
 };
 use crate::seal::seal_record;
 use crate::world::Pool;
@@ -94,7 +95,9 @@ impl Catalog for SqliteCatalog {
     async fn change(&self, change: Change) -> Result<()> {
         let heads = self.heads.clone();
         self.run(move |database| {
-            if let Change::DropTable { id, .. } = change {
+            if let Change::DropTable { id, .. } | Change::TakeOver { replaces: Some(id), .. } =
+                change
+            {
                 heads.lock().remove(&id);
             }
             database.write(|tx| definitions::change(tx, change))
@@ -154,6 +157,18 @@ impl Catalog for SqliteCatalog {
         self.read(move |tx| log::source_files(tx, source)).await
     }
 
+    async fn carried(&self, table: TableId) -> Result<Carried> {
+        self.read(move |tx| replications::carried(tx, table)).await
+    }
+
+    async fn replication_cursor(&self, replication: SourceId) -> Result<(ReplicationCursor, u64)> {
+        self.read(move |tx| replications::cursor(tx, replication)).await
+    }
+
+    async fn staged(&self, replication: SourceId) -> Result<BTreeMap<u32, Entry>> {
+        self.read(move |tx| replications::staged(tx, replication)).await
+    }
+
     async fn table_state(&self, table: TableId) -> Result<TableState> {
         self.read(move |tx| checkpoints::table_state(tx, table)).await
     }
@@ -174,6 +189,13 @@ impl Catalog for SqliteCatalog {
         let work =
             move |tx: &Tx| log::forget(tx, forget).and_then(|()| rejects::forget(tx, forget));
         self.write(work).await
+    }
+
+    async fn scrub(&self, rejects_of: Option<TableId>) -> Result<()> {
+        if let Some(table) = rejects_of {
+            self.write(move |tx| rejects::remove(tx, table)).await?;
+        }
+        self.run(Database::scrub).await
     }
 
     async fn rejects(&self, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>> {

@@ -42,7 +42,9 @@ pub(super) fn choose(
     for segment in by_size {
         let is_wasteful =
             segment.live_rows * 2 <= segment.rows && filled < FULL_SEGMENTS_PER_CHECKPOINT;
-        if is_wasteful || compact && segment.live_rows < segment.rows {
+        if is_wasteful
+            || compact && (segment.live_rows < segment.rows || segment.has_dropped_columns)
+        {
             chosen.push(segment);
             filled += fill(segment, settings);
         } else if fill(segment, settings) < 0.5 {

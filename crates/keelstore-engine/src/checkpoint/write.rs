@@ -48,10 +48,15 @@ pub(crate) async fn write(table: &Body, job: Job) -> Result<Written> {
     let node = &table.node;
     assert_eq!(job.end.position, job.snapshot.state.position);
     let mut current = by_segment(&job.snapshot.parts);
+    let schema = job.snapshot.schema.clone();
+    let ids = |schema: &Schema| schema.columns.iter().map(|column| column.id).collect::<Vec<_>>();
+    let (columns, columns_before) = (ids(&schema), ids(&job.previous.schema));
+    let has_dropped = columns_before.iter().any(|id| !columns.contains(id));
     // TRUNCATE drops segments from the shard, so the snapshot may lack some.
     let with_live_rows = |record: &SegmentRecord| {
         let live_rows = current.get(&record.id())?.iter().map(|part| part.live_rows as u64).sum();
-        Some(SegmentRecord { live_rows, ..record.clone() })
+        let has_dropped_columns = has_dropped || record.has_dropped_columns;
+        Some(SegmentRecord { live_rows, has_dropped_columns, ..record.clone() })
     };
     let mut segments: Vec<_> = job.previous.segments.iter().filter_map(with_live_rows).collect();
     let in_memory = job.snapshot.parts.iter().filter(|part| part.home == Home::Memory);
@@ -66,9 +71,7 @@ pub(crate) async fn write(table: &Body, job: Job) -> Result<Written> {
     if !chosen.is_empty() {
         tracing::debug!(table = ?table.name(), segments = chosen.len(), "compacting segments");
     }
-    let schema = job.snapshot.schema.clone();
-    let ids = |schema: &Schema| schema.columns.iter().map(|column| column.id).collect::<Vec<_>>();
-    let has_other_columns = ids(&schema) != ids(&job.previous.schema);
+    let has_other_columns = columns != columns_before;
     // Damage that was copied, or went into a new digest, would become durable.
     let is_read = |segment| has_other_columns || chosen.contains(&segment);
     check_cached(table, &job.previous, is_read, &job.published).await?;

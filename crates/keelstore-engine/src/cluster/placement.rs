@@ -14,6 +14,7 @@ pub struct Placement {
     pub draining: BTreeSet<String>,
     /// For each shard.
     pub tables: BTreeMap<TableId, Vec<Vec<Holder>>>,
+    /// Replications too.
     pub sources: BTreeMap<SourceId, String>,
 }
 

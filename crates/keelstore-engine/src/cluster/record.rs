@@ -17,8 +17,10 @@ pub struct NodeRecord {
     pub beat: u64,
     pub at: Micros,
     pub tables: BTreeMap<TableId, Progress>,
-    /// What the sources that run on it are waiting out.
+    /// What the sources and the replications that run on it are waiting out.
     pub outages: BTreeMap<SourceId, String>,
+    /// When each of those replications last found that its source had nothing new.
+    pub current_at: BTreeMap<SourceId, Micros>,
     /// The pins of its running queries, which other nodes must keep.
     pub pins: BTreeSet<u64>,
     /// It is loading or checking a checkpoint, whose files must stay even if it is replaced.

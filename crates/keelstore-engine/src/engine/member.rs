@@ -12,7 +12,9 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Engine, Inner};
 use crate::catalog::Change;
 use crate::cluster::{Cluster, Demand, Liveness, Seen, moves, plan};
-use crate::{Answer, Ask, Move, NodeRecord, Placement, Progress, SourceState, read};
+use crate::{
+    Answer, Ask, Move, NodeRecord, Placement, Progress, ReplicationState, SourceState, read,
+};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Each lost race is another node's plan that was made.
@@ -77,6 +79,9 @@ impl Inner {
         });
         let outages =
             running.sources.iter().filter_map(|(id, (source, _))| Some((*id, source.outage()?)));
+        let copies =
+            || running.replications.iter().map(|(id, (replication, _))| (*id, replication));
+        let outages = outages.chain(copies().filter_map(|(id, it)| Some((id, it.outage()?))));
         let cluster = node.cluster.as_ref();
         NodeRecord {
             name: node.name().to_owned(),
@@ -87,6 +92,7 @@ impl Inner {
             at: node.world.clock.now(),
             tables: progress.collect(),
             outages: outages.collect(),
+            current_at: copies().filter_map(|(id, it)| Some((id, it.current_at()?))).collect(),
             pins: node.pins.opened(),
             reads_files: node.file_pins.try_write().is_err(),
             is_busy: node.memory.is_full_of_rows(),
@@ -188,7 +194,10 @@ impl Inner {
             tables.sort();
             let sources = running.sources.values().map(|(source, _)| &source.record);
             let sources = sources.filter(|record| record.state == SourceState::Running);
-            (cluster.view().placement.clone(), tables, sources.map(|record| record.id).collect())
+            let copies = running.replications.values().map(|(replication, _)| &replication.record);
+            let copies = copies.filter(|record| record.state == ReplicationState::Running);
+            let ids = sources.map(|record| record.id).chain(copies.map(|record| record.id));
+            (cluster.view().placement.clone(), tables, ids.collect())
         };
         self.beat().await?;
         let view = cluster.view();

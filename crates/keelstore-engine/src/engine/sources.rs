@@ -20,6 +20,7 @@ impl Engine {
     ) -> Result<()> {
         check_name(name)?;
         let (world, table) = (self.world(), self.table(table)?);
+        table.check_writable()?;
         prepare(world, table.schema(), &mut definition).await?;
         let cursor: SourceCursor = first_cursor(world, &mut definition).await?;
         let (name, table) = (name.to_owned(), table.id());
@@ -33,7 +34,17 @@ impl Engine {
 
     async fn source(&self, name: &str) -> Result<Arc<Source>> {
         let found = self.all_sources().await?.into_iter().find(|source| source.record.name == name);
-        found.ok_or_else(|| Error::not_found("source", name))
+        if let Some(source) = found {
+            return Ok(source);
+        }
+        let mut copies = self.replications().await?.into_iter();
+        match copies.find(|copy| copy.sources.iter().any(|source| source.name == name)) {
+            Some(copy) => Err(Error::invalid(format!(
+                "source {name:?} follows its original until replication {:?} is promoted",
+                copy.name
+            ))),
+            None => Err(Error::not_found("source", name)),
+        }
     }
 
     /// Once this returns, nothing that was read under the old settings can commit.
@@ -79,6 +90,10 @@ impl Engine {
         statuses.retain(|status| {
             !status.as_ref().is_err_and(|error| error.kind == ErrorKind::Conflict)
         });
+        for copy in self.replications().await? {
+            let of = |source| Ok(SourceStatus::of_carried(source, copy.table.clone()));
+            statuses.extend(copy.sources.into_iter().map(of));
+        }
         statuses.into_iter().collect()
     }
 }

@@ -25,6 +25,14 @@ impl Engine {
         let schema =
             Schema::new(TableDefinition { revision: definition.revision + 1, ..definition })?;
         assert_eq!(schema.revision, table.schema.revision + 1);
+        // As text, since a DEFAULT can be NaN.
+        let rest = |schema: &Schema| {
+            let definition = schema.definition().clone();
+            format!("{:?}", TableDefinition { replicas: 1, revision: 0, ..definition })
+        };
+        if (schema.read_only || table.copied_by.is_some()) && rest(&schema) != rest(&table.schema) {
+            table.check_writable()?;
+        }
         if schema.replicas > table.schema.replicas {
             self.check_replicas(schema.replicas).await?;
         }

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::replica::{Effect, Replica, Step};
 use super::{Fold, Ready};
-use crate::log::{Action, LogEntry, Shares, read_shares};
+use crate::log::{Action, LogEntry, Share, Shares, read_shares};
 
 /// Below this, one thread does all the shards: waking more would take longer.
 const PARALLEL_EVENTS_MIN: u64 = 2048;
@@ -148,11 +148,13 @@ impl Fold {
             while shares.next_if(|(of, _)| *of < replica.id()).is_some() {}
             let effect = match (shares.next_if(|(of, _)| *of == replica.id()), &placed.entry.action)
             {
-                (Some((_, numbered)), _) => {
+                (Some((_, Share::Rows(chunks))), _) => Effect::Put(chunks),
+                (Some((_, Share::Events(numbered))), _) => {
                     let (position, committed_at) = (end.position, end.committed_at);
                     Effect::Events(Stamped { position, committed_at, numbered })
                 }
-                (None, Action::Events(_)) => Effect::Nothing,
+                (None, Action::Events(_) | Action::Put(_)) => Effect::Nothing,
+                (None, &Action::Follow(cut_offs)) => Effect::Follow(cut_offs),
                 (None, Action::Truncate) => Effect::Truncate,
                 (None, &Action::Expire { before }) => Effect::Expire { before },
                 (None, &Action::Retain { from }) => Effect::Retain { from },

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use keelstore_core::{Micros, Part, Position, Result, Schema, Shard, ShardId, Stamped};
+use keelstore_core::{
+    Chunk, CutOffs, Micros, Part, Position, Result, Schema, Shard, ShardId, Stamped,
+};
 use keelstore_formats::event_as_json;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
@@ -31,7 +33,9 @@ pub(super) enum Effect {
         from: Micros,
     },
     Alter(Arc<Schema>),
-    /// The entry has events, but none for this shard.
+    Put(Vec<Chunk>),
+    Follow(CutOffs),
+    /// The entry has events or rows, but none for this shard.
     Nothing,
 }
 
@@ -151,7 +155,9 @@ impl Replica {
                 }
                 Effect::Expire { before } => self.shard.expire(before),
                 Effect::Retain { from } => self.shard.retain(end.position, from),
-                Effect::Alter(schema) => self.shard.alter(schema),
+                Effect::Alter(schema) => self.shard.alter(end.position, schema),
+                Effect::Put(chunks) => self.shard.put(end.position, chunks)?,
+                Effect::Follow(cut_offs) => self.shard.follow(end.position, cut_offs),
                 Effect::Nothing => {}
             }
             self.end = end;

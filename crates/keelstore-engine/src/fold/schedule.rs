@@ -171,7 +171,9 @@ impl Fold {
     /// entry carries the cut-off, so every replay agrees.
     pub(super) fn request_expiry(&mut self) {
         let (node, ttl) = (&self.table.node, self.schema.tombstone_ttl);
-        if self.replicas.iter().all(|replica| replica.shard.oldest_delete().is_none()) {
+        if self.schema.read_only
+            || self.replicas.iter().all(|replica| replica.shard.oldest_delete().is_none())
+        {
             return;
         }
         let before = node.world.clock.now().before(ttl);
@@ -188,8 +190,9 @@ impl Fold {
     /// Likewise appends a cut-off, each time that a further bucket has outlived the retention.
     pub(super) fn request_retention(&mut self) {
         let node = &self.table.node;
-        let Some(from) = self.schema.cut_off(node.world.clock.now()) else { return };
-        let is_behind = |replica: &Replica| replica.shard.state().retained_from < from;
+        let from = self.schema.cut_off(node.world.clock.now());
+        let Some(from) = from.filter(|_| !self.schema.read_only) else { return };
+        let is_behind = |replica: &Replica| replica.shard.state().cut_offs.retained_from < from;
         let (time, position) = self.retain_after;
         if time <= Instant::now()
             && position <= self.applied.position

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use keelstore_core::{ErrorKind, Result};
 use tokio::sync::{mpsc, oneshot};
 
-use super::Shares;
+use super::{Entry, Shares};
 use crate::body::Body;
 use crate::catalog::{Append, Commit, Committed, Cursor, Outcome, Receipt};
 use crate::files::NewFiles;
@@ -104,12 +104,13 @@ pub(crate) async fn append(table: Arc<Body>, mut writes: mpsc::UnboundedReceiver
         let split = |Pending { append, shares, memory, mut files, replies }| {
             (append, Waiting { shares, memory, names: files.release(), _epoch: files, replies })
         };
-        let (appends, waiting): (_, Vec<_>) =
+        let (appends, waiting): (Vec<_>, Vec<_>) =
             encode(batch.drain(..)).await.into_iter().map(split).unzip();
         if waiting.is_empty() {
             continue;
         }
-        let now = world.clock.now();
+        let entries = appends.iter().flat_map(|append: &Append| &append.entries);
+        let now = entries.filter_map(Entry::not_before).fold(world.clock.now(), Ord::max);
         let commit = Arc::new(Commit { table: table.id, writer, sequence, now, appends });
         match table.node.settle(|| world.catalog.commit(commit.clone())).await {
             Ok(committed) => acknowledge(&table, &commit, &committed, waiting),
@@ -139,7 +140,7 @@ fn acknowledge(table: &Arc<Body>, commit: &Commit, committed: &Committed, waitin
         waiting.into_iter().zip(&commit.appends).zip(&committed.outcomes)
     {
         if let Outcome::Applied(_) = outcome {
-            let kept = write.shares.into_iter().map(Some).chain(std::iter::repeat(None));
+            let kept = write.shares.into_iter().map(Some).chain(std::iter::repeat_with(|| None));
             shares.extend(kept.take(append.entries.len()));
             backlog.memory.push(write.memory);
         } else {

@@ -1,18 +1,26 @@
-//! An entry's events as bytes: for each shard that has some, one sealed batch.
+//! An entry's events or rows as bytes: for each shard that has some, one seal.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use keelstore_core::{Error, Events, HashRange, Micros, Numbered, Result, Schema, ShardId};
+use keelstore_core::{
+    Chunk, Error, Events, HashRange, Micros, Numbered, Result, Schema, ShardId, route_rows,
+};
 
 use super::{Action, LogEntry, PayloadRange};
-use crate::batches::{self, unseal_batches, unseal_compressed};
+use crate::batches::{
+    self, Author, EVENTS, ROWS, decode_chunk, encode_chunk, seal_batches, unseal_batches,
+};
 use crate::body::Body;
-use crate::seal::{Kind, seal_pieces};
 
-/// An entry's events, by shard.
-pub(crate) type Shares = Vec<(ShardId, Numbered)>;
+/// What an entry has for one shard.
+pub(crate) enum Share {
+    Events(Numbered),
+    Rows(Vec<Chunk>),
+}
+
+pub(crate) type Shares = Vec<(ShardId, Share)>;
 
 /// Fewer bytes than this are encoded where they are: handing them to the pool would take longer.
 pub(super) const SMALL_BYTES: u64 = 16 << 10;
@@ -21,7 +29,7 @@ const PARALLEL_BYTES_MIN: u64 = 1 << 20;
 
 const READS_AT_ONCE: usize = 8;
 
-/// An entry's events, split by shard.
+/// An entry's payload, split by shard.
 #[derive(Default)]
 pub(super) struct Encoded {
     pub shares: Shares,
@@ -45,19 +53,15 @@ impl Encoded {
             let input = input.clone();
             move || Ok(input.1.route(&input.0, id))
         };
-        // It is faster than a network and an object store, but not than a local disk.
-        let compresses = table.node.cluster.is_some() && bytes >= SMALL_BYTES;
+        let compresses = compresses(table, bytes);
         let encode = move |routes: Vec<(ShardId, Vec<u32>)>| {
             let (schema, events) = &*input;
             let encode_one = |(shard, ordinals)| {
                 let numbered = events.share(schema, ordinals)?;
                 let batch = batches::encode(&numbered.to_batch(schema)?)?;
                 let bytes = len(&batch);
-                let pieces = match compresses {
-                    true => seal_pieces(Kind::CompressedEvents, batches::compress(&batch)?),
-                    false => seal_pieces(Kind::Events, batch),
-                };
-                Ok((shard, numbered, pieces, bytes))
+                let pieces = seal_batches(EVENTS, batch, compresses)?;
+                Ok((shard, Share::Events(numbered), pieces, bytes))
             };
             routes.into_iter().map(encode_one).collect::<Result<Vec<_>>>()
         };
@@ -78,17 +82,49 @@ impl Encoded {
                 encoded.extend(job.await?);
             }
         }
+        Ok(Self::join(schema, encoded))
+    }
+
+    /// Likewise for stored rows.
+    pub async fn of_rows(
+        table: &Body,
+        schema: &Arc<Schema>,
+        chunks: Vec<Chunk>,
+        id: u64,
+        bytes: u64,
+    ) -> Result<Self> {
+        let (schema, compresses) = (schema.clone(), compresses(table, bytes));
+        let encode = move || {
+            let mut encoded = Vec::new();
+            for (shard, chunks) in route_rows(&schema, chunks, id)? {
+                let batches = chunks.iter().map(|chunk| encode_chunk(&schema, chunk));
+                let batches = batches.collect::<Result<Vec<_>>>()?.concat();
+                let bytes = len(&batches);
+                let pieces = seal_batches(ROWS, batches, compresses)?;
+                encoded.push((shard, Share::Rows(chunks), pieces, bytes));
+            }
+            Ok(Self::join(&schema, encoded))
+        };
+        table.node.world.pool.run(encode).await
+    }
+
+    fn join(schema: &Schema, encoded: Vec<(ShardId, Share, Vec<Bytes>, u64)>) -> Self {
         let mut all = Self::default();
-        for (shard, numbered, pieces, bytes) in encoded {
+        for (shard, share, pieces, bytes) in encoded {
             let start = all.ranges.last().map_or(0, |last| last.bytes.end);
             let hashes = HashRange::of_shard(shard, schema.shards);
             all.ranges.push(PayloadRange { hashes, bytes: start..start + len(&pieces) });
             all.bytes += bytes;
             all.pieces.extend(pieces);
-            all.shares.push((shard, numbered));
+            all.shares.push((shard, share));
         }
-        Ok(all)
+        all
     }
+}
+
+/// It is faster than a network and an object store, but not than a local disk.
+fn compresses(table: &Body, bytes: u64) -> bool {
+    table.node.cluster.is_some() && bytes >= SMALL_BYTES
 }
 
 fn len(pieces: &[Bytes]) -> u64 {
@@ -97,32 +133,37 @@ fn len(pieces: &[Bytes]) -> u64 {
 
 /// Reads one range of a payload.
 pub fn decode_share(schema: &Schema, sealed: &Bytes, now: Micros) -> Result<Numbered> {
-    let batches = match Kind::CompressedEvents.is_of(sealed) {
-        true => unseal_compressed(Kind::CompressedEvents, sealed)?,
-        false => unseal_batches(Kind::Events, sealed)?,
-    };
-    match &batches[..] {
+    match &unseal_batches(EVENTS, sealed, Author::Own)?[..] {
         [batch] => Numbered::from_batch(schema, batch, now),
         _ => Err(Error::corrupt("it does not hold one batch")),
     }
 }
 
-/// Reads an entry's events back, for the shards that are `wanted`.
+fn decode_rows(schema: &Schema, sealed: &Bytes) -> Result<Vec<Chunk>> {
+    let batches = unseal_batches(ROWS, sealed, Author::Own)?;
+    batches.into_iter().map(|batch| decode_chunk(schema, batch)).collect()
+}
+
+/// Reads an entry's payload back, for the shards that are `wanted`.
 pub(crate) async fn read_shares(
     table: &Body,
     schema: &Arc<Schema>,
     placed: &LogEntry,
     wanted: impl Fn(ShardId) -> bool,
 ) -> Result<Shares> {
-    let Action::Events(payload) = &placed.entry.action else { return Ok(Shares::new()) };
+    let Some(payload) = placed.entry.payload() else { return Ok(Shares::new()) };
+    let has_rows = matches!(placed.entry.action, Action::Put(_));
     let place = match payload.file {
         Some(file) => file.to_string(),
         None => format!("{}: log entry {}", table.node.world.catalog.name(), placed.position),
     };
     let read = async |range: &PayloadRange| {
         let (schema, now, world) = (schema.clone(), payload.now, &table.node.world);
-        let decode = move |sealed: Bytes| decode_share(&schema, &sealed, now);
-        let numbered = if payload.file.is_some() {
+        let decode = move |sealed: Bytes| match has_rows {
+            true => decode_rows(&schema, &sealed).map(Share::Rows),
+            false => decode_share(&schema, &sealed, now).map(Share::Events),
+        };
+        let share = if payload.file.is_some() {
             let sealed = world.store.get(&place, Some(range.bytes.clone())).await?;
             world.pool.run(move || decode(sealed)).await
         } else {
@@ -130,7 +171,7 @@ pub(crate) async fn read_shares(
             let sealed = inline.get(range.bytes.start as usize..range.bytes.end as usize);
             decode(sealed.map_or_else(Bytes::new, |sealed| inline.slice_ref(sealed)))
         };
-        numbered.map_err(|error| error.at(&place))
+        share.map_err(|error| error.at(&place))
     };
     let (mut shards, mut reads) = (Vec::new(), Vec::new());
     for range in &payload.ranges {

@@ -4,8 +4,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::future::{join_all, try_join_all};
-use keelstore_core::{Error, ErrorKind, Events, Op, Result, Schema};
+use keelstore_core::{Chunk, Error, ErrorKind, Events, Micros, Op, Result, Schema};
 use tokio::sync::oneshot;
 
 use super::append::{Queued, Reply};
@@ -14,7 +15,6 @@ use super::{Action, Entry, Payload, Pending, Shares};
 use crate::body::{Body, Extent};
 use crate::catalog::{Append, Cursor, Receipt, RejectRecord};
 use crate::files::{FileKind, NewFiles};
-use crate::node::Node;
 use crate::{Reservation, Use};
 
 /// Nothing of it is visible until `commit`. Dropping it discards it.
@@ -106,47 +106,83 @@ impl Write {
     }
 
     async fn push_entries(&mut self, entries: &[(Events, u64)]) -> Result<()> {
-        let table = self.table.clone();
-        let Node { world, settings, memory, .. } = &*table.node;
-        let (mut ids, mut encoding) = (Vec::new(), Vec::new());
+        let (table, mut ids, mut encoding) = (self.table.clone(), Vec::new(), Vec::new());
         for (events, bytes) in entries {
-            let id = *ids.push_mut(world.random.next());
+            let id = *ids.push_mut(table.node.world.random.next());
             encoding.push(Encoded::new(&table, &self.schema, events.clone(), id, *bytes));
         }
-        let (mut uploads, mut stored) = (Vec::new(), Vec::new());
-        for ((id, encoded), (events, _)) in
-            ids.into_iter().zip(try_join_all(encoding).await?).zip(entries)
-        {
-            let Encoded { shares, pieces, ranges, bytes } = encoded;
-            let resident = self.memory.bytes() + bytes;
-            let fits = resident <= settings.backlog_bytes_max.min(memory.limit() / 8);
-            let earlier = self.entries.len() + stored.len();
-            let is_kept = self.shares.len() == earlier && (fits || earlier == 0);
-            if is_kept {
-                self.memory.resize(resident);
-                self.shares.push(shares);
-            }
-            let (mut file, mut inline) = (None, Vec::new());
-            if is_kept && bytes <= settings.inline_bytes_max as u64 {
-                inline = pieces.concat();
-            } else {
-                let path = file.insert(self.files.name(FileKind::Payload)).to_string();
-                uploads.push(async move { world.store.put(&path, pieces).await });
-            }
-            let payload =
-                Payload { events: events.len() as u64, now: events.now(), bytes, file, ranges };
-            stored.push(Entry { id, action: Action::Events(payload), inline: inline.into() });
+        let (all, mut uploads) = (try_join_all(encoding).await?, Vec::new());
+        for ((id, encoded), (events, _)) in ids.into_iter().zip(all).zip(entries) {
+            let (payload, inline, upload) =
+                self.place(encoded, events.len() as u64, events.now(), true);
+            self.entries.push(Entry { id, action: Action::Events(payload), inline });
+            uploads.push(upload);
         }
         // Store first: the catalog must never name a missing file. All end before any is discarded.
-        join_all(uploads).await.into_iter().collect::<Result<()>>()?;
-        self.entries.append(&mut stored);
-        Ok(())
+        join_all(uploads).await.into_iter().collect()
+    }
+
+    /// Adds an entry of another table's stored rows, which have `schema` and take about `bytes`.
+    /// One that is to be staged always has a file.
+    pub(crate) async fn push_rows(
+        &mut self,
+        schema: &Arc<Schema>,
+        chunks: Vec<Chunk>,
+        bytes: u64,
+        is_staged: bool,
+    ) -> Result<()> {
+        let id = self.table.node.world.random.next();
+        let rows = chunks.iter().map(|chunk| chunk.rows() as u64).sum();
+        self.memory.resize(self.memory.bytes() + bytes);
+        let encoded = Encoded::of_rows(&self.table, schema, chunks, id, bytes).await?;
+        let (payload, inline, upload) = self.place(encoded, rows, Micros(0), !is_staged);
+        self.entries.push(Entry { id, action: Action::Put(payload), inline });
+        upload.await
+    }
+
+    /// Decides where the next entry's payload lies. Gives it, its inline bytes, and what stores it.
+    fn place(
+        &mut self,
+        Encoded { shares, pieces, ranges, bytes }: Encoded,
+        events: u64,
+        now: Micros,
+        may_keep: bool,
+    ) -> (Payload, Bytes, impl Future<Output = Result<()>> + use<>) {
+        let node = self.table.node.clone();
+        let resident = self.memory.bytes() + bytes;
+        let fits = resident <= node.settings.backlog_bytes_max.min(node.memory.limit() / 8);
+        let earlier = self.entries.len();
+        let is_kept = may_keep && self.shares.len() == earlier && (fits || earlier == 0);
+        if is_kept {
+            self.memory.resize(resident);
+            self.shares.push(shares);
+        }
+        let is_inline = is_kept && bytes <= node.settings.inline_bytes_max as u64;
+        let inline = if is_inline { pieces.concat().into() } else { Bytes::new() };
+        let file = (!is_inline).then(|| self.files.name(FileKind::Payload));
+        let upload = async move {
+            match file {
+                Some(file) => node.world.store.put(&file.to_string(), pieces).await,
+                None => Ok(()),
+            }
+        };
+        (Payload { events, now, bytes, file, ranges }, inline, upload)
+    }
+
+    /// Its one entry, for a cursor that stages it instead.
+    pub(crate) fn take_entry(&mut self) -> Entry {
+        self.entries.pop().expect("rows were pushed")
+    }
+
+    /// Adds entries that were staged.
+    pub(crate) fn push_staged(&mut self, entries: impl IntoIterator<Item = Entry>) {
+        self.entries.extend(entries);
     }
 
     pub(crate) fn starting_with(mut self, action: Action) -> Self {
         assert_eq!(self.events, 0);
         let id = self.table.node.world.random.next();
-        self.entries.push(Entry { id, action, inline: Default::default() });
+        self.entries.push(Entry { id, action, inline: Bytes::new() });
         self.shares.push(Shares::new());
         self
     }

@@ -6,11 +6,11 @@ use futures::future::try_join_all;
 use keelstore_core::{ColumnBuilder, Error, Keys, Result};
 use tokio::time::Instant;
 
-use super::ask::Question;
+use super::ask::{Question, Taken};
 use super::{Answer, KeyColumns, SegmentStatus, ShardStatus};
 use crate::body::Body;
 use crate::fold::{Mail, Request, Ticket};
-use crate::{ShardReading, checkpoint};
+use crate::{ShardReading, checkpoint, vacuum};
 
 pub(crate) async fn answer(table: &Body, pin: u64, question: Question) -> Result<Answer> {
     let node = &table.node;
@@ -37,11 +37,13 @@ pub(crate) async fn answer(table: &Body, pin: u64, question: Question) -> Result
                 false => Mail::Request(position, request),
             };
             let reading = table.ask(read, mail).await?;
-            let (position, revision) = (reading.position, reading.schema.revision);
+            let states = reading.shards.iter().map(|shard| shard.snapshot.state);
+            let state = states.max_by_key(|state| state.horizon).expect("a piece has a shard");
+            let revision = reading.schema.revision;
             let rows = counts.then(|| reading.parts().map(|part| part.visible_rows() as u64).sum());
             let found = reading.found.iter().map(|part| part.live_rows as u64).sum();
             node.pins.insert(pin, reading);
-            Ok(Answer::Read { position, revision, rows, found })
+            Ok(Answer::Read(Taken { state, revision, rows, found }))
         }
         Question::Describe => {
             Ok(Answer::Described(node.pins.get(pin)?.shards.iter().map(describe).collect()))
@@ -65,6 +67,22 @@ pub(crate) async fn answer(table: &Body, pin: u64, question: Question) -> Result
             };
             try_join_all(shards.into_iter().map(of_shard)).await.map(|_| Answer::Done)
         }
+        Question::Offer { reader, after, split_bytes } => {
+            node.offers.make(table, pin, reader, after, split_bytes).await.map(Answer::Offered)
+        }
+        Question::Split { reader, index } => Ok(node
+            .offers
+            .split(table, pin, reader, index)
+            .await?
+            .map_or(Answer::Done, Answer::Rows)),
+        Question::Withdraw { reader } => {
+            node.offers.withdraw(pin, reader);
+            Ok(Answer::Done)
+        }
+        Question::Outgrow { head, sequences } => {
+            vacuum::outgrow(table, head, &sequences).await.map(|()| Answer::Done)
+        }
+        Question::EraseCache => vacuum::erase_cache(table).await.map(|()| Answer::Done),
         Question::Rebuild { cause } => {
             table.mail.send(Mail::Reload(Error::corrupt(cause))).map_err(|_| table.closed())?;
             Ok(Answer::Done)

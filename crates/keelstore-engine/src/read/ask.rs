@@ -1,8 +1,12 @@
 //! What one node asks of another, and the answers.
 
-use keelstore_core::{ColumnType, Error, Position, Result, ShardId, TableId, Value};
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use keelstore_core::{ColumnType, Error, Position, Result, ShardId, ShardState, TableId, Value};
 use serde::{Deserialize, Serialize};
 
+use crate::round::Offered;
 use crate::{Contents, FileName};
 
 /// Some keys: for each of the key's columns, its type and a value for each key.
@@ -44,6 +48,27 @@ pub(crate) enum Question {
         head: Position,
         compact: bool,
     },
+    /// Keep the pin's rows that changed after a position for a reader, in the place of any others
+    /// that are kept for it.
+    Offer {
+        reader: u64,
+        after: Position,
+        split_bytes: u64,
+    },
+    Split {
+        reader: u64,
+        index: u32,
+    },
+    Withdraw {
+        reader: u64,
+    },
+    /// Let go of all that is older than this position, and than these checkpoints of the shards.
+    Outgrow {
+        head: Position,
+        sequences: BTreeMap<ShardId, u64>,
+    },
+    /// Delete the cached copies of the segments that the catalog can never name again.
+    EraseCache,
     /// Throw the table's replicas away, and load them again.
     Rebuild {
         cause: String,
@@ -54,16 +79,25 @@ pub(crate) enum Question {
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
     Held(Position),
-    Read {
-        position: Position,
-        revision: u64,
-        rows: Option<u64>,
-        found: u64,
-    },
+    Read(Taken),
     Described(Vec<ShardStatus>),
     /// For each shard of the pin.
     Checked(Vec<Contents>),
+    Offered(Offered),
+    /// A split's. These bytes travel as they are, and not as JSON.
+    #[serde(skip)]
+    Rows(Bytes),
+    /// Also the answer for a split that is no longer kept.
     Done,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Taken {
+    /// That of the shard with the highest horizon.
+    pub(super) state: ShardState,
+    pub(super) revision: u64,
+    pub(super) rows: Option<u64>,
+    pub(super) found: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -94,9 +128,12 @@ impl Answer {
         if let Self::Held(position) = self { Ok(position) } else { self.unexpected() }
     }
 
-    pub(super) fn read(self) -> Result<(Position, u64, Option<u64>, u64)> {
-        let Self::Read { position, revision, rows, found } = self else { return self.unexpected() };
-        Ok((position, revision, rows, found))
+    pub(super) fn read(self) -> Result<Taken> {
+        if let Self::Read(taken) = self { Ok(taken) } else { self.unexpected() }
+    }
+
+    pub(crate) fn offered(self) -> Result<Offered> {
+        if let Self::Offered(offered) = self { Ok(offered) } else { self.unexpected() }
     }
 
     pub(super) fn described(self) -> Result<Vec<ShardStatus>> {

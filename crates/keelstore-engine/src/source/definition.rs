@@ -70,6 +70,14 @@ impl SourceDefinition {
         Self { origin, start: Start::Earliest, stop: Stop::Never, input, transform: None }
     }
 
+    /// Before it leaves the deployment.
+    pub(crate) fn forget_passwords(&mut self) {
+        if let Origin::Topic { address, registry, .. } = &mut self.origin {
+            address.settings.retain(|name, _| !name.ends_with("password") && name != "ssl.key.pem");
+            registry.password = None;
+        }
+    }
+
     pub(super) fn topic(&self, world: &World) -> Option<Arc<dyn Topic>> {
         match &self.origin {
             Origin::Topic { address, .. } => Some(world.streams.topic(address)),

@@ -1,14 +1,31 @@
 //! Users' own files, in a local folder or in an object store. An outage is a retryable error.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use keelstore_core::{Micros, Result};
 use keelstore_formats::{Format, Piece};
 
 pub trait Locations: Send + Sync {
     /// Checks that the URL may be used, and connects to nothing yet.
     fn open(&self, url: &str) -> Result<Arc<dyn Location>>;
+    /// Likewise.
+    fn archive(&self, url: &str) -> Result<Arc<dyn Archive>>;
+}
+
+/// A folder for a backup.
+#[async_trait]
+pub trait Archive: Send + Sync {
+    /// The files directly in it, with their sizes. One that does not exist has none.
+    async fn list(&self) -> Result<BTreeMap<String, u64>>;
+    async fn get(&self, name: &str) -> Result<Option<Bytes>>;
+    /// Writes a file, whole and durably or not at all, unless there is one of that name. Gives
+    /// whether there was none. Whatever a crash leaves behind has a name that starts with this one.
+    async fn create(&self, name: &str, bytes: Bytes) -> Result<bool>;
+    /// Deleting a missing file succeeds.
+    async fn delete(&self, name: &str) -> Result<()>;
 }
 
 /// A file, or a folder of them.

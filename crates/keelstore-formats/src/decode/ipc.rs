@@ -39,7 +39,7 @@ impl Decoder<'_> {
 
 /// The size that the stream's messages claim after decompression; `None` if it is cut short or
 /// is no stream. The reader allocates whatever a message claims, so this comes first.
-fn declared_bytes(mut input: &[u8]) -> Option<u64> {
+pub fn declared_bytes(mut input: &[u8]) -> Option<u64> {
     let mut total = 0_u64;
     while !input.is_empty() {
         let unmarked = input.strip_prefix(&[0xff; 4]).unwrap_or(input);

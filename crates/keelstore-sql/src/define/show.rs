@@ -104,6 +104,7 @@ pub(crate) fn show_table(table: &Table) -> Result<Rows> {
     }
     options.push(format!("shards = {}", schema.shards));
     options.extend((schema.replicas > 1).then(|| format!("replicas = {}", schema.replicas)));
+    options.extend(schema.read_only.then(|| "read_only = true".to_owned()));
     let (table, lines, options) = (name(table.name()), lines.join(",\n  "), options.join(", "));
     let statement = format!("CREATE TABLE {table} (\n  {lines}\n) WITH ({options})");
     Rows::listed(&[("statement", ColumnType::Text)], &[vec![text(statement)]])

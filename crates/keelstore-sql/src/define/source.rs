@@ -7,7 +7,7 @@ use keelstore_engine::{
 };
 use keelstore_formats::{Epoch, Format, InputOptions, KeyFormat, Raw, choose, convert};
 
-use super::unknown_option;
+use super::{flag, unknown_option};
 use crate::parse::{Alteration, Options, Selection};
 
 /// The options that ALTER SOURCE cannot set, since the cursor depends on them.
@@ -54,7 +54,7 @@ pub(crate) fn source(
             "topic" if !reads_files => {}
             "start" => source.start = start(name, value)?,
             "paused" => {
-                if choose(name, value, &[("false", false), ("true", true)])? {
+                if flag(name, value)? {
                     state = SourceState::Paused;
                 }
             }

@@ -8,13 +8,13 @@ use keelstore_core::{
 use keelstore_engine::Engine;
 use keelstore_formats::choose;
 
-use super::unknown_option;
+use super::{flag, number, unknown_option};
 use crate::parse::{CreateTable, Edit};
 use crate::query::Planner;
 use crate::write::constant;
 
 const FIXED: [&str; 5] = ["upsert", "version", "late", "partition_by", "shards"];
-const ALTERABLE: [&str; 4] = ["tombstone_ttl", "sort_by", "retention", "replicas"];
+const ALTERABLE: [&str; 5] = ["tombstone_ttl", "sort_by", "retention", "replicas", "read_only"];
 pub(super) const UPSERTS: [(&str, Upsert); 4] = [
     ("none", Upsert::None),
     ("full", Upsert::Full),
@@ -122,8 +122,9 @@ fn set(table: &mut TableDefinition, name: &str, value: &str) -> Result<()> {
             table.sort_by = names.map(id_of).collect::<Result<_>>()?;
         }
         "retention" => table.retention = (!value.is_empty()).then(span).transpose()?,
-        "shards" => table.shards = value.parse().map_err(|_| wrong("it takes a number"))?,
-        "replicas" => table.replicas = value.parse().map_err(|_| wrong("it takes a number"))?,
+        "read_only" => table.read_only = flag(name, value)?,
+        "shards" => table.shards = number(name, value)?,
+        "replicas" => table.replicas = number(name, value)?,
         _ => return Err(unknown_option(name, &[&FIXED[..], &ALTERABLE].concat())),
     }
     Ok(())

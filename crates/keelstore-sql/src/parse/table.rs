@@ -65,9 +65,7 @@ impl Words<'_> {
             create.nulls_not_distinct = words.take("NULLS NOT DISTINCT");
             create.set_key(key)
         })?;
-        if self.take("WITH") {
-            create.options = self.options()?;
-        }
+        create.options = self.with()?;
         Ok(create)
     }
 

@@ -18,8 +18,8 @@ use datafusion::prelude::SessionConfig;
 use futures::{TryStreamExt, stream};
 use keelstore_engine::{Engine, Piece, Pinned};
 
-use super::Scan;
 use super::exec::properties;
+use super::{Access, Scan};
 use crate::cluster::{Cluster, Place, outage};
 
 #[derive(Clone)]
@@ -44,11 +44,13 @@ impl SpreadExec {
         let Some(cluster) = config.get_extension::<Cluster>() else { return Ok(None) };
         let own = pinned.own();
         let rows = |piece: &Piece| match piece.rows {
-            _ if scan.is_look_up => piece.found as usize,
+            _ if scan.access == Access::LookUp => piece.found as usize,
             Some(rows) => rows as usize,
             None => own.iter().flat_map(|own| own.parts()).map(|part| part.visible_rows()).sum(),
         };
-        let takes_tombstones = scan.filter.as_ref().is_some_and(|filter| filter.takes_tombstones);
+        let is_changes = matches!(scan.access, Access::Changes(_));
+        let takes_tombstones =
+            is_changes || scan.filter.as_ref().is_some_and(|filter| filter.takes_tombstones);
         let pieces = pinned.pieces.iter().filter(|piece| rows(piece) > 0 || takes_tombstones);
         let place =
             |piece: &Piece| Place { node: piece.node.clone(), address: piece.address.clone() };
@@ -57,7 +59,7 @@ impl SpreadExec {
             return Ok(None);
         }
         let rows = Precision::Exact(pinned.pieces.iter().map(rows).sum());
-        let rows = if scan.filter.is_some() { rows.to_inexact() } else { rows };
+        let rows = if scan.filter.is_some() || is_changes { rows.to_inexact() } else { rows };
         let part = Self::part(scan.clone(), pinned.pin, places, config.target_partitions())?;
         Ok(Some(Self { rows, cluster: Some(cluster), ..part }))
     }
@@ -89,18 +91,21 @@ impl SpreadExec {
     pub fn at_home(&self, engine: &Engine) -> Result<Arc<dyn ExecutionPlan>> {
         let reading =
             self.places.first().map(|_| engine.pinned(self.pin)).transpose().map_err(outage)?;
-        Ok(Arc::new(self.scan.over(reading.as_deref(), self.partitions()..=self.partitions())?))
+        self.scan.over(reading.as_deref(), self.partitions()..=self.partitions())
     }
 }
 
 impl fmt::Debug for SpreadExec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Scan { table, position, filter, is_look_up, .. }, schema) =
-            (&self.scan, self.schema());
+        let (Scan { table, position, filter, access, .. }, schema) = (&self.scan, self.schema());
         let nodes: Vec<_> = self.places.iter().map(|place| place.node.as_str()).collect();
         let columns: Vec<_> = schema.fields().iter().map(|field| field.name().as_str()).collect();
         let (nodes, columns) = (nodes.join(", "), columns.join(", "));
-        let access = if *is_look_up { "key look-up, " } else { "" };
+        let access = match access {
+            Access::Rows => String::new(),
+            Access::LookUp => "key look-up, ".to_owned(),
+            Access::Changes(after) => format!("changes after {after}, "),
+        };
         write!(f, "SpreadExec: table={table}, position={position}, {access}")?;
         write!(f, "nodes=[{nodes}], columns=[{columns}]")?;
         filter.iter().try_for_each(|filter| write!(f, ", filter={}", filter.predicate))

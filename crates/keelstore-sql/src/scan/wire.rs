@@ -14,7 +14,7 @@ use keelstore_core::Position;
 use prost::Message;
 
 use super::filter::Filter;
-use super::{Scan, SpreadExec};
+use super::{Access, Scan, SpreadExec};
 use crate::cluster::Place;
 
 #[derive(Message)]
@@ -42,6 +42,8 @@ struct Part {
     takes_tombstones: bool,
     #[prost(bool, tag = "11")]
     is_look_up: bool,
+    #[prost(uint64, optional, tag = "12")]
+    changes_after: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -70,7 +72,12 @@ impl PhysicalExtensionCodec for ScanCodec {
             predicate: filter.map(|f| serialize_physical_expr(&f.predicate, self)).transpose()?,
             predicate_columns: filter.map(|filter| narrow(&filter.columns)).unwrap_or_default(),
             takes_tombstones: filter.is_some_and(|filter| filter.takes_tombstones),
-            is_look_up: scan.is_look_up,
+            is_look_up: scan.access == Access::LookUp,
+            changes_after: if let Access::Changes(after) = scan.access {
+                Some(after.0)
+            } else {
+                None
+            },
         };
         out.extend(part.encode_to_vec());
         Ok(())
@@ -99,7 +106,11 @@ impl PhysicalExtensionCodec for ScanCodec {
             position: Position(part.position),
             schema,
             projection: widen(&part.projection),
-            is_look_up: part.is_look_up,
+            access: match part.changes_after {
+                Some(after) => Access::Changes(Position(after)),
+                None if part.is_look_up => Access::LookUp,
+                None => Access::Rows,
+            },
         };
         let places = Vec::from_iter(part.node.map(|node| Place { node, address: String::new() }));
         Ok(Arc::new(SpreadExec::part(scan, part.pin, places, part.partitions as usize)?))

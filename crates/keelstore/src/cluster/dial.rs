@@ -17,7 +17,7 @@ use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use tower::{ServiceExt, service_fn};
 
-use super::listen::{ASK, GREET};
+use super::listen::{ASK, GREET, ROWS};
 use super::proof::{Secret, Side};
 
 const CONNECT_WAIT_MAX: Duration = Duration::from_secs(2);
@@ -105,6 +105,9 @@ impl Peers for Dialler {
         let ask = serde_json::to_vec(&ask).map_err(|error| Error::bug(error.to_string()))?;
         let (status, answer) = self.post(address, ASK, ask).await?;
         let answer = answer.ok_or_else(|| Error::unavailable(STRANGER))?;
+        if status == ROWS {
+            return Ok(Answer::Rows(answer));
+        }
         serde_json::from_slice(&answer).map_err(|_| {
             Error::unavailable(format!("it answers {status}: {}", String::from_utf8_lossy(&answer)))
         })?

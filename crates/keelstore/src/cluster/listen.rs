@@ -11,7 +11,7 @@ use bytes::Bytes;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
-use keelstore_core::{Error, Result};
+use keelstore_core::Error;
 use keelstore_engine::Answer;
 use tokio::net::TcpListener;
 use tonic::Status;
@@ -23,6 +23,8 @@ use crate::server::Services;
 
 pub const ASK: &str = "/peer/v1/ask";
 pub const GREET: &str = "/peer/v1/greet";
+/// Marks an answer that is rows, and not JSON.
+pub const ROWS: StatusCode = StatusCode::CREATED;
 
 pub async fn serve(
     mut listener: TcpListener,
@@ -71,9 +73,13 @@ async fn authenticate(
     response
 }
 
-async fn answer(State(services): State<Services>, ask: Bytes) -> Json<Result<Answer>> {
-    Json(match serde_json::from_slice(&ask) {
+async fn answer(State(services): State<Services>, ask: Bytes) -> Response {
+    let answer = match serde_json::from_slice(&ask) {
         Ok(ask) => services.engine.answer(ask).await,
         Err(error) => Err(Error::unavailable(format!("it does not know the question: {error}"))),
-    })
+    };
+    match answer {
+        Ok(Answer::Rows(rows)) => (ROWS, rows).into_response(),
+        answer => Json(answer).into_response(),
+    }
 }

@@ -25,12 +25,12 @@ pub(super) struct Local {
     pub scratch: PathBuf,
 }
 
-fn failed(path: &Path) -> impl Fn(io::Error) -> Error + use<> {
+pub(super) fn failed(path: &Path) -> impl Fn(io::Error) -> Error + use<> {
     let path = path.to_owned();
     move |error| Error::unavailable(format!("cannot use {path:?}: {error}"))
 }
 
-async fn blocking<T: Send + 'static>(
+pub(super) async fn blocking<T: Send + 'static>(
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     spawn_blocking(job).await.unwrap_or_else(|error| Err(Error::unavailable(error.to_string())))

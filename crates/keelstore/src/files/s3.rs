@@ -17,6 +17,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::runtime::Handle;
 
 use super::cut;
+use crate::bucket::is_a_buckets_name;
 
 /// Each has its own request, so that none stays open while the reader waits for its table.
 const BLOCK_BYTES: u64 = 8 << 20;
@@ -40,9 +41,7 @@ impl S3 {
         let wrong = |cause: &dyn std::fmt::Display| {
             Error::invalid(format!("the URL is not like s3://bucket/key: {cause}"))
         };
-        if bucket.is_empty()
-            || !bucket.chars().all(|char| char.is_ascii_alphanumeric() || "-._".contains(char))
-        {
+        if !is_a_buckets_name(bucket) {
             return Err(wrong(&"a bucket's name has letters, digits, dots and dashes"));
         }
         // A source tries again itself, and meanwhile shows the cause.

@@ -97,6 +97,8 @@ pub async fn raise_epoch(
     let sql = "SELECT 0 AS kind, epoch, ''::BYTEA AS record FROM keelstore.tables WHERE id = $1
         UNION ALL SELECT 1, 0, record FROM keelstore.checkpoints WHERE table_id = $1
         UNION ALL SELECT 2, 0, record FROM keelstore.log WHERE table_id = $1 AND length(payload) = 0
+        UNION ALL SELECT 2, 0, staged.record FROM keelstore.staged
+        JOIN keelstore.replications ON id = replication_id WHERE table_id = $1
         ORDER BY kind";
     let rows = connections.run(Access::Read, sql, &[&id]).await?;
     let Some((head, rows)) = rows.split_first() else { return Err(catalog.missing(table).await) };

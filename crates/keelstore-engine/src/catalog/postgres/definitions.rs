@@ -1,12 +1,14 @@
-//! Tables, views and sources, and their placement. A change is judged here, and then written if the
-//! revision is still the one that it was judged at.
+//! What is defined, and its placement. A change is judged here, and then written if the revision is
+//! still the one that it was judged at.
 
 use keelstore_core::{Error, Result, SourceId, TableId};
 use tokio_postgres::types::ToSql;
 
 use super::connections::{Access, Connections};
 use super::{PostgresCatalog, column, number, record};
-use crate::catalog::{Catalog, Change, Definitions, Reset, SourceRecord, TableRecord};
+use crate::catalog::{
+    Catalog, Change, Definitions, ReplicationRecord, Reset, SourceRecord, TableRecord,
+};
 use crate::seal::seal_record;
 
 /// Each lost race is another node's change that was made.
@@ -17,15 +19,23 @@ pub async fn read(connections: &Connections, known: Option<u64>) -> Result<Optio
             SELECT 'table' AS kind, id, name, epoch AS count, 0 AS table_id, schema AS record
             FROM keelstore.tables
             UNION ALL SELECT 'source', id, name, generation, table_id, record FROM keelstore.sources
+            UNION ALL SELECT 'replication', id, name, generation, table_id, record
+            FROM keelstore.replications
             UNION ALL SELECT 'view', 0, name, 0, 0, record FROM keelstore.views
             UNION ALL SELECT 'placement', 0, '', 0, 0, record FROM keelstore.placement
             UNION ALL SELECT 'root', 0, '', 0, 0, ''
         ) every WHERE (SELECT revision FROM keelstore.root) IS DISTINCT FROM $1::BIGINT ORDER BY id";
     let rows = connections.run(Access::Read, sql, &[&known.map(|known| known as i64)]).await?;
     let Some(first) = rows.first() else { return Ok(None) };
-    let (tables, views, sources, placement) = Default::default();
-    let mut all =
-        Definitions { revision: number(first, "revision")?, tables, views, sources, placement };
+    let (tables, views, sources, replications, placement) = Default::default();
+    let mut all = Definitions {
+        revision: number(first, "revision")?,
+        tables,
+        views,
+        sources,
+        replications,
+        placement,
+    };
     for row in &rows {
         let (id, name, count) = (number(row, "id")?, column(row, "name")?, number(row, "count")?);
         match column(row, "kind")? {
@@ -37,6 +47,12 @@ pub async fn read(connections: &Connections, known: Option<u64>) -> Result<Optio
                 let (id, table) = (SourceId(id), TableId(number(row, "table_id")?));
                 let ((definition, state), generation) = (record(row, "record")?, count);
                 all.sources.push(SourceRecord { id, name, table, definition, state, generation });
+            }
+            "replication" => {
+                let (id, table) = (SourceId(id), TableId(number(row, "table_id")?));
+                let ((definition, state), generation) = (record(row, "record")?, count);
+                let record = ReplicationRecord { id, name, table, definition, state, generation };
+                all.replications.push(record);
             }
             "view" => drop(all.views.insert(name, record(row, "record")?)),
             "placement" => all.placement = record(row, "record")?,
@@ -58,16 +74,16 @@ pub async fn change(catalog: &PostgresCatalog, change: &Change) -> Result<()> {
     Err(Error::unavailable("other changes to the catalog kept coming first; try again"))
 }
 
-struct Conditional<'a> {
-    catalog: &'a PostgresCatalog,
+pub(super) struct Conditional<'a> {
+    pub catalog: &'a PostgresCatalog,
     revision: i64,
 }
 
 impl Conditional<'_> {
-    /// `sql` goes on after the clause `won`, which has a row, with a new id, if the revision is
-    /// unchanged. Its parameters start at `$2`. Gives whether it returned a row.
-    async fn run(&self, sql: &str, params: &[&(dyn ToSql + Sync)]) -> Result<bool> {
-        let ids = u8::from(sql.contains("new_id"));
+    /// `sql` goes on after the clause `won`, which has a row if the revision is unchanged. So many
+    /// `ids` are given out, of which `new_id` is the last. Its parameters start at `$2`. Gives whether
+    /// it returned a row.
+    pub async fn run(&self, ids: usize, sql: &str, params: &[&(dyn ToSql + Sync)]) -> Result<bool> {
         let sql = format!(
             "WITH won AS (
                 UPDATE keelstore.root SET revision = revision + 1, last_id = last_id + {ids}
@@ -79,7 +95,8 @@ impl Conditional<'_> {
     }
 
     async fn then(&self, sql: &str, params: &[&(dyn ToSql + Sync)]) -> Result<bool> {
-        self.run(&format!("done AS ({sql}) SELECT FROM won"), params).await
+        let ids = usize::from(sql.contains("new_id"));
+        self.run(ids, &format!("done AS ({sql}) SELECT FROM won"), params).await
     }
 
     async fn write(&self, change: &Change) -> Result<bool> {
@@ -127,6 +144,19 @@ impl Conditional<'_> {
                 let sql = "DELETE FROM keelstore.sources USING won WHERE id = $2";
                 self.then(sql, &[&(id.0 as i64)]).await
             }
+            Change::CreateReplication { name, table, schema, definition, state } => {
+                self.create_replication(name, table, schema, seal_record(&(definition, state))?)
+                    .await
+            }
+            Change::AlterReplication(replication) => {
+                self.alter_replication(replication, None, None).await
+            }
+            Change::TakeOver { replication, name, replaces } => {
+                self.alter_replication(replication, Some(name), *replaces).await
+            }
+            Change::EndReplication { replication, next, sources, is_dropped } => {
+                self.end_replication(replication, next, sources, *is_dropped).await
+            }
             Change::Place(placement) => {
                 let sql = "INSERT INTO keelstore.placement SELECT true, $2 FROM won
                     ON CONFLICT (one) DO UPDATE SET record = excluded.record";
@@ -155,6 +185,6 @@ impl Conditional<'_> {
             ) SELECT FROM done";
         let (id, record) = (source.id.0 as i64, seal_record(&(&source.definition, &source.state))?);
         let cursor = seal_record(&cursor)?;
-        self.run(sql, &[&id, &record, &cursor, &sequence, &reset.forgets_files, &passed]).await
+        self.run(0, sql, &[&id, &record, &cursor, &sequence, &reset.forgets_files, &passed]).await
     }
 }

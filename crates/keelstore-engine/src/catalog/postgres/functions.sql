@@ -24,6 +24,37 @@ BEGIN
 END
 $$;
 
+-- Gives whether the conditions of a replication's commit held.
+CREATE FUNCTION keelstore.stage(append JSONB, blobs BYTEA[]) RETURNS BOOLEAN
+LANGUAGE plpgsql AS $$
+DECLARE
+    own BIGINT = append->>'replication';
+BEGIN
+    PERFORM FROM keelstore.replications
+    WHERE id = own
+        AND generation = (append->>'generation')::BIGINT
+        AND sequence = (append->>'sequence')::BIGINT
+    FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
+        RETURN false;
+    ELSIF append->>'split' IS NULL THEN
+        DELETE FROM keelstore.staged WHERE replication_id = own;
+        UPDATE keelstore.replications
+        SET sequence = sequence + 1, cursor = blobs[(append->>'cursor')::INT], splits = 0
+        WHERE id = own;
+        RETURN true;
+    END IF;
+    INSERT INTO keelstore.staged
+    VALUES (own, (append->>'split')::BIGINT, blobs[(append->>'staged')::INT])
+    ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    UPDATE keelstore.replications SET splits = splits + 1 WHERE id = own;
+    RETURN true;
+END
+$$;
+
 CREATE FUNCTION keelstore.commit(
     of_table BIGINT, by_writer BIGINT, nth BIGINT, clock BIGINT, alters BOOLEAN, appends JSONB,
     blobs BYTEA[]
@@ -66,6 +97,10 @@ BEGIN
             outcome = '"outdated"';
         ELSIF (append->>'epoch')::BIGINT + 1 < head.epoch THEN
             outcome = '"stalled"';
+        ELSIF append->>'replication' IS NOT NULL THEN
+            IF NOT keelstore.stage(append, blobs) THEN
+                outcome = '"fenced"';
+            END IF;
         ELSIF append->>'source' IS NOT NULL THEN
             UPDATE keelstore.sources
             SET sequence = sequence + 1, cursor = blobs[(append->>'cursor')::INT]

@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use super::connections::{Access, Connections};
 use super::{PostgresCatalog, answer, column, number, record};
-use crate::catalog::{Append, Commit, Committed, Cursor, Outcome, RejectRecord, overtaken};
+use crate::catalog::{
+    Append, Commit, Committed, Cursor, Outcome, RejectRecord, Staging, overtaken,
+};
 use crate::log::{Action, Entry, LogEnd, LogEntry};
 use crate::seal::seal_record;
 
@@ -53,7 +55,7 @@ fn describe(append: &Append, blobs: &mut Blobs) -> Result<Value> {
     let mut described = json!({
         "revision": append.revision,
         "name": append.name,
-        "epoch": append.entries.iter().filter_map(Entry::file).map(|file| file.epoch).min(),
+        "epoch": append.new_files().map(|file| file.epoch).min(),
         "rows": append.entries.iter().map(Entry::events).sum::<u64>(),
         "entries": entries,
         "rejects": blobs.rejects(&append.rejects)?,
@@ -68,6 +70,19 @@ fn describe(append: &Append, blobs: &mut Blobs) -> Result<Value> {
         Cursor::None => {}
         Cursor::Key { key, request } => {
             (described["key"], described["request"]) = (json!(key), json!(request.to_string()));
+        }
+        Cursor::Replication { id, generation, sequence, staging } => {
+            (described["replication"], described["generation"]) = (json!(id), json!(generation));
+            described["sequence"] = json!(sequence);
+            match staging {
+                Staging::Add { split, entry } => {
+                    described["split"] = json!(split);
+                    described["staged"] = blobs.add(seal_record(entry)?).into();
+                }
+                Staging::Clear { next, .. } => {
+                    described["cursor"] = blobs.add(seal_record(next)?).into()
+                }
+            }
         }
         Cursor::Source { id, generation, next, finished } => {
             (described["source"], described["generation"]) = (json!(id), json!(generation));

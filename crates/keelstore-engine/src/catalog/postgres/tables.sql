@@ -48,7 +48,8 @@ CREATE TABLE keelstore.log (
 );
 
 -- It is gone within a minute, so compressing it would only slow commits down.
-ALTER TABLE keelstore.log ALTER payload SET STORAGE EXTERNAL;
+-- Statistics would keep samples of it.
+ALTER TABLE keelstore.log ALTER payload SET STORAGE EXTERNAL, ALTER payload SET STATISTICS 0;
 
 -- Kept as long as the table: no clock can say when a lost commit will no longer arrive.
 CREATE TABLE keelstore.writers (
@@ -94,6 +95,25 @@ CREATE TABLE keelstore.source_files (
     PRIMARY KEY (source_id, path)
 );
 
+CREATE TABLE keelstore.replications (
+    id BIGINT PRIMARY KEY,
+    name TEXT NOT NULL,
+    table_id BIGINT NOT NULL REFERENCES keelstore.tables ON DELETE CASCADE,
+    record BYTEA NOT NULL,
+    cursor BYTEA NOT NULL,
+    generation BIGINT NOT NULL DEFAULT 0,
+    sequence BIGINT NOT NULL DEFAULT 0, -- of the cursor
+    splits BIGINT NOT NULL DEFAULT 0    -- how many are staged
+) WITH (fillfactor = 20);
+
+-- The finished splits of the round that a replication's cursor is staging.
+CREATE TABLE keelstore.staged (
+    replication_id BIGINT REFERENCES keelstore.replications ON DELETE CASCADE,
+    split BIGINT,
+    record BYTEA NOT NULL,      -- an entry
+    PRIMARY KEY (replication_id, split)
+);
+
 CREATE TABLE keelstore.rejects (
     number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     table_id BIGINT NOT NULL REFERENCES keelstore.tables ON DELETE CASCADE,
@@ -102,3 +122,4 @@ CREATE TABLE keelstore.rejects (
 );
 
 CREATE INDEX ON keelstore.rejects (at);
+ALTER TABLE keelstore.rejects ALTER record SET STATISTICS 0;

@@ -3,6 +3,7 @@
 use keelstore_core::{Position, Result, TableId};
 
 use super::rejects;
+use super::replications::staged_files;
 use super::transaction::{Tx, record};
 use crate::catalog::{NamedFiles, Publish, TableState, published_first, stalled_checkpoint};
 use crate::log::LogEntry;
@@ -63,5 +64,5 @@ pub fn raise_epoch(tx: &Tx, table: TableId, epoch: u64) -> Result<NamedFiles> {
     let checkpoints = table_state(tx, table)?.checkpoints;
     let files =
         checkpoints.iter().flat_map(Checkpoint::files).chain(log_files(tx, table, i64::MAX)?);
-    Ok(NamedFiles { epoch: head.epoch, files: files.collect() })
+    Ok(NamedFiles { epoch: head.epoch, files: files.chain(staged_files(tx, table)?).collect() })
 }

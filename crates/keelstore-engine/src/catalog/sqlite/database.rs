@@ -63,6 +63,17 @@ impl Database {
         }
         Ok(value)
     }
+
+    /// Builds the file anew from what it still holds, and empties the write-ahead log. Having SQLite
+    /// zero each page as it is freed would instead write every inline payload twice more.
+    pub fn scrub(&mut self) -> Result<()> {
+        self.connection.execute_batch("VACUUM").map_err(failed)?;
+        let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
+        match self.connection.query_row(checkpoint, [], |row| row.get(0)).map_err(failed)? {
+            0 => Ok(()),
+            _ => Err(Error::unavailable("its write-ahead log is in use")),
+        }
+    }
 }
 
 fn create(tx: &Tx, identity: u64) -> Result<Root> {

@@ -1,4 +1,4 @@
-//! Tables, views and sources, and their placement.
+//! Tables, views, sources and replications, and their placement.
 
 use std::sync::Arc;
 
@@ -6,9 +6,13 @@ use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Result, Schema, SourceId, TableId};
 
 use super::log::source_cursor;
+use super::replications;
 use super::transaction::{Head, Tx, column, number, record};
-use crate::catalog::{Change, Definitions, SourceRecord, TableRecord};
+use crate::catalog::{
+    Change, Definitions, ReplicationCursor, SourceCursor, SourceRecord, TableRecord,
+};
 use crate::seal::seal_record;
+use crate::{CarriedSource, SourceState};
 
 pub fn read(tx: &Tx) -> Result<Definitions> {
     let revision = tx.root()?.revision;
@@ -32,20 +36,36 @@ pub fn read(tx: &Tx) -> Result<Definitions> {
         })
     })?;
     let placement = tx.record("SELECT record FROM placement", [])?.unwrap_or_default();
-    Ok(Definitions { revision, tables, views: views.into_iter().collect(), sources, placement })
+    let (views, replications) = (views.into_iter().collect(), replications::read(tx)?);
+    Ok(Definitions { revision, tables, views, sources, replications, placement })
 }
 
 pub fn change(tx: &Tx, change: Change) -> Result<()> {
     read(tx)?.admit(&change)?;
     match change {
-        Change::CreateTable { name, schema } => {
-            let id = new_id(tx)?;
-            tx.execute(
-                "INSERT INTO tables VALUES (?, ?, ?)",
-                (id, &name, seal_record(&[&schema; 2])?),
-            )?;
-            let (shards, revision) = (schema.shards, schema.revision);
-            tx.set_head(TableId(id as u64), &Head { name, shards, revision, ..Head::default() })?;
+        Change::CreateTable { name, schema } => drop(create_table(tx, name, &schema)?),
+        Change::CreateReplication { name, table, schema, definition, state } => {
+            let (table, id) = (create_table(tx, table, &schema)?, new_id(tx)?);
+            let record = seal_record(&(definition, state))?;
+            let cursor = seal_record(&ReplicationCursor::default())?;
+            let sql = "INSERT INTO replications VALUES (?, ?, ?, 0, ?, ?)";
+            tx.execute(sql, (id, name, table, record, cursor))?;
+        }
+        Change::AlterReplication(replication) => replications::alter(tx, &replication)?,
+        Change::TakeOver { replication, name, replaces } => {
+            tx.execute("DELETE FROM tables WHERE id = ?", [replaces.map(|id| id.0 as i64)])?;
+            rename(tx, vec![(replication.table, String::new(), name)])?;
+            replications::alter(tx, &replication)?;
+        }
+        Change::EndReplication { replication, next, sources, is_dropped } => {
+            replications::end(tx, &replication, &next, is_dropped)?;
+            for CarriedSource { name, definition, cursor, files } in sources {
+                let record = seal_record(&(definition, SourceState::Paused))?;
+                let id = create_source(tx, &name, replication.table, record, &cursor)?;
+                for path in files {
+                    tx.execute("INSERT INTO source_files VALUES (?, ?)", (id, path))?;
+                }
+            }
         }
         Change::RenameTables(renames) => rename(tx, renames)?,
         Change::CreateView { name, query, .. } => {
@@ -58,10 +78,7 @@ pub fn change(tx: &Tx, change: Change) -> Result<()> {
             tx.execute("DELETE FROM tables WHERE id = ?", [id.0 as i64])?;
         }
         Change::CreateSource { name, table, definition, state, cursor } => {
-            let id = new_id(tx)?;
-            let (record, cursor) = (seal_record(&(definition, state))?, seal_record(&cursor)?);
-            let sql = "INSERT INTO sources VALUES (?, ?, ?, 0, ?, ?)";
-            tx.execute(sql, (id, name, table.0 as i64, record, cursor))?;
+            create_source(tx, &name, table, seal_record(&(definition, state))?, &cursor)?;
         }
         Change::AlterSource(source, reset) => {
             let sql = "UPDATE sources SET record = ?, generation = generation + 1 WHERE id = ?";
@@ -96,6 +113,25 @@ pub fn change(tx: &Tx, change: Change) -> Result<()> {
         }
     }
     tx.update_root(|root| root.revision += 1).map(drop)
+}
+
+fn create_table(tx: &Tx, name: String, schema: &Schema) -> Result<i64> {
+    let id = new_id(tx)?;
+    tx.execute("INSERT INTO tables VALUES (?, ?, ?)", (id, &name, seal_record(&[schema; 2])?))?;
+    let (shards, revision) = (schema.shards, schema.revision);
+    tx.set_head(TableId(id as u64), &Head { name, shards, revision, ..Head::default() })?;
+    Ok(id)
+}
+
+fn create_source(
+    tx: &Tx,
+    name: &str,
+    table: TableId,
+    record: Vec<u8>,
+    cursor: &SourceCursor,
+) -> Result<i64> {
+    let (id, sql) = (new_id(tx)?, "INSERT INTO sources VALUES (?, ?, ?, 0, ?, ?)");
+    tx.execute(sql, (id, name, table.0 as i64, record, seal_record(cursor)?)).map(|_| id)
 }
 
 /// Comes with the log entry that says so.

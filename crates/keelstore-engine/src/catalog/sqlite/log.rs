@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use keelstore_core::{Position, Result, SourceId, TableId};
 
 use super::transaction::{Head, Tx, column, number, record};
-use super::{definitions, rejects};
+use super::{definitions, rejects, replications};
 use crate::catalog::{
     Append, Commit, Committed, Cursor, Forget, Outcome, Pulse, Receipt, SourceCursor, TablePulse,
     overtaken,
@@ -76,12 +76,7 @@ fn admit(
     {
         return Ok(Outcome::Outdated);
     }
-    if append
-        .entries
-        .iter()
-        .filter_map(|entry| entry.file())
-        .any(|file| !file.is_recent(head.epoch))
-    {
+    if append.new_files().any(|file| !file.is_recent(head.epoch)) {
         return Ok(Outcome::Stalled);
     }
     match &append.cursor {
@@ -90,6 +85,11 @@ fn admit(
             let row =
                 (table, key, commit.now.0, head.writes as i64, seal_record(&(request, receipt))?);
             tx.execute("INSERT INTO idempotency_keys VALUES (?, ?, ?, ?, ?)", row)?;
+        }
+        Cursor::Replication { id, generation, sequence, staging } => {
+            if !replications::stage(tx, *id, *generation, *sequence, staging)? {
+                return Ok(Outcome::Fenced);
+            }
         }
         Cursor::Source { id, generation, next, finished } => {
             let follows =

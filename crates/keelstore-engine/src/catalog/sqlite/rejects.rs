@@ -27,3 +27,7 @@ pub fn read(tx: &Tx, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>> {
 pub fn forget(tx: &Tx, forget: Forget) -> Result<()> {
     tx.execute("DELETE FROM rejects WHERE at < ?", [forget.rejects_before.0]).map(drop)
 }
+
+pub fn remove(tx: &Tx, table: TableId) -> Result<()> {
+    tx.execute("DELETE FROM rejects WHERE table_id = ?", [table.0 as i64]).map(drop)
+}

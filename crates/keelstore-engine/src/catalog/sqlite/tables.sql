@@ -73,6 +73,25 @@ CREATE TABLE source_files (
     PRIMARY KEY (source_id, path)
 ) STRICT;
 
+CREATE TABLE replications (
+    id INTEGER PRIMARY KEY,
+    name TEXT NOT NULL UNIQUE,
+    table_id INTEGER NOT NULL REFERENCES tables ON DELETE CASCADE,
+    generation INTEGER NOT NULL,
+    record BLOB NOT NULL,
+    cursor BLOB NOT NULL
+) STRICT;
+
+CREATE INDEX replications_by_table ON replications (table_id, generation);
+
+-- The finished splits of the round that a replication's cursor is staging.
+CREATE TABLE staged (
+    replication_id INTEGER NOT NULL REFERENCES replications ON DELETE CASCADE,
+    split INTEGER NOT NULL,
+    record BLOB NOT NULL,       -- an entry
+    PRIMARY KEY (replication_id, split)
+) STRICT;
+
 CREATE TABLE rejects (
     number INTEGER PRIMARY KEY AUTOINCREMENT,
     table_id INTEGER NOT NULL REFERENCES tables ON DELETE CASCADE,

@@ -18,7 +18,7 @@ pub struct Tx<'a>(rusqlite::Transaction<'a>);
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Root {
     pub identity: u64,
-    /// Of a table or a source.
+    /// Of a table, a source or a replication.
     pub last_id: u64,
     /// Raised by every change to a definition.
     pub revision: u64,

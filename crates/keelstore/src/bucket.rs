@@ -1,19 +1,23 @@
-//! A cluster's bytes, under a prefix of a bucket. Each cloud's usual variables say where and as whom.
+//! A prefix of a bucket, for a cluster's bytes or a backup. Each cloud's usual variables say where and
+//! as whom.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::TryStreamExt;
-use keelstore_core::{Error, Result};
-use keelstore_engine::world::Store;
+use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_engine::world::{Archive, Store};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::{AzureConfigKey, MicrosoftAzureBuilder};
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, GetOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{
+    ClientConfigKey, GetOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
+};
 use tokio::time::timeout;
 
 /// For a sign of life. An upload gives none, and so has a second more for each MiB.
@@ -24,15 +28,21 @@ pub struct Bucket {
     url: String,
 }
 
+pub fn is_a_buckets_name(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
+}
+
+fn upload_wait_max(bytes: usize) -> Duration {
+    WAIT_MAX + Duration::from_secs(bytes as u64 >> 20)
+}
+
 impl Bucket {
     pub fn open(url: &str) -> Result<Self> {
         let wrong =
-            || Error::invalid("--store takes s3://, gs:// or az://, and then bucket/prefix");
+            || Error::invalid("a store's URL is s3://, gs:// or az://, and then bucket/prefix");
         let (scheme, rest) = url.split_once("://").ok_or_else(wrong)?;
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        if bucket.is_empty()
-            || !bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
-        {
+        if !is_a_buckets_name(bucket) {
             return Err(wrong());
         }
         // The engine tries again itself, or tells its client to.
@@ -92,8 +102,7 @@ impl Bucket {
 #[async_trait]
 impl Store for Bucket {
     async fn put(&self, path: &str, pieces: Vec<Bytes>) -> Result<()> {
-        let mebibytes = pieces.iter().map(Bytes::len).sum::<usize>() as u64 >> 20;
-        let (path, wait_max) = (path.into(), WAIT_MAX + Duration::from_secs(mebibytes));
+        let (path, wait_max) = (path.into(), upload_wait_max(pieces.iter().map(Bytes::len).sum()));
         self.within(wait_max, None, self.objects.put(&path, pieces.into_iter().collect()))
             .await
             .map(drop)
@@ -131,5 +140,36 @@ impl Store for Bucket {
         }
         paths.sort();
         Ok(paths)
+    }
+}
+
+#[async_trait]
+impl Archive for Bucket {
+    async fn list(&self) -> Result<BTreeMap<String, u64>> {
+        let listed =
+            self.within(6 * WAIT_MAX, None, self.objects.list_with_delimiter(None)).await?;
+        Ok(listed.objects.into_iter().map(|object| (object.location.into(), object.size)).collect())
+    }
+
+    async fn get(&self, name: &str) -> Result<Option<Bytes>> {
+        match Store::get(self, name, None).await {
+            Err(error) if error.kind == ErrorKind::Corrupt => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    async fn create(&self, name: &str, bytes: Bytes) -> Result<bool> {
+        let wait_max = upload_wait_max(bytes.len());
+        let create = async {
+            match self.objects.put_opts(&name.into(), bytes.into(), PutMode::Create.into()).await {
+                Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+                created => created.map(|_| true),
+            }
+        };
+        self.within(wait_max, None, create).await
+    }
+
+    async fn delete(&self, name: &str) -> Result<()> {
+        Store::delete(self, name).await
     }
 }

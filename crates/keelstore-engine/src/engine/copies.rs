@@ -1,0 +1,213 @@
+//! Creates, alters, promotes and drops replications, restores backups, and serves others' copies.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use keelstore_core::{Error, ErrorKind, Position, Result, Schema, TableDefinition};
+use tokio::time::{Instant, sleep};
+
+use super::{Engine, check_name};
+use crate::catalog::Change;
+use crate::replication::{Replication, describe, ending};
+use crate::{
+    Lineage, ReplicationDefinition, ReplicationState, ReplicationStatus, Table, Takeover, Upstream,
+    round,
+};
+
+/// Each lost race is a round that the replication has shown.
+const ENDINGS_MAX: u32 = 100;
+
+/// What a copy need not share with its source.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CopyOptions {
+    /// By default the source's.
+    pub shards: Option<u32>,
+    pub replicas: Option<u32>,
+    /// It replaces a table of its name, once it is whole.
+    pub resync: bool,
+    pub is_paused: bool,
+}
+
+impl Engine {
+    /// Answers another deployment's [`Servers::ask`](crate::world::Servers::ask).
+    pub async fn serve_copy(&self, request: &[u8]) -> Result<Bytes> {
+        round::serve(self, request).await
+    }
+
+    pub async fn create_replication(
+        &self,
+        name: &str,
+        table: &str,
+        upstream: Upstream,
+        options: CopyOptions,
+    ) -> Result<()> {
+        check_name(name).and(check_name(table))?;
+        let taken = |what: String| Err(Error::new(ErrorKind::AlreadyExists, what));
+        if self.all_replications().await?.iter().any(|it| it.record.name == name) {
+            return taken(format!("replication {name:?} already exists"));
+        }
+        let is_restore = matches!(upstream, Upstream::Backup { .. });
+        let old = match self.table(table) {
+            Err(error) if error.kind == ErrorKind::NotFound => None,
+            Ok(_) if is_restore => return taken(format!("table {table:?} already exists")),
+            Ok(_) if !options.resync => {
+                return Err(Error::conflict(format!(
+                    "table {table:?} already exists; with resync = true the copy replaces it"
+                )));
+            }
+            old => Some(old?),
+        };
+        let (lineage, source) = describe(self.world(), &upstream).await?;
+        let schema = Schema::new(TableDefinition {
+            shards: options.shards.unwrap_or(source.shards),
+            replicas: options.replicas.unwrap_or(1),
+            read_only: true,
+            revision: 0,
+            ..source.definition().clone()
+        })?;
+        self.check_replicas(schema.replicas).await?;
+        if let Some(old) = &old {
+            self.prepare_to_replace(old, lineage).await?;
+        }
+
+        let takeover = Takeover { name: table.to_owned(), replaces: old.map(|old| old.id()) };
+        let takeover = Some(takeover).filter(|it| is_restore || it.replaces.is_some());
+        let table = format!("{table}{}", if takeover.is_some() { " (being copied)" } else { "" });
+        let reader = self.world().random.next();
+        let definition = ReplicationDefinition { upstream, lineage, reader, takeover };
+        let state =
+            if options.is_paused { ReplicationState::Paused } else { ReplicationState::Running };
+        let (name, schema) = (name.to_owned(), Arc::new(schema));
+        self.change(Change::CreateReplication { name, table, schema, definition, state }).await
+    }
+
+    /// What it acknowledged from now on would be dropped with it.
+    async fn prepare_to_replace(&self, table: &Table, source: Lineage) -> Result<()> {
+        if let Some(other) = &table.copied_by {
+            let name = table.name();
+            Err(Error::invalid(format!(
+                "replication {other:?} feeds table {name:?}; drop that first"
+            )))
+        } else if Lineage::of(&table.body) == source {
+            Err(Error::invalid("a table cannot be replaced by a copy of itself"))
+        } else {
+            self.set_read_only(table, true).await
+        }
+    }
+
+    async fn set_read_only(&self, table: &Table, read_only: bool) -> Result<()> {
+        if table.schema.read_only == read_only {
+            return Ok(());
+        }
+        self.alter_table(table, TableDefinition { read_only, ..table.schema.definition().clone() })
+            .await
+    }
+
+    async fn all_replications(&self) -> Result<Vec<Arc<Replication>>> {
+        self.inner.reconcile().await?;
+        Ok(self.inner.running.lock().replications.values().map(|(it, _)| it.clone()).collect())
+    }
+
+    async fn replication(&self, name: &str) -> Result<Arc<Replication>> {
+        let found = self.all_replications().await?.into_iter().find(|it| it.record.name == name);
+        found.ok_or_else(|| Error::not_found("replication", name))
+    }
+
+    /// Once this returns, no round that was begun under the old settings can commit.
+    pub async fn alter_replication(
+        &self,
+        name: &str,
+        alter: impl FnOnce(&mut Upstream, &mut ReplicationState) -> Result<()>,
+    ) -> Result<()> {
+        let mut record = self.replication(name).await?.record.clone();
+        if !record.owns_its_table() {
+            return Err(Error::invalid(format!("replication {name:?} has been promoted")));
+        }
+        alter(&mut record.definition.upstream, &mut record.state)?;
+        self.change(Change::AlterReplication(record)).await
+    }
+
+    /// Fences the cursor, and gives the table its sources.
+    async fn end_replication(&self, name: &str, is_dropped: bool) -> Result<()> {
+        for _ in 0..ENDINGS_MAX {
+            let Replication { record, table, .. } = &*self.replication(name).await?;
+            let change = match &record.definition.takeover {
+                None if !record.owns_its_table() && !is_dropped => return Ok(()),
+                None => ending(&*self.world().catalog, record, is_dropped).await,
+                Some(_) if is_dropped => {
+                    Ok(Change::DropTable { id: table.id(), name: table.body.name(), cascade: true })
+                }
+                Some(Takeover { name, .. }) => Err(Error::invalid(format!(
+                    "its copy of table {name:?} is not whole yet; DROP REPLICATION gives that up"
+                ))),
+            };
+            match async { self.change(change?).await }.await {
+                Err(error) if matches!(error.kind, ErrorKind::Conflict | ErrorKind::Outdated) => {}
+                ended => return ended,
+            }
+        }
+        Err(Error::unavailable("rounds kept coming first; PAUSE it, and try again"))
+    }
+
+    /// Makes the copy a table like any other. Gives the position of the source that it has. If it
+    /// fails half way, it can be called again.
+    pub async fn promote(&self, name: &str) -> Result<Option<Position>> {
+        self.end_replication(name, false).await?;
+        let replication = self.replication(name).await?;
+        let table = self.table(&replication.table.body.name())?;
+        if table.id() != replication.record.table {
+            return Err(Error::outdated());
+        }
+        self.set_read_only(&table, false).await?;
+        Ok(replication.status().await?.source_position)
+    }
+
+    /// Its table stays, read-only, unless it never got its name.
+    pub async fn drop_replication(&self, name: &str) -> Result<()> {
+        self.end_replication(name, true).await
+    }
+
+    pub async fn replications(&self) -> Result<Vec<ReplicationStatus>> {
+        let all = self.all_replications().await?;
+        let mut statuses = join_all(all.iter().map(|it| it.status())).await;
+        // A conflict is one that was dropped meanwhile.
+        statuses.retain(|status| !status.as_ref().is_err_and(|e| e.kind == ErrorKind::Conflict));
+        statuses.into_iter().collect()
+    }
+
+    /// A replication does the work, so it goes on if the caller or this node is gone, and a second
+    /// call waits for the first one's.
+    pub async fn restore(&self, table: &str, url: &str, options: CopyOptions) -> Result<()> {
+        check_name(table)?;
+        let name = format!("restore of {}", &table[..table.floor_char_boundary(240)]);
+        let upstream = Upstream::Backup { url: url.to_owned() };
+        let earlier = self.replications().await?.into_iter().find(|it| it.name == name);
+        let has_failed = |it: &ReplicationStatus| matches!(it.state, ReplicationState::Failed(_));
+        if earlier.as_ref().is_some_and(has_failed) {
+            self.drop_replication(&name).await?;
+        }
+        if earlier.is_none_or(|it| has_failed(&it) || it.upstream != upstream) {
+            self.create_replication(&name, table, upstream, options).await?;
+        }
+        let (started, settings) = (Instant::now(), self.settings());
+        let mut worked_at = started;
+        while let Some(status) = self.replications().await?.into_iter().find(|it| it.name == name) {
+            if let ReplicationState::Failed(cause) = status.state {
+                return self.drop_replication(&name).await.and(Err(Error::invalid(cause)));
+            }
+            match status.outage {
+                None => worked_at = Instant::now(),
+                Some(_) if worked_at.elapsed() < settings.write_wait_max => {}
+                Some(cause) => {
+                    return Err(Error::unavailable(format!(
+                        "{cause}. It keeps trying, as replication {name:?}, until that is dropped"
+                    )));
+                }
+            }
+            sleep((started.elapsed() / 8).clamp(settings.tick / 200, settings.tick / 4)).await;
+        }
+        self.inner.reconcile().await?;
+        self.table(table).map(drop).map_err(|_| Error::conflict("the restore was dropped"))
+    }
+}

@@ -1,0 +1,134 @@
+//! `changes(table, position)`: the rows that last changed after a position, tombstones included. It
+//! reads at the same position as every other use of the table in its statement.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, RecordBatchOptions, StringViewArray};
+use arrow::datatypes::{Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use keelstore_core::{ColumnType, Error, Part, Position};
+use keelstore_engine::Reading;
+
+use super::select::Selection;
+use super::{Access, Scan, TableAtOnePosition};
+use crate::error::to_datafusion;
+
+/// `_op` and `_position` come before the table's columns.
+const OWN_COLUMNS: usize = 2;
+
+#[derive(Debug)]
+pub(crate) struct Changes {
+    table: TableAtOnePosition,
+    after: Position,
+    schema: SchemaRef,
+}
+
+impl Changes {
+    pub fn new(table: TableAtOnePosition, after: Position) -> Self {
+        let own = [ColumnType::Text.field("_op"), ColumnType::BigInt.field("_position")];
+        let fields = own.map(Arc::new).into_iter().chain(table.schema.fields().iter().cloned());
+        Self { schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())), table, after }
+    }
+}
+
+#[async_trait]
+impl TableProvider for Changes {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Temporary
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let (pinned, name, after) =
+            (self.table.pinned().await?, self.table.table.name(), self.after);
+        let (position, horizon) = (pinned.position, pinned.horizon());
+        let problem = if after > position {
+            format!("table {name:?} is only at position {position}, so it has no {after}")
+        } else if after < horizon && after > Position(0) {
+            format!(
+                "position {after} is behind the horizon of table {name:?}, {horizon}: rows have \
+                 gone without trace since. Start again from 0"
+            )
+        } else {
+            let scan = Scan::new(name, pinned, &self.schema, projection, Access::Changes(after));
+            return scan.plan(pinned, state);
+        };
+        Err(to_datafusion(Error::invalid(problem)))
+    }
+}
+
+/// One node's part.
+pub(super) fn over(
+    scan: &Scan,
+    after: Position,
+    reading: Option<&Reading>,
+    partitions: RangeInclusive<usize>,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    let all = reading.into_iter().flat_map(Reading::parts);
+    let changed: Vec<_> = all.filter_map(|part| part.changed_after(after)).collect();
+    let count = (changed.len() / 4).clamp(*partitions.start(), *partitions.end());
+    let schema = Arc::new(scan.schema.project(&scan.projection)?);
+    let partition = |nth| {
+        let parts = changed.iter().skip(nth).step_by(count).cloned().collect();
+        Arc::new(Partition { schema: schema.clone(), projection: scan.projection.clone(), parts })
+            as _
+    };
+    let partitions = (0..count).map(partition).collect();
+    Ok(Arc::new(StreamingTableExec::try_new(schema, partitions, None, [], false, None)?))
+}
+
+#[derive(Clone, Debug)]
+struct Partition {
+    schema: SchemaRef,
+    projection: Vec<usize>,
+    parts: Arc<[Part]>,
+}
+
+impl Partition {
+    fn read(&self, Part { chunk, live, live_rows, .. }: &Part) -> Result<RecordBatch> {
+        let (selection, rows) = (Selection::new(live), || live.set_indices());
+        let op = |row| if chunk.is_tombstone(row) { "delete" } else { "upsert" };
+        let column = |(nth, &column): (usize, &usize)| -> Result<ArrayRef> {
+            match column {
+                0 => Ok(Arc::new(StringViewArray::from_iter_values(rows().map(op)))),
+                1 => Ok(Arc::new(Int64Array::from_iter_values(
+                    rows().map(|row| chunk.positions()[row] as i64),
+                ))),
+                _ => selection
+                    .of(chunk.column(column - OWN_COLUMNS), self.schema.field(nth).data_type()),
+            }
+        };
+        let columns = self.projection.iter().enumerate().map(column).collect::<Result<_>>()?;
+        let options = RecordBatchOptions::new().with_row_count(Some(*live_rows));
+        Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
+    }
+}
+
+impl PartitionStream for Partition {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let this = self.clone();
+        let batches = (0..self.parts.len()).map(move |nth| this.read(&this.parts[nth]));
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), futures::stream::iter(batches)))
+    }
+}

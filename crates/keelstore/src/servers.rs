@@ -1,0 +1,69 @@
+//! A replication's calls to the deployment that it copies from.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use keelstore_core::limits::REQUEST_BYTES_MAX;
+use keelstore_core::{Error, Result};
+use keelstore_engine::world::{Server, Servers};
+use reqwest::{Client, Url, header, redirect};
+
+use crate::http::{COPY_MEDIA_TYPE, COPY_ROUTE};
+
+const CONNECT_WAIT_MAX: Duration = Duration::from_secs(5);
+/// For a sign of life. The other side may itself wait half as long for memory.
+const READ_WAIT_MAX: Duration = Duration::from_secs(60);
+const KEEPALIVE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct OtherServers(OnceLock<reqwest::Result<Client>>);
+
+fn client() -> reqwest::Result<Client> {
+    Client::builder()
+        .no_proxy()
+        .redirect(redirect::Policy::none())
+        .connect_timeout(CONNECT_WAIT_MAX)
+        .read_timeout(READ_WAIT_MAX)
+        .tcp_keepalive(KEEPALIVE)
+        .build()
+}
+
+#[async_trait]
+impl Servers for OtherServers {
+    async fn ask(&self, server: &Server, request: Vec<u8>) -> Result<Bytes> {
+        let Server { url, user, password } = server;
+        let outage = |cause: &dyn std::fmt::Display| Error::unavailable(format!("{url}: {cause}"));
+        let failed = |error: reqwest::Error| outage(anyhow::Error::from(error).root_cause());
+        let route = Url::parse(&format!("{}{COPY_ROUTE}", url.trim_end_matches('/')));
+        let route = route.map_err(|error| Error::invalid(format!("{url:?} is no URL: {error}")))?;
+        let client = self.0.get_or_init(client).as_ref().map_err(|error| outage(error))?;
+        let mut call =
+            client.post(route).header(header::CONTENT_TYPE, COPY_MEDIA_TYPE).body(request);
+        if let Some(user) = user {
+            call = call.basic_auth(user, password.as_ref().map(|password| &password.0));
+        }
+        let mut response = call.send().await.map_err(failed)?;
+        let expected = response.content_length().unwrap_or(0) as usize;
+        let mut body = Vec::with_capacity(expected.min(REQUEST_BYTES_MAX));
+        while let Some(piece) = response.chunk().await.map_err(failed)? {
+            if body.len() + piece.len() > REQUEST_BYTES_MAX {
+                return Err(outage(&"its answer is past the limit of 256 MiB"));
+            }
+            body.extend_from_slice(&piece);
+        }
+        let is_ours =
+            response.headers().get(header::CONTENT_TYPE).is_some_and(|it| it == COPY_MEDIA_TYPE);
+        if response.status().is_success() && is_ours {
+            return Ok(body.into());
+        }
+        let error: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+        let cause = error["error"]["message"].as_str().unwrap_or("it is not a Keelstore server");
+        Err(outage(&format!(
+            "it answers {}: {}",
+            response.status(),
+            &cause[..cause.floor_char_boundary(500)]
+        )))
+    }
+}
