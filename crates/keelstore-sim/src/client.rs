@@ -2,14 +2,25 @@
 
 use std::sync::Arc;
 
-use keelstore_core::{ErrorKind, Part, Result, Schema, TableDefinition, TableId, Value};
-use keelstore_engine::catalog::{Cursor, Receipt, RejectRecord};
+use keelstore_core::{ErrorKind, Part, Position, Result, Schema, TableDefinition, TableId, Value};
+use keelstore_engine::catalog::{Catalog, Cursor, Receipt, RejectRecord};
 use keelstore_engine::{Engine, Pinned, Reading};
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
 use crate::oracle::History;
 use crate::run::{note, reach, reach_if};
+use crate::world::at_once;
 use crate::{Event, Process, Rare, Row, to_events};
+
+const REFUSALS: [&str; 7] = [
+    "is read-only",
+    "is promoted",
+    "has been promoted",
+    "is not whole yet",
+    "feeds table",
+    "does not exist",
+    "already exists",
+];
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -48,7 +59,7 @@ impl Client {
     }
 
     /// No fault damages a durable file, and no client asks for anything invalid. It cannot know how
-    /// many nodes count as live, though.
+    /// many nodes count as live, though, nor whether a table is read-only or a copy just now.
     pub(crate) fn told<T>(&self, what: &str, answer: Result<T>) -> Result<T> {
         note(|| format!("p{} answers {what}: {:?}", self.process.id, answer.as_ref().err()));
         if let Err(error) = &answer {
@@ -56,7 +67,11 @@ impl Client {
             let lacks_nodes = ["need as many live nodes", "nodes that are needed"];
             let lacks_nodes = lacks_nodes.iter().any(|cause| error.message.contains(cause));
             reach_if(lacks_nodes, Rare::RefusedForWantOfNodes);
-            let is_wrong = matches!(error.kind, Bug | Corrupt | Invalid | TooLarge) && !lacks_nodes;
+            let is_refused = REFUSALS.iter().any(|cause| error.message.contains(cause));
+            reach_if(error.message.contains(REFUSALS[0]), Rare::RefusedAsReadOnly);
+            let is_wrong = matches!(error.kind, Bug | Corrupt | Invalid | TooLarge)
+                && !lacks_nodes
+                && !is_refused;
             assert!(!is_wrong, "{what} fails as {:?}: {error}", error.kind);
             reach_if(error.kind == Busy, Rare::WriterTurnedAway);
             reach_if(error.kind == Exhausted, Rare::UpsertRefusedForRoom);
@@ -164,6 +179,42 @@ impl Client {
             flushed >= promised,
             "a flush ends at {flushed}, after {promised} was acknowledged"
         );
+        Ok(())
+    }
+
+    /// The files that it must erase are those of the log so far, and the segments with dead rows.
+    pub async fn vacuum(&self, table: &str) -> Result<()> {
+        let (table, sim) = (self.engine.table(table)?, &self.process.sim);
+        let state = at_once(sim.catalog.table_state(table.id()))?;
+        let segments = state.checkpoints.iter().flat_map(|checkpoint| &checkpoint.segments);
+        let segments = segments.filter(|it| it.live_rows < it.rows).map(|segment| segment.file);
+        let log = at_once(sim.catalog.read_log(table.id(), Position(0)))?;
+        let doomed: Vec<_> = segments.chain(log.iter().filter_map(|it| it.entry.file())).collect();
+        self.told("VACUUM", table.vacuum(false).await)?;
+        reach_if(!doomed.is_empty(), Rare::VacuumErasedFiles);
+        for file in doomed {
+            assert!(!sim.store.lock().contains_key(&file.to_string()), "VACUUM leaves {file}");
+            let is_cached = self.process.cache.lock().contains_key(&format!("{file}.cache"));
+            assert!(
+                !is_cached || !self.process.has_its_address(),
+                "VACUUM leaves {file} in a cache"
+            );
+        }
+        let log = at_once(sim.catalog.read_log(table.id(), Position(0)))?;
+        assert!(log.iter().all(|it| it.position > state.head.position), "VACUUM leaves the log");
+        Ok(())
+    }
+
+    /// To a place that has the table's name and its id.
+    pub async fn back_up(&self, name: &str) -> Result<()> {
+        let table = self.engine.table(name)?;
+        let (promised, url) =
+            (self.history(table.id()).promised(), format!("{name}-{}", table.id()));
+        let done = self.told("BACKUP", table.back_up(&url).await)?;
+        assert!(done.position >= promised, "a backup lacks {promised}, which was acknowledged");
+        let files = self.process.sim.backups.list(&url);
+        let numbers = files.iter().filter_map(|path| Some(path.split_once('.')?.0));
+        reach_if(numbers.clone().min() < numbers.max(), Rare::BackupAddedToAnother);
         Ok(())
     }
 

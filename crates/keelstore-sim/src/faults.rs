@@ -23,6 +23,8 @@ pub enum Call {
     /// Any other question to a broker.
     AskBroker,
     AskPeer,
+    /// Another deployment.
+    AskServer,
     /// Work for the pool.
     Job,
 }
@@ -98,7 +100,7 @@ impl Cut {
                 matches!(self, Self::Catalog | Self::Everything)
             }
             Put | Get | Delete | List => matches!(self, Self::Store | Self::Everything),
-            Fetch | AskBroker => self == Self::Everything,
+            Fetch | AskBroker | AskServer => self == Self::Everything,
             AskPeer | Job => false,
         }
     }

@@ -34,7 +34,7 @@ pub use plan::source_of;
 pub use process::Process;
 pub use rare::Rare;
 pub use run::{Outcome, simulate};
-pub use search::{is_a_cluster, search};
+pub use search::{has_a_follower, is_a_cluster, search};
 pub use seeds::{Summary, run_seeds};
 pub use workload::{Workload, to_events};
 pub use world::{Files, Sim, Slot, Topics};

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::process::ExitCode;
 
 use clap::Parser;
-use keelstore_sim::{Rare, is_a_cluster, run_seeds, search, simulate};
+use keelstore_sim::{Rare, has_a_follower, is_a_cluster, run_seeds, search, simulate};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -18,6 +18,9 @@ struct Arguments {
     /// Of those, only the odd ones, which run clusters
     #[arg(long)]
     clusters: bool,
+    /// Of those, only the ones in which a second deployment copies the first
+    #[arg(long)]
+    replication: bool,
     /// Print all that happens
     #[arg(long)]
     trace: bool,
@@ -33,8 +36,9 @@ fn parse_seeds(text: &str) -> Result<Range<u64>, String> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, clusters, trace } = Arguments::parse();
+    let Arguments { seeds, clusters, replication, trace } = Arguments::parse();
     let chosen = seeds.clone().filter(|&seed| !clusters || is_a_cluster(seed));
+    let chosen = chosen.filter(|&seed| !replication || has_a_follower(seed));
     if trace {
         for seed in chosen.clone() {
             println!("{}", simulate(seed, true, search).trace.join("\n"));

@@ -43,6 +43,7 @@ struct Key {
     delete: Option<(i64, Micros)>,
 }
 
+#[derive(Clone)]
 pub struct Model {
     pub schema: Arc<Schema>,
     keys: BTreeMap<String, Key>,
@@ -55,6 +56,12 @@ pub struct Model {
 impl Model {
     pub fn new(schema: Arc<Schema>) -> Self {
         Self { schema, keys: BTreeMap::new(), events: 0, cut_off: None, dropped: 0, rejected: 0 }
+    }
+
+    /// Takes all that another table holds, which has the same columns.
+    pub(crate) fn copy(&mut self, source: &Self) {
+        (self.keys, self.events, self.cut_off) =
+            (source.keys.clone(), source.events, source.cut_off);
     }
 
     pub fn truncate(&mut self) {

@@ -3,6 +3,7 @@
 //! From the engine it takes only the order of the log, read at the instant that a commit lands. What
 //! an entry must hold it knows from the client or the stream that sent it.
 
+mod copy;
 mod feed;
 mod history;
 
@@ -18,6 +19,7 @@ use keelstore_engine::{Checkpoint, Table};
 use crate::run::{reach, reach_if};
 use crate::world::at_once;
 use crate::{Rare, Request, Sim};
+use copy::Copy;
 use feed::{Feed, Unread};
 use history::Effect;
 pub(crate) use history::History;
@@ -106,13 +108,21 @@ impl Oracle {
         let all = at_once(sim.catalog.definitions(None)).ok().flatten().expect("none are known");
         for (id, history) in self.live_tables() {
             history.is_dropped = all.tables.iter().all(|table| table.id != id);
-            let is_named =
-                matches!(change, Change::DropTable { name, .. } if *name == history.name);
+            let is_named = matches!(change,
+                Change::DropTable { name, .. } | Change::TakeOver { name, replaces: Some(_), .. }
+                if *name == history.name);
             assert_eq!(history.is_dropped, is_named, "the wrong table is dropped");
             if let Change::RenameTables(renames) = change
                 && let Some((.., to)) = renames.iter().find(|(_, from, _)| *from == history.name)
             {
-                to.clone_into(&mut history.name);
+                (history.name, history.was_renamed) = (to.clone(), true);
+            }
+            if let Change::TakeOver { replication, name, replaces } = change
+                && replication.table == id
+            {
+                assert!(history.copy.as_ref().is_some_and(|copy| copy.position.is_some()));
+                reach(replaces.map_or(Rare::BackupRestored, |_| Rare::TableReplacedByACopy));
+                name.clone_into(&mut history.name);
             }
             reach_if(history.is_dropped, Rare::TableDropped);
             history.feeds.retain(|feed| all.sources.iter().any(|source| source.id == feed.source));
@@ -123,16 +133,29 @@ impl Oracle {
             assert_eq!(history.schema, table.schema, "the catalog's schema is not the log's");
             assert_eq!(history.name, table.name, "a table has the wrong name");
         }
+        for record in all.replications.iter().filter(|record| record.owns_its_table()) {
+            let copy = self.table(record.table).copy.get_or_insert_with(|| Copy::new(record));
+            if matches!(change, Change::AlterReplication(altered) if altered.id == record.id) {
+                copy.expect_good_cause(sim, &record.state);
+            }
+        }
+        let mut ended = None;
+        if let Change::EndReplication { replication, sources, .. } = change {
+            ended = self.table(replication.table).copy.take();
+            assert_eq!(sources.len(), ended.as_ref().map_or(0, |copy| copy.offsets.len()));
+            self.check_named_files(sim, replication.table);
+        }
         for source in all.sources {
             let history = self.table(source.table);
             let (head, feeds) = (history.head(), &mut history.feeds);
             match (feeds.iter_mut().find(|feed| feed.source == source.id), change) {
-                (None, _) => feeds.push(Feed::new(&source)),
+                (None, _) => feeds.push(Feed::new(sim, &source, ended.as_ref())),
                 (Some(feed), Change::AlterSource(altered, reset)) if altered.id == source.id => {
                     feed.definition_changed(sim, reset.as_ref(), head)
                 }
                 _ => {}
             }
+            history.note_offsets();
         }
     }
 
@@ -159,7 +182,13 @@ impl Oracle {
         while let Some(placed) = entries.first() {
             reach_if(placed.committed_at > now, Rare::CommitTimeHeldAgainstTheClock);
             let schema = self.table(table).schema.clone();
+            let is_a_copy = self.table(table).copy.is_some() && schema.read_only;
             let effects = match &placed.entry.action {
+                Action::Put(_) | Action::Follow(_) => {
+                    assert!(self.table(table).copy.is_some(), "a round lands after its end");
+                    vec![Effect::Copied]
+                }
+                Action::Truncate if is_a_copy => vec![Effect::Copied],
                 Action::Alter(schema) => vec![Effect::Alter(schema.clone())],
                 &Action::Retain { from } => {
                     let cut_off = schema.cut_off(now).expect("rows expire with no retention");
@@ -186,6 +215,7 @@ impl Oracle {
             }
         }
         unread.expect_all_taken();
+        self.table(table).follow_copy(sim, !log.is_empty());
         self.table(table).commit_ended();
         self.check_named_files(sim, table);
         !log.is_empty()

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use keelstore_core::{Op, Schema};
+use keelstore_core::{Op, Schema, TableDefinition};
 use keelstore_engine::world::TopicAddress;
 use keelstore_engine::{Origin, Settings, SourceDefinition};
 use keelstore_formats::OnError;
@@ -69,6 +69,21 @@ impl Plan {
             steps: random.usize(20..80),
         }
     }
+
+    /// For a second deployment, whose one table is like the first of these.
+    pub fn follower(&mut self, random: &mut Rng) -> Self {
+        let (like, is_a_cluster) = (&mut self.tables[0], random.u8(..3) == 0);
+        let definition = TableDefinition { replicas: 1, ..like.schema.definition().clone() };
+        let table = TablePlan {
+            name: like.name.clone(),
+            schema: Arc::new(Schema::new(definition).expect("it is valid")),
+            shape: like.shape.clone(),
+            source: like.source.clone(),
+            workload: like.workload.twin(),
+            partitions: like.partitions,
+        };
+        Self { tables: vec![table], swaps: false, ..Self::choose(random, is_a_cluster) }
+    }
 }
 
 /// Thresholds so low that a few hundred events meet them.
@@ -86,6 +101,7 @@ fn settings(r: &mut Rng) -> Settings {
         chunk_rows_max: pick(r, &[7, 16, 1000]),
         segment_rows_max: pick(r, &[20, 60, 10_000]),
         small_segments_max: pick(r, &[2, 3, 8]),
+        offer_kept: Duration::from_secs(pick(r, &[3, 30])),
         sweep_interval: Duration::from_secs(pick(r, &[1, 5])),
         pulse_interval: Duration::from_millis(pick(r, &[200, 1000, 1000])),
         read_wait_max: Duration::from_secs(pick(r, &[2, 15])),

@@ -4,6 +4,7 @@
 //! frozen process sends nothing and hears nothing until it wakes; a dead one never again. Its
 //! timers still run, but nothing that it does can be seen from outside.
 
+mod backups;
 mod cache;
 mod catalog;
 mod files;
@@ -67,6 +68,7 @@ impl Process {
         });
         let listening = process.name.iter().map(|name| (name.clone(), process.this.clone()));
         process.sim.addresses.lock().extend(listening);
+        process.sim.processes.lock().push(process.this.clone());
         process
     }
 
@@ -84,6 +86,7 @@ impl Process {
             streams: self.this(),
             locations: self.this(),
             transforms: self.this(),
+            servers: self.this(),
             clock: self.this(),
             random: self.this(),
             pool: self.this(),

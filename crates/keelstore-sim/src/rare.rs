@@ -58,6 +58,11 @@ rare! {
     SourceReset,
     SourceDropped,
     FileReadInPart,
+    StagedRoundShown,
+    ReplicationLostItsSource,
+    TableReplacedByACopy,
+    OffsetsCarriedOver,
+    BackupRestored,
 
     // In the engine.
     CommitSentAgain = "a commit's outcome is unknown; sending it again",
@@ -78,6 +83,10 @@ rare! {
     ReplicasJoinedOthers = "replicas join those that serve",
     ReadStartedAgain = "a read starts again",
     ReplicaAheadOfARead = "a replica is ahead of a read",
+    RoundResumed = "a round goes on where it stopped",
+    RoundLost = "a round is no longer to be had",
+    CopiedAfresh = "the whole table is copied again",
+    ReplicationWaitedOutAnOutage = "a replication is retrying",
 
     // As clients see it.
     WriterTurnedAway,
@@ -90,5 +99,9 @@ rare! {
     ReadAcrossNodes,
     RefusedForWantOfNodes,
     NodeDrained,
+    RefusedAsReadOnly,
+    PromotedUnderFaults,
+    BackupAddedToAnother,
+    VacuumErasedFiles,
     DigestsOfTwoProcessesCompared,
 }

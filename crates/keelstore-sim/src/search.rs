@@ -1,6 +1,7 @@
 //! The random run: clients, producers and an operator at work while the faults strike.
 
 mod cluster;
+mod follower;
 mod operator;
 mod recovery;
 
@@ -19,7 +20,7 @@ use crate::plan::Plan;
 use crate::run::{note, reach};
 use crate::workload::pick;
 use crate::{Client, Cut, Files, Node, Rare, Request, Sim};
-use operator::{alter, create, reset, set_state};
+use operator::{alter, create, reset, set_read_only, set_state};
 
 /// Outside a cluster, frozen nodes and their successors run side by side, up to this many.
 const NODES_MAX: usize = 3;
@@ -42,28 +43,42 @@ pub fn is_a_cluster(seed: u64) -> bool {
     seed % 2 == 1
 }
 
+/// Whether a second deployment copies the first one's table.
+pub fn has_a_follower(seed: u64) -> bool {
+    (seed / 2).is_multiple_of(3)
+}
+
 /// The script of every seed.
 pub async fn search(sim: Arc<Sim>) {
     let mut random = sim.random.lock().fork();
     let plan = Plan::choose(&mut random, is_a_cluster(sim.seed));
-    note(|| format!("{:?}\n{:?}", plan.settings, plan.faults));
-    let mut search = Search { sim, random, plan, nodes: Vec::new(), keyed: Vec::new(), names: 0 };
-    for _ in 0..search.plan.nodes.unwrap_or(1) {
-        search.add_node().connect().await;
-    }
+    let mut search = Search::start(sim, random, plan).await;
     for table in &search.plan.tables {
         note(|| format!("table {}: {:?}", table.name, table.schema.definition()));
         create(search.nodes[0].connect().await, table).await.expect("no fault is on yet");
     }
 
     search.sim.set_faults(search.plan.faults.clone());
-    for _ in 0..search.plan.steps {
-        search.step().await;
+    if has_a_follower(search.sim.seed) {
+        search.run_with_a_follower().await;
+    } else {
+        for _ in 0..search.plan.steps {
+            search.step().await;
+        }
     }
     search.recover().await;
 }
 
 impl Search {
+    async fn start(sim: Arc<Sim>, random: Rng, plan: Plan) -> Self {
+        note(|| format!("{:?}\n{:?}", plan.settings, plan.faults));
+        let mut search = Self { sim, random, plan, nodes: Vec::new(), keyed: Vec::new(), names: 0 };
+        for _ in 0..search.plan.nodes.unwrap_or(1) {
+            search.add_node().connect().await;
+        }
+        search
+    }
+
     /// On a new machine.
     fn add_node(&mut self) -> &Node {
         let (sim, settings) = (&self.sim, self.plan.settings.clone());
@@ -151,6 +166,9 @@ impl Search {
     }
 
     fn operation(&mut self, client: Client, table: usize) -> Operation {
+        if let Some(operation) = self.follower_operation(&client) {
+            return operation;
+        }
         let plan = &mut self.plan.tables[table];
         let (name, has_source, probes) = (plan.name.clone(), plan.source.is_some(), plan.events(3));
         if client.engine.table(&name).is_err() {
@@ -158,7 +176,14 @@ impl Search {
         }
         let reader = (client.clone(), name.clone());
         let read = async move { reader.0.read(&reader.1, &probes).await.map(drop) };
-        match self.random.u8(..220) {
+        let is_read_only = client.engine.table(&name).is_ok_and(|table| table.schema().read_only);
+        match self.random.u8(..235) {
+            220..224 => Box::pin(async move { client.vacuum(&name).await }),
+            224..234 if self.sim.upstream.is_none() => {
+                Box::pin(async move { client.back_up(&name).await })
+            }
+            234 => Box::pin(set_read_only(client, name, true)),
+            150..200 if is_read_only => Box::pin(set_read_only(client, name, false)),
             0..30 => Box::pin(read),
             30..44 => Box::pin(async move { client.flush(&name, false).await }),
             44..52 => Box::pin(async move { client.flush(&name, true).await }),

@@ -47,7 +47,13 @@ pub struct Sim {
     pub(crate) seed: u64,
     pub catalog: SqliteCatalog,
     pub store: Files,
-    pub topics: Topics,
+    /// These two are shared with any other deployment.
+    pub topics: Arc<Topics>,
+    pub backups: Arc<Files>,
+    /// The deployment that this one's replications reach, whatever their URLs.
+    pub(crate) upstream: Option<Arc<Self>>,
+    /// Those that have been started, some of which are dead.
+    pub(crate) processes: Mutex<Vec<Weak<Process>>>,
     /// The last process that has listened at each.
     pub(crate) addresses: Mutex<BTreeMap<String, Weak<Process>>>,
     pub(crate) oracle: Mutex<Oracle>,
@@ -57,7 +63,7 @@ pub struct Sim {
     started: Instant,
     /// By when every call sent so far will have taken effect.
     last_landing: Mutex<Instant>,
-    processes: AtomicU32,
+    last_process_id: Arc<AtomicU32>,
     calls: AtomicU32,
 }
 
@@ -86,23 +92,43 @@ pub(crate) fn at_once<T>(call: impl Future<Output = T>) -> T {
 impl Sim {
     /// It has no faults until it is given some.
     pub(crate) fn new(seed: u64) -> Arc<Self> {
-        let (mut random, started) = (Rng::with_seed(seed), Instant::now());
-        let catalog = SqliteCatalog::open(None, Arc::new(Inline), random.u64(..));
+        Arc::new(Self::alone(seed, Rng::with_seed(seed)))
+    }
+
+    /// A second deployment, which can copy from this one.
+    pub fn follower(self: &Arc<Self>) -> Arc<Self> {
+        let random = self.random.lock().fork();
         Arc::new(Self {
+            topics: self.topics.clone(),
+            backups: self.backups.clone(),
+            upstream: Some(self.clone()),
+            last_process_id: self.last_process_id.clone(),
+            started: self.started,
+            ..Self::alone(self.seed, random)
+        })
+    }
+
+    fn alone(seed: u64, mut random: Rng) -> Self {
+        let started = Instant::now();
+        let catalog = SqliteCatalog::open(None, Arc::new(Inline), random.u64(..));
+        Self {
             seed,
             addresses: Mutex::default(),
             catalog: catalog.expect("memory does not fail"),
             store: Files::default(),
-            topics: Topics::new(random.fork()),
+            topics: Arc::new(Topics::new(random.fork())),
+            backups: Arc::default(),
+            upstream: None,
+            processes: Mutex::default(),
             oracle: Mutex::default(),
             random: Mutex::new(random),
             faults: Mutex::default(),
             disk: Mutex::new(Disk { free_bytes: u64::MAX, full_until: started }),
             started,
             last_landing: Mutex::new(started),
-            processes: AtomicU32::new(0),
+            last_process_id: Arc::default(),
             calls: AtomicU32::new(0),
-        })
+        }
     }
 
     pub(crate) fn set_faults(&self, faults: Faults) {
@@ -131,7 +157,7 @@ impl Sim {
     }
 
     pub(crate) fn next_process_id(&self) -> u32 {
-        self.processes.fetch_add(1, Ordering::Relaxed) + 1
+        self.last_process_id.fetch_add(1, Ordering::Relaxed) + 1
     }
 
     pub(crate) fn true_time(&self) -> Micros {

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use keelstore_core::{Op, Position, Schema, SourceId, Value};
-use keelstore_engine::Origin;
-use keelstore_engine::catalog::{Catalog, Reset, SourceRecord};
+use keelstore_engine::catalog::{Catalog, Reset, SourceCursor, SourceRecord};
 use keelstore_engine::log::{Payload, decode_share};
 use keelstore_engine::world::Offsets;
+use keelstore_engine::{Origin, SourceDefinition};
 
+use super::Copy;
 use crate::run::{reach, reach_if};
 use crate::world::at_once;
 use crate::{Event, Rare, Sim, Slot};
@@ -16,8 +17,8 @@ use crate::{Event, Rare, Sim, Slot};
 pub(crate) struct Feed {
     pub source: SourceId,
     pub name: String,
-    topic: String,
-    offsets: Offsets,
+    pub(super) topic: String,
+    pub(super) offsets: Offsets,
     /// Where the log ended when the offsets first had each sum.
     positions: BTreeMap<i64, Position>,
 }
@@ -38,26 +39,45 @@ fn as_text(mut event: Event) -> String {
     format!("{event:?}")
 }
 
+pub(super) fn topic_of(source: &SourceDefinition) -> String {
+    match &source.origin {
+        Origin::Topic { address, .. } => address.topic.clone(),
+        Origin::Files { url, .. } => url.clone(),
+    }
+}
+
+/// `done` are the files that it has read.
+pub(super) fn offsets_of(
+    sim: &Sim,
+    topic: &str,
+    cursor: SourceCursor,
+    done: &BTreeSet<String>,
+) -> Offsets {
+    assert_eq!(cursor.files, done.len() as u64, "a source miscounts its files");
+    reach_if(cursor.file.is_some(), Rare::FileReadInPart);
+    let (files, mut offsets) = (sim.topics.state(topic).partitions, cursor.offsets);
+    let number = |path: &str| path.parse::<i32>().expect("it was listed");
+    offsets.extend(cursor.file.map(|file| (number(&file.path), file.records as i64)));
+    offsets.extend(done.iter().map(|path| (number(path), files[&number(path)].end)));
+    offsets
+}
+
 impl Feed {
-    pub(super) fn new(source: &SourceRecord) -> Self {
-        let topic = match &source.definition.origin {
-            Origin::Topic { address, .. } => address.topic.clone(),
-            Origin::Files { url, .. } => url.clone(),
-        };
-        let (offsets, positions) = (Offsets::new(), BTreeMap::from([(0, Position(0))]));
-        Self { source: source.id, name: source.name.clone(), topic, offsets, positions }
+    /// One that was carried here goes on from the offsets that its copy had.
+    pub(super) fn new(sim: &Sim, source: &SourceRecord, copy: Option<&Copy>) -> Self {
+        let topic = topic_of(&source.definition);
+        let offsets = copy.map(|copy| copy.offsets[&topic].clone()).unwrap_or_default();
+        reach_if(!offsets.is_empty(), Rare::OffsetsCarriedOver);
+        let positions = BTreeMap::from([(offsets.values().sum(), Position(0))]);
+        let feed = Self { source: source.id, name: source.name.clone(), topic, offsets, positions };
+        assert_eq!(feed.stored_offsets(sim), feed.offsets, "a source starts in the wrong place");
+        feed
     }
 
     fn stored_offsets(&self, sim: &Sim) -> Offsets {
         let cursor = at_once(sim.catalog.source_cursor(self.source)).expect("the source exists");
         let done = at_once(sim.catalog.source_files(self.source)).expect("memory does not fail");
-        assert_eq!(cursor.files, done.len() as u64, "a source miscounts its files");
-        reach_if(cursor.file.is_some(), Rare::FileReadInPart);
-        let (files, mut offsets) = (sim.topics.state(&self.topic).partitions, cursor.offsets);
-        let number = |path: &str| path.parse::<i32>().expect("it was listed");
-        offsets.extend(cursor.file.map(|file| (number(&file.path), file.records as i64)));
-        offsets.extend(done.iter().map(|path| (number(path), files[&number(path)].end)));
-        offsets
+        offsets_of(sim, &self.topic, cursor, &done)
     }
 
     /// Only a reset moves the offsets, and only to where it says.

@@ -5,23 +5,35 @@ use std::sync::Arc;
 
 use keelstore_core::{Digest, Micros, Position, Schema, ShardId, TableDefinition};
 use keelstore_engine::log::LogEntry;
+use keelstore_engine::world::Offsets;
 use keelstore_engine::{Checkpoint, Reading};
 
-use super::Feed;
+use super::{Copy, Feed};
 use crate::run::{reach, reach_if};
-use crate::{Event, Model, Rare, Row, rows_of};
+use crate::{Event, Model, Rare, Row, Sim, rows_of};
 
 pub(super) enum Effect {
-    Events { events: Vec<Event>, now: Micros },
+    Events {
+        events: Vec<Event>,
+        now: Micros,
+    },
     Truncate,
-    Expire { before: Micros },
-    Retain { from: Micros },
+    Expire {
+        before: Micros,
+    },
+    Retain {
+        from: Micros,
+    },
     Alter(Arc<Schema>),
+    /// A part of a round. Only the whole is known.
+    Copied,
 }
 
 struct Logged {
     effect: Effect,
     committed_at: Micros,
+    /// If it ends a round: what the table then holds.
+    copy_of: Option<Model>,
 }
 
 pub(crate) struct History {
@@ -30,6 +42,11 @@ pub(crate) struct History {
     pub schema: Arc<Schema>,
     first_schema: Arc<Schema>,
     pub(super) is_dropped: bool,
+    pub(super) was_renamed: bool,
+    /// While it is one.
+    pub copy: Option<Copy>,
+    /// Each topic with all the offsets that its source had while the log ended at a position.
+    offsets: BTreeSet<(Position, String, Offsets)>,
     pub(super) named: BTreeSet<String>,
     /// Where the write with each idempotency key, and its request's hash, ended.
     pub(super) keys: BTreeMap<(String, u128), Position>,
@@ -48,7 +65,7 @@ pub(crate) struct History {
 }
 
 /// Panics with the first row that only one side has.
-fn expect_rows(what: &str, found: &[Row], expected: &[Row]) {
+pub(super) fn expect_rows(what: &str, found: &[Row], expected: &[Row]) {
     // As text, because NaN does not equal itself.
     let mut surplus = BTreeMap::<String, i64>::new();
     for (rows, sign) in [(found, 1), (expected, -1)] {
@@ -67,6 +84,9 @@ impl History {
             name,
             schema,
             is_dropped: false,
+            was_renamed: false,
+            copy: None,
+            offsets: BTreeSet::new(),
             named: BTreeSet::new(),
             keys: BTreeMap::new(),
             rejects: 0,
@@ -89,6 +109,8 @@ impl History {
         let last = self.log.last().map(|last| last.committed_at);
         assert!(last <= Some(placed.committed_at), "commit times go back");
         reach_if(matches!(effect, Effect::Expire { .. }), Rare::DeletesExpired);
+        let is_a_write = !matches!(effect, Effect::Alter(_) | Effect::Copied);
+        assert!(!is_a_write || !self.schema.read_only, "a read-only table is changed");
         if let Effect::Alter(schema) = &effect {
             assert_eq!(
                 schema.revision,
@@ -97,7 +119,7 @@ impl History {
             );
             self.schema = schema.clone();
         }
-        self.log.push(Logged { effect, committed_at: placed.committed_at });
+        self.log.push(Logged { effect, committed_at: placed.committed_at, copy_of: None });
         assert!(self.truncates().count() <= self.truncates_sent, "a TRUNCATE is applied twice");
     }
 
@@ -105,6 +127,33 @@ impl History {
         let head = self.head();
         self.commit_ends.insert(head);
         self.feeds.iter_mut().for_each(|feed| feed.commit_ended(head));
+        self.note_offsets();
+    }
+
+    pub(super) fn note_offsets(&mut self) {
+        let head = self.head();
+        let now = self.feeds.iter().map(|feed| (head, feed.topic.clone(), feed.offsets.clone()));
+        self.offsets.extend(now);
+    }
+
+    pub(super) fn expect_offsets(&self, at: Position, topic: &str, offsets: &Offsets) {
+        let were_its = self.offsets.contains(&(at, topic.to_owned(), offsets.clone()));
+        assert!(were_its, "a copy of position {at} carries {offsets:?}, which are of another");
+    }
+
+    pub(super) fn ends_a_commit(&self, position: Position) -> bool {
+        self.commit_ends.contains(&position)
+    }
+
+    /// After a commit to a copy, which may have appended entries.
+    pub(super) fn follow_copy(&mut self, sim: &Sim, has_entries: bool) {
+        let Some(model) = self.copy.as_mut().and_then(|copy| copy.follow(sim, &self.schema)) else {
+            return;
+        };
+        match self.log.last_mut().filter(|_| has_entries) {
+            Some(last) => last.copy_of = Some(model),
+            None => Copy::expect_same(self.model_at(self.head()), &model),
+        }
     }
 
     pub(super) fn published(&mut self, checkpoint: &Checkpoint) {
@@ -180,7 +229,9 @@ impl History {
                 Effect::Expire { before } => model.expire(*before),
                 Effect::Retain { from } => model.retain(*from),
                 Effect::Alter(schema) => model.alter(schema.clone()),
+                Effect::Copied => {}
             }
+            logged.copy_of.iter().for_each(|source| model.copy(source));
         }
         *at = position;
         model

@@ -1,14 +1,14 @@
 //! The catalog, as one process sees it. The oracle hears of each transaction as it lands.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use keelstore_core::{Error, ErrorKind, Position, Result, SourceId, TableId};
 use keelstore_engine::catalog::{
-    Catalog, Change, Commit, Committed, Definitions, Forget, LogEntry, NamedFiles, Outcome,
-    Publish, Pulse, RejectRecord, SourceCursor, TableState,
+    Carried, Catalog, Change, Commit, Committed, Definitions, Entry, Forget, LogEntry, NamedFiles,
+    Outcome, Publish, Pulse, RejectRecord, ReplicationCursor, SourceCursor, TableState,
 };
 use keelstore_engine::{FileName, NodeRecord};
 
@@ -128,6 +128,18 @@ impl Catalog for Process {
         self.read("files", move |catalog| at_once(catalog.source_files(source))).await
     }
 
+    async fn carried(&self, table: TableId) -> Result<Carried> {
+        self.read("sources", move |catalog| at_once(catalog.carried(table))).await
+    }
+
+    async fn replication_cursor(&self, id: SourceId) -> Result<(ReplicationCursor, u64)> {
+        self.read("round", move |catalog| at_once(catalog.replication_cursor(id))).await
+    }
+
+    async fn staged(&self, id: SourceId) -> Result<BTreeMap<u32, Entry>> {
+        self.read("splits", move |catalog| at_once(catalog.staged(id))).await
+    }
+
     async fn table_state(&self, table: TableId) -> Result<TableState> {
         self.read("checkpoints", move |catalog| at_once(catalog.table_state(table))).await
     }
@@ -166,6 +178,10 @@ impl Catalog for Process {
 
     async fn forget(&self, forget: Forget) -> Result<()> {
         self.write(Call::Change, "forget", move |sim| at_once(sim.catalog.forget(forget))).await
+    }
+
+    async fn scrub(&self, rejects_of: Option<TableId>) -> Result<()> {
+        self.write(Call::Change, "scrub", move |sim| at_once(sim.catalog.scrub(rejects_of))).await
     }
 
     async fn rejects(&self, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>> {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use keelstore_core::ErrorKind::Unavailable;
 use keelstore_core::{Micros, Result};
-use keelstore_engine::world::{Listed, Location, Locations, Pieces, Upload};
+use keelstore_engine::world::{Archive, Listed, Location, Locations, Pieces, Upload};
 use keelstore_formats::{Format, Piece};
 
 use super::Process;
+use super::backups::Backup;
 use crate::{Call, Sim, Slot};
 
 struct Folder {
@@ -20,6 +21,10 @@ struct Folder {
 impl Locations for Process {
     fn open(&self, url: &str) -> Result<Arc<dyn Location>> {
         Ok(Arc::new(Folder { process: self.this(), name: url.to_owned() }))
+    }
+
+    fn archive(&self, url: &str) -> Result<Arc<dyn Archive>> {
+        Ok(Arc::new(Backup { process: self.this(), url: url.to_owned() }))
     }
 }
 

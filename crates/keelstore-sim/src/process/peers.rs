@@ -1,32 +1,52 @@
-//! The other nodes, as one process sees them.
+//! The other nodes and the other deployment, as one process sees them.
 
+use std::fmt::Debug;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use keelstore_core::{Error, ErrorKind, Result};
-use keelstore_engine::world::Peers;
+use keelstore_engine::world::{Peers, Server, Servers};
 use keelstore_engine::{Answer, Ask, Engine};
 use tokio::sync::oneshot;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Process;
 use crate::run::reach;
 use crate::{Call, Rare, Sim};
 
+const SERVER_WAIT_MAX: Duration = Duration::from_secs(10);
+
+type Listener = (Arc<Process>, Arc<Engine>);
+
+fn listener(process: &Weak<Process>) -> Option<Listener> {
+    let process = process.upgrade().filter(|process| !process.is_dead())?;
+    let engine = process.engine.get()?.upgrade()?;
+    Some((process, engine))
+}
+
+fn refused() -> Error {
+    Error::unavailable("the connection was refused")
+}
+
 impl Sim {
     /// Whoever listens there now.
-    pub(crate) fn dial(&self, address: &str) -> Result<(Arc<Process>, Arc<Engine>)> {
-        let process = self.addresses.lock().get(address).and_then(Weak::upgrade);
-        let process = process.filter(|process| !process.is_dead());
-        let engine = process.as_ref().and_then(|process| process.engine.get()?.upgrade());
-        process.zip(engine).ok_or_else(|| Error::unavailable("the connection was refused"))
+    pub(crate) fn dial(&self, address: &str) -> Result<Listener> {
+        self.addresses.lock().get(address).and_then(listener).ok_or_else(refused)
+    }
+
+    /// As through a load balancer.
+    fn dial_any(&self) -> Result<Listener> {
+        let all: Vec<_> = self.processes.lock().iter().filter_map(listener).collect();
+        self.random.lock().choice(all).ok_or_else(refused)
     }
 }
 
 impl Process {
     pub(crate) fn has_its_address(&self) -> bool {
-        self.sim.addresses.lock().values().any(|listener| listener.ptr_eq(&self.this))
+        self.name.is_none()
+            || self.sim.addresses.lock().values().any(|listener| listener.ptr_eq(&self.this))
     }
 
     /// As on a TCP connection, what is sent into a partition arrives once that has healed.
@@ -38,30 +58,53 @@ impl Process {
         }
         other.running().await;
     }
-}
 
-#[async_trait]
-impl Peers for Process {
-    async fn ask(&self, address: &str, ask: Ask) -> Result<Answer> {
-        let (about, address, this) =
-            ((address.to_owned(), ask.clone()), address.to_owned(), self.this());
+    /// `answer` runs in the process that is dialled, and dies with it.
+    async fn exchange<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+        &self,
+        call: Call,
+        about: impl Debug + Send + 'static,
+        dial: impl FnOnce(&Sim) -> Result<Listener> + Send + 'static,
+        answer: impl FnOnce(Arc<Engine>) -> F + Send + 'static,
+    ) -> Result<T> {
+        let this = self.this();
         let send = move |sim: &Sim| {
-            let ((peer, engine), (reply, answer)) = (sim.dial(&address)?, oneshot::channel());
+            let ((peer, engine), (reply, answered)) = (dial(sim)?, oneshot::channel());
             let listener = peer.clone();
             let mut answers = listener.answers.lock();
             while answers.try_join_next().is_some() {}
             answers.spawn(async move {
                 this.get_through_to(&peer).await;
-                let answer = engine.answer(ask).await;
-                drop(engine);
+                let answer = answer(engine).await;
                 peer.running().await;
                 peer.get_through_to(&this).await;
                 let _ = reply.send(answer);
             });
-            Ok(answer)
+            Ok(answered)
         };
-        let answer = self.call(Call::AskPeer, ErrorKind::Unavailable, about, send).await?.await;
+        let answer = self.call(call, ErrorKind::Unavailable, about, send).await?.await;
         self.running().await;
         answer.unwrap_or_else(|_| Err(Error::unavailable("the connection was reset")))
+    }
+}
+
+#[async_trait]
+impl Peers for Process {
+    async fn ask(&self, address: &str, ask: Ask) -> Result<Answer> {
+        let (about, address) = ((address.to_owned(), ask.clone()), address.to_owned());
+        let answer = async move |engine: Arc<Engine>| engine.answer(ask).await;
+        self.exchange(Call::AskPeer, about, move |sim| sim.dial(&address), answer).await
+    }
+}
+
+#[async_trait]
+impl Servers for Process {
+    async fn ask(&self, _: &Server, request: Vec<u8>) -> Result<Bytes> {
+        let about = String::from_utf8_lossy(&request[16..request.len() - 8]).into_owned();
+        let dial = |sim: &Sim| sim.upstream.as_ref().expect("it is a follower").dial_any();
+        let answer = async move |engine: Arc<Engine>| engine.serve_copy(&request).await;
+        let answer =
+            timeout(SERVER_WAIT_MAX, self.exchange(Call::AskServer, about, dial, answer)).await;
+        answer.unwrap_or_else(|_| Err(Error::unavailable("it does not answer")))
     }
 }

@@ -1,7 +1,7 @@
 //! What an operator does to tables and sources.
 
 use fastrand::Rng;
-use keelstore_core::{ErrorKind, Result};
+use keelstore_core::{ErrorKind, Result, TableDefinition};
 use keelstore_engine::{ResetTo, SourceState, Start};
 use keelstore_formats::OnError;
 
@@ -36,6 +36,13 @@ pub(super) async fn set_state(client: Client, source: String, next: SourceState)
         Ok(())
     });
     client.told("ALTER SOURCE", altered.await)
+}
+
+pub(super) async fn set_read_only(client: Client, table: String, read_only: bool) -> Result<()> {
+    if client.engine.table(&table)?.schema().read_only == read_only {
+        return Ok(());
+    }
+    client.alter(&table, |table| TableDefinition { read_only, ..table.definition().clone() }).await
 }
 
 pub(super) fn alter(client: Client, table: &TablePlan, mut random: Rng) -> Operation {

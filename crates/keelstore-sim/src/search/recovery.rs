@@ -7,7 +7,7 @@ use keelstore_core::Position;
 use keelstore_engine::SourceState;
 use keelstore_engine::catalog::Catalog;
 
-use super::{Search, create, set_state};
+use super::{Search, create, set_read_only, set_state};
 use crate::faults::Faults;
 use crate::run::note;
 use crate::world::at_once;
@@ -16,29 +16,7 @@ use crate::{Client, Node, eventually};
 impl Search {
     pub(super) async fn recover(mut self) {
         let clients = self.stop_faults().await;
-        for table in &self.plan.tables {
-            let mend = async || {
-                create(clients[0].clone(), table).await?;
-                match table.source {
-                    None => Ok(()),
-                    Some(_) => {
-                        set_state(clients[0].clone(), table.name.clone(), SourceState::Running)
-                            .await
-                    }
-                }
-            };
-            // A source may stop at a bad record after it is resumed, and need that once more.
-            let sources_are_done = || {
-                let mut oracle = self.sim.oracle.lock();
-                let mut feeds = oracle.live_tables().flat_map(|(_, history)| &history.feeds);
-                feeds.all(|feed| feed.name != table.name || feed.is_caught_up(&self.sim))
-            };
-            eventually("the table exists, and its source has read everything", async || {
-                let is_done = sources_are_done();
-                mend().await.is_ok() && is_done && sources_are_done()
-            })
-            .await;
-        }
+        self.mend_tables(&clients[0]).await;
         self.expect_placed(&clients).await;
         self.expect_rest().await;
 
@@ -56,8 +34,33 @@ impl Search {
         self.start_afresh().await;
     }
 
+    pub(super) async fn mend_tables(&self, client: &Client) {
+        for table in &self.plan.tables {
+            let mend = async || {
+                client.engine.refresh().await?;
+                let _ = set_read_only(client.clone(), table.name.clone(), false).await;
+                create(client.clone(), table).await?;
+                if table.source.is_some() {
+                    set_state(client.clone(), table.name.clone(), SourceState::Running).await?;
+                }
+                client.engine.table(&table.name)?.begin().await.map(drop)
+            };
+            // A source may stop at a bad record after it is resumed, and need that once more.
+            let sources_are_done = || {
+                let mut oracle = self.sim.oracle.lock();
+                let mut feeds = oracle.live_tables().flat_map(|(_, history)| &history.feeds);
+                feeds.all(|feed| feed.name != table.name || feed.is_caught_up(&self.sim))
+            };
+            eventually("the table exists, and its source has read everything", async || {
+                let is_done = sources_are_done();
+                mend().await.is_ok() && is_done && sources_are_done()
+            })
+            .await;
+        }
+    }
+
     /// Gives a client of each node that is left.
-    async fn stop_faults(&mut self) -> Vec<Client> {
+    pub(super) async fn stop_faults(&mut self) -> Vec<Client> {
         note(|| "the faults stop".to_owned());
         self.plan.faults = Faults::default();
         self.sim.set_faults(Faults::default());

@@ -94,7 +94,10 @@ fn an_expiry_from_a_clock_that_was_ahead_does_not_end_later_deletes() {
         let reading = harness.client.read("t", &[]).await.unwrap();
         let state = reading.shards[0].snapshot.state;
         assert_eq!(state.position, Position(4), "the expiry is in the log");
-        assert!(state.expired_before <= harness.client.engine.now(), "the last delete counts");
+        assert!(
+            state.cut_offs.expired_before <= harness.client.engine.now(),
+            "the last delete counts"
+        );
     });
 }
 

@@ -1,0 +1,86 @@
+//! Holds a copy to its source. Whatever a round's entries hold, the copy must then be what the
+//! source's model was at the round's position, and carry the offsets that its sources had there.
+
+use std::collections::BTreeMap;
+
+use keelstore_core::{Position, Schema, SourceId, TableDefinition, TableId};
+use keelstore_engine::ReplicationState;
+use keelstore_engine::catalog::{Catalog, ReplicationRecord};
+use keelstore_engine::world::Offsets;
+
+use super::feed::{offsets_of, topic_of};
+use super::history::expect_rows;
+use crate::run::{reach, reach_if};
+use crate::world::at_once;
+use crate::{Model, Rare, Sim};
+
+pub(crate) struct Copy {
+    pub replication: SourceId,
+    source: TableId,
+    pub position: Option<Position>,
+    staged: u64,
+    /// By topic.
+    pub(super) offsets: BTreeMap<String, Offsets>,
+}
+
+impl Copy {
+    pub(super) fn new(record: &ReplicationRecord) -> Self {
+        let (source, offsets) = (record.definition.lineage.table, BTreeMap::new());
+        Self { replication: record.id, source, position: None, staged: 0, offsets }
+    }
+
+    /// After a commit, by which the copy has this schema. Gives what it must hold, if that is new.
+    pub(super) fn follow(&mut self, sim: &Sim, schema: &Schema) -> Option<Model> {
+        let cursor = at_once(sim.catalog.replication_cursor(self.replication));
+        let (cursor, staged) = cursor.expect("the replication exists");
+        let was_staged = std::mem::replace(&mut self.staged, staged) > 1;
+        let shown = cursor.shown?;
+        let mut upstream = sim.upstream.as_ref().expect("it is a follower").oracle.lock();
+        let source = upstream.table(self.source);
+        self.offsets.clear();
+        for carried in &shown.sources {
+            let topic = topic_of(&carried.definition);
+            let offsets = offsets_of(sim, &topic, carried.cursor.clone(), &carried.files);
+            source.expect_offsets(shown.position, &topic, &offsets);
+            self.offsets.insert(topic, offsets);
+        }
+        let before = self.position.replace(shown.position);
+        assert!(before <= self.position, "a copy goes back");
+        if before == self.position {
+            return None;
+        }
+        reach_if(was_staged, Rare::StagedRoundShown);
+        assert!(source.ends_a_commit(shown.position), "a copy is from within a commit");
+        let model = source.model_at(shown.position).clone();
+        let shared = |schema: &Schema| {
+            let (shards, replicas, revision, read_only) = (1, 1, 0, true);
+            format!(
+                "{:?}",
+                TableDefinition {
+                    shards,
+                    replicas,
+                    revision,
+                    read_only,
+                    ..schema.definition().clone()
+                }
+            )
+        };
+        assert_eq!(shared(schema), shared(&model.schema), "a copy has another schema");
+        Some(model)
+    }
+
+    /// A round that appends nothing must have had nothing to change.
+    pub(super) fn expect_same(own: &Model, source: &Model) {
+        expect_rows("a copy that a round left alone", &own.rows(), &source.rows());
+    }
+
+    /// No fault is a reason to give up.
+    pub(super) fn expect_good_cause(&self, sim: &Sim, state: &ReplicationState) {
+        let ReplicationState::Failed(cause) = state else { return };
+        let mut upstream = sim.upstream.as_ref().expect("it is a follower").oracle.lock();
+        let source = upstream.table(self.source);
+        let is_gone = cause.contains("dropped") && (source.is_dropped || source.was_renamed);
+        assert!(is_gone || cause.contains("already exists"), "a replication fails: {cause}");
+        reach(Rare::ReplicationLostItsSource);
+    }
+}

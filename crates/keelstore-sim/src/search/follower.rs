@@ -1,0 +1,169 @@
+//! A second deployment, with faults of its own, that copies the first one's table `a`. Its operator
+//! pauses, promotes and drops the replication, copies again and restores backups. A table that has
+//! been promoted is used like any other, so the model shows whether it merges as its source would.
+
+use keelstore_core::{ErrorKind, Result};
+use keelstore_engine::catalog::Catalog;
+use keelstore_engine::world::Server;
+use keelstore_engine::{CopyOptions, ReplicationState, Upstream};
+
+use super::{Operation, Search};
+use crate::run::{note, reach};
+use crate::workload::pick;
+use crate::world::at_once;
+use crate::{Client, Rare, eventually};
+
+const TABLE: &str = "a";
+const NAME: &str = "copy";
+
+/// In the place of any table and replication that there are.
+async fn replicate(client: Client, options: CopyOptions) -> Result<()> {
+    drop_all(&client).await?;
+    let server = Server { url: "upstream".to_owned(), user: None, password: None };
+    let upstream = Upstream::Table { server, table: TABLE.to_owned() };
+    let created = client.engine.create_replication(NAME, TABLE, upstream, options).await;
+    client.told("CREATE REPLICATION", created)
+}
+
+async fn drop_all(client: &Client) -> Result<()> {
+    for status in client.told("the replications", client.engine.replications().await)? {
+        client.told("DROP REPLICATION", client.engine.drop_replication(&status.name).await)?;
+    }
+    Ok(())
+}
+
+async fn restore(client: Client, url: String, options: CopyOptions) -> Result<()> {
+    drop_all(&client).await?;
+    match client.told("DROP TABLE", client.engine.drop_table(TABLE, true).await) {
+        Err(error) if error.kind != ErrorKind::NotFound => Err(error),
+        _ => client.told("RESTORE", client.engine.restore(TABLE, &url, options).await),
+    }
+}
+
+async fn set_state(client: Client, next: ReplicationState) -> Result<()> {
+    let set = |_: &mut _, state: &mut _| {
+        *state = next;
+        Ok(())
+    };
+    client.told("ALTER REPLICATION", client.engine.alter_replication(NAME, set).await)
+}
+
+async fn promote(client: Client) -> Result<()> {
+    client.told("PROMOTE", client.engine.promote(NAME).await).map(drop)
+}
+
+impl Search {
+    pub(super) async fn run_with_a_follower(&mut self) {
+        let mut random = self.random.fork();
+        let plan = self.plan.follower(&mut random);
+        // The later it comes, the larger is its first copy.
+        for _ in 0..pick(&mut random, &[0, 10, 30]) {
+            self.step().await;
+        }
+        let mut follower = Self::start(self.sim.follower(), random, plan).await;
+        let faults = follower.plan.faults.clone();
+        follower.sim.set_faults(faults.clone());
+        for _ in 0..self.plan.steps {
+            self.step().await;
+            follower.step().await;
+        }
+
+        let (source, copy) =
+            (self.stop_faults().await.remove(0), follower.stop_faults().await.remove(0));
+        self.mend_tables(&source).await;
+        follower.catch_up(&copy, self).await;
+        eventually("the copy is promoted", async || promote(copy.clone()).await.is_ok()).await;
+        drop((source, copy));
+
+        note(|| "the follower's faults start again".to_owned());
+        follower.plan.faults = faults.clone();
+        follower.sim.set_faults(faults);
+        for _ in 0..20 {
+            follower.step().await;
+        }
+        let client = follower.stop_faults().await.remove(0);
+        eventually("no replication is left", async || drop_all(&client).await.is_ok()).await;
+        drop(client);
+        follower.recover().await;
+    }
+
+    /// With no fault, a replication that runs must reach its source's head.
+    async fn catch_up(&mut self, client: &Client, source: &Self) {
+        let options = self.copy_options();
+        eventually("the copy catches up", async || {
+            let all =
+                at_once(self.sim.catalog.definitions(None)).ok().flatten().expect("none are known");
+            let record = all.replications.into_iter().find(|record| record.name == NAME);
+            let is_current = |id| {
+                let mut oracle = source.sim.oracle.lock();
+                oracle
+                    .live_tables()
+                    .find(|(of, it)| *of == id && it.name == TABLE)
+                    .map(|(_, it)| it.head())
+            };
+            let head =
+                record.as_ref().and_then(|record| is_current(record.definition.lineage.table));
+            let Some(record) = record.filter(|it| it.owns_its_table() && head.is_some()) else {
+                let _ = replicate(client.clone(), options).await;
+                return false;
+            };
+            if record.state != ReplicationState::Running {
+                let _ = set_state(client.clone(), ReplicationState::Running).await;
+            }
+            let position =
+                self.sim.oracle.lock().table(record.table).copy.as_ref().and_then(|it| it.position);
+            position == head
+                && record.definition.takeover.is_none()
+                && client.read(TABLE, &[]).await.is_ok()
+        })
+        .await;
+    }
+
+    fn copy_options(&mut self) -> CopyOptions {
+        let shards = pick(&mut self.random, &[None, Some(1), Some(2), Some(5)]);
+        let replicas = self.plan.nodes.map(|nodes| self.random.u32(1..=nodes.min(2)));
+        CopyOptions { shards, replicas, resync: true, is_paused: false }
+    }
+
+    /// `None` for whatever a user would do to any table.
+    pub(super) fn follower_operation(&mut self, client: &Client) -> Option<Operation> {
+        self.sim.upstream.as_ref()?;
+        let all =
+            at_once(self.sim.catalog.definitions(None)).ok().flatten().expect("none are known");
+        let state =
+            all.replications.iter().find(|it| it.owns_its_table()).map(|it| it.state.clone());
+        let is_missing = client.engine.table(TABLE).is_err();
+        let (client, options) = (client.clone(), self.copy_options());
+        let manifests = self
+            .sim
+            .backups
+            .lock()
+            .keys()
+            .rfind(|path| path.starts_with("a-") && path.ends_with(".manifest"))
+            .cloned();
+        let backup = manifests.and_then(|path| Some(path.split_once('/')?.0.to_owned()));
+        Some(match (state, self.random.u8(..100), backup) {
+            (_, 0, Some(url)) | (None, 1 | 2, Some(url)) => Box::pin(restore(client, url, options)),
+            (None, ..) if is_missing => Box::pin(replicate(client, options)),
+            (None, 3..8, _) | (Some(ReplicationState::Failed(_)), 0..30, _) => {
+                Box::pin(replicate(client, options))
+            }
+            (None, ..) => return None,
+            (Some(ReplicationState::Paused), 0..30, _) => {
+                Box::pin(set_state(client, ReplicationState::Running))
+            }
+            (_, 1..=3, _) => Box::pin(set_state(client, ReplicationState::Paused)),
+            (_, 4, _) => {
+                Box::pin(
+                    async move { promote(client).await.map(|()| reach(Rare::PromotedUnderFaults)) },
+                )
+            }
+            (_, 5..70, _) => {
+                let probes = self.plan.tables[0].events(3);
+                Box::pin(async move { client.read(TABLE, &probes).await.map(drop) })
+            }
+            _ if is_missing => Box::pin(async { Ok(()) }),
+            _ => return None,
+        })
+    }
+}
