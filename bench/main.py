@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import cluster
+import copies
 import growth
 import orders
 import single_rows
@@ -23,11 +24,13 @@ FOR_EACH_KIND: dict[str, Callable[[Run, Kind], None]] = {
     "kafka": stream.main,
     "tenfold": growth.tenfold,
     "node": cluster.one_node,
+    "copy": copies.main,
 }
 ONCE: dict[str, Callable[[Run], None]] = {
     "rows": single_rows.main,
     "shapes": growth.shapes,
     "cluster": cluster.main,
+    "rounds": copies.rounds,
 }
 
 

@@ -10,6 +10,7 @@ use keelstore_formats::OnError;
 use keelstore_sim::{Call, Event, Fate, Sim, Slot, eventually, source_of};
 use tokio::time::sleep;
 
+use crate::copies::{KEYS, first_round, half_copied, status};
 use crate::harness::{Harness, bump, counters, quick, with_seeds};
 
 /// A checkpoint starts while an acknowledged entry is logged but not yet folded. If it claimed that
@@ -176,4 +177,18 @@ async fn retry_in_another_order(sim: Arc<Sim>, first_attempt_wins: bool) {
     eventually("the source goes on", async || successor.judged_rows().await[0][2] == expected)
         .await;
     successor.expect_no_garbage().await;
+}
+
+/// A copy dies with some splits finished and their round not yet visible. If a split counted as
+/// finished before its rows were durable, its successor would skip them for good.
+#[test]
+fn finished_split() {
+    with_seeds(8, async |sim| {
+        let (source, mut copy, next) = half_copied(&sim).await;
+        source.write(&[bump(0)]).await.unwrap();
+        copy.restart().await;
+        drop(next);
+        assert_eq!(first_round(&copy).await, KEYS);
+        assert_eq!(status(&copy).await.fresh_copies, 0, "it went on where it had stopped");
+    });
 }

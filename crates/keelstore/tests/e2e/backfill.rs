@@ -10,7 +10,8 @@ use crate::broker::{Broker, WAIT, send};
 use crate::docs;
 use crate::input::parquet;
 use crate::lake::{Lake, SUMS, TOTAL, gzip, padded, serve_with_s3};
-use crate::s3::{Line, SECRET, Store};
+use crate::line::Line;
+use crate::s3::{SECRET, Store};
 use crate::server::{NDJSON, Server, eventually};
 
 fn total(server: &Server) -> usize {
@@ -104,7 +105,7 @@ fn a_file_larger_than_memory_is_read_while_a_stream_and_a_client_write() {
 
 #[test]
 fn an_outage_of_the_store_is_waited_out_and_rejects_nothing() {
-    let line = Line::to(Store::shared());
+    let line = Line::to(&Store::shared().address);
     let lake = Lake::on_s3(&line.address);
     lake.server.sql(SUMS);
     lake.put("in/a.ndjson", padded(20));

@@ -3,6 +3,7 @@
 mod connections;
 mod definitions;
 mod log;
+mod replications;
 
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ macro_rules! contracts {
     };
 }
 
-const CONTRACTS: [(&str, Contract); 12] = contracts![
+const CONTRACTS: [(&str, Contract); 15] = contracts![
     definitions::names_are_unique_and_ids_never_return,
     definitions::a_placement_follows_its_predecessor,
     definitions::a_source_is_fenced_by_its_generation_and_its_cursor,
@@ -35,6 +36,9 @@ const CONTRACTS: [(&str, Contract); 12] = contracts![
     log::files_of_a_past_epoch_are_refused,
     log::many_rejects_keep_their_order,
     log::keys_and_rejects_are_forgotten,
+    replications::a_split_is_staged_once_and_keeps_its_file,
+    replications::an_ending_fences_the_cursor_and_gives_the_table_its_sources,
+    replications::a_takeover_replaces_a_table_in_one_step,
 ];
 
 struct Threads;

@@ -12,9 +12,10 @@ use serde_json::json;
 use crate::cli::stdout;
 use crate::docs;
 use crate::ledger::{Fate, Ledger};
+use crate::line::Line;
 use crate::nodes::{Cluster, settle, wait_out};
 use crate::postgresql::PostgreSQL;
-use crate::s3::{Line, Store};
+use crate::s3::Store;
 use crate::server::{BINARY, Server, agent, eventually};
 
 const SUMS: &str =
@@ -150,7 +151,7 @@ fn a_replica_that_differs_is_found_and_rebuilt() {
 
 #[test]
 fn an_outage_of_the_catalog_or_the_store_asks_for_retries_and_passes() {
-    let (mut database, line) = (PostgreSQL::start(), Line::to(Store::shared()));
+    let (mut database, line) = (PostgreSQL::start(), Line::to(&Store::shared().address));
     let cluster =
         Cluster { endpoint: line.address.clone(), ..Cluster::new(&database, Store::shared()) };
     let [a, b] = cluster.nodes(["a", "b"]);

@@ -8,7 +8,8 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::json;
 
 use crate::lake::{Lake, SUMS};
-use crate::s3::{Line, Store};
+use crate::line::Line;
+use crate::s3::Store;
 use crate::server::NDJSON;
 
 const FORMATS: [&str; 3] = ["parquet", "csv", "ndjson"];
@@ -121,7 +122,7 @@ fn a_large_file_replaces_the_old_one_whole_or_not_at_all() {
 
 #[test]
 fn a_copy_during_an_outage_fails_and_can_be_run_again() {
-    let line = Line::to(Store::shared());
+    let line = Line::to(&Store::shared().address);
     let lake = Lake::on_s3(&line.address);
     let sql = format!("COPY (SELECT 1 AS k) TO '{}'", lake.url("out.csv"));
     line.break_after(0);

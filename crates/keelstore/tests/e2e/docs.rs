@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::cli::stdout;
+use crate::lake::serve;
 use crate::server::{BINARY, Server, tool};
 
 /// `edit` puts the test's addresses into a block. `other` gets each block of another kind, with all
@@ -84,7 +85,7 @@ fn the_tutorial_holds_on_the_real_flights() {
 
 #[test]
 fn the_reference_examples_run() {
-    for page in ["tables.md", "sql.md", "http.md"] {
-        run(page, &Server::start(), str::to_owned);
+    for page in ["tables.md", "sql.md", "http.md", "changes.md", "backup.md", "erasure.md"] {
+        run(page, &serve(&[], &[]), str::to_owned);
     }
 }

@@ -1,16 +1,15 @@
 //! A real S3 server, SeaweedFS, on loopback.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock};
-use std::thread;
+use std::sync::LazyLock;
 
+use futures::TryStreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::path::Path;
-use object_store::{ObjectStoreExt, RetryConfig};
+use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::server::{eventually, tool};
@@ -101,6 +100,11 @@ impl Store {
         self.runtime.block_on(self.client.put(&Path::parse(key).unwrap(), bytes.into())).unwrap();
     }
 
+    pub fn list(&self, folder: &str) -> Vec<String> {
+        let keys = self.client.list(Some(&folder.into())).map_ok(|object| object.location.into());
+        self.runtime.block_on(keys.try_collect()).unwrap()
+    }
+
     pub fn get(&self, key: &str) -> Option<Vec<u8>> {
         let get = async { self.client.get(&Path::parse(key).unwrap()).await?.bytes().await };
         match self.runtime.block_on(get) {
@@ -108,47 +112,4 @@ impl Store {
             found => Some(found.unwrap().into()),
         }
     }
-}
-
-/// A way to the store that breaks at a chosen byte of its answers, so that an outage falls at a
-/// known place in a file.
-pub struct Line {
-    bytes_left: Arc<AtomicI64>,
-    pub address: String,
-}
-
-impl Line {
-    pub fn to(store: &Store) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = listener.local_addr().unwrap().to_string();
-        let bytes_left = Arc::new(AtomicI64::new(i64::MAX));
-        let (store, shared) = (store.address.clone(), bytes_left.clone());
-        thread::spawn(move || -> io::Result<()> {
-            loop {
-                let (client, store) = (listener.accept()?.0, TcpStream::connect(&store)?);
-                let (back, bytes_left) =
-                    ((store.try_clone()?, client.try_clone()?), shared.clone());
-                thread::spawn(move || carry(client, store, &AtomicI64::new(i64::MAX)));
-                thread::spawn(move || carry(back.0, back.1, &bytes_left));
-            }
-        });
-        Self { bytes_left, address }
-    }
-
-    pub fn break_after(&self, bytes: i64) {
-        self.bytes_left.store(bytes, SeqCst);
-    }
-
-    pub fn mend(&self) {
-        self.break_after(i64::MAX);
-    }
-}
-
-fn carry(mut from: TcpStream, mut to: TcpStream, bytes_left: &AtomicI64) {
-    let mut block = vec![0; 1 << 16];
-    while let Ok(len @ 1..) = from.read(&mut block)
-        && bytes_left.fetch_sub(len as i64, SeqCst) >= len as i64
-        && to.write_all(&block[..len]).is_ok()
-    {}
-    let _ = to.shutdown(Shutdown::Both);
 }

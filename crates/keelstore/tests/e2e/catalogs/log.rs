@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::{all, create, schema};
 
-fn entry(id: u64, file: Option<FileName>) -> Entry {
+pub fn entry(id: u64, file: Option<FileName>) -> Entry {
     let inline = if file.is_some() { Vec::new() } else { id.to_le_bytes().into() };
     let action =
         Action::Events(Payload { events: 2, now: Micros(1), bytes: 0, file, ranges: Vec::new() });
@@ -47,7 +47,7 @@ fn keyed(key: &str, request: u128, append: Append) -> Append {
     Append { cursor: Cursor::Key { key: key.to_owned(), request }, ..append }
 }
 
-fn file(table: TableId, epoch: u64) -> FileName {
+pub fn file(table: TableId, epoch: u64) -> FileName {
     serde_json::from_value(json!({"table": table, "epoch": epoch, "unique": 5, "kind": "payload"}))
         .unwrap()
 }

@@ -1,0 +1,115 @@
+//! Replications and backups that are stopped half way.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelstore_core::{Position, TableDefinition};
+use keelstore_engine::world::Server;
+use keelstore_engine::{CopyOptions, ReplicationStatus, Settings, Upstream};
+use keelstore_sim::{Call, Fate, Hold, Node, Sim, eventually};
+use tokio::time::sleep;
+
+use crate::harness::{Harness, bump, counters, quick, with_seeds};
+
+pub const KEYS: usize = 200;
+
+/// A table that takes twenty splits.
+async fn source(sim: &Arc<Sim>) -> Harness {
+    let (definition, settings) =
+        (TableDefinition { shards: 2, ..counters() }, Settings { entry_events_max: 10, ..quick() });
+    let source = Harness::new(sim, definition, settings).await;
+    source.write(&Vec::from_iter((0..KEYS as i64).map(bump))).await.unwrap();
+    source
+}
+
+fn follower(source: &Harness) -> (Arc<Sim>, Node) {
+    let sim = source.sim.follower();
+    let node = Node::start(&sim, Arc::default(), source.client.engine.settings().clone());
+    (sim, node)
+}
+
+pub async fn status(copy: &Harness) -> ReplicationStatus {
+    copy.client.engine.replications().await.unwrap().remove(0)
+}
+
+/// A source, and a copy that has finished some of its splits. Its next commit is held.
+pub async fn half_copied(sim: &Arc<Sim>) -> (Harness, Harness, Hold) {
+    let source = source(sim).await;
+    let (sim, node) = follower(&source);
+    // The first records the round.
+    (0..3).for_each(|_| drop(node.process.hold(Call::Commit, Fate::Answered)));
+    let mut next = node.process.hold(Call::Commit, Fate::Answered);
+    let server = Server { url: "source".to_owned(), user: None, password: None };
+    let upstream = Upstream::Table { server, table: "t".to_owned() };
+    let engine = node.connect().await.engine;
+    engine.create_replication("r", "t", upstream, CopyOptions::default()).await.unwrap();
+    next.arrived().await;
+    let copy = Harness::on(&sim, node).await;
+    assert!(matches!(status(&copy).await.splits, Some((2..19, 20))));
+    assert_eq!(copy.judged_rows().await.len(), 0);
+    (source, copy, next)
+}
+
+/// Gives how many rows it then has.
+pub async fn first_round(copy: &Harness) -> usize {
+    eventually("a round is shown", async || status(copy).await.source_position.is_some()).await;
+    copy.client.engine.refresh().await.unwrap();
+    copy.judged_rows().await.len()
+}
+
+#[test]
+fn a_source_that_has_lost_the_position_is_copied_afresh() {
+    with_seeds(4, async |sim| {
+        let (mut source, copy, next) = half_copied(&sim).await;
+        source.write(&[bump(-1)]).await.unwrap();
+        source.restart().await;
+        drop(next);
+        assert_eq!(first_round(&copy).await, KEYS + 1);
+        let ReplicationStatus { fresh_copies, fresh_copy_cause, .. } = status(&copy).await;
+        assert_eq!(fresh_copies, 1);
+        assert_eq!(fresh_copy_cause.unwrap(), "the source no longer had position 20");
+        copy.expect_no_garbage().await;
+    });
+}
+
+#[test]
+fn a_promotion_discards_the_staged_splits_and_fences_the_rest() {
+    with_seeds(4, async |sim| {
+        let (source, copy, next) = half_copied(&sim).await;
+        let release = async {
+            sleep(Duration::from_secs(1)).await;
+            drop(next);
+        };
+        let (promoted, ()) = tokio::join!(copy.client.engine.promote("r"), release);
+        assert_eq!(promoted.unwrap(), None);
+        copy.write(&[bump(1)]).await.unwrap();
+        copy.expect_no_garbage().await;
+        assert_eq!(copy.judged_rows().await.len(), 1);
+        eventually("the source lets go", async || source.client.engine.pins_kept() == 0).await;
+    });
+}
+
+#[test]
+fn a_backup_that_stops_before_its_manifest_leaves_the_last_and_then_no_garbage() {
+    with_seeds(4, async |sim| {
+        let mut source = source(&sim).await;
+        source.table.back_up("b").await.unwrap();
+        source.client.truncate("t").await.unwrap();
+        source.write(&[bump(1)]).await.unwrap();
+
+        drop(source.node.process.hold(Call::Put, Fate::Answered));
+        let mut manifest = source.node.process.hold(Call::Put, Fate::Lost);
+        tokio::select! {
+            _ = source.table.back_up("b") => panic!("it ends without its manifest"),
+            () = manifest.arrived() => {}
+        }
+        source.restart().await;
+        drop(manifest);
+
+        let (elsewhere, node) = follower(&source);
+        node.connect().await.engine.restore("t", "b", CopyOptions::default()).await.unwrap();
+        assert_eq!(Harness::on(&elsewhere, node).await.judged_rows().await.len(), KEYS);
+        assert_eq!(source.table.back_up("b").await.unwrap().position, Position(22));
+        assert_eq!(sim.backups.list("b").len(), 2);
+    });
+}

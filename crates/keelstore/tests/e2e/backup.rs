@@ -1,0 +1,189 @@
+//! BACKUP and RESTORE, under `--files` and on S3.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::lake::{Lake, SUMS, TOTAL, serve_with_s3};
+use crate::line::Line;
+use crate::nodes::Cluster;
+use crate::postgresql::PostgreSQL;
+use crate::replication::{contents, create_every_kind, expect_to_merge_alike, send_events};
+use crate::s3::{SECRET, Store};
+use crate::server::Server;
+
+/// Gives the position, and the rows that were uploaded.
+fn back_up(lake: &Lake) -> Value {
+    let done = lake.server.sql(&format!("BACKUP TABLE t TO '{}'", lake.url("backup")));
+    json!([done[0][0], done[0][1]])
+}
+
+fn add(server: &Server, keys: u32) {
+    server.sql(&format!("INSERT INTO t (k, n) SELECT value, 1 FROM range({keys})"));
+}
+
+fn restored_total(lake: &Lake) -> Value {
+    lake.server.sql("DROP TABLE IF EXISTS r");
+    lake.server.sql(&format!("RESTORE TABLE r FROM '{}'", lake.url("backup")));
+    lake.server.sql("SELECT sum(n) FROM r")[0][0].take()
+}
+
+fn files(lake: &Lake) -> Vec<PathBuf> {
+    let mut files: Vec<_> =
+        fs::read_dir(lake.path("backup")).unwrap().map(|it| it.unwrap().path()).collect();
+    files.sort();
+    files
+}
+
+#[test]
+fn every_kind_of_table_moves_from_one_machine_to_a_cluster() {
+    let (lake, database) = (Lake::on_s3(&Store::shared().address), PostgreSQL::start());
+    let nodes = Cluster::new(&database, Store::shared()).nodes(["a", "b"]);
+    for table in create_every_kind(&lake.server) {
+        let url = lake.url(table);
+        for seed in 0..2 {
+            send_events(&lake.server, table, seed);
+            lake.server.sql(&format!("BACKUP TABLE {table} TO '{url}'"));
+        }
+        nodes[0]
+            .sql(&format!("RESTORE TABLE {table} FROM '{url}' WITH (shards = 7, replicas = 2)"));
+        assert_eq!(contents(&nodes[1], table), contents(&lake.server, table));
+        assert_eq!(nodes[1].sql(&format!("CHECK TABLE {table}")).as_array().unwrap().len(), 14);
+        expect_to_merge_alike(&lake.server, &nodes[1], table);
+    }
+    assert_eq!(nodes[1].sql("SELECT * FROM system.replications"), json!([]));
+}
+
+#[test]
+fn a_repeated_backup_uploads_only_what_is_new() {
+    for lake in Lake::both() {
+        let server = &lake.server;
+        server.sql(SUMS);
+        assert_eq!((back_up(&lake), restored_total(&lake)), (json!([0, 0]), Value::Null));
+        add(server, 1000);
+        assert_eq!(back_up(&lake), json!([1, 1000]));
+        server.sql("COMPACT TABLE t");
+        assert_eq!(back_up(&lake), json!([1, 0]));
+        add(server, 10);
+        server.sql("DELETE FROM t WHERE k = 999");
+        server.sql("ALTER TABLE t DROP COLUMN a");
+        assert_eq!((back_up(&lake), restored_total(&lake)), (json!([4, 11]), json!(1009)));
+        assert_eq!(contents(server, "r"), contents(server, "t"));
+
+        server.sql("TRUNCATE t");
+        add(server, 3);
+        assert_eq!((back_up(&lake), restored_total(&lake)), (json!([6, 3]), json!(3)));
+    }
+}
+
+#[test]
+fn a_backup_stays_within_twice_its_table_and_leaves_other_files_alone() {
+    let lake = Lake::local(&[]);
+    lake.put("backup/notes.txt", "mine");
+    lake.server.sql(SUMS);
+    for times in 1..8 {
+        add(&lake.server, 100);
+        back_up(&lake);
+        assert_eq!(restored_total(&lake), times * 100);
+        assert!(files(&lake).len() <= 4, "{:?}", files(&lake));
+    }
+    assert_eq!(lake.get("backup/notes.txt").unwrap(), b"mine");
+}
+
+#[test]
+fn a_restored_source_is_paused_where_the_backup_was_taken() {
+    let lake = Lake::local(&[]);
+    lake.server.sql(SUMS);
+    lake.put("in/1.csv", "k,n\n1,1\n");
+    lake.source("in", "");
+    lake.expect(1, 1);
+    back_up(&lake);
+    lake.put("in/2.csv", "k,n\n1,10\n");
+    lake.expect(2, 11);
+
+    assert_eq!(restored_total(&lake), 1);
+    let sources = "SELECT name, state, next_offset FROM system.sources WHERE table_name = 'r'";
+    assert_eq!(lake.server.sql(sources), json!([["s_r", "paused", 1]]));
+    lake.server.sql("ALTER SOURCE s_r RESUME");
+    lake.server.wait_for(sources, json!([["s_r", "running", 2]]));
+    assert_eq!(lake.server.sql("SELECT n FROM r"), lake.server.sql(TOTAL));
+}
+
+#[test]
+fn an_interrupted_backup_leaves_the_last_one() {
+    let line = Line::to(&Store::shared().address);
+    let (lake, other) =
+        (Lake::on_s3(&line.address), serve_with_s3(&Store::shared().address, SECRET));
+    let url = lake.url("backup");
+    lake.server.sql(SUMS);
+    add(&lake.server, 1000);
+    back_up(&lake);
+    // The next one replaces all of it.
+    lake.server.sql("TRUNCATE t");
+    add(&lake.server, 500);
+    let mut totals = Vec::new();
+    for bytes in (0..20).map(|step| step * 600) {
+        line.break_after(bytes);
+        let answer = lake.server.try_sql(&format!("BACKUP TABLE t TO '{url}'"), json!([]));
+        other.sql("DROP TABLE IF EXISTS t");
+        other.sql(&format!("RESTORE TABLE t FROM '{url}'"));
+        totals.push(other.sql(TOTAL)[0][0].as_i64().unwrap());
+        if answer.status == 200 {
+            break;
+        }
+        answer.fails(503, &[&url]);
+    }
+    totals.dedup();
+    assert_eq!(totals, [1000, 500]);
+}
+
+#[test]
+fn damage_to_any_file_is_named_and_leaves_no_table() {
+    let lake = Lake::local(&[]);
+    lake.server.sql(SUMS);
+    for keys in [1000, 10] {
+        add(&lake.server, keys);
+        back_up(&lake);
+    }
+    assert_eq!(files(&lake).len(), 3);
+    for path in files(&lake) {
+        let (sound, name) = (fs::read(&path).unwrap(), path.file_name().unwrap().to_str().unwrap());
+        let mut flipped = sound.clone();
+        flipped[sound.len() / 2] ^= 4;
+        for damaged in [Some(flipped), Some(sound[..sound.len() / 2].into()), Some(vec![]), None] {
+            let is_unfinished = damaged.is_none() && name.ends_with(".manifest");
+            damaged.map_or_else(|| fs::remove_file(&path), |it| fs::write(&path, it)).unwrap();
+            let answer = lake.server.try_sql("RESTORE TABLE r FROM 'backup'", json!([]));
+            answer.fails(400, &[if is_unfinished { "no finished backup" } else { name }]);
+            assert_eq!(lake.server.sql("SELECT name FROM system.tables"), json!([["t"]]));
+        }
+        fs::write(path, sound).unwrap();
+    }
+    assert_eq!(restored_total(&lake), 1010);
+
+    fs::remove_file(&files(&lake)[0]).unwrap();
+    assert_eq!((back_up(&lake), restored_total(&lake)), (json!([2, 1000]), json!(1010)));
+}
+
+#[test]
+fn a_backup_that_cannot_be_is_refused_with_the_cause() {
+    let lake = Lake::local(&[]);
+    lake.server.sql(SUMS);
+    lake.server.sql("CREATE TABLE u (LIKE t)");
+    lake.put("file", "");
+    back_up(&lake);
+    for (statement, status, cause) in [
+        ("BACKUP TABLE u TO 'backup'", 400, "another table"),
+        ("BACKUP TABLE v TO 'backup'", 404, "\"v\""),
+        ("BACKUP TABLE t TO '../out'", 400, "--files"),
+        ("BACKUP TABLE t TO 'file'", 400, "a backup is a folder"),
+        ("RESTORE TABLE t FROM 'backup'", 409, "already exists"),
+        ("RESTORE TABLE r FROM 'nowhere'", 400, "no finished backup"),
+        ("RESTORE TABLE r FROM 'backup' WITH (version = 'n')", 400, "shards"),
+    ] {
+        lake.server.try_sql(statement, json!([])).fails(status, &[cause]);
+    }
+    let closed = Server::with_table_t();
+    closed.try_sql("BACKUP TABLE t TO 'backup'", json!([])).fails(400, &["--files"]);
+}

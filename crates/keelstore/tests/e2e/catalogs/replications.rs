@@ -1,0 +1,140 @@
+//! The contracts on replications and their staged splits.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use keelstore_core::ErrorKind::{AlreadyExists, Conflict, Invalid};
+use keelstore_core::{Position, TableId};
+use keelstore_engine::catalog::Outcome::{Applied, Fenced, Stalled};
+use keelstore_engine::catalog::{
+    Append, Catalog, Change, Cursor, Entry, Outcome, ReplicationCursor, ReplicationRecord,
+    SourceCursor, Staging,
+};
+use keelstore_engine::{
+    CarriedSource, Lineage, Origin, ReplicationDefinition, ReplicationState, SourceDefinition,
+    SourceState, Upstream,
+};
+
+use super::log::{append, commit, entry, file};
+use super::{all, create, schema};
+
+async fn replication(catalog: &dyn Catalog) -> ReplicationRecord {
+    let definition = ReplicationDefinition {
+        upstream: Upstream::Backup { url: "'\\\0".into() },
+        lineage: Lineage { catalog: u64::MAX, table: TableId(1) },
+        reader: u64::MAX,
+        takeover: None,
+    };
+    let create = |table: &str| Change::CreateReplication {
+        name: "r".into(),
+        table: table.into(),
+        schema: schema(0),
+        definition: definition.clone(),
+        state: ReplicationState::Running,
+    };
+    catalog.change(create("copy")).await.unwrap();
+    assert_eq!(catalog.change(create("other")).await.unwrap_err().kind, AlreadyExists);
+    let record = all(catalog).await.replications.remove(0);
+    assert_eq!(record.definition, definition);
+    record
+}
+
+async fn send(
+    catalog: &dyn Catalog,
+    of: &ReplicationRecord,
+    sequence: u64,
+    staging: Staging,
+    entries: Vec<Entry>,
+) -> Outcome {
+    static COMMITS: AtomicU64 = AtomicU64::new(1);
+    let cursor = Cursor::Replication { id: of.id, generation: of.generation, sequence, staging };
+    let appends = vec![Append { cursor, entries, ..append(&[]) }];
+    let sent = commit(of.table, COMMITS.fetch_add(1, SeqCst), appends);
+    catalog.commit(sent).await.unwrap().outcomes.remove(0)
+}
+
+async fn stage(
+    catalog: &dyn Catalog,
+    of: &ReplicationRecord,
+    sequence: u64,
+    split: u32,
+) -> Outcome {
+    let entry = entry(split.into(), Some(file(of.table, 0)));
+    send(catalog, of, sequence, Staging::Add { split, entry }, Vec::new()).await
+}
+
+fn at(sequence: u64) -> Box<ReplicationCursor> {
+    Box::new(ReplicationCursor { sequence, ..ReplicationCursor::default() })
+}
+
+pub async fn a_split_is_staged_once_and_keeps_its_file(catalog: &dyn Catalog) {
+    let record = replication(catalog).await;
+    assert_eq!(stage(catalog, &record, 1, 4).await, Fenced);
+    assert!(matches!(stage(catalog, &record, 0, 4).await, Applied(_)));
+    assert_eq!(stage(catalog, &record, 0, 4).await, Fenced);
+    assert_eq!(catalog.head(record.table).await.unwrap(), Position(0));
+    assert_eq!(catalog.replication_cursor(record.id).await.unwrap().1, 1);
+
+    let named = catalog.raise_epoch(record.table, 5).await.unwrap();
+    assert_eq!(named.files, [file(record.table, 0)].into());
+    assert_eq!(stage(catalog, &record, 0, 5).await, Stalled);
+
+    let staged = catalog.staged(record.id).await.unwrap();
+    assert_eq!(Vec::from_iter(staged.keys()), [&4]);
+    let show = || {
+        let staging = Staging::Clear { next: at(1), appends_them: true };
+        send(catalog, &record, 0, staging, staged.values().cloned().collect())
+    };
+    assert!(matches!([show().await, show().await], [Applied(_), Fenced]));
+    assert_eq!(catalog.head(record.table).await.unwrap(), Position(1));
+    let (cursor, staged) = catalog.replication_cursor(record.id).await.unwrap();
+    assert_eq!((cursor.sequence, staged), (1, 0));
+    assert_eq!(catalog.raise_epoch(record.table, 5).await.unwrap().files, named.files);
+}
+
+pub async fn an_ending_fences_the_cursor_and_gives_the_table_its_sources(catalog: &dyn Catalog) {
+    let record = replication(catalog).await;
+    stage(catalog, &record, 0, 0).await;
+    let source = CarriedSource {
+        name: "s".into(),
+        definition: SourceDefinition::new(Origin::Files { url: "in".into(), format: None }),
+        cursor: SourceCursor { sequence: 9, files: 2, ..SourceCursor::default() },
+        files: ["in/'a'".into(), "in/b".into()].into(),
+    };
+    let end = |sequence| {
+        catalog.change(Change::EndReplication {
+            replication: ReplicationRecord { state: ReplicationState::Promoted, ..record.clone() },
+            next: at(sequence),
+            sources: vec![source.clone()],
+            is_dropped: false,
+        })
+    };
+    assert_eq!(end(2).await.unwrap_err().kind, Conflict);
+    assert!(all(catalog).await.sources.is_empty());
+    end(1).await.unwrap();
+    assert_eq!(end(2).await.unwrap_err().kind, Conflict);
+
+    assert_eq!(stage(catalog, &record, 1, 1).await, Fenced);
+    assert!(catalog.staged(record.id).await.unwrap().is_empty());
+    assert!(catalog.raise_epoch(record.table, 0).await.unwrap().files.is_empty());
+    assert_eq!(all(catalog).await.sources[0].state, SourceState::Paused);
+    assert_eq!(catalog.carried(record.table).await.unwrap().sources, [source]);
+}
+
+pub async fn a_takeover_replaces_a_table_in_one_step(catalog: &dyn Catalog) {
+    let (old, record) = (create(catalog, "t").await, replication(catalog).await);
+    let take_over = |replaces| {
+        catalog.change(Change::TakeOver { replication: record.clone(), name: "t".into(), replaces })
+    };
+    assert_eq!(take_over(None).await.unwrap_err().kind, AlreadyExists);
+    take_over(Some(old)).await.unwrap();
+    let tables = all(catalog).await.tables;
+    assert_eq!(Vec::from_iter(tables.iter().map(|it| (it.id, &*it.name))), [(record.table, "t")]);
+    assert_eq!(stage(catalog, &record, 0, 0).await, Fenced);
+
+    let drop =
+        |cascade| catalog.change(Change::DropTable { id: record.table, name: "t".into(), cascade });
+    assert_eq!(drop(false).await.unwrap_err().kind, Invalid);
+    drop(true).await.unwrap();
+    assert!(all(catalog).await.replications.is_empty());
+    assert_eq!(catalog.replication_cursor(record.id).await.unwrap_err().kind, Conflict);
+}

@@ -1,0 +1,337 @@
+//! A copy follows its source: every kind of table, and all that can happen to one.
+
+use serde_json::{Value, json};
+
+use crate::broker::reserve_address;
+use crate::line::Line;
+use crate::nodes::Cluster;
+use crate::postgresql::PostgreSQL;
+use crate::s3::Store;
+use crate::server::{NDJSON, Server, TABLE_T};
+
+const COLUMNS: &str = "k INT, ts INT, yes BOOLEAN, small SMALLINT, r REAL, d DECIMAL(20,2), \
+    a TEXT, bin BYTEA, u UUID, day DATE, at TIMESTAMPTZ, j JSON, tags TEXT[]";
+const RULES: &str = "last TEXT MERGE LAST, first TEXT MERGE FIRST, n BIGINT MERGE SUM DEFAULT 5, \
+    least INT MERGE MIN, seen TEXT[] MERGE UNION, trail TEXT[] MERGE APPEND";
+
+/// The replication and both tables have one name. `options` starts with a comma.
+pub fn replicate(source: &str, copy: &Server, table: &str, options: &str) {
+    copy.sql(&format!(
+        "CREATE REPLICATION {table} INTO {table} FROM '{source}' WITH (table = '{table}'{options})"
+    ));
+}
+
+#[track_caller]
+fn status(copy: &Server, table: &str, columns: &str, expected: Value) {
+    let sql = format!("SELECT {columns} FROM system.replications WHERE name = '{table}'");
+    copy.wait_for(&sql, json!([expected]));
+}
+
+/// With its columns, and its rows in an order.
+pub fn contents(server: &Server, table: &str) -> (Value, Vec<String>) {
+    let mut answer = server.try_sql(&format!("SELECT * FROM {table}"), json!([])).ok();
+    let mut rows: Vec<_> =
+        answer["rows"].as_array().unwrap().iter().map(Value::to_string).collect();
+    rows.sort();
+    (answer["columns"].take(), rows)
+}
+
+#[track_caller]
+pub fn expect_a_copy(source: &Server, copy: &Server, table: &str) {
+    let head = source.sql(&format!("SELECT position FROM system.tables WHERE name = '{table}'"));
+    status(
+        copy,
+        table,
+        &format!("state, source_position >= {}", head[0][0]),
+        json!(["running", true]),
+    );
+    assert_eq!(contents(copy, table), contents(source, table), "{table}");
+}
+
+/// A table of each kind, by name. Its events are those of [`send_events`].
+pub fn create_every_kind(server: &Server) -> Vec<&'static str> {
+    let key = "PRIMARY KEY (k)";
+    let tables = [
+        ("plain", format!("({COLUMNS})")),
+        ("whole", format!("({COLUMNS}, {key}) WITH (version = 'ts')")),
+        ("once", format!("({COLUMNS}, {key}) WITH (upsert = 'first', shards = 1)")),
+        ("merged", format!("({COLUMNS}, {RULES}, {key}) WITH (version = 'ts')")),
+        ("strict", format!("({COLUMNS}, {RULES}, {key}) WITH (version = 'ts', late = 'drop')")),
+        ("rolled", format!("({COLUMNS}, {RULES}, PRIMARY KEY (yes, k) NULLS NOT DISTINCT)")),
+        ("dated", format!("({COLUMNS}, {key}) WITH (partition_by = 'day(at)', sort_by = 'a')")),
+    ];
+    let create = |(name, rest)| {
+        server.sql(&format!("CREATE TABLE {name} {rest}"));
+        name
+    };
+    tables.map(create).into()
+}
+
+/// The same for the same seed: late, partial, and some of them deletes.
+pub fn send_events(server: &Server, table: &str, seed: u64) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let event = |_| {
+        let (n, word) =
+            (random.i32(-300..300), format!("a word of some length, {}", random.u8(..)));
+        let mut event = json!({
+            "yes": n > 0, "small": n, "r": f64::from(n) / 4.0, "d": format!("{n}.25"), "a": word,
+            "bin": "\\x00ff", "u": format!("a0eebc99-9c0b-4ef8-bb6d-{:012x}", random.u32(..)),
+            "day": "2026-03-04", "at": format!("2026-03-0{}T10:00:00Z", random.u8(1..5)),
+            "j": {"n": n}, "tags": [word, null], "last": (n > 0).then_some(&word), "first": word,
+            "n": n, "least": n, "seen": [(n % 5).to_string()], "trail": [n.to_string()],
+        });
+        event.as_object_mut().unwrap().retain(|_, _| random.bool());
+        (event["k"], event["ts"]) = (random.u8(..100).into(), random.u8(..50).into());
+        if table != "plain" && random.u8(..8) == 0 {
+            event["_op"] = "delete".into();
+        }
+        event.to_string() + "\n"
+    };
+    let events: String = (0..300).map(event).collect();
+    server.write(&format!("{table}?unknown_fields=ignore"), NDJSON, events).ok();
+}
+
+/// Their rows show whether tombstones and cell versions have come along.
+#[track_caller]
+pub fn expect_to_merge_alike(source: &Server, copy: &Server, table: &str) {
+    send_events(source, table, 99);
+    send_events(copy, table, 99);
+    assert_eq!(contents(copy, table), contents(source, table), "{table}");
+    copy.expect_sound(table);
+}
+
+fn copy_every_kind(source: &Server, copy: &Server) {
+    let tables = create_every_kind(source);
+    for (table, shards) in tables.iter().zip([1, 3, 8].into_iter().cycle()) {
+        send_events(source, table, 1);
+        source.sql(&format!("FLUSH TABLE {table}"));
+        send_events(source, table, 2);
+        replicate(&source.url, copy, table, &format!(", shards = {shards}"));
+    }
+    for seed in 3..5 {
+        for table in &tables {
+            expect_a_copy(source, copy, table);
+            send_events(source, table, seed);
+        }
+    }
+    for table in tables {
+        expect_a_copy(source, copy, table);
+        status(copy, table, "fresh_copies", json!([0]));
+        copy.sql(&format!("ALTER REPLICATION {table} PROMOTE"));
+        expect_to_merge_alike(source, copy, table);
+    }
+}
+
+#[test]
+fn every_kind_of_table_is_copied_into_a_cluster_and_out_of_one() {
+    let database = PostgreSQL::start();
+    let cluster = || Cluster::new(&database, Store::shared()).nodes(["a", "b"]);
+    copy_every_kind(&Server::start(), &cluster()[0]);
+    copy_every_kind(&cluster()[1], &Server::start());
+}
+
+/// The first has a table `t` with the keys 1 and 2, and the second a copy of it.
+fn pair() -> (Server, Server) {
+    let (source, copy) = (Server::with_table_t(), Server::start());
+    source.sql("INSERT INTO t (k, ts, a, n) VALUES (1, 5, 'one', 1), (2, 5, 'two', 2)");
+    replicate(&source.url, &copy, "t", "");
+    expect_a_copy(&source, &copy, "t");
+    (source, copy)
+}
+
+#[test]
+fn changes_of_schema_and_truncation_follow_one_by_one_and_all_at_once() {
+    for is_paused in [false, true] {
+        let (source, copy) = pair();
+        if is_paused {
+            copy.sql("ALTER REPLICATION t PAUSE");
+        }
+        for statement in [
+            "ALTER TABLE t ADD COLUMN c TEXT DEFAULT 'old'",
+            "INSERT INTO t (k, ts, c) VALUES (3, 1, 'new')",
+            "ALTER TABLE t DROP COLUMN a, RENAME COLUMN n TO total",
+            "ALTER TABLE t ADD COLUMN a INT, SET (tombstone_ttl = '1 day')",
+            "UPDATE t SET a = 7 WHERE k = 1",
+            "PURGE FROM t WHERE k = 2",
+        ] {
+            source.sql(statement);
+            if !is_paused {
+                expect_a_copy(&source, &copy, "t");
+            }
+        }
+        copy.sql("ALTER REPLICATION t RESUME");
+        expect_a_copy(&source, &copy, "t");
+        source.sql("TRUNCATE t");
+        source.sql("INSERT INTO t (k, ts) VALUES (4, 1)");
+        expect_a_copy(&source, &copy, "t");
+        status(&copy, "t", "fresh_copies", json!([0]));
+        copy.sql("ALTER REPLICATION t PROMOTE");
+        assert_eq!(copy.sql("SHOW CREATE TABLE t"), source.sql("SHOW CREATE TABLE t"));
+    }
+}
+
+#[test]
+fn retention_follows_even_if_it_has_been_lifted_since() {
+    for key in ["", "PRIMARY KEY"] {
+        let (source, copy) = (Server::start(), Server::start());
+        source
+            .sql(&format!("CREATE TABLE t (k INT {key}, at DATE) WITH (partition_by = 'day(at)')"));
+        source.sql("INSERT INTO t VALUES (1, '1900-01-01'), (2, '2000-01-01'), (3, '9000-01-01')");
+        replicate(&source.url, &copy, "t", "");
+        expect_a_copy(&source, &copy, "t");
+        source.sql("ALTER TABLE t SET (retention = '36500 days')");
+        expect_a_copy(&source, &copy, "t");
+
+        copy.sql("ALTER REPLICATION t PAUSE");
+        source.sql("ALTER TABLE t SET (retention = '30 days')");
+        source.sql("ALTER TABLE t SET (retention = '')");
+        source.sql("INSERT INTO t VALUES (4, '1900-01-01')");
+        copy.sql("ALTER REPLICATION t RESUME");
+        expect_a_copy(&source, &copy, "t");
+        assert_eq!(copy.sql("SELECT k FROM t ORDER BY k"), json!([[3], [4]]));
+        status(&copy, "t", "fresh_copies", json!([0]));
+    }
+}
+
+#[test]
+fn a_copy_behind_the_horizon_copies_afresh_and_says_so() {
+    let (source, copy) = pair();
+    copy.sql("ALTER REPLICATION t PAUSE");
+    source.sql("DELETE FROM t WHERE k = 1");
+    source.sql("ALTER TABLE t SET (tombstone_ttl = '0s')");
+    source.sql("VACUUM t");
+    assert_eq!(copy.sql("SELECT count(*) FROM t"), json!([[2]]));
+    copy.sql("ALTER REPLICATION t RESUME");
+    expect_a_copy(&source, &copy, "t");
+    let cause = "position 1 is behind the source's horizon, 2";
+    status(&copy, "t", "fresh_copies, fresh_copy_cause", json!([1, cause]));
+}
+
+#[test]
+fn a_source_table_that_is_gone_fails_the_replication_and_leaves_the_copy() {
+    for statements in [
+        &["DROP TABLE t"][..],
+        &["DROP TABLE t", TABLE_T, "INSERT INTO t (k, ts) VALUES (9, 1)"],
+        &["CREATE TABLE u (LIKE t)", "ALTER TABLE t SWAP WITH u"],
+    ] {
+        let (source, mut copy) = pair();
+        let before = contents(&copy, "t");
+        copy.sql("ALTER REPLICATION t PAUSE");
+        statements.iter().for_each(|statement| drop(source.sql(statement)));
+        copy.sql("ALTER REPLICATION t RESUME");
+        status(&copy, "t", "state, error LIKE '%\"t\"%dropped%'", json!(["failed", true]));
+        copy.crash_and_restart();
+        assert_eq!(contents(&copy, "t"), before);
+        assert_eq!(copy.sql("ALTER REPLICATION t PROMOTE"), json!([[1]]));
+        copy.sql("DELETE FROM t");
+    }
+}
+
+#[test]
+fn a_source_that_has_moved_or_has_another_name_is_found_again() {
+    let (mut source, copy) = pair();
+    source.sql("ALTER TABLE t RENAME TO u");
+    status(&copy, "t", "state", json!(["failed"]));
+    source.sql("DELETE FROM u WHERE k = 1");
+    source.crash_and_restart();
+    copy.sql(&format!("ALTER REPLICATION t SET (url = '{}', table = 'u')", source.url));
+    copy.sql("ALTER REPLICATION t RESUME");
+    copy.wait_for("SELECT k FROM t", json!([[2]]));
+}
+
+#[test]
+fn an_outage_shows_with_its_lag_and_is_waited_out() {
+    let (source, copy) = (Server::with_table_t(), Server::start());
+    let line = Line::to(&source.url);
+    replicate(
+        &format!("http://{}", line.address),
+        &copy,
+        "t",
+        ", user = 'u', password = 'hunter2'",
+    );
+    status(&copy, "t", "state, error, lag_seconds < 60", json!(["running", null, true]));
+    line.break_after(0);
+    source.sql("INSERT INTO t (k, ts) VALUES (1, 1)");
+    let shown = format!("state, error LIKE '%{}%', lag_seconds > 1", line.address);
+    status(&copy, "t", &shown, json!(["running", true, true]));
+    let said = copy.sql("SELECT * FROM system.replications").to_string() + &copy.read("log");
+    assert!(!said.contains("hunter2"), "{said}");
+    line.mend();
+    expect_a_copy(&source, &copy, "t");
+    status(&copy, "t", "error", json!([null]));
+}
+
+#[test]
+fn a_copy_takes_no_change_of_its_own() {
+    let (source, copy) = pair();
+    for statement in [
+        "INSERT INTO t (k, ts) VALUES (3, 1)",
+        "UPDATE t SET a = 'x'",
+        "DELETE FROM t",
+        "PURGE FROM t",
+        "TRUNCATE t",
+        "ALTER TABLE t ADD COLUMN c INT",
+        "ALTER TABLE t SET (read_only = false)",
+    ] {
+        copy.try_sql(statement, json!([])).fails(400, &["read-only", "promoted"]);
+    }
+    copy.write("t", NDJSON, r#"{"k": 3, "ts": 1}"#).fails(400, &["read-only"]);
+    copy.try_sql("DROP TABLE t", json!([])).fails(400, &["replication \"t\"", "CASCADE"]);
+    copy.sql("VACUUM t");
+    expect_a_copy(&source, &copy, "t");
+
+    copy.sql("DROP REPLICATION t");
+    copy.try_sql("DELETE FROM t", json!([])).fails(400, &["read_only = false"]);
+    assert_eq!(contents(&copy, "t"), contents(&source, "t"));
+}
+
+#[test]
+fn a_copy_can_be_copied() {
+    let ((source, middle), last) = (pair(), Server::start());
+    replicate(&middle.url, &last, "t", "");
+    source.sql("DELETE FROM t WHERE k = 1");
+    last.wait_for("SELECT k FROM t", json!([[2]]));
+    source.sql("TRUNCATE t");
+    last.wait_for("SELECT k FROM t", json!([]));
+}
+
+#[test]
+fn a_resync_keeps_the_old_table_until_the_new_one_is_whole() {
+    let (source, copy) = (Server::with_table_t(), Server::start());
+    source.sql("INSERT INTO t (k, ts) VALUES (1, 1)");
+    copy.sql("CREATE TABLE t (other TEXT)");
+    copy.sql("INSERT INTO t VALUES ('old')");
+    replicate(&source.url, &copy, "t", ", resync = true, paused = true");
+    assert_eq!(copy.sql("SELECT * FROM t"), json!([["old"]]));
+    copy.try_sql("INSERT INTO t VALUES ('lost')", json!([])).fails(400, &["read-only"]);
+    copy.try_sql("ALTER REPLICATION t PROMOTE", json!([])).fails(400, &["not whole"]);
+    copy.sql("ALTER REPLICATION t RESUME");
+    expect_a_copy(&source, &copy, "t");
+    assert_eq!(copy.sql("SELECT name FROM system.tables"), json!([["t"]]));
+}
+
+#[test]
+fn a_replication_that_cannot_be_is_refused_with_the_cause() {
+    let ((source, copy), (_socket, nobody)) = (pair(), reserve_address());
+    let (url, own) = (&source.url, &copy.url);
+    for (rest, status, cause) in [
+        (format!("t INTO u FROM '{url}' WITH (table = 't')"), 409, "replication \"t\" already"),
+        (format!("r INTO t FROM '{url}'"), 409, "resync = true"),
+        (format!("r INTO t FROM '{url}' WITH (resync = true)"), 400, "drop that first"),
+        (format!("r INTO u FROM '{url}'"), 400, "table \"u\" does not exist"),
+        (format!("r INTO u FROM '{url}' WITH (table = 't', shards = 0)"), 400, "shards"),
+        (format!("r INTO u FROM '{url}' WITH (tabel = 't')"), 400, "tabel"),
+        (format!("r INTO u FROM '{own}/elsewhere'"), 503, "404"),
+        (format!("r INTO u FROM 'http://{nobody}'"), 503, "refused"),
+        (format!("r INTO u FROM 'http://u:p@{nobody}'"), 400, "as options"),
+        (format!("r INTO u FROM '{nobody}'"), 400, "https://host:7480"),
+    ] {
+        copy.try_sql(&format!("CREATE REPLICATION {rest}"), json!([])).fails(status, &[cause]);
+    }
+    let itself = format!("CREATE REPLICATION r INTO t FROM '{url}' WITH (resync = true)");
+    source.try_sql(&itself, json!([])).fails(400, &["itself"]);
+    let kind = [("Content-Type", "application/vnd.keelstore.replication")];
+    source.post("/v1/replication", &kind, b"KEELRECD and so on, and on").fails(400, &["request"]);
+    source.post("/v1/replication", &[], b"").fails(415, &["CREATE REPLICATION"]);
+    assert_eq!(copy.sql("SELECT name FROM system.tables"), json!([["t"]]));
+}
