@@ -13,7 +13,7 @@ use arrow::datatypes::DataType;
 pub use stored::Layout;
 
 use crate::bucket::micros;
-use crate::gather::{Pick, gather};
+use crate::gather::{Pick, gather, gather_blanked};
 use crate::versions::CellVersions;
 use crate::{Coded, Keys, Micros, Position, Result, Schema, plain, size};
 
@@ -99,8 +99,10 @@ impl Chunk {
         let column = |column: usize| {
             let sources: Vec<_> =
                 chunks.iter().map(|chunk| chunk.columns[column].as_ref()).collect();
-            Ok(schema
-                .narrowed(column, gather(&schema.columns[column].ty.arrow(), &sources, picks)?))
+            Ok(schema.narrowed(
+                column,
+                gather_blanked(&schema.columns[column].ty.arrow(), &sources, picks)?,
+            ))
         };
         let versions: Vec<_> = chunks.iter().map(|chunk| &chunk.versions).collect();
         let rows = picks.iter().map(|pick| (chunks[pick.source()], pick.row()));

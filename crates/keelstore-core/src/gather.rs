@@ -79,6 +79,38 @@ pub(crate) fn gather(ty: &DataType, sources: &[&dyn Array], picks: &[Pick]) -> R
     })
 }
 
+/// Likewise, and leaves behind whatever lies under a NULL: it may be a value that must be erased.
+pub(crate) fn gather_blanked(
+    ty: &DataType,
+    sources: &[&dyn Array],
+    picks: &[Pick],
+) -> Result<ArrayRef> {
+    let array = gather(ty, sources, picks)?;
+    if !hides_values(&array) {
+        return Ok(array);
+    }
+    let pick = |(row, &pick)| if array.is_null(row) { Pick::NONE } else { pick };
+    gather(ty, sources, &picks.iter().enumerate().map(pick).collect::<Vec<_>>())
+}
+
+/// Text never does, once it is gathered.
+fn hides_values(array: &ArrayRef) -> bool {
+    let Some(nulls) = array.nulls() else { return false };
+    let (rows, data) = (!nulls.inner(), array.to_data());
+    let width = match array.data_type() {
+        DataType::List(_) => {
+            return rows.set_indices().any(|row| array.as_list::<i32>().value_length(row) > 0);
+        }
+        DataType::Boolean => return (array.as_boolean().values() & &rows).count_set_bits() > 0,
+        DataType::FixedSizeBinary(width) => Some(*width as usize),
+        ty => ty.primitive_width(),
+    };
+    width.is_some_and(|width| {
+        let run = |(start, end)| &data.buffers()[0][start * width..end * width];
+        rows.set_slices().map(run).any(|bytes| bytes.iter().fold(0, |all, byte| all | byte) != 0)
+    })
+}
+
 fn nulls(sources: &[&dyn Array], picks: &[Pick]) -> Option<NullBuffer> {
     let sources = sources.iter().map(|array| array.nulls());
     if sources.clone().flatten().all(|nulls| nulls.null_count() == 0)

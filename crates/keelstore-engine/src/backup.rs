@@ -7,6 +7,7 @@
 
 mod manifest;
 
+use std::mem::take;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -16,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 pub(crate) use manifest::{Backup, Manifest};
 
 use crate::body::Body;
-use crate::round::{self, Lineage, Place, Round, Split};
+use crate::round::{self, KnownFiles, Lineage, Place, Round, Split};
 
 /// A server with little memory must be able to restore it.
 const SPLIT_BYTES: u64 = 8 << 20;
@@ -46,26 +47,28 @@ pub(crate) async fn back_up(table: &Arc<Body>, url: &str) -> Result<BackedUp> {
     let mut rounds = last.filter(is_sound).map(|last| last.rounds).unwrap_or_default();
 
     let after = rounds.last().map_or(Position(0), |last| last.position);
-    let mut round = round::offer(table, reader, after, SPLIT_BYTES).await?;
+    let none = KnownFiles::new();
+    let offer = |after| round::offer(table, reader, after, &none, SPLIT_BYTES);
+    let mut round = offer(after).await?;
     // Bounds what is stored, and what a restore reads, by the table's size.
     if !round.is_whole()
         && rounds.iter().chain([&round]).map(Round::rows).sum::<u64>() > 2 * round.keys
     {
         round::withdraw(table, reader, &round.offers()).await;
-        round = round::offer(table, reader, Position(0), SPLIT_BYTES).await?;
+        round = offer(Position(0)).await?;
     }
     let offers = round.offers();
     let uploaded = upload(table, &backup, number, reader, &mut round).await;
     round::withdraw(table, reader, &offers).await;
     let done = BackedUp { position: round.position, rows: round.rows(), bytes: uploaded? };
 
-    let sources = std::mem::take(&mut round.sources);
+    let (sources, files) = (take(&mut round.sources), take(&mut round.files));
     if round.is_whole() {
         rounds = vec![round];
     } else if round.position > after {
         rounds.push(round);
     }
-    backup.publish(&Manifest { number, lineage, rounds, sources }).await.map(|()| done)
+    backup.publish(&Manifest { number, lineage, rounds, sources, files }).await.map(|()| done)
 }
 
 /// Puts a file in the place of each split. Gives their bytes.

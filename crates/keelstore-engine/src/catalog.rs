@@ -23,7 +23,7 @@ pub use definitions::{
     Change, Definitions, FileProgress, Reset, SourceCursor, SourceRecord, TableRecord,
 };
 pub use postgres::PostgresCatalog;
-pub use replications::{Carried, ReplicationCursor, ReplicationRecord, Shown, Staging};
+pub use replications::{Carried, FileLists, ReplicationCursor, ReplicationRecord, Shown, Staging};
 pub use sqlite::SqliteCatalog;
 
 pub use crate::log::{Entry, LogEnd, LogEntry};
@@ -59,6 +59,14 @@ pub trait Catalog: Send + Sync {
     async fn source_files(&self, source: SourceId) -> Result<BTreeSet<String>>;
     /// Where a table's log ends, and how far its sources had read at that position.
     async fn carried(&self, table: TableId) -> Result<Carried>;
+    /// The files by which a list of one of those sources grew from one length to another.
+    async fn carried_files(
+        &self,
+        table: TableId,
+        list: &str,
+        from: u64,
+        to: u64,
+    ) -> Result<BTreeSet<String>>;
     /// Also gives how many splits are staged.
     async fn replication_cursor(&self, replication: SourceId) -> Result<(ReplicationCursor, u64)>;
     /// The entry of each split that is staged.
@@ -105,6 +113,12 @@ pub struct TablePulse {
 
 fn dropped() -> Error {
     Error::new(ErrorKind::NotFound, "the table was dropped")
+}
+
+/// Each change to a source starts another list of files, since a reset may have emptied it. The
+/// queries of `carried_files` spell this too.
+fn file_list(catalog: u64, source: u64, generation: u64) -> String {
+    format!("{catalog}-{source}-{generation}")
 }
 
 fn replication_dropped() -> Error {

@@ -49,7 +49,7 @@ pub use read::{Answer, Ask, KeyColumns, Piece, Pinned, SegmentStatus, ShardCheck
 pub use replication::{
     ReplicationDefinition, ReplicationState, ReplicationStatus, Takeover, Upstream,
 };
-pub use round::{CarriedSource, Lineage, Round};
+pub use round::{CarriedFiles, CarriedSource, Lineage, Round};
 pub use settings::Settings;
 pub use source::{
     InputColumn, Origin, PartitionStatus, Preview, Previewed, ResetTo, SourceDefinition,

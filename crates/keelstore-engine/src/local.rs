@@ -8,6 +8,8 @@ mod direct;
 mod folder;
 mod store;
 
+pub use folder::create_durably;
+
 use std::fs::{File, TryLockError};
 use std::path::Path;
 use std::sync::Arc;

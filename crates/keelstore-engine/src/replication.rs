@@ -36,6 +36,8 @@ pub struct ReplicationDefinition {
     pub reader: u64,
     /// `None` once its table has its name.
     pub takeover: Option<Takeover>,
+    /// Of a restore.
+    pub stays_read_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@
 mod offers;
 mod serve;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -51,6 +51,8 @@ pub struct Round {
     /// How many rows the whole table has, tombstones included.
     pub(crate) keys: u64,
     pub(crate) sources: Vec<CarriedSource>,
+    /// Those that the copy does not have yet.
+    pub(crate) files: Vec<CarriedFiles>,
     pub(crate) splits: Vec<Split>,
     /// By the clock of whoever asked. It has all that was acknowledged before then.
     pub(crate) asked_at: Micros,
@@ -78,9 +80,22 @@ pub struct CarriedSource {
     pub name: String,
     pub definition: SourceDefinition,
     pub cursor: SourceCursor,
-    /// Those that it has read to their ends.
-    pub files: BTreeSet<String>,
+    /// Names the list of the files that it has read to their ends, in any deployment. A list only
+    /// grows, and the cursor has its length.
+    pub list: String,
 }
+
+/// A part of a source's list of files.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CarriedFiles {
+    pub list: String,
+    /// Of the list, with these.
+    pub length: u64,
+    pub paths: BTreeSet<String>,
+}
+
+/// How long each list of files is at a copy.
+pub(crate) type KnownFiles = BTreeMap<String, u64>;
 
 impl Lineage {
     pub(crate) fn of(table: &Body) -> Self {
@@ -121,11 +136,31 @@ fn why_whole(state: &ShardState, is_keyed: bool, after: Position) -> Option<Stri
     }
 }
 
+async fn new_files(
+    table: &Body,
+    sources: &[CarriedSource],
+    known: &KnownFiles,
+) -> Result<Vec<CarriedFiles>> {
+    let mut files = Vec::new();
+    for CarriedSource { name, cursor, list, .. } in sources {
+        let (had, length) = (known.get(list).copied().unwrap_or(0), cursor.files);
+        if had < length {
+            let paths = table.node.world.catalog.carried_files(table.id, list, had, length).await?;
+            if paths.len() as u64 != length - had {
+                return Err(Error::unavailable(format!("source {name:?} has just been changed")));
+            }
+            files.push(CarriedFiles { list: list.clone(), length, paths });
+        }
+    }
+    Ok(files)
+}
+
 /// Has the nodes keep, for `reader`, what has changed after a position.
 pub(crate) async fn offer(
     table: &Arc<Body>,
     reader: u64,
     mut after: Position,
+    known: &KnownFiles,
     split_bytes: u64,
 ) -> Result<Round> {
     let asked_at = table.node.world.clock.now();
@@ -133,9 +168,11 @@ pub(crate) async fn offer(
     let (state, position, pin) = (pinned.state, pinned.position, pinned.pin);
     if position < after {
         return Err(Error::invalid(format!(
-            "the table is at position {position}, and was at {after} before; it has lost commits"
+            "the table is at position {position}, and was at {after} before: it has lost commits, \
+             so its copy or backup must be made anew"
         )));
     }
+    let files = new_files(table, &sources, known).await?;
     let is_truncated = state.truncated_at > after;
     let cause = why_whole(&state, table.is_keyed, after).filter(|_| after.0 > 0 && !is_truncated);
     if is_truncated || cause.is_some() {
@@ -169,6 +206,7 @@ pub(crate) async fn offer(
         cut_offs: state.cut_offs,
         keys: offered.iter().map(|offered| offered.keys).sum(),
         sources,
+        files,
         splits: splits.into_iter().map(|(_, split)| split).collect(),
         asked_at,
         is_last: false,

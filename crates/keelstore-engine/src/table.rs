@@ -47,7 +47,7 @@ impl Table {
     pub(crate) fn check_writable(&self) -> Result<()> {
         let name = &self.name;
         match &self.copied_by {
-            _ if !self.schema.read_only => Ok(()),
+            None if !self.schema.read_only => Ok(()),
             Some(replication) => Err(Error::invalid(format!(
                 "table {name:?} is read-only until replication {replication:?} is promoted"
             ))),

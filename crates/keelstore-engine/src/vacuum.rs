@@ -51,7 +51,7 @@ pub(crate) async fn vacuum(table: &Table, removes_rejects: bool) -> Result<()> {
     world.catalog.scrub(removes_rejects.then_some(id)).await
 }
 
-/// A node that may be restarting is waited for. One that has been given up on is not.
+/// It fails without a node that may be restarting, but not without one that has been given up on.
 async fn ask_every_node(table: &Arc<Body>, question: Question) -> Result<()> {
     let attempt = || async {
         let mut nodes = vec![table.node.name().to_owned()];

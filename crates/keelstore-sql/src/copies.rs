@@ -67,8 +67,13 @@ pub(crate) async fn run(
         CopyStatement::Restore { table, url, options } => {
             let mut copy = CopyOptions::default();
             for (name, value) in &options {
-                if !set_table(&mut copy, name, value)? {
-                    return Err(unknown_option(name, &OF_THE_TABLE));
+                if name == "read_only" {
+                    copy.stays_read_only = flag(name, value)?;
+                } else if !set_table(&mut copy, name, value)? {
+                    return Err(unknown_option(
+                        name,
+                        &[&OF_THE_TABLE[..], &["read_only"]].concat(),
+                    ));
                 }
             }
             attempts.make_this_the_last();

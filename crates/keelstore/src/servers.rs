@@ -41,8 +41,11 @@ impl Servers for OtherServers {
         let client = self.0.get_or_init(client).as_ref().map_err(|error| outage(error))?;
         let mut call =
             client.post(route).header(header::CONTENT_TYPE, COPY_MEDIA_TYPE).body(request);
-        if let Some(user) = user {
-            call = call.basic_auth(user, password.as_ref().map(|password| &password.0));
+        if user.is_some() || password.is_some() {
+            call = call.basic_auth(
+                user.as_deref().unwrap_or(""),
+                password.as_ref().map(|password| &password.0),
+            );
         }
         let mut response = call.send().await.map_err(failed)?;
         let expected = response.content_length().unwrap_or(0) as usize;

@@ -8,7 +8,7 @@ use keelstore_core::{Error, Position, Result};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::round::{CarriedSource, Lineage, Place, Round};
+use crate::round::{CarriedFiles, CarriedSource, Lineage, Place, Round};
 use crate::seal::{seal_record, unseal_record};
 use crate::world::{Archive, World};
 
@@ -21,8 +21,9 @@ pub(crate) struct Manifest {
     pub lineage: Lineage,
     /// The whole table, and then the changes from each position to the next.
     pub rounds: Vec<Round>,
-    /// As of the last.
+    /// These two are as of the last.
     pub sources: Vec<CarriedSource>,
+    pub files: Vec<CarriedFiles>,
 }
 
 /// Their sizes, by name.
@@ -44,7 +45,9 @@ pub(super) fn name_of_rows(number: u64, unique: u64) -> String {
 /// `None` for a file that is not ours.
 fn number_in(name: &str) -> Option<u64> {
     let (number, rest) = name.strip_prefix("keelstore-")?.split_once('.')?;
-    let is_ours = rest.starts_with("manifest") || rest.starts_with("rows-");
+    let is_ours = rest == "manifest"
+        || rest.strip_prefix("rows-").is_some_and(|hex| u64::from_str_radix(hex, 16).is_ok())
+        || rest.ends_with(".unfinished");
     number.parse::<u32>().ok().filter(|_| is_ours).map(u64::from)
 }
 
@@ -53,7 +56,7 @@ fn latest_in(files: &Files) -> Option<u64> {
 }
 
 impl Manifest {
-    fn files(&self) -> impl Iterator<Item = (&String, u64)> {
+    fn splits(&self) -> impl Iterator<Item = (&String, u64)> {
         self.rounds.iter().flat_map(|round| &round.splits).filter_map(|split| match &split.place {
             Place::File { name, size, .. } => Some((name, *size)),
             Place::Offer { .. } => None,
@@ -62,7 +65,7 @@ impl Manifest {
 
     /// One of its files that is missing, or has another size.
     pub fn lacks(&self, files: &Files) -> Option<&String> {
-        self.files().find(|(name, size)| files.get(*name) != Some(size)).map(|(name, _)| name)
+        self.splits().find(|(name, size)| files.get(*name) != Some(size)).map(|(name, _)| name)
     }
 
     fn is_consistent(&self, number: u64) -> bool {
@@ -71,15 +74,16 @@ impl Manifest {
         self.number == number
             && self.rounds.first().is_some_and(Round::is_whole)
             && self.rounds.array_windows().all(follows)
-            && self.files().all(|(name, _)| is_ours(name))
+            && self.splits().all(|(name, _)| is_ours(name))
     }
 
     /// The one that a copy at this position needs next.
     pub fn round(&self, after: Position) -> Round {
         let nth = self.rounds.iter().rposition(|round| round.after == after).unwrap_or(0);
         let is_last = nth + 1 == self.rounds.len();
-        let sources = if is_last { self.sources.clone() } else { Vec::new() };
-        Round { is_last, sources, cause: None, ..self.rounds[nth].clone() }
+        let (sources, files) =
+            if is_last { (self.sources.clone(), self.files.clone()) } else { Default::default() };
+        Round { is_last, sources, files, cause: None, ..self.rounds[nth].clone() }
     }
 }
 
@@ -153,7 +157,7 @@ impl Backup {
         if !is_own || latest_in(&files) != Some(manifest.number) {
             return Err(Error::conflict(format!("another backup to {:?} came first", self.url)));
         }
-        let needed: BTreeSet<_> = manifest.files().map(|(name, _)| name).chain([&name]).collect();
+        let needed: BTreeSet<_> = manifest.splits().map(|(name, _)| name).chain([&name]).collect();
         let is_past = |name: &str| number_in(name).is_some_and(|number| number <= manifest.number);
         for name in files.keys().filter(|name| is_past(name) && !needed.contains(name)) {
             if let Err(error) = self.archive.delete(name).await {

@@ -108,6 +108,16 @@ impl Body {
         most.map_or(amount, |most| amount / u64::from(self.shards) * most)
     }
 
+    /// Not for a cluster's new table, until its nodes have said that they hold it.
+    pub fn is_room_known(&self) -> bool {
+        let is_told = |view: &View| {
+            let is_served =
+                |shard| view.progress(self.id).any(|(_, at)| at.serving.contains(&shard));
+            (0..self.shards).map(ShardId).all(is_served)
+        };
+        self.node.cluster.as_ref().is_none_or(|cluster| is_told(&cluster.view()))
+    }
+
     /// The fold cannot refuse what is committed, so upserts must stop before memory or disk run
     /// out. Deletes and DDL still pass: they are how room is made.
     ///

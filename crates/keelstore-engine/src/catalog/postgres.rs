@@ -186,6 +186,16 @@ impl Catalog for PostgresCatalog {
         replications::carried(self, table).await
     }
 
+    async fn carried_files(
+        &self,
+        table: TableId,
+        list: &str,
+        from: u64,
+        to: u64,
+    ) -> Result<BTreeSet<String>> {
+        replications::carried_files(self, table, list, from, to).await
+    }
+
     async fn replication_cursor(&self, replication: SourceId) -> Result<(ReplicationCursor, u64)> {
         replications::cursor(&self.connections, replication).await
     }

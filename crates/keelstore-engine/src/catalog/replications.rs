@@ -4,7 +4,7 @@ use keelstore_core::{CutOffs, Micros, Position, SourceId, TableId};
 use serde::{Deserialize, Serialize};
 
 use crate::log::Entry;
-use crate::{CarriedSource, ReplicationDefinition, ReplicationState, Round};
+use crate::{CarriedFiles, CarriedSource, ReplicationDefinition, ReplicationState, Round};
 
 #[derive(Clone, Debug)]
 pub struct ReplicationRecord {
@@ -54,7 +54,14 @@ pub enum Staging {
     Add { split: u32, entry: Entry },
     /// Moves the cursor, and forgets the staged splits. If `appends_them`, the commit's rows are
     /// theirs.
-    Clear { next: Box<ReplicationCursor>, appends_them: bool },
+    Clear { next: Box<ReplicationCursor>, appends_them: bool, lists: FileLists },
+}
+
+/// How a round changes the carried sources' lists of files, which lie beside the cursor.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct FileLists {
+    pub grown: Vec<CarriedFiles>,
+    pub ended: Vec<String>,
 }
 
 #[derive(Clone, Debug)]

@@ -158,7 +158,19 @@ impl Catalog for SqliteCatalog {
     }
 
     async fn carried(&self, table: TableId) -> Result<Carried> {
-        self.read(move |tx| replications::carried(tx, table)).await
+        let catalog = self.identity();
+        self.read(move |tx| replications::carried(tx, catalog, table)).await
+    }
+
+    async fn carried_files(
+        &self,
+        table: TableId,
+        list: &str,
+        from: u64,
+        to: u64,
+    ) -> Result<BTreeSet<String>> {
+        let (catalog, list) = (self.identity(), list.to_owned());
+        self.read(move |tx| replications::carried_files(tx, catalog, table, &list, from, to)).await
     }
 
     async fn replication_cursor(&self, replication: SourceId) -> Result<(ReplicationCursor, u64)> {

@@ -27,6 +27,8 @@ pub struct CopyOptions {
     /// It replaces a table of its name, once it is whole.
     pub resync: bool,
     pub is_paused: bool,
+    /// Of a restore: retention and expiry then leave its rows alone.
+    pub stays_read_only: bool,
 }
 
 impl Engine {
@@ -44,7 +46,7 @@ impl Engine {
     ) -> Result<()> {
         check_name(name).and(check_name(table))?;
         let taken = |what: String| Err(Error::new(ErrorKind::AlreadyExists, what));
-        if self.all_replications().await?.iter().any(|it| it.record.name == name) {
+        if self.find_replication(name).await?.is_some() {
             return taken(format!("replication {name:?} already exists"));
         }
         let is_restore = matches!(upstream, Upstream::Backup { .. });
@@ -67,15 +69,20 @@ impl Engine {
             ..source.definition().clone()
         })?;
         self.check_replicas(schema.replicas).await?;
+
+        let takeover =
+            Takeover { name: table.to_owned(), replaces: old.as_ref().map(|old| old.id()) };
+        let takeover = Some(takeover).filter(|it| is_restore || it.replaces.is_some());
+        let table = format!("{table}{}", if takeover.is_some() { " (being copied)" } else { "" });
+        if takeover.is_some() && self.table(&table).is_ok() {
+            return Err(Error::conflict(format!("table {table:?} already exists")));
+        }
         if let Some(old) = &old {
             self.prepare_to_replace(old, lineage).await?;
         }
-
-        let takeover = Takeover { name: table.to_owned(), replaces: old.map(|old| old.id()) };
-        let takeover = Some(takeover).filter(|it| is_restore || it.replaces.is_some());
-        let table = format!("{table}{}", if takeover.is_some() { " (being copied)" } else { "" });
-        let reader = self.world().random.next();
-        let definition = ReplicationDefinition { upstream, lineage, reader, takeover };
+        let (reader, stays_read_only) = (self.world().random.next(), options.stays_read_only);
+        let definition =
+            ReplicationDefinition { upstream, lineage, reader, takeover, stays_read_only };
         let state =
             if options.is_paused { ReplicationState::Paused } else { ReplicationState::Running };
         let (name, schema) = (name.to_owned(), Arc::new(schema));
@@ -109,9 +116,12 @@ impl Engine {
         Ok(self.inner.running.lock().replications.values().map(|(it, _)| it.clone()).collect())
     }
 
+    async fn find_replication(&self, name: &str) -> Result<Option<Arc<Replication>>> {
+        Ok(self.all_replications().await?.into_iter().find(|it| it.record.name == name))
+    }
+
     async fn replication(&self, name: &str) -> Result<Arc<Replication>> {
-        let found = self.all_replications().await?.into_iter().find(|it| it.record.name == name);
-        found.ok_or_else(|| Error::not_found("replication", name))
+        self.find_replication(name).await?.ok_or_else(|| Error::not_found("replication", name))
     }
 
     /// Once this returns, no round that was begun under the old settings can commit.
@@ -182,24 +192,43 @@ impl Engine {
         check_name(table)?;
         let name = format!("restore of {}", &table[..table.floor_char_boundary(240)]);
         let upstream = Upstream::Backup { url: url.to_owned() };
-        let earlier = self.replications().await?.into_iter().find(|it| it.name == name);
-        let has_failed = |it: &ReplicationStatus| matches!(it.state, ReplicationState::Failed(_));
+        let has_failed =
+            |it: &Arc<Replication>| matches!(it.record.state, ReplicationState::Failed(_));
+        let is_the_same = |Replication { record, table, .. }: &Replication| {
+            (&record.definition.upstream, record.definition.stays_read_only)
+                == (&upstream, options.stays_read_only)
+                && options.shards.is_none_or(|shards| shards == table.schema.shards)
+                && options.replicas.is_none_or(|replicas| replicas == table.schema.replicas)
+        };
+        let earlier = self.find_replication(&name).await?;
         if earlier.as_ref().is_some_and(has_failed) {
             self.drop_replication(&name).await?;
         }
-        if earlier.is_none_or(|it| has_failed(&it) || it.upstream != upstream) {
+        if earlier.is_none_or(|it| has_failed(&it) || !is_the_same(&it)) {
             self.create_replication(&name, table, upstream, options).await?;
         }
+        let id = self.find_replication(&name).await?.map(|it| it.record.table);
+        self.wait_for_restore(&name).await?;
+        match self.table(table) {
+            Ok(table) if id.is_none_or(|id| id == table.id()) => Ok(()),
+            _ => Err(Error::conflict("the restore was dropped")),
+        }
+    }
+
+    async fn wait_for_restore(&self, name: &str) -> Result<()> {
         let (started, settings) = (Instant::now(), self.settings());
         let mut worked_at = started;
         while let Some(status) = self.replications().await?.into_iter().find(|it| it.name == name) {
-            if let ReplicationState::Failed(cause) = status.state {
-                return self.drop_replication(&name).await.and(Err(Error::invalid(cause)));
-            }
-            match status.outage {
-                None => worked_at = Instant::now(),
-                Some(_) if worked_at.elapsed() < settings.write_wait_max => {}
-                Some(cause) => {
+            match (status.state, status.outage) {
+                (ReplicationState::Failed(cause), _) => {
+                    return self.drop_replication(name).await.and(Err(Error::invalid(cause)));
+                }
+                (ReplicationState::Paused, _) => {
+                    return Err(Error::conflict(format!("replication {name:?} is paused")));
+                }
+                (_, None) => worked_at = Instant::now(),
+                _ if worked_at.elapsed() < settings.write_wait_max => {}
+                (_, Some(cause)) => {
                     return Err(Error::unavailable(format!(
                         "{cause}. It keeps trying, as replication {name:?}, until that is dropped"
                     )));
@@ -207,7 +236,6 @@ impl Engine {
             }
             sleep((started.elapsed() / 8).clamp(settings.tick / 200, settings.tick / 4)).await;
         }
-        self.inner.reconcile().await?;
-        self.table(table).map(drop).map_err(|_| Error::conflict("the restore was dropped"))
+        self.inner.reconcile().await
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::future::{join_all, try_join_all};
+use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Chunk, Error, ErrorKind, Events, Micros, Op, Result, Schema};
 use tokio::sync::oneshot;
 
@@ -133,8 +134,10 @@ impl Write {
     ) -> Result<()> {
         let id = self.table.node.world.random.next();
         let rows = chunks.iter().map(|chunk| chunk.rows() as u64).sum();
-        self.memory.resize(self.memory.bytes() + bytes);
+        let resident = self.memory.bytes();
+        self.memory.resize(resident + bytes.min(REQUEST_BYTES_MAX as u64));
         let encoded = Encoded::of_rows(&self.table, schema, chunks, id, bytes).await?;
+        self.memory.resize(resident);
         let (payload, inline, upload) = self.place(encoded, rows, Micros(0), !is_staged);
         self.entries.push(Entry { id, action: Action::Put(payload), inline });
         upload.await

@@ -10,9 +10,9 @@ use keelstore_core::{CutOffs, Error, Result, Schema, TableDefinition};
 use super::Replication;
 use super::link::Link;
 use crate::Write;
-use crate::catalog::{Cursor, ReplicationCursor, Shown, Staging};
+use crate::catalog::{Cursor, FileLists, ReplicationCursor, Shown, Staging};
 use crate::log::Action;
-use crate::round::{Round, Split};
+use crate::round::{KnownFiles, Round, Split};
 
 /// While nothing changes the cursor is still moved this often, so that the lag stays known.
 const IDLE_TICKS_MAX: u32 = 10;
@@ -21,22 +21,26 @@ impl Replication {
     pub(super) async fn copy(&self, link: &Link<'_>, mut cursor: ReplicationCursor) -> Result<()> {
         let settings = &self.node().settings;
         self.table.wait_for_room().await?;
+        if cursor.shown.is_none() && !self.table.body.is_room_known() {
+            return Ok(());
+        }
         let (round, is_staged) = match cursor.staging.take() {
             Some(round) => (round, true),
             None => {
                 let after = cursor.shown.as_ref().map(|shown| shown.position).unwrap_or_default();
-                let round = link.round(after, settings.entry_bytes_max()).await?;
+                let round =
+                    link.round(after, known_files(&cursor), settings.entry_bytes_max()).await?;
                 if cursor.shown.as_ref().is_some_and(|shown| self.brings_nothing(shown, &round)) {
                     *self.current_at.lock() = Some(round.asked_at);
                     return Ok(());
                 }
-                self.check_room(&cursor, &round)?;
+                self.check_room(&cursor, &round, round.bytes())?;
                 round.cause.iter().for_each(|cause| self.copies_afresh(&mut cursor, cause.clone()));
                 let is_large = round.rows() > settings.entry_events_max as u64
                     || round.bytes() > settings.entry_bytes_max();
                 if is_large {
                     let next = ReplicationCursor { staging: Some(round.clone()), ..cursor.clone() };
-                    self.move_cursor(self.write(), next, false).await?;
+                    self.move_cursor(next).await?;
                     cursor.sequence += 1;
                 }
                 (round, is_large)
@@ -54,18 +58,20 @@ impl Replication {
                 let cause = format!("the source no longer had position {}", round.position);
                 self.copies_afresh(&mut cursor, cause);
             }
-            return if is_staged {
-                self.move_cursor(self.write(), cursor, false).await
-            } else {
-                Ok(())
-            };
+            return if is_staged { self.move_cursor(cursor).await } else { Ok(()) };
         };
+        // Others may have taken the room meanwhile.
+        self.check_room(&cursor, &round, 0)?;
         let (offers, revision) = (round.offers(), round.schema.revision);
         let is_altered = is_altered(&cursor, &round);
-        let Round { position, cut_offs, keys, sources, asked_at, is_last, .. } = round;
-        cursor.shown =
-            Some(Shown { position, cut_offs, keys, sources, revision, asked_at, is_last });
-        self.move_cursor(write, cursor, is_staged).await?;
+        let Round { position, cut_offs, keys, sources, files, asked_at, is_last, .. } = round;
+        let has_ended = |list: &String| sources.iter().all(|source| source.list != *list);
+        let ended = known_files(&cursor).into_keys().filter(has_ended).collect();
+        let (sequence, lists) = (cursor.sequence, FileLists { grown: files, ended });
+        let shown = Some(Shown { position, cut_offs, keys, sources, revision, asked_at, is_last });
+        let next = Box::new(ReplicationCursor { sequence: sequence + 1, shown, ..cursor });
+        self.commit(write, sequence, Staging::Clear { next, appends_them: is_staged, lists })
+            .await?;
         if is_altered {
             self.node().changed.notify_one();
         }
@@ -85,14 +91,14 @@ impl Replication {
     }
 
     /// The fold cannot refuse what is committed.
-    fn check_room(&self, cursor: &ReplicationCursor, round: &Round) -> Result<()> {
+    fn check_room(&self, cursor: &ReplicationCursor, round: &Round, bytes: u64) -> Result<()> {
         let (body, known) = (&self.table.body, cursor.shown.as_ref().map_or(0, |shown| shown.keys));
         let new_keys =
             body.is_keyed.then(|| body.share_of_a_node(round.keys.saturating_sub(known)));
         if round.splits.is_empty() {
             Ok(())
         } else {
-            body.check_room(new_keys, body.share_of_a_node(round.bytes()))
+            body.check_room(new_keys, body.share_of_a_node(bytes))
         }
     }
 
@@ -105,7 +111,8 @@ impl Replication {
             ));
         }
         let (shards, replicas, revision) = (own.shards, own.replicas, own.revision + 1);
-        let (source, read_only) = (round.schema.definition().clone(), !round.is_last);
+        let read_only = !round.is_last || self.record.definition.stays_read_only;
+        let source = round.schema.definition().clone();
         Schema::new(TableDefinition { shards, replicas, revision, read_only, ..source })
             .map(Arc::new)
     }
@@ -141,9 +148,9 @@ impl Replication {
     ) -> Result<Option<Write>> {
         let mut write = self.preamble(cursor, round, schema);
         let fetches: Vec<_> = round.splits.iter().map(|split| link.rows(schema, split)).collect();
-        let fetched = stream::iter(fetches).buffered(self.node().settings.splits_at_once());
-        for (split, chunks) in round.splits.iter().zip(fetched.try_collect::<Vec<_>>().await?) {
-            let Some(chunks) = chunks else { return Ok(None) };
+        let mut fetched = stream::iter(fetches).buffered(self.node().settings.splits_at_once());
+        for split in &round.splits {
+            let Some(chunks) = fetched.try_next().await?.flatten() else { return Ok(None) };
             write.push_rows(schema, chunks, split.bytes, false).await?;
         }
         Ok(Some(write))
@@ -183,16 +190,12 @@ impl Replication {
         Ok(Some(write))
     }
 
-    /// `next` has the sequence number at which the cursor must stand.
-    async fn move_cursor(
-        &self,
-        write: Write,
-        mut next: ReplicationCursor,
-        appends_them: bool,
-    ) -> Result<()> {
-        let sequence = next.sequence;
-        next.sequence += 1;
-        self.commit(write, sequence, Staging::Clear { next: Box::new(next), appends_them }).await
+    /// Shows nothing. `next` has the sequence number at which the cursor must stand.
+    async fn move_cursor(&self, next: ReplicationCursor) -> Result<()> {
+        let (sequence, lists) = (next.sequence, FileLists::default());
+        let next = Box::new(ReplicationCursor { sequence: sequence + 1, ..next });
+        self.commit(self.write(), sequence, Staging::Clear { next, appends_them: false, lists })
+            .await
     }
 
     async fn commit(&self, write: Write, sequence: u64, staging: Staging) -> Result<()> {
@@ -205,4 +208,9 @@ impl Replication {
 fn is_altered(cursor: &ReplicationCursor, round: &Round) -> bool {
     round.is_last
         || cursor.shown.as_ref().is_none_or(|shown| shown.revision != round.schema.revision)
+}
+
+fn known_files(cursor: &ReplicationCursor) -> KnownFiles {
+    let sources = cursor.shown.iter().flat_map(|shown| &shown.sources);
+    sources.map(|source| (source.list.clone(), source.cursor.files)).collect()
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{ReplicationDefinition, Upstream};
 use crate::backup::{Backup, Manifest};
-use crate::round::{Lineage, Place, Reply, Request, Round, Split, Want, unseal_split};
+use crate::round::{KnownFiles, Lineage, Place, Reply, Request, Round, Split, Want, unseal_split};
 use crate::seal::{Kind, seal_record, unseal_record};
 use crate::world::{Server, World};
 
@@ -81,12 +81,17 @@ impl<'a> Link<'a> {
         Ok(self.manifest.lock().insert(Arc::new(manifest)).clone())
     }
 
-    pub async fn round(&self, after: Position, split_bytes: u64) -> Result<Round> {
+    pub async fn round(
+        &self,
+        after: Position,
+        known: KnownFiles,
+        split_bytes: u64,
+    ) -> Result<Round> {
         let asked_at = self.world.clock.now();
         let round = match &self.definition.upstream {
             Upstream::Backup { url } => self.manifest(url).await?.round(after),
             Upstream::Table { server, table } => {
-                match self.ask(server, table, Want::Round { after, split_bytes }).await? {
+                match self.ask(server, table, Want::Round { after, known, split_bytes }).await? {
                     Reply::Round(round) if round.is_whole() || round.after == after => {
                         Round { is_last: false, ..*round }
                     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use keelstore_core::{Error, ErrorKind, Position, Result, Schema};
 use serde::{Deserialize, Serialize};
 
-use super::{Lineage, Place, Round};
+use super::{KnownFiles, Lineage, Place, Round};
 use crate::Engine;
 use crate::seal::{seal_record, unseal_record};
 
@@ -26,6 +26,7 @@ pub(crate) enum Want {
     Table,
     Round {
         after: Position,
+        known: KnownFiles,
         split_bytes: u64,
     },
     Split(Place),
@@ -73,8 +74,8 @@ async fn reply(engine: &Engine, request: Request) -> Result<Reply> {
     }
     Ok(match want {
         Want::Table => Reply::Table(Lineage::of(body), table.schema.clone()),
-        Want::Round { after, split_bytes } => {
-            Reply::Round(Box::new(super::offer(body, reader, after, split_bytes).await?))
+        Want::Round { after, known, split_bytes } => {
+            Reply::Round(Box::new(super::offer(body, reader, after, &known, split_bytes).await?))
         }
         Want::Split(place) => {
             super::fetch(body, reader, &place).await?.map_or(Reply::Nothing, Reply::Rows)

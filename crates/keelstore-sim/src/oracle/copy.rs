@@ -16,6 +16,7 @@ use crate::{Model, Rare, Sim};
 
 pub(crate) struct Copy {
     pub replication: SourceId,
+    table: TableId,
     source: TableId,
     pub position: Option<Position>,
     staged: u64,
@@ -26,7 +27,14 @@ pub(crate) struct Copy {
 impl Copy {
     pub(super) fn new(record: &ReplicationRecord) -> Self {
         let (source, offsets) = (record.definition.lineage.table, BTreeMap::new());
-        Self { replication: record.id, source, position: None, staged: 0, offsets }
+        Self {
+            replication: record.id,
+            table: record.table,
+            source,
+            position: None,
+            staged: 0,
+            offsets,
+        }
     }
 
     /// After a commit, by which the copy has this schema. Gives what it must hold, if that is new.
@@ -40,7 +48,9 @@ impl Copy {
         self.offsets.clear();
         for carried in &shown.sources {
             let topic = topic_of(&carried.definition);
-            let offsets = offsets_of(sim, &topic, carried.cursor.clone(), &carried.files);
+            let files = sim.catalog.carried_files(self.table, &carried.list, 0, u32::MAX.into());
+            let files = at_once(files).expect("memory does not fail");
+            let offsets = offsets_of(sim, &topic, carried.cursor.clone(), &files);
             source.expect_offsets(shown.position, &topic, &offsets);
             self.offsets.insert(topic, offsets);
         }

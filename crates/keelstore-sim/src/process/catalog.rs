@@ -132,6 +132,18 @@ impl Catalog for Process {
         self.read("sources", move |catalog| at_once(catalog.carried(table))).await
     }
 
+    async fn carried_files(
+        &self,
+        table: TableId,
+        list: &str,
+        from: u64,
+        to: u64,
+    ) -> Result<BTreeSet<String>> {
+        let list = list.to_owned();
+        self.read("files", move |catalog| at_once(catalog.carried_files(table, &list, from, to)))
+            .await
+    }
+
     async fn replication_cursor(&self, id: SourceId) -> Result<(ReplicationCursor, u64)> {
         self.read("round", move |catalog| at_once(catalog.replication_cursor(id))).await
     }

@@ -1,5 +1,6 @@
 //! The other nodes and the other deployment, as one process sees them.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -36,9 +37,11 @@ impl Sim {
         self.addresses.lock().get(address).and_then(listener).ok_or_else(refused)
     }
 
-    /// As through a load balancer.
+    /// As through a load balancer. A process that has a successor has lost its port.
     fn dial_any(&self) -> Result<Listener> {
-        let all: Vec<_> = self.processes.lock().iter().filter_map(listener).collect();
+        let all = self.processes.lock().iter().filter_map(listener).collect::<Vec<_>>();
+        let by_name: BTreeMap<_, _> = all.into_iter().map(|it| (it.0.name.clone(), it)).collect();
+        let all = by_name.into_values();
         self.random.lock().choice(all).ok_or_else(refused)
     }
 }

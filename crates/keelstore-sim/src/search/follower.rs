@@ -112,7 +112,12 @@ impl Search {
             }
             let position =
                 self.sim.oracle.lock().table(record.table).copy.as_ref().and_then(|it| it.position);
+            let cursor = at_once(self.sim.catalog.replication_cursor(record.id)).ok();
+            let carried =
+                cursor.and_then(|(cursor, _)| cursor.shown).map(|shown| shown.sources.len());
+            let feeds = source.sim.oracle.lock().table(record.definition.lineage.table).feeds.len();
             position == head
+                && carried == Some(feeds)
                 && record.definition.takeover.is_none()
                 && client.read(TABLE, &[]).await.is_ok()
         })
@@ -122,7 +127,7 @@ impl Search {
     fn copy_options(&mut self) -> CopyOptions {
         let shards = pick(&mut self.random, &[None, Some(1), Some(2), Some(5)]);
         let replicas = self.plan.nodes.map(|nodes| self.random.u32(1..=nodes.min(2)));
-        CopyOptions { shards, replicas, resync: true, is_paused: false }
+        CopyOptions { shards, replicas, resync: true, ..CopyOptions::default() }
     }
 
     /// `None` for whatever a user would do to any table.
@@ -145,7 +150,7 @@ impl Search {
         Some(match (state, self.random.u8(..100), backup) {
             (_, 0, Some(url)) | (None, 1 | 2, Some(url)) => Box::pin(restore(client, url, options)),
             (None, ..) if is_missing => Box::pin(replicate(client, options)),
-            (None, 3..8, _) | (Some(ReplicationState::Failed(_)), 0..30, _) => {
+            (None, 4..9, _) | (Some(ReplicationState::Failed(_)), 0..30, _) => {
                 Box::pin(replicate(client, options))
             }
             (None, ..) => return None,

@@ -4,7 +4,10 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, RecordBatchOptions, StringViewArray};
+use arrow::array::{
+    ArrayRef, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions, StringViewArray,
+};
+use arrow::compute::nullif;
 use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
@@ -87,8 +90,9 @@ pub(super) fn over(
     let schema = Arc::new(scan.schema.project(&scan.projection)?);
     let partition = |nth| {
         let parts = changed.iter().skip(nth).step_by(count).cloned().collect();
-        Arc::new(Partition { schema: schema.clone(), projection: scan.projection.clone(), parts })
-            as _
+        let (schema, projection) = (schema.clone(), scan.projection.clone());
+        let key = reading.map(|it| it.schema.key_columns().to_vec()).unwrap_or_default();
+        Arc::new(Partition { schema, projection, key, parts }) as _
     };
     let partitions = (0..count).map(partition).collect();
     Ok(Arc::new(StreamingTableExec::try_new(schema, partitions, None, [], false, None)?))
@@ -98,6 +102,8 @@ pub(super) fn over(
 struct Partition {
     schema: SchemaRef,
     projection: Vec<usize>,
+    /// Among the table's columns.
+    key: Vec<usize>,
     parts: Arc<[Part]>,
 }
 
@@ -105,14 +111,23 @@ impl Partition {
     fn read(&self, Part { chunk, live, live_rows, .. }: &Part) -> Result<RecordBatch> {
         let (selection, rows) = (Selection::new(live), || live.set_indices());
         let op = |row| if chunk.is_tombstone(row) { "delete" } else { "upsert" };
+        let deletes = || BooleanArray::from_iter(rows().map(|row| Some(chunk.is_tombstone(row))));
+        let deletes = chunk.has_deletes().then(deletes);
         let column = |(nth, &column): (usize, &usize)| -> Result<ArrayRef> {
             match column {
                 0 => Ok(Arc::new(StringViewArray::from_iter_values(rows().map(op)))),
                 1 => Ok(Arc::new(Int64Array::from_iter_values(
                     rows().map(|row| chunk.positions()[row] as i64),
                 ))),
-                _ => selection
-                    .of(chunk.column(column - OWN_COLUMNS), self.schema.field(nth).data_type()),
+                _ => {
+                    let (column, ty) = (column - OWN_COLUMNS, self.schema.field(nth).data_type());
+                    let values = selection.of(chunk.column(column), ty)?;
+                    // A column that was added later has its default under a tombstone too.
+                    match deletes.as_ref().filter(|_| !self.key.contains(&column)) {
+                        Some(deletes) => Ok(nullif(&values, deletes)?),
+                        None => Ok(values),
+                    }
+                }
             }
         };
         let columns = self.projection.iter().enumerate().map(column).collect::<Result<_>>()?;

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 use bytes::Bytes;
 use keelstore_core::{Error, Result};
+use keelstore_engine::local::create_durably;
 use keelstore_engine::world::Archive;
 
 use super::Folder;
@@ -24,14 +25,6 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         result => result.map(Some),
     }
-}
-
-/// And makes each folder that it had to create durable.
-fn create_folder(folder: &Path) -> io::Result<()> {
-    let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
-    create_folder(parent)?;
-    fs::create_dir_all(folder)?;
-    File::open(parent)?.sync_all()
 }
 
 impl LocalArchive {
@@ -78,9 +71,12 @@ impl Archive for LocalArchive {
         let prefix = format!("{name}.");
         let create = move |path: &Path| {
             let folder = path.parent().expect("it is under --files");
-            create_folder(folder)?;
+            create_durably(folder)?;
             let mut builder = tempfile::Builder::new();
-            builder.prefix(&prefix).permissions(fs::Permissions::from_mode(0o666));
+            builder
+                .prefix(&prefix)
+                .suffix(".unfinished")
+                .permissions(fs::Permissions::from_mode(0o666));
             let mut file = builder.tempfile_in(folder)?;
             file.write_all(&bytes)?;
             file.as_file().sync_all()?;

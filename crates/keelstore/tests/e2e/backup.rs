@@ -80,7 +80,7 @@ fn a_repeated_backup_uploads_only_what_is_new() {
 #[test]
 fn a_backup_stays_within_twice_its_table_and_leaves_other_files_alone() {
     let lake = Lake::local(&[]);
-    lake.put("backup/notes.txt", "mine");
+    lake.put("backup/keelstore-00000001.manifest.bak", "mine");
     lake.server.sql(SUMS);
     for times in 1..8 {
         add(&lake.server, 100);
@@ -88,7 +88,7 @@ fn a_backup_stays_within_twice_its_table_and_leaves_other_files_alone() {
         assert_eq!(restored_total(&lake), times * 100);
         assert!(files(&lake).len() <= 4, "{:?}", files(&lake));
     }
-    assert_eq!(lake.get("backup/notes.txt").unwrap(), b"mine");
+    assert_eq!(lake.get("backup/keelstore-00000001.manifest.bak").unwrap(), b"mine");
 }
 
 #[test]
@@ -108,6 +108,20 @@ fn a_restored_source_is_paused_where_the_backup_was_taken() {
     lake.server.sql("ALTER SOURCE s_r RESUME");
     lake.server.wait_for(sources, json!([["s_r", "running", 2]]));
     assert_eq!(lake.server.sql("SELECT n FROM r"), lake.server.sql(TOTAL));
+}
+
+#[test]
+fn a_table_can_be_restored_as_read_only() {
+    let lake = Lake::local(&[]);
+    lake.server
+        .sql("CREATE TABLE t (at DATE) WITH (partition_by = 'day(at)', retention = '1 day')");
+    back_up(&lake);
+    lake.server.sql("RESTORE TABLE r FROM 'backup' WITH (read_only = true)");
+    let insert = "INSERT INTO r VALUES ('1900-01-01')";
+    lake.server.try_sql(insert, json!([])).fails(400, &["read_only = false"]);
+    lake.server.sql("ALTER TABLE r SET (retention = '', read_only = false)");
+    lake.server.sql(insert);
+    assert_eq!(lake.server.sql("SELECT count(*) FROM r"), json!([[1]]));
 }
 
 #[test]

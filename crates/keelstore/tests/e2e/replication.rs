@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::broker::reserve_address;
+use crate::lake::{Lake, SUMS, TOTAL};
 use crate::line::Line;
 use crate::nodes::Cluster;
 use crate::postgresql::PostgreSQL;
@@ -293,6 +294,32 @@ fn a_copy_can_be_copied() {
     last.wait_for("SELECT k FROM t", json!([[2]]));
     source.sql("TRUNCATE t");
     last.wait_for("SELECT k FROM t", json!([]));
+}
+
+#[test]
+fn a_source_of_files_goes_on_after_those_that_a_copy_of_a_copy_has() {
+    let [source, last] = [(); 2].map(|()| Lake::local(&[]));
+    let database = PostgreSQL::start();
+    let [middle] = Cluster::new(&database, Store::shared()).nodes(["a"]);
+    source.server.sql(SUMS);
+    replicate(&source.server.url, &middle, "t", "");
+    replicate(&middle.url, &last.server, "t", "");
+    let put = |lake: &Lake, nth: usize| lake.put(&format!("in/{nth}.csv"), "k,n\n1,1\n");
+    for nth in 1..=3 {
+        put(&source, nth);
+        match nth {
+            1 => source.source("in", ""),
+            2 => ["PAUSE", "RESUME"]
+                .into_iter()
+                .for_each(|it| drop(source.server.sql(&format!("ALTER SOURCE s {it}")))),
+            _ => {}
+        }
+        last.server.wait_for(TOTAL, json!([[nth]]));
+    }
+    (1..=4).for_each(|nth| put(&last, nth));
+    last.server.sql("ALTER REPLICATION t PROMOTE");
+    last.server.sql("ALTER SOURCE s RESUME");
+    last.expect(4, 4);
 }
 
 #[test]

@@ -19,6 +19,7 @@ const ELEMENT: &str = "pL0oK9iJ8uH7yG6tF5";
 const DROPPED: &str = "eD3rF4tG5yH6uJ7iK8";
 const REJECTED: &str = "wS2xE4cR6vT8bY0nU1";
 const NUMBER: i64 = 0x5a17_c3e9_4b82_d6f1;
+const NULLED: i64 = 0x1f83_d9ab_fb41_bd6b;
 /// A tombstone keeps it.
 const VERSION: i64 = 0x3c6e_f372_a54f_f53a;
 
@@ -52,7 +53,8 @@ fn erase(server: &Server, options: &str, holders: impl Fn(&[u8]) -> Vec<PathBuf>
         let events: Vec<_> = neighbours.chain([event]).map(|event| event.to_string()).collect();
         server.write("t", NDJSON, events.join("\n")).ok();
     };
-    server.sql(&format!("INSERT INTO t (k, ts, gone) VALUES ('kept', 1, '{DROPPED}')"));
+    server
+        .sql(&format!("INSERT INTO t (k, ts, n, gone) VALUES ('kept', 1, {NULLED}, '{DROPPED}')"));
     others(0);
     secret(EARLIER);
     server.sql("FLUSH TABLE t");
@@ -60,8 +62,8 @@ fn erase(server: &Server, options: &str, holders: impl Fn(&[u8]) -> Vec<PathBuf>
     secret(LONG);
     server.write("t?on_error=skip", NDJSON, json!({"k": "x", "n": REJECTED}).to_string()).ok();
     let texts = [LONG, SHORT, EARLIER, ELEMENT, DROPPED].map(str::as_bytes);
-    let number = NUMBER.to_le_bytes();
-    let values = || texts.into_iter().chain([&number[..]]);
+    let numbers = [NUMBER, NULLED].map(i64::to_le_bytes);
+    let values = || texts.into_iter().chain(numbers.iter().map(|number| &number[..]));
     let expect = |is_there: bool, bytes: &[u8]| {
         let found = holders(bytes);
         assert_eq!(!found.is_empty(), is_there, "{}: {found:?}", bytes.escape_ascii());
@@ -69,6 +71,7 @@ fn erase(server: &Server, options: &str, holders: impl Fn(&[u8]) -> Vec<PathBuf>
     values().for_each(|value| expect(true, value));
 
     server.sql(&format!("DELETE FROM t WHERE k = '{KEY}'"));
+    server.sql("UPDATE t SET n = nullif(n, n) WHERE k = 'kept'");
     server.sql("ALTER TABLE t DROP COLUMN gone");
     server.sql("VACUUM t");
     values().for_each(|value| expect(false, value));

@@ -181,10 +181,11 @@ impl Conditional<'_> {
             ),
             forgotten AS (DELETE FROM keelstore.source_files USING done WHERE source_id = id AND $6),
             passed AS (
-                INSERT INTO keelstore.source_files SELECT id, $7::TEXT FROM done WHERE $7 IS NOT NULL
+                INSERT INTO keelstore.source_files SELECT id, $7, $8 FROM done WHERE $7::TEXT IS NOT NULL
             ) SELECT FROM done";
         let (id, record) = (source.id.0 as i64, seal_record(&(&source.definition, &source.state))?);
-        let cursor = seal_record(&cursor)?;
-        self.run(0, sql, &[&id, &record, &cursor, &sequence, &reset.forgets_files, &passed]).await
+        let (files, cursor) = (cursor.files as i64, seal_record(&cursor)?);
+        self.run(0, sql, &[&id, &record, &cursor, &sequence, &reset.forgets_files, &passed, &files])
+            .await
     }
 }

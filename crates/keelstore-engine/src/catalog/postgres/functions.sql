@@ -39,6 +39,13 @@ BEGIN
         RETURN false;
     ELSIF append->>'split' IS NULL THEN
         DELETE FROM keelstore.staged WHERE replication_id = own;
+        DELETE FROM keelstore.carried_files WHERE replication_id = own
+            AND list = ANY (ARRAY(SELECT jsonb_array_elements_text(append->'lists'->'ended')));
+        INSERT INTO keelstore.carried_files
+        SELECT own, list, path, length
+        FROM jsonb_to_recordset(append->'lists'->'grown') AS grown (list TEXT, length BIGINT, paths TEXT[]),
+            unnest(paths) AS path
+        ON CONFLICT DO NOTHING;
         UPDATE keelstore.replications
         SET sequence = sequence + 1, cursor = blobs[(append->>'cursor')::INT], splits = 0
         WHERE id = own;
@@ -111,7 +118,7 @@ BEGIN
                 outcome = '"fenced"';
             ELSIF append->>'finished' IS NOT NULL THEN
                 INSERT INTO keelstore.source_files
-                VALUES ((append->>'source')::BIGINT, append->>'finished');
+                VALUES ((append->>'source')::BIGINT, append->>'finished', (append->>'files')::BIGINT);
             END IF;
         END IF;
 

@@ -79,8 +79,9 @@ fn describe(append: &Append, blobs: &mut Blobs) -> Result<Value> {
                     described["split"] = json!(split);
                     described["staged"] = blobs.add(seal_record(entry)?).into();
                 }
-                Staging::Clear { next, .. } => {
-                    described["cursor"] = blobs.add(seal_record(next)?).into()
+                Staging::Clear { next, lists, .. } => {
+                    described["cursor"] = blobs.add(seal_record(next)?).into();
+                    described["lists"] = json!(lists);
                 }
             }
         }
@@ -88,6 +89,7 @@ fn describe(append: &Append, blobs: &mut Blobs) -> Result<Value> {
             (described["source"], described["generation"]) = (json!(id), json!(generation));
             (described["sequence"], described["finished"]) =
                 (json!(next.sequence), json!(finished));
+            described["files"] = json!(next.files);
             described["cursor"] = blobs.add(seal_record(next)?).into();
         }
     }

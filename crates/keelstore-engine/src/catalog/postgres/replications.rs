@@ -1,6 +1,6 @@
 //! Replications, their cursors and their staged splits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keelstore_core::{Position, Result, Schema, SourceId, TableId};
 
@@ -8,7 +8,8 @@ use super::connections::{Access, Connections};
 use super::definitions::Conditional;
 use super::{PostgresCatalog, column, number, record};
 use crate::catalog::{
-    Carried, Entry, ReplicationCursor, ReplicationRecord, cursor_moved, replication_dropped,
+    Carried, Catalog, Entry, ReplicationCursor, ReplicationRecord, cursor_moved, file_list,
+    replication_dropped,
 };
 use crate::seal::seal_record;
 use crate::{CarriedSource, SourceState};
@@ -28,9 +29,8 @@ pub async fn staged(connections: &Connections, id: SourceId) -> Result<BTreeMap<
 
 pub async fn carried(catalog: &PostgresCatalog, table: TableId) -> Result<Carried> {
     let sql = "SELECT 0 AS kind, position AS id, name, NULL::BYTEA AS record, NULL::BYTEA AS cursor,
-            NULL::TEXT[] AS files FROM keelstore.tables WHERE id = $1
-        UNION ALL SELECT 1, id, name, record, cursor,
-            ARRAY(SELECT path FROM keelstore.source_files WHERE source_id = id)
+            NULL::BIGINT AS generation FROM keelstore.tables WHERE id = $1
+        UNION ALL SELECT 1, id, name, record, cursor, generation
         FROM keelstore.sources WHERE table_id = $1
         UNION ALL SELECT 2, id, name, NULL, cursor, NULL FROM keelstore.replications WHERE table_id = $1
         ORDER BY kind, id";
@@ -45,10 +45,29 @@ pub async fn carried(catalog: &PostgresCatalog, table: TableId) -> Result<Carrie
         }
         let (definition, _): (_, SourceState) = record(row, "record")?;
         let (name, cursor) = (column(row, "name")?, record(row, "cursor")?);
-        let files = column::<Vec<String>>(row, "files")?.into_iter().collect();
-        carried.sources.push(CarriedSource { name, definition, cursor, files });
+        let list = file_list(catalog.identity(), number(row, "id")?, number(row, "generation")?);
+        carried.sources.push(CarriedSource { name, definition, cursor, list });
     }
     Ok(carried)
+}
+
+pub async fn carried_files(
+    catalog: &PostgresCatalog,
+    table: TableId,
+    list: &str,
+    from: u64,
+    to: u64,
+) -> Result<BTreeSet<String>> {
+    let sql = "SELECT path FROM keelstore.sources JOIN keelstore.source_files ON source_id = id
+        WHERE table_id = $1 AND concat_ws('-', $5::TEXT, id, generation) = $2
+            AND length > $3 AND length <= $4
+        UNION ALL SELECT path FROM keelstore.replications JOIN keelstore.carried_files ON replication_id = id
+        WHERE table_id = $1 AND list = $2 AND length > $3 AND length <= $4";
+    let ([table, from, to], own) =
+        ([table.0, from, to].map(|it| it as i64), catalog.identity().to_string());
+    let rows =
+        catalog.connections.run(Access::Bulk, sql, &[&table, &list, &from, &to, &own]).await?;
+    rows.iter().map(|row| column(row, "path")).collect()
 }
 
 impl Conditional<'_> {
@@ -76,7 +95,7 @@ impl Conditional<'_> {
         drops: Option<TableId>,
     ) -> Result<bool> {
         let sql = "renamed AS (
-                UPDATE keelstore.tables SET name = $5::TEXT FROM won WHERE id = $4 AND $5 IS NOT NULL
+                UPDATE keelstore.tables SET name = $5 FROM won WHERE id = $4 AND $5::TEXT IS NOT NULL
             ),
             dropped AS (DELETE FROM keelstore.tables USING won WHERE id = $6::BIGINT)
             UPDATE keelstore.replications SET record = $3, generation = generation + 1
@@ -117,18 +136,20 @@ impl Conditional<'_> {
                     WITH ORDINALITY AS each (name, record, sequence, cursor, nth)
             ),
             files AS (
-                INSERT INTO keelstore.source_files SELECT new_id + 1 - nth, path
-                FROM done, unnest($11::BIGINT[], $12::TEXT[]) AS each (nth, path)
-            ) SELECT FROM done";
+                INSERT INTO keelstore.source_files SELECT new_id + 1 - nth, path, length
+                FROM done, unnest($11::TEXT[]) WITH ORDINALITY AS each (list, nth)
+                    JOIN keelstore.carried_files USING (list)
+                WHERE replication_id = $2
+            ),
+            moved AS (DELETE FROM keelstore.carried_files USING kept WHERE replication_id = $2)
+            SELECT FROM done";
         let (mut names, mut records, mut sequences, mut cursors) = (vec![], vec![], vec![], vec![]);
-        let (mut owners, mut paths) = (Vec::<i64>::new(), Vec::new());
-        for (nth, source) in (1..).zip(sources) {
+        let lists: Vec<_> = sources.iter().map(|source| &source.list).collect();
+        for source in sources {
             names.push(&source.name);
             records.push(seal_record(&(&source.definition, SourceState::Paused))?);
             sequences.push(source.cursor.sequence as i64);
             cursors.push(seal_record(&source.cursor)?);
-            paths.extend(&source.files);
-            owners.resize(paths.len(), nth);
         }
         let (id, sequence) = (to.id.0 as i64, next.sequence as i64);
         let (record, next) = (seal_record(&(&to.definition, &to.state))?, seal_record(next)?);
@@ -145,8 +166,7 @@ impl Conditional<'_> {
                 &records,
                 &sequences,
                 &cursors,
-                &owners,
-                &paths,
+                &lists,
             ],
         )
         .await

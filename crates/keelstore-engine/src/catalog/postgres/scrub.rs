@@ -1,5 +1,5 @@
 //! Leaves no removed payload or reject in PostgreSQL's pages. A plain VACUUM only marks their room
-//! as free, so the two tables are written anew.
+//! as free, so their tables are written anew.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ pub async fn scrub(connections: &Connections, rejects_of: Option<TableId>) -> Re
         SELECT pg_current_xact_id()::TEXT AS now";
     let rows = connections.run(Access::Bulk, sql, &[&rejects_of.map(|id| id.0 as i64)]).await?;
     outlive_snapshots(connections, column(&rows[0], "now")?).await?;
-    for table in ["keelstore.log", "keelstore.rejects"] {
+    for table in ["keelstore.log"].into_iter().chain(rejects_of.map(|_| "keelstore.rejects")) {
         let file = async || {
             let sql = "SELECT pg_relation_filenode($1::TEXT::REGCLASS)::BIGINT AS file";
             column::<i64>(&connections.run(Access::Read, sql, &[&table]).await?[0], "file")

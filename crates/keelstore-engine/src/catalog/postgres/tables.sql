@@ -92,8 +92,11 @@ CREATE TABLE keelstore.sources (
 CREATE TABLE keelstore.source_files (
     source_id BIGINT REFERENCES keelstore.sources ON DELETE CASCADE,
     path TEXT,
+    length BIGINT NOT NULL,     -- of its source's list, once that had it
     PRIMARY KEY (source_id, path)
 );
+
+CREATE INDEX ON keelstore.source_files (source_id, length);
 
 CREATE TABLE keelstore.replications (
     id BIGINT PRIMARY KEY,
@@ -105,6 +108,17 @@ CREATE TABLE keelstore.replications (
     sequence BIGINT NOT NULL DEFAULT 0, -- of the cursor
     splits BIGINT NOT NULL DEFAULT 0    -- how many are staged
 ) WITH (fillfactor = 20);
+
+-- Like source_files, for the sources that came with a replication.
+CREATE TABLE keelstore.carried_files (
+    replication_id BIGINT REFERENCES keelstore.replications ON DELETE CASCADE,
+    list TEXT,
+    path TEXT,
+    length BIGINT NOT NULL,
+    PRIMARY KEY (replication_id, list, path)
+);
+
+CREATE INDEX ON keelstore.carried_files (replication_id, list, length);
 
 -- The finished splits of the round that a replication's cursor is staging.
 CREATE TABLE keelstore.staged (

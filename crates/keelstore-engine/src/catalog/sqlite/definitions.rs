@@ -58,14 +58,14 @@ pub fn change(tx: &Tx, change: Change) -> Result<()> {
             replications::alter(tx, &replication)?;
         }
         Change::EndReplication { replication, next, sources, is_dropped } => {
-            replications::end(tx, &replication, &next, is_dropped)?;
-            for CarriedSource { name, definition, cursor, files } in sources {
+            for CarriedSource { name, definition, cursor, list } in sources {
                 let record = seal_record(&(definition, SourceState::Paused))?;
                 let id = create_source(tx, &name, replication.table, record, &cursor)?;
-                for path in files {
-                    tx.execute("INSERT INTO source_files VALUES (?, ?)", (id, path))?;
-                }
+                let sql = "INSERT INTO source_files SELECT ?, path, length FROM carried_files
+                    WHERE replication_id = ? AND list = ?";
+                tx.execute(sql, (id, replication.id.0 as i64, list))?;
             }
+            replications::end(tx, &replication, &next, is_dropped)?;
         }
         Change::RenameTables(renames) => rename(tx, renames)?,
         Change::CreateView { name, query, .. } => {
@@ -92,7 +92,8 @@ pub fn change(tx: &Tx, change: Change) -> Result<()> {
                 if reset.forgets_files {
                     tx.execute("DELETE FROM source_files WHERE source_id = ?", [id])?;
                 } else if let Some(file) = &cursor.file {
-                    tx.execute("INSERT INTO source_files VALUES (?, ?)", (id, &file.path))?;
+                    let passed = (id, &file.path, cursor.files as i64 + 1);
+                    tx.execute("INSERT INTO source_files VALUES (?, ?, ?)", passed)?;
                 }
                 cursor.reset(reset)?;
                 tx.execute(

@@ -101,7 +101,8 @@ fn admit(
                 return Ok(Outcome::Fenced);
             }
             if let Some(path) = finished {
-                tx.execute("INSERT INTO source_files VALUES (?, ?)", (id.0 as i64, path))?;
+                let file = (id.0 as i64, path, next.files as i64);
+                tx.execute("INSERT INTO source_files VALUES (?, ?, ?)", file)?;
             }
         }
     }

@@ -1,17 +1,16 @@
 //! Replications, their cursors and their staged splits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keelstore_core::{Result, SourceId, TableId};
 
-use super::log::source_files;
 use super::transaction::{Tx, column, number, record};
 use crate::catalog::{
-    Carried, Entry, ReplicationCursor, ReplicationRecord, Staging, cursor_moved,
-    replication_dropped,
+    Carried, Entry, FileLists, ReplicationCursor, ReplicationRecord, Staging, cursor_moved,
+    file_list, replication_dropped,
 };
 use crate::seal::seal_record;
-use crate::{CarriedSource, FileName, SourceState};
+use crate::{CarriedFiles, CarriedSource, FileName, SourceState};
 
 pub fn read(tx: &Tx) -> Result<Vec<ReplicationRecord>> {
     let sql = "SELECT id, name, table_id, generation, record FROM replications ORDER BY id";
@@ -38,6 +37,7 @@ pub fn end(
     } else if is_dropped {
         tx.execute("DELETE FROM replications WHERE id = ?", [to.id.0 as i64]).map(drop)
     } else {
+        tx.execute("DELETE FROM carried_files WHERE replication_id = ?", [to.id.0 as i64])?;
         alter(tx, to).and_then(|()| clear(tx, to.id, next))
     }
 }
@@ -71,8 +71,25 @@ pub fn stage(
             let sql = "INSERT INTO staged VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
             Ok(tx.execute(sql, (id.0 as i64, split, seal_record(entry)?))? == 1)
         }
-        Staging::Clear { next, .. } => clear(tx, id, next).map(|()| true),
+        Staging::Clear { next, lists, .. } => {
+            change_lists(tx, id, lists)?;
+            clear(tx, id, next).map(|()| true)
+        }
     }
+}
+
+fn change_lists(tx: &Tx, id: SourceId, lists: &FileLists) -> Result<()> {
+    for list in &lists.ended {
+        let sql = "DELETE FROM carried_files WHERE replication_id = ? AND list = ?";
+        tx.execute(sql, (id.0 as i64, list))?;
+    }
+    for CarriedFiles { list, length, paths } in &lists.grown {
+        for path in paths {
+            let sql = "INSERT INTO carried_files VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING";
+            tx.execute(sql, (id.0 as i64, list, path, *length as i64))?;
+        }
+    }
+    Ok(())
 }
 
 pub fn staged(tx: &Tx, id: SourceId) -> Result<BTreeMap<u32, Entry>> {
@@ -88,16 +105,33 @@ pub fn staged_files(tx: &Tx, table: TableId) -> Result<Vec<FileName>> {
     Ok(entries.iter().filter_map(Entry::file).collect())
 }
 
-pub fn carried(tx: &Tx, table: TableId) -> Result<Carried> {
+pub fn carried(tx: &Tx, catalog: u64, table: TableId) -> Result<Carried> {
     let (head, id) = (tx.head(table)?.end.position, table.0 as i64);
-    let sql = "SELECT id, name, record, cursor FROM sources WHERE table_id = ? ORDER BY id";
+    let sql =
+        "SELECT id, name, record, cursor, generation FROM sources WHERE table_id = ? ORDER BY id";
     let mut sources = tx.rows(sql, [id], |row| {
         let (definition, _): (_, SourceState) = record(row, 2)?;
-        let files = source_files(tx, SourceId(number(row, 0)?))?;
-        Ok(CarriedSource { name: column(row, 1)?, definition, cursor: record(row, 3)?, files })
+        let list = file_list(catalog, number(row, 0)?, number(row, 4)?);
+        Ok(CarriedSource { name: column(row, 1)?, definition, cursor: record(row, 3)?, list })
     })?;
     let sql = "SELECT cursor FROM replications WHERE table_id = ?";
     let cursor: Option<ReplicationCursor> = tx.record(sql, [id])?;
     sources.extend(cursor.and_then(|cursor| cursor.shown).into_iter().flat_map(|it| it.sources));
     Ok(Carried { head, sources })
+}
+
+pub fn carried_files(
+    tx: &Tx,
+    catalog: u64,
+    table: TableId,
+    list: &str,
+    from: u64,
+    to: u64,
+) -> Result<BTreeSet<String>> {
+    let sql = "SELECT path FROM sources JOIN source_files ON source_id = id
+        WHERE table_id = ?1 AND concat_ws('-', ?5, id, generation) = ?2 AND length > ?3 AND length <= ?4
+        UNION ALL SELECT path FROM replications JOIN carried_files ON replication_id = id
+        WHERE table_id = ?1 AND list = ?2 AND length > ?3 AND length <= ?4";
+    let values = (table.0 as i64, list, from as i64, to as i64, catalog.to_string());
+    Ok(tx.rows(sql, values, |row| column(row, 0))?.into_iter().collect())
 }

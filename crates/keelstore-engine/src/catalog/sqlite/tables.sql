@@ -70,8 +70,11 @@ CREATE INDEX sources_by_table ON sources (table_id, generation);
 CREATE TABLE source_files (
     source_id INTEGER NOT NULL REFERENCES sources ON DELETE CASCADE,
     path TEXT NOT NULL,
+    length INTEGER NOT NULL,    -- of its source's list, once that had it
     PRIMARY KEY (source_id, path)
 ) STRICT;
+
+CREATE INDEX source_files_in_order ON source_files (source_id, length);
 
 CREATE TABLE replications (
     id INTEGER PRIMARY KEY,
@@ -83,6 +86,17 @@ CREATE TABLE replications (
 ) STRICT;
 
 CREATE INDEX replications_by_table ON replications (table_id, generation);
+
+-- Like source_files, for the sources that came with a replication.
+CREATE TABLE carried_files (
+    replication_id INTEGER NOT NULL REFERENCES replications ON DELETE CASCADE,
+    list TEXT NOT NULL,
+    path TEXT NOT NULL,
+    length INTEGER NOT NULL,
+    PRIMARY KEY (replication_id, list, path)
+) STRICT;
+
+CREATE INDEX carried_files_in_order ON carried_files (replication_id, list, length);
 
 -- The finished splits of the round that a replication's cursor is staging.
 CREATE TABLE staged (

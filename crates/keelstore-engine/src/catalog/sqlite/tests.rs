@@ -75,7 +75,8 @@ async fn fill(catalog: SqliteCatalog) -> Result<()> {
 /// Every value of every row; `None` if a record's seal is broken, which its reader would report.
 fn contents(path: &Path) -> Option<Vec<Value>> {
     let (connection, mut values) = (Connection::open(path).unwrap(), Vec::new());
-    let tables = "root tables views heads log writers idempotency_keys checkpoints sources source_files rejects placement nodes";
+    let tables = "root tables views heads log writers idempotency_keys checkpoints sources source_files \
+                  replications carried_files staged rejects placement nodes";
     for table in tables.split(' ') {
         let mut statement = connection.prepare(&format!("SELECT * FROM {table}")).unwrap();
         let (columns, mut rows) = (statement.column_count(), statement.raw_query());

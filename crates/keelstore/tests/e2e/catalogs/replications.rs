@@ -6,12 +6,12 @@ use keelstore_core::ErrorKind::{AlreadyExists, Conflict, Invalid};
 use keelstore_core::{Position, TableId};
 use keelstore_engine::catalog::Outcome::{Applied, Fenced, Stalled};
 use keelstore_engine::catalog::{
-    Append, Catalog, Change, Cursor, Entry, Outcome, ReplicationCursor, ReplicationRecord,
-    SourceCursor, Staging,
+    Append, Catalog, Change, Cursor, Entry, FileLists, Outcome, ReplicationCursor,
+    ReplicationRecord, SourceCursor, Staging,
 };
 use keelstore_engine::{
-    CarriedSource, Lineage, Origin, ReplicationDefinition, ReplicationState, SourceDefinition,
-    SourceState, Upstream,
+    CarriedFiles, CarriedSource, Lineage, Origin, ReplicationDefinition, ReplicationState,
+    SourceDefinition, SourceState, Upstream,
 };
 
 use super::log::{append, commit, entry, file};
@@ -23,6 +23,7 @@ async fn replication(catalog: &dyn Catalog) -> ReplicationRecord {
         lineage: Lineage { catalog: u64::MAX, table: TableId(1) },
         reader: u64::MAX,
         takeover: None,
+        stays_read_only: false,
     };
     let create = |table: &str| Change::CreateReplication {
         name: "r".into(),
@@ -81,7 +82,8 @@ pub async fn a_split_is_staged_once_and_keeps_its_file(catalog: &dyn Catalog) {
     let staged = catalog.staged(record.id).await.unwrap();
     assert_eq!(Vec::from_iter(staged.keys()), [&4]);
     let show = || {
-        let staging = Staging::Clear { next: at(1), appends_them: true };
+        let staging =
+            Staging::Clear { next: at(1), appends_them: true, lists: FileLists::default() };
         send(catalog, &record, 0, staging, staged.values().cloned().collect())
     };
     assert!(matches!([show().await, show().await], [Applied(_), Fenced]));
@@ -93,12 +95,32 @@ pub async fn a_split_is_staged_once_and_keeps_its_file(catalog: &dyn Catalog) {
 
 pub async fn an_ending_fences_the_cursor_and_gives_the_table_its_sources(catalog: &dyn Catalog) {
     let record = replication(catalog).await;
-    stage(catalog, &record, 0, 0).await;
+    let grown = |list: &str, length, path: &str| CarriedFiles {
+        list: list.into(),
+        length,
+        paths: [path.into()].into(),
+    };
+    let first =
+        FileLists { grown: vec![grown("l", 1, "'a\"\\"), grown("old", 1, "c")], ended: vec![] };
+    let second = FileLists { grown: vec![grown("l", 2, "b")], ended: vec!["old".into()] };
+    for (sequence, lists) in (0..).zip([first, second]) {
+        let staging = Staging::Clear { next: at(sequence + 1), appends_them: false, lists };
+        send(catalog, &record, sequence, staging, Vec::new()).await;
+    }
+    let files = async |list: &str, from, to| {
+        Vec::from_iter(catalog.carried_files(record.table, list, from, to).await.unwrap()).join(" ")
+    };
+    assert_eq!(
+        [files("l", 0, 1).await, files("l", 1, 2).await, files("old", 0, 1).await],
+        ["'a\"\\", "b", ""]
+    );
+
+    stage(catalog, &record, 2, 0).await;
     let source = CarriedSource {
         name: "s".into(),
         definition: SourceDefinition::new(Origin::Files { url: "in".into(), format: None }),
         cursor: SourceCursor { sequence: 9, files: 2, ..SourceCursor::default() },
-        files: ["in/'a'".into(), "in/b".into()].into(),
+        list: "l".into(),
     };
     let end = |sequence| {
         catalog.change(Change::EndReplication {
@@ -108,16 +130,18 @@ pub async fn an_ending_fences_the_cursor_and_gives_the_table_its_sources(catalog
             is_dropped: false,
         })
     };
-    assert_eq!(end(2).await.unwrap_err().kind, Conflict);
+    assert_eq!(end(4).await.unwrap_err().kind, Conflict);
     assert!(all(catalog).await.sources.is_empty());
-    end(1).await.unwrap();
-    assert_eq!(end(2).await.unwrap_err().kind, Conflict);
+    end(3).await.unwrap();
+    assert_eq!(end(4).await.unwrap_err().kind, Conflict);
 
-    assert_eq!(stage(catalog, &record, 1, 1).await, Fenced);
+    assert_eq!(stage(catalog, &record, 3, 1).await, Fenced);
     assert!(catalog.staged(record.id).await.unwrap().is_empty());
     assert!(catalog.raise_epoch(record.table, 0).await.unwrap().files.is_empty());
     assert_eq!(all(catalog).await.sources[0].state, SourceState::Paused);
-    assert_eq!(catalog.carried(record.table).await.unwrap().sources, [source]);
+    let own = catalog.carried(record.table).await.unwrap().sources.remove(0);
+    assert_eq!([files(&own.list, 1, 2).await, files("l", 0, 2).await], ["b", ""]);
+    assert_eq!(CarriedSource { list: "l".into(), ..own }, source);
 }
 
 pub async fn a_takeover_replaces_a_table_in_one_step(catalog: &dyn Catalog) {
