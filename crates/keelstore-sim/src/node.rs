@@ -37,7 +37,10 @@ impl Node {
                         let engine = opened.get_or_init(|| Arc::new(engine));
                         this.engine.get_or_init(|| Arc::downgrade(engine));
                     }
-                    Err(error) => assert!(error.is_retryable(), "a node cannot start: {error}"),
+                    Err(error) => {
+                        assert!(error.is_retryable(), "a node cannot start: {error}");
+                        sleep(Duration::from_millis(100)).await;
+                    }
                 }
             }
         });

@@ -73,6 +73,8 @@ impl Search {
         self.mend_tables(&source).await;
         follower.catch_up(&copy, self).await;
         eventually("the copy is promoted", async || promote(copy.clone()).await.is_ok()).await;
+        // The copy's deletes have the times of the source's clock.
+        follower.sim.oracle.lock().clock_has_jumped |= self.sim.oracle.lock().clock_has_jumped;
         drop((source, copy));
 
         note(|| "the follower's faults start again".to_owned());

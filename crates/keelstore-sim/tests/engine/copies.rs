@@ -97,14 +97,14 @@ fn a_backup_that_stops_before_its_manifest_leaves_the_last_and_then_no_garbage()
         source.client.truncate("t").await.unwrap();
         source.write(&[bump(1)]).await.unwrap();
 
-        drop(source.node.process.hold(Call::Put, Fate::Answered));
-        let mut manifest = source.node.process.hold(Call::Put, Fate::Lost);
-        tokio::select! {
-            _ = source.table.back_up("b") => panic!("it ends without its manifest"),
-            () = manifest.arrived() => {}
+        source.table.flush().await.unwrap();
+        for fate in [Fate::Answered, Fate::Lost] {
+            drop(source.node.process.hold(Call::Put, fate));
         }
+        let files = sim.backups.list("b").len();
+        source.table.back_up("b").await.unwrap_err();
+        assert_eq!(sim.backups.list("b").len(), files + 1);
         source.restart().await;
-        drop(manifest);
 
         let (elsewhere, node) = follower(&source);
         node.connect().await.engine.restore("t", "b", CopyOptions::default()).await.unwrap();
