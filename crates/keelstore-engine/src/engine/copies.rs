@@ -34,6 +34,8 @@ pub struct CopyOptions {
 impl Engine {
     /// Answers another deployment's [`Servers::ask`](crate::world::Servers::ask).
     pub async fn serve_copy(&self, request: &[u8]) -> Result<Bytes> {
+        // A table that seems to be another fails the replication for good.
+        self.inner.reconcile().await?;
         round::serve(self, request).await
     }
 

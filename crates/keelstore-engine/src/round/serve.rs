@@ -58,7 +58,6 @@ pub(crate) async fn serve(engine: &Engine, request: &[u8]) -> Result<Bytes> {
 
 async fn reply(engine: &Engine, request: Request) -> Result<Reply> {
     let Request { table: name, lineage, reader, want } = request;
-    engine.refresh().await?;
     let table = engine.table(&name).map_err(|error| match error.kind {
         ErrorKind::NotFound if lineage.is_some() => {
             Error::invalid(format!("table {name:?} was dropped or renamed"))

@@ -105,6 +105,10 @@ impl Search {
             };
             let head =
                 record.as_ref().and_then(|record| is_current(record.definition.lineage.table));
+            // Its table may need a name that has been taken.
+            let record = record.filter(|it| {
+                it.definition.takeover.is_none() || !matches!(it.state, ReplicationState::Failed(_))
+            });
             let Some(record) = record.filter(|it| it.owns_its_table() && head.is_some()) else {
                 let _ = replicate(client.clone(), options).await;
                 return false;

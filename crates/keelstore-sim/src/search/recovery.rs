@@ -24,6 +24,8 @@ impl Search {
             for table in 0..self.plan.tables.len() {
                 let name = self.plan.tables[table].name.clone();
                 eventually("each node reads and writes", async || {
+                    // An ALTER whose outcome was unknown can still have landed.
+                    let _ = set_read_only(client.clone(), name.clone(), false).await;
                     client.read(&name, &[]).await.is_ok()
                         && self.write(client.clone(), table, 3).await.is_ok()
                         && client.read(&name, &[]).await.is_ok()
@@ -38,7 +40,10 @@ impl Search {
         for table in &self.plan.tables {
             let mend = async || {
                 client.engine.refresh().await?;
-                let _ = set_read_only(client.clone(), table.name.clone(), false).await;
+                // After a swap, its source feeds another.
+                for any in &self.plan.tables {
+                    let _ = set_read_only(client.clone(), any.name.clone(), false).await;
+                }
                 create(client.clone(), table).await?;
                 if table.source.is_some() {
                     set_state(client.clone(), table.name.clone(), SourceState::Running).await?;
@@ -81,10 +86,9 @@ impl Search {
         eventually("deletes and rows expire, and the whole log is flushed and gone", async || {
             let clock_has_jumped = oracle().clock_has_jumped;
             oracle().live_tables().all(|(id, table)| {
-                let expires =
-                    !clock_has_jumped && table.schema.tombstone_ttl < Duration::from_mins(1);
-                let cut_off =
-                    table.schema.cut_off(self.sim.true_time()).filter(|_| !clock_has_jumped);
+                let follows_time = !clock_has_jumped && !table.schema.read_only;
+                let expires = follows_time && table.schema.tombstone_ttl < Duration::from_mins(1);
+                let cut_off = table.schema.cut_off(self.sim.true_time()).filter(|_| follows_time);
                 table.flushed() == table.head()
                     && at_once(self.sim.catalog.read_log(id, Position(0)))
                         .is_ok_and(|log| log.is_empty())
