@@ -58,7 +58,7 @@ def write_at(source: Keelstore, workload: Workload, rate: float) -> list[float]:
 
 
 def lag(run: Run, kind: Kind, source: Keelstore, copy: Keelstore, top_rate: float) -> Target:
-    more = range(run.events, run.events + max(1, int(top_rate / 4 * 10 * run.seconds)))
+    more = range(run.events, run.events + max(1, int(top_rate / 4 * 5 * run.seconds)))
     workload = generate(kind, more, run.keys, run.batch)
     started = time.perf_counter()
     seen: list[float] = []
