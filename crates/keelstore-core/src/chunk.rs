@@ -223,8 +223,8 @@ impl Chunk {
         (size_of::<Self>() + hidden + columns + versions) as u64
     }
 
-    /// The column's least and greatest values, dead rows included, as two rows of the plain type `ty`.
-    /// They are found on first use, so columns that no query filters on cost nothing.
+    /// The column's least and greatest values, dead rows included, as two rows of the plain type
+    /// `ty`. They are found on first use, so columns that no query filters on cost nothing.
     pub fn range(&self, column: usize, ty: &DataType) -> &ArrayRef {
         self.ranges[column].get_or_init(|| {
             let array = self.columns[column].as_ref();

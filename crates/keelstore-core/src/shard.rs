@@ -4,8 +4,8 @@
 //! - Rows never change. An update appends a new row and clears the old one's live bit.
 //! - The state is a function of the log alone: no clock, no random number, no I/O.
 //!
-//! `fold` applies events and copied rows, `remove` what takes rows away, and `adopt` moves rows to other chunks
-//! without changing any.
+//! `fold` applies events and copied rows, `remove` what takes rows away, and `adopt` moves rows to
+//! other chunks without changing any.
 
 mod adopt;
 mod fold;
@@ -124,8 +124,8 @@ impl Shard {
     /// Gives the number of each hashed key with its live row. `row_of` says where in `keys` the nth
     /// of them is.
     ///
-    /// They come grouped by chunk. Whatever reads the rows in that order touches few pages at a time,
-    /// and a miss in the page tables costs several in the cache.
+    /// They come grouped by chunk. Whatever reads the rows in that order touches few pages at a
+    /// time, and a miss in the page tables costs several in the cache.
     fn probe(
         &self,
         keys: &Keys,

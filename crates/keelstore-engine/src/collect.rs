@@ -1,6 +1,6 @@
 //! Deletes the log that checkpoints have passed, and files. Those that a commit has released go at
-//! once. A sweep finds the orphans that a crash or a failed commit left behind; `files` explains why
-//! that is safe.
+//! once. A sweep finds the orphans that a crash or a failed commit left behind; `files` explains
+//! why that is safe.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

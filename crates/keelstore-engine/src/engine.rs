@@ -140,8 +140,8 @@ impl Engine {
         self.world().clock.now()
     }
 
-    /// On one machine no table may still be recovering, though one may have failed. A cluster's node
-    /// can ask the others, so it only needs the catalog.
+    /// On one machine no table may still be recovering, though one may have failed. A cluster's
+    /// node can ask the others, so it only needs the catalog.
     pub fn check_ready(&self) -> Result<()> {
         let node = &self.inner.node;
         match node.cluster.as_ref().map(|cluster| cluster.view().seen_at) {

@@ -169,8 +169,8 @@ pub(crate) async fn pin(
     persist(table, attempt).await
 }
 
-/// A read together with how far the table's sources had read at its position. The catalog knows that
-/// only of the log's end, so the folds are held back while it is asked.
+/// A read together with how far the table's sources had read at its position. The catalog knows
+/// that only of the log's end, so the folds are held back while it is asked.
 pub(crate) async fn pin_with_sources(table: &Arc<Body>) -> Result<(Pinned, Vec<CarriedSource>)> {
     if table.node.cluster.is_none() {
         table.health.loaded().await?;

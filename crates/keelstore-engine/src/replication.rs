@@ -1,9 +1,11 @@
 //! Replications: each keeps a table as a copy of another deployment's, or fills it from a backup.
 //!
-//! - One commit makes a whole round visible, and moves the cursor. So the copy is always a state that
-//!   its source once had, however often either side dies, and even if two nodes copy at a time.
+//! - One commit makes a whole round visible, and moves the cursor. So the copy is always a state
+//!   that its source once had, however often either side dies, and even if two nodes copy at a
+//!   time.
 //! - A split is finished by the transaction that records its staged rows.
-//! - A table that is to replace another, or is being restored, has a name of its own until it is whole.
+//! - A table that is to replace another, or is being restored, has a name of its own until it is
+//!   whole.
 //!
 //! The `link` gives rounds, and `copy` applies them.
 
@@ -36,7 +38,7 @@ pub struct ReplicationDefinition {
     pub reader: u64,
     /// `None` once its table has its name.
     pub takeover: Option<Takeover>,
-    /// Of a restore.
+    /// It is not to make its table writable: a restore was asked so, or PROMOTE has done that once.
     pub stays_read_only: bool,
 }
 

@@ -57,6 +57,19 @@ impl Table {
         }
     }
 
+    /// Until its first round a copy is empty, which must not replace another's rows or a backup.
+    pub(crate) async fn check_filled(&self) -> Result<()> {
+        match &self.copied_by {
+            Some(replication) if self.body.head().await?.0 == 0 => {
+                Err(Error::unavailable(format!(
+                    "table {:?} still waits for the first round of replication {replication:?}",
+                    self.name
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn write(&self) -> Write {
         Write::new(self.body.clone(), self.schema.clone(), Some(self.name.clone()))
     }
@@ -111,6 +124,7 @@ impl Table {
 
     /// The backup then has every write acknowledged before this call.
     pub async fn back_up(&self, url: &str) -> Result<BackedUp> {
+        self.check_filled().await?;
         back_up(&self.body, url).await
     }
 

@@ -2,8 +2,8 @@
 //!
 //! 1. A compaction leaves no dead row and no dropped column in any checkpoint.
 //! 2. Every replica switches to those checkpoints, and the log that they cover is removed.
-//! 3. The epoch is raised past every writer that was at work by then. After that, each older file is
-//!    either named, or can never be and is deleted: in the store and in every cache.
+//! 3. The epoch is raised past every writer that was at work by then. After that, each older file
+//!    is either named, or can never be and is deleted: in the store and in every cache.
 //! 4. The catalog rewrites its pages.
 
 use std::collections::BTreeMap;

@@ -127,7 +127,8 @@ impl Client {
         answer
     }
 
-    /// Reads the whole table, and looks up the keys of `probes`. A key's columns come first, and stay.
+    /// Reads the whole table, and looks up the keys of `probes`. A key's columns come first, and
+    /// stay.
     pub async fn read(&self, table: &str, probes: &[Event]) -> Result<Reading> {
         let table = self.engine.table(table)?;
         let (schema, promised) = (table.schema(), self.history(table.id()).promised());

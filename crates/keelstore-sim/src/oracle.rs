@@ -1,7 +1,7 @@
 //! Knows what has happened, and panics when an answer or a stored thing contradicts it.
 //!
-//! From the engine it takes only the order of the log, read at the instant that a commit lands. What
-//! an entry must hold it knows from the client or the stream that sent it.
+//! From the engine it takes only the order of the log, read at the instant that a commit lands.
+//! What an entry must hold it knows from the client or the stream that sent it.
 
 mod copy;
 mod feed;
@@ -221,8 +221,8 @@ impl Oracle {
         !log.is_empty()
     }
 
-    /// The effects of a client's write, whose entries must be the first of `entries`. A write of one
-    /// entry may share it with those that came next.
+    /// The effects of a client's write, whose entries must be the first of `entries`. A write of
+    /// one entry may share it with those that came next.
     fn land(&mut self, table: TableId, tag: Micros, entries: &[LogEntry]) -> Vec<Effect> {
         let mut queue =
             self.queues.values().flat_map(|tags| tags.iter().skip_while(|t| **t != tag));

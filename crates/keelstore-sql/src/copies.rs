@@ -99,7 +99,7 @@ fn checked(url: String) -> Result<String> {
     let is_http = ["http://", "https://"].iter().any(|scheme| url.starts_with(scheme));
     if !is_http || url.contains(['@', '?', '#']) {
         return Err(Error::invalid(
-            "write the source's URL like 'https://host:7480', with any user and password as options",
+            "write the source's URL like 'http://host:7480', with user and password as options",
         ));
     }
     Ok(url)

@@ -49,7 +49,8 @@ use query::Planner;
 
 /// About what a token takes while its statement is parsed and planned.
 const BYTES_PER_TOKEN: usize = 500;
-/// An ordinary statement, such as an INSERT of some thousand rows, runs even while others hold all the memory.
+/// An ordinary statement, such as an INSERT of some thousand rows, runs even while others hold all
+/// the memory.
 const FREE_TOKENS: usize = 50_000;
 /// Of a query whose nodes fail before it has given a row.
 const QUERY_TRIES: u32 = 3;
@@ -61,7 +62,8 @@ pub struct Sql {
 }
 
 impl Sql {
-    /// Queries that outgrow their memory spill into the folder `spill`. A cluster's node has `channels`.
+    /// Queries that outgrow their memory spill into the folder `spill`. A cluster's node has
+    /// `channels`.
     pub fn new(
         engine: Arc<Engine>,
         spill: &Path,

@@ -1,5 +1,5 @@
-//! A prefix of a bucket, for a cluster's bytes or a backup. Each cloud's usual variables say where and
-//! as whom.
+//! A prefix of a bucket, for a cluster's bytes or a backup. Each cloud's usual variables say where
+//! and as whom.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,5 +1,5 @@
-//! The `keelstore` binary: the command line, the HTTP server, and the clients of Kafka, of files, of
-//! a cluster and of other deployments.
+//! The `keelstore` binary: the command line, the HTTP server, and the clients of Kafka, of files,
+//! of a cluster and of other deployments.
 
 mod bucket;
 mod child;

@@ -33,7 +33,8 @@ const STOP_DEADLINE: Duration = Duration::from_secs(1);
 /// Address space, not memory. Planning recurses over expressions as deep as the limits allow.
 const STACK_BYTES: usize = 128 << 20;
 
-/// Huge pages speed up the merge's random reads, but keep some hundred MiB of freed memory resident.
+/// Huge pages speed up the merge's random reads, but keep some hundred MiB of freed memory
+/// resident.
 const HUGE_PAGES_BUDGET_MIN: u64 = 4 << 30;
 
 fn refuse_huge_pages() {

@@ -110,7 +110,8 @@ pub enum Change {
     },
     /// Each table with the name that it must still have, and its new one. They change as one.
     RenameTables(Vec<(TableId, String, String)>),
-    /// It must still have this name. Without `cascade`, one that has sources or is a copy is refused.
+    /// It must still have this name. Without `cascade`, one that has sources or is a copy is
+    /// refused.
     DropTable {
         id: TableId,
         name: String,

@@ -1,8 +1,8 @@
 //! The catalog on PostgreSQL, in the schema `keelstore`.
 //!
-//! Every statement commits by itself, so a node that stalls or dies holds no lock. What must be read
-//! at one moment is one statement. What must decide before it writes is a function in the server,
-//! or is conditional on what it read.
+//! Every statement commits by itself, so a node that stalls or dies holds no lock. What must be
+//! read at one moment is one statement. What must decide before it writes is a function in the
+//! server, or is conditional on what it read.
 
 mod checkpoints;
 mod connections;

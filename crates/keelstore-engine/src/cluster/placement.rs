@@ -25,7 +25,8 @@ pub struct Holder {
     pub is_leaving: bool,
 }
 
-/// A replica on its way. One that is only added has no `from`, and one that is only dropped no `to`.
+/// A replica on its way. One that is only added has no `from`, and one that is only dropped no
+/// `to`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Move {
     pub table: TableId,

@@ -171,7 +171,11 @@ impl Engine {
         if table.id() != replication.record.table {
             return Err(Error::outdated());
         }
-        self.set_read_only(&table, false).await?;
+        let mut record = replication.record.clone();
+        if !std::mem::replace(&mut record.definition.stays_read_only, true) {
+            self.set_read_only(&table, false).await?;
+            self.change(Change::AlterReplication(record)).await?;
+        }
         Ok(replication.status().await?.source_position)
     }
 

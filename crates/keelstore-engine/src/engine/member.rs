@@ -170,7 +170,8 @@ impl Inner {
         }
     }
 
-    /// Takes the placement a step towards what it should be. Gives the moves that are then under way.
+    /// Takes the placement a step towards what it should be. Gives the moves that are then under
+    /// way.
     pub(super) async fn place(&self, order: Order<'_>) -> Result<Vec<Move>> {
         for _ in 0..PLANS_MAX {
             match self.plan_once(order).await {

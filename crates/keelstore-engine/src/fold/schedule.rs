@@ -1,4 +1,5 @@
-//! The fold's background work: when checkpoints, expiry and retention are due, and what follows them.
+//! The fold's background work: when checkpoints, expiry and retention are due, and what follows
+//! them.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -27,7 +27,8 @@ pub struct Write {
     entries: Vec<Entry>,
     /// The first entries' events, which spare the fold reading them back.
     shares: Vec<Shares>,
-    /// Its events and their bytes, while they are so few that they could share an entry with others.
+    /// Its events and their bytes, while they are so few that they could share an entry with
+    /// others.
     few: Option<(Events, u64)>,
     memory: Reservation,
     files: NewFiles,
@@ -82,7 +83,8 @@ impl Write {
         Ok(())
     }
 
-    /// Cuts events into entries of bounded size, and gives each with the bytes of its events as rows.
+    /// Cuts events into entries of bounded size, and gives each with the bytes of its events as
+    /// rows.
     fn entry_ranges(&self, events: &Events, extent: Extent) -> Vec<(Range<usize>, u64)> {
         let (settings, fixed) = (&self.table.node.settings, self.schema.fixed_row_bytes());
         let bytes_max = settings.entry_bytes_max();

@@ -74,6 +74,7 @@ async fn reply(engine: &Engine, request: Request) -> Result<Reply> {
     Ok(match want {
         Want::Table => Reply::Table(Lineage::of(body), table.schema.clone()),
         Want::Round { after, known, split_bytes } => {
+            table.check_filled().await?;
             Reply::Round(Box::new(super::offer(body, reader, after, &known, split_bytes).await?))
         }
         Want::Split(place) => {

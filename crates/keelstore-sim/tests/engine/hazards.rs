@@ -1,5 +1,5 @@
-//! The interleavings that lost or garbled data in other systems. `hazards/` has a patch for each that
-//! puts the fault into the engine, and `scripts/hazards` shows that these tests then fail.
+//! The interleavings that lost or garbled data in other systems. `hazards/` has a patch for each
+//! that puts the fault into the engine, and `scripts/hazards` shows that these tests then fail.
 
 use std::sync::Arc;
 use std::time::Duration;

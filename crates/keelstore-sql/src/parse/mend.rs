@@ -4,9 +4,9 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    Array, BinaryOperator, Expr, GroupByExpr, JoinConstraint, JoinOperator, OrderBy, OrderByKind,
-    Query, Select, SelectItem, Statement, TableFactor, TableWithJoins, UnaryOperator, Value, Visit,
-    VisitMut, VisitorMut, visit_expressions,
+    Array, BinaryOperator, Expr, GroupByExpr, JoinConstraint, JoinOperator, ObjectNamePart,
+    OrderBy, OrderByKind, Query, Select, SelectItem, Statement, TableFactor, TableWithJoins,
+    UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions,
 };
 use keelstore_core::{Error, Result};
 
@@ -53,6 +53,16 @@ impl VisitorMut for Mender {
             return ControlFlow::Break(OUTER_USING);
         }
         check_using(select, select, &[])
+    }
+
+    /// DataFusion looks a table function up by its name as it was typed.
+    fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Self::Break> {
+        if let TableFactor::Table { name, args: Some(_), .. } = factor
+            && let [ObjectNamePart::Identifier(name)] = &mut name.0[..]
+        {
+            name.value = identifier(name);
+        }
+        ControlFlow::Continue(())
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Self::Break> {

@@ -1,8 +1,9 @@
-//! Transfers flow into a table while it is copied and both sides are killed. Then the copy takes over.
+//! Transfers flow into a table while it is copied and both sides are killed. Then the copy takes
+//! over.
 //!
-//! A transfer from Kafka is one record, and so moves money between two columns of an account. It also
-//! adds its number in its partition: a state of the source has had all the numbers up to some `n`. A
-//! transfer over HTTP moves money between two accounts.
+//! A transfer from Kafka is one record, and so moves money between two columns of an account. It
+//! also adds its number in its partition: a state of the source has had all the numbers up to some
+//! `n`. A transfer over HTTP moves money between two accounts.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};

@@ -1,5 +1,5 @@
-//! A way to a server that breaks at a chosen byte of its answers, so that an outage falls at a known
-//! place. It keeps its address when the server gets another.
+//! A way to a server that breaks at a chosen byte of its answers, so that an outage falls at a
+//! known place. It keeps its address when the server gets another.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};

@@ -297,6 +297,30 @@ fn a_copy_can_be_copied() {
 }
 
 #[test]
+fn a_copy_that_is_not_there_yet_replaces_no_table_and_no_backup() {
+    let (source, middle, last) =
+        (Server::with_table_t(), Lake::local(&[]).server, Server::with_table_t());
+    source.sql("INSERT INTO t (k, ts) VALUES (1, 1)");
+    last.sql("INSERT INTO t (k, ts) VALUES (2, 1)");
+    replicate(&source.url, &middle, "t", ", paused = true");
+    replicate(&middle.url, &last, "t", ", resync = true");
+    status(&last, "t", "state, error LIKE '%first round%'", json!(["copying", true]));
+    assert_eq!(last.sql("SELECT k FROM t"), json!([[2]]));
+    middle.try_sql("BACKUP TABLE t TO 'backup'", json!([])).fails(503, &["first round"]);
+    middle.sql("ALTER REPLICATION t RESUME");
+    last.wait_for("SELECT k FROM t", json!([[1]]));
+}
+
+#[test]
+fn a_second_promotion_leaves_the_table_as_it_is() {
+    let (_source, copy) = pair();
+    assert_eq!(copy.sql("ALTER REPLICATION t PROMOTE"), json!([[1]]));
+    copy.sql("ALTER TABLE t SET (read_only = true)");
+    assert_eq!(copy.sql("ALTER REPLICATION t PROMOTE"), json!([[1]]));
+    copy.try_sql("DELETE FROM t", json!([])).fails(400, &["read-only"]);
+}
+
+#[test]
 fn a_source_of_files_goes_on_after_those_that_a_copy_of_a_copy_has() {
     let [source, last] = [(); 2].map(|()| Lake::local(&[]));
     let database = PostgreSQL::start();
@@ -351,7 +375,7 @@ fn a_replication_that_cannot_be_is_refused_with_the_cause() {
         (format!("r INTO u FROM '{own}/elsewhere'"), 503, "404"),
         (format!("r INTO u FROM 'http://{nobody}'"), 503, "refused"),
         (format!("r INTO u FROM 'http://u:p@{nobody}'"), 400, "as options"),
-        (format!("r INTO u FROM '{nobody}'"), 400, "https://host:7480"),
+        (format!("r INTO u FROM '{nobody}'"), 400, "http://host:7480"),
     ] {
         copy.try_sql(&format!("CREATE REPLICATION {rest}"), json!([])).fails(status, &[cause]);
     }

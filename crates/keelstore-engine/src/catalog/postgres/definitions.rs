@@ -81,8 +81,8 @@ pub(super) struct Conditional<'a> {
 
 impl Conditional<'_> {
     /// `sql` goes on after the clause `won`, which has a row if the revision is unchanged. So many
-    /// `ids` are given out, of which `new_id` is the last. Its parameters start at `$2`. Gives whether
-    /// it returned a row.
+    /// `ids` are given out, of which `new_id` is the last. Its parameters start at `$2`. Gives
+    /// whether it returned a row.
     pub async fn run(&self, ids: usize, sql: &str, params: &[&(dyn ToSql + Sync)]) -> Result<bool> {
         let sql = format!(
             "WITH won AS (

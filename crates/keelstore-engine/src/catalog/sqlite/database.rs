@@ -64,8 +64,8 @@ impl Database {
         Ok(value)
     }
 
-    /// Builds the file anew from what it still holds, and empties the write-ahead log. Having SQLite
-    /// zero each page as it is freed would instead write every inline payload twice more.
+    /// Builds the file anew from what it still holds, and empties the write-ahead log. Having
+    /// SQLite zero each page as it is freed would instead write every inline payload twice more.
     pub fn scrub(&mut self) -> Result<()> {
         self.connection.execute_batch("VACUUM").map_err(failed)?;
         let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
