@@ -172,9 +172,7 @@ pub(crate) async fn pin(
 /// A read together with how far the table's sources had read at its position. The catalog knows
 /// that only of the log's end, so the folds are held back while it is asked.
 pub(crate) async fn pin_with_sources(table: &Arc<Body>) -> Result<(Pinned, Vec<CarriedSource>)> {
-    if table.node.cluster.is_none() {
-        table.health.loaded().await?;
-    }
+    table.wait_until_loaded().await?;
     let attempt = || async {
         let mut pinned = open(table, choose::one_each(table, Prefer::Near)?, Position(0))?;
         hold(&mut pinned).await?;

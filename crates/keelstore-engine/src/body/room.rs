@@ -80,15 +80,22 @@ impl Body {
         unfolded.extent = extents.max_by_key(|extent| extent.rows).unwrap_or_default();
     }
 
-    pub async fn wait_for_room(&self) -> Result<()> {
-        let Node { memory, settings, cluster, .. } = &*self.node;
-        // Until the table has loaded, nobody knows how much room it takes. A cluster's writes do
-        // not wait for any one replica.
-        if cluster.is_none() {
-            let recovering =
-                |_| Error::unavailable(format!("table {:?} is still being recovered", self.name()));
-            timeout(settings.write_wait_max, self.health.loaded()).await.map_err(recovering)??;
+    /// On one machine. A cluster waits for no one replica.
+    pub async fn wait_until_loaded(&self) -> Result<()> {
+        if self.node.cluster.is_some() {
+            return Ok(());
         }
+        let recovering =
+            |_| Error::unavailable(format!("table {:?} is still being recovered", self.name()));
+        timeout(self.node.settings.write_wait_max, self.health.loaded())
+            .await
+            .map_err(recovering)?
+    }
+
+    pub async fn wait_for_room(&self) -> Result<()> {
+        let Node { memory, settings, .. } = &*self.node;
+        // Until then, nobody knows how much room it takes.
+        self.wait_until_loaded().await?;
         let has_room = || {
             let elsewhere = self.unfolded.lock();
             !elsewhere.is_busy

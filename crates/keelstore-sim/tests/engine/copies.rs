@@ -113,3 +113,18 @@ fn a_backup_that_stops_before_its_manifest_leaves_the_last_and_then_no_garbage()
         assert_eq!(sim.backups.list("b").len(), 2);
     });
 }
+
+#[test]
+fn a_backup_of_a_table_that_is_dropped_while_it_loads_ends() {
+    with_seeds(2, async |sim| {
+        let old = source(&sim).await;
+        old.table.flush().await.unwrap();
+        let node = old.successor();
+        drop(old);
+        let _segment = node.process.hold(Call::Get, Fate::Answered);
+        let new = Harness::on(&sim, node).await;
+        let (backed_up, dropped) =
+            tokio::join!(new.table.back_up("b"), new.client.engine.drop_table("t", false));
+        assert_eq!((backed_up.is_ok(), dropped.is_ok()), (false, true));
+    });
+}
