@@ -39,7 +39,7 @@ pub async fn prepare(options: &NodeOptions) -> Result<Joining> {
         std::env::var_os(SECRET).filter(|secret| !secret.is_empty()).with_context(|| {
             format!("a cluster's node needs {SECRET}: one long random text, the same on every node")
         })?;
-    let store = Arc::new(Bucket::open(&options.store)?);
+    let store = Arc::new(Bucket::open(&options.store).map_err(|error| error.at("--store"))?);
     let (name, peer) = (options.node.clone(), &options.peer);
     let listener =
         TcpListener::bind(peer).await.with_context(|| format!("cannot listen on {peer}"))?;

@@ -44,7 +44,11 @@ fn a_node_that_does_not_belong_does_not_start() {
     expect_refusal(&with(&|it| it.secret = "a guess"), "b", "has another KEELSTORE_CLUSTER_SECRET");
     expect_refusal(&with(&|it| it.catalog = other.catalog.clone()), "b", "the store belongs to");
     expect_refusal(&with(&|it| it.store = other.store.clone()), "b", "belongs to another store");
-    expect_refusal(&with(&|it| it.store = "lake".to_owned()), "b", "--store takes s3://");
+    expect_refusal(
+        &with(&|it| it.store = "lake".to_owned()),
+        "b",
+        "--store: a store's URL is s3://",
+    );
     expect_refusal(&with(&|it| it.catalog += "_none"), "b", "does not exist");
     expect_refusal(&cluster, "a", "is running already");
     expect_refusal(&cluster, "B", "lower-case letters");

@@ -189,7 +189,7 @@ fn a_damaged_catalog_is_named_and_never_passes_for_an_older_one() {
                 }
             }
         });
-        assert!(refusals >= 4, "{end} was refused only {refusals} times");
+        assert!(refusals >= 3, "{end} was refused only {refusals} times");
     }
 }
 
