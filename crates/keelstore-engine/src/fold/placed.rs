@@ -84,7 +84,9 @@ impl Fold {
             }
         }
         self.loading.retry_at.take_if(|at| *at <= Instant::now());
-        if !self.loading.task.is_empty() && self.loading.shards.is_disjoint(&held) {
+        // For a shard that has left, the load would not hear of others' checkpoints, and could lose
+        // the race to publish one for ever. The rest start again, from the cache.
+        if !self.loading.task.is_empty() && !self.loading.shards.is_subset(&held) {
             self.loading = Loading::default();
         }
         if held.len() > self.replicas.len()
