@@ -16,7 +16,7 @@ use keelstore_engine::world::{
 };
 use keelstore_engine::{Engine, Settings, Table, local};
 use keelstore_formats::{Encoder, OutputFormat};
-use keelstore_sql::{Sql, SqlTransforms, split};
+use keelstore_sql::{Client, Params, Sql, SqlTransforms, split};
 use tokio::runtime::Runtime;
 
 /// A script can name any broker, file and server, and none may be reached.
@@ -93,7 +93,8 @@ static SERVER: LazyLock<(Runtime, Arc<Engine>, Sql)> = LazyLock::new(|| {
 
 /// The first rows, as JSON.
 async fn run(sql: &Sql, statement: &str) -> Result<Vec<u8>> {
-    let rows = sql.execute(statement, &[]).await?;
+    let client = Client::for_request(&SERVER.1, None);
+    let rows = sql.execute(&client, statement, Params::NONE).await?.into_rows()?;
     let mut encoder = Encoder::new(OutputFormat::Json, rows.schema.clone())?;
     for batch in rows.batches.take(2).try_collect::<Vec<_>>().await? {
         encoder.write_some(&batch)?;

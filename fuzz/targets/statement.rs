@@ -3,7 +3,7 @@
 #![no_main]
 
 use keelstore_fuzz::expect_senders_error;
-use keelstore_sql::{check_syntax, split};
+use keelstore_sql::{Params, check_syntax, split};
 use serde_json::value::RawValue;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
@@ -12,8 +12,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let sql = parts.next().unwrap_or_default();
     let params: Vec<&RawValue> = parts.filter_map(|part| serde_json::from_str(part).ok()).collect();
     let script = split(sql);
-    match check_syntax(sql, &params) {
-        Ok(()) => assert_eq!(script.statements.len() + script.rest.iter().len(), 1, "{script:?}"),
+    match check_syntax(sql, Params::Json(&params)) {
+        Ok(_) => assert_eq!(script.statements.len() + script.rest.iter().len(), 1, "{script:?}"),
         Err(error) => expect_senders_error(&error),
     }
 });

@@ -15,6 +15,12 @@ pub enum ErrorKind {
     TooLarge,
     NotFound,
     AlreadyExists,
+    /// Nobody is logged in, or that user is no more.
+    Unauthenticated,
+    /// The user's role does not allow it.
+    Forbidden,
+    /// Someone stopped it, or its time ran out. It wrote no rows.
+    Cancelled,
     /// A condition no longer holds. Read again, then decide.
     Conflict,
     /// The table has another name or other columns by now. Nothing happened; look it up again.

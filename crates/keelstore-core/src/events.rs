@@ -110,7 +110,7 @@ impl Events {
         size::row_size_bound(self.arrays(), 0..self.len())
     }
 
-    pub(crate) fn keys(&self, schema: &Schema) -> Keys {
+    pub fn keys(&self, schema: &Schema) -> Keys {
         let column = |&c: &usize| &self.column(c).expect("checked events have their key").values;
         Keys::new(schema.key_columns().iter().map(column))
     }

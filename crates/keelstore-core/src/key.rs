@@ -113,7 +113,7 @@ impl Keys {
         matches!(self.nulls.get(column), Some(Some(nulls)) if nulls.is_null(row))
     }
 
-    pub(crate) fn hashes(&self) -> Vec<u64> {
+    pub fn hashes(&self) -> Vec<u64> {
         self.hashes_of(0..self.len)
     }
 

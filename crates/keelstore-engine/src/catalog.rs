@@ -1,7 +1,7 @@
 //! The catalog: the one place where order is decided. Each call is one transaction.
 //!
 //! An error of kind `OutcomeUnknown` leaves open whether the call took effect; any other means
-//! that it did not. `commit` and `publish` may be sent again, and then take effect once.
+//! that it did not. Commits and `publish` may be sent again, and then take effect once.
 
 mod commit;
 mod definitions;
@@ -41,6 +41,9 @@ pub trait Catalog: Send + Sync {
     async fn change(&self, change: Change) -> Result<()>;
 
     async fn commit(&self, commit: Arc<Commit>) -> Result<Committed>;
+    /// Commits to several tables, in the order of their ids. Either every append is applied, or
+    /// this fails as outdated and none is.
+    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<Committed>>;
     /// Where a table's log ends, whichever process wrote it. Every read asks, so it is quick.
     async fn head(&self, table: TableId) -> Result<Position>;
     /// Enough of every table to tell whether it has changed.
@@ -131,6 +134,11 @@ fn cursor_moved() -> Error {
 
 fn overtaken() -> Error {
     Error::conflict("a later commit of this writer has landed")
+}
+
+fn refused_together() -> Error {
+    let cause = "a table was altered or dropped meanwhile, or the writes were held for too long";
+    Error::new(ErrorKind::Outdated, format!("nothing was written: {cause}; try again"))
 }
 
 fn published_first() -> Error {

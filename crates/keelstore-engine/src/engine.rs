@@ -8,7 +8,9 @@ mod copies;
 mod member;
 mod nodes;
 mod sources;
+mod statements;
 mod tables;
+mod users;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,7 +29,7 @@ use crate::health::Health;
 use crate::node::Node;
 use crate::replication::Replication;
 use crate::source::Source;
-use crate::{Memory, Reading, ReplicationState, Settings, SourceState, Table, World};
+use crate::{Memory, Reading, ReplicationState, Settings, SourceState, Table, Users, World};
 pub use copies::CopyOptions;
 pub use nodes::{NodeState, NodeStatus, ReplicaState, ReplicaStatus};
 
@@ -74,6 +76,7 @@ struct Running {
     revision: Option<u64>,
     is_stopped: bool,
     names: Arc<Names>,
+    users: Arc<Users>,
     tables: BTreeMap<TableId, (Arc<Body>, JoinSet<()>)>,
     sources: BTreeMap<SourceId, (Arc<Source>, JoinSet<()>)>,
     replications: BTreeMap<SourceId, (Arc<Replication>, JoinSet<()>)>,
@@ -105,7 +108,8 @@ impl Engine {
 
     /// Stops every task, and waits until they have ended.
     pub async fn stop(&self) {
-        let stopped = Running { is_stopped: true, ..Running::default() };
+        // With no users, anyone could do anything.
+        let stopped = Running { is_stopped: true, users: self.users(), ..Running::default() };
         let Running { tables, sources, replications, .. } =
             std::mem::replace(&mut *self.inner.running.lock(), stopped);
         let background = std::mem::take(&mut *self.background.lock());
@@ -178,6 +182,10 @@ impl Engine {
     /// The tables and views, all as they were at one moment.
     pub fn names(&self) -> Arc<Names> {
         self.inner.running.lock().names.clone()
+    }
+
+    pub fn users(&self) -> Arc<Users> {
+        self.inner.running.lock().users.clone()
     }
 
     pub fn table(&self, name: &str) -> Result<Arc<Table>> {
@@ -269,7 +277,7 @@ impl Inner {
 
     async fn reconcile(&self) -> Result<()> {
         let known = self.running.lock().revision;
-        let Some(Definitions { revision, tables, views, sources, replications, placement }) =
+        let Some(Definitions { revision, tables, views, sources, replications, users, placement }) =
             self.node.world.catalog.definitions(known).await?
         else {
             return Ok(());
@@ -319,6 +327,7 @@ impl Inner {
             cluster.set_placement(revision, placement);
         }
         let tables = by_id.into_values().map(|table| (table.name.clone(), table)).collect();
+        running.users = Arc::new(users);
         (running.names, running.revision) = (Arc::new(Names { tables, views }), Some(revision));
         Ok(())
     }

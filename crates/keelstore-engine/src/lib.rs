@@ -31,7 +31,9 @@ mod seal;
 mod segment;
 mod settings;
 mod source;
+mod statements;
 mod table;
+mod users;
 mod vacuum;
 pub mod world;
 
@@ -43,9 +45,11 @@ pub use engine::{
 };
 pub use files::FileName;
 pub use fold::{Reading, ShardReading};
-pub use log::Write;
+pub use log::{Write, commit_together};
 pub use memory::{Memory, Reservation, Use};
-pub use read::{Answer, Ask, KeyColumns, Piece, Pinned, SegmentStatus, ShardCheck, ShardStatus};
+pub use read::{
+    Answer, Ask, KeyColumns, Piece, Pinned, SegmentStatus, ShardCheck, ShardStatus, to_keys,
+};
 pub use replication::{
     ReplicationDefinition, ReplicationState, ReplicationStatus, Takeover, Upstream,
 };
@@ -55,5 +59,7 @@ pub use source::{
     InputColumn, Origin, PartitionStatus, Preview, Previewed, ResetTo, SourceDefinition,
     SourceState, SourceStatus, Start, Stop, TransformDefinition,
 };
+pub use statements::{RunningStatement, StatementStatus, Stopper};
 pub use table::Table;
+pub use users::{Role, User, Users};
 pub use world::World;

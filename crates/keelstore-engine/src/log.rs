@@ -4,10 +4,12 @@
 //! - A payload is durable before the commit that names it, and a write is acknowledged after.
 //!
 //! A [`Write`] turns events into entries. The table's `append` task commits the writes that are
-//! waiting in one transaction, and hands their entries to the fold.
+//! waiting in one transaction, and hands their entries to the fold. Writes to several tables
+//! commit `together`, in a transaction of their own.
 
 mod append;
 mod payload;
+mod together;
 mod write;
 
 use std::sync::Arc;
@@ -19,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use append::{Backlog, Pending, Queued, append};
 pub use payload::decode_share;
 pub(crate) use payload::{Share, Shares, read_shares};
+pub use together::commit_together;
 pub use write::Write;
 
 use crate::FileName;

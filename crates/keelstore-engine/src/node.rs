@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use keelstore_core::{ErrorKind, Result, ShardId, TableId};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, RwLock, Semaphore};
+use tokio::sync::{Mutex, Notify, RwLock, Semaphore};
 
 use crate::cluster::{Cluster, LOCAL};
 use crate::collect::Garbage;
 use crate::read::Pins;
 use crate::round::Offers;
+use crate::statements::Statements;
 use crate::{FileName, Memory, Settings, World};
 
 pub(crate) struct Node {
@@ -27,6 +28,9 @@ pub(crate) struct Node {
     pub file_pins: RwLock<()>,
     /// Each running query holds a clone.
     pub queries: Arc<()>,
+    pub statements: Arc<Statements>,
+    /// The writer of commits to several tables, and its last sequence number.
+    pub joint_writer: Mutex<Option<(u64, u64)>>,
     pub pins: Pins,
     pub offers: Offers,
     /// One of its own tasks has changed a definition, which need not wait for the next pulse.
@@ -49,6 +53,8 @@ impl Node {
             cluster: world.member.clone().map(|member| Cluster::new(member, world.random.next())),
             file_pins: RwLock::default(),
             queries: Arc::default(),
+            statements: Arc::default(),
+            joint_writer: Mutex::default(),
             world,
             settings,
         })

@@ -20,6 +20,7 @@ use keelstore_core::{Error, ErrorKind, Position, Result, ShardId, ShardState};
 use tokio::time::{Instant, sleep, timeout};
 
 pub(crate) use answer::answer;
+pub use answer::to_keys;
 pub use ask::{Answer, Ask, KeyColumns, SegmentStatus, ShardStatus};
 pub use check::ShardCheck;
 pub(crate) use check::check;
@@ -28,8 +29,8 @@ pub(crate) use pins::Pins;
 
 use crate::body::Body;
 use crate::{CarriedSource, Reading};
-pub(crate) use ask::Question;
 use ask::Taken;
+pub(crate) use ask::{About, NodeQuestion, Question};
 
 /// The shards to ask each node for.
 type Choice = BTreeMap<String, Vec<ShardId>>;
@@ -86,10 +87,8 @@ impl Drop for Pinned {
         let others = self.pieces.iter().filter(|piece| piece.node != node.name());
         let release = |piece: &Piece| {
             let (node, table, pin) = (piece.node.clone(), self.table.id, self.pin);
-            (
-                piece.address.clone(),
-                Ask { node, table, revision: 0, pin, question: Question::Release },
-            )
+            let about = About::Table { table, revision: 0, pin, question: Question::Release };
+            (piece.address.clone(), Ask { node, about })
         };
         node.pins.close(self.pin, others.map(release));
     }
@@ -111,9 +110,8 @@ pub(crate) async fn ask(table: &Body, node: &str, pin: u64, question: Question) 
             return answer(table, pin, question).await;
         }
         let seen = view.nodes.get(node).ok_or_else(|| Error::unavailable("it is not known yet"))?;
-        let ask =
-            Ask { node: node.to_owned(), table: table.id, revision: view.revision, pin, question };
-        cluster.member.peers.ask(&seen.record.address, ask).await
+        let about = About::Table { table: table.id, revision: view.revision, pin, question };
+        cluster.member.peers.ask(&seen.record.address, Ask { node: node.to_owned(), about }).await
     };
     let nodes = [node.to_owned()].into();
     let answer = tokio::select! {

@@ -21,7 +21,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayRef, RecordBatch};
 use bytes::Bytes;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, Events, Micros, Result, Schema};
@@ -29,7 +29,7 @@ use keelstore_core::{Error, Events, Micros, Result, Schema};
 pub use avro::{AvroSchema, AvroSchemas};
 pub(crate) use csv::CsvRecords;
 pub use fields::op_named;
-pub use ipc::declared_bytes;
+pub use ipc::{IpcReader, declared_bytes};
 pub use messages::Message;
 
 use crate::{Format, InputOptions, OnError, Transform, unpack_parquet};
@@ -193,6 +193,11 @@ impl<'a> Decoder<'a> {
                 self.read_ipc(&stream.into())
             }
         }?;
+        Ok(self.finish())
+    }
+
+    pub fn decode_batch(mut self, batch: &RecordBatch) -> Result<Report> {
+        self.add_batch(batch)?;
         Ok(self.finish())
     }
 

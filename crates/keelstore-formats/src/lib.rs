@@ -12,19 +12,21 @@ mod options;
 mod output;
 mod parquet;
 mod plain_size;
+pub mod postgres;
 mod transform;
 
 pub use compression::{Compression, decompress, request_too_large};
 pub use convert::{Raw, RawCells, convert, convert_array, convert_column, nanos_per};
 pub use cut::{Piece, cut};
 pub use decode::{
-    AvroSchema, AvroSchemas, Decoder, Message, Reject, Report, declared_bytes, op_named, parts,
+    AvroSchema, AvroSchemas, Decoder, IpcReader, Message, Reject, Report, declared_bytes, op_named,
+    parts,
 };
 pub use guard::{catching, silence_reader_panics};
 pub use options::{
     Epoch, Format, InputOptions, KeyFormat, MessageOptions, OnError, UnknownFields, choose,
 };
-pub use output::{Encoder, OutputFormat, Shown, event_as_json, type_name};
+pub use output::{Encoder, OutputFormat, Shown, event_as_json, steps, type_name};
 pub use parquet::{ParquetEncoder, unpack_parquet};
 pub use plain_size::plain_bytes;
 pub use transform::{Inputs, Metadata, Transform, Transformed};

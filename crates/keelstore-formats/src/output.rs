@@ -51,6 +51,26 @@ pub fn type_name(field: &Field) -> String {
     }
 }
 
+/// How many of a batch's rows to write at once. They can share their bytes, and be far larger once
+/// they are written out.
+fn first_step(batch: &RecordBatch) -> usize {
+    let mut rows = batch.num_rows();
+    while rows > 1 && Allowance(STEP_BYTES_MAX).spend_rows(&batch.slice(0, rows)).is_none() {
+        rows /= 2;
+    }
+    rows
+}
+
+/// Cuts a batch into slices whose size is bounded once they are written out.
+pub fn steps(mut batch: RecordBatch) -> impl Iterator<Item = RecordBatch> {
+    std::iter::from_fn(move || {
+        let rows = Some(first_step(&batch)).filter(|&rows| rows > 0)?;
+        let step = batch.slice(0, rows);
+        batch = batch.slice(rows, batch.num_rows() - rows);
+        Some(step)
+    })
+}
+
 pub struct Encoder {
     format: OutputFormat,
     schema: SchemaRef,
@@ -82,13 +102,9 @@ impl Encoder {
         Ok(Self { format, schema, text, arrow, has_rows: false })
     }
 
-    /// Writes the first rows of a batch, and gives the rest. Its rows can share their bytes, and be
-    /// far larger once they are written out.
+    /// Writes the first rows of a batch, and gives the rest.
     pub fn write_some(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
-        let mut rows = batch.num_rows();
-        while rows > 1 && Allowance(STEP_BYTES_MAX).spend_rows(&batch.slice(0, rows)).is_none() {
-            rows /= 2;
-        }
+        let rows = first_step(batch);
         self.write(&batch.slice(0, rows))?;
         Ok(batch.slice(rows, batch.num_rows() - rows))
     }

@@ -1,13 +1,18 @@
 //! Replications, backups and VACUUM: from their options to the engine.
 
-use keelstore_core::{ColumnType, Error, ErrorKind, Result, Value};
+use keelstore_core::ColumnType::BigInt;
+use keelstore_core::{Error, ErrorKind, Result, Value};
 use keelstore_engine::world::{Secret, Server};
 use keelstore_engine::{Attempts, CopyOptions, Engine, ReplicationState, Upstream};
 
 use crate::define::{flag, number, unknown_option};
 use crate::parse::{CopyStatement, Options};
-use crate::rows::count;
-use crate::{Rows, unless};
+use crate::rows::{Columns, count};
+use crate::{Effect, Rows, unless};
+
+pub(crate) const PROMOTE_COLUMNS: &Columns = &[("source_position", BigInt)];
+pub(crate) const BACKUP_COLUMNS: &Columns =
+    &[("position", BigInt), ("uploaded_rows", BigInt), ("uploaded_bytes", BigInt)];
 
 const OF_THE_LINK: [&str; 3] = ["table", "user", "password"];
 const OF_THE_TABLE: [&str; 2] = ["shards", "replicas"];
@@ -16,7 +21,7 @@ pub(crate) async fn run(
     engine: &Engine,
     statement: CopyStatement,
     attempts: &mut Attempts,
-) -> Result<Rows> {
+) -> Result<Effect> {
     let done = match statement {
         CopyStatement::Create { name, table, url, options, if_not_exists } => {
             let server = Server { url: checked(url)?, user: None, password: None };
@@ -50,19 +55,15 @@ pub(crate) async fn run(
         }
         CopyStatement::Promote(name) => {
             let position = engine.promote(&name).await?.map_or(Value::Null, |at| count(at.0));
-            return Rows::listed(&[("source_position", ColumnType::BigInt)], &[vec![position]]);
+            return Rows::listed(PROMOTE_COLUMNS, &[vec![position]]).map(Effect::Rows);
         }
         CopyStatement::Drop { name, if_exists } => {
             unless(if_exists, ErrorKind::NotFound, engine.drop_replication(&name).await)
         }
         CopyStatement::BackUp { table, url } => {
             let done = engine.table(&table)?.back_up(&url).await?;
-            let columns =
-                ["position", "uploaded_rows", "uploaded_bytes"].map(|n| (n, ColumnType::BigInt));
-            return Rows::listed(
-                &columns,
-                &[[done.position.0, done.rows, done.bytes].map(count).into()],
-            );
+            let row = [done.position.0, done.rows, done.bytes].map(count).into();
+            return Rows::listed(BACKUP_COLUMNS, &[row]).map(Effect::Rows);
         }
         CopyStatement::Restore { table, url, options } => {
             let mut copy = CopyOptions::default();
@@ -80,7 +81,7 @@ pub(crate) async fn run(
             engine.restore(&table, &url, copy).await
         }
     };
-    done.map(|()| Rows::none())
+    done.map(|()| Effect::Done)
 }
 
 pub(crate) async fn vacuum(engine: &Engine, table: &str, options: &Options) -> Result<()> {

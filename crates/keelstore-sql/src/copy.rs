@@ -3,13 +3,12 @@
 use arrow::array::RecordBatch;
 use datafusion::sql::sqlparser::ast;
 use futures::TryStreamExt;
-use keelstore_core::{ColumnType, Error, Result};
+use keelstore_core::{Error, Result};
 use keelstore_engine::Engine;
 use keelstore_formats::{Encoder, OutputFormat, ParquetEncoder, choose};
 
 use crate::Rows;
 use crate::query::Planner;
-use crate::rows::count;
 
 /// `None` is Parquet.
 const FORMATS: [(&str, Option<OutputFormat>); 5] = [
@@ -20,13 +19,14 @@ const FORMATS: [(&str, Option<OutputFormat>); 5] = [
     ("jsonl", Some(OutputFormat::Ndjson)),
 ];
 
+/// Gives the number of rows.
 pub(crate) async fn copy(
     engine: &Engine,
     planner: &Planner,
     query: ast::Statement,
     url: &str,
     format: Option<String>,
-) -> Result<Rows> {
+) -> Result<u64> {
     if url.ends_with(".gz") || url.ends_with(".zst") {
         return Err(Error::invalid(
             "COPY does not compress CSV or JSON; Parquet is compressed inside",
@@ -64,5 +64,5 @@ pub(crate) async fn copy(
     };
     file.write(last).await?;
     file.finish().await?;
-    Rows::listed(&[("rows", ColumnType::BigInt)], &[vec![count(rows as u64)]])
+    Ok(rows as u64)
 }

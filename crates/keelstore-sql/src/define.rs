@@ -7,7 +7,7 @@ mod table;
 use keelstore_core::{Error, Result};
 use keelstore_formats::choose;
 
-pub(crate) use show::show_table;
+pub(crate) use show::{default as show_default, name as show_name, show_table};
 pub(crate) use source::{alter_source, source};
 pub(crate) use table::{edit, table};
 

@@ -3,9 +3,20 @@
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
 use keelstore_core::{Error, ErrorKind};
+use tokio::task::JoinError;
 
 pub(crate) fn to_datafusion(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
+}
+
+/// The result of a task that has ended, in whatever way.
+pub fn ended<T>(joined: Result<Result<T, Error>, JoinError>) -> Result<T, Error> {
+    joined.unwrap_or_else(|error| {
+        Err(match error.try_into_panic() {
+            Ok(panic) => Error::from_panic(&*panic),
+            Err(_) => Error::unavailable("the server is stopping"),
+        })
+    })
 }
 
 const CRASHED: &str = "a task has panicked: ";

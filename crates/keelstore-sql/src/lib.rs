@@ -1,50 +1,66 @@
 //! SQL: our own statements, and queries on DataFusion.
 //!
-//! `parse` reads a statement. `define` makes tables and sources, `write` turns INSERT, UPDATE and
-//! DELETE into events, and `query` runs the rest over `scan` and `system`. `exact` mends the places
-//! where DataFusion's defaults would give a wrong answer. `transform` runs a source's SELECT, and
-//! `cluster` a query across nodes. `copies` has the statements of replications and backups.
+//! `parse` reads a statement, and `run` takes it from there for a `client`, if its `action` is
+//! allowed. `define` makes tables and sources, `write` turns INSERT, UPDATE and DELETE into events,
+//! and `query` runs the rest over `scan` and `system`; `look_up` and `pg_catalog` answer two kinds
+//! without DataFusion. `exact` mends the places where its defaults would give a wrong answer.
+//! `transform` runs a source's SELECT, and `cluster` a query across nodes. `copies` has the
+//! statements of replications and backups. `prepare` describes a statement before it runs.
 
+mod action;
+mod client;
 mod cluster;
 mod copies;
 mod copy;
 mod define;
 mod error;
 mod exact;
+mod look_up;
 mod memory;
 mod names;
+mod outcome;
 mod parse;
+mod pg_catalog;
+mod prepare;
 mod preview;
 mod query;
 mod rows;
+mod run;
 mod scan;
 mod session;
 mod sketches;
 mod system;
 mod transform;
+mod users;
 mod write;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::execution::SessionState;
-use datafusion::execution::memory_pool::MemoryConsumer;
-use datafusion::sql::sqlparser::ast;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion_distributed::Worker;
-use futures::{StreamExt, stream};
 use keelstore_core::{ErrorKind, Result};
-use keelstore_engine::{Attempts, Engine};
+use keelstore_engine::Engine;
 
+pub use action::Action;
+pub use client::{Block, Client, Login};
 pub use cluster::Channels;
 pub use datafusion_distributed::grpc::BoxCloneSyncChannel;
-pub use parse::{Script, check_syntax, split};
+pub use error::ended;
+pub use names::Relation;
+pub use outcome::{Effect, Outcome};
+pub use parse::{Param, Params, Script, check_syntax, split, timeout_set_by};
+pub use prepare::Prepared;
 pub use rows::Rows;
-use serde_json::value::RawValue;
 pub use transform::SqlTransforms;
+pub use users::Verifier;
+pub use write::Load;
 
+use client::HeldTables;
 use cluster::Cluster;
 use names::Names;
-use parse::{AlterTable, Statement};
+use parse::Statement;
 use query::Planner;
 
 /// About what a token takes while its statement is parsed and planned.
@@ -52,8 +68,6 @@ const BYTES_PER_TOKEN: usize = 500;
 /// An ordinary statement, such as an INSERT of some thousand rows, runs even while others hold all
 /// the memory.
 const FREE_TOKENS: usize = 50_000;
-/// Of a query whose nodes fail before it has given a row.
-const QUERY_TRIES: u32 = 3;
 
 pub struct Sql {
     engine: Arc<Engine>,
@@ -80,46 +94,15 @@ impl Sql {
         self.cluster.as_ref().map(|cluster| cluster.worker.clone())
     }
 
-    /// Runs one statement. `params` are JSON values for `$1`, `$2` and so on.
-    pub async fn execute(&self, sql: &str, params: &[&RawValue]) -> Result<Rows> {
+    /// The tables, views and system tables.
+    pub async fn relations(&self, client: &Arc<Client>) -> Result<Vec<Relation>> {
         self.engine.refresh().await?;
-        let mut attempts = self.engine.attempts();
-        loop {
-            match self.attempt(sql, params, &mut attempts).await {
-                Err(error) if self.engine.should_redo(&error, &mut attempts).await => {}
-                result => return result,
-            }
-        }
+        client.authorize(Action::Query)?;
+        Ok(Names::new(client, &self.session, HeldTables::new()).relations().await)
     }
 
-    async fn query(&self, query: ast::Statement) -> Result<Rows> {
-        let planner = || Planner::new(Names::new(&self.engine, &self.session));
-        for _ in 1..if self.cluster.is_some() { QUERY_TRIES } else { 1 } {
-            let Rows { schema, mut batches } = planner().run(query.clone()).await?;
-            match batches.next().await {
-                Some(Err(error)) if error.kind == ErrorKind::Unavailable => {
-                    tracing::debug!(cause = ?error.message, "a query starts again");
-                }
-                None => return Ok(Rows { schema, batches: stream::empty().boxed() }),
-                first => {
-                    return Ok(Rows {
-                        schema,
-                        batches: stream::iter(first).chain(batches).boxed(),
-                    });
-                }
-            }
-        }
-        planner().run(query).await
-    }
-
-    async fn attempt(
-        &self,
-        sql: &str,
-        params: &[&RawValue],
-        attempts: &mut Attempts,
-    ) -> Result<Rows> {
-        let engine = &self.engine;
-        let planner = || Planner::new(Names::new(engine, &self.session));
+    /// Also gives how many parameters it takes, and the memory to keep while it is planned.
+    fn parse(&self, sql: &str, params: Params) -> Result<(Statement, usize, MemoryReservation)> {
         let memory = MemoryConsumer::new("the statement's text")
             .register(&self.session.runtime_env().memory_pool);
         let admit = |tokens: usize| {
@@ -127,83 +110,12 @@ impl Sql {
                 .try_resize(tokens.saturating_sub(FREE_TOKENS) * BYTES_PER_TOKEN)
                 .map_err(error::from_datafusion)
         };
-        let done = match parse::parse(sql, params, admit)? {
-            Statement::Query(query) => {
-                let running = engine.running_query();
-                return Ok(self.query(*query).await?.holding(running));
-            }
-            Statement::Copy { query, url, format } => {
-                return copy::copy(engine, &planner(), *query, &url, format).await;
-            }
-            Statement::Insert(insert) => return write::insert(&planner(), *insert).await,
-            Statement::Update(update) => return write::update(&planner(), *update).await,
-            Statement::Delete { delete, is_purge } => {
-                return write::delete(&planner(), *delete, is_purge).await;
-            }
-            Statement::ShowCreateTable(name) => return define::show_table(&*engine.table(&name)?),
-            Statement::Check(name) => return system::check(&*engine.table(&name)?).await,
-            Statement::Rebalance { is_dry_run } => {
-                return system::rebalance(engine, is_dry_run).await;
-            }
-            Statement::Copies(statement) => return copies::run(engine, statement, attempts).await,
-            Statement::Vacuum { table, options } => copies::vacuum(engine, &table, &options).await,
-            Statement::AlterNode { name, drains } => engine.drain_node(&name, drains).await,
-            Statement::Truncate(name) => engine.table(&name)?.truncate().await,
-            Statement::Flush(name) => engine.table(&name)?.flush().await,
-            Statement::Compact(name) => engine.table(&name)?.compact().await,
-            Statement::CreateTable { create, if_not_exists } => {
-                let definition = define::table(engine, &planner(), &create).await?;
-                let created = engine.create_table(&create.name, definition).await;
-                unless(if_not_exists, ErrorKind::AlreadyExists, created)
-            }
-            Statement::AlterTable { name, if_exists, alter } => {
-                match (engine.table(&name), alter) {
-                    (Err(error), _) => unless(if_exists, ErrorKind::NotFound, Err(error)),
-                    (_, AlterTable::Rename(to)) => engine.rename_table(&name, &to).await,
-                    (_, AlterTable::Swap(other)) => engine.swap_tables(&name, &other).await,
-                    (Ok(table), AlterTable::Edits(edits)) => {
-                        let (planner, mut definition) =
-                            (planner(), table.schema().definition().clone());
-                        for edit in &edits {
-                            define::edit(&planner, &mut definition, edit).await?;
-                        }
-                        engine.alter_table(&table, definition).await
-                    }
-                }
-            }
-            Statement::DropTable { name, if_exists, cascade } => {
-                unless(if_exists, ErrorKind::NotFound, engine.drop_table(&name, cascade).await)
-            }
-            Statement::CreateView { name, query, or_replace } => {
-                Names::new(engine, &self.session).plan_view(&name, &query).await?;
-                engine.create_view(&name, query, or_replace).await
-            }
-            Statement::DropView { name, if_exists } => {
-                unless(if_exists, ErrorKind::NotFound, engine.drop_view(&name).await)
-            }
-            Statement::CreateSource {
-                name,
-                table,
-                options,
-                selection,
-                if_not_exists,
-                reads_files,
-            } => {
-                let (definition, state) = define::source(reads_files, &options, selection)?;
-                let created = engine.create_source(&name, &table, definition, state).await;
-                unless(if_not_exists, ErrorKind::AlreadyExists, created)
-            }
-            Statement::AlterSource { name, alteration } => {
-                define::alter_source(engine, &name, alteration).await
-            }
-            Statement::PreviewSource { name, limit } => {
-                return preview::rows(engine.preview_source(&name, limit).await?);
-            }
-            Statement::DropSource { name, if_exists } => {
-                unless(if_exists, ErrorKind::NotFound, engine.drop_source(&name).await)
-            }
-        };
-        done.map(|()| Rows::none())
+        let (statement, params) = parse::parse(sql, params, admit)?;
+        Ok((statement, params, memory))
+    }
+
+    fn planner(&self, client: &Arc<Client>, held: HeldTables) -> Planner {
+        Planner::new(Names::new(client, &self.session, held))
     }
 }
 

@@ -7,6 +7,7 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Weak};
 
+use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::view::ViewTable;
 use datafusion::catalog::{SchemaProvider, TableFunctionArgs, TableFunctionImpl, TableProvider};
@@ -15,18 +16,31 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::sql::sqlparser::ast::{Statement, visit_expressions};
 use keelstore_core::{Error, Position, Result};
-use keelstore_engine::{Engine, Table};
+use keelstore_engine::Table;
 use parking_lot::Mutex;
 
+use crate::client::HeldTables;
 use crate::error::{from_datafusion, to_datafusion};
 use crate::parse::{GROWTH_MAX, stored_query, too_heavy};
 use crate::query::Planner;
 use crate::scan::{Changes, TableAtOnePosition};
-use crate::session;
-use crate::system::SystemTables;
+use crate::system::{self, SystemTables};
+use crate::{Client, pg_catalog, session};
 
-/// Before a table's name, it names that table with its tombstones. No statement can hold it.
-pub(crate) const WITH_TOMBSTONES: char = '\0';
+/// Before a table's name, these name it as the target of a statement. No statement can hold them.
+pub(crate) const TO_CHANGE: &str = "\0c";
+pub(crate) const TO_PURGE: &str = "\0p";
+
+/// A table or a view, as tools list it.
+pub struct Relation {
+    pub schema: &'static str,
+    pub name: String,
+    /// A broken view has none.
+    pub columns: SchemaRef,
+    /// Neither of these is set for a system table.
+    pub table: Option<Arc<Table>>,
+    pub query: Option<String>,
+}
 
 const VIEW_DEPTH_MAX: usize = 32;
 /// A view is written out wherever it is named, so views of views could double with each level.
@@ -35,7 +49,8 @@ const TERMS_PER_STEP: u64 = 32;
 
 pub(crate) struct Names {
     this: Weak<Self>,
-    engine: Arc<Engine>,
+    pub client: Arc<Client>,
+    held: HeldTables,
     session: Arc<SessionState>,
     names: Arc<keelstore_engine::Names>,
     resolving: Mutex<Resolving>,
@@ -50,11 +65,12 @@ struct Resolving {
 }
 
 impl Names {
-    pub fn new(engine: &Arc<Engine>, session: &Arc<SessionState>) -> Arc<Self> {
-        let (names, engine, session) = (engine.names(), engine.clone(), session.clone());
+    pub fn new(client: &Arc<Client>, session: &Arc<SessionState>, held: HeldTables) -> Arc<Self> {
+        let (names, client, session) = (client.engine.names(), client.clone(), session.clone());
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            engine,
+            client,
+            held,
             session,
             names,
             resolving: Mutex::default(),
@@ -62,8 +78,9 @@ impl Names {
     }
 
     pub fn state(self: &Arc<Self>) -> SessionState {
-        let system = Arc::new(SystemTables::new(self.engine.clone()));
-        let schemas = vec![("public", self.clone() as _), ("system", system as _)];
+        let system = Arc::new(SystemTables(self.client.clone()));
+        let mut schemas = vec![("public", self.clone() as _), ("system", system as _)];
+        schemas.extend(pg_catalog::schemas(self));
         let mut state = session::for_statement(&self.session, schemas);
         state.register_udtf("changes", self.clone());
         state
@@ -71,12 +88,13 @@ impl Names {
 
     /// The table that the statement's queries also know by this name.
     pub fn table_named(&self, name: &str) -> Result<Arc<Table>> {
-        let missing = || self.engine.table(name).err().unwrap_or_else(Error::outdated);
+        let missing = || self.client.engine.table(name).err().unwrap_or_else(Error::outdated);
         self.names.tables.get(name).cloned().ok_or_else(missing)
     }
 
     fn at_one_position(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
-        let new = || Arc::new(TableAtOnePosition::new(table.clone())) as _;
+        let held = self.held.get(&table.id()).cloned();
+        let new = || Arc::new(TableAtOnePosition::new(table.clone(), held)) as _;
         self.resolving.lock().done.entry(table.name().to_owned()).or_insert_with(new).clone()
     }
 
@@ -96,6 +114,27 @@ impl Names {
         let table = self.at_one_position(&self.table_named(name)?);
         let table = table.downcast_ref::<TableAtOnePosition>().expect("no view has a table's name");
         Ok(Changes::new(table.clone(), Position(after)))
+    }
+
+    pub async fn relations(&self) -> Vec<Relation> {
+        // Apart, so that a broken view does not fail the statement.
+        let apart = Self::new(&self.client, &self.session, HeldTables::new());
+        let mut relations = Vec::new();
+        for name in apart.table_names() {
+            let found = apart.table(&name).await.ok().flatten();
+            let columns = found.map_or_else(|| Arc::new(Schema::empty()), |it| it.schema());
+            let (table, query) =
+                (apart.names.tables.get(&name).cloned(), apart.names.views.get(&name).cloned());
+            relations.push(Relation { schema: "public", name, columns, table, query });
+        }
+        relations.extend(system::list(&self.client).map(|(name, columns)| Relation {
+            schema: "system",
+            name: name.to_owned(),
+            columns,
+            table: None,
+            query: None,
+        }));
+        relations
     }
 
     /// Why a view was passed off as missing. One that is broken must not fail a listing of all.
@@ -183,10 +222,13 @@ impl SchemaProvider for Names {
         &self,
         name: &str,
     ) -> datafusion::common::Result<Option<Arc<dyn TableProvider>>> {
-        if let Some(name) = name.strip_prefix(WITH_TOMBSTONES) {
+        let marked = [(TO_CHANGE, false), (TO_PURGE, true)].into_iter();
+        if let Some((name, is_purge)) =
+            marked.filter_map(|(mark, is_purge)| Some((name.strip_prefix(mark)?, is_purge))).next()
+        {
             let plain = self.table(name).await?;
             let plain = plain.as_ref().and_then(|plain| plain.downcast_ref::<TableAtOnePosition>());
-            return Ok(plain.map(|plain| Arc::new(plain.with_tombstones()) as _));
+            return Ok(plain.map(|plain| Arc::new(plain.to_change(is_purge)) as _));
         }
         if let Some(done) = self.resolving.lock().done.get(name) {
             return Ok(Some(done.clone()));

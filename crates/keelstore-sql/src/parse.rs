@@ -1,32 +1,42 @@
 //! Reads a statement. `sqlparser` does the tokens, expressions and queries; the statements that
 //! are ours alone are spelled out here.
 
+mod client;
 mod copies;
+mod copy;
 mod dialect;
 mod literal;
 mod mend;
+mod params;
 mod pieces;
 mod source;
+mod statement;
 mod table;
 mod tokens;
 mod types;
+mod users;
 mod weight;
 
 use datafusion::sql::sqlparser::ast::{self, Ident, ObjectName};
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::Token;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use keelstore_core::limits::NESTING_MAX;
 use keelstore_core::{Error, Result};
-use serde_json::value::RawValue;
 
+use crate::Action;
+pub(crate) use client::ClientStatement;
 pub(crate) use copies::CopyStatement;
 use dialect::Metered;
 pub(crate) use literal::number_type;
+pub(crate) use params::param_number;
+pub use params::{Param, Params};
 pub(crate) use source::{Alteration, Selection};
+pub(crate) use statement::Statement;
 pub(crate) use table::{AlterTable, CreateTable, Edit};
 pub use tokens::{Script, split};
 pub(crate) use types::column_type;
+pub(crate) use users::UserStatement;
 pub(crate) use weight::{GROWTH_MAX, too_heavy};
 
 const DIALECT: PostgreSqlDialect = PostgreSqlDialect {};
@@ -35,88 +45,34 @@ const SYNTAX_ERROR: &str = "syntax error";
 /// The contents of `WITH (name = value, …)`.
 pub(crate) type Options = Vec<(String, String)>;
 
-pub(crate) enum Statement {
-    Query(Box<ast::Statement>),
-    Insert(Box<ast::Insert>),
-    Update(Box<ast::Update>),
-    Delete {
-        delete: Box<ast::Delete>,
-        is_purge: bool,
-    },
-    Copy {
-        query: Box<ast::Statement>,
-        url: String,
-        format: Option<String>,
-    },
-    CreateTable {
-        create: CreateTable,
-        if_not_exists: bool,
-    },
-    AlterTable {
-        name: String,
-        if_exists: bool,
-        alter: AlterTable,
-    },
-    CreateView {
-        name: String,
-        query: String,
-        or_replace: bool,
-    },
-    DropView {
-        name: String,
-        if_exists: bool,
-    },
-    DropTable {
-        name: String,
-        if_exists: bool,
-        cascade: bool,
-    },
-    ShowCreateTable(String),
-    Truncate(String),
-    Flush(String),
-    Compact(String),
-    Check(String),
-    Vacuum {
-        table: String,
-        options: Options,
-    },
-    Copies(CopyStatement),
-    Rebalance {
-        is_dry_run: bool,
-    },
-    AlterNode {
-        name: String,
-        drains: bool,
-    },
-    CreateSource {
-        name: String,
-        table: String,
-        options: Options,
-        selection: Selection,
-        if_not_exists: bool,
-        reads_files: bool,
-    },
-    PreviewSource {
-        name: String,
-        limit: usize,
-    },
-    AlterSource {
-        name: String,
-        alteration: Alteration,
-    },
-    DropSource {
-        name: String,
-        if_exists: bool,
-    },
-}
-
-/// `admit` may refuse the number of tokens read so far.
+/// Also gives how many parameters it takes. `admit` may refuse the number of tokens read so far.
 pub(crate) fn parse(
     sql: &str,
-    params: &[&RawValue],
+    params: Params,
     admit: impl FnMut(usize) -> Result<()>,
+) -> Result<(Statement, usize)> {
+    let (tokens, readings, count) = tokens::read(sql, params, admit)?;
+    let statement = parse_tokens(tokens, readings, (count == 0).then_some(sql));
+    statement.map(|statement| (statement, count)).map_err(|error| hide_password(error, sql))
+}
+
+/// The parser's message shows what it found.
+fn hide_password(mut error: Error, sql: &str) -> Error {
+    let is_word = |letters: &[u8]| letters.eq_ignore_ascii_case(b"password");
+    if let Some((start, found)) = error.message.split_once(", found: ")
+        && sql.as_bytes().windows(8).any(is_word)
+    {
+        let place = found.rfind(" at Line: ").map_or("", |at| &found[at..]);
+        error.message = format!("{start}{place}");
+    }
+    error
+}
+
+fn parse_tokens(
+    mut tokens: Vec<TokenWithSpan>,
+    readings: u64,
+    text: Option<&str>,
 ) -> Result<Statement> {
-    let (mut tokens, readings) = tokens::read(sql, params, admit)?;
     // It is spelled like DELETE.
     let purge =
         tokens.first_mut().filter(|first| first.token.to_string().eq_ignore_ascii_case("PURGE"));
@@ -124,8 +80,7 @@ pub(crate) fn parse(
     let dialect = Metered::for_tokens(readings);
     // The tokens are within the nesting limit; a level can take the parser several calls.
     let parser = Parser::new(&dialect).with_recursion_limit(NESTING_MAX * 8);
-    let mut words =
-        Words(parser.with_tokens_with_locations(tokens), params.is_empty().then_some(sql));
+    let mut words = Words(parser.with_tokens_with_locations(tokens), text);
     let statement = words.statement();
     if dialect.has_given_up() {
         return Err(Error::invalid("syntax error somewhere inside a deeply nested expression"));
@@ -144,13 +99,29 @@ pub(crate) fn parse(
 }
 
 /// Parses a statement and runs nothing, which is quick enough to fuzz.
-pub fn check_syntax(sql: &str, params: &[&RawValue]) -> Result<()> {
-    parse(sql, params, |_| Ok(())).map(drop)
+pub fn check_syntax(sql: &str, params: Params) -> Result<Action> {
+    parse(sql, params, |_| Ok(())).map(|(statement, _)| statement.action())
+}
+
+/// What a statement sets `statement_timeout` to, for a client that must remember that itself.
+pub fn timeout_set_by(sql: &str) -> Option<Result<String>> {
+    use ClientStatement::{Reset, Set};
+    const NAME: &str = "statement_timeout";
+    // Others can be long, and deep enough for a small stack.
+    if sql.len() > 1024 || !sql.to_ascii_lowercase().contains(NAME) {
+        return None;
+    }
+    let value = match parse(sql, Params::NONE, |_| Ok(())).ok()?.0 {
+        Statement::Client(Set { name, value: Some(value), .. }) if name == NAME => value,
+        Statement::Client(Set { name, .. } | Reset(Some(name))) if name == NAME => "0".to_owned(),
+        _ => return None,
+    };
+    Some(crate::client::Settings::default().set(NAME, Some(&value), false).map(|()| value))
 }
 
 /// Parses the stored text of a view or a transform.
 pub(crate) fn stored_query(sql: &str) -> Result<Box<ast::Statement>> {
-    match parse(sql, &[], |_| Ok(()))? {
+    match parse(sql, Params::NONE, |_| Ok(()))?.0 {
         Statement::Query(query) => Ok(query),
         _ => Err(Error::bug("what is stored is not a query")),
     }
@@ -199,15 +170,14 @@ fn syntax(error: ParserError) -> Error {
 struct Words<'a>(Parser<'a>, Option<&'a str>);
 
 impl Words<'_> {
+    fn is_word(&self, nth: usize, word: &str) -> bool {
+        matches!(&self.0.peek_nth_token_ref(nth).token, Token::Word(next)
+            if next.quote_style.is_none() && next.value.eq_ignore_ascii_case(word))
+    }
+
     /// Takes these words, separated by spaces, if they all come next.
     fn take(&mut self, words: &str) -> bool {
-        let is_next = |(nth, word): (usize, &str)| match &self.0.peek_nth_token_ref(nth).token {
-            Token::Word(next) => {
-                next.quote_style.is_none() && next.value.eq_ignore_ascii_case(word)
-            }
-            _ => false,
-        };
-        let found = words.split(' ').enumerate().all(is_next);
+        let found = words.split(' ').enumerate().all(|(nth, word)| self.is_word(nth, word));
         if found {
             words.split(' ').for_each(|_| self.0.advance_token());
         }
@@ -231,11 +201,27 @@ impl Words<'_> {
     }
 
     fn string(&mut self, what: &str) -> Result<String> {
-        let Token::SingleQuotedString(text) = self.0.peek_token().token else {
-            return self.expected(what);
+        let text = match self.0.peek_token().token {
+            Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => text,
+            Token::DollarQuotedString(quoted) => quoted.value,
+            // Of a statement that is only being prepared.
+            Token::Placeholder(name) => name,
+            _ => return self.expected(what),
         };
         self.0.advance_token();
         Ok(text)
+    }
+
+    /// That of an option or a setting.
+    fn value(&mut self) -> Result<String> {
+        let value = match &self.0.peek_token_ref().token {
+            Token::Number(digits, _) => digits.clone(),
+            Token::Word(word) if word.quote_style.is_some() => word.value.clone(),
+            Token::Word(word) => word.value.to_ascii_lowercase(),
+            _ => return self.string("a value"),
+        };
+        self.0.advance_token();
+        Ok(value)
     }
 
     /// The query that ends the statement, as it was written.
@@ -294,16 +280,7 @@ impl Words<'_> {
             } else if !words.0.consume_token(&Token::Eq) {
                 return Err(Error::invalid(format!("option {name:?} needs = and a value")));
             }
-            let value = match &words.0.peek_token_ref().token {
-                Token::SingleQuotedString(text)
-                | Token::EscapedStringLiteral(text)
-                | Token::Number(text, _) => text.clone(),
-                Token::DollarQuotedString(quoted) => quoted.value.clone(),
-                Token::Word(word) if word.quote_style.is_some() => word.value.clone(),
-                Token::Word(word) => word.value.to_ascii_lowercase(),
-                _ => return words.expected("an option's value"),
-            };
-            words.0.advance_token();
+            let value = words.value()?;
             if options.iter().any(|(given, _)| *given == name) {
                 return Err(Error::invalid(format!("option {name:?} is given twice")));
             }
@@ -360,6 +337,12 @@ impl Words<'_> {
             Statement::DropView { name: self.table()?, if_exists }
         } else if self.take("COPY") {
             self.copy()?
+        } else if self.take("CANCEL QUERY") {
+            Statement::CancelQuery(self.string("the id of a query, in quotes")?)
+        } else if let Some(statement) = self.client_statement()? {
+            Statement::Client(statement)
+        } else if let Some(statement) = self.user_statement()? {
+            Statement::User(statement)
         } else if let Some(statement) = self.source_statement()? {
             statement
         } else if let Some(statement) = self.copy_statement()? {
@@ -373,29 +356,6 @@ impl Words<'_> {
         let name = self.table()?;
         self.require("AS")?;
         Ok(Statement::CreateView { name, query: self.query_text()?, or_replace })
-    }
-
-    fn copy(&mut self) -> Result<Statement> {
-        let query = if self.0.peek_token_ref().token == Token::LParen {
-            self.query()?
-        } else {
-            let name = self.table()?.replace('"', "\"\"");
-            stored_query(&format!("SELECT * FROM \"{name}\""))?
-        };
-        if self.take("FROM") {
-            let advice = "use CREATE SOURCE … FROM FILES, or `keelstore load`";
-            return Err(Error::invalid(format!("COPY FROM is not supported; {advice}")));
-        }
-        self.require("TO")?;
-        let (url, mut format) = (self.string("a URL or a path, in quotes")?, None);
-        if self.take("WITH") || self.0.peek_token_ref().token == Token::LParen {
-            self.list(|words| {
-                words.require("FORMAT")?;
-                format = Some(words.string("").or_else(|_| words.name())?);
-                Ok(())
-            })?;
-        }
-        Ok(Statement::Copy { query, url, format })
     }
 
     /// Only the statements named here reach DataFusion.

@@ -1,10 +1,11 @@
 //! Plans and runs the queries of one statement, which share one value of `now()`.
 
+mod client_values;
 mod pushed;
 
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::{DataFusionError, SchemaError};
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
 use datafusion::logical_expr::LogicalPlan;
@@ -15,11 +16,11 @@ use datafusion::sql::sqlparser::ast::{self, Expr, Ident, SelectItem, SetExpr};
 use futures::{StreamExt, TryStreamExt};
 use keelstore_core::{Error, Micros, Result};
 
-use crate::Rows;
 use crate::cluster::Cluster;
 use crate::error::from_datafusion;
 use crate::names::Names;
 use crate::parse::identifier;
+use crate::{Rows, pg_catalog};
 
 /// Ends the name that a result shows, in an alias that had to be made unique. Statements cannot
 /// hold this character.
@@ -41,6 +42,7 @@ impl Planner {
     }
 
     pub async fn plan(&self, mut statement: ast::Statement) -> Result<LogicalPlan> {
+        client_values::fill_in(&mut statement, &self.names.client)?;
         let to_plan = |statement| {
             self.state.statement_to_plan(DataFusionStatement::Statement(Box::new(statement)))
         };
@@ -68,12 +70,7 @@ impl Planner {
 
     pub async fn execute(&self, plan: &LogicalPlan) -> Result<Rows> {
         let physical = self.state.create_physical_plan(plan).await.map_err(from_datafusion)?;
-        let fields = physical.schema().fields().clone();
-        let shown = fields.iter().map(|field| {
-            let name = field.name().split(ALIAS_END).next().unwrap_or_default();
-            field.as_ref().clone().with_name(name).with_nullable(true)
-        });
-        let schema = Arc::new(Schema::new(shown.collect::<Vec<_>>()));
+        let schema = shown(&physical.schema());
         let rows = |batches: SendableRecordBatchStream| Rows {
             schema,
             batches: batches.map_err(from_datafusion).boxed(),
@@ -88,9 +85,34 @@ impl Planner {
         rows.map_err(from_datafusion)
     }
 
-    pub async fn run(&self, statement: ast::Statement) -> Result<Rows> {
+    pub async fn run(&self, mut statement: ast::Statement) -> Result<Rows> {
+        if pg_catalog::is_asked(&statement, &self.names) {
+            client_values::fill_in(&mut statement, &self.names.client)?;
+            return pg_catalog::query(&self.names, &statement).await.map(Rows::of);
+        }
         self.execute(&self.plan(statement).await?).await
     }
+
+    /// The columns that running it would give. It reads no table.
+    pub async fn describe(&self, statement: ast::Statement) -> Result<SchemaRef> {
+        if pg_catalog::is_asked(&statement, &self.names) {
+            return Ok(self.run(statement).await?.schema);
+        }
+        let (plan, state) = (self.plan(statement).await?, &self.state);
+        let analyzed = match plan {
+            LogicalPlan::Explain(_) | LogicalPlan::Analyze(_) => Ok(plan),
+            _ => state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {}),
+        };
+        Ok(shown(analyzed.map_err(from_datafusion)?.schema().as_arrow()))
+    }
+}
+
+fn shown(schema: &Schema) -> SchemaRef {
+    let fields = schema.fields().iter().map(|field| {
+        let name = field.name().split(ALIAS_END).next().unwrap_or_default();
+        field.as_ref().clone().with_name(name).with_nullable(true)
+    });
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }
 
 fn is_repeated_name(error: &DataFusionError) -> bool {

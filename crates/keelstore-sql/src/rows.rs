@@ -31,7 +31,7 @@ impl Rows {
         batch(columns, rows).map(Self::of)
     }
 
-    pub(crate) fn of(batch: RecordBatch) -> Self {
+    pub fn of(batch: RecordBatch) -> Self {
         Self { schema: batch.schema(), batches: stream::iter([Ok(batch)]).boxed() }
     }
 }

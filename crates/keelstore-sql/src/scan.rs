@@ -28,11 +28,12 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use keelstore_core::{Part, Position};
-use keelstore_engine::{KeyColumns, Pinned, Reading, Table};
+use keelstore_core::{Error, Part, Position};
+use keelstore_engine::{KeyColumns, Pinned, Reading, Table, to_keys};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
+use crate::client::HeldKeys;
 use crate::error::to_datafusion;
 pub(crate) use aggregates::AggregateInScans;
 pub(crate) use changes::Changes;
@@ -42,12 +43,27 @@ pub(crate) use spread::SpreadExec;
 use truncated::implied_range;
 pub(crate) use wire::ScanCodec;
 
+const HAS_HELD_WRITES: &str =
+    "has writes that this transaction holds, which nothing can read yet; COMMIT them first";
+
+pub(crate) fn refuse_as_held(table: &Table) -> Error {
+    Error::invalid(format!("table {:?} {HAS_HELD_WRITES}", table.name()))
+}
+
+pub(crate) fn is_refused_as_held(error: &Error) -> bool {
+    error.message.ends_with(HAS_HELD_WRITES)
+}
+
 #[derive(Clone)]
 pub(crate) struct TableAtOnePosition {
     table: Arc<Table>,
     schema: SchemaRef,
     /// Whether a scan that names whole keys gives their tombstones as rows.
     has_tombstones: bool,
+    /// The keys of the client's held writes, if it has any here.
+    held: Option<Arc<HeldKeys>>,
+    /// The statement changes the rows that this scan finds.
+    is_target: bool,
     pinned: Arc<OnceCell<Arc<Pinned>>>,
     /// Other nodes keep what they have found only while these live.
     look_ups: Arc<Mutex<Vec<Arc<Pinned>>>>,
@@ -124,20 +140,31 @@ impl Scan {
 }
 
 impl TableAtOnePosition {
-    pub fn new(table: Arc<Table>) -> Self {
+    pub fn new(table: Arc<Table>, held: Option<Arc<HeldKeys>>) -> Self {
         let fields: Vec<_> = table.schema().columns.iter().map(|c| c.ty.field(&c.name)).collect();
         Self {
             schema: Arc::new(Schema::new(fields)),
             table,
             has_tombstones: false,
+            held,
+            is_target: false,
             pinned: Arc::default(),
             look_ups: Arc::default(),
         }
     }
 
-    /// For PURGE, at the same position.
-    pub fn with_tombstones(&self) -> Self {
-        Self { has_tombstones: true, ..self.clone() }
+    /// For UPDATE, DELETE or PURGE, at the same position.
+    pub fn to_change(&self, is_purge: bool) -> Self {
+        Self { is_target: true, has_tombstones: is_purge, ..self.clone() }
+    }
+
+    /// Refuses a scan, of these keys or else of all, that would have to see a held write.
+    fn check_held(&self, keys: Option<&KeyColumns>) -> Result<()> {
+        let Some(held) = &self.held else { return Ok(()) };
+        match keys.filter(|_| self.is_target) {
+            Some(keys) if !held.may_have_any(&to_keys(keys.clone())) => Ok(()),
+            _ => Err(to_datafusion(refuse_as_held(&self.table))),
+        }
     }
 
     async fn pinned(&self) -> Result<&Arc<Pinned>> {
@@ -202,7 +229,9 @@ impl TableProvider for TableAtOnePosition {
             filter.takes_tombstones = filter.key_lists(self.table.schema()).is_some();
         }
         let mut found = None;
-        if let Some(keys) = filter.as_ref().and_then(|filter| filter.keys(self.table.schema())) {
+        let keys = filter.as_ref().and_then(|filter| filter.keys(self.table.schema()));
+        self.check_held(keys.as_ref())?;
+        if let Some(keys) = keys {
             found = self.look_up(keys).await?;
         }
         let (pinned, access) = match &found {

@@ -37,7 +37,6 @@ fn config() -> SessionConfig {
 
 pub(crate) fn build(engine: &Engine, spill: &Path) -> Result<SessionState> {
     let mut config = config()
-        .with_information_schema(true)
         // Operators hold several batches each, so a small budget needs small ones.
         .with_batch_size((engine.memory().limit() >> 16).clamp(256, 8192) as usize)
         .with_target_partitions(engine.world().pool.parallelism());

@@ -1,6 +1,7 @@
 //! The schema `system`.
 
 mod nodes;
+mod queries;
 mod replications;
 
 use std::collections::BTreeMap;
@@ -22,7 +23,9 @@ use keelstore_engine::{Engine, ShardStatus, SourceState, SourceStatus, Table};
 
 use crate::error::to_datafusion;
 use crate::rows::{self, Columns, count, text};
-pub(crate) use nodes::{check, rebalance};
+use crate::{Action, Client};
+pub(crate) use nodes::{CHECK_COLUMNS, REBALANCE_COLUMNS, check, rebalance};
+pub(crate) use queries::cancel;
 
 type Page = Vec<Vec<Value<'static>>>;
 type Pages = BoxStream<'static, Result<Page>>;
@@ -31,10 +34,11 @@ type Pages = BoxStream<'static, Result<Page>>;
 struct Definition {
     name: &'static str,
     columns: &'static Columns,
-    read: fn(Arc<Engine>) -> Pages,
+    needs: Action,
+    read: fn(Arc<Client>) -> Pages,
 }
 
-static DEFINITIONS: [Definition; 7] = [
+static DEFINITIONS: [Definition; 9] = [
     Definition {
         name: "tables",
         columns: &[
@@ -47,7 +51,8 @@ static DEFINITIONS: [Definition; 7] = [
             ("dropped_events", BigInt),
             ("error", Text),
         ],
-        read: |engine| stream::iter(tables(&engine)).then(table_row).boxed(),
+        needs: Action::Query,
+        read: |client| stream::iter(tables(&client.engine)).then(table_row).boxed(),
     },
     Definition {
         name: "segments",
@@ -59,7 +64,8 @@ static DEFINITIONS: [Definition; 7] = [
             ("live_rows", BigInt),
             ("bytes", BigInt),
         ],
-        read: |engine| stream::iter(tables(&engine)).then(segment_rows).boxed(),
+        needs: Action::Query,
+        read: |client| stream::iter(tables(&client.engine)).then(segment_rows).boxed(),
     },
     Definition {
         name: "sources",
@@ -74,9 +80,10 @@ static DEFINITIONS: [Definition; 7] = [
             ("error", Text),
             ("node", Text),
         ],
-        read: |engine| {
+        needs: Action::Query,
+        read: |client| {
             stream::once(async move {
-                Ok(engine.sources().await?.iter().flat_map(source_rows).collect())
+                Ok(client.engine.sources().await?.iter().flat_map(source_rows).collect())
             })
             .boxed()
         },
@@ -90,8 +97,9 @@ static DEFINITIONS: [Definition; 7] = [
             ("error", Text),
             ("record", Text),
         ],
-        read: |engine| {
-            stream::try_unfold(0, move |after| reject_rows(engine.clone(), after)).boxed()
+        needs: Action::ReadRejects,
+        read: |client| {
+            stream::try_unfold(0, move |after| reject_rows(client.engine.clone(), after)).boxed()
         },
     },
     Definition {
@@ -103,7 +111,8 @@ static DEFINITIONS: [Definition; 7] = [
             ("address", Text),
             ("replicas", BigInt),
         ],
-        read: |engine| stream::once(nodes::node_rows(engine)).boxed(),
+        needs: Action::Query,
+        read: |client| stream::once(nodes::node_rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "replicas",
@@ -116,14 +125,38 @@ static DEFINITIONS: [Definition; 7] = [
             ("leaving", Boolean),
             ("error", Text),
         ],
-        read: |engine| stream::once(nodes::replica_rows(engine)).boxed(),
+        needs: Action::Query,
+        read: |client| stream::once(nodes::replica_rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "replications",
         columns: replications::COLUMNS,
-        read: |engine| stream::once(replications::rows(engine)).boxed(),
+        needs: Action::Query,
+        read: |client| stream::once(replications::rows(client.engine.clone())).boxed(),
+    },
+    Definition {
+        name: "queries",
+        columns: queries::COLUMNS,
+        needs: Action::Query,
+        read: |client| stream::once(queries::rows(client)).boxed(),
+    },
+    Definition {
+        name: "users",
+        columns: &[("name", Text), ("role", Text)],
+        needs: Action::ReadUsers,
+        read: |client| {
+            let users = client.engine.users();
+            let rows = users.iter().map(|(name, user)| vec![text(name), text(user.role)]);
+            stream::iter([Ok(rows.collect())]).boxed()
+        },
     },
 ];
+
+/// Those that the client may read, each with its columns.
+pub(crate) fn list(client: &Client) -> impl Iterator<Item = (&'static str, SchemaRef)> {
+    let allowed = DEFINITIONS.iter().filter(|it| client.authorize(it.needs).is_ok());
+    allowed.map(|definition| (definition.name, rows::schema(definition.columns)))
+}
 
 fn table_names(engine: &Engine) -> BTreeMap<TableId, Value<'static>> {
     tables(engine).iter().map(|table| (table.id(), text(table.name()))).collect()
@@ -223,15 +256,7 @@ async fn reject_rows(engine: Arc<Engine>, after: u64) -> Result<Option<(Page, u6
     Ok(Some((rows.collect(), last)))
 }
 
-pub(crate) struct SystemTables {
-    engine: Arc<Engine>,
-}
-
-impl SystemTables {
-    pub fn new(engine: Arc<Engine>) -> Self {
-        Self { engine }
-    }
-}
+pub(crate) struct SystemTables(pub Arc<Client>);
 
 impl fmt::Debug for SystemTables {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -253,8 +278,8 @@ impl SchemaProvider for SystemTables {
             return Ok(None);
         };
         let schema = rows::schema(definition.columns);
-        let reader =
-            Reader { tables: Self::new(self.engine.clone()), definition, schema: schema.clone() };
+        self.0.authorize(definition.needs).map_err(to_datafusion)?;
+        let reader = Reader { tables: Self(self.0.clone()), definition, schema: schema.clone() };
         Ok(Some(Arc::new(StreamingTable::try_new(schema, vec![Arc::new(reader)])?)))
     }
 
@@ -277,7 +302,7 @@ impl PartitionStream for Reader {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let Definition { columns, read, .. } = self.definition;
-        let batches = read(self.tables.engine.clone()).map(|page| rows::batch(columns, &page?));
+        let batches = read(self.tables.0.clone()).map(|page| rows::batch(columns, &page?));
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(to_datafusion)))
     }
 }

@@ -1,6 +1,8 @@
-//! INSERT, UPDATE, DELETE and PURGE. Each finds its rows with a query, at one position, and writes them as
-//! events in one commit.
+//! INSERT, UPDATE, DELETE and PURGE. Each finds its rows with a query, at one position, and adds them as
+//! events to the client's transaction.
 
+mod conflict;
+mod load;
 mod values;
 
 use std::sync::Arc;
@@ -10,46 +12,47 @@ use datafusion::sql::sqlparser::ast::{
     TableFactor, TableObject, TableWithJoins,
 };
 use futures::TryStreamExt;
-use keelstore_core::{
-    ColumnBuilder, ColumnType, Draft, Error, Given, Micros, Op, Result, Schema, Violation,
-};
-use keelstore_engine::catalog::Cursor;
-use keelstore_engine::{Table, Write};
+use keelstore_core::{ColumnBuilder, Draft, Error, Given, Op, Result, Violation};
+use keelstore_engine::Table;
 use keelstore_formats::{Epoch, convert_column};
 
-pub(crate) use values::{constant, varies};
+pub use load::Load;
+pub(crate) use values::{constant, is_default, varies};
 
 use crate::Rows;
-use crate::names::WITH_TOMBSTONES;
+use crate::client::{Running, Transaction};
+use crate::names::{TO_CHANGE, TO_PURGE};
 use crate::parse::{identifier, table_name, template};
 use crate::query::Planner;
-use crate::rows::count;
 
 /// The events of one statement. The first bad one fails it, and nothing is written.
 struct Writer<'a> {
-    schema: &'a Schema,
-    write: Write,
-    now: Micros,
+    table: &'a Table,
+    transaction: &'a mut Transaction,
+    /// The columns in which an ON CONFLICT would store a NULL, and the table would not.
+    refuses_null: Vec<usize>,
     events: usize,
 }
 
 impl<'a> Writer<'a> {
-    async fn begin(table: &'a Arc<Table>, planner: &Planner) -> Result<Self> {
-        Ok(Self {
-            schema: table.schema(),
-            write: table.begin().await?,
-            now: planner.now(),
-            events: 0,
-        })
+    async fn begin(
+        table: &'a Arc<Table>,
+        transaction: &'a mut Transaction,
+        planner: &Planner,
+    ) -> Result<Self> {
+        transaction.open(table, planner.now()).await?;
+        Ok(Self { table, transaction, refuses_null: Vec::new(), events: 0 })
     }
 
-    async fn push(&mut self, draft: Draft, known: Vec<Violation>) -> Result<()> {
-        let (events, violations) = draft.check(self.schema, self.now, known)?;
+    async fn push(&mut self, draft: Draft, mut known: Vec<Violation>) -> Result<()> {
+        let schema = self.table.schema();
+        known.extend(conflict::nulls(schema, &draft, &self.refuses_null));
+        let (events, violations) = draft.check(schema, self.transaction.now, known)?;
         if let Some(Violation { event, message }) = violations.first() {
             return Err(Error::invalid(format!("record {}: {message}", self.events + event + 1)));
         }
         self.events += events.len();
-        self.write.push(vec![events]).await
+        self.transaction.push(self.table.id(), vec![events]).await
     }
 
     /// Writes a query's rows, whose columns go to `targets`. `defaults` are set to their DEFAULT.
@@ -60,18 +63,19 @@ impl<'a> Writer<'a> {
         targets: &[usize],
         defaults: &[usize],
     ) -> Result<()> {
+        let (schema, now) = (self.table.schema(), self.transaction.now);
         while let Some(batch) = rows.batches.try_next().await? {
             let len = batch.num_rows();
-            let (mut columns, mut known) = (vec![None; self.schema.columns.len()], Vec::new());
+            let (mut columns, mut known) = (vec![None; schema.columns.len()], Vec::new());
             for (array, &target) in batch.columns().iter().zip(targets) {
                 let (given, bad) =
-                    convert_column(array, &self.schema.columns[target], Epoch::Millis, true)?;
+                    convert_column(array, &schema.columns[target], Epoch::Millis, true)?;
                 columns[target] = Some(given);
                 known.extend(bad);
             }
             for &target in defaults {
-                let column = &self.schema.columns[target];
-                let values = std::iter::repeat_n(column.default_value(self.now), len);
+                let column = &schema.columns[target];
+                let values = std::iter::repeat_n(column.default_value(now), len);
                 columns[target] =
                     Some(Given::everywhere(ColumnBuilder::collect(&column.ty, values)));
             }
@@ -79,11 +83,15 @@ impl<'a> Writer<'a> {
         }
         Ok(())
     }
+}
 
-    async fn commit(self) -> Result<Rows> {
-        let receipt = self.write.commit(Cursor::None, Vec::new()).await?;
-        Rows::listed(&[("rows", ColumnType::BigInt)], &[vec![count(receipt.rows)]])
+/// Ends a statement that writes. It commits, unless its events are to be held.
+pub(crate) async fn finish(running: &Running, transaction: &mut Transaction) -> Result<()> {
+    if !transaction.holds {
+        running.begin_to_finish()?;
+        transaction.commit(&running.client).await?;
     }
+    Ok(())
 }
 
 fn refuse(clauses: &[(bool, &str)]) -> Result<()> {
@@ -95,10 +103,16 @@ fn refuse(clauses: &[(bool, &str)]) -> Result<()> {
 
 /// The columns that a statement names, each at most once.
 fn targets<'a>(table: &Table, names: impl Iterator<Item = &'a ObjectName>) -> Result<Vec<usize>> {
+    let name = |name: &ObjectName| {
+        let single = name.0.first().filter(|_| name.0.len() == 1).and_then(|part| part.as_ident());
+        single.map_or_else(|| name.to_string(), identifier)
+    };
+    columns_named(table, names.map(name))
+}
+
+fn columns_named(table: &Table, names: impl Iterator<Item = String>) -> Result<Vec<usize>> {
     let mut targets = Vec::new();
     for name in names {
-        let single = name.0.first().filter(|_| name.0.len() == 1).and_then(|part| part.as_ident());
-        let name = single.map_or_else(|| name.to_string(), identifier);
         let missing = || Error::invalid(format!("table {:?} has no column {name:?}", table.name()));
         let column = table.schema().column_named(&name).ok_or_else(missing)?;
         if targets.contains(&column) {
@@ -109,14 +123,18 @@ fn targets<'a>(table: &Table, names: impl Iterator<Item = &'a ObjectName>) -> Re
     Ok(targets)
 }
 
-pub(crate) async fn insert(planner: &Planner, insert: ast::Insert) -> Result<Rows> {
+/// This and the next two give the number of events.
+pub(crate) async fn insert(
+    planner: &Planner,
+    transaction: &mut Transaction,
+    insert: ast::Insert,
+) -> Result<usize> {
     refuse(&[
-        (
-            insert.on.is_some() || insert.or.is_some(),
-            "an INSERT is always an upsert, so ON CONFLICT",
-        ),
         (insert.returning.is_some() || insert.output.is_some(), "RETURNING"),
-        (insert.overwrite || insert.partitioned.is_some(), "this form of INSERT"),
+        (
+            insert.or.is_some() || insert.overwrite || insert.partitioned.is_some(),
+            "this form of INSERT",
+        ),
     ])?;
     let (TableObject::TableName(name), Some(query)) = (&insert.table, insert.source) else {
         return Err(Error::invalid("INSERT needs a table, and VALUES or a query"));
@@ -131,7 +149,12 @@ pub(crate) async fn insert(planner: &Planner, insert: ast::Insert) -> Result<Row
             Err(Error::invalid(format!("INSERT has {width} values for {columns} columns")))
         }
     };
-    let mut writer = Writer::begin(&table, planner).await?;
+    let alias = insert.table_alias.map(|it| identifier(&it.alias));
+    let check_conflict = |targets: &[usize]| match &insert.on {
+        Some(clause) => conflict::check(&table, alias.as_deref(), targets, clause),
+        None => Ok(Vec::new()),
+    };
+    let mut writer = Writer::begin(&table, transaction, planner).await?;
     let is_bare = query.with.is_none()
         && query.order_by.is_none()
         && query.limit_clause.is_none()
@@ -140,19 +163,25 @@ pub(crate) async fn insert(planner: &Planner, insert: ast::Insert) -> Result<Row
         SetExpr::Values(values) if is_bare => {
             let rows: Vec<&[Expr]> = values.rows.iter().map(|row| &row.content[..]).collect();
             let targets = targets_of(rows.first().map_or(0, |row| row.len()))?;
+            writer.refuses_null = check_conflict(&targets)?;
             let (draft, known) = values::draft(planner, table.schema(), &targets, &rows).await?;
             writer.push(draft, known).await?;
         }
         _ => {
             let rows = planner.run(ast::Statement::Query(query)).await?;
             let targets = targets_of(rows.schema.fields().len())?;
+            writer.refuses_null = check_conflict(&targets)?;
             writer.push_query(rows, Op::Upsert, &targets, &[]).await?;
         }
     }
-    writer.commit().await
+    Ok(writer.events)
 }
 
-pub(crate) async fn update(planner: &Planner, update: ast::Update) -> Result<Rows> {
+pub(crate) async fn update(
+    planner: &Planner,
+    transaction: &mut Transaction,
+    update: ast::Update,
+) -> Result<usize> {
     refuse(&[
         (update.from.is_some(), "UPDATE with FROM, unlike one with a subquery,"),
         (update.returning.is_some() || update.output.is_some(), "RETURNING"),
@@ -182,10 +211,15 @@ pub(crate) async fn update(planner: &Planner, update: ast::Update) -> Result<Row
     }
     let change =
         Change { op: Op::Assign, from: update.table, filter: update.selection, computed, defaults };
-    change.run(&table, planner).await
+    change.run(&table, transaction, planner).await
 }
 
-pub(crate) async fn delete(planner: &Planner, delete: ast::Delete, is_purge: bool) -> Result<Rows> {
+pub(crate) async fn delete(
+    planner: &Planner,
+    transaction: &mut Transaction,
+    delete: ast::Delete,
+    is_purge: bool,
+) -> Result<usize> {
     let (FromTable::WithFromKeyword(mut from) | FromTable::WithoutKeyword(mut from)) = delete.from;
     refuse(&[
         (delete.using.is_some(), "DELETE with USING, unlike one with a subquery,"),
@@ -193,23 +227,13 @@ pub(crate) async fn delete(planner: &Planner, delete: ast::Delete, is_purge: boo
         (from.len() != 1 || !delete.tables.is_empty(), "DELETE from several tables"),
         (delete.limit.is_some() || !delete.order_by.is_empty(), "this form of DELETE"),
     ])?;
-    let mut from = from.remove(0);
+    let from = from.remove(0);
     let table = keyed_table(planner, &from)?;
-    if let TableFactor::Table { name, alias, .. } = &mut from.relation
-        && is_purge
-    {
-        let own = Ident::with_quote('"', table.name());
-        alias.get_or_insert(TableAlias {
-            explicit: true,
-            name: own,
-            columns: Vec::new(),
-            at: None,
-        });
-        *name = vec![Ident::with_quote('"', format!("{WITH_TOMBSTONES}{}", table.name()))].into();
-    }
     let (computed, defaults) = Default::default();
     let op = if is_purge { Op::Purge } else { Op::Delete };
-    Change { op, from, filter: delete.selection, computed, defaults }.run(&table, planner).await
+    Change { op, from, filter: delete.selection, computed, defaults }
+        .run(&table, transaction, planner)
+        .await
 }
 
 fn keyed_table(planner: &Planner, from: &TableWithJoins) -> Result<Arc<Table>> {
@@ -237,23 +261,46 @@ struct Change {
 }
 
 impl Change {
-    async fn run(self, table: &Arc<Table>, planner: &Planner) -> Result<Rows> {
+    async fn run(
+        mut self,
+        table: &Arc<Table>,
+        transaction: &mut Transaction,
+        planner: &Planner,
+    ) -> Result<usize> {
+        // An alias would hide `public.t`, so the table gets one only where it must.
+        if let TableFactor::Table { name, alias, .. } = &mut self.from.relation
+            && (self.op == Op::Purge || transaction.held.contains_key(&table.id()))
+        {
+            let own = Ident::with_quote('"', table.name());
+            alias.get_or_insert(TableAlias {
+                explicit: true,
+                name: own,
+                columns: Vec::new(),
+                at: None,
+            });
+            let mark = if self.op == Op::Purge { TO_PURGE } else { TO_CHANGE };
+            *name = vec![Ident::with_quote('"', format!("{mark}{}", table.name()))].into();
+        }
         let schema = table.schema();
         let key =
             |&c: &usize| (c, Expr::Identifier(Ident::with_quote('"', &schema.columns[c].name)));
         let (targets, exprs): (Vec<_>, Vec<_>) =
             schema.key_columns().iter().map(key).chain(self.computed).unzip();
-        let mut writer = Writer::begin(table, planner).await?;
+        let mut writer = Writer::begin(table, transaction, planner).await?;
         let rows = planner.run(select(exprs, Some(self.from), self.filter)).await?;
         if rows.schema.fields().len() != targets.len() {
             return Err(Error::invalid("each assignment takes one value"));
         }
         writer.push_query(rows, self.op, &targets, &self.defaults).await?;
-        writer.commit().await
+        Ok(writer.events)
     }
 }
 
-fn select(exprs: Vec<Expr>, from: Option<TableWithJoins>, filter: Option<Expr>) -> ast::Statement {
+pub(crate) fn select(
+    exprs: Vec<Expr>,
+    from: Option<TableWithJoins>,
+    filter: Option<Expr>,
+) -> ast::Statement {
     let mut query = template("SELECT 1");
     let SetExpr::Select(select) = &mut *query.body else {
         unreachable!("the template is a SELECT")

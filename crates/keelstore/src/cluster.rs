@@ -15,10 +15,13 @@ use keelstore_engine::local::Shared;
 use keelstore_engine::world::{Member, Store};
 use keelstore_sql::Channels;
 use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use crate::bucket::Bucket;
 use crate::cli::NodeOptions;
-use crate::server::Services;
+use crate::services::Services;
+use crate::tls::{Identity, Trust};
 use dial::{Dialler, Greeting};
 use proof::Secret;
 
@@ -32,9 +35,14 @@ pub struct Joining {
     dialler: Arc<Dialler>,
     secret: Secret,
     listener: TcpListener,
+    tls: Option<TlsAcceptor>,
 }
 
-pub async fn prepare(options: &NodeOptions) -> Result<Joining> {
+pub async fn prepare(
+    options: &NodeOptions,
+    identity: Option<&Identity>,
+    trust: &Trust,
+) -> Result<Joining> {
     let secret =
         std::env::var_os(SECRET).filter(|secret| !secret.is_empty()).with_context(|| {
             format!("a cluster's node needs {SECRET}: one long random text, the same on every node")
@@ -48,7 +56,8 @@ pub async fn prepare(options: &NodeOptions) -> Result<Joining> {
 
     let catalog = Arc::new(PostgresCatalog::open(&options.catalog, fastrand::u64(..)).await?);
     let secret = Secret::new(secret.as_encoded_bytes(), catalog.identity());
-    let dialler = Arc::new(Dialler::new(secret.clone())?);
+    let dialler =
+        Arc::new(Dialler::new(secret.clone(), identity.map(|_| trust.client()).transpose()?)?);
     let mut others = catalog.nodes().await?;
     // The first node has marked the store. With a second, the files would end up in two places.
     if !others.is_empty() && store.list("catalog").await?.is_empty() {
@@ -68,6 +77,12 @@ pub async fn prepare(options: &NodeOptions) -> Result<Joining> {
             Greeting::Refused if !is_welcome => {
                 bail!("node {:?} at {} has another {SECRET}", other.name, other.address)
             }
+            Greeting::Insecure(cause) if !is_welcome => bail!(
+                "node {:?} at {} does not agree on TLS: {cause}; all nodes need --tls-cert, or \
+                 none, and each must trust the others by --tls-ca",
+                other.name,
+                other.address
+            ),
             Greeting::From(running) if running == name => {
                 bail!("a node named {name:?} is running already, at {}", other.address)
             }
@@ -75,7 +90,8 @@ pub async fn prepare(options: &NodeOptions) -> Result<Joining> {
         }
     }
     let member = Member { name, address, peers: dialler.clone() };
-    Ok(Joining { catalog, store, member, dialler, secret, listener })
+    let tls = identity.map(|identity| identity.acceptor(&["h2", "http/1.1"]));
+    Ok(Joining { catalog, store, member, dialler, secret, listener, tls })
 }
 
 impl Joining {
@@ -95,6 +111,7 @@ impl Joining {
     pub fn serve(self, services: Services) {
         let Member { name, address, .. } = self.member;
         tracing::info!("node {name} is in the cluster, and reached at {address}");
-        tokio::spawn(listen::serve(self.listener, self.secret, name, address, services));
+        let port = listen::port(self.secret, name, address, services, self.tls);
+        tokio::spawn(port.serve(self.listener, CancellationToken::new()));
     }
 }

@@ -8,19 +8,32 @@ mod rows;
 mod sql;
 
 use axum::extract::State;
+use axum::handler::Handler;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router, middleware};
+use keelstore_sql::Action;
 use serde_json::{Value, json};
 
-use crate::server::Services;
+use crate::services::Services;
 pub use copies::{COPY_MEDIA_TYPE, COPY_ROUTE};
 use failure::Failure;
 
+type Route = (&'static str, Option<Action>, fn() -> MethodRouter<Services>);
+
+/// Each with what its caller must be allowed. One with `None` is open to all.
+const ROUTES: [Route; 5] = [
+    ("/v1/sql", Some(Action::Query), || post(sql::run)),
+    ("/v1/tables/{table}/rows", Some(Action::WriteRows), || post(rows::write)),
+    (COPY_ROUTE, Some(Action::Replicate), || post(copies::serve)),
+    ("/health", None, || get(async || Json(json!({"status": "ok"})))),
+    ("/ready", None, || get(ready)),
+];
+
 pub fn routes(services: Services) -> Router {
+    let needing = |action| middleware::from_fn_with_state((services.clone(), action), guard::admit);
     let no_route = async || {
-        let routes =
-            "the routes are /v1/sql, /v1/tables/{table}/rows, /v1/replication, /health and /ready";
+        let routes = format!("the routes are {}", ROUTES.map(|(path, ..)| path).join(", "));
         Failure::new(StatusCode::NOT_FOUND, "not_found", routes)
     };
     let wrong_method = async || {
@@ -30,15 +43,14 @@ pub fn routes(services: Services) -> Router {
             "this route takes another method",
         )
     };
-    Router::new()
-        .route("/v1/sql", post(sql::run))
-        .route("/v1/tables/{table}/rows", post(rows::write))
-        .route(COPY_ROUTE, post(copies::serve))
-        .route("/health", get(async || Json(json!({"status": "ok"}))))
-        .route("/ready", get(ready))
-        .fallback(no_route)
-        .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn(guard::guard))
+    let mut routes = Router::new().fallback(no_route.layer(needing(Action::Query)));
+    for (path, action, handler) in ROUTES {
+        let handler = handler().fallback(wrong_method);
+        routes =
+            routes.route(path, action.into_iter().map(needing).fold(handler, MethodRouter::layer));
+    }
+    routes
+        .layer(middleware::from_fn_with_state(services.clone(), guard::guard))
         .with_state(services)
 }
 

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::server::Services;
+use crate::services::Services;
 use crate::unpack;
 
 /// Text this short is decoded where it is: handing it to another thread would take longer.

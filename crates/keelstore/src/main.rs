@@ -1,17 +1,23 @@
-//! The `keelstore` binary: the command line, the HTTP server, and the clients of Kafka, of files,
-//! of a cluster and of other deployments.
+//! The `keelstore` binary: the command line, the ports for HTTP, PostgreSQL's protocol and Flight
+//! SQL, and the clients of Kafka, of files, of a cluster and of other deployments.
 
 mod bucket;
 mod child;
 mod cli;
 mod cluster;
 mod files;
+mod flight;
 mod http;
 mod ingest;
 mod input;
 mod kafka;
+mod login;
+mod pg;
+mod port;
 mod server;
 mod servers;
+mod services;
+mod tls;
 mod unpack;
 
 use std::io::{ErrorKind, IsTerminal};

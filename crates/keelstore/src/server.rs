@@ -1,30 +1,30 @@
-//! A server process: opens the data folder, serves HTTP, and stops on a signal.
+//! A server process: opens the data folder, serves its ports, and stops on a signal.
 
-use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use axum::serve::ListenerExt;
+use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::OptionFuture;
-use keelstore_core::Error;
-use keelstore_engine::{Engine, Settings, local};
+use keelstore_engine::{Engine, Settings, World, local};
 use keelstore_sql::{Sql, SqlTransforms};
-use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::cli::{NodeOptions, ServerOptions};
 use crate::cluster::{self, Joining};
 use crate::files::{Files, Folder};
-use crate::http;
 use crate::kafka::Kafka;
+use crate::login::{ADMIN_PASSWORD, Logins, set_admin};
+use crate::port::{self, HttpPort};
 use crate::servers::OtherServers;
+use crate::services::Services;
+use crate::tls::{Identity, Trust};
+use crate::{flight, http, pg};
 
 /// Requests get this long to finish after a signal. Cutting one off loses nothing acknowledged.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(4);
@@ -45,45 +45,16 @@ fn refuse_huge_pages() {
     }
 }
 
-/// What requests are served with.
-#[derive(Clone)]
-pub struct Services {
-    pub engine: Arc<Engine>,
-    pub sql: Arc<Sql>,
-    /// Turns to decode a large body. A decoder holds a thread and a few batches while it waits for
-    /// other threads to store them, so without a bound the decoders could take every thread.
-    pub decoders: Arc<Semaphore>,
-    pub statements: Handle,
-}
-
-impl Services {
-    /// Runs a step of a statement on the threads that are kept for those. They compute for long
-    /// without yielding, and would hold up every write. Dropping the future stops it.
-    pub async fn compute<T: Send + 'static>(
-        &self,
-        step: impl Future<Output = keelstore_core::Result<T>> + Send + 'static,
-    ) -> keelstore_core::Result<T> {
-        AbortOnDropHandle::new(self.statements.spawn(step)).await.unwrap_or_else(|error| {
-            Err(match error.try_into_panic() {
-                Ok(panic) => Error::from_panic(&*panic),
-                Err(_) => Error::unavailable("the server is stopping"),
-            })
-        })
-    }
-}
-
-/// Serves until SIGTERM or SIGINT. `beside` runs once the server listens; its error stops it.
+/// Serves until SIGTERM or SIGINT. `beside` runs once the server listens, and is given its URL;
+/// its error stops the server.
 pub fn run(
     data: &Path,
     options: &ServerOptions,
     node: Option<&NodeOptions>,
-    beside: impl AsyncFnOnce(&Services, SocketAddr) -> Result<()>,
+    beside: impl AsyncFnOnce(&Services, &str) -> Result<()>,
 ) -> Result<()> {
-    let (address, settings) = (options.http, options.settings());
-    ensure!(
-        address.ip().is_loopback(),
-        "cannot listen on {address}: the server has no authentication, so it listens on loopback only"
-    );
+    let (settings, identity) = (options.settings(), options.identity()?);
+    port::raise_file_limit();
     if settings.memory_bytes < HUGE_PAGES_BUDGET_MIN {
         refuse_huge_pages();
     }
@@ -101,30 +72,40 @@ pub fn run(
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         // First, so that a node which cannot serve never joins.
-        let listener = TcpListener::bind(address)
-            .await
-            .with_context(|| format!("cannot listen on {address}"))?;
+        let for_http = port::bind(options.http, "--http").await?;
+        let for_pg = port::bind(options.pg, "--pg").await?;
+        let for_flight = port::bind(options.flight, "--flight").await?;
+        let opening = open(data, options, node, identity.as_ref(), settings, statements.handle().clone());
         let services = tokio::select! {
             _ = terminate.recv() => return Ok(()),
             _ = interrupt.recv() => return Ok(()),
-            opened = open(data, options, node, settings, statements.handle().clone()) => opened?,
+            opened = opening => opened?,
         };
-        let address = listener.local_addr()?;
-        tracing::info!("listening on http://{address}, with data in {}", data.display());
-
-        let stopping = CancellationToken::new();
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let serve = axum::serve(listener, http::routes(services.clone()));
-        let serving = tokio::spawn(
-            serve.with_graceful_shutdown(stopping.clone().cancelled_owned()).into_future(),
+        let scheme = if identity.is_some() { "https" } else { "http" };
+        let url = format!("{scheme}://{}", for_http.local_addr()?);
+        tracing::info!(
+            "listening on {url}, for PostgreSQL's clients on {}, for Flight SQL on {}, with data in {}",
+            for_pg.local_addr()?,
+            for_flight.local_addr()?,
+            data.display()
         );
+        if let Some(address) = options.beyond_loopback().filter(|_| identity.is_none()) {
+            tracing::warn!("{address} has no TLS, so passwords and rows can be read on their way");
+        }
+
+        let (stopping, mut serving) = (CancellationToken::new(), JoinSet::new());
+        let tls = |protocol| identity.as_ref().map(|identity| identity.acceptor(&[protocol]));
+        let routes = http::routes(services.clone());
+        serving.spawn(HttpPort::new(routes, tls("http/1.1")).serve(for_http, stopping.clone()));
+        serving.spawn(pg::serve(for_pg, services.clone(), tls("postgresql"), stopping.clone()));
+        serving.spawn(flight::port(services.clone(), tls("h2")).serve(for_flight, stopping.clone()));
         let result = tokio::select! {
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
-            Err(error) = beside(&services, address) => Err(error),
+            Err(error) = beside(&services, &url) => Err(error),
         };
         stopping.cancel();
-        let _ = timeout(DRAIN_DEADLINE, serving).await;
+        let _ = timeout(DRAIN_DEADLINE, serving.join_all()).await;
         let _ = timeout(STOP_DEADLINE, services.engine.stop()).await;
         tracing::info!("stopped");
         result
@@ -135,34 +116,56 @@ pub fn run(
     result
 }
 
+/// The admin's password, if one is given. Without one, only users make it safe to leave loopback.
+async fn admin_password(options: &ServerOptions, world: &World) -> Result<Option<String>> {
+    let password = std::env::var_os(ADMIN_PASSWORD).map(|given| given.into_string()).transpose();
+    let password = password.map_err(|_| anyhow!("{ADMIN_PASSWORD} is not UTF-8"))?;
+    if let Some(address) = options.beyond_loopback().filter(|_| password.is_none()) {
+        ensure!(
+            world.catalog.definitions(None).await?.is_some_and(|all| !all.users.is_empty()),
+            "cannot listen on {address}: without authentication the server listens on loopback \
+             only; set {ADMIN_PASSWORD} to turn it on"
+        );
+    }
+    Ok(password)
+}
+
 async fn open(
     data: &Path,
     options: &ServerOptions,
     node: Option<&NodeOptions>,
+    identity: Option<&Identity>,
     settings: Settings,
     statements: Handle,
 ) -> Result<Services> {
     let (folder, spill) = (Folder::new(options.files.as_deref(), data)?, data.join("spill"));
     let store = node.map(|node| node.store.clone());
     let locations = Arc::new(Files { folder: folder.clone(), scratch: spill.clone(), store });
-    let joining = OptionFuture::from(node.map(cluster::prepare)).await.transpose()?;
+    let trust = Trust::read(options.tls_ca.as_deref(), options.tls_cert.as_deref())?;
+    let joining = node.map(|node| cluster::prepare(node, identity, &trust));
+    let joining = OptionFuture::from(joining).await.transpose()?;
     let (world, lock) = local::open(
         data,
         joining.as_ref().map(Joining::shared),
         Arc::new(Kafka::new(folder)),
         locations,
         Arc::new(SqlTransforms::default()),
-        Arc::new(OtherServers::default()),
+        Arc::new(OtherServers::new(trust)),
     )?;
     // Held until the process ends: a thread that missed the deadline may still be writing.
     std::mem::forget(lock);
     let _ = std::fs::remove_dir_all(&spill);
     std::fs::create_dir_all(&spill)
         .with_context(|| format!("cannot create {}", spill.display()))?;
+    let password = admin_password(options, &world).await?;
     let engine = Arc::new(Engine::open(world, settings).await?);
+    if let Some(password) = password {
+        set_admin(&engine, &password).await.context(ADMIN_PASSWORD)?;
+    }
+    let logins = Arc::new(Logins::new(engine.clone()));
     let decoders = Arc::new(Semaphore::new(2 * engine.world().pool.parallelism()));
     let sql = Arc::new(Sql::new(engine.clone(), &spill, joining.as_ref().map(Joining::channels))?);
-    let services = Services { decoders, statements, sql, engine };
+    let services = Services { decoders, statements, sql, logins, engine };
     joining.into_iter().for_each(|joining| joining.serve(services.clone()));
     Ok(services)
 }

@@ -11,23 +11,39 @@ use keelstore_engine::world::{Server, Servers};
 use reqwest::{Client, Url, header, redirect};
 
 use crate::http::{COPY_MEDIA_TYPE, COPY_ROUTE};
+use crate::tls::Trust;
 
 const CONNECT_WAIT_MAX: Duration = Duration::from_secs(5);
 /// For a sign of life. The other side may itself wait half as long for memory.
 const READ_WAIT_MAX: Duration = Duration::from_secs(60);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-pub struct OtherServers(OnceLock<reqwest::Result<Client>>);
+pub struct OtherServers {
+    trust: Trust,
+    /// One for plain HTTP, and one for TLS.
+    clients: [OnceLock<anyhow::Result<Client>>; 2],
+}
 
-fn client() -> reqwest::Result<Client> {
-    Client::builder()
-        .no_proxy()
-        .redirect(redirect::Policy::none())
-        .connect_timeout(CONNECT_WAIT_MAX)
-        .read_timeout(READ_WAIT_MAX)
-        .tcp_keepalive(KEEPALIVE)
-        .build()
+impl OtherServers {
+    pub fn new(trust: Trust) -> Self {
+        Self { trust, clients: Default::default() }
+    }
+
+    fn client(&self, is_secure: bool) -> &anyhow::Result<Client> {
+        self.clients[usize::from(is_secure)].get_or_init(|| {
+            let mut client = Client::builder()
+                .no_proxy()
+                .redirect(redirect::Policy::none())
+                .tls_built_in_root_certs(false)
+                .connect_timeout(CONNECT_WAIT_MAX)
+                .read_timeout(READ_WAIT_MAX)
+                .tcp_keepalive(KEEPALIVE);
+            if is_secure {
+                client = client.use_preconfigured_tls(self.trust.client()?);
+            }
+            Ok(client.build()?)
+        })
+    }
 }
 
 #[async_trait]
@@ -38,7 +54,8 @@ impl Servers for OtherServers {
         let failed = |error: reqwest::Error| outage(anyhow::Error::from(error).root_cause());
         let route = Url::parse(&format!("{}{COPY_ROUTE}", url.trim_end_matches('/')));
         let route = route.map_err(|error| Error::invalid(format!("{url:?} is no URL: {error}")))?;
-        let client = self.0.get_or_init(client).as_ref().map_err(|error| outage(error))?;
+        let client =
+            self.client(route.scheme() == "https").as_ref().map_err(|error| outage(error))?;
         let mut call =
             client.post(route).header(header::CONTENT_TYPE, COPY_MEDIA_TYPE).body(request);
         if user.is_some() || password.is_some() {

@@ -1,4 +1,4 @@
-//! What exists: tables, views, sources and replications, and the changes to that.
+//! What exists: tables, views, sources, replications and users, and the changes to that.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use super::{ReplicationCursor, ReplicationRecord};
 use crate::world::Offsets;
 use crate::{
     CarriedSource, Placement, ReplicationDefinition, ReplicationState, SourceDefinition,
-    SourceState,
+    SourceState, User, Users, users,
 };
 
 #[derive(Clone, Debug)]
@@ -21,6 +21,7 @@ pub struct Definitions {
     pub views: BTreeMap<String, String>,
     pub sources: Vec<SourceRecord>,
     pub replications: Vec<ReplicationRecord>,
+    pub users: Users,
     pub placement: Placement,
 }
 
@@ -161,6 +162,12 @@ pub enum Change {
         sources: Vec<CarriedSource>,
         is_dropped: bool,
     },
+    /// Conditional on what the user was. `None` is no user.
+    SetUser {
+        name: String,
+        was: Option<User>,
+        next: Option<User>,
+    },
     /// Conditional on the revision before its own.
     Place(Placement),
     ForgetNode(String),
@@ -252,6 +259,9 @@ impl Definitions {
                     true => Ok(()),
                     false => Err(Error::conflict(format!("source {name:?} changed meanwhile"))),
                 }
+            }
+            Change::SetUser { name, was, next } => {
+                users::admit(&self.users, name, was.as_ref(), next.as_ref())
             }
             Change::Place(next) if next.revision != self.placement.revision + 1 => {
                 Err(Error::conflict("the placement changed meanwhile"))

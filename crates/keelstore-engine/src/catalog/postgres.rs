@@ -128,6 +128,10 @@ impl Catalog for PostgresCatalog {
         log::commit(self, &commit).await
     }
 
+    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<Committed>> {
+        log::commit_together(&self.connections, &commits).await
+    }
+
     async fn head(&self, table: TableId) -> Result<Position> {
         let sql = "SELECT position FROM keelstore.tables WHERE id = $1";
         match self.connections.run(Access::Read, sql, &[&(table.0 as i64)]).await?.first() {

@@ -118,6 +118,16 @@ impl Catalog for SqliteCatalog {
         .await
     }
 
+    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<Committed>> {
+        let heads = self.heads.clone();
+        self.run(move |database| {
+            let result = database.write(|tx| log::commit_together(tx, &commits));
+            heads.lock().retain(|table, _| commits.iter().all(|commit| commit.table != *table));
+            result
+        })
+        .await
+    }
+
     async fn head(&self, table: TableId) -> Result<Position> {
         if let Some(&head) = self.heads.lock().get(&table) {
             return Ok(head);

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Engine, Inner};
 use crate::catalog::Change;
 use crate::cluster::{Cluster, Demand, Liveness, Seen, moves, plan};
+use crate::read::About;
 use crate::{
     Answer, Ask, Move, NodeRecord, Placement, Progress, ReplicationState, SourceState, read,
 };
@@ -38,13 +39,17 @@ impl Engine {
         if ask.node != self.inner.node.name() {
             return Err(Error::unavailable("another node has its address"));
         }
-        if self.inner.running.lock().revision < Some(ask.revision) {
+        let (table, revision, pin, question) = match ask.about {
+            About::Table { table, revision, pin, question } => (table, revision, pin, question),
+            About::Node(question) => return Ok(self.answer_for_node(question)),
+        };
+        if self.inner.running.lock().revision < Some(revision) {
             self.inner.reconcile().await?;
         }
-        let table = self.inner.running.lock().tables.get(&ask.table).map(|(body, _)| body.clone());
+        let table = self.inner.running.lock().tables.get(&table).map(|(body, _)| body.clone());
         let is_stopping = || self.inner.running.lock().is_stopped;
         let answer = match table {
-            Some(table) => read::answer(&table, ask.pin, ask.question).await,
+            Some(table) => read::answer(&table, pin, question).await,
             None => Err(Error::outdated()),
         };
         answer.map_err(

@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use keelstore_core::{ErrorKind, Result};
+use keelstore_core::{ErrorKind, Position, Result};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Entry, Shares};
+use super::{Entry, LogEntry, Shares};
 use crate::body::Body;
 use crate::catalog::{Append, Commit, Committed, Cursor, Outcome, Receipt};
 use crate::files::NewFiles;
@@ -60,6 +60,23 @@ pub(crate) struct Backlog {
     bytes: u64,
     /// Dropped after the backlog has shrunk, which wakes the writers that wait for either.
     memory: Vec<Reservation>,
+}
+
+impl Backlog {
+    /// Takes in a commit that has landed. Also gives its entries, and where the log then ends.
+    pub(super) fn of(
+        table: &Arc<Body>,
+        commit: &Commit,
+        committed: &Committed,
+    ) -> (Self, Vec<LogEntry>, Position) {
+        table.epochs.observe(committed.epoch);
+        let placed = commit.entries(committed);
+        let head = placed.last().map_or(committed.before.position, |last| last.position);
+        let bytes = placed.iter().map(|placed| table.fold_bytes(&placed.entry)).sum();
+        table.backlog_bytes.fetch_add(bytes, Ordering::SeqCst);
+        table.note_commit(head, bytes);
+        (Self { table: table.clone(), bytes, memory: Vec::new() }, placed, head)
+    }
 }
 
 impl Drop for Backlog {
@@ -127,14 +144,7 @@ pub(crate) async fn append(table: Arc<Body>, mut writes: mpsc::UnboundedReceiver
 }
 
 fn acknowledge(table: &Arc<Body>, commit: &Commit, committed: &Committed, waiting: Vec<Waiting>) {
-    table.epochs.observe(committed.epoch);
-    let placed = commit.entries(committed);
-    let head = placed.last().map_or(committed.before.position, |last| last.position);
-    let bytes = placed.iter().map(|placed| table.fold_bytes(&placed.entry)).sum();
-    table.backlog_bytes.fetch_add(bytes, Ordering::SeqCst);
-    table.note_commit(head, bytes);
-    let mut backlog = Backlog { table: table.clone(), bytes, memory: Vec::new() };
-
+    let (mut backlog, placed, head) = Backlog::of(table, commit, committed);
     let (mut shares, mut answers) = (Vec::new(), Vec::new());
     for ((write, append), outcome) in
         waiting.into_iter().zip(&commit.appends).zip(&committed.outcomes)

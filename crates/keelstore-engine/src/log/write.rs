@@ -18,6 +18,10 @@ use crate::catalog::{Append, Cursor, Receipt, RejectRecord};
 use crate::files::{FileKind, NewFiles};
 use crate::{Reservation, Use};
 
+/// So many pieces, or bytes, of held events make an entry.
+const HELD_PIECES_MAX: usize = 512;
+const HELD_BYTES_MAX: u64 = 1 << 20;
+
 /// Nothing of it is visible until `commit`. Dropping it discards it.
 pub struct Write {
     table: Arc<Body>,
@@ -27,6 +31,8 @@ pub struct Write {
     entries: Vec<Entry>,
     /// The first entries' events, which spare the fold reading them back.
     shares: Vec<Shares>,
+    /// The last events of [`Self::hold`], each piece with its bytes.
+    held: Vec<(Events, u64)>,
     /// Its events and their bytes, while they are so few that they could share an entry with
     /// others.
     few: Option<(Events, u64)>,
@@ -38,12 +44,18 @@ pub struct Write {
     row_bytes: u64,
 }
 
+fn concat<'a>(pieces: impl Iterator<Item = &'a (Events, u64)>) -> Result<(Events, u64)> {
+    let (events, bytes): (Vec<_>, Vec<u64>) = pieces.map(|(events, bytes)| (events, bytes)).unzip();
+    Ok((Events::concat(&events)?, bytes.iter().sum()))
+}
+
 impl Write {
     pub(crate) fn new(table: Arc<Body>, schema: Arc<Schema>, name: Option<String>) -> Self {
         let memory = table.node.memory.reservation(Use::Writes);
         Self {
             entries: Vec::new(),
             shares: Vec::new(),
+            held: Vec::new(),
             few: None,
             memory,
             files: table.new_files(),
@@ -59,26 +71,78 @@ impl Write {
     /// Adds events, after those already added. They must have been checked against this table.
     /// After an error the write must be dropped.
     pub async fn push(&mut self, batches: Vec<Events>) -> Result<()> {
-        let (extent, mut entries) = (self.table.extent(), Vec::from_iter(self.few.take()));
+        let mut entries = self.take_unencoded()?;
         for events in batches {
-            for (range, bytes) in self.entry_ranges(&events, extent) {
-                let ops = &events.ops()[range.clone()];
-                self.upserts += ops.iter().filter(|&&op| op == Op::Upsert).count() as u64;
-                self.events += ops.len() as u64;
-                self.row_bytes += bytes;
-                if ops.iter().any(|&op| !op.removes()) {
-                    let bytes = self.row_bytes.max(extent.copied_by(self.events));
-                    self.table.check_room(self.schema.is_keyed().then_some(self.upserts), bytes)?;
-                }
-                entries.push((events.slice(range), bytes));
-            }
+            entries.extend(self.admit(&events)?);
         }
+        self.push_admitted(entries).await
+    }
+
+    /// [`Self::push`] for a write that may wait long for its commit, and so must keep little memory.
+    /// The events of many small statements share an entry.
+    pub async fn hold(&mut self, events: Events) -> Result<()> {
+        for next in self.admit(&events)? {
+            if !self.can_hold(self.held.iter().chain([&next])) {
+                self.encode_the_rest(false).await?;
+            }
+            self.held.push(next);
+        }
+        if self.can_hold(self.held.iter()) { Ok(()) } else { self.encode_the_rest(false).await }
+    }
+
+    fn can_hold<'a>(&self, pieces: impl Iterator<Item = &'a (Events, u64)>) -> bool {
+        let (mut count, mut events, mut bytes) = (0, 0, 0);
+        for piece in pieces {
+            (count, events, bytes) = (count + 1, events + piece.0.len(), bytes + piece.1);
+        }
+        let settings = &self.table.node.settings;
+        count <= HELD_PIECES_MAX
+            && events <= settings.entry_events_max
+            && bytes <= HELD_BYTES_MAX
+            && bytes.max(self.table.extent().copied_by(events as u64)) <= settings.entry_bytes_max()
+    }
+
+    pub(super) fn table(&self) -> &Arc<Body> {
+        &self.table
+    }
+
+    fn take_unencoded(&mut self) -> Result<Vec<(Events, u64)>> {
+        let (mut entries, held) = (Vec::from_iter(self.few.take()), std::mem::take(&mut self.held));
+        if !held.is_empty() {
+            entries.push(concat(held.iter())?);
+        }
+        Ok(entries)
+    }
+
+    pub(super) async fn encode_the_rest(&mut self, may_keep: bool) -> Result<()> {
+        let entries = self.take_unencoded()?;
+        self.push_entries(&entries, may_keep).await
+    }
+
+    /// Counts events against the table's room, and gives them as entries.
+    fn admit(&mut self, events: &Events) -> Result<Vec<(Events, u64)>> {
+        let (extent, mut entries) = (self.table.extent(), Vec::new());
+        for (range, bytes) in self.entry_ranges(events, extent) {
+            let ops = &events.ops()[range.clone()];
+            self.upserts += ops.iter().filter(|&&op| op == Op::Upsert).count() as u64;
+            self.events += ops.len() as u64;
+            self.row_bytes += bytes;
+            if ops.iter().any(|&op| !op.removes()) {
+                let bytes = self.row_bytes.max(extent.copied_by(self.events));
+                self.table.check_room(self.schema.is_keyed().then_some(self.upserts), bytes)?;
+            }
+            entries.push((events.slice(range), bytes));
+        }
+        Ok(entries)
+    }
+
+    async fn push_admitted(&mut self, mut entries: Vec<(Events, u64)>) -> Result<()> {
         if self.entries.is_empty() && entries.len() == 1 && self.row_bytes < SMALL_BYTES {
             self.memory.resize(self.row_bytes);
             self.few = entries.pop();
         }
         for some in entries.chunks(self.table.node.settings.entries_at_once()) {
-            self.push_entries(some).await?;
+            self.push_entries(some, true).await?;
         }
         Ok(())
     }
@@ -108,7 +172,7 @@ impl Write {
         ranges
     }
 
-    async fn push_entries(&mut self, entries: &[(Events, u64)]) -> Result<()> {
+    async fn push_entries(&mut self, entries: &[(Events, u64)], may_keep: bool) -> Result<()> {
         let (table, mut ids, mut encoding) = (self.table.clone(), Vec::new(), Vec::new());
         for (events, bytes) in entries {
             let id = *ids.push_mut(table.node.world.random.next());
@@ -117,7 +181,7 @@ impl Write {
         let (all, mut uploads) = (try_join_all(encoding).await?, Vec::new());
         for ((id, encoded), (events, _)) in ids.into_iter().zip(all).zip(entries) {
             let (payload, inline, upload) =
-                self.place(encoded, events.len() as u64, events.now(), true);
+                self.place(encoded, events.len() as u64, events.now(), may_keep);
             self.entries.push(Entry { id, action: Action::Events(payload), inline });
             uploads.push(upload);
         }
@@ -205,11 +269,9 @@ impl Write {
 
     /// Encodes the few events of some writes as one entry.
     pub(super) async fn join(mut writes: Vec<Self>) -> Result<Self> {
-        let few: Vec<_> = writes.iter().flat_map(|write| &write.few).collect();
-        let events = Events::concat(&few.iter().map(|(events, _)| events).collect::<Vec<_>>())?;
-        let bytes = few.iter().map(|(_, bytes)| bytes).sum();
+        let joined = concat(writes.iter().flat_map(|write| &write.few))?;
         let mut first = writes.swap_remove(0);
-        first.push_entries(&[(events, bytes)]).await?;
+        first.push_entries(&[joined], true).await?;
         Ok(first)
     }
 
@@ -244,11 +306,14 @@ impl Write {
     /// Commits the events with the writer's cursor and its rejects. Once this returns they are
     /// durable, and every later read sees them.
     pub async fn commit(mut self, cursor: Cursor, rejects: Vec<RejectRecord>) -> Result<Receipt> {
+        if !self.held.is_empty() {
+            self.push(Vec::new()).await?;
+        }
         // The writes in one entry have one `now()`, and pass or fail together.
         let needs_own_entry =
             !matches!(cursor, Cursor::None) || !rejects.is_empty() || self.schema.has_default_now();
         if let Some(few) = self.few.take_if(|_| needs_own_entry) {
-            self.push_entries(&[few]).await?;
+            self.push_entries(&[few], true).await?;
         }
         let wait_max = self.table.node.settings.write_wait_max;
         match tokio::time::timeout(wait_max, self.submit(cursor, rejects)?).await {

@@ -97,7 +97,7 @@ pub(super) fn release(table: &Body, pin: u64) {
     }
 }
 
-fn to_keys(columns: KeyColumns) -> Keys {
+pub fn to_keys(columns: KeyColumns) -> Keys {
     let arrays = columns.into_iter().map(|(ty, values)| ColumnBuilder::collect(&ty, values));
     Keys::new(&arrays.collect::<Vec<_>>())
 }

@@ -7,7 +7,7 @@ use keelstore_core::{ColumnType, Error, Position, Result, ShardId, ShardState, T
 use serde::{Deserialize, Serialize};
 
 use crate::round::Offered;
-use crate::{Contents, FileName};
+use crate::{Contents, FileName, StatementStatus};
 
 /// Some keys: for each of the key's columns, its type and a value for each key.
 pub type KeyColumns = Vec<(ColumnType, Vec<Value<'static>>)>;
@@ -16,11 +16,27 @@ pub type KeyColumns = Vec<(ColumnType, Vec<Value<'static>>)>;
 pub struct Ask {
     /// Whom it is for. Another node may have taken that one's address.
     pub(crate) node: String,
-    pub(crate) table: TableId,
-    /// Of the definitions that the asker knows.
-    pub(crate) revision: u64,
-    pub(crate) pin: u64,
-    pub(crate) question: Question,
+    pub(crate) about: About,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum About {
+    Table {
+        table: TableId,
+        /// Of the definitions that the asker knows.
+        revision: u64,
+        pin: u64,
+        question: Question,
+    },
+    Node(NodeQuestion),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum NodeQuestion {
+    Statements,
+    Cancel(u64),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -84,6 +100,7 @@ pub enum Answer {
     /// For each shard of the pin.
     Checked(Vec<Contents>),
     Offered(Offered),
+    Statements(Vec<StatementStatus>),
     /// A split's. These bytes travel as they are, and not as JSON.
     #[serde(skip)]
     Rows(Bytes),

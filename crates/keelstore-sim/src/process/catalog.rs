@@ -95,6 +95,18 @@ impl Catalog for Process {
         self.write(Call::Commit, about, commit).await
     }
 
+    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<Committed>> {
+        let about = (commits[0].table, commits[0].sequence);
+        let commit = move |sim: &Sim| {
+            let result = at_once(sim.catalog.commit_together(commits.clone()));
+            for commit in commits.iter() {
+                sim.oracle.lock().committed(sim, commit.table, commit.now);
+            }
+            result
+        };
+        self.write(Call::Commit, about, commit).await
+    }
+
     async fn head(&self, table: TableId) -> Result<Position> {
         self.read("head", move |catalog| at_once(catalog.head(table))).await
     }

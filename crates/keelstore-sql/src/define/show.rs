@@ -14,7 +14,7 @@ use super::table::UPSERTS;
 use crate::Rows;
 use crate::rows::text;
 
-fn name(name: &str) -> String {
+pub(crate) fn name(name: &str) -> String {
     let is_plain = name.starts_with(|first: char| first.is_ascii_lowercase())
         && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
     let is_reserved = ["primary", "constraint", "if", "like"].contains(&name)
@@ -54,16 +54,19 @@ fn literal(value: &Value, ty: &ColumnType) -> Result<String> {
     Ok(if is_bare { text } else { quoted(&text) })
 }
 
+/// A column's DEFAULT, as it would be written.
+pub(crate) fn default(column: &Column) -> Result<Option<String>> {
+    Ok(match &column.default {
+        None => None,
+        Some(ColumnDefault::Now) => Some("now()".to_owned()),
+        Some(ColumnDefault::Constant(value)) => Some(literal(value, &column.ty)?),
+    })
+}
+
 fn column(column: &Column) -> Result<String> {
     let mut words = vec![name(&column.name), column.ty.to_string()];
     words.extend(column.not_null.then(|| "NOT NULL".to_owned()));
-    words.extend(match &column.default {
-        None => None,
-        Some(ColumnDefault::Now) => Some("DEFAULT now()".to_owned()),
-        Some(ColumnDefault::Constant(value)) => {
-            Some(format!("DEFAULT {}", literal(value, &column.ty)?))
-        }
-    });
+    words.extend(default(column)?.map(|value| format!("DEFAULT {value}")));
     words.extend(column.merge.map(|rule| format!("MERGE {rule}")));
     Ok(words.join(" "))
 }

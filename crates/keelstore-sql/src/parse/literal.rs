@@ -1,9 +1,8 @@
-//! Literals: those that parameters become, and numbers that DataFusion would misread.
+//! Numbers that DataFusion would misread.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
 use keelstore_core::{ColumnBuilder, ColumnType};
 use keelstore_formats::{Epoch, Raw, Shown, convert};
-use serde_json::value::RawValue;
 
 /// A decimal type with as many places as this number has, if 38 digits can hold those.
 pub(crate) fn number_type(digits: &str) -> Option<ColumnType> {
@@ -33,32 +32,4 @@ pub(super) fn number(digits: &str) -> Vec<Token> {
             Token::make_keyword("FLOAT8"),
         ],
     }
-}
-
-/// A parameter as a literal. It is placed among the tokens, never in the text, so whatever it holds
-/// stays one value, and like any literal it takes its type from where it stands.
-pub(super) fn parameter(param: &RawValue) -> serde_json::Result<Vec<Token>> {
-    let json = param.get();
-    let kind = |value: &RawValue| match value.get().as_bytes()[0] {
-        b'-' | b'0'..=b'9' => b'0',
-        b'f' => b't',
-        other => other,
-    };
-    Ok(vec![match kind(param) {
-        b'"' => Token::SingleQuotedString(serde_json::from_str(json)?),
-        b'0' => return Ok(number(json)),
-        b'n' | b't' => Token::make_keyword(json),
-        b'[' => {
-            let items: Vec<&RawValue> = serde_json::from_str(json)?;
-            let mut kinds = items.iter().map(|item| kind(item)).filter(|&kind| kind != b'n');
-            let first = kinds.next();
-            if matches!(first, Some(b'[' | b'{')) || kinds.any(|kind| Some(kind) != first) {
-                return Ok(vec![Token::SingleQuotedString(json.to_owned())]);
-            }
-            let items = items.into_iter().map(parameter).collect::<Result<Vec<_>, _>>()?;
-            let start = vec![Token::make_keyword("ARRAY"), Token::LBracket];
-            return Ok([start, items.join(&Token::Comma), vec![Token::RBracket]].concat());
-        }
-        _ => Token::SingleQuotedString(json.to_owned()),
-    }])
 }

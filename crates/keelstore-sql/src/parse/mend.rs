@@ -3,12 +3,15 @@
 
 use std::ops::ControlFlow;
 
+use datafusion::sql::sqlparser::ast::ArrayElemTypeDef::SquareBracket;
 use datafusion::sql::sqlparser::ast::{
-    Array, BinaryOperator, Expr, GroupByExpr, JoinConstraint, JoinOperator, ObjectNamePart,
-    OrderBy, OrderByKind, Query, Select, SelectItem, Statement, TableFactor, TableWithJoins,
-    UnaryOperator, Value, Visit, VisitMut, VisitorMut, visit_expressions,
+    Array, BinaryOperator, CastKind, DataType, Expr, GroupByExpr, JoinConstraint, JoinOperator,
+    ObjectNamePart, OrderBy, OrderByKind, Query, Select, SelectItem, Statement, TableFactor,
+    TableWithJoins, UnaryOperator, Value, ValueWithSpan, Visit, VisitMut, VisitorMut,
+    visit_expressions,
 };
-use keelstore_core::{Error, Result};
+use keelstore_core::{ColumnType, Error, Result, Value as Cell};
+use keelstore_formats::{Epoch, Raw, convert};
 
 use super::identifier;
 
@@ -76,13 +79,8 @@ impl VisitorMut for Mender {
             }
             // As IN, which is NULL where nothing matches and an element is NULL.
             Expr::AnyOp { left, compare_op: BinaryOperator::Eq, right, .. } => {
-                if let Expr::Array(Array { elem, .. }) = &mut **right
-                    && !elem.is_empty()
-                {
-                    let (left, list) = (
-                        std::mem::replace(left, Expr::value(Value::Null).into()),
-                        std::mem::take(elem),
-                    );
+                if let Some(list) = take_elements(right) {
+                    let left = std::mem::replace(left, Expr::value(Value::Null).into());
                     *expr = Expr::InList { expr: left, list, negated: false };
                 }
             }
@@ -90,6 +88,36 @@ impl VisitorMut for Mender {
         }
         ControlFlow::Continue(())
     }
+}
+
+/// Of an array that is written out, or given as text, unless it is empty.
+fn take_elements(array: &mut Expr) -> Option<Vec<Expr>> {
+    /// Text has not been weighed as the tokens of such a list.
+    const TEXT_ELEMENTS_MAX: usize = 4096;
+    let (text, element) = match array {
+        Expr::Array(Array { elem, .. }) => return (!elem.is_empty()).then(|| std::mem::take(elem)),
+        Expr::Cast { expr, data_type: DataType::Array(SquareBracket(element, _)), .. } => {
+            (&**expr, Some(&**element))
+        }
+        other => (&*other, None),
+    };
+    let Expr::Value(ValueWithSpan { value: Value::SingleQuotedString(text), .. }) = text else {
+        return None;
+    };
+    let texts = ColumnType::Array(Box::new(ColumnType::Text));
+    let Ok(Cell::List(items)) = convert(&Raw::Text(text.into()), &texts, Epoch::Millis) else {
+        return None;
+    };
+    let literal = |item: Cell| {
+        let Cell::Text(text) = item else { return Expr::value(Value::Null) };
+        let text = Expr::value(Value::SingleQuotedString(text.into_owned()));
+        let Some(data_type) = element.cloned() else { return text };
+        let (kind, expr) = (CastKind::DoubleColon, Box::new(text));
+        Expr::Cast { kind, expr, data_type, array: false, format: None }
+    };
+    let is_few = element.is_none() || items.len() <= TEXT_ELEMENTS_MAX;
+    (is_few && (1..=16 * TEXT_ELEMENTS_MAX).contains(&items.len()))
+        .then(|| items.into_iter().map(literal).collect())
 }
 
 /// As in PostgreSQL. The time to plan such a list grows faster than its length.

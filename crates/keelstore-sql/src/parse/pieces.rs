@@ -34,16 +34,20 @@ impl<'a> Pieces<'a> {
             let (piece, mut tokens) =
                 (&self.rest[..self.rest.floor_char_boundary(bytes)], Vec::new());
             let read = Tokenizer::new(&DIALECT, piece).tokenize_with_location_into_buf(&mut tokens);
-            if piece.len() == self.rest.len() {
-                return read.map(|()| tokens);
+            let is_last = piece.len() == self.rest.len();
+            if is_last && read.is_ok() {
+                return Ok(tokens);
+            } else if !is_last {
+                // It may be cut short.
+                tokens.pop();
             }
-            // The last token may be cut short.
-            tokens.pop();
             if let Some(last) = tokens.iter().rposition(|token| stands_alone(&token.token)) {
                 tokens.truncate(last + 1);
                 return Ok(tokens);
             }
-            if tokens.len() > PIECE_TOKENS_MAX {
+            if is_last {
+                return read.map(|()| tokens);
+            } else if tokens.len() > PIECE_TOKENS_MAX {
                 let message = format!(
                     "over {PIECE_TOKENS_MAX} operators and operands follow with no space or comma"
                 );

@@ -4,11 +4,10 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
 use keelstore_core::limits::{NESTING_MAX, STATEMENT_BYTES_MAX};
 use keelstore_core::{Error, Result};
-use serde_json::value::RawValue;
 
 use super::pieces::Pieces;
 use super::weight::count_readings;
-use super::{DIALECT, literal, syntax};
+use super::{DIALECT, Params, literal, syntax};
 
 /// Bounds the operators and keywords that one expression strings together. Each can deepen its
 /// tree by a level, as a parenthesis does, and a tree that is deep enough overflows the stack.
@@ -20,13 +19,13 @@ pub(super) fn too_deep() -> Error {
     Error::invalid(format!("the statement is nested past the limit of {NESTING_MAX} levels"))
 }
 
-/// Also gives how many the parser will read, repeats included. `admit` hears how many tokens there
-/// are so far, and may refuse them.
+/// Also gives how many the parser will read, repeats included, and the number of parameters.
+/// `admit` hears how many tokens there are so far, and may refuse them.
 pub(super) fn read(
     sql: &str,
-    params: &[&RawValue],
+    params: Params,
     mut admit: impl FnMut(usize) -> Result<()>,
-) -> Result<(Vec<TokenWithSpan>, u64)> {
+) -> Result<(Vec<TokenWithSpan>, u64, usize)> {
     let too_large =
         || Error::too_large("the statement, with its parameters, is past the limit of 16 MiB");
     let mut bytes = sql.len();
@@ -38,28 +37,23 @@ pub(super) fn read(
             "a statement cannot hold a zero byte; pass such text as a parameter",
         ));
     }
-    let (mut tokens, mut highest) = (Vec::new(), 0);
+    let (mut tokens, mut highest) = (Vec::<TokenWithSpan>::new(), 0);
     for piece in Pieces::new(sql) {
         for TokenWithSpan { token, span } in piece.map_err(|error| syntax(error.into()))? {
             let placed = |token| TokenWithSpan { token, span };
             match token {
                 Token::Whitespace(_) => {}
                 Token::Placeholder(name) => {
-                    let number =
-                        name.strip_prefix('$').and_then(|number| number.parse::<usize>().ok());
-                    let param = number.and_then(|number| params.get(number.checked_sub(1)?));
-                    let param = param
-                        .ok_or_else(|| Error::invalid(format!("there is no parameter {name}")))?;
-                    highest = highest.max(number.unwrap_or(0));
-                    bytes += param.get().len();
+                    let (index, text) = params.get(&name)?;
+                    highest = highest.max(index + 1);
+                    bytes += text.len();
                     if bytes > STATEMENT_BYTES_MAX {
                         return Err(too_large());
                     }
-                    if param.get().starts_with('[') {
-                        admit(tokens.len() + 2 * param.get().matches(',').count())?;
+                    if matches!(params, Params::Json(_)) && text.starts_with('[') {
+                        admit(tokens.len() + 2 * text.matches(',').count())?;
                     }
-                    let value = literal::parameter(param)
-                        .map_err(|error| Error::invalid(format!("parameter {name}: {error}")))?;
+                    let value = params.tokens(index, tokens.last().map(|last| &last.token))?;
                     tokens.extend(value.into_iter().map(placed));
                 }
                 Token::Number(digits, _) => {
@@ -73,7 +67,9 @@ pub(super) fn read(
         }
         admit(tokens.len())?;
     }
-    if highest < params.len() {
+    if let Params::Json(params) = params
+        && highest < params.len()
+    {
         return Err(Error::invalid(format!(
             "the statement takes {highest} parameters, and {} were given",
             params.len()
@@ -81,7 +77,7 @@ pub(super) fn read(
     }
     check_depth(&tokens)?;
     let readings = count_readings(&tokens)?;
-    Ok((tokens, readings))
+    Ok((tokens, readings, highest))
 }
 
 /// The tokenizer takes the `>-` of `k>-1` for one operator.
@@ -162,10 +158,12 @@ pub struct Script<'a> {
 }
 
 pub fn split(text: &str) -> Script<'_> {
-    let mut tokens = Vec::new();
     // What cannot be read, such as an open quote, is the rest.
-    let is_whole =
-        Tokenizer::new(&DIALECT, text).tokenize_with_location_into_buf(&mut tokens).is_ok();
+    let mut is_whole = true;
+    let tokens = Pieces::new(text).flat_map(|piece| {
+        is_whole &= piece.is_ok();
+        piece.unwrap_or_default()
+    });
     let (mut chars, mut at) = (text.char_indices(), Location::new(1, 1));
     let (mut script, mut start, mut has_content) = (Script::default(), 0, false);
     for TokenWithSpan { token, span } in tokens {

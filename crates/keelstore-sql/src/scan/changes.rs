@@ -59,6 +59,7 @@ impl TableProvider for Changes {
         _: &[Expr],
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
+        self.table.check_held(None)?;
         let (pinned, name, after) =
             (self.table.pinned().await?, self.table.table.name(), self.after);
         let (position, horizon) = (pinned.position, pinned.horizon());

@@ -8,7 +8,19 @@ use keelstore_engine::{Engine, NodeState, ReplicaState, Table};
 
 use super::{Page, table_names};
 use crate::Rows;
-use crate::rows::{count, text};
+use crate::rows::{Columns, count, text};
+
+pub(crate) const REBALANCE_COLUMNS: &Columns =
+    &[("table_name", Text), ("shard", Int), ("from_node", Text), ("to_node", Text)];
+pub(crate) const CHECK_COLUMNS: &Columns = &[
+    ("shard", Int),
+    ("node", Text),
+    ("position", BigInt),
+    ("rows", BigInt),
+    ("digest", Text),
+    ("ok", Boolean),
+    ("error", Text),
+];
 
 pub(super) async fn node_rows(engine: Arc<Engine>) -> Result<Page> {
     let rows = engine.nodes().await?.into_iter().map(|node| {
@@ -46,25 +58,15 @@ pub(super) async fn replica_rows(engine: Arc<Engine>) -> Result<Page> {
 }
 
 pub(crate) async fn rebalance(engine: &Engine, is_dry_run: bool) -> Result<Rows> {
-    let columns = [("table_name", Text), ("shard", Int), ("from_node", Text), ("to_node", Text)];
     let (moves, names) = (engine.rebalance(is_dry_run).await?, table_names(engine));
     let rows = moves.into_iter().filter_map(|it| {
         let [from, to] = [it.from, it.to].map(|node| node.map_or(Value::Null, text));
         Some(vec![names.get(&it.table)?.clone(), count(it.shard.0.into()), from, to])
     });
-    Rows::listed(&columns, &rows.collect::<Page>())
+    Rows::listed(REBALANCE_COLUMNS, &rows.collect::<Page>())
 }
 
 pub(crate) async fn check(table: &Table) -> Result<Rows> {
-    let columns = [
-        ("shard", Int),
-        ("node", Text),
-        ("position", BigInt),
-        ("rows", BigInt),
-        ("digest", Text),
-        ("ok", Boolean),
-        ("error", Text),
-    ];
     let rows = table.check().await?.into_iter().map(|check| {
         let (rows, digest, problem) = match check.contents {
             Some(found) => (count(found.rows), text(found.digest), found.problem),
@@ -84,5 +86,5 @@ pub(crate) async fn check(table: &Table) -> Result<Rows> {
             problem.map_or(Value::Null, text),
         ]
     });
-    Rows::listed(&columns, &rows.collect::<Page>())
+    Rows::listed(CHECK_COLUMNS, &rows.collect::<Page>())
 }

@@ -17,12 +17,13 @@ use keelstore_formats::{Epoch, Raw, RawCells, convert};
 
 use super::select;
 use crate::error::from_datafusion;
+use crate::parse::column_type;
 use crate::query::Planner;
 
 /// Planning a SELECT takes more than linear time in its width.
 const EXPRESSIONS_PER_QUERY: usize = 128;
 
-pub(super) fn is_default(expr: &Expr) -> bool {
+pub(crate) fn is_default(expr: &Expr) -> bool {
     matches!(expr, Expr::Identifier(name) if name.quote_style.is_none() && name.value.eq_ignore_ascii_case("default"))
 }
 
@@ -55,6 +56,20 @@ fn literal_for<'a>(expr: &'a Expr, ty: &ColumnType) -> Option<Raw<'a>> {
     literal(expr).filter(|raw| !matches!(raw, Raw::List(_)) || matches!(ty, ColumnType::Array(_)))
 }
 
+/// The one cell of a cast of text, an integer or NULL, which is what a typed parameter is.
+fn cast_literal(expr: &Expr) -> Option<ArrayRef> {
+    let Expr::Cast { expr: inner, data_type, .. } = expr else { return None };
+    let ty = column_type(data_type).ok()?;
+    if let Expr::Cast { data_type: first, .. } = &**inner {
+        return cast_literal(inner).filter(|_| column_type(first).as_ref() == Ok(&ty));
+    }
+    let raw = literal(inner).filter(|raw| match raw {
+        Raw::SqlNumber(digits) => ty.is_integer() && digits.parse::<i64>().is_ok(),
+        _ => matches!(raw, Raw::Null | Raw::Text(_)),
+    })?;
+    Some(ColumnBuilder::collect(&ty, [convert(&raw, &ty, Epoch::Millis).ok()?]))
+}
+
 /// Runs a SELECT of expressions, and gives an array of one cell for each.
 async fn evaluate(planner: &Planner, plan: &LogicalPlan) -> Result<Vec<ArrayRef>> {
     let mut batches: Vec<_> = planner.execute(plan).await?.batches.try_collect().await?;
@@ -83,15 +98,19 @@ pub(super) async fn draft(
         let cells = || rows.iter().map(|row| &row[place]);
         let is_computed =
             |expr: &&Expr| !is_default(expr) && literal_for(expr, &column.ty).is_none();
-        let mut computed = Vec::new();
+        let casts: Vec<_> = cells().filter(is_computed).map(cast_literal).collect();
+        let rest = cells().filter(is_computed).zip(&casts).filter(|(_, cast)| cast.is_none());
+        let mut planned = Vec::new();
         for exprs in
-            cells().filter(is_computed).cloned().collect::<Vec<_>>().chunks(EXPRESSIONS_PER_QUERY)
+            rest.map(|(expr, _)| expr.clone()).collect::<Vec<_>>().chunks(EXPRESSIONS_PER_QUERY)
         {
             let plan = planner.plan(select(exprs.to_vec(), None, None)).await?;
-            for array in evaluate(planner, &plan).await? {
-                computed.push(RawCells::new(&array, true)?);
-            }
+            planned.extend(evaluate(planner, &plan).await?);
         }
+        let mut planned = planned.into_iter();
+        let computed = casts.into_iter().filter_map(|cast| cast.or_else(|| planned.next()));
+        let computed =
+            computed.map(|array| RawCells::new(&array, true)).collect::<Result<Vec<_>>>()?;
         let mut computed = computed.iter();
         let (mut values, mut present) =
             (ColumnBuilder::new(&column.ty), BooleanBufferBuilder::new(rows.len()));

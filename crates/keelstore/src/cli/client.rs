@@ -1,30 +1,48 @@
 //! The commands' side of HTTP.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::io::Read;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use bytes::Bytes;
 use clap::Args;
 use keelstore_engine::catalog::Receipt;
-use keelstore_formats::{OutputFormat, Piece};
+use keelstore_formats::{Format, OutputFormat};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::blocking::{self, RequestBuilder, Response};
+use reqwest::header::{ACCEPT, CONTENT_TYPE};
+use reqwest::redirect::Policy;
 use serde::Deserialize;
-use ureq::http::Response;
-use ureq::{Agent, Body};
+
+use crate::tls::Trust;
 
 pub const DEFAULT_URL: &str = "http://127.0.0.1:7480";
+const PASSWORD: &str = "KEELSTORE_PASSWORD";
 
 #[derive(Args)]
 pub struct Server {
     /// The server
     #[arg(long, env = "KEELSTORE_URL", default_value = DEFAULT_URL)]
     url: String,
+    /// Whom to log in as; the password is taken from KEELSTORE_PASSWORD
+    #[arg(long, env = "KEELSTORE_USER", value_name = "NAME", default_value = "admin")]
+    user: String,
+    /// Certificates to trust besides the system's, in PEM
+    #[arg(long, env = "KEELSTORE_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
 }
 
 pub struct Client {
     url: String,
-    agent: Agent,
+    user: String,
+    /// There is no flag for it, since every process can read those.
+    password: Option<String>,
+    http: blocking::Client,
+    /// HTTP has no sessions, so this is sent with each statement.
+    pub statement_timeout: RefCell<Option<String>>,
 }
 
 /// The server's own error, or a failure to reach it.
@@ -57,75 +75,81 @@ impl fmt::Display for Refusal {
 impl std::error::Error for Refusal {}
 
 impl Client {
-    pub fn new(Server { url }: &Server) -> Self {
-        let config = Agent::config_builder()
-            .http_status_as_error(false)
-            .proxy(None)
-            .max_redirects(0)
-            .timeout_connect(Some(Duration::from_secs(10)));
+    pub fn new(Server { url, user, tls_ca }: &Server) -> Result<Self> {
+        ensure!(!url.contains('@'), "give the user as --user, and the password in {PASSWORD}");
         let url = url.trim_end_matches('/');
         let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
-        Self { url, agent: config.build().into() }
+        let mut http = blocking::Client::builder()
+            .no_proxy()
+            .redirect(Policy::none())
+            .tls_built_in_root_certs(false)
+            .connect_timeout(Duration::from_secs(10))
+            .timeout(None);
+        if url.to_ascii_lowercase().starts_with("https:") {
+            http = http.use_preconfigured_tls(Trust::read(tls_ca.as_deref(), None)?.client()?);
+        }
+        let (http, password) =
+            (http.build().context("cannot set HTTP up")?, std::env::var(PASSWORD).ok());
+        Ok(Self { url, user: user.clone(), password, http, statement_timeout: RefCell::default() })
     }
 
-    fn unreachable(&self, cause: impl fmt::Display) -> Refusal {
-        let message =
-            format!("no answer from {}: {cause}; is `keelstore serve` running there?", self.url);
+    fn unreachable(&self, cause: impl Into<anyhow::Error>) -> Refusal {
+        let cause = cause.into().root_cause().to_string();
+        let advice = match cause.contains("certificate") {
+            true => "--tls-ca names one to trust",
+            false => "is `keelstore serve` running there?",
+        };
+        let message = format!("no answer from {}: {cause}; {advice}", self.url);
         Refusal { code: Refusal::UNREACHABLE.to_owned(), message }
     }
 
-    fn answer(&self, sent: Result<Response<Body>, ureq::Error>) -> Result<Body, Refusal> {
+    fn send(&self, mut request: RequestBuilder) -> Result<Response, Refusal> {
         #[derive(Deserialize)]
         struct Envelope {
             error: Refusal,
         }
-        let response = sent.map_err(|error| self.unreachable(error))?;
+        if let Some(password) = &self.password {
+            request = request.basic_auth(&self.user, Some(password));
+        }
+        let response = request.send().map_err(|error| self.unreachable(error))?;
         let status = response.status();
         if status.is_success() {
-            return Ok(response.into_body());
+            return Ok(response);
         }
-        Err(match serde_json::from_reader::<_, Envelope>(response.into_body().into_reader()) {
-            Ok(envelope) => envelope.error,
-            Err(_) => {
-                Refusal { code: String::new(), message: format!("{} answered {status}", self.url) }
-            }
-        })
+        let foreign =
+            || Refusal { code: String::new(), message: format!("{} answered {status}", self.url) };
+        let mut refusal =
+            serde_json::from_reader(response).map_or_else(|_| foreign(), |it: Envelope| it.error);
+        if refusal.code == "unauthenticated" && self.password.is_none() {
+            refusal.message = format!("the server wants a password; give it in {PASSWORD}");
+        }
+        Err(refusal)
     }
 
     pub fn check_health(&self) -> Result<()> {
-        self.answer(self.agent.get(format!("{}/health", self.url)).call())
-            .map(drop)
-            .map_err(Into::into)
+        Ok(self.send(self.http.get(format!("{}/health", self.url))).map(drop)?)
     }
 
     pub fn sql(&self, sql: &str, format: OutputFormat) -> Result<impl Read + use<>> {
+        let body =
+            serde_json::json!({"sql": sql, "statement_timeout": *self.statement_timeout.borrow()});
         let request =
-            self.agent.post(format!("{}/v1/sql", self.url)).header("Accept", format.content_type());
-        let sent = request
-            .content_type("application/json")
-            .send(serde_json::json!({"sql": sql}).to_string());
-        Ok(self.answer(sent)?.into_reader())
+            self.http.post(format!("{}/v1/sql", self.url)).header(ACCEPT, format.content_type());
+        Ok(self.send(request.header(CONTENT_TYPE, "application/json").body(body.to_string()))?)
     }
 
     pub fn write(
         &self,
         table: &str,
-        piece: &Piece,
+        (format, body): (Format, Bytes),
         options: &[(&str, String)],
         key: &str,
     ) -> Result<Receipt, Refusal> {
         let url =
             format!("{}/v1/tables/{}/rows", self.url, utf8_percent_encode(table, NON_ALPHANUMERIC));
-        let request = self
-            .agent
-            .post(url)
-            .query_pairs(options.iter().map(|(name, value)| (*name, value.as_str())));
-        let sent = request
-            .content_type(piece.format.content_type())
-            .header("Idempotency-Key", key)
-            .send(&piece.bytes);
-        serde_json::from_reader(self.answer(sent)?.into_reader())
-            .map_err(|error| self.unreachable(error))
+        let request = self.http.post(url).query(options).header("Idempotency-Key", key);
+        let request = request.header(CONTENT_TYPE, format.content_type()).body(body);
+        serde_json::from_reader(self.send(request)?).map_err(|error| self.unreachable(error))
     }
 }
 

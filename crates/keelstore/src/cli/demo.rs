@@ -3,19 +3,20 @@
 //! Three made-up services each know a part of an order, and their events arrive out of order.
 
 use std::io::Write;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
 use keelstore_formats::{Format, InputOptions};
+use keelstore_sql::{Client, Login};
 use serde_json::{Value, json};
 
 use super::client::DEFAULT_URL;
 use super::serve::ServerOptions;
 
 use crate::ingest::Ingest;
-use crate::server::{self, Services};
+use crate::server;
+use crate::services::Services;
 
 const TABLE: &str = "CREATE TABLE orders (
   id       BIGINT PRIMARY KEY,
@@ -53,8 +54,12 @@ impl Demo {
     }
 }
 
-async fn stream(services: &Services, address: SocketAddr) -> Result<()> {
-    services.sql.execute(TABLE, &[]).await?;
+async fn stream(services: &Services, url: &str) -> Result<()> {
+    // If there is any user yet, it is the admin.
+    let users = services.engine.users();
+    let admin = users.iter().next().map(|(name, user)| Login { name: name.clone(), id: user.id });
+    let client = Client::for_request(&services.engine, admin);
+    services.execute(&client, TABLE.to_owned(), Vec::new()).await?;
     let mut shop = Shop::default();
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -70,15 +75,14 @@ async fn stream(services: &Services, address: SocketAddr) -> Result<()> {
         };
         ingest.run(services, "orders").await?;
         if tick == 0 {
-            introduce(address)?;
+            introduce(url)?;
         }
     }
     Ok(())
 }
 
-fn introduce(address: SocketAddr) -> Result<()> {
+fn introduce(url: &str) -> Result<()> {
     let program = std::env::args().next().unwrap_or_else(|| "keelstore".to_owned());
-    let url = format!("http://{address}");
     let sql = if url == DEFAULT_URL {
         format!("{program} sql")
     } else {

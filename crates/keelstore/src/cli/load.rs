@@ -77,7 +77,7 @@ impl Load {
         for path in self.files.iter().filter(|path| !is_stdin(path)) {
             std::fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
         }
-        let client = Client::new(&self.server);
+        let client = Client::new(&self.server)?;
         client.check_health()?;
         for path in &self.files {
             let name = if is_stdin(path) {
@@ -124,8 +124,9 @@ impl Load {
             let options = [options, &[("first_record", first_record.to_string())]].concat();
             bar.set_message(format!("writing from record {}", HumanCount(first_record)));
             let key = format!("load-{run:032x}-{first_record}-{}", piece.bytes.len());
+            let body = bytes::Bytes::from(piece.bytes);
             let receipt = with_retries(&mut loaded.in_doubt, || {
-                client.write(&self.table, &piece, &options, &key)
+                client.write(&self.table, (piece.format, body.clone()), &options, &key)
             });
             let receipt = receipt.map_err(|refusal| Error::invalid(refusal.to_string()))?;
             loaded.rows += receipt.rows;

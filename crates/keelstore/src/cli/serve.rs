@@ -10,10 +10,14 @@ use keelstore_engine::Settings;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use crate::server;
+use crate::tls::Identity;
 
 const MEMORY_MIN: ByteSize = ByteSize::mib(16);
 
 #[derive(Args)]
+#[command(
+    after_help = "KEELSTORE_ADMIN_PASSWORD creates the user admin, and turns authentication on."
+)]
 pub struct Serve {
     /// The folder that holds everything stored; for a cluster's node, only its cache
     #[arg(long, env = "KEELSTORE_DATA", value_name = "DIR", default_value = "./keelstore-data")]
@@ -68,9 +72,24 @@ fn peer(text: &str) -> Result<String, String> {
 
 #[derive(Args)]
 pub struct ServerOptions {
-    /// Where to listen for HTTP; loopback only
+    /// Where to listen for HTTP; beyond loopback, authentication must be on
     #[arg(long, env = "KEELSTORE_HTTP", value_name = "ADDR", default_value = "127.0.0.1:7480", value_parser = address)]
     pub http: SocketAddr,
+    /// Where to listen for PostgreSQL's clients
+    #[arg(long, env = "KEELSTORE_PG", value_name = "ADDR", default_value = "127.0.0.1:7432", value_parser = address)]
+    pub pg: SocketAddr,
+    /// Where to listen for Arrow Flight SQL
+    #[arg(long, env = "KEELSTORE_FLIGHT", value_name = "ADDR", default_value = "127.0.0.1:7481", value_parser = address)]
+    pub flight: SocketAddr,
+    /// This server's certificate and its chain, in PEM; every port then takes only TLS
+    #[arg(long, env = "KEELSTORE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// That certificate's private key, in PEM
+    #[arg(long, env = "KEELSTORE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Certificates to trust besides the system's, for other nodes and replications' sources
+    #[arg(long, env = "KEELSTORE_TLS_CA", value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
     /// One budget for rows in memory, indexes and queries, like 4GiB [default: half the machine's]
     #[arg(long, env = "KEELSTORE_MEMORY", value_name = "SIZE", value_parser = memory)]
     memory: Option<ByteSize>,
@@ -93,6 +112,15 @@ fn memory(text: &str) -> Result<ByteSize, String> {
 }
 
 impl ServerOptions {
+    pub fn beyond_loopback(&self) -> Option<SocketAddr> {
+        [self.http, self.pg, self.flight].into_iter().find(|address| !address.ip().is_loopback())
+    }
+
+    pub fn identity(&self) -> Result<Option<Identity>> {
+        let files = self.tls_cert.as_deref().zip(self.tls_key.as_deref());
+        files.map(|(certificate, key)| Identity::read(certificate, key)).transpose()
+    }
+
     pub fn settings(&self) -> Settings {
         let half_the_machine = || {
             let system = System::new_with_specifics(

@@ -46,8 +46,10 @@ pub fn run(client: &Client, style: Style) -> Result<()> {
         };
         let script = keelstore_sql::split(&text);
         for statement in script.statements {
-            editor.add_history_entry(format!("{statement};"))?;
-            let _ = editor.append_history(&history);
+            if !["password", "ssl.key"].iter().any(|word| statement.to_lowercase().contains(word)) {
+                editor.add_history_entry(format!("{statement};"))?;
+                let _ = editor.append_history(&history);
+            }
             let started = Instant::now();
             match print(client, statement, style) {
                 Ok(()) => eprintln!("{:.1} ms", started.elapsed().as_secs_f64() * 1e3),

@@ -41,7 +41,7 @@ pub enum Style {
 
 impl Sql {
     pub fn run(self) -> Result<()> {
-        let client = Client::new(&self.server);
+        let client = Client::new(&self.server)?;
         let script = match (self.command, self.file) {
             (Some(command), _) => command,
             (None, Some(file)) if file.as_os_str() != "-" => std::fs::read_to_string(&file)
@@ -65,6 +65,10 @@ impl Sql {
 
 /// Runs one statement and prints its result.
 pub fn print(client: &Client, statement: &str, style: Style) -> Result<()> {
+    if let Some(limit) = keelstore_sql::timeout_set_by(statement) {
+        client.statement_timeout.replace(Some(limit?));
+        return Ok(());
+    }
     let mut out = io::stdout().lock();
     let format = match style {
         Style::Table => return table::print(client.sql(statement, OutputFormat::Arrow)?, &mut out),

@@ -2,17 +2,25 @@
 //! wait behind a query's rows.
 
 use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::http::{self, HeaderMap, StatusCode};
 use bytes::Bytes;
+use hyper_util::rt::TokioIo;
 use keelstore_core::{Error, Result};
 use keelstore_engine::world::Peers;
 use keelstore_engine::{Answer, Ask};
 use keelstore_sql::{BoxCloneSyncChannel, Channels};
 use parking_lot::Mutex;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use tower::{ServiceExt, service_fn};
@@ -33,6 +41,8 @@ const STRANGER: &str = "what answers at its address does not share the cluster's
 pub struct Dialler {
     secret: Secret,
     client: reqwest::Client,
+    /// For the channels.
+    tls: Option<TlsConnector>,
     channels: Mutex<HashMap<String, Channel>>,
 }
 
@@ -40,6 +50,8 @@ pub enum Greeting {
     /// A node of this cluster, by name.
     From(String),
     Refused,
+    /// It and this node cannot agree on TLS, for this reason.
+    Insecure(String),
     Silence,
 }
 
@@ -47,15 +59,30 @@ fn failed(error: impl Into<anyhow::Error>) -> Error {
     Error::unavailable(format!("it cannot be reached: {}", error.into().root_cause()))
 }
 
+async fn connect_securely(
+    tls: TlsConnector,
+    address: String,
+) -> io::Result<TokioIo<TlsStream<TcpStream>>> {
+    let host = address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
+    let host = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+    let stream = TcpStream::connect(&address).await?;
+    stream.set_nodelay(true)?;
+    tls.connect(host, stream).await.map(TokioIo::new)
+}
+
 impl Dialler {
-    pub fn new(secret: Secret) -> reqwest::Result<Self> {
-        let client = reqwest::Client::builder()
+    pub fn new(secret: Secret, tls: Option<ClientConfig>) -> reqwest::Result<Self> {
+        let mut client = reqwest::Client::builder()
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
             .tls_built_in_root_certs(false)
             .connect_timeout(CONNECT_WAIT_MAX)
             .tcp_keepalive(PING_INTERVAL);
-        Ok(Self { secret, client: client.build()?, channels: Mutex::default() })
+        if let Some(config) = &tls {
+            client = client.use_preconfigured_tls(config.clone());
+        }
+        let tls = tls.map(|config| Arc::new(config).into());
+        Ok(Self { secret, client: client.build()?, tls, channels: Mutex::default() })
     }
 
     /// The response's status, and its body if it proves the secret.
@@ -67,7 +94,8 @@ impl Dialler {
     ) -> Result<(StatusCode, Option<Bytes>)> {
         let (exchange, mut headers) = (self.secret.call(address), HeaderMap::new());
         exchange.prove(Side::Request, &mut headers);
-        let request = self.client.post(format!("http://{address}{route}")).headers(headers);
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        let request = self.client.post(format!("{scheme}://{address}{route}")).headers(headers);
         let response = request.body(body).send().await.map_err(failed)?;
         if !exchange.is_proven(Side::Response, response.headers()) {
             return Ok((response.status(), None));
@@ -79,6 +107,16 @@ impl Dialler {
         match timeout(CONNECT_WAIT_MAX, self.post(address, GREET, Vec::new())).await {
             Ok(Ok((_, Some(name)))) => Greeting::From(String::from_utf8_lossy(&name).into_owned()),
             Ok(Ok((StatusCode::UNAUTHORIZED, None))) => Greeting::Refused,
+            Ok(Ok((StatusCode::BAD_REQUEST, None))) if self.tls.is_none() => {
+                Greeting::Insecure("it takes only TLS".to_owned())
+            }
+            Ok(Err(error))
+                if ["certificate", "corrupt message"]
+                    .iter()
+                    .any(|it| error.message.contains(it)) =>
+            {
+                Greeting::Insecure(error.message)
+            }
             _ => Greeting::Silence,
         }
     }
@@ -95,7 +133,15 @@ impl Dialler {
             .keep_alive_timeout(PING_WAIT_MAX)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
-        Ok(channels.entry(address.to_owned()).or_insert(endpoint.connect_lazy()).clone())
+        let channel = match self.tls.clone() {
+            None => endpoint.connect_lazy(),
+            Some(tls) => {
+                let address = address.to_owned();
+                let connect = move |_| connect_securely(tls.clone(), address.clone());
+                endpoint.connect_with_connector_lazy(service_fn(connect))
+            }
+        };
+        Ok(channels.entry(address.to_owned()).or_insert(channel).clone())
     }
 }
 

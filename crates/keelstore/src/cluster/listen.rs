@@ -5,34 +5,31 @@ use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
-use axum::serve::Listener;
 use axum::{Json, Router};
 use bytes::Bytes;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::server::conn::auto::Builder;
-use hyper_util::service::TowerToHyperService;
 use keelstore_core::Error;
 use keelstore_engine::Answer;
-use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
 use tonic::Status;
 use tower::ServiceExt;
 
 use super::dial::{PING_INTERVAL, PING_WAIT_MAX};
 use super::proof::{Secret, Side};
-use crate::server::Services;
+use crate::port::HttpPort;
+use crate::services::Services;
 
 pub const ASK: &str = "/peer/v1/ask";
 pub const GREET: &str = "/peer/v1/greet";
 /// Marks an answer that is rows, and not JSON.
 pub const ROWS: StatusCode = StatusCode::CREATED;
 
-pub async fn serve(
-    mut listener: TcpListener,
+pub fn port(
     secret: Secret,
     name: String,
     address: String,
     services: Services,
-) {
+    tls: Option<TlsAcceptor>,
+) -> HttpPort {
     let worker = services.sql.worker().expect("a node has one").into_worker_server();
     let run_task = async move |State(services): State<Services>, request: Request| {
         let started = services.compute(async { Ok(worker.oneshot(request).await.into_response()) });
@@ -45,18 +42,12 @@ pub async fn serve(
         .layer(DefaultBodyLimit::disable())
         .layer(middleware::from_fn_with_state((secret, address), authenticate))
         .with_state(services);
-    let mut server = Builder::new(TokioExecutor::new());
+    let mut port = HttpPort::new(routes, tls);
     // Each stage of a query holds a stream while it opens more, so any limit could be a deadlock.
-    let mut http2 = server.http2();
-    http2.max_concurrent_streams(None).timer(TokioTimer::new());
+    let mut http2 = port.server.http2();
+    http2.max_concurrent_streams(None);
     http2.keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_WAIT_MAX);
-    loop {
-        // It waits out every error.
-        let (connection, _) = Listener::accept(&mut listener).await;
-        let _ = connection.set_nodelay(true);
-        let service = TowerToHyperService::new(routes.clone());
-        tokio::spawn(server.serve_connection(TokioIo::new(connection), service).into_owned());
-    }
+    port
 }
 
 async fn authenticate(

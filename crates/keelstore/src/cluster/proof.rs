@@ -1,8 +1,8 @@
 //! How two nodes show each other that they know the cluster's secret, without sending it.
 //!
 //! A request carries a random number and its HMAC, which holds only for the address that was called.
-//! The response carries another HMAC of that number. This encrypts nothing, and does not stop
-//! whoever can read or change the traffic.
+//! The response carries another HMAC of that number. Only TLS stops whoever can read or change the
+//! traffic.
 
 use axum::http::{HeaderMap, HeaderValue};
 use ring::hmac::{self, HMAC_SHA256, Key};

@@ -73,7 +73,7 @@ pub async fn read(
 
 /// Discards what a client is still sending, for a moment. Most clients read no answer until they
 /// have sent everything, and would see only a broken connection.
-async fn drain(mut frames: axum::body::BodyDataStream) {
+pub async fn drain(mut frames: axum::body::BodyDataStream) {
     let next_frames = async {
         while let Ok(Some(Ok(_))) = timeout(Duration::from_millis(250), frames.next()).await {}
     };

@@ -29,6 +29,9 @@ impl From<Error> for Failure {
             ErrorKind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "too_large"),
             ErrorKind::NotFound => (StatusCode::NOT_FOUND, "not_found"),
             ErrorKind::AlreadyExists => (StatusCode::CONFLICT, "already_exists"),
+            ErrorKind::Unauthenticated => (StatusCode::UNAUTHORIZED, "unauthenticated"),
+            ErrorKind::Forbidden => (StatusCode::FORBIDDEN, "forbidden"),
+            ErrorKind::Cancelled => (StatusCode::BAD_REQUEST, "cancelled"),
             ErrorKind::Conflict => (StatusCode::CONFLICT, "conflict"),
             ErrorKind::Busy => (StatusCode::TOO_MANY_REQUESTS, "busy"),
             ErrorKind::Unavailable | ErrorKind::Outdated => {
@@ -49,6 +52,9 @@ impl IntoResponse for Failure {
         let mut response = (self.status, body).into_response();
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        } else if self.status == StatusCode::UNAUTHORIZED {
+            let challenge = HeaderValue::from_static(r#"Basic realm="Keelstore", charset="UTF-8""#);
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
         }
         response
     }

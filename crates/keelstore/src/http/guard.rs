@@ -2,23 +2,56 @@
 //!
 //! Listening on loopback keeps other machines out, but not a web page open in the user's browser.
 //! Such a page either calls us across origins, which `Origin` shows, or points a name of its own
-//! at 127.0.0.1, which `Host` shows.
+//! at 127.0.0.1, which `Host` shows. With authentication on, the second has no password to send.
 
 use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
 
-use axum::extract::Request;
+use axum::Extension;
+use axum::extract::{Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures::FutureExt;
 use keelstore_core::Error;
+use keelstore_sql::{Action, Client};
 
-use super::Failure;
+use super::{Failure, Services, body};
+use crate::port::Caller;
 
-pub async fn guard(request: Request, next: Next) -> Response {
-    let mut response = match check(request.headers()) {
+/// Lets a request through if its user may do `action`, and gives it that user's client.
+pub async fn admit(
+    State((services, action)): State<(Services, Action)>,
+    Extension(Caller(from)): Extension<Caller>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let (engine, headers) = (&services.engine, request.headers());
+    let admitted = async {
+        let client = Client::for_request(engine, services.logins.by_header(from, headers).await?);
+        // Another node may just have raised the role.
+        if client.authorize(action).is_err() {
+            engine.refresh().await?;
+        }
+        client.authorize(action).map(|()| client)
+    };
+    match admitted.await {
+        Ok(client) => {
+            request.extensions_mut().insert(client);
+            next.run(request).await
+        }
+        Err(error) => {
+            if !request.headers().contains_key(header::EXPECT) {
+                body::drain(request.into_body().into_data_stream()).await;
+            }
+            Failure::from(error).into_response()
+        }
+    }
+}
+
+pub async fn guard(State(services): State<Services>, request: Request, next: Next) -> Response {
+    let mut response = match check(request.headers(), services.logins.is_needed()) {
         Err(cause) => Failure::new(StatusCode::FORBIDDEN, "forbidden", cause).into_response(),
         Ok(()) => AssertUnwindSafe(next.run(request))
             .catch_unwind()
@@ -32,14 +65,15 @@ pub async fn guard(request: Request, next: Next) -> Response {
     response
 }
 
-fn check(headers: &HeaderMap) -> Result<(), &'static str> {
+fn check(headers: &HeaderMap, takes_any_host: bool) -> Result<(), &'static str> {
     let host = headers
         .get(header::HOST)
         .and_then(|host| host.to_str().ok())
-        .filter(|host| is_loopback(host));
+        .filter(|host| takes_any_host || is_loopback(host));
     let host = host.ok_or("the Host header must name localhost or a loopback address")?;
     let is_own = |origin: &HeaderValue| {
-        origin.as_bytes().eq_ignore_ascii_case(format!("http://{host}").as_bytes())
+        let own = ["http", "https"].map(|scheme| format!("{scheme}://{host}"));
+        own.iter().any(|own| origin.as_bytes().eq_ignore_ascii_case(own.as_bytes()))
     };
     if !headers.get_all(header::ORIGIN).iter().all(is_own) {
         return Err("the Origin header names another site");

@@ -3,10 +3,10 @@
 //! A result that fails part-way must never look complete. A small one is held back until it is
 //! whole. A large one is sent in chunks, and an error then breaks the connection before the last.
 
-use std::future::poll_fn;
-use std::pin::pin;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Version, header};
@@ -15,17 +15,15 @@ use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::limits::{REQUEST_BYTES_MAX, STATEMENT_BYTES_MAX};
 use keelstore_core::{Error, Result};
 use keelstore_formats::{Encoder, OutputFormat};
-use keelstore_sql::{Rows, Sql};
+use keelstore_sql::{Client, Params, Rows, Sql};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use tokio::task::block_in_place;
 
 use super::body::{self, Limit};
 use super::{Failure, Services, content_type, media_type};
+use crate::services::planning;
 
 const CHUNK_BYTES: usize = 4 << 20;
-/// Few statements this short take long to plan.
-const SHORT_STATEMENT_BYTES: usize = 512;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,10 +31,12 @@ struct Request<'a> {
     sql: String,
     #[serde(borrow, default)]
     params: Option<Vec<&'a RawValue>>,
+    statement_timeout: Option<serde_json::Value>,
 }
 
 pub async fn run(
     State(services): State<Services>,
+    Extension(client): Extension<Arc<Client>>,
     version: Version,
     headers: HeaderMap,
     body: Body,
@@ -53,7 +53,7 @@ pub async fn run(
     let is_chunked = version > Version::HTTP_10;
     let sql = services.sql.clone();
     let start = async move {
-        let rows = execute(&sql, &body).await?;
+        let rows = execute(&sql, &client, &body).await?;
         drop((body, memory));
         let result =
             Chunks { encoder: Encoder::new(format, rows.schema.clone())?, rows, begun: None };
@@ -81,19 +81,25 @@ pub async fn run(
     Ok(([(header::CONTENT_TYPE, format.content_type())], body).into_response())
 }
 
-async fn execute(sql: &Sql, body: &[u8]) -> Result<Rows> {
+async fn execute(sql: &Sql, client: &Arc<Client>, body: &[u8]) -> Result<Rows> {
     let request: Request = serde_json::from_slice(body).map_err(|error| {
+        // A string in the wrong place is quoted, and may be a statement with a password.
+        let error = error.to_string();
+        let error = match error.split_once("string \"").zip(error.rsplit_once("\", expected")) {
+            Some(((start, _), (_, end))) => format!("{start}string, expected{end}"),
+            None => error,
+        };
         Error::invalid(format!(
             "the body must be like {{\"sql\": \"…\", \"params\": […]}}: {error}"
         ))
     })?;
     let params = request.params.unwrap_or_default();
-    let mut execute = pin!(sql.execute(&request.sql, &params));
-    match body.len() {
-        ..=SHORT_STATEMENT_BYTES => execute.await,
-        // Parsing and planning never yield, so a few long statements would hold up all the others.
-        _ => poll_fn(|context| block_in_place(|| execute.as_mut().poll(context))).await,
+    if let Some(limit) = request.statement_timeout {
+        client.set("statement_timeout", limit.as_str().unwrap_or(&limit.to_string()))?;
     }
+    planning(body.len(), sql.execute(client, &request.sql, Params::Json(&params)))
+        .await?
+        .into_rows()
 }
 
 struct Chunks {

@@ -16,6 +16,9 @@ pub const PARQUET: &str = "application/vnd.apache.parquet";
 /// The table of most cases.
 pub const TABLE_T: &str = "CREATE TABLE t (k BIGINT PRIMARY KEY, ts BIGINT, a TEXT, b TEXT MERGE LAST, n BIGINT MERGE SUM) WITH (version = 'ts')";
 
+const FREE_PORTS: [&str; 6] =
+    ["--http", "127.0.0.1:0", "--pg", "127.0.0.1:0", "--flight", "127.0.0.1:0"];
+
 /// Not a measure of speed: it ends a test that would otherwise hang.
 const REQUEST_TIME_MAX: Duration = Duration::from_secs(240);
 
@@ -106,7 +109,7 @@ impl Server {
 
     /// If it ends instead of listening, this gives its log.
     pub fn try_under(launcher: &[&str], arguments: &[&str]) -> Result<Self, String> {
-        let command = [launcher, &[BINARY], arguments, &["--http", "127.0.0.1:0"]].concat();
+        let command = [launcher, &[BINARY], arguments, &FREE_PORTS].concat();
         let command: Vec<_> = command.into_iter().map(str::to_owned).collect();
         let folder = tempfile::tempdir().unwrap();
         let (process, url) = spawn(&folder, &command)?;
@@ -215,6 +218,10 @@ impl Server {
         command
             .current_dir(self.folder.path())
             .env("KEELSTORE_URL", &self.url)
+            .envs(
+                ["KEELSTORE_HTTP", "KEELSTORE_PG", "KEELSTORE_FLIGHT"]
+                    .map(|name| (name, "127.0.0.1:0")),
+            )
             .stdin(Stdio::null());
         command
     }

@@ -22,18 +22,20 @@ pub async fn read(connections: &Connections, known: Option<u64>) -> Result<Optio
             UNION ALL SELECT 'replication', id, name, generation, table_id, record
             FROM keelstore.replications
             UNION ALL SELECT 'view', 0, name, 0, 0, record FROM keelstore.views
+            UNION ALL SELECT 'user', 0, name, 0, 0, record FROM keelstore.users
             UNION ALL SELECT 'placement', 0, '', 0, 0, record FROM keelstore.placement
             UNION ALL SELECT 'root', 0, '', 0, 0, ''
         ) every WHERE (SELECT revision FROM keelstore.root) IS DISTINCT FROM $1::BIGINT ORDER BY id";
     let rows = connections.run(Access::Read, sql, &[&known.map(|known| known as i64)]).await?;
     let Some(first) = rows.first() else { return Ok(None) };
-    let (tables, views, sources, replications, placement) = Default::default();
+    let (tables, views, sources, replications, users, placement) = Default::default();
     let mut all = Definitions {
         revision: number(first, "revision")?,
         tables,
         views,
         sources,
         replications,
+        users,
         placement,
     };
     for row in &rows {
@@ -55,6 +57,7 @@ pub async fn read(connections: &Connections, known: Option<u64>) -> Result<Optio
                 all.replications.push(record);
             }
             "view" => drop(all.views.insert(name, record(row, "record")?)),
+            "user" => drop(all.users.insert(name, record(row, "record")?)),
             "placement" => all.placement = record(row, "record")?,
             _ => {}
         }
@@ -156,6 +159,14 @@ impl Conditional<'_> {
             }
             Change::EndReplication { replication, next, sources, is_dropped } => {
                 self.end_replication(replication, next, sources, *is_dropped).await
+            }
+            Change::SetUser { name, next: Some(user), .. } => {
+                let sql = "INSERT INTO keelstore.users SELECT $2, $3 FROM won
+                    ON CONFLICT (name) DO UPDATE SET record = excluded.record";
+                self.then(sql, &[name, &seal_record(user)?]).await
+            }
+            Change::SetUser { name, next: None, .. } => {
+                self.then("DELETE FROM keelstore.users USING won WHERE name = $2", &[name]).await
             }
             Change::Place(placement) => {
                 let sql = "INSERT INTO keelstore.placement SELECT true, $2 FROM won

@@ -1,4 +1,4 @@
--- The two transactions that must decide while they hold a table's row. Each runs inside the server
+-- The transactions that must decide while they hold a table's row. Each runs inside the server
 -- from start to end, so a node that stalls holds no lock.
 --
 -- Their JSON arguments name bytes by an index into `blobs`. Each gives NULL for a missing table.
@@ -167,6 +167,31 @@ BEGIN
     INSERT INTO keelstore.writers VALUES (of_table, by_writer, nth, result)
     ON CONFLICT (table_id, writer) DO UPDATE SET sequence = nth, answer = result;
     RETURN result;
+END
+$$;
+
+-- Gives NULL, and changes nothing, unless every append of every commit is applied.
+CREATE FUNCTION keelstore.commit_together(commits JSONB, blobs BYTEA[]) RETURNS JSONB
+LANGUAGE plpgsql AS $$
+DECLARE
+    one JSONB;
+    result JSONB;
+    results JSONB[] = '{}';
+BEGIN
+    FOR one IN SELECT jsonb_array_elements(commits) LOOP
+        result = keelstore.commit((one->>'table')::BIGINT, (one->>'writer')::BIGINT,
+            (one->>'sequence')::BIGINT, (one->>'clock')::BIGINT, false, one->'appends', blobs);
+        IF result->'committed' IS NULL OR EXISTS (
+            SELECT FROM jsonb_array_elements(result->'committed'->'outcomes') outcome
+            WHERE outcome->'applied' IS NULL
+        ) THEN
+            RAISE raise_exception;
+        END IF;
+        results = results || result;
+    END LOOP;
+    RETURN to_jsonb(results);
+EXCEPTION WHEN raise_exception THEN
+    RETURN NULL;
 END
 $$;
 

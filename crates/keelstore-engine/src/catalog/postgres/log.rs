@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::connections::{Access, Connections};
 use super::{PostgresCatalog, answer, column, number, record};
 use crate::catalog::{
-    Append, Commit, Committed, Cursor, Outcome, RejectRecord, Staging, overtaken,
+    Append, Commit, Committed, Cursor, Outcome, RejectRecord, Staging, overtaken, refused_together,
 };
 use crate::log::{Action, Entry, LogEnd, LogEntry};
 use crate::seal::seal_record;
@@ -109,6 +109,16 @@ enum Answer {
     Overtaken,
 }
 
+impl Answer {
+    fn committed(self) -> Result<Committed> {
+        let Self::Committed { outcomes, epoch, position, entry_id, committed_at } = self else {
+            return Err(overtaken());
+        };
+        let before = LogEnd { position, id: entry_id as u64, committed_at };
+        Ok(Committed { outcomes, before, epoch })
+    }
+}
+
 pub async fn commit(catalog: &PostgresCatalog, commit: &Commit) -> Result<Committed> {
     let mut blobs = Blobs::default();
     let appends = commit.appends.iter().map(|append| describe(append, &mut blobs));
@@ -123,14 +133,32 @@ pub async fn commit(catalog: &PostgresCatalog, commit: &Commit) -> Result<Commit
         .connections
         .run(access, sql, &[&table, &writer, &sequence, &commit.now.0, &alters, &appends, &blobs])
         .await?;
-    match answer(&rows)? {
-        Some(Answer::Committed { outcomes, epoch, position, entry_id, committed_at }) => {
-            let before = LogEnd { position, id: entry_id as u64, committed_at };
-            Ok(Committed { outcomes, before, epoch })
-        }
-        Some(Answer::Overtaken) => Err(overtaken()),
+    match answer::<Answer>(&rows)? {
+        Some(answer) => answer.committed(),
         None => Err(catalog.missing(commit.table).await),
     }
+}
+
+pub async fn commit_together(
+    connections: &Connections,
+    commits: &[Commit],
+) -> Result<Vec<Committed>> {
+    let (mut blobs, mut described) = (Blobs::default(), Vec::new());
+    for Commit { table, writer, sequence, now, appends } in commits {
+        let appends = appends.iter().map(|append| describe(append, &mut blobs));
+        described.push(json!({
+            "table": table,
+            "writer": *writer as i64,
+            "sequence": sequence,
+            "clock": now,
+            "appends": appends.collect::<Result<Value>>()?,
+        }));
+    }
+    let sql = "SELECT keelstore.commit_together($1::TEXT::JSONB, $2)::TEXT AS answer";
+    let described = Value::Array(described).to_string();
+    let rows = connections.run(blobs.access(), sql, &[&described, &blobs.slices()]).await?;
+    let answers: Vec<Answer> = answer(&rows)?.ok_or_else(refused_together)?;
+    answers.into_iter().map(Answer::committed).collect()
 }
 
 pub async fn read(

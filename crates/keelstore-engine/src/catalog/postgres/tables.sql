@@ -18,6 +18,8 @@ CREATE TABLE keelstore.nodes (name TEXT PRIMARY KEY, record BYTEA NOT NULL) WITH
 
 CREATE TABLE keelstore.views (name TEXT PRIMARY KEY, record BYTEA NOT NULL);
 
+CREATE TABLE keelstore.users (name TEXT PRIMARY KEY, record BYTEA NOT NULL);
+
 -- A table's row is the lock that orders its commits, checkpoints and epochs.
 CREATE TABLE keelstore.tables (
     id BIGINT PRIMARY KEY,

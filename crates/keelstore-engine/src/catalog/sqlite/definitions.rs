@@ -1,4 +1,4 @@
-//! Tables, views, sources and replications, and their placement.
+//! Tables, views, sources, replications and users, and the placement.
 
 use std::sync::Arc;
 
@@ -37,7 +37,10 @@ pub fn read(tx: &Tx) -> Result<Definitions> {
     })?;
     let placement = tx.record("SELECT record FROM placement", [])?.unwrap_or_default();
     let (views, replications) = (views.into_iter().collect(), replications::read(tx)?);
-    Ok(Definitions { revision, tables, views, sources, replications, placement })
+    let sql = "SELECT name, record FROM users";
+    let users = tx.rows(sql, [], |row| Ok((column(row, 0)?, record(row, 1)?)))?;
+    let users = users.into_iter().collect();
+    Ok(Definitions { revision, tables, views, sources, replications, users, placement })
 }
 
 pub fn change(tx: &Tx, change: Change) -> Result<()> {
@@ -104,6 +107,12 @@ pub fn change(tx: &Tx, change: Change) -> Result<()> {
         }
         Change::DropSource { id } => {
             tx.execute("DELETE FROM sources WHERE id = ?", [id.0 as i64])?;
+        }
+        Change::SetUser { name, next: Some(user), .. } => {
+            tx.execute("REPLACE INTO users VALUES (?, ?)", (name, seal_record(&user)?))?;
+        }
+        Change::SetUser { name, next: None, .. } => {
+            tx.execute("DELETE FROM users WHERE name = ?", [name])?;
         }
         Change::Place(placement) => {
             let sql = "REPLACE INTO placement (rowid, record) VALUES (1, ?)";

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use keelstore_core::{Position, Result, SourceId, TableId};
+use keelstore_core::{ErrorKind, Position, Result, SourceId, TableId};
 
 use super::transaction::{Head, Tx, column, number, record};
 use super::{definitions, rejects, replications};
 use crate::catalog::{
     Append, Commit, Committed, Cursor, Forget, Outcome, Pulse, Receipt, SourceCursor, TablePulse,
-    overtaken,
+    overtaken, refused_together,
 };
 use crate::log::{Action, LogEntry};
 use crate::seal::seal_record;
@@ -55,6 +55,19 @@ pub fn commit(tx: &Tx, commit: &Commit) -> Result<(Committed, Position)> {
         "INSERT INTO writers VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record";
     tx.execute(sql, (table, writer, seal_record(&(commit.sequence, &committed))?))?;
     Ok((committed, head.end.position))
+}
+
+/// An error rolls the transaction back.
+pub fn commit_together(tx: &Tx, commits: &[Commit]) -> Result<Vec<Committed>> {
+    let is_applied = |outcome: &Outcome| matches!(outcome, Outcome::Applied(_));
+    let one = |each| match commit(tx, each) {
+        Ok((committed, _)) if committed.outcomes.iter().all(is_applied) => Ok(committed),
+        Err(error) if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {
+            Err(error)
+        }
+        _ => Err(refused_together()),
+    };
+    commits.iter().map(one).collect()
 }
 
 /// Checks one write's conditions, and advances its cursor if they hold.

@@ -14,6 +14,8 @@ CREATE TABLE tables (
 
 CREATE TABLE views (name TEXT NOT NULL UNIQUE, record BLOB NOT NULL) STRICT;
 
+CREATE TABLE users (name TEXT NOT NULL UNIQUE, record BLOB NOT NULL) STRICT;
+
 -- Apart from `tables`, so that a commit does not write the definition again.
 CREATE TABLE heads (
     table_id INTEGER PRIMARY KEY REFERENCES tables ON DELETE CASCADE,

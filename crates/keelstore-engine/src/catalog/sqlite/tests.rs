@@ -11,7 +11,8 @@ use super::*;
 use crate::catalog::{Append, Cursor};
 use crate::log::{Action, Entry};
 use crate::seal::unseal_record;
-use crate::{Checkpoint, Origin, SourceDefinition, SourceState};
+use crate::world::Secret;
+use crate::{Checkpoint, Origin, Role, SourceDefinition, SourceState, User};
 
 struct Inline;
 
@@ -39,6 +40,8 @@ async fn fill(catalog: SqliteCatalog) -> Result<()> {
         catalog.change(Change::CreateTable { name: name(), schema: schema.clone() }).await?;
         let query = name();
         catalog.change(Change::CreateView { name: name() + "v", query, or_replace: false }).await?;
+        let next = Some(User { id: 1, role: Role::Admin, verifier: Secret(name()) });
+        catalog.change(Change::SetUser { name: name(), was: None, next }).await?;
         let definition = SourceDefinition::new(Origin::Files { url: name(), format: None });
         let (state, cursor) = (SourceState::Paused, SourceCursor::default());
         catalog
@@ -76,7 +79,7 @@ async fn fill(catalog: SqliteCatalog) -> Result<()> {
 fn contents(path: &Path) -> Option<Vec<Value>> {
     let (connection, mut values) = (Connection::open(path).unwrap(), Vec::new());
     let tables = "root tables views heads log writers idempotency_keys checkpoints sources source_files \
-                  replications carried_files staged rejects placement nodes";
+                  replications carried_files staged rejects users placement nodes";
     for table in tables.split(' ') {
         let mut statement = connection.prepare(&format!("SELECT * FROM {table}")).unwrap();
         let (columns, mut rows) = (statement.column_count(), statement.raw_query());

@@ -1,0 +1,146 @@
+//! Values and rows as PostgreSQL's protocol carries them.
+//!
+//! What comes in, in text or in binary, becomes text, and then meets its column as any input does.
+
+mod binary;
+mod cells;
+mod copy;
+mod copy_in;
+mod numeric;
+#[cfg(test)]
+mod tests;
+
+use arrow::datatypes::{DataType, Field};
+use keelstore_core::ColumnType;
+use postgres_types::Kind;
+pub use postgres_types::Type;
+
+pub use binary::binary_as_text;
+pub use cells::Cells;
+pub use copy::{CopyFormat, CopyStyle};
+pub use copy_in::CopyReader;
+
+/// From 1970 to 2000, where PostgreSQL starts to count.
+const EPOCH_DAYS: i64 = 10_957;
+const EPOCH_MICROS: i64 = EPOCH_DAYS * keelstore_core::MICROS_PER_DAY;
+
+const ANY_DECIMAL: ColumnType = ColumnType::Decimal { precision: 38, scale: 0 };
+
+/// Each type that values travel as, with its array type and our type for it. Of several for one of
+/// ours, the first is the one that results have.
+pub const TYPES: [(Type, Type, Option<ColumnType>); 22] = [
+    (Type::BOOL, Type::BOOL_ARRAY, Some(ColumnType::Boolean)),
+    (Type::INT2, Type::INT2_ARRAY, Some(ColumnType::SmallInt)),
+    (Type::INT4, Type::INT4_ARRAY, Some(ColumnType::Int)),
+    (Type::INT8, Type::INT8_ARRAY, Some(ColumnType::BigInt)),
+    (Type::OID, Type::OID_ARRAY, Some(ColumnType::BigInt)),
+    (Type::FLOAT4, Type::FLOAT4_ARRAY, Some(ColumnType::Real)),
+    (Type::FLOAT8, Type::FLOAT8_ARRAY, Some(ColumnType::Double)),
+    (Type::NUMERIC, Type::NUMERIC_ARRAY, Some(ANY_DECIMAL)),
+    (Type::TEXT, Type::TEXT_ARRAY, Some(ColumnType::Text)),
+    (Type::VARCHAR, Type::VARCHAR_ARRAY, Some(ColumnType::Text)),
+    (Type::BPCHAR, Type::BPCHAR_ARRAY, Some(ColumnType::Text)),
+    (Type::NAME, Type::NAME_ARRAY, Some(ColumnType::Text)),
+    (Type::CHAR, Type::CHAR_ARRAY, Some(ColumnType::Text)),
+    (Type::BYTEA, Type::BYTEA_ARRAY, Some(ColumnType::Bytea)),
+    (Type::UUID, Type::UUID_ARRAY, Some(ColumnType::Uuid)),
+    (Type::DATE, Type::DATE_ARRAY, Some(ColumnType::Date)),
+    (Type::TIMESTAMP, Type::TIMESTAMP_ARRAY, Some(ColumnType::Timestamp)),
+    (Type::TIMESTAMPTZ, Type::TIMESTAMPTZ_ARRAY, Some(ColumnType::TimestampTz)),
+    (Type::JSON, Type::JSON_ARRAY, Some(ColumnType::Json)),
+    (Type::JSONB, Type::JSONB_ARRAY, Some(ColumnType::Json)),
+    (Type::TIME, Type::TIME_ARRAY, None),
+    (Type::INTERVAL, Type::INTERVAL_ARRAY, None),
+];
+
+fn array_of(element: &Type) -> Option<Type> {
+    TYPES.iter().find(|(own, ..)| own == element).map(|(_, array, _)| array.clone())
+}
+
+fn element_of(ty: &Type) -> Option<&Type> {
+    if let Kind::Array(element) = ty.kind() { Some(element) } else { None }
+}
+
+pub fn wire_type(ty: &ColumnType) -> Type {
+    match ty {
+        ColumnType::Decimal { .. } => Type::NUMERIC,
+        // An array has one dimension, so one of arrays travels as JSON.
+        ColumnType::Array(element) => array_of(&wire_type(element))
+            .filter(|_| !matches!(**element, ColumnType::Array(_)))
+            .unwrap_or(Type::JSON),
+        _ => {
+            let found = TYPES.iter().find(|(.., own)| own.as_ref() == Some(ty));
+            found.map_or(Type::TEXT, |(wire, ..)| wire.clone())
+        }
+    }
+}
+
+/// A DECIMAL's precision and scale mean nothing here.
+pub fn column_type(ty: &Type) -> Option<ColumnType> {
+    match element_of(ty) {
+        Some(element) => Some(ColumnType::Array(Box::new(column_type(element)?))),
+        None => TYPES.iter().find(|(wire, ..)| wire == ty)?.2.clone(),
+    }
+}
+
+/// That of a result's column.
+pub fn field_type(field: &Field) -> Type {
+    use DataType as A;
+    match (ColumnType::of_field(field), field.data_type()) {
+        (Some(ty), _) => wire_type(&ty),
+        (None, A::Interval(_) | A::Duration(_)) => Type::INTERVAL,
+        (None, A::Time32(_) | A::Time64(_)) => Type::TIME,
+        (None, A::List(item) | A::LargeList(item) | A::FixedSizeList(item, _))
+            if !item.data_type().is_nested() =>
+        {
+            array_of(&field_type(item)).unwrap_or(Type::JSON)
+        }
+        (None, other) if other.is_nested() => Type::JSON,
+        (None, other) if other.is_numeric() => Type::NUMERIC,
+        (None, _) => Type::TEXT,
+    }
+}
+
+/// The bytes of a binary value, or -1 if they vary.
+pub fn type_length(ty: &Type) -> i16 {
+    match *ty {
+        Type::BOOL | Type::CHAR => 1,
+        Type::INT2 => 2,
+        Type::INT4 | Type::OID | Type::FLOAT4 | Type::DATE => 4,
+        Type::INT8 | Type::FLOAT8 | Type::TIME | Type::TIMESTAMP | Type::TIMESTAMPTZ => 8,
+        Type::UUID | Type::INTERVAL => 16,
+        _ => -1,
+    }
+}
+
+/// A DECIMAL's precision and scale as one number, and otherwise -1.
+pub fn type_modifier(ty: &ColumnType) -> i32 {
+    match ty {
+        ColumnType::Decimal { precision, scale } => {
+            (i32::from(*precision) << 16 | i32::from(*scale)) + 4
+        }
+        ColumnType::Array(element) => type_modifier(element),
+        _ => -1,
+    }
+}
+
+/// An array as text. NULL is `None`.
+pub fn array_text<T: AsRef<str>>(items: impl IntoIterator<Item = Option<T>>) -> String {
+    let mut out = String::from("{");
+    for (index, item) in items.into_iter().enumerate() {
+        out.push_str(if index > 0 { "," } else { "" });
+        let is_special = |c: char| c.is_ascii_whitespace() || "{},\"\\\x0b".contains(c);
+        match item.as_ref().map(AsRef::as_ref) {
+            None => out.push_str("NULL"),
+            Some(text)
+                if text.is_empty()
+                    || text.eq_ignore_ascii_case("null")
+                    || text.contains(is_special) =>
+            {
+                out.extend(["\"", &text.replace('\\', "\\\\").replace('"', "\\\""), "\""]);
+            }
+            Some(text) => out.push_str(text),
+        }
+    }
+    out + "}"
+}

@@ -1,0 +1,284 @@
+//! Reads what a client sends after COPY … FROM STDIN, which may be cut anywhere, as columns of text.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, StringViewBuilder};
+use csv_core::{ReadFieldResult, ReaderBuilder};
+use keelstore_core::limits::ROW_BYTES_MAX;
+use keelstore_core::{Column, Error, Result};
+
+use super::copy::{END_MARK, ESCAPES, SIGNATURE};
+use super::{CopyFormat, CopyStyle, Type, binary_as_text, wire_type};
+
+const BATCH_CELLS_MAX: usize = 1 << 20;
+const BATCH_BYTES_MAX: usize = 16 << 20;
+
+/// NULL is `None`.
+type Record<'a> = Vec<Option<Cow<'a, [u8]>>>;
+
+enum Found {
+    /// With this many bytes.
+    Record(usize),
+    /// The mark that ends the data.
+    End,
+    Incomplete,
+}
+
+pub struct CopyReader {
+    format: CopyFormat,
+    columns: Vec<(String, Type)>,
+    csv: csv_core::Reader,
+    input: Vec<u8>,
+    has_begun: bool,
+    has_ended: bool,
+    records: u64,
+}
+
+impl CopyReader {
+    pub fn new<'a>(format: CopyFormat, columns: impl Iterator<Item = &'a Column>) -> Self {
+        let mut csv = ReaderBuilder::new();
+        csv.delimiter(format.delimiter).quote(format.quote);
+        csv.escape(Some(format.escape).filter(|&escape| escape != format.quote));
+        Self {
+            columns: columns.map(|column| (column.name.clone(), wire_type(&column.ty))).collect(),
+            csv: csv.build(),
+            input: Vec::new(),
+            has_begun: false,
+            has_ended: false,
+            records: 0,
+            format,
+        }
+    }
+
+    pub fn style(&self) -> CopyStyle {
+        self.format.style
+    }
+
+    pub fn width(&self) -> usize {
+        self.columns.len()
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) {
+        self.input.extend_from_slice(bytes);
+    }
+
+    pub fn unread_bytes(&self) -> usize {
+        self.input.len()
+    }
+
+    /// Some of the whole records so far, or `None` if there are none. With `is_last`, nothing more
+    /// will be added.
+    pub fn next_batch(&mut self, is_last: bool) -> Result<Option<RecordBatch>> {
+        let mut input = std::mem::take(&mut self.input);
+        if is_last
+            && self.format.style != CopyStyle::Binary
+            && input.last().is_some_and(|last| !b"\r\n".contains(last))
+        {
+            input.push(b'\n');
+        }
+        let mark = input.strip_prefix(b"\xef\xbb\xbf").filter(|_| !self.has_begun);
+        let mut rest = mark.unwrap_or(&input);
+        let batch = self.read(&mut rest, is_last);
+        self.input = rest.to_vec();
+        batch.map_err(|error| error.at(format_args!("record {}", self.records + 1)))
+    }
+
+    fn read(&mut self, rest: &mut &[u8], is_last: bool) -> Result<Option<RecordBatch>> {
+        let mut builders: Vec<_> = self.columns.iter().map(|_| StringViewBuilder::new()).collect();
+        let (first, mut bytes, mut cells) = (self.records, 0, Record::new());
+        while !rest.is_empty()
+            && bytes < BATCH_BYTES_MAX
+            && ((self.records - first) as usize * builders.len()) < BATCH_CELLS_MAX
+        {
+            if self.has_ended {
+                return Err(Error::invalid("it follows the mark that ends the data"));
+            }
+            cells.clear();
+            let found = match self.format.style {
+                CopyStyle::Binary if !self.has_begun => binary_header(rest)?,
+                CopyStyle::Binary => self.binary_record(rest, &mut cells)?,
+                CopyStyle::Text => self.text_record(rest, &mut cells)?,
+                CopyStyle::Csv => self.csv_record(rest, is_last, &mut cells)?,
+            };
+            let len = match found {
+                Found::Record(len) => len,
+                Found::End => {
+                    self.has_ended = true;
+                    let mark =
+                        if self.format.style == CopyStyle::Binary { 2 } else { END_MARK.len() };
+                    *rest = rest[mark..].trim_ascii_start();
+                    continue;
+                }
+                Found::Incomplete if is_last => {
+                    return Err(Error::invalid("it is cut short, or a quote is never closed"));
+                }
+                // As text, a byte can take two.
+                Found::Incomplete if rest.len() > 2 * ROW_BYTES_MAX => {
+                    return Err(Error::too_large("it is past the record limit of 16 MiB"));
+                }
+                Found::Incomplete => break,
+            };
+            *rest = &rest[len..];
+            let is_header = self.format.has_header || self.format.style == CopyStyle::Binary;
+            if std::mem::replace(&mut self.has_begun, true) || !is_header {
+                bytes += self.append(&cells, &mut builders)?;
+                self.records += 1;
+            }
+        }
+        let columns = self.columns.iter().zip(&mut builders);
+        let columns = columns.map(|((name, _), cells)| (name, Arc::new(cells.finish()) as _, true));
+        let batch = || RecordBatch::try_from_iter_with_nullable(columns);
+        Ok((self.records > first).then(batch).transpose()?)
+    }
+
+    /// Gives the bytes of its text.
+    fn append(&self, cells: &Record, builders: &mut [StringViewBuilder]) -> Result<usize> {
+        let (count, width, mut bytes) = (cells.len(), builders.len(), 0);
+        if count != width {
+            return Err(Error::invalid(format!("it has {count} cells for {width} columns")));
+        }
+        for ((cell, builder), (name, ty)) in cells.iter().zip(builders).zip(&self.columns) {
+            let text = cell.as_ref().map(|cell| match self.format.style {
+                CopyStyle::Binary => binary_as_text(ty, cell),
+                _ => str::from_utf8(cell).map(Cow::from).map_err(|_| "it is not UTF-8".to_owned()),
+            });
+            let text =
+                text.transpose().map_err(|e| Error::invalid(format!("column {name:?}: {e}")))?;
+            bytes += text.as_ref().map_or(0, |text| text.len());
+            builder.append_option(text);
+        }
+        Ok(bytes)
+    }
+
+    /// A line of nothing but delimiters must not take memory without a bound.
+    fn push<'a>(&self, cells: &mut Record<'a>, cell: Option<Cow<'a, [u8]>>) -> Result<()> {
+        let width = self.columns.len();
+        if cells.len() == width + keelstore_core::limits::COLUMNS_MAX {
+            return Err(Error::invalid(format!("it has far more cells than the {width} columns")));
+        }
+        cells.push(cell);
+        Ok(())
+    }
+
+    fn text_record<'a>(&self, input: &'a [u8], cells: &mut Record<'a>) -> Result<Found> {
+        let (mut start, mut at) = (0, 0);
+        while let Some(next) = input
+            .get(at..)
+            .and_then(|rest| memchr::memchr3(self.format.delimiter, b'\n', b'\\', rest))
+        {
+            at += next;
+            if input[at] == b'\\' {
+                at += 2;
+                continue;
+            }
+            let (mut cell, is_last) = (&input[start..at], input[at] == b'\n');
+            if is_last && !cell.ends_with(b"\\\r") {
+                cell = cell.strip_suffix(b"\r").unwrap_or(cell);
+            }
+            if is_last && start == 0 && cell == END_MARK.as_bytes() {
+                return Ok(Found::End);
+            }
+            self.push(cells, (cell != self.format.null.as_bytes()).then(|| unescape(cell)))?;
+            (start, at) = (at + 1, at + 1);
+            if is_last {
+                return Ok(Found::Record(at));
+            }
+        }
+        Ok(Found::Incomplete)
+    }
+
+    fn csv_record<'a>(
+        &mut self,
+        input: &'a [u8],
+        is_last: bool,
+        cells: &mut Record<'a>,
+    ) -> Result<Found> {
+        let (mut start, mut at, mut cell, mut room) = (0, 0, Vec::new(), [0; 512]);
+        self.csv.reset();
+        // Otherwise it would take a byte-order mark off each record.
+        self.csv.read_field(b"\n", &mut room);
+        while at < input.len() {
+            // The library would pass over a blank line, which is a record of one empty cell.
+            let (result, read, written) = match input[0] {
+                b'\r' | b'\n' => (ReadFieldResult::Field { record_end: true }, 1, 0),
+                _ => self.csv.read_field(&input[at..], &mut room),
+            };
+            at += read;
+            cell.extend_from_slice(&room[..written]);
+            let ReadFieldResult::Field { record_end } = result else { continue };
+            let raw = &input[start..at - 1];
+            if record_end && start == 0 && raw == END_MARK.as_bytes() {
+                return Ok(Found::End);
+            }
+            let text = if raw == cell { Cow::Borrowed(raw) } else { Cow::Owned(cell.clone()) };
+            self.push(cells, (raw != self.format.null.as_bytes()).then_some(text))?;
+            cell.clear();
+            start = at;
+            match &input[at - 1..] {
+                _ if !record_end => {}
+                [b'\r', b'\n', ..] => return Ok(Found::Record(at + 1)),
+                [b'\r'] if !is_last => break,
+                _ => return Ok(Found::Record(at)),
+            }
+        }
+        Ok(Found::Incomplete)
+    }
+
+    fn binary_record<'a>(&self, input: &'a [u8], cells: &mut Record<'a>) -> Result<Found> {
+        let Some((count, mut rest)) = input.split_first_chunk() else {
+            return Ok(Found::Incomplete);
+        };
+        let Ok(count) = u16::try_from(i16::from_be_bytes(*count)) else { return Ok(Found::End) };
+        for _ in 0..count {
+            let Some((len, after)) = rest.split_first_chunk() else { return Ok(Found::Incomplete) };
+            rest = after;
+            match usize::try_from(i32::from_be_bytes(*len)).map(|len| rest.split_off(..len)) {
+                Ok(None) => return Ok(Found::Incomplete),
+                cell => self.push(cells, cell.ok().flatten().map(Cow::Borrowed))?,
+            }
+        }
+        Ok(Found::Record(input.len() - rest.len()))
+    }
+}
+
+/// The signature, flags, and an extension with its length.
+fn binary_header(input: &[u8]) -> Result<Found> {
+    let Some((header, rest)) = input.split_first_chunk::<19>() else {
+        return Ok(Found::Incomplete);
+    };
+    if !header.starts_with(SIGNATURE) || header[11..13] != [0, 0] {
+        return Err(Error::invalid("the data does not start as COPY's binary format does"));
+    }
+    let extension = u32::from_be_bytes([header[15], header[16], header[17], header[18]]) as usize;
+    Ok(if rest.len() < extension { Found::Incomplete } else { Found::Record(19 + extension) })
+}
+
+fn unescape(mut cell: &[u8]) -> Cow<'_, [u8]> {
+    if !cell.contains(&b'\\') {
+        return cell.into();
+    }
+    let mut plain = Vec::with_capacity(cell.len());
+    while let Some(&byte) = cell.split_off_first() {
+        let (radix, digits) = match cell {
+            _ if byte != b'\\' => {
+                plain.push(byte);
+                continue;
+            }
+            [b'x', digit, ..] if digit.is_ascii_hexdigit() => {
+                cell = &cell[1..];
+                (16, 2)
+            }
+            _ => (8, 3),
+        };
+        let digits = cell.iter().take(digits).map_while(|&digit| char::from(digit).to_digit(radix));
+        let (len, value) = digits.fold((0, 0), |(len, sum), digit| (len + 1, sum * radix + digit));
+        cell = &cell[len..];
+        if len > 0 {
+            plain.push(value as u8);
+        } else if let Some(&next) = cell.split_off_first() {
+            plain.push(ESCAPES.iter().find(|(letter, _)| *letter == next).map_or(next, |it| it.1));
+        }
+    }
+    plain.into()
+}

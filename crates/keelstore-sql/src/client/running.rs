@@ -1,0 +1,87 @@
+//! A statement from its start to its last row: listed, timed, and stoppable.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use keelstore_core::{Error, Result};
+use keelstore_engine::RunningStatement;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Client;
+use crate::{Action, Rows, ended};
+
+const SHOWN_BYTES_MAX: usize = 4096;
+
+pub(crate) struct Running {
+    pub client: Arc<Client>,
+    pub action: Action,
+    statement: RunningStatement,
+    deadline: Option<Instant>,
+}
+
+impl Running {
+    pub fn start(client: &Arc<Client>, action: Action, sql: &str) -> Self {
+        let shown = match sql.floor_char_boundary(SHOWN_BYTES_MAX) {
+            _ if action.may_hold_a_password() => format!("{} …", action.name()),
+            len if len < sql.len() => format!("{}…", &sql[..len]),
+            _ => sql.to_owned(),
+        };
+        let statement = client.engine.start_statement(client.user_name().map(str::to_owned), shown);
+        *client.stopper.lock() = Some(statement.stopper.clone());
+        let deadline = Instant::now().checked_add(client.settings.lock().statement_timeout());
+        Self { client: client.clone(), action, statement, deadline }
+    }
+
+    /// Drops the work if the statement is stopped first.
+    pub async fn unless_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let time_out = async {
+            if let Some(deadline) = self.deadline {
+                sleep_until(deadline).await;
+                self.statement.stopper.stop("by statement_timeout");
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            never = time_out => never,
+            error = self.statement.stopped() => Err(error),
+            result = work => result,
+        }
+    }
+
+    pub fn begin_to_finish(&self) -> Result<()> {
+        self.statement.begin_to_finish()
+    }
+
+    /// Has a task of its own run the query, so that it can be stopped, and gives its memory back,
+    /// also while nobody reads.
+    pub fn watch(self, Rows { schema, mut batches, .. }: Rows) -> Rows {
+        let ((sender, receiver), stopper) = (mpsc::channel(1), self.statement.stopper.clone());
+        let run = async move {
+            let (client, patience) = (&self.client, self.client.patience(false));
+            let pass_on = async {
+                loop {
+                    let computing = client.engine.running_query();
+                    let Some(batch) = batches.try_next().await? else { return Ok(()) };
+                    drop(computing);
+                    client.authorize(self.action)?;
+                    if timeout(patience, sender.send(batch)).await.is_err() {
+                        stopper.stop("because its client stopped reading");
+                        return std::future::pending().await;
+                    }
+                }
+            };
+            self.unless_stopped(pass_on).await
+        };
+        let task = AbortOnDropHandle::new(tokio::spawn(run));
+        let batches = stream::try_unfold((receiver, task), async |(mut receiver, task)| {
+            match receiver.recv().await {
+                Some(batch) => Ok::<_, Error>(Some((batch, (receiver, task)))),
+                None => ended(task.await).map(|()| None),
+            }
+        });
+        Rows { schema, batches: batches.fuse().boxed() }
+    }
+}

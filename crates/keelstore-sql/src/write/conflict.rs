@@ -1,0 +1,163 @@
+//! INSERT … ON CONFLICT. The table's rules decide what a conflict does, so the clause changes
+//! nothing. It is accepted where it says what they say.
+
+use datafusion::sql::sqlparser::ast::{
+    AssignmentTarget, ConflictTarget, DoUpdate, Expr, FunctionArg, FunctionArgExpr,
+    FunctionArguments, OnConflict, OnConflictAction, OnInsert,
+};
+use keelstore_core::{Draft, Error, Late, MergeRule, Result, Schema, Upsert, Violation};
+use keelstore_engine::Table;
+
+use super::{columns_named, targets};
+use crate::parse::identifier;
+
+fn refusal(cause: impl std::fmt::Display) -> Error {
+    Error::invalid(format!(
+        "this ON CONFLICT is not supported: {cause}. Without it, INSERT upserts by the table's rules"
+    ))
+}
+
+/// `given` are the columns that the INSERT gives. Gives those of them that must hold no NULL.
+pub(super) fn check(
+    table: &Table,
+    alias: Option<&str>,
+    given: &[usize],
+    clause: &OnInsert,
+) -> Result<Vec<usize>> {
+    let OnInsert::OnConflict(OnConflict { conflict_target, action }) = clause else {
+        return Err(Error::invalid("ON DUPLICATE KEY is not supported"));
+    };
+    let (schema, key) = (table.schema(), table.schema().key_columns());
+    let is_key = match conflict_target {
+        None => schema.is_keyed() || *action == OnConflictAction::DoNothing,
+        Some(ConflictTarget::OnConstraint(name)) => {
+            let name = name.0.last().and_then(|name| name.as_ident()).map(identifier);
+            schema.is_keyed() && name == Some(format!("{}_pkey", table.name()))
+        }
+        Some(ConflictTarget::Columns(names)) => {
+            let named = columns_named(table, names.iter().map(identifier))?;
+            named.len() == key.len() && named.iter().all(|column| key.contains(column))
+        }
+    };
+    let keeps_rows =
+        matches!(schema.upsert, Upsert::None | Upsert::First) || schema.columns.len() == key.len();
+    match action {
+        _ if !is_key => Err(refusal("rows conflict only on the whole PRIMARY KEY")),
+        OnConflictAction::DoNothing if keeps_rows => Ok(Vec::new()),
+        OnConflictAction::DoNothing => {
+            Err(refusal("DO NOTHING is what a table with upsert = 'first' does"))
+        }
+        OnConflictAction::DoUpdate(_) if schema.upsert == Upsert::First => {
+            Err(refusal("a table with upsert = 'first' does nothing"))
+        }
+        OnConflictAction::DoUpdate(update) => {
+            check_update(table, alias.unwrap_or(table.name()), given, update)
+        }
+    }
+}
+
+/// The spellings of what a rule does, the best first.
+fn spellings(rule: MergeRule, new: &str, old: &str) -> Vec<String> {
+    let call = |name| vec![format!("{name}({old}, {new})"), format!("{name}({new}, {old})")];
+    match rule {
+        MergeRule::Last => vec![new.to_owned()],
+        MergeRule::LastNonNull => vec![format!("coalesce({new}, {old})"), new.to_owned()],
+        MergeRule::First => vec![format!("coalesce({old}, {new})")],
+        MergeRule::Sum => vec![format!("{old} + {new}"), format!("{new} + {old}")],
+        MergeRule::Min => call("least"),
+        MergeRule::Max => call("greatest"),
+        MergeRule::Append => vec![format!("{old} || {new}")],
+        MergeRule::Union | MergeRule::Hll => Vec::new(),
+    }
+}
+
+fn check_update(
+    table: &Table,
+    own: &str,
+    given: &[usize],
+    update: &DoUpdate,
+) -> Result<Vec<usize>> {
+    let schema = table.schema();
+    let names = |column: usize| {
+        let name = &schema.columns[column].name;
+        (format!("excluded.{name}"), format!("{own}.{name}"))
+    };
+    let filter = update.selection.as_ref().map(spelled);
+    match schema.version_column().map(names) {
+        None if filter.is_none() => {}
+        None => return Err(refusal("the table has no version, so it takes no WHERE")),
+        Some(_) if schema.upsert == Upsert::Partial && schema.late == Late::Merge => {
+            return Err(refusal("the table merges late rows cell by cell, which SET cannot say"));
+        }
+        Some((new, old)) => {
+            let forms = [format!("{new} >= {old}"), format!("{old} <= {new}")];
+            if !filter.is_some_and(|filter| forms.contains(&filter)) {
+                return Err(refusal(format!("the table drops late rows; add WHERE {}", forms[0])));
+            }
+        }
+    }
+    let assigned = update.assignments.iter().map(|assignment| match &assignment.target {
+        AssignmentTarget::ColumnName(name) => Ok(name),
+        AssignmentTarget::Tuple(_) => Err(refusal("SET takes one column at a time")),
+    });
+    let assigned = targets(table, assigned.collect::<Result<Vec<_>>>()?.into_iter())?;
+    let mut refuses_null = Vec::new();
+    for (index, column) in schema.columns.iter().enumerate() {
+        let rule = if schema.identifies(index) { MergeRule::Last } else { schema.rule(index) };
+        let ((new, old), name) = (names(index), &column.name);
+        let forms = spellings(rule, &new, &old);
+        let value = assigned.iter().position(|&own| own == index);
+        let value = value.map(|nth| spelled(&update.assignments[nth].value));
+        let is_changed = schema.upsert == Upsert::Full || given.contains(&index);
+        match (value, forms.first()) {
+            (None, _) if !is_changed || schema.key_columns().contains(&index) => {}
+            (Some(_), _) if !is_changed => {
+                return Err(refusal(format!("the table leaves {name:?} alone if INSERT lacks it")));
+            }
+            (Some(value), _) if forms.contains(&value) => {
+                refuses_null
+                    .extend((rule == MergeRule::LastNonNull && value == new).then_some(index));
+            }
+            (_, Some(form)) => return Err(refusal(format!("the table does SET {name} = {form}"))),
+            (_, None) => return Err(refusal(format!("SET cannot say what MERGE {rule} does"))),
+        }
+    }
+    Ok(refuses_null)
+}
+
+/// With its names folded, and without its outer parentheses.
+fn spelled(expr: &Expr) -> String {
+    let operand = |expr: &Expr| match expr {
+        Expr::CompoundIdentifier(parts) => {
+            parts.iter().map(identifier).collect::<Vec<_>>().join(".")
+        }
+        _ => "?".to_owned(),
+    };
+    match expr {
+        Expr::Nested(inner) => spelled(inner),
+        Expr::BinaryOp { left, op, right } => format!("{} {op} {}", operand(left), operand(right)),
+        Expr::Function(call) => {
+            let FunctionArguments::List(list) = &call.args else { return "?".to_owned() };
+            let argument = |argument: &FunctionArg| match argument {
+                FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => operand(expr),
+                _ => "?".to_owned(),
+            };
+            let arguments: Vec<_> = list.args.iter().map(argument).collect();
+            format!("{}({})", call.name.to_string().to_lowercase(), arguments.join(", "))
+        }
+        other => operand(other),
+    }
+}
+
+/// The first NULL in each of these columns.
+pub(super) fn nulls(schema: &Schema, draft: &Draft, columns: &[usize]) -> Vec<Violation> {
+    let first = |&column: &usize| {
+        let (values, name) =
+            (&draft.columns[column].as_ref()?.values, &schema.columns[column].name);
+        let event = (0..values.len()).find(|&event| values.is_null(event))?;
+        let cause = "ON CONFLICT would store this NULL, and the rule LAST_NON_NULL does not";
+        let message = format!("column {name:?}: {cause}; write coalesce(excluded.{name}, …)");
+        Some(Violation { event, message })
+    };
+    columns.iter().filter_map(first).collect()
+}

@@ -1,0 +1,64 @@
+//! The port for Arrow Flight SQL.
+//!
+//! The server keeps nothing between calls. A prepared statement's handle is its text and its
+//! parameters, and so is a query's ticket. Whatever is no query runs when it is asked for, and its
+//! ticket holds its result, so that fetching it twice does not run it twice.
+
+mod batches;
+mod ingest;
+mod metadata;
+mod service;
+mod statements;
+
+use arrow_flight::flight_service_server::FlightServiceServer;
+use axum::extract::Request;
+use axum::response::IntoResponse;
+use axum::{Extension, Router};
+use keelstore_core::limits::REQUEST_BYTES_MAX;
+use keelstore_core::{Error, ErrorKind};
+use tokio_rustls::TlsAcceptor;
+use tonic::{Code, Status};
+use tower::ServiceExt;
+
+use crate::port::{Caller, HttpPort};
+use crate::services::Services;
+use service::Flight;
+
+/// Wide enough that a batch seldom waits for its acknowledgement.
+const WINDOW_BYTES: u32 = 8 << 20;
+
+pub fn port(services: Services, tls: Option<TlsAcceptor>) -> HttpPort {
+    let serve = async move |Extension(Caller(from)), request: Request| {
+        let login = match services.logins.by_header(from, request.headers()).await {
+            Ok(login) => login,
+            Err(error) => return status(error).into_http(),
+        };
+        let server = FlightServiceServer::new(Flight { services, login });
+        server.max_decoding_message_size(REQUEST_BYTES_MAX).oneshot(request).await.into_response()
+    };
+    let mut port = HttpPort::new(Router::new().fallback(serve), tls);
+    let mut http2 = port.server.http2();
+    http2.initial_stream_window_size(WINDOW_BYTES).initial_connection_window_size(2 * WINDOW_BYTES);
+    http2.max_frame_size(1 << 20);
+    port
+}
+
+fn status(error: Error) -> Status {
+    use ErrorKind as K;
+    let code = match error.kind {
+        K::Invalid | K::TooLarge => Code::InvalidArgument,
+        K::NotFound => Code::NotFound,
+        K::AlreadyExists => Code::AlreadyExists,
+        K::Unauthenticated => Code::Unauthenticated,
+        K::Forbidden => Code::PermissionDenied,
+        K::Cancelled => Code::Cancelled,
+        K::Conflict | K::Outdated => Code::Aborted,
+        K::Busy | K::Unavailable => Code::Unavailable,
+        K::OutcomeUnknown => Code::Unknown,
+        K::Exhausted => Code::ResourceExhausted,
+        K::Corrupt => Code::DataLoss,
+        K::Bug => Code::Internal,
+    };
+    // It travels in a header, and clients take only some KiB of those.
+    Status::new(code, &error.message[..error.message.floor_char_boundary(2000)])
+}

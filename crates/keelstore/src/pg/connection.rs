@@ -1,0 +1,203 @@
+//! A client that has logged in: its messages one after another, and its simple queries.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use keelstore_sql::{Action, Block, Client, Effect, Outcome, Param, Prepared, Rows, split};
+use pgwire::messages::response::{
+    CommandComplete, EmptyQueryResponse, ReadyForQuery, TransactionStatus,
+};
+use pgwire::messages::simplequery::Query;
+use pgwire::messages::startup::ParameterStatus;
+use tokio::time::timeout;
+
+use super::Port;
+use super::extended::Kept;
+use super::failure::{Failure, Result, violation};
+use super::results::{Form, Reader};
+use super::wire::{Frame, MESSAGE_BYTES_MAX, Wire};
+use crate::services::{SHORT_STATEMENT_BYTES, Services, planning};
+
+pub struct Connection<'a> {
+    port: &'a Port,
+    pub services: &'a Services,
+    pub wire: &'a mut Wire,
+    pub client: Arc<Client>,
+    pub kept: Kept,
+    /// The settings as the client knows them, and their revision.
+    reported: (Vec<(&'static str, String)>, Option<u64>),
+}
+
+/// The statements of a text.
+pub fn statements(text: &str) -> Vec<String> {
+    let only = text.trim_ascii().trim_end_matches(';');
+    if !only.contains(';') && only.starts_with(char::is_alphabetic) {
+        return vec![only.to_owned()];
+    }
+    let script = split(text);
+    script.statements.into_iter().chain(script.rest).map(str::to_owned).collect()
+}
+
+pub fn tag(action: Action, rows: u64) -> CommandComplete {
+    use Action::*;
+    CommandComplete::new(match action {
+        // The zero was once a row's id.
+        Insert => format!("INSERT 0 {rows}"),
+        Query | Update | Delete | Purge | CopyIn | CopyOut | CopyToFile => {
+            format!("{} {rows}", action.name())
+        }
+        _ => action.name().to_owned(),
+    })
+}
+
+impl<'a> Connection<'a> {
+    pub fn new(port: &'a Port, wire: &'a mut Wire, client: Arc<Client>) -> Self {
+        let (kept, reported) = Default::default();
+        Self { port, services: &port.services, wire, client, kept, reported }
+    }
+
+    pub async fn serve(mut self) -> Result<Infallible> {
+        let (mut is_idle, mut is_skipping) = (self.ready().await?, false);
+        loop {
+            let frame = self.next_frame(is_idle).await?;
+            let ends_a_batch = matches!(frame.0, b'S' | b'F') || frame.0 == b'Q' && !is_skipping;
+            let done = match frame.0 {
+                b'X' => return Err(Failure::Gone),
+                b'S' => self.client.sync().await.map_err(Failure::from),
+                // After an error, all up to the next Sync is passed over; so is the rest of a COPY.
+                b'Q' | b'P' | b'B' | b'D' | b'E' | b'C' | b'H' if is_skipping => continue,
+                b'd' | b'c' | b'f' => continue,
+                b'Q' => self.simple_query(frame).await,
+                b'P' => self.parse(frame).await,
+                b'B' => self.bind(frame),
+                b'D' => self.describe(frame).await,
+                b'E' => self.execute(frame).await,
+                b'C' => self.close(frame),
+                b'H' => self.flush().await,
+                b'F' => Err(keelstore_core::Error::invalid(
+                    "calling a function by its number is not supported",
+                )
+                .into()),
+                other => {
+                    Err(violation(format!("there is no message of type {:?}", char::from(other))))
+                }
+            };
+            match done {
+                Ok(()) => {}
+                Err(failure @ Failure::Error(_)) => {
+                    self.client.fail().await;
+                    self.wire.send(failure.response("ERROR"))?;
+                    self.flush().await?;
+                    is_skipping = true;
+                }
+                Err(fatal) => return Err(fatal),
+            }
+            is_skipping &= !ends_a_batch;
+            is_idle = ends_a_batch && self.ready().await?;
+            if self.wire.is_full() {
+                self.flush().await?;
+            }
+        }
+    }
+
+    pub async fn next_frame(&mut self, is_idle: bool) -> Result<Frame> {
+        let frame = timeout(self.client.patience(is_idle), self.wire.frame(MESSAGE_BYTES_MAX));
+        let (code, cause) = match self.port.stopping.run_until_cancelled(frame).await {
+            Some(Ok(frame)) => return frame,
+            Some(Err(_)) if is_idle => ("57P05", "the connection has passed idle_session_timeout"),
+            Some(Err(_)) => {
+                ("25P03", "the connection has passed idle_in_transaction_session_timeout")
+            }
+            None => ("57P01", "the server is stopping"),
+        };
+        Err(Failure::Fatal(code, cause.to_owned()))
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        self.wire.flush(self.client.patience(false)).await
+    }
+
+    /// Gives whether the client is outside a transaction.
+    async fn ready(&mut self) -> Result<bool> {
+        let revision = Some(self.client.settings_revision());
+        if revision != self.reported.1 {
+            let settings = self.client.reported_settings();
+            for (name, value) in settings.iter().filter(|it| !self.reported.0.contains(it)) {
+                self.wire.send(ParameterStatus::new((*name).to_owned(), value.clone()))?;
+            }
+            self.reported = (settings, revision);
+        }
+        let block = self.client.block().await;
+        if block != Block::Open {
+            self.kept.close_portals();
+        }
+        self.wire.send(ReadyForQuery::new(match block {
+            Block::None => TransactionStatus::Idle,
+            Block::Open => TransactionStatus::Transaction,
+            Block::Failed => TransactionStatus::Error,
+        }))?;
+        self.flush().await.map(|()| block == Block::None)
+    }
+
+    pub async fn split(&mut self, text: String) -> Result<Vec<String>> {
+        if text.len() <= SHORT_STATEMENT_BYTES {
+            return Ok(statements(&text));
+        }
+        let split = planning(text.len(), async move { Ok(statements(&text)) });
+        self.wire.unless_gone(self.services.compute(split)).await
+    }
+
+    pub async fn run(&mut self, prepared: &Prepared, params: Vec<Param>) -> Result<Outcome> {
+        if let Some(row) = prepared.look_up(&self.client, &params).await {
+            return Ok(Outcome { action: prepared.action, effect: Effect::Rows(Rows::of(row)) });
+        }
+        self.wire
+            .unless_gone(self.services.execute(&self.client, prepared.text.clone(), params))
+            .await
+    }
+
+    async fn simple_query(&mut self, frame: Frame) -> Result<()> {
+        let statements = self.split(frame.decode::<Query>(1)?.query).await?;
+        let Some(last) = statements.len().checked_sub(1) else {
+            return self.wire.send(EmptyQueryResponse::new());
+        };
+        for (index, text) in statements.into_iter().enumerate() {
+            let may_be_a_look_up =
+                text.len() <= SHORT_STATEMENT_BYTES && text.starts_with(['s', 'S']);
+            let Outcome { action, effect } = match may_be_a_look_up {
+                true => self.run(&self.services.sql.prepare(text)?, Vec::new()).await?,
+                false => {
+                    self.wire
+                        .unless_gone(self.services.execute(&self.client, text, Vec::new()))
+                        .await?
+                }
+            };
+            if let Effect::Rows(rows) = &effect {
+                self.send_columns(&rows.schema, &[])?;
+            }
+            let rows = self.complete(effect).await?;
+            if index == last {
+                self.client.sync().await?;
+            }
+            self.wire.send(tag(action, rows))?;
+            if self.wire.is_full() {
+                self.flush().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Does all that is left of a statement, and gives the number of its rows.
+    pub async fn complete(&mut self, effect: Effect) -> Result<u64> {
+        match effect {
+            Effect::Done => Ok(0),
+            Effect::Written(rows) => Ok(rows),
+            Effect::Rows(rows) => {
+                self.send_rows(&mut Reader::new(rows, Form::Rows(Vec::new())), u64::MAX).await
+            }
+            Effect::CopyOut(rows, format) => self.copy_out(rows, format).await,
+            Effect::CopyIn(both) => self.copy_in(both.0, both.1).await,
+            Effect::Deallocate(name) => self.kept.deallocate(name.as_deref()).map(|()| 0),
+        }
+    }
+}

@@ -1,0 +1,305 @@
+//! Extended queries: Parse makes a statement, Bind a portal of it, and Execute runs that.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use bytes::Bytes;
+use keelstore_core::{Error, ErrorKind};
+use keelstore_formats::postgres::{Type, binary_as_text, column_type, field_type};
+use keelstore_sql::{Action, Effect, Outcome, Param, Prepared};
+use parking_lot::Mutex;
+use pgwire::messages::data::{NoData, ParameterDescription};
+use pgwire::messages::extendedquery::{
+    Bind, BindComplete, Close, CloseComplete, Describe, Execute, Parse, ParseComplete,
+    PortalSuspended,
+};
+use pgwire::messages::response::EmptyQueryResponse;
+
+use super::connection::{Connection, tag};
+use super::failure::{CHANGED_RESULT, Result, violation};
+use super::results::{Form, Reader, is_binary};
+use super::wire::Frame;
+
+const KEPT_BYTES_MAX: usize = 64 << 20;
+/// About what a statement takes besides its text.
+const STATEMENT_BYTES: usize = 1024;
+/// Each may hold a running query.
+const PORTALS_MAX: usize = 32;
+
+struct Statement {
+    /// `None` if it is empty.
+    prepared: Option<Arc<Prepared>>,
+    /// Of its parameters; 0 where nothing tells one.
+    oids: Vec<u32>,
+    /// The types of its columns, as the client was last told them.
+    described: Mutex<Option<Vec<Type>>>,
+    bytes: usize,
+}
+
+enum Progress {
+    Bound(Vec<Param>),
+    Reading(Action, Reader),
+    Done(Action),
+}
+
+struct Portal {
+    statement: Arc<Statement>,
+    formats: Vec<i16>,
+    progress: Progress,
+    bytes: usize,
+}
+
+/// By their names, of which the empty one is overwritten by the next.
+#[derive(Default)]
+pub struct Kept {
+    statements: HashMap<String, Arc<Statement>>,
+    statement_bytes: usize,
+    portals: HashMap<String, Portal>,
+}
+
+impl Kept {
+    fn admit(&self, bytes: usize) -> Result<()> {
+        let portals: usize = self.portals.values().map(|portal| portal.bytes).sum();
+        if self.statement_bytes + portals + bytes > KEPT_BYTES_MAX {
+            return Err(Error::too_large(
+                "a connection keeps 64 MiB of prepared statements and portals",
+            )
+            .into());
+        }
+        Ok(())
+    }
+
+    fn remove_statement(&mut self, name: &str) {
+        self.statement_bytes -= self.statements.remove(name).map_or(0, |statement| statement.bytes);
+    }
+
+    fn statement(&self, name: &str) -> Result<Arc<Statement>> {
+        Ok(self
+            .statements
+            .get(name)
+            .cloned()
+            .ok_or_else(|| Error::not_found("prepared statement", name))?)
+    }
+
+    /// It is closed, unless it is put back.
+    fn take_portal(&mut self, name: &str) -> Result<Portal> {
+        Ok(self.portals.remove(name).ok_or_else(|| Error::not_found("portal", name))?)
+    }
+
+    pub fn deallocate(&mut self, name: Option<&str>) -> Result<()> {
+        match name {
+            Some(name) => self.statement(name).map(|_| self.remove_statement(name)),
+            None => {
+                (self.statements, self.statement_bytes) = Default::default();
+                Ok(())
+            }
+        }
+    }
+
+    pub fn close_portals(&mut self) {
+        self.portals.clear();
+    }
+}
+
+fn taken(kind: &str, name: &str) -> Result<()> {
+    Err(Error::new(ErrorKind::AlreadyExists, format!("{kind} {name:?} already exists")).into())
+}
+
+fn types(schema: &Schema) -> Vec<Type> {
+    schema.fields().iter().map(|field| field_type(field)).collect()
+}
+
+/// Drivers add their machine's zone to a date and to a TIMESTAMP, and PostgreSQL ignores it there.
+fn without_zone<'a>(text: &'a str, ty: &Type) -> &'a str {
+    match (text.as_bytes().get(10), ty) {
+        (Some(b' ' | b'T'), &Type::DATE) => &text[..10],
+        (Some(b' ' | b'T'), &Type::TIMESTAMP) => {
+            text[10..].find(['+', '-']).map_or(text, |at| text[..10 + at].trim_end())
+        }
+        _ => text,
+    }
+}
+
+fn param(oid: u32, bytes: Option<&Bytes>, is_binary: bool) -> Result<Param, String> {
+    let Some(bytes) = bytes else { return Ok(Param { text: None, oid }) };
+    let text = match (Type::from_oid(oid).filter(|_| oid != Type::UNKNOWN.oid()), is_binary) {
+        (Some(ty), true) => binary_as_text(&ty, bytes)?.into_owned(),
+        (ty, _) => {
+            let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8")?;
+            ty.map_or(text, |ty| without_zone(text, &ty)).to_owned()
+        }
+    };
+    Ok(Param { text: Some(text), oid })
+}
+
+impl Connection<'_> {
+    pub async fn parse(&mut self, frame: Frame) -> Result<()> {
+        let Parse { name, query, type_oids, .. } = frame.decode(2)?;
+        let name = name.unwrap_or_default();
+        if !name.is_empty() && self.kept.statements.contains_key(&name) {
+            return taken("prepared statement", &name);
+        }
+        self.kept.remove_statement(&name);
+        let bytes = STATEMENT_BYTES + name.len() + query.len() + 4 * type_oids.len();
+        self.kept.admit(bytes)?;
+        let mut texts = self.split(query).await?;
+        if texts.len() > 1 {
+            return Err(
+                Error::invalid("syntax error: a prepared statement takes one statement").into()
+            );
+        }
+        // The types that we lack are read as a literal would be.
+        let is_known =
+            |ty: Type| column_type(&ty).is_some() || [Type::TIME, Type::INTERVAL].contains(&ty);
+        let known = |oid| if Type::from_oid(oid).is_some_and(is_known) { oid } else { 0 };
+        let (mut prepared, mut oids) = (None, type_oids.into_iter().map(known).collect());
+        if let Some(text) = texts.pop() {
+            let own = prepared.insert(Arc::new(self.services.prepare(text).await?));
+            oids = self.wire.unless_gone(self.services.infer(&self.client, own, oids)).await?;
+        }
+        let bytes = bytes + 4 * oids.len();
+        self.kept.statement_bytes += bytes;
+        let statement = Statement { prepared, oids, described: Mutex::default(), bytes };
+        self.kept.statements.insert(name, Arc::new(statement));
+        self.wire.send(ParseComplete::new())
+    }
+
+    pub fn bind(&mut self, frame: Frame) -> Result<()> {
+        let bytes = frame.1.len();
+        let bind: Bind = frame.decode(2)?;
+        let statement = self.kept.statement(bind.statement_name.as_deref().unwrap_or_default())?;
+        let (name, formats) = (bind.portal_name.unwrap_or_default(), bind.parameter_format_codes);
+        if self.kept.portals.remove(&name).is_some() && !name.is_empty() {
+            return taken("portal", &name);
+        } else if self.kept.portals.len() == PORTALS_MAX {
+            return Err(
+                Error::too_large(format!("a connection keeps {PORTALS_MAX} portals")).into()
+            );
+        }
+        let (wanted, given) = (statement.oids.len(), bind.parameters.len());
+        let mut codes = formats.iter().chain(&bind.result_column_format_codes);
+        if wanted != given {
+            let cause = format!("the statement takes {wanted} parameters, and {given} were given");
+            return Err(Error::invalid(cause).into());
+        } else if ![0, 1, given].contains(&formats.len())
+            || codes.any(|code| !(0..=1).contains(code))
+        {
+            return Err(violation("the formats of Bind are wrong"));
+        }
+        let (mut params, mut bytes) = (Vec::new(), bytes + statement.bytes);
+        for (index, (&oid, value)) in statement.oids.iter().zip(&bind.parameters).enumerate() {
+            let param = param(oid, value.as_ref(), is_binary(&formats, index))
+                .map_err(|cause| Error::invalid(format!("parameter ${}: {cause}", index + 1)))?;
+            bytes += 32
+                + param
+                    .text
+                    .as_ref()
+                    .map_or(0, String::len)
+                    .saturating_sub(value.as_ref().map_or(0, Bytes::len));
+            params.push(param);
+        }
+        self.kept.admit(bytes)?;
+        let (formats, progress) = (bind.result_column_format_codes, Progress::Bound(params));
+        self.kept.portals.insert(name, Portal { statement, formats, progress, bytes });
+        self.wire.send(BindComplete::new())
+    }
+
+    pub async fn describe(&mut self, frame: Frame) -> Result<()> {
+        let Describe { target_type, name, .. } = frame.decode(1)?;
+        let name = name.unwrap_or_default();
+        if target_type == b'S' {
+            let statement = self.kept.statement(&name)?;
+            let oids =
+                statement.oids.iter().map(|&oid| if oid == 0 { Type::TEXT.oid() } else { oid });
+            self.wire.send(ParameterDescription::new(oids.collect()))?;
+            return self.describe_unrun(&statement, &[]).await;
+        }
+        let mut portal = self.kept.take_portal(&name)?;
+        // A query's own result tells its columns best, and starting it changes nothing.
+        if let Some(prepared) = portal.statement.prepared.as_ref().filter(|it| it.action.is_query())
+            && let Progress::Bound(params) = &mut portal.progress
+            && let Outcome { action, effect: Effect::Rows(rows) } =
+                self.run(prepared, std::mem::take(params)).await?
+        {
+            portal.progress =
+                Progress::Reading(action, Reader::new(rows, Form::Rows(portal.formats.clone())));
+        }
+        match &portal.progress {
+            Progress::Reading(_, reader) => {
+                self.tell(&portal.statement, reader.schema(), &portal.formats)?
+            }
+            _ => self.describe_unrun(&portal.statement, &portal.formats).await?,
+        }
+        self.kept.portals.insert(name, portal);
+        Ok(())
+    }
+
+    async fn describe_unrun(&mut self, statement: &Statement, formats: &[i16]) -> Result<()> {
+        let Some(prepared) = &statement.prepared else { return self.wire.send(NoData::new()) };
+        let described = self.services.describe(&self.client, prepared, statement.oids.clone());
+        match self.wire.unless_gone(described).await? {
+            Some(schema) => self.tell(statement, &schema, formats),
+            None => self.wire.send(NoData::new()),
+        }
+    }
+
+    fn tell(&mut self, statement: &Statement, schema: &Schema, formats: &[i16]) -> Result<()> {
+        *statement.described.lock() = Some(types(schema));
+        self.send_columns(schema, formats)
+    }
+
+    pub async fn execute(&mut self, frame: Frame) -> Result<()> {
+        let Execute { name, max_rows, .. } = frame.decode(1)?;
+        let name = name.unwrap_or_default();
+        let Portal { statement, formats, progress, bytes } = self.kept.take_portal(&name)?;
+        let (mut rows, mut progress) = (0, progress);
+        let Some(prepared) = &statement.prepared else {
+            return self.wire.send(EmptyQueryResponse::new());
+        };
+        if let Progress::Bound(params) = progress {
+            let Outcome { action, effect } = self.run(prepared, params).await?;
+            progress = match effect {
+                Effect::Rows(result) => {
+                    if statement
+                        .described
+                        .lock()
+                        .as_ref()
+                        .is_some_and(|told| *told != types(&result.schema))
+                    {
+                        return Err(Error::invalid(CHANGED_RESULT).into());
+                    }
+                    Progress::Reading(action, Reader::new(result, Form::Rows(formats.clone())))
+                }
+                effect => {
+                    rows = self.complete(effect).await?;
+                    Progress::Done(action)
+                }
+            };
+        }
+        if let Progress::Reading(action, reader) = &mut progress {
+            let rows_max =
+                u64::try_from(max_rows).ok().filter(|&most| most > 0).unwrap_or(u64::MAX);
+            self.client.authorize(*action)?;
+            rows = self.send_rows(reader, rows_max).await?;
+            if reader.has_ended {
+                progress = Progress::Done(*action);
+            }
+        }
+        match progress {
+            Progress::Done(action) => self.wire.send(tag(action, rows))?,
+            _ => self.wire.send(PortalSuspended::new())?,
+        }
+        self.kept.portals.insert(name, Portal { statement, formats, progress, bytes });
+        Ok(())
+    }
+
+    pub fn close(&mut self, frame: Frame) -> Result<()> {
+        let Close { target_type, name, .. } = frame.decode(1)?;
+        match (target_type, name.unwrap_or_default()) {
+            (b'S', name) => self.kept.remove_statement(&name),
+            (_, name) => drop(self.kept.portals.remove(&name)),
+        }
+        self.wire.send(CloseComplete::new())
+    }
+}
