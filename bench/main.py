@@ -12,6 +12,7 @@ import cluster
 import copies
 import growth
 import orders
+import ports
 import single_rows
 import stream
 from context import Run
@@ -21,6 +22,7 @@ FOR_EACH_KIND: dict[str, Callable[[Run, Kind], None]] = {
     "orders": orders.main,
     "small": orders.small_batches,
     "ndjson": orders.ndjson,
+    "flight": ports.flight,
     "kafka": stream.main,
     "tenfold": growth.tenfold,
     "node": cluster.one_node,
@@ -28,6 +30,7 @@ FOR_EACH_KIND: dict[str, Callable[[Run, Kind], None]] = {
 }
 ONCE: dict[str, Callable[[Run], None]] = {
     "rows": single_rows.main,
+    "look-ups": ports.look_ups,
     "shapes": growth.shapes,
     "cluster": cluster.main,
     "rounds": copies.rounds,

@@ -59,7 +59,8 @@ class Connection:
 class Keelstore(Connection):
     def __init__(self, folder: Path, binary: Path, flags: list[str], env: dict[str, str]) -> None:
         self.folder, self.env = folder, env
-        self.command = [str(binary), "serve", "--data", "data", "--http", "127.0.0.1:0", *flags]
+        ports = [f"--{name}=127.0.0.1:0" for name in ("http", "pg", "flight")]
+        self.command = [str(binary), "serve", "--data", "data", *ports, *flags]
         # Of memory that no file backs.
         self.peak_bytes = 0
         self.start()
@@ -71,12 +72,14 @@ class Keelstore(Connection):
                 self.command, cwd=self.folder, env=self.env, stderr=stderr
             )
         deadline = time.monotonic() + 30
-        while not (found := re.search(r"listening on http://([\d.:]+),", log.read_text())):
+        listening = r"listening on http://([\d.:]+),.*:(\d+),.* on ([\d.:]+),"
+        while not (found := re.search(listening, log.read_text())):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.process.kill()
                 raise RuntimeError(f"the server did not start: {log.read_text()}")
             time.sleep(0.002)
         super().__init__(found[1])
+        self.pg_port, self.flight_address = int(found[2]), found[3]
         self.stopping = threading.Event()
         self.watcher = threading.Thread(target=self.watch_memory, daemon=True)
         self.watcher.start()

@@ -54,6 +54,18 @@ need_debezium() {
     -DoutputDirectory="$KEELSTORE_TOOLS/debezium/lib"
 }
 
+# The JDBC driver and node-postgres. Python's clients come with need_python.
+need_clients() {
+  need_program javac openjdk-17-jdk-headless
+  need_program mvn maven
+  need_program node nodejs
+  need_program npm npm
+  fetch_once jdbc scripts/clients/pom.xml mvn --batch-mode --quiet --file scripts/clients/pom.xml \
+    dependency:copy-dependencies -DoutputDirectory="$KEELSTORE_TOOLS/jdbc/lib"
+  fetch_once node scripts/clients/npm.txt npm install --silent --ignore-scripts --no-audit \
+    --prefix "$KEELSTORE_TOOLS/node" "$(cat scripts/clients/npm.txt)"
+}
+
 # The S3 server is SeaweedFS. The tests find it as s3/bin/weed.
 need_s3() {
   local own="$KEELSTORE_TOOLS/s3"

@@ -114,6 +114,12 @@ impl Client {
         self.transaction.lock().await.fail();
     }
 
+    /// Says whether [`Self::sync`] follows the next statement. If so, that one commits by itself,
+    /// and can start again if its table is altered meanwhile.
+    pub async fn set_last(&self, is_last: bool) {
+        self.transaction.lock().await.is_last = is_last;
+    }
+
     /// Commits the writes that are held outside a block.
     pub async fn sync(&self) -> Result<()> {
         let mut transaction = self.transaction.lock().await;

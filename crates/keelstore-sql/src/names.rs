@@ -116,9 +116,14 @@ impl Names {
         Ok(Changes::new(table.clone(), Position(after)))
     }
 
+    /// For the same client, with nothing resolved.
+    pub fn afresh(&self) -> Arc<Self> {
+        Self::new(&self.client, &self.session, HeldTables::new())
+    }
+
     pub async fn relations(&self) -> Vec<Relation> {
         // Apart, so that a broken view does not fail the statement.
-        let apart = Self::new(&self.client, &self.session, HeldTables::new());
+        let apart = self.afresh();
         let mut relations = Vec::new();
         for name in apart.table_names() {
             let found = apart.table(&name).await.ok().flatten();

@@ -22,6 +22,7 @@ use keelstore_formats::{Epoch, Raw, convert};
 use rusqlite::limits::Limit;
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, params_from_iter};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::ended;
@@ -33,7 +34,10 @@ use translate::{Translated, Ty};
 
 const TIME_MAX: Duration = Duration::from_secs(10);
 const RESULT_BYTES_MAX: usize = 64 << 20;
-const VALUE_BYTES_MAX: i32 = 1 << 20;
+const VALUE_BYTES_MAX: i32 = 256 << 10;
+
+/// SQLite's memory is outside the budget, so few queries run at once.
+static TURNS: Semaphore = Semaphore::const_new(2);
 
 /// Whether a statement asks of `pg_catalog`, and of no user's table.
 pub(crate) fn is_asked(statement: &Statement, names: &Names) -> bool {
@@ -91,7 +95,9 @@ async fn run(names: &Names, translated: Translated) -> Result<RecordBatch> {
     let (relations, client) = (names.relations().await, names.client.clone());
     let dropped = CancellationToken::new();
     let _guard = dropped.clone().drop_guard();
+    let turn = TURNS.acquire().await;
     let work = move || {
+        let _turn = turn;
         let (mut database, objects) = fill::database(&client, &relations)?;
         let deadline = Instant::now() + TIME_MAX;
         let must_stop = move || dropped.is_cancelled() || Instant::now() > deadline;

@@ -29,8 +29,8 @@ use crate::query::Planner;
 struct Writer<'a> {
     table: &'a Table,
     transaction: &'a mut Transaction,
-    /// The columns in which an ON CONFLICT would store a NULL, and the table would not.
-    refuses_null: Vec<usize>,
+    /// With an ON CONFLICT that merges, the columns in which it would store a NULL.
+    refuses_null: Option<Vec<usize>>,
     events: usize,
 }
 
@@ -41,12 +41,14 @@ impl<'a> Writer<'a> {
         planner: &Planner,
     ) -> Result<Self> {
         transaction.open(table, planner.now()).await?;
-        Ok(Self { table, transaction, refuses_null: Vec::new(), events: 0 })
+        Ok(Self { table, transaction, refuses_null: None, events: 0 })
     }
 
     async fn push(&mut self, draft: Draft, mut known: Vec<Violation>) -> Result<()> {
         let schema = self.table.schema();
-        known.extend(conflict::nulls(schema, &draft, &self.refuses_null));
+        known.extend(
+            self.refuses_null.iter().flat_map(|it| conflict::differences(schema, &draft, it)),
+        );
         let (events, violations) = draft.check(schema, self.transaction.now, known)?;
         if let Some(Violation { event, message }) = violations.first() {
             return Err(Error::invalid(format!("record {}: {message}", self.events + event + 1)));
@@ -87,7 +89,8 @@ impl<'a> Writer<'a> {
 
 /// Ends a statement that writes. It commits, unless its events are to be held.
 pub(crate) async fn finish(running: &Running, transaction: &mut Transaction) -> Result<()> {
-    if !transaction.holds {
+    transaction.drop_empty_writes();
+    if !transaction.holds() {
         running.begin_to_finish()?;
         transaction.commit(&running.client).await?;
     }
@@ -152,7 +155,7 @@ pub(crate) async fn insert(
     let alias = insert.table_alias.map(|it| identifier(&it.alias));
     let check_conflict = |targets: &[usize]| match &insert.on {
         Some(clause) => conflict::check(&table, alias.as_deref(), targets, clause),
-        None => Ok(Vec::new()),
+        None => Ok(None),
     };
     let mut writer = Writer::begin(&table, transaction, planner).await?;
     let is_bare = query.with.is_none()

@@ -5,6 +5,7 @@
 //! ticket holds its result, so that fetching it twice does not run it twice.
 
 mod batches;
+mod body;
 mod ingest;
 mod metadata;
 mod service;
@@ -12,6 +13,8 @@ mod statements;
 
 use arrow_flight::flight_service_server::FlightServiceServer;
 use axum::extract::Request;
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{StatusCode, Version};
 use axum::response::IntoResponse;
 use axum::{Extension, Router};
 use keelstore_core::limits::REQUEST_BYTES_MAX;
@@ -29,10 +32,19 @@ const WINDOW_BYTES: u32 = 8 << 20;
 
 pub fn port(services: Services, tls: Option<TlsAcceptor>) -> HttpPort {
     let serve = async move |Extension(Caller(from)), request: Request| {
+        // A web page can send a POST here without asking, but none of this type.
+        let kind = request.headers().get(CONTENT_TYPE).map(|kind| kind.as_bytes());
+        if request.version() != Version::HTTP_2
+            || !kind.is_some_and(|it| it.starts_with(b"application/grpc"))
+        {
+            return (StatusCode::UNSUPPORTED_MEDIA_TYPE, "this port speaks Arrow Flight SQL\n")
+                .into_response();
+        }
         let login = match services.logins.by_header(from, request.headers()).await {
             Ok(login) => login,
             Err(error) => return status(error).into_http(),
         };
+        let request = request.map(|body| body::metered(body, services.engine.clone()));
         let server = FlightServiceServer::new(Flight { services, login });
         server.max_decoding_message_size(REQUEST_BYTES_MAX).oneshot(request).await.into_response()
     };

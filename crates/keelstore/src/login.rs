@@ -83,7 +83,10 @@ impl Logins {
         self.engine.refresh().await?;
         let user = self.engine.users().get(name).cloned();
         let own = user.as_ref().and_then(|user| Verifier::parse(&user.verifier.0));
-        let decoy = || Verifier::decoy(self.tag(&[b"salt", name.as_bytes()])[..16].to_vec());
+        // Like a real salt, it is the same on every node and after a restart.
+        let shared = Key::new(HMAC_SHA256, &self.engine.world().catalog.identity().to_le_bytes());
+        let decoy =
+            || Verifier::decoy(hmac::sign(&shared, name.as_bytes()).as_ref()[..16].to_vec());
         Ok((user, own.unwrap_or_else(decoy)))
     }
 

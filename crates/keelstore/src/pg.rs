@@ -26,7 +26,6 @@ use tokio_util::sync::CancellationToken;
 use crate::port::{self, START_TIME_MAX};
 use crate::services::Services;
 use connection::Connection;
-use failure::Failure;
 use wire::Wire;
 
 /// What a client shows, on another connection, to cancel its statement.
@@ -73,8 +72,6 @@ impl Port {
                 failure
             }
         };
-        if !matches!(failure, Failure::Gone) {
-            wire.close_with(&failure).await;
-        }
+        wire.close(&failure).await;
     }
 }

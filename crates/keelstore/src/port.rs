@@ -116,6 +116,7 @@ impl HttpPort {
         let mut server = Builder::new(TokioExecutor::new());
         server.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_MAX);
         server.http2().timer(TokioTimer::new()).max_concurrent_streams(64);
+        server.http2().keep_alive_interval(2 * KEEPALIVE).keep_alive_timeout(IDLE_MAX);
         Self { routes, tls, server }
     }
 

@@ -108,16 +108,17 @@ impl CopyFormat {
 
     fn write_line<'a>(
         &self,
-        cells: impl Iterator<Item = Result<Option<Cow<'a, str>>>>,
+        cells: impl ExactSizeIterator<Item = Result<Option<Cow<'a, str>>>>,
         out: &mut BytesMut,
     ) -> Result<()> {
+        let is_alone = cells.len() == 1;
         for (index, cell) in cells.enumerate() {
             if index > 0 {
                 out.put_u8(self.delimiter);
             }
             match cell? {
                 None => out.put_slice(self.null.as_bytes()),
-                Some(text) if self.style == CopyStyle::Csv => self.write_csv(&text, out),
+                Some(text) if self.style == CopyStyle::Csv => self.write_csv(&text, is_alone, out),
                 Some(text) => self.write_escaped(&text, out),
             }
         }
@@ -125,9 +126,9 @@ impl CopyFormat {
         Ok(())
     }
 
-    fn write_csv(&self, text: &str, out: &mut BytesMut) {
+    fn write_csv(&self, text: &str, is_alone: bool, out: &mut BytesMut) {
         let is_special = |byte| [self.delimiter, self.quote, b'\r', b'\n'].contains(&byte);
-        if text != self.null && text != END_MARK && !text.bytes().any(is_special) {
+        if text != self.null && !(is_alone && text == END_MARK) && !text.bytes().any(is_special) {
             return out.put_slice(text.as_bytes());
         }
         out.put_u8(self.quote);

@@ -40,10 +40,11 @@ pub(super) fn read(bytes: &[u8]) -> Option<String> {
     };
     let group = |index: i32| {
         let found = usize::try_from(index).ok().and_then(|index| groups.get(index));
-        format!("{:04}", found.unwrap_or(&0))
+        let group = *found.unwrap_or(&0);
+        [1000, 100, 10, 1].map(|unit| char::from(b'0' + (group / unit % 10) as u8))
     };
-    let whole: String = (0..=weight).map(group).collect();
-    let fraction: String = (weight + 1..).take(scale.div_ceil(4)).map(group).collect();
+    let whole: String = (0..=weight).flat_map(group).collect();
+    let fraction: String = (weight + 1..).take(scale.div_ceil(4)).flat_map(group).collect();
     let (whole, point) = (whole.trim_start_matches('0'), if scale > 0 { "." } else { "" });
     Some(format!("{sign}{whole:0>1}{point}{}", &fraction[..scale]))
 }

@@ -25,15 +25,18 @@ const READ_ONLY: &str = "default_transaction_read_only";
 const ISOLATION: Takes = Only(&["readuncommitted"]);
 /// Clients choose their queries of the catalog by it.
 const VERSION: &str = concat!("15.0 (Keelstore ", env!("CARGO_PKG_VERSION"), ")");
+/// No user can lift it: a client that stalls holds a query's memory, or keeps VACUUM waiting.
+const STALL_MAX: Duration = Duration::from_hours(1);
 const VALUE_BYTES_MAX: usize = 1024;
 
 /// Each with its default, and whether the protocol reports it.
-const SETTINGS: [(&str, &str, Takes, bool); 26] = [
+const SETTINGS: [(&str, &str, Takes, bool); 27] = [
     ("application_name", "", Anything, true),
     ("bytea_output", "hex", Only(&[]), false),
     ("client_encoding", "UTF8", Only(&["utf-8", "unicode"]), true),
     ("client_min_messages", "notice", Anything, false),
     ("DateStyle", "ISO, MDY", Only(&["iso", "iso,ymd", "iso,dmy"]), true),
+    ("default_table_access_method", "keelstore", Nothing, false),
     ("default_transaction_isolation", "read committed", ISOLATION, false),
     (READ_ONLY, "off", Flag, true),
     ("extra_float_digits", "1", Anything, false),
@@ -157,6 +160,6 @@ impl Settings {
     }
 
     pub fn patience(&self, is_idle: bool) -> Duration {
-        self.limit(if is_idle { IDLE_TIMEOUT } else { STALL_TIMEOUT })
+        if is_idle { self.limit(IDLE_TIMEOUT) } else { self.limit(STALL_TIMEOUT).min(STALL_MAX) }
     }
 }

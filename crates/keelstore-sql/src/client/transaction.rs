@@ -41,7 +41,8 @@ pub(crate) struct Transaction {
     /// If the block says so itself.
     pub is_read_only: Option<bool>,
     /// Otherwise each statement commits its own writes.
-    pub holds: bool,
+    may_hold: bool,
+    pub is_last: bool,
     writes: BTreeMap<TableId, (Arc<Table>, Write)>,
     /// Those that have events.
     pub held: HeldTables,
@@ -54,10 +55,30 @@ pub(crate) struct Transaction {
 }
 
 impl Transaction {
-    pub fn new(holds: bool) -> Self {
+    pub fn new(may_hold: bool) -> Self {
         let (writes, held, savepoints) = Default::default();
         let (block, now) = (Block::None, Micros(0));
-        Self { block, is_read_only: None, holds, writes, held, now, pushes: 0, savepoints }
+        Self {
+            block,
+            is_read_only: None,
+            may_hold,
+            is_last: false,
+            writes,
+            held,
+            now,
+            pushes: 0,
+            savepoints,
+        }
+    }
+
+    /// Whether the present statement's writes wait for a later commit.
+    pub fn holds(&self) -> bool {
+        self.may_hold && (self.block != Block::None || !self.is_last)
+    }
+
+    /// One with no events would only keep VACUUM waiting.
+    pub fn drop_empty_writes(&mut self) {
+        self.writes.retain(|table, _| self.held.contains_key(table));
     }
 
     pub fn admit(&self, client: &Client, action: Action) -> Result<()> {
@@ -95,15 +116,16 @@ impl Transaction {
     }
 
     pub async fn push(&mut self, table: TableId, batches: Vec<Events>) -> Result<()> {
+        let holds = self.holds();
         let (table, write) = self.writes.get_mut(&table).expect("it was opened");
         if batches.iter().all(Events::is_empty) {
             return Ok(());
         }
         self.pushes += 1;
-        let is_tracked = self.holds && table.schema().is_keyed();
+        let is_tracked = holds && table.schema().is_keyed();
         let none_yet = || Arc::new(HeldKeys(Mutex::new(is_tracked.then(HashSet::new))));
         let HeldKeys(keys) = &**self.held.entry(table.id()).or_insert_with(none_yet);
-        if !self.holds {
+        if !holds {
             return write.push(batches).await;
         }
         for events in batches {
@@ -127,7 +149,7 @@ impl Transaction {
     }
 
     pub fn roll_back(&mut self) {
-        *self = Self::new(self.holds);
+        *self = Self::new(self.may_hold);
     }
 
     pub fn fail(&mut self) {
@@ -136,7 +158,7 @@ impl Transaction {
 
     /// It ends the transaction, also if it fails.
     pub async fn commit(&mut self, client: &Client) -> Result<()> {
-        let Self { writes, held, .. } = std::mem::replace(self, Self::new(self.holds));
+        let Self { writes, held, .. } = std::mem::replace(self, Self::new(self.may_hold));
         if held.is_empty() {
             return Ok(());
         }

@@ -16,12 +16,17 @@ use keelstore_formats::{Epoch, Raw, convert};
 use super::identifier;
 
 pub(super) fn mend(statement: &mut Statement) -> Result<()> {
-    VisitMut::visit(statement, &mut Mender)
+    VisitMut::visit(statement, &mut Mender { text_bytes_left: TEXT_ARRAY_BYTES_MAX })
         .break_value()
         .map_or(Ok(()), |cause| Err(Error::invalid(cause)))
 }
 
-struct Mender;
+/// Of the arrays in text that one statement turns into lists. They have not been weighed as those.
+const TEXT_ARRAY_BYTES_MAX: usize = 256 << 10;
+
+struct Mender {
+    text_bytes_left: usize,
+}
 
 impl VisitorMut for Mender {
     type Break = &'static str;
@@ -79,9 +84,12 @@ impl VisitorMut for Mender {
             }
             // As IN, which is NULL where nothing matches and an element is NULL.
             Expr::AnyOp { left, compare_op: BinaryOperator::Eq, right, .. } => {
-                if let Some(list) = take_elements(right) {
+                if let Some(list) = take_elements(right, &mut self.text_bytes_left) {
                     let left = std::mem::replace(left, Expr::value(Value::Null).into());
-                    *expr = Expr::InList { expr: left, list, negated: false };
+                    *expr = match list.is_empty() {
+                        true => Expr::value(Value::Boolean(false)),
+                        false => Expr::InList { expr: left, list, negated: false },
+                    };
                 }
             }
             _ => regroup(expr),
@@ -90,10 +98,8 @@ impl VisitorMut for Mender {
     }
 }
 
-/// Of an array that is written out, or given as text, unless it is empty.
-fn take_elements(array: &mut Expr) -> Option<Vec<Expr>> {
-    /// Text has not been weighed as the tokens of such a list.
-    const TEXT_ELEMENTS_MAX: usize = 4096;
+/// Of an array that is written out and not empty, or that is given as text.
+fn take_elements(array: &mut Expr, text_bytes_left: &mut usize) -> Option<Vec<Expr>> {
     let (text, element) = match array {
         Expr::Array(Array { elem, .. }) => return (!elem.is_empty()).then(|| std::mem::take(elem)),
         Expr::Cast { expr, data_type: DataType::Array(SquareBracket(element, _)), .. } => {
@@ -104,6 +110,7 @@ fn take_elements(array: &mut Expr) -> Option<Vec<Expr>> {
     let Expr::Value(ValueWithSpan { value: Value::SingleQuotedString(text), .. }) = text else {
         return None;
     };
+    *text_bytes_left = text_bytes_left.checked_sub(text.len())?;
     let texts = ColumnType::Array(Box::new(ColumnType::Text));
     let Ok(Cell::List(items)) = convert(&Raw::Text(text.into()), &texts, Epoch::Millis) else {
         return None;
@@ -115,9 +122,7 @@ fn take_elements(array: &mut Expr) -> Option<Vec<Expr>> {
         let (kind, expr) = (CastKind::DoubleColon, Box::new(text));
         Expr::Cast { kind, expr, data_type, array: false, format: None }
     };
-    let is_few = element.is_none() || items.len() <= TEXT_ELEMENTS_MAX;
-    (is_few && (1..=16 * TEXT_ELEMENTS_MAX).contains(&items.len()))
-        .then(|| items.into_iter().map(literal).collect())
+    Some(items.into_iter().map(literal).collect())
 }
 
 /// As in PostgreSQL. The time to plan such a list grows faster than its length.

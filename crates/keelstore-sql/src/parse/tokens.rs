@@ -53,7 +53,12 @@ pub(super) fn read(
                     if matches!(params, Params::Json(_)) && text.starts_with('[') {
                         admit(tokens.len() + 2 * text.matches(',').count())?;
                     }
-                    let value = params.tokens(index, tokens.last().map(|last| &last.token))?;
+                    let before = tokens.last().map(|last| &last.token);
+                    let mut value = params.tokens(index, before)?;
+                    // Two signs in a row would be read as no integer.
+                    if before == Some(&Token::Minus) && text.starts_with('-') {
+                        value = [vec![Token::LParen], value, vec![Token::RParen]].concat();
+                    }
                     tokens.extend(value.into_iter().map(placed));
                 }
                 Token::Number(digits, _) => {

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, LazyLock};
 
-use arrow::datatypes::Field;
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{ColumnType, Error, Result};
 use keelstore_engine::{Role, Table};
 use keelstore_formats::postgres::{TYPES, Type, field_type, type_length, type_modifier};
@@ -23,20 +24,21 @@ const FIRST_TABLE_OID: i64 = 16_384;
 /// What has no id gets one from its name.
 const FIRST_HASHED_OID: i64 = 1 << 30;
 
-/// The names of the database's tables, and the type of each column's name.
+/// The database's tables, and the type of each column's name.
 pub(super) struct Shape {
-    pub tables: Vec<String>,
+    pub tables: BTreeMap<String, SchemaRef>,
     pub columns: HashMap<String, ColumnType>,
 }
 
 pub(super) static SHAPE: LazyLock<Shape> = LazyLock::new(|| {
     let read = || {
         let (database, mut shape) =
-            (empty(&Arc::default())?, Shape { tables: Vec::new(), columns: HashMap::new() });
+            (empty(&Arc::default())?, Shape { tables: BTreeMap::new(), columns: HashMap::new() });
         let mut statement = database.prepare(
             "SELECT t.name, c.name, c.type FROM sqlite_schema t, pragma_table_xinfo(t.name) c
             WHERE t.type IN ('table', 'view')",
         )?;
+        let mut fields = BTreeMap::<String, Vec<Field>>::new();
         for row in statement.query_map([], |row| <(String, String, String)>::try_from(row))? {
             let (table, column, declared) = row?;
             let ty = match declared.as_str() {
@@ -46,10 +48,10 @@ pub(super) static SHAPE: LazyLock<Shape> = LazyLock::new(|| {
                 "TEXT_ARRAY" => ColumnType::Array(Box::new(ColumnType::Text)),
                 _ => ColumnType::Text,
             };
-            shape.columns.entry(column).or_insert(ty);
-            shape.tables.push(table);
+            let field = shape.columns.entry(column.clone()).or_insert(ty).field(&column);
+            fields.entry(table).or_default().push(field);
         }
-        shape.tables.dedup();
+        shape.tables.extend(fields.into_iter().map(|(name, own)| (name, Schema::new(own).into())));
         Ok::<_, rusqlite::Error>(shape)
     };
     read().expect("the catalog's own statements are valid")
@@ -122,7 +124,7 @@ pub(super) fn database(
     for (oid, name) in [(PG_CATALOG, "pg_catalog"), (SYSTEM, "system"), (PUBLIC, "public")] {
         objects.add(Some(oid), 0, name, Vec::new());
     }
-    for name in &SHAPE.tables {
+    for name in SHAPE.tables.keys() {
         objects.add(None, PG_CATALOG, name, Vec::new());
     }
     filler.types()?;
@@ -165,11 +167,11 @@ impl Filler<'_> {
                 _ if *ty == Type::INTERVAL => "T",
                 _ => "D",
             };
+            // Tools take the limit of a name from that type.
+            let length =
+                if *ty == Type::NAME { NAME_BYTES_MAX as i16 + 1 } else { type_length(ty) };
             let input = format!("{}in", ty.name());
-            self.insert(
-                sql,
-                (ty.oid(), ty.name(), type_length(ty), category, 0, array.oid(), input),
-            )?;
+            self.insert(sql, (ty.oid(), ty.name(), length, category, 0, array.oid(), input))?;
             self.insert(sql, (array.oid(), array.name(), -1, "A", ty.oid(), 0, "array_in"))?;
         }
         Ok(())

@@ -309,7 +309,7 @@ impl Translated {
                     _ => own.clone(),
                 };
                 let called = alias.as_ref().map_or(own, |alias| identifier(&alias.name));
-                if SHAPE.tables.contains(&stored) {
+                if SHAPE.tables.contains_key(&stored) {
                     self.tables.insert(called.clone());
                 } else if schema.is_some()
                     || ["sqlite_", "pragma_", "dbstat"]
@@ -361,6 +361,8 @@ impl Translated {
             ("generate_series", [first, last]) => {
                 (format!("_series({}, {})", self.sql(first)?, self.sql(last)?), INT)
             }
+            // Those beyond the standard's are keywords only where they stand.
+            ("pg_get_keywords", []) => return Ok("(SELECT NULL AS word WHERE 0)".to_owned()),
             _ => return unsupported(format_args!("the function {function}")),
         };
         let name = alias.map_or(function.to_owned(), |alias| identifier(&alias.name));

@@ -52,6 +52,7 @@ impl Sql {
             }
             Statement::AlterTable { name, .. }
             | Statement::Check(name)
+            | Statement::Vacuum { table: name, .. }
             | Statement::Copies(CopyStatement::BackUp { table: name, .. }) => {
                 (held_table(name), None)
             }

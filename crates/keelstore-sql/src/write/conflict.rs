@@ -5,7 +5,7 @@ use datafusion::sql::sqlparser::ast::{
     AssignmentTarget, ConflictTarget, DoUpdate, Expr, FunctionArg, FunctionArgExpr,
     FunctionArguments, OnConflict, OnConflictAction, OnInsert,
 };
-use keelstore_core::{Draft, Error, Late, MergeRule, Result, Schema, Upsert, Violation};
+use keelstore_core::{Draft, Error, Given, Late, MergeRule, Result, Schema, Upsert, Violation};
 use keelstore_engine::Table;
 
 use super::{columns_named, targets};
@@ -17,13 +17,14 @@ fn refusal(cause: impl std::fmt::Display) -> Error {
     ))
 }
 
-/// `given` are the columns that the INSERT gives. Gives those of them that must hold no NULL.
+/// `given` are the columns that the INSERT gives. Gives those of them that must hold no NULL, if the
+/// clause merges.
 pub(super) fn check(
     table: &Table,
     alias: Option<&str>,
     given: &[usize],
     clause: &OnInsert,
-) -> Result<Vec<usize>> {
+) -> Result<Option<Vec<usize>>> {
     let OnInsert::OnConflict(OnConflict { conflict_target, action }) = clause else {
         return Err(Error::invalid("ON DUPLICATE KEY is not supported"));
     };
@@ -43,7 +44,7 @@ pub(super) fn check(
         matches!(schema.upsert, Upsert::None | Upsert::First) || schema.columns.len() == key.len();
     match action {
         _ if !is_key => Err(refusal("rows conflict only on the whole PRIMARY KEY")),
-        OnConflictAction::DoNothing if keeps_rows => Ok(Vec::new()),
+        OnConflictAction::DoNothing if keeps_rows => Ok(None),
         OnConflictAction::DoNothing => {
             Err(refusal("DO NOTHING is what a table with upsert = 'first' does"))
         }
@@ -51,7 +52,7 @@ pub(super) fn check(
             Err(refusal("a table with upsert = 'first' does nothing"))
         }
         OnConflictAction::DoUpdate(update) => {
-            check_update(table, alias.unwrap_or(table.name()), given, update)
+            check_update(table, alias.unwrap_or(table.name()), given, update).map(Some)
         }
     }
 }
@@ -63,7 +64,10 @@ fn spellings(rule: MergeRule, new: &str, old: &str) -> Vec<String> {
         MergeRule::Last => vec![new.to_owned()],
         MergeRule::LastNonNull => vec![format!("coalesce({new}, {old})"), new.to_owned()],
         MergeRule::First => vec![format!("coalesce({old}, {new})")],
-        MergeRule::Sum => vec![format!("{old} + {new}"), format!("{new} + {old}")],
+        MergeRule::Sum => [old, &format!("coalesce({old}, 0)")]
+            .iter()
+            .flat_map(|old| [format!("{old} + {new}"), format!("{new} + {old}")])
+            .collect(),
         MergeRule::Min => call("least"),
         MergeRule::Max => call("greatest"),
         MergeRule::Append => vec![format!("{old} || {new}")],
@@ -115,8 +119,10 @@ fn check_update(
                 return Err(refusal(format!("the table leaves {name:?} alone if INSERT lacks it")));
             }
             (Some(value), _) if forms.contains(&value) => {
-                refuses_null
-                    .extend((rule == MergeRule::LastNonNull && value == new).then_some(index));
+                refuses_null.extend(
+                    (rule == MergeRule::Sum || rule == MergeRule::LastNonNull && value == new)
+                        .then_some(index),
+                );
             }
             (_, Some(form)) => return Err(refusal(format!("the table does SET {name} = {form}"))),
             (_, None) => return Err(refusal(format!("SET cannot say what MERGE {rule} does"))),
@@ -127,37 +133,42 @@ fn check_update(
 
 /// With its names folded, and without its outer parentheses.
 fn spelled(expr: &Expr) -> String {
-    let operand = |expr: &Expr| match expr {
+    match expr {
+        Expr::Nested(inner) => spelled(inner),
         Expr::CompoundIdentifier(parts) => {
             parts.iter().map(identifier).collect::<Vec<_>>().join(".")
         }
-        _ => "?".to_owned(),
-    };
-    match expr {
-        Expr::Nested(inner) => spelled(inner),
-        Expr::BinaryOp { left, op, right } => format!("{} {op} {}", operand(left), operand(right)),
+        Expr::Value(value) => value.to_string(),
+        Expr::BinaryOp { left, op, right } => format!("{} {op} {}", spelled(left), spelled(right)),
         Expr::Function(call) => {
             let FunctionArguments::List(list) = &call.args else { return "?".to_owned() };
             let argument = |argument: &FunctionArg| match argument {
-                FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => operand(expr),
+                FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => spelled(expr),
                 _ => "?".to_owned(),
             };
             let arguments: Vec<_> = list.args.iter().map(argument).collect();
             format!("{}({})", call.name.to_string().to_lowercase(), arguments.join(", "))
         }
-        other => operand(other),
+        _ => "?".to_owned(),
     }
 }
 
-/// The first NULL in each of these columns.
-pub(super) fn nulls(schema: &Schema, draft: &Draft, columns: &[usize]) -> Vec<Violation> {
-    let first = |&column: &usize| {
-        let (values, name) =
-            (&draft.columns[column].as_ref()?.values, &schema.columns[column].name);
-        let event = (0..values.len()).find(|&event| values.is_null(event))?;
-        let cause = "ON CONFLICT would store this NULL, and the rule LAST_NON_NULL does not";
-        let message = format!("column {name:?}: {cause}; write coalesce(excluded.{name}, …)");
-        Some(Violation { event, message })
+/// The first cell in each column with which a clause that merges would differ from the table.
+pub(super) fn differences(
+    schema: &Schema,
+    draft: &Draft,
+    refuses_null: &[usize],
+) -> Vec<Violation> {
+    let first = |(column, given): (usize, &Option<Given>)| {
+        let (given, name) = (given.as_ref()?, &schema.columns[column].name);
+        let differs = |&event: &usize| match given.is_present(event) {
+            true => given.values.is_null(event) && refuses_null.contains(&column),
+            false => schema.upsert == Upsert::Partial && !schema.identifies(column),
+        };
+        let event = (0..given.values.len()).find(differs)?;
+        let cell = if given.is_present(event) { "NULL" } else { "DEFAULT" };
+        let cause = format!("ON CONFLICT would store this {cell}, and the table would skip it");
+        Some(Violation { event, message: format!("column {name:?}: {cause}") })
     };
-    columns.iter().filter_map(first).collect()
+    draft.columns.iter().enumerate().filter_map(first).collect()
 }

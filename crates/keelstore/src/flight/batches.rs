@@ -1,7 +1,6 @@
 //! Batches on their way in and out.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::compute::cast;
@@ -13,11 +12,10 @@ use arrow_flight::sql::server::PeekableFlightDataStream;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use keelstore_core::{Error, Result};
-use keelstore_engine::{Engine, Reservation};
+use keelstore_engine::Engine;
 use keelstore_formats::{IpcReader, steps};
 use keelstore_sql::Rows;
-use tokio::time::timeout;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::status;
 
@@ -67,37 +65,31 @@ pub struct Incoming {
     messages: PeekableFlightDataStream,
     reader: IpcReader,
     engine: Arc<Engine>,
-    patience: Duration,
 }
 
 impl Incoming {
-    pub fn new(
-        messages: PeekableFlightDataStream,
-        engine: &Arc<Engine>,
-        patience: Duration,
-    ) -> Self {
-        Self { messages, reader: IpcReader::default(), engine: engine.clone(), patience }
+    pub fn new(messages: PeekableFlightDataStream, engine: &Arc<Engine>) -> Self {
+        Self { messages, reader: IpcReader::default(), engine: engine.clone() }
     }
 
     /// `None` at the end. A message that is no batch gives none.
-    async fn next_message(&mut self) -> Result<Option<(Option<RecordBatch>, Reservation)>> {
-        let stalled = |_| Error::invalid("the batches stopped arriving");
-        let broken = |cause: Status| {
-            Error::invalid(format!("the batches are cut short: {}", cause.message()))
+    async fn next_message(&mut self) -> Result<Option<Option<RecordBatch>>> {
+        let broken = |cause: Status| match cause.code() {
+            Code::Unavailable => Error::busy(),
+            _ => Error::invalid(format!("the batches are cut short: {}", cause.message())),
         };
-        let message = timeout(self.patience, self.messages.try_next()).await.map_err(stalled)?;
-        let Some(FlightData { data_header, data_body, .. }) = message.map_err(broken)? else {
+        let Some(FlightData { data_header, data_body, .. }) =
+            self.messages.try_next().await.map_err(broken)?
+        else {
             return Ok(None);
         };
-        let wait_max = self.engine.settings().write_wait_max;
-        let memory = self.engine.memory().admit(data_body.len() as u64, wait_max).await?;
-        if data_header.is_empty() {
-            return Ok(Some((None, memory)));
+        let (mut reader, mut batch) = (std::mem::take(&mut self.reader), None);
+        if !data_header.is_empty() {
+            let read = move || Ok((reader.read(data_header, data_body)?, reader));
+            (batch, reader) = self.engine.world().pool.run(read).await?;
         }
-        let (mut reader, pool) = (std::mem::take(&mut self.reader), &self.engine.world().pool);
-        let read = pool.run(move || Ok((reader.read(data_header, data_body)?, reader))).await?;
-        self.reader = read.1;
-        Ok(Some((read.0, memory)))
+        self.reader = reader;
+        Ok(Some(batch))
     }
 
     /// Call it before the first batch.
@@ -106,12 +98,12 @@ impl Incoming {
         Ok(self.reader.schema())
     }
 
-    pub async fn next(&mut self) -> Result<Option<(RecordBatch, Reservation)>> {
-        while let Some((batch, memory)) = self.next_message().await? {
-            if let Some(batch) = batch {
-                return Ok(Some((batch, memory)));
+    pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
+        loop {
+            match self.next_message().await? {
+                Some(None) => {}
+                found => return Ok(found.flatten()),
             }
         }
-        Ok(None)
     }
 }

@@ -74,7 +74,7 @@ impl Flight {
             }
             (Err(error), _) => return Err(error),
         };
-        while let Some((batch, _memory)) = load.wait(incoming.next()).await? {
+        while let Some(batch) = load.wait(incoming.next()).await? {
             load.push(batch).await?;
         }
         Ok(load.finish().await? as i64)

@@ -38,7 +38,7 @@ impl Flight {
     }
 
     fn incoming(&self, request: Put) -> Incoming {
-        Incoming::new(request.into_inner(), &self.services.engine, self.client().patience(false))
+        Incoming::new(request.into_inner(), &self.services.engine)
     }
 
     async fn list(&self, command: Command) -> Answer<FlightInfo> {

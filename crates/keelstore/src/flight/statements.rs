@@ -128,7 +128,7 @@ impl Flight {
     /// Gives the handle that has the parameters.
     pub async fn bind(&self, mut handle: Handle, mut incoming: Incoming) -> Result<Bytes> {
         let mut rows = 0;
-        while let Some((batch, _memory)) = incoming.next().await? {
+        while let Some(batch) = incoming.next().await? {
             rows += batch.num_rows();
             if rows > 1 {
                 return Err(Error::invalid("a query takes one row of parameters"));
@@ -158,7 +158,7 @@ impl Flight {
         {
             written = run(handle.params.clone()).await?;
         } else {
-            while let Some((batch, _memory)) = incoming.next().await? {
+            while let Some(batch) = incoming.next().await? {
                 for step in steps(batch) {
                     for start in (0..step.num_rows()).step_by(256) {
                         for params in params(&step.slice(start, 256.min(step.num_rows() - start)))?

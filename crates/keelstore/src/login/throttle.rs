@@ -1,5 +1,5 @@
 //! Slows the guessing of passwords. Attempts from one address at one name take turns, and each
-//! failure in a row doubles the wait before the next.
+//! failure in a row doubles the wait before the next. An address that fails at many names waits too.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -10,34 +10,43 @@ use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind, Result};
 use keelstore_sql::Login;
 use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::unauthenticated;
 
-/// So many are slips.
+/// So many are slips: in a row at one name, and from one address until it has been quiet.
 const FREE_FAILURES: u32 = 3;
+const FREE_FAILURES_OF_AN_ADDRESS: u32 = 20;
+const QUIET: Duration = Duration::from_secs(60);
 const PAUSE_MIN: Duration = Duration::from_millis(250);
 const PAUSE_MAX: Duration = Duration::from_secs(8);
 const TURN_WAIT_MAX: Duration = Duration::from_secs(10);
 const WATCHED_MAX: usize = 10_000;
 
+#[derive(Clone, Copy)]
 struct Failures {
     count: u32,
     next_at: Instant,
 }
 
-type Turns = Arc<tokio::sync::Mutex<Failures>>;
+/// With no name, it is the address's own.
+type Key = (IpAddr, Option<String>);
 
 #[derive(Default)]
-pub(super) struct Throttle(Mutex<HashMap<(IpAddr, String), Turns>>);
+pub(super) struct Throttle(Mutex<HashMap<Key, Arc<tokio::sync::Mutex<Failures>>>>);
 
-fn key(from: IpAddr, name: &str) -> (IpAddr, String) {
-    (from, name[..name.floor_char_boundary(NAME_BYTES_MAX)].to_owned())
+fn key(from: IpAddr, name: &str) -> Key {
+    (from, Some(name[..name.floor_char_boundary(NAME_BYTES_MAX)].to_owned()))
 }
 
-fn pause(failures: u32) -> Duration {
-    let doublings = failures.checked_sub(FREE_FAILURES);
-    doublings.map_or(Duration::ZERO, |n| (PAUSE_MIN * (1 << n.min(16))).min(PAUSE_MAX))
+impl Failures {
+    fn add(&mut self, free: u32, pause_max: Duration) {
+        self.count = self.count.saturating_add(1);
+        let pause =
+            self.count.checked_sub(free).map(|doublings| PAUSE_MIN * (1 << doublings.min(16)));
+        self.next_at = Instant::now() + pause.unwrap_or_default().min(pause_max);
+    }
 }
 
 impl Throttle {
@@ -45,16 +54,24 @@ impl Throttle {
         self.0.lock().contains_key(&key(from, name))
     }
 
-    fn turns(&self, from: IpAddr, name: &str) -> Turns {
-        let mut all = self.0.lock();
-        // Those with the fewest failures make room.
-        for least in (2..32).map(|bit| 1 << bit) {
-            if all.len() >= WATCHED_MAX {
-                all.retain(|_, turns| turns.try_lock().map_or(true, |it| it.count >= least));
+    async fn turn(&self, key: Key) -> Result<OwnedMutexGuard<Failures>> {
+        let turns = {
+            let mut all = self.0.lock();
+            // Those with the fewest failures make room.
+            for least in (2..32).map(|bit| 1 << bit) {
+                if all.len() >= WATCHED_MAX {
+                    all.retain(|_, turns| turns.try_lock().map_or(true, |it| it.count >= least));
+                }
             }
+            let none = || Arc::new(Failures { count: 0, next_at: Instant::now() }.into());
+            all.entry(key).or_insert_with(none).clone()
+        };
+        let crowded = |_| Error::new(ErrorKind::Busy, "too many logins have failed; try again");
+        let failures = timeout(TURN_WAIT_MAX, turns.lock_owned()).await.map_err(crowded)?;
+        if failures.next_at > Instant::now() {
+            sleep_until(failures.next_at).await;
         }
-        let none = || Arc::new(Failures { count: 0, next_at: Instant::now() }.into());
-        all.entry(key(from, name)).or_insert_with(none).clone()
+        Ok(failures)
     }
 
     /// `check` gives the user's id if the password is right.
@@ -64,22 +81,27 @@ impl Throttle {
         name: &str,
         check: impl Future<Output = Result<Option<u64>>>,
     ) -> Result<Login> {
-        let crowded = |_| Error::new(ErrorKind::Busy, "too many logins have failed; try again");
-        let turns = self.turns(from, name);
-        let mut failures = timeout(TURN_WAIT_MAX, turns.lock()).await.map_err(crowded)?;
-        if failures.next_at > Instant::now() {
-            sleep_until(failures.next_at).await;
+        let mut of_name = self.turn(key(from, name)).await?;
+        let mut of_address = self.turn((from, None)).await?;
+        if of_address.next_at.elapsed() > QUIET {
+            of_address.count = 0;
         }
-        if let Some(id) = check.await? {
-            failures.count = 0;
+        // It counts beforehand, since a guesser need not wait for the refusal.
+        let before = (*of_name, *of_address);
+        of_name.add(FREE_FAILURES, PAUSE_MAX);
+        of_address.add(FREE_FAILURES_OF_AN_ADDRESS, PAUSE_MIN);
+        let checked = check.await;
+        if checked != Ok(None) {
+            (*of_name, *of_address) = before;
+        }
+        if let Some(id) = checked? {
+            of_name.count = 0;
             self.0.lock().remove(&key(from, name));
             return Ok(Login { name: name.to_owned(), id });
         }
-        failures.count = failures.count.saturating_add(1);
-        failures.next_at = Instant::now() + pause(failures.count);
         // Not the name, in whose place a password is easily typed.
-        if failures.count >= FREE_FAILURES && (failures.count - 2).is_power_of_two() {
-            tracing::warn!(%from, failures = failures.count, "logins are failing, and are slowed");
+        if of_address.count > FREE_FAILURES && of_address.count.is_power_of_two() {
+            tracing::warn!(%from, failures = of_address.count, "logins are failing");
         }
         Err(unauthenticated("the user or the password is wrong"))
     }

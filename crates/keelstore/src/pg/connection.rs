@@ -162,6 +162,7 @@ impl<'a> Connection<'a> {
             return self.wire.send(EmptyQueryResponse::new());
         };
         for (index, text) in statements.into_iter().enumerate() {
+            self.client.set_last(index == last).await;
             let may_be_a_look_up =
                 text.len() <= SHORT_STATEMENT_BYTES && text.starts_with(['s', 'S']);
             let Outcome { action, effect } = match may_be_a_look_up {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use bytes::Bytes;
+use keelstore_core::limits::STATEMENT_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind};
 use keelstore_formats::postgres::{Type, binary_as_text, column_type, field_type};
 use keelstore_sql::{Action, Effect, Outcome, Param, Prepared};
@@ -166,7 +167,6 @@ impl Connection<'_> {
     }
 
     pub fn bind(&mut self, frame: Frame) -> Result<()> {
-        let bytes = frame.1.len();
         let bind: Bind = frame.decode(2)?;
         let statement = self.kept.statement(bind.statement_name.as_deref().unwrap_or_default())?;
         let (name, formats) = (bind.portal_name.unwrap_or_default(), bind.parameter_format_codes);
@@ -187,18 +187,18 @@ impl Connection<'_> {
         {
             return Err(violation("the formats of Bind are wrong"));
         }
-        let (mut params, mut bytes) = (Vec::new(), bytes + statement.bytes);
+        let (mut params, mut text_bytes) = (Vec::new(), 0);
         for (index, (&oid, value)) in statement.oids.iter().zip(&bind.parameters).enumerate() {
             let param = param(oid, value.as_ref(), is_binary(&formats, index))
                 .map_err(|cause| Error::invalid(format!("parameter ${}: {cause}", index + 1)))?;
-            bytes += 32
-                + param
-                    .text
-                    .as_ref()
-                    .map_or(0, String::len)
-                    .saturating_sub(value.as_ref().map_or(0, Bytes::len));
+            // A binary value can be far longer as text.
+            text_bytes += param.text.as_ref().map_or(0, String::len);
+            if text_bytes > STATEMENT_BYTES_MAX {
+                return Err(Error::too_large("the parameters are past the limit of 16 MiB").into());
+            }
             params.push(param);
         }
+        let bytes = statement.bytes + name.len() + text_bytes + 32 * params.len();
         self.kept.admit(bytes)?;
         let (formats, progress) = (bind.result_column_format_codes, Progress::Bound(params));
         self.kept.portals.insert(name, Portal { statement, formats, progress, bytes });
@@ -258,6 +258,7 @@ impl Connection<'_> {
             return self.wire.send(EmptyQueryResponse::new());
         };
         if let Progress::Bound(params) = progress {
+            self.client.set_last(self.wire.sync_is_next()).await;
             let Outcome { action, effect } = self.run(prepared, params).await?;
             progress = match effect {
                 Effect::Rows(result) => {

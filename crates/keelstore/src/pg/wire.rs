@@ -29,7 +29,7 @@ pub struct Wire {
     engine: Arc<Engine>,
     input: BytesMut,
     pub output: BytesMut,
-    /// Of the last message.
+    /// Of the last message, if that was large. It is given back before the client is waited for.
     memory: Option<Reservation>,
 }
 
@@ -118,6 +118,11 @@ impl Wire {
         self.read(1, bytes_max).await
     }
 
+    /// Whether the next message has begun to arrive, and is Sync.
+    pub fn sync_is_next(&self) -> bool {
+        self.input.first() == Some(&b'S')
+    }
+
     /// Drops the work if the client hangs up first.
     pub async fn unless_gone<T>(
         &mut self,
@@ -150,6 +155,7 @@ impl Wire {
 
     /// Gives up on a client that takes nothing for as long as `patience`.
     pub async fn flush(&mut self, patience: Duration) -> Result<()> {
+        self.memory.iter_mut().for_each(|memory| memory.resize(0));
         let is_large = self.output.len() > 2 * FREE_BYTES;
         while !self.output.is_empty() {
             let written = timeout(patience, self.stream.write_buf(&mut self.output)).await;
@@ -161,9 +167,12 @@ impl Wire {
         Ok(timeout(patience, self.stream.flush()).await.map_err(|_| Failure::Gone)??)
     }
 
-    pub async fn close_with(&mut self, failure: &Failure) {
-        let _ = self.send(failure.response("FATAL"));
-        if self.flush(Duration::from_secs(1)).await.is_ok() {
+    pub async fn close(&mut self, failure: &Failure) {
+        let patience = Duration::from_secs(1);
+        if matches!(failure, Failure::Gone) {
+            // One that has asked to cancel waits for TLS to end properly.
+            let _ = timeout(patience, self.stream.shutdown()).await;
+        } else if self.send(failure.response("FATAL")).and(self.flush(patience).await).is_ok() {
             linger(&mut self.stream).await;
         }
     }

@@ -23,13 +23,15 @@ macro_rules! contracts {
     };
 }
 
-const CONTRACTS: [(&str, Contract); 15] = contracts![
+const CONTRACTS: [(&str, Contract); 17] = contracts![
     definitions::names_are_unique_and_ids_never_return,
     definitions::a_placement_follows_its_predecessor,
     definitions::a_source_is_fenced_by_its_generation_and_its_cursor,
+    definitions::a_user_follows_its_predecessor_and_an_admin_remains,
     definitions::nodes_see_each_other,
     log::entries_come_back_as_they_were_committed,
     log::a_commit_sent_again_appends_nothing,
+    log::commits_to_several_tables_land_together_and_once,
     log::concurrent_commits_leave_no_gap,
     log::each_write_passes_or_fails_by_itself,
     log::checkpoints_follow_each_other_and_release_the_log,

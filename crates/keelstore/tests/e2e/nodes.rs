@@ -13,6 +13,8 @@ pub struct Cluster {
     pub store: String,
     pub endpoint: String,
     pub secret: &'static str,
+    /// Further ones, each like `NAME=value`.
+    pub variables: Vec<String>,
 }
 
 impl Cluster {
@@ -23,6 +25,7 @@ impl Cluster {
             store: format!("s3://lake/{name}"),
             endpoint: store.address.clone(),
             secret: "the tests' own",
+            variables: Vec::new(),
         }
     }
 
@@ -37,6 +40,8 @@ impl Cluster {
             "AWS_ALLOW_HTTP=true",
             &format!("KEELSTORE_CLUSTER_SECRET={}", self.secret),
         ];
+        let launcher: Vec<_> =
+            launcher.into_iter().chain(self.variables.iter().map(String::as_str)).collect();
         let Self { catalog, store, .. } = self;
         let serve = format!(
             "serve --data data --catalog {catalog} --store {store} --node {name} --peer 127.0.0.1:0"

@@ -5,11 +5,14 @@ use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_keelstore");
+pub const ADMIN_PASSWORD: &str = "the admin's sécret: 1";
 pub const NDJSON: &str = "application/x-ndjson";
 pub const ARROW: &str = "application/vnd.apache.arrow.stream";
 pub const PARQUET: &str = "application/vnd.apache.parquet";
@@ -84,6 +87,8 @@ pub struct Server {
     command: Vec<String>,
     pub folder: TempDir,
     pub url: String,
+    /// The user and the password that its requests and its commands give.
+    pub login: Option<(String, String)>,
     agent: ureq::Agent,
 }
 
@@ -113,7 +118,43 @@ impl Server {
         let command: Vec<_> = command.into_iter().map(str::to_owned).collect();
         let folder = tempfile::tempdir().unwrap();
         let (process, url) = spawn(&folder, &command)?;
-        Ok(Self { process, command, folder, url, agent: agent(REQUEST_TIME_MAX) })
+        Ok(Self { process, command, folder, url, login: None, agent: agent(REQUEST_TIME_MAX) })
+    }
+
+    /// With authentication on, and logged in as `admin`.
+    pub fn guarded(flags: &[&str]) -> Self {
+        let launcher = ["env", &format!("KEELSTORE_ADMIN_PASSWORD={ADMIN_PASSWORD}")];
+        let mut server = Self::under(&launcher, &[&["serve", "--data", "data"], flags].concat());
+        server.log_in("admin", ADMIN_PASSWORD);
+        server
+    }
+
+    pub fn log_in(&mut self, user: &str, password: &str) {
+        self.login = Some((user.to_owned(), password.to_owned()));
+    }
+
+    fn port_after(&self, words: &str) -> u16 {
+        let log = self.read("log");
+        let address = log.split_once(words).unwrap().1.split_once(',').unwrap().0;
+        address.rsplit_once(':').unwrap().1.parse().unwrap()
+    }
+
+    pub fn pg_port(&self) -> u16 {
+        self.port_after("clients on ")
+    }
+
+    pub fn flight_port(&self) -> u16 {
+        self.port_after("Flight SQL on ")
+    }
+
+    pub fn authorization(&self) -> Option<String> {
+        let (user, password) = self.login.as_ref()?;
+        Some(format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))))
+    }
+
+    /// Takes a variable away from the processes that `restart` starts.
+    pub fn unset(&mut self, variable: &str) {
+        self.command.retain(|word| !word.starts_with(variable));
     }
 
     pub fn pid(&self) -> Pid {
@@ -160,6 +201,10 @@ impl Server {
         body: &[u8],
     ) -> Result<Answer, ureq::Error> {
         let request = self.agent.post(format!("{}{path}", self.url));
+        let request = self
+            .authorization()
+            .into_iter()
+            .fold(request, |it, value| it.header("Authorization", value));
         answer(
             headers
                 .iter()
@@ -223,6 +268,10 @@ impl Server {
                     .map(|name| (name, "127.0.0.1:0")),
             )
             .stdin(Stdio::null());
+        if let Some((user, password)) = &self.login {
+            command.envs(["KEELSTORE_USER", "PGUSER"].map(|name| (name, user)));
+            command.envs(["KEELSTORE_PASSWORD", "PGPASSWORD"].map(|name| (name, password)));
+        }
         command
     }
 

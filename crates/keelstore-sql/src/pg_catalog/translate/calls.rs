@@ -26,7 +26,9 @@ fn of_the_catalog(name: &str) -> Option<(&'static str, Ty)> {
         "pg_type_is_visible" | "pg_function_is_visible" | "pg_collation_is_visible" => {
             ("(1 = 1)", BOOLEAN)
         }
-        "pg_relation_is_publishable" | "pg_is_in_recovery" => ("(1 = 0)", BOOLEAN),
+        "pg_relation_is_publishable" | "pg_is_in_recovery" | "pg_is_other_temp_schema" => {
+            ("(1 = 0)", BOOLEAN)
+        }
         // Of what Keelstore has none of, or does not tell here.
         "obj_description"
         | "col_description"
@@ -95,6 +97,9 @@ impl Translated {
                  FROM json_each(_list)), '')) FROM (SELECT _items($1) AS _list))",
                 TEXT,
             ),
+            "current_setting" => {
+                ("(SELECT setting FROM pg_settings WHERE lower(name) = lower($1))", TEXT)
+            }
             "cardinality" => (length, INT),
             "array_length" => (&*format!("nullif({length}, 0)"), INT),
             "array_lower" => ("_first($1)", INT),

@@ -11,6 +11,8 @@ use super::{BIGINT, BOOLEAN, INT, TEXT, Translated, Ty, Typed, quoted, unsupport
 use crate::parse::identifier;
 
 const STEPS_MAX: usize = 100_000;
+/// Of a term that can make a long value, each of which SQLite keeps.
+const COSTLY_STEPS: usize = 50;
 
 /// In lower case, with no schema and no quotes.
 pub(super) fn type_name(ty: &DataType) -> String {
@@ -59,15 +61,17 @@ impl Translated {
     pub(super) fn spend(&mut self, steps: usize) -> Result<()> {
         self.steps += steps;
         if self.steps > STEPS_MAX {
-            return Err(Error::too_large(
-                "a query of pg_catalog is past the limit of 100,000 terms",
-            ));
+            return Err(Error::too_large("a query of pg_catalog is past the limit of 2,000 terms"));
         }
         Ok(())
     }
 
     pub(super) fn expr(&mut self, expr: &Expr) -> Result<Typed> {
-        self.spend(1)?;
+        let is_cheap = match expr {
+            Expr::BinaryOp { op, .. } => matches!(op, BinaryOperator::And | BinaryOperator::Or),
+            _ => matches!(expr, Expr::Value(_) | Expr::Nested(_)),
+        };
+        self.spend(if is_cheap { 1 } else { COSTLY_STEPS })?;
         let not = |negated: &bool| if *negated { "NOT " } else { "" };
         let test = |sql: String| Ok((format!("({sql})"), BOOLEAN));
         match expr {
@@ -275,17 +279,16 @@ impl Translated {
             "+" | "-" | "*" | "/" | "%" | "&" | "|" | "<<" | ">>" => {
                 (self.pair(left, &name, right)?, BIGINT)
             }
-            "~" | "~*" | "!~" | "!~*" => {
+            "~" | "~*" | "!~" | "!~*" | "~~" | "~~*" | "!~~" | "!~~*" => {
                 let not = if name.starts_with('!') { "NOT " } else { "" };
-                let flags = if name.ends_with('*') { "(?i)" } else { "" };
-                (
-                    format!(
-                        "{not}_matches({}, '{flags}' || {})",
-                        self.text(left)?,
-                        self.sql(right)?
-                    ),
-                    BOOLEAN,
-                )
+                let flags = if name.ends_with('*') { "'(?i)'" } else { "''" };
+                let test = match name.contains("~~") {
+                    true => self.like(left, flags, right, None)?,
+                    false => {
+                        format!("_matches({}, {flags} || {})", self.text(left)?, self.sql(right)?)
+                    }
+                };
+                (format!("{not}{test}"), BOOLEAN)
             }
             "||" => match (self.expr(left)?, self.expr(right)?) {
                 ((left, ty @ Ty::Plain(ColumnType::Array(_))), (right, _)) => {

@@ -7,7 +7,8 @@ use keelstore_core::{Position, TableId};
 use keelstore_engine::catalog::{
     Append, Catalog, Change, Cursor, FileProgress, Outcome, Reset, SourceCursor,
 };
-use keelstore_engine::{NodeRecord, Origin, Placement, SourceDefinition, SourceState};
+use keelstore_engine::world::Secret;
+use keelstore_engine::{NodeRecord, Origin, Placement, Role, SourceDefinition, SourceState, User};
 
 use super::log::{append, commit};
 use super::{all, create, schema};
@@ -153,4 +154,20 @@ pub async fn nodes_see_each_other(catalog: &dyn Catalog) {
     assert_eq!(beat("b", 2).await, [record("a", 1), record("b", 2)]);
     catalog.change(Change::ForgetNode("a".into())).await.unwrap();
     assert_eq!(beat("b", 3).await, [record("b", 3)]);
+}
+
+pub async fn a_user_follows_its_predecessor_and_an_admin_remains(catalog: &dyn Catalog) {
+    let user = |id, role| Some(User { id, role, verifier: Secret(ODD.into()) });
+    let set = async |name: &str, was, next| {
+        let change = Change::SetUser { name: name.into(), was, next };
+        catalog.change(change).await.err().map(|error| error.kind)
+    };
+    assert_eq!(set("a", None, user(1, Role::Admin)).await, None);
+    assert_eq!(set("a", None, user(2, Role::Admin)).await, Some(AlreadyExists));
+    assert_eq!(set("a", user(1, Role::Admin), None).await, Some(Invalid));
+    assert_eq!(set(ODD, None, user(2, Role::Reader)).await, None);
+    assert_eq!(set(ODD, user(2, Role::Writer), None).await, Some(Conflict));
+    assert_eq!(set(ODD, user(2, Role::Reader), user(2, Role::Admin)).await, None);
+    assert_eq!(set("a", user(1, Role::Admin), None).await, None);
+    assert_eq!(all(catalog).await.users, [(ODD.into(), user(2, Role::Admin).unwrap())].into());
 }

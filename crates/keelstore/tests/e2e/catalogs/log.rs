@@ -238,3 +238,25 @@ pub async fn many_rejects_keep_their_order(catalog: &dyn Catalog) {
     }
     assert!(listed.into_iter().map(|(.., reject)| reject).eq(rejects));
 }
+
+pub async fn commits_to_several_tables_land_together_and_once(catalog: &dyn Catalog) {
+    let (a, b) = (create(catalog, "a").await, create(catalog, "b").await);
+    let together = async |sequence, second: TableId, revision| {
+        let one = |table, append| Arc::into_inner(commit(table, sequence, vec![append])).unwrap();
+        let both = [one(a, append(&[1])), one(second, Append { revision, ..append(&[2, 3]) })];
+        let answer = catalog.commit_together(both.into()).await;
+        let heads = [catalog.head(a).await.unwrap().0, catalog.head(b).await.unwrap().0];
+        (answer.map(|all| all[1].outcomes[0]).map_err(|error| error.kind), heads)
+    };
+    let refused = Err(keelstore_core::ErrorKind::Outdated);
+    assert_eq!(together(1, b, 7).await, (refused, [0, 0]));
+    assert_eq!(together(2, TableId(99), 0).await, (refused, [0, 0]));
+    for _ in 0..2 {
+        assert_eq!(together(4, b, 0).await, (Ok(Applied(receipt(2, 4))), [1, 2]));
+    }
+    assert_eq!(together(3, b, 0).await, (refused, [1, 2]));
+    assert_eq!(
+        catalog.read_log(b, Position(0)).await.unwrap()[1].entry.inline,
+        entry(3, None).inline
+    );
+}

@@ -1,0 +1,87 @@
+"""The other two ports: key look-ups through `pgbench`, and ingest through Flight SQL."""
+
+import os
+import re
+import statistics
+import tempfile
+from pathlib import Path
+
+import pyarrow as pa
+from adbc_driver_flightsql import dbapi
+from context import Run
+from engine import COLUMNS, answers, expect_equal, ingest
+from report import Target
+from server import create_orders
+from services import PostgreSQL, postgresql
+from workload import Kind
+
+CONNECTIONS = 8
+ROUNDS = 3
+
+
+def look_up_rate(server: PostgreSQL, mode: str, keys: int, seconds: float) -> float:
+    """`\\gset` fails unless there is one row, and the division unless it is the key's."""
+    with tempfile.NamedTemporaryFile("w") as script:
+        lines = [f"\\set id random(1, {keys})", "SELECT * FROM orders WHERE id = :id \\gset"]
+        print(
+            *lines,
+            "\\set check 1 / (CASE WHEN :paid = 3 * :id THEN 1 ELSE 0 END)",
+            sep="\n",
+            file=script,
+            flush=True,
+        )
+        flags = ["-n", "-M", mode, "-c", str(CONNECTIONS), "-f", script.name]
+        flags += ["-T", str(round(seconds))] if seconds >= 1 else ["-t", "20"]
+        [rate] = re.findall(r"tps = ([\d.]+)", server.run("pgbench", *flags))
+        return float(rate)
+
+
+def look_ups(run: Run) -> None:
+    fill = (
+        "INSERT INTO orders SELECT n, TIMESTAMP '2026-01-01', n % 50000, n % 5000, 'region-07',"
+        " 'shipped', 3, 12.5, 3 * n, 'order: ' || CAST(n AS TEXT)"
+        f" FROM generate_series(1, {run.keys}) AS series (n)"
+    )
+    with run.keelstore(create_orders("full")) as server, postgresql() as peer:
+        ours = PostgreSQL(Path(os.environ["POSTGRESQL_BIN"]), server.pg_port)
+        columns = ", ".join(f"{name} {type_}" for name, type_ in COLUMNS.items())
+        peer.query(f"CREATE TABLE orders ({columns}, PRIMARY KEY (id))")
+        for each, settle in [
+            (ours, ["FLUSH TABLE orders"]),
+            (peer, ["VACUUM ANALYZE", "CHECKPOINT"]),
+        ]:
+            for sql in [fill, *settle]:
+                each.query(sql)
+        total = "SELECT count(*), sum(paid) FROM orders"
+        expect_equal("look-ups", ours.query(total), peer.query(total))
+        for mode in ["prepared", "simple"]:
+            rounds = [
+                [look_up_rate(each, mode, run.keys, run.seconds) for each in (ours, peer)]
+                for _ in range(ROUNDS)
+            ]
+            own, theirs = map(statistics.median, zip(*rounds, strict=True))
+            run.report.targets.append(
+                Target(f"Look-ups, {mode}", "/s", own, "PostgreSQL", theirs, 0.5)
+            )
+
+
+def flight(run: Run, kind: Kind) -> None:
+    workload = run.workload(kind)
+
+    def rate(is_flight: bool) -> float:
+        with (
+            run.keelstore(create_orders(kind)) as server,
+            dbapi.connect(f"grpc://{server.flight_address}", autocommit=True) as connection,
+            connection.cursor() as cursor,
+        ):
+
+            def write(batch: pa.RecordBatch) -> None:
+                cursor.adbc_ingest("orders", batch, "append")
+
+            found = ingest(server, workload, write if is_flight else server.write, workload.batches)
+            run.check(workload, "Flight" if is_flight else "HTTP", answers(server, workload))
+            return found
+
+    rounds = [(rate(True), rate(False)) for _ in range(ROUNDS if run.seconds >= 1 else 1)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    run.report.targets.append(Target(f"Flight ingest, {kind}", "/s", ours, "HTTP", theirs, 1))

@@ -1,0 +1,134 @@
+//! Real clients, each over TLS and with a password. Their programs are in `tests/clients`.
+
+use std::process::Command;
+
+use crate::cli::stdout;
+use crate::postgresql::{PostgreSQL, program};
+use crate::server::{Server, tool};
+use crate::tls::Certificate;
+
+const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
+
+struct Target {
+    server: Server,
+    trusted: Certificate,
+    _own: Certificate,
+}
+
+impl Target {
+    fn start() -> Self {
+        let trusted = Certificate::new(None);
+        let own = Certificate::new(Some(&trusted));
+        Self { server: own.serve(), trusted, _own: own }
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = self.server.command(program);
+        command.envs([
+            ("PGHOST", "127.0.0.1"),
+            ("PGDATABASE", "keelstore"),
+            ("PGSSLMODE", "verify-full"),
+        ]);
+        command
+            .env("PGPORT", self.server.pg_port().to_string())
+            .env("PGSSLROOTCERT", self.trusted.file());
+        command.env("FLIGHT_URL", format!("grpc+tls://127.0.0.1:{}", self.server.flight_port()));
+        command
+    }
+
+    fn pytest(&self, file: &str) -> Command {
+        let mut command = self.command(tool("python/bin/python").to_str().unwrap());
+        command.args([
+            "-B",
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-Werror::pytest.PytestUnhandledThreadExceptionWarning",
+            "-p",
+            "no:cacheprovider",
+            &format!("{PROGRAMS}/{file}"),
+        ]);
+        command
+    }
+}
+
+#[track_caller]
+fn expect_success(command: &mut Command) {
+    let output = command.output().unwrap();
+    let said = [output.stdout, output.stderr].concat();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&said));
+}
+
+#[test]
+fn psql() {
+    let target = Target::start();
+    let psql = |commands: &[&str]| {
+        let mut psql = target.command(program("psql").to_str().unwrap());
+        psql.args(["-XAq", "-P", "footer=off", "-v", "ON_ERROR_STOP=1"]);
+        stdout(psql.args(commands.iter().flat_map(|command| ["-c", command])).output().unwrap())
+    };
+    let file = "id,note\n1,\"a, b\"\n2,\n";
+    std::fs::write(target.server.folder.path().join("in.csv"), file).unwrap();
+    psql(&[
+        "CREATE TABLE t (id INT PRIMARY KEY, note TEXT, paid DECIMAL(9,2) DEFAULT 1, tags TEXT[])",
+        "CREATE VIEW v AS SELECT id FROM t",
+        r"\copy t (id, note) FROM 'in.csv' CSV HEADER",
+        r"\copy (SELECT id, note FROM t ORDER BY id) TO 'out.csv' CSV HEADER",
+    ]);
+    assert_eq!(target.server.read("out.csv"), file);
+    for (command, line) in [
+        (r"\dt", "public|t|table|admin"),
+        (r"\d", "public|v|view|admin"),
+        (r"\d t", "id|integer||not null|"),
+        (r"\d t", "paid|numeric(9,2)|||1.00"),
+        (r"\d+ t", "tags|text[]||||plain|||"),
+        (r"\d+ v", "id|integer||||plain|"),
+        (r"\di", "public|t_pkey|index|admin|t"),
+        (r"\dn", "system|admin"),
+        (r"\du", "admin|Superuser, Create role|{}"),
+        ("SELECT paid FROM t WHERE id = 2", "1.00"),
+    ] {
+        let shown = psql(&[command]);
+        assert!(shown.lines().any(|own| own == line), "{command} gives {shown}");
+    }
+    assert!(
+        psql(&[r"\pset format aligned", r"\d t"]).contains("\"t_pkey\" PRIMARY KEY, hash (id)")
+    );
+    assert!(psql(&[r"\l"]).contains("keelstore|admin|UTF8"));
+}
+
+#[test]
+fn psycopg() {
+    let real = PostgreSQL::start();
+    let url = format!("postgres://postgres@127.0.0.1:{}/postgres?sslmode=disable", real.port);
+    expect_success(Target::start().pytest("test_psycopg.py").env("REAL_POSTGRESQL", url));
+}
+
+#[test]
+fn sqlalchemy_and_pandas() {
+    expect_success(&mut Target::start().pytest("test_sqlalchemy.py"));
+}
+
+#[test]
+fn adbc() {
+    expect_success(&mut Target::start().pytest("test_adbc.py"));
+}
+
+#[test]
+fn jdbc() {
+    let (driver, source) =
+        (format!("{}/*", tool("jdbc/lib").display()), format!("{PROGRAMS}/Jdbc.java"));
+    expect_success(Target::start().command("java").args([
+        "-Dfile.encoding=UTF-8",
+        "-cp",
+        &driver,
+        &source,
+    ]));
+}
+
+#[test]
+fn node_postgres() {
+    let (modules, source) = (tool("node/node_modules"), format!("{PROGRAMS}/node.js"));
+    expect_success(Target::start().command("node").arg(source).env("NODE_PATH", modules));
+}

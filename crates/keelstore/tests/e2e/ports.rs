@@ -1,0 +1,71 @@
+//! Rust's clients of the PostgreSQL port and the Flight port, for tests that are not about a client.
+
+use std::sync::LazyLock;
+
+use arrow::array::RecordBatch;
+use arrow_flight::FlightInfo;
+use arrow_flight::sql::client::FlightSqlServiceClient;
+use futures::TryStreamExt;
+use tokio::runtime::Runtime;
+use tokio_postgres::{NoTls, SimpleQueryMessage};
+use tonic::transport::{Channel, Endpoint};
+
+use crate::server::Server;
+
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+pub struct Pg(pub tokio_postgres::Client);
+
+/// Its SQLSTATE, and its message.
+fn said(error: tokio_postgres::Error) -> String {
+    error
+        .as_db_error()
+        .map_or(error.to_string(), |it| format!("{} {}", it.code().code(), it.message()))
+}
+
+impl Pg {
+    pub fn connect(server: &Server) -> Result<Self, String> {
+        let (user, password) = server.login.clone().unwrap_or(("anyone".into(), "none".into()));
+        let mut config = tokio_postgres::Config::new();
+        config.host("127.0.0.1").port(server.pg_port()).user(user).password(password);
+        let (client, connection) = RUNTIME.block_on(config.connect(NoTls)).map_err(said)?;
+        RUNTIME.spawn(connection);
+        Ok(Self(client))
+    }
+
+    /// The first cell of each row.
+    pub fn run(&self, sql: &str) -> Result<Vec<String>, String> {
+        let messages = RUNTIME.block_on(self.0.simple_query(sql)).map_err(said)?;
+        let first = |message| match message {
+            SimpleQueryMessage::Row(row) => Some(row.get(0).unwrap_or("NULL").to_owned()),
+            _ => None,
+        };
+        Ok(messages.into_iter().filter_map(first).collect())
+    }
+}
+
+pub struct Flight(pub FlightSqlServiceClient<Channel>);
+
+impl Flight {
+    pub fn connect(server: &Server) -> Self {
+        let endpoint = Endpoint::from_shared(format!("http://127.0.0.1:{}", server.flight_port()));
+        let mut client =
+            FlightSqlServiceClient::new(RUNTIME.block_on(endpoint.unwrap().connect()).unwrap());
+        if let Some(value) = server.authorization() {
+            client.set_header("authorization", value);
+        }
+        Self(client)
+    }
+
+    pub fn fetch(&mut self, info: &FlightInfo) -> Result<Vec<RecordBatch>, String> {
+        let ticket = info.endpoint[0].ticket.clone().unwrap();
+        let batches =
+            RUNTIME.block_on(self.0.do_get(ticket)).map_err(|error| format!("{error:?}"))?;
+        RUNTIME.block_on(batches.try_collect()).map_err(|error| format!("{error:?}"))
+    }
+
+    pub fn run(&mut self, sql: &str) -> Result<Vec<RecordBatch>, String> {
+        let info = RUNTIME.block_on(self.0.execute(sql.to_owned(), None));
+        self.fetch(&info.map_err(|error| format!("{error:?}"))?)
+    }
+}

@@ -1,0 +1,177 @@
+//! Every statement and route against every role, on each port.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use arrow::array::{Int32Array, RecordBatch};
+use arrow_flight::sql::{CommandGetTables, CommandStatementIngest};
+use keelstore_sql::{Action, Params, check_syntax};
+use serde_json::json;
+
+use crate::ports::{Flight, Pg, RUNTIME};
+use crate::server::{NDJSON, Server};
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+enum Who {
+    Anyone,
+    Reader,
+    Writer,
+    Admin,
+}
+use Who::{Admin, Anyone, Reader, Writer};
+
+const USERS: [(Who, &str); 3] = [(Reader, "reader"), (Writer, "writer"), (Admin, "admin")];
+
+/// Each with the least role that may run it. Rights come first, so most need not succeed.
+const STATEMENTS: &[(Who, &str)] = &[
+    (Reader, "SELECT * FROM t"),
+    (Reader, "SELECT * FROM t WHERE k = 1"),
+    (Reader, "SELECT * FROM changes('t', 0)"),
+    (Reader, "SELECT * FROM system.tables"),
+    (Reader, "SELECT * FROM pg_class"),
+    (Reader, "EXPLAIN ANALYZE SELECT 1"),
+    (Reader, "COPY missing TO STDOUT"),
+    (Reader, "SHOW CREATE TABLE t"),
+    (Reader, "SHOW ALL"),
+    (Reader, "SET statement_timeout = 0"),
+    (Reader, "RESET ALL"),
+    (Reader, "BEGIN"),
+    (Reader, "COMMIT"),
+    (Reader, "ROLLBACK"),
+    (Reader, "SAVEPOINT s"),
+    (Reader, "RELEASE s"),
+    (Reader, "ROLLBACK TO s"),
+    (Reader, "DEALLOCATE ALL"),
+    (Reader, "DISCARD ALL"),
+    (Reader, "CANCEL QUERY 'none'"),
+    (Writer, "INSERT INTO t VALUES (1)"),
+    (Writer, "UPDATE t SET a = 'x'"),
+    (Writer, "DELETE FROM t WHERE k = 2"),
+    (Writer, "PURGE FROM t WHERE k = 2"),
+    (Writer, "COPY missing FROM STDIN"),
+    (Admin, "SELECT * FROM system.rejects"),
+    (Admin, "SELECT * FROM of_rejects"),
+    (Admin, "INSERT INTO t SELECT 1, record FROM system.rejects"),
+    (Admin, "SELECT * FROM system.users"),
+    (Admin, "COPY t TO 'file.csv'"),
+    (Admin, "CREATE TABLE t (k INT)"),
+    (Admin, "ALTER TABLE missing RENAME TO other"),
+    (Admin, "DROP TABLE missing"),
+    (Admin, "TRUNCATE missing"),
+    (Admin, "FLUSH TABLE missing"),
+    (Admin, "COMPACT TABLE missing"),
+    (Admin, "CHECK TABLE missing"),
+    (Admin, "VACUUM missing"),
+    (Admin, "CREATE VIEW t AS SELECT 1"),
+    (Admin, "DROP VIEW missing"),
+    (Admin, "CREATE SOURCE s INTO missing FROM FILES WITH (url = 'folder/')"),
+    (Admin, "ALTER SOURCE missing PAUSE"),
+    (Admin, "PREVIEW SOURCE missing"),
+    (Admin, "DROP SOURCE missing"),
+    (Admin, "CREATE REPLICATION r INTO c FROM 'no URL'"),
+    (Admin, "ALTER REPLICATION missing PROMOTE"),
+    (Admin, "DROP REPLICATION missing"),
+    (Admin, "BACKUP TABLE t TO 'folder'"),
+    (Admin, "RESTORE TABLE c FROM 'folder'"),
+    (Admin, "REBALANCE"),
+    (Admin, "ALTER NODE missing DRAIN"),
+    (Admin, "CREATE USER reader PASSWORD 'x'"),
+    (Admin, "ALTER USER missing ROLE admin"),
+    (Admin, "DROP USER missing"),
+];
+
+const ROUTES: [(Who, &str); 5] = [
+    (Reader, "/v1/sql"),
+    (Writer, "/v1/tables/{table}/rows"),
+    (Reader, "/v1/replication"),
+    (Anyone, "/health"),
+    (Anyone, "/ready"),
+];
+
+fn server() -> Server {
+    let server = Server::guarded(&[]);
+    server.sql("CREATE TABLE t (k INT PRIMARY KEY, a TEXT)");
+    server.sql("CREATE VIEW of_rejects AS SELECT * FROM system.rejects");
+    for (_, name) in &USERS[..2] {
+        server.sql(&format!("CREATE USER {name} PASSWORD 'pw' ROLE {name}"));
+    }
+    server.sql("ALTER USER admin PASSWORD 'pw'");
+    server
+}
+
+#[test]
+fn every_action_has_a_row() {
+    use Action::{ReadRejects, ReadUsers, Replicate, SeeOthersQueries, WriteRows};
+    let statements = STATEMENTS.iter().map(|(_, sql)| check_syntax(sql, Params::NONE).unwrap());
+    // Among the routes, among the queries above, and in the tests of `system.queries`.
+    let others = [Replicate, WriteRows, ReadRejects, ReadUsers, SeeOthersQueries];
+    assert_eq!(
+        BTreeSet::from_iter(statements.chain(others)),
+        Action::ALL.iter().copied().collect()
+    );
+}
+
+#[test]
+fn a_statement_needs_the_same_role_on_every_port() {
+    let mut server = server();
+    for (who, name) in USERS {
+        server.log_in(name, "pw");
+        let (pg, mut flight) = (Pg::connect(&server).unwrap(), Flight::connect(&server));
+        for &(least, sql) in STATEMENTS {
+            let status = server.try_sql(sql, json!([])).status;
+            assert_ne!(status, 401);
+            let refusals = [
+                status == 403,
+                pg.run(sql).is_err_and(|error| error.starts_with("42501")),
+                flight.run(sql).is_err_and(|error| error.contains("PermissionDenied")),
+            ];
+            assert_eq!(refusals, [who < least; 3], "{who:?}: {sql}");
+        }
+    }
+}
+
+#[test]
+fn every_route_and_call_needs_its_role() {
+    let mut server = server();
+    let listed = ROUTES.map(|(_, path)| path).join(", ");
+    server.log_in("admin", "pw");
+    let message = server.post("/none", &[], b"").json()["error"]["message"].take();
+    assert_eq!(message, format!("the routes are {listed}"));
+
+    for (who, name) in [(Anyone, "")].into_iter().chain(USERS) {
+        server.login = (who != Anyone).then(|| (name.to_owned(), "pw".to_owned()));
+        let expected = |least| (who < least).then_some(if who == Anyone { 401 } else { 403 });
+        for (least, path) in ROUTES.into_iter().chain([(Reader, "/none")]) {
+            let path = path.replace("{table}", "t");
+            let status = server.post(&path, &[("Content-Type", NDJSON)], b"{\"k\": 1}").status;
+            assert_eq!(
+                [401, 403].contains(&status).then_some(status),
+                expected(least),
+                "{who:?}: {path}"
+            );
+        }
+        let refusal = |error: String| {
+            if error.contains("Unauthenticated") {
+                401
+            } else if error.contains("PermissionDenied") {
+                403
+            } else {
+                panic!("{error}")
+            }
+        };
+        let Flight(mut flight) = Flight::connect(&server);
+        let tables = RUNTIME.block_on(flight.get_tables(CommandGetTables::default()));
+        assert_eq!(tables.err().map(|error| refusal(format!("{error:?}"))), expected(Reader));
+        let prepared =
+            RUNTIME.block_on(flight.prepare("DELETE FROM t WHERE k = $1".to_owned(), None));
+        assert_eq!(prepared.err().map(|error| refusal(format!("{error:?}"))), expected(Writer));
+        let ingest = CommandStatementIngest { table: "t".to_owned(), ..Default::default() };
+        let batch =
+            RecordBatch::try_from_iter([("k", Arc::new(Int32Array::from(vec![1])) as _)]).unwrap();
+        let ingested =
+            RUNTIME.block_on(flight.execute_ingest(ingest, futures::stream::iter([Ok(batch)])));
+        assert_eq!(ingested.err().map(|error| refusal(format!("{error:?}"))), expected(Writer));
+        assert_eq!(Pg::connect(&server).is_ok(), who != Anyone);
+    }
+    assert_eq!(server.get("/health").status, 200);
+}

@@ -1,0 +1,129 @@
+//! TLS on every port, between nodes and for replication.
+
+use std::process::Command;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::cli::stdout;
+use crate::nodes::Cluster;
+use crate::ports::{Flight, Pg};
+use crate::postgresql::PostgreSQL;
+use crate::s3::Store;
+use crate::server::{ADMIN_PASSWORD, BINARY, Server, eventually};
+
+/// A certificate for 127.0.0.1, and its key.
+pub struct Certificate(TempDir);
+
+impl Certificate {
+    /// With no authority, it is its own.
+    pub fn new(authority: Option<&Self>) -> Self {
+        let own = Self(tempfile::tempdir().unwrap());
+        let mut openssl = Command::new("openssl");
+        openssl.args(
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2".split(' '),
+        );
+        openssl.args([
+            "-addext",
+            "subjectAltName=IP:127.0.0.1",
+            "-out",
+            &own.file(),
+            "-keyout",
+            &own.key(),
+        ]);
+        openssl.args(["-subj", &format!("/CN=test {}", fastrand::u64(..))]);
+        if let Some(authority) = authority {
+            openssl.args(["-CA", &authority.file(), "-CAkey", &authority.key()]);
+            openssl.args(["-addext", "basicConstraints=CA:false"]);
+        }
+        stdout(openssl.output().unwrap());
+        own
+    }
+
+    pub fn file(&self) -> String {
+        self.0.path().join("cert.pem").display().to_string()
+    }
+
+    fn key(&self) -> String {
+        self.0.path().join("key.pem").display().to_string()
+    }
+
+    /// With authentication on.
+    pub fn serve(&self) -> Server {
+        Server::guarded(&["--tls-cert", &self.file(), "--tls-key", &self.key()])
+    }
+
+    fn variables(&self) -> Vec<String> {
+        vec![
+            format!("KEELSTORE_TLS_CERT={}", self.file()),
+            format!("KEELSTORE_TLS_KEY={}", self.key()),
+        ]
+    }
+}
+
+fn sql(server: &Server, trusted: &Certificate, sql: &str) -> Result<String, String> {
+    let arguments = ["sql", "--tls-ca", &trusted.file(), "--format", "csv", "-c", sql];
+    let output = server.command(BINARY).args(arguments).output().unwrap();
+    let failure = String::from_utf8_lossy(&output.stderr).into_owned();
+    if output.status.success() { Ok(stdout(output)) } else { Err(failure) }
+}
+
+#[test]
+fn every_port_takes_only_tls_and_a_replication_checks_its_source() {
+    let (certificate, stranger) = (Certificate::new(None), Certificate::new(None));
+    let mut source = certificate.serve();
+    let setup =
+        "CREATE TABLE t (k INT); INSERT INTO t VALUES (7); CREATE USER r PASSWORD 'pw-of-r'";
+    sql(&source, &certificate, setup).unwrap();
+    assert!(sql(&source, &stranger, "SELECT 1").unwrap_err().contains("--tls-ca"));
+    assert!(Pg::connect(&source).err().unwrap().contains("only TLS"));
+    assert!(Flight::connect(&source).run("SELECT 1").is_err());
+
+    let replicate = |url: &str, password: &str| {
+        format!(
+            "CREATE REPLICATION c INTO t FROM '{url}' WITH (user = 'r', password = '{password}')"
+        )
+    };
+    let [copy, wary] = [&certificate, &stranger]
+        .map(|trusted| Server::with(&["serve", "--data", "data", "--tls-ca", &trusted.file()]));
+    wary.try_sql(&replicate(&source.url, "pw-of-r"), json!([])).fails(503, &["certificate"]);
+    copy.try_sql(&replicate(&source.url, "a guess"), json!([])).fails(503, &["password is wrong"]);
+    let other_name = source.url.replace("127.0.0.1", "localhost");
+    copy.try_sql(&replicate(&other_name, "pw-of-r"), json!([])).fails(503, &["certificate"]);
+    copy.sql(&replicate(&source.url, "pw-of-r"));
+    copy.wait_for("SELECT k FROM t", json!([[7]]));
+
+    source.url = source.url.replace("https", "http");
+    source.try_sql("SELECT 1", json!([])).fails(400, &["only TLS"]);
+    let mismatch = ["serve", "--tls-cert", &certificate.file(), "--tls-key", &stranger.key()];
+    assert!(Server::try_under(&[], &mismatch).err().unwrap().contains("cannot use"));
+}
+
+#[test]
+fn nodes_with_certificates_of_one_authority_share_queries_and_users() {
+    let (database, authority) = (PostgreSQL::start(), Certificate::new(None));
+    let plain = Cluster::new(&database, Store::shared());
+    let node = |name, certificate: &Certificate, more: &[String]| {
+        let variables = [&certificate.variables(), more].concat();
+        Cluster { variables, ..plain.clone() }.try_node(name)
+    };
+    let trust = format!("KEELSTORE_TLS_CA={}", authority.file());
+    let password = format!("KEELSTORE_ADMIN_PASSWORD={ADMIN_PASSWORD}");
+    let certificates = [(); 2].map(|()| Certificate::new(Some(&authority)));
+    let mut a = node("a", &certificates[0], &[trust.clone(), password]).unwrap();
+    assert!(plain.try_node("b").err().unwrap().contains("does not agree on TLS"));
+    assert!(node("b", &certificates[1], &[]).err().unwrap().contains("does not agree on TLS"));
+    let mut b = node("b", &certificates[1], &[trust]).unwrap();
+    assert!(sql(&b, &authority, "SELECT 1").unwrap_err().contains("KEELSTORE_PASSWORD"));
+
+    a.log_in("admin", ADMIN_PASSWORD);
+    let setup = "CREATE TABLE t (k INT PRIMARY KEY); CREATE USER r PASSWORD 'pw';
+        INSERT INTO t SELECT * FROM generate_series(1, 1000)";
+    sql(&a, &authority, setup).unwrap();
+    b.log_in("r", "pw");
+    let nodes = "SELECT count(DISTINCT node) AS n FROM system.replicas WHERE state = 'serving'";
+    eventually("both serve", || (sql(&b, &authority, nodes).unwrap() == "n\n2\n").then_some(()));
+    assert_eq!(sql(&b, &authority, "SELECT sum(k + 0) AS n FROM t").unwrap(), "n\n500500\n");
+    sql(&a, &authority, "DROP USER r").unwrap();
+    assert!(sql(&b, &authority, "SELECT 1").is_err());
+}
