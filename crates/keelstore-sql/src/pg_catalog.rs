@@ -65,10 +65,12 @@ impl Visitor for Search<'_> {
 
     fn pre_visit_table_factor(&mut self, factor: &TableFactor) -> ControlFlow<()> {
         use datafusion::catalog::SchemaProvider;
-        let TableFactor::Table { name, args: None, .. } = factor else {
+        let TableFactor::Table { name, args, .. } = factor else {
             return ControlFlow::Continue(());
         };
         match translate::qualified(name) {
+            (_, name) if args.is_some() && name == "changes" => return ControlFlow::Break(()),
+            (None, _) if args.is_some() => {}
             (None, name) if self.defined.contains(&name) => {}
             (None, name) if name.starts_with("pg_") && !self.names.table_exist(&name) => {
                 self.is_found = true;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelstore_core::{ErrorKind, Position, Schema, TableDefinition};
+use keelstore_engine::Settings;
 use keelstore_engine::catalog::Catalog;
 use keelstore_sim::{Call, Cut, Fate, Node, eventually};
 use tokio::time::{Instant, sleep};
@@ -132,6 +133,38 @@ fn the_files_that_a_node_is_loading_stay_until_it_has_them() {
         assert!(sim.store.lock().contains_key(&first));
         drop(segment);
         eventually("the file goes", async || !sim.store.lock().contains_key(&first)).await;
+    });
+}
+
+/// Short of memory, a load flushes, and waits until it has a checkpoint.
+#[test]
+fn a_load_ends_although_one_of_its_shards_has_left() {
+    with_seeds(2, async |sim| {
+        let [a] = Harness::cluster(&sim, spread(4, 1), ["a"]).await;
+        fill(&a).await;
+        a.table.flush().await.unwrap();
+        for _ in 0..4 {
+            a.write(&(0..2000).map(bump).collect::<Vec<_>>()).await.unwrap();
+        }
+        let join = |name, memory_bytes| {
+            Node::join(&sim, name, Arc::default(), Settings { memory_bytes, ..quick() })
+        };
+        let b = join("b", 16 << 10);
+        let mut segment = b.process.hold(Call::Get, Fate::Answered);
+        segment.arrived().await;
+        let held = async || {
+            let replicas = a.client.engine.replicas().await.unwrap();
+            replicas.iter().filter(|replica| replica.node == "b").count()
+        };
+        assert_eq!(held().await, 2);
+        let _others = ["c", "d"].map(|name| join(name, 1 << 30));
+        eventually("one has left", async || held().await == 1).await;
+        a.table.flush().await.unwrap();
+        drop(segment);
+        sleep(Duration::from_secs(2)).await;
+        assert!(sim.files_ever_put(".parquet") < 30);
+        assert_eq!(a.settled().await.len(), 4);
+        assert_eq!(a.judged_rows().await.len(), 2000);
     });
 }
 

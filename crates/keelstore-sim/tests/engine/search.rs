@@ -33,9 +33,3 @@ fn a_panic_fails_the_run_even_if_its_task_is_not_missed() {
     });
     assert!(outcome.failure.unwrap().contains("in passing"));
 }
-
-/// Few seeds take a shard from a node that is loading it, is short of memory, and keeps others.
-#[test]
-fn a_load_ends_although_one_of_its_shards_has_left() {
-    assert_eq!(simulate(54_085, false, search).failure, None);
-}

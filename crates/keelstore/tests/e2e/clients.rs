@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use crate::cli::stdout;
+use crate::docs;
 use crate::postgresql::{PostgreSQL, program};
 use crate::server::{Server, tool};
 use crate::tls::Certificate;
@@ -131,4 +132,29 @@ fn jdbc() {
 fn node_postgres() {
     let (modules, source) = (tool("node/node_modules"), format!("{PROGRAMS}/node.js"));
     expect_success(Target::start().command("node").arg(source).env("NODE_PATH", modules));
+}
+
+#[test]
+fn the_docs_examples_connect() {
+    let server = Server::guarded(&[]);
+    let (pg, flight) = (server.pg_port().to_string(), server.flight_port().to_string());
+    let edit = |block: &str| {
+        let psql = format!("{} -v ON_ERROR_STOP=1 ", program("psql").display());
+        block
+            .replace("7481", "FLIGHT")
+            .replace("7432", &pg)
+            .replace("FLIGHT", &flight)
+            .replace("psql ", &psql)
+    };
+    docs::run_with("clients.md", &server, edit, |kind, body| {
+        let (program, flag) = match kind {
+            "python" => (tool("python/bin/python"), "-c"),
+            "js" => ("node".into(), "-e"),
+            _ => return,
+        };
+        let mut command = server.command(program.to_str().unwrap());
+        expect_success(command.args([flag, body]).env("NODE_PATH", tool("node/node_modules")));
+    });
+    assert_eq!(server.sql("SELECT * FROM popular"), serde_json::json!([["/", 4]]));
+    docs::run("security.md", &server, str::to_owned);
 }

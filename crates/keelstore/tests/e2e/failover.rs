@@ -214,7 +214,7 @@ fn the_guide_to_disaster_recovery_holds() {
     let line = Line::to(&east.url);
     let edit = |block: &str| {
         let block = block.replace("localhost:9092", &broker.address);
-        block.replace("127.0.0.1:7481", &line.address)
+        block.replace("127.0.0.1:7580", &line.address)
     };
     broker.create_topic("dr-payments", 1);
     docs::run_with("guides/recovery.md", &west, edit, |marks, block| match marks {
