@@ -4,14 +4,17 @@ import os
 import re
 import statistics
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 from adbc_driver_flightsql import dbapi
 from context import Run
 from engine import COLUMNS, answers, expect_equal, ingest
+from pyarrow.flight import FlightClient, FlightDescriptor
 from report import Target
-from server import create_orders
+from server import Keelstore, create_orders
 from services import PostgreSQL, postgresql
 from workload import Kind
 
@@ -65,23 +68,52 @@ def look_ups(run: Run) -> None:
             )
 
 
+Write = Callable[[pa.RecordBatch], None]
+
+
+@contextmanager
+def by_http(server: Keelstore) -> Iterator[Write]:
+    yield server.write
+
+
+@contextmanager
+def by_pyarrow(server: Keelstore) -> Iterator[Write]:
+    """It knows Flight and not Flight SQL, whose command is two levels of short strings."""
+
+    def field(number: int, content: bytes) -> bytes:
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    kind = b"type.googleapis.com/arrow.flight.protocol.sql.CommandStatementIngest"
+    command = FlightDescriptor.for_command(field(1, kind) + field(2, field(2, b"orders")))
+    with FlightClient(f"grpc://{server.flight_address}") as client:
+
+        def write(batch: pa.RecordBatch) -> None:
+            writer, answers = client.do_put(command, batch.schema)
+            with writer:
+                writer.write_batch(batch)
+                writer.done_writing()
+                answers.read()
+
+        yield write
+
+
+@contextmanager
+def by_adbc(server: Keelstore) -> Iterator[Write]:
+    url = f"grpc://{server.flight_address}"
+    with dbapi.connect(url, autocommit=True) as connection, connection.cursor() as cursor:
+        yield lambda batch: cursor.adbc_ingest("orders", batch, "append")
+
+
 def flight(run: Run, kind: Kind) -> None:
     workload = run.workload(kind)
-
-    def rate(is_flight: bool) -> float:
-        with (
-            run.keelstore(create_orders(kind)) as server,
-            dbapi.connect(f"grpc://{server.flight_address}", autocommit=True) as connection,
-            connection.cursor() as cursor,
-        ):
-
-            def write(batch: pa.RecordBatch) -> None:
-                cursor.adbc_ingest("orders", batch, "append")
-
-            found = ingest(server, workload, write if is_flight else server.write, workload.batches)
-            run.check(workload, "Flight" if is_flight else "HTTP", answers(server, workload))
-            return found
-
-    rounds = [(rate(True), rate(False)) for _ in range(ROUNDS if run.seconds >= 1 else 1)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    run.report.targets.append(Target(f"Flight ingest, {kind}", "/s", ours, "HTTP", theirs, 1))
+    clients = {"HTTP": by_http, "pyarrow": by_pyarrow, "ADBC": by_adbc}
+    rates: dict[str, list[float]] = {name: [] for name in clients}
+    for _ in range(ROUNDS if run.seconds >= 1 else 1):
+        for name, client in clients.items():
+            with run.keelstore(create_orders(kind)) as server, client(server) as write:
+                rates[name].append(ingest(server, workload, write, workload.batches))
+                run.check(workload, name, answers(server, workload))
+    theirs = statistics.median(rates.pop("HTTP"))
+    for name, own in rates.items():
+        measure = f"Flight ingest by {name}, {kind}"
+        run.report.targets.append(Target(measure, "/s", statistics.median(own), "HTTP", theirs, 1))
