@@ -1,0 +1,206 @@
+// A result as a chart.
+
+import { byId, h, patch } from "./dom.js";
+import { clip } from "./format.js";
+import {
+  BarController,
+  BarElement,
+  CategoryScale,
+  Chart,
+  Legend,
+  LineController,
+  LineElement,
+  LinearScale,
+  PointElement,
+  Tooltip,
+} from "./libraries.js";
+import { isNumber, isTime } from "./result.js";
+import { NONE, SERIES_MAX, guessChoice, isContinuous, toSeries } from "./series.js";
+
+Chart.register(BarController, BarElement, LineController, LineElement, PointElement);
+Chart.register(CategoryScale, LinearScale, Legend, Tooltip);
+
+const LABEL_CHARS_MAX = 40;
+const [SECOND, MINUTE, HOUR, DAY] = [1000, 60_000, 3_600_000, 86_400_000];
+const TIME_STEPS_MS = [
+  ...[1, 10, 100, 500],
+  ...[SECOND, MINUTE].flatMap((unit) => [1, 2, 5, 10, 15, 30].map((n) => n * unit)),
+  ...[1, 3, 6, 12].map((n) => n * HOUR),
+];
+
+export function createChart() {
+  const [canvas, form] = [byId("chart"), byId("chart-choices")];
+  let chart = null;
+  let result = null;
+  // Each series keeps its colour, its place in the stack and its visibility through refreshes.
+  let [slots, order] = [new Map(), []];
+  const hidden = new Set();
+
+  function offerChoices(columns) {
+    const options = (isFit) =>
+      columns.map(
+        (column, value) =>
+          isFit(column) && h("option", { value }, clip(column.name, LABEL_CHARS_MAX)),
+      );
+    patch(
+      form.x,
+      options(() => true),
+    );
+    patch(form.y, h("option", { value: NONE }, "all numbers"), options(isNumber));
+    patch(
+      form.split,
+      h("option", { value: NONE }, "nothing"),
+      options(() => true),
+    );
+    for (const [name, value] of Object.entries(guessChoice(columns))) form[name].value = value;
+  }
+
+  function forgetSeries() {
+    [slots, order] = [new Map(), []];
+    hidden.clear();
+  }
+
+  function arrange(names) {
+    if (names.some((name) => !order.includes(name))) order = names;
+    slots = new Map([...slots].filter(([name]) => order.includes(name)));
+    for (const name of order.filter((name) => !slots.has(name))) {
+      const taken = [...slots.values()];
+      slots.set(
+        name,
+        [...Array(SERIES_MAX).keys()].find((slot) => !taken.includes(slot)),
+      );
+    }
+    return order.filter((name) => names.includes(name));
+  }
+
+  function draw() {
+    if (!result) return;
+    const kind = form.kind.value;
+    const [x, y, split] = [form.x, form.y, form.split].map(({ value }) => Number(value));
+    const { xs, series, notes } = toSeries(result, { x, y, split });
+    const names = arrange([...series.keys()]);
+    const datasets = names.map((name) => ({
+      label: name,
+      data: xs.map((position) => series.get(name).get(position) ?? null),
+      hidden: hidden.has(name),
+      backgroundColor: colour(`series-${slots.get(name)}`),
+      borderColor: colour(`series-${slots.get(name)}`),
+      pointRadius: series.get(name).size > 40 ? 0 : 2.5,
+    }));
+    const type = kind === "lines" ? "line" : "bar";
+    const data = { labels: xs, datasets };
+    const options = chartOptions(kind, result.columns[x], xs, (name) => {
+      if (!hidden.delete(name)) hidden.add(name);
+      draw();
+    });
+    if (chart?.config.type === type) {
+      Object.assign(chart, { data, options }).update();
+    } else {
+      chart?.destroy();
+      Chart.defaults.font.family = getComputedStyle(canvas).fontFamily;
+      chart = new Chart(canvas, { type, data, options });
+    }
+    canvas.ariaLabel = `Chart of ${names.join(", ")} along ${result.columns[x].name}`;
+    patch(byId("chart-note"), notes.join(" "));
+  }
+
+  form.addEventListener("change", ({ target }) => {
+    if (target !== form.kind) forgetSeries();
+    draw();
+  });
+  addEventListener("themechange", draw);
+
+  return {
+    /** The user's choices hold for as long as the columns stay the same. */
+    show(next) {
+      if (JSON.stringify(next.columns) !== JSON.stringify(result?.columns)) {
+        offerChoices(next.columns);
+        forgetSeries();
+      }
+      result = next;
+      draw();
+    },
+  };
+}
+
+function chartOptions(kind, column, xs, toggle) {
+  const [text, line] = [colour("muted"), colour("line")];
+  const stacked = kind === "stacked";
+  const axis = isTime(column)
+    ? timeAxis(xs)
+    : isContinuous(column)
+      ? { type: "linear" }
+      : categoryAxis(xs);
+  const describe = ({ dataIndex }) =>
+    isTime(column) ? new Date(xs[dataIndex]).toISOString() : clip(String(xs[dataIndex]), 200);
+  return {
+    animation: false,
+    locale: "en",
+    maintainAspectRatio: false,
+    interaction: { mode: "index", intersect: false },
+    datasets: {
+      bar: { categoryPercentage: stacked ? 0.94 : 0.8, maxBarThickness: 96 },
+      line: { borderWidth: 2, spanGaps: true },
+    },
+    scales: {
+      x: {
+        ...axis,
+        stacked,
+        bounds: "data",
+        border: { color: line },
+        grid: { display: false },
+        ticks: { ...axis.ticks, color: text, autoSkipPadding: 16 },
+      },
+      y: {
+        stacked,
+        border: { display: false },
+        grid: { color: line },
+        ticks: { color: text, maxTicksLimit: 7 },
+      },
+    },
+    plugins: {
+      legend: {
+        align: "end",
+        labels: { color: text, boxWidth: 10, boxHeight: 10 },
+        onClick: (_, { text }) => toggle(text),
+      },
+      tooltip: {
+        boxPadding: 4,
+        callbacks: { title: (items) => items.slice(0, 1).map(describe) },
+        filter: ({ raw }) => raw !== null,
+      },
+    },
+  };
+}
+
+const categoryAxis = (xs) => ({
+  type: "category",
+  ticks: { callback: (index) => clip(xs[index], LABEL_CHARS_MAX) },
+});
+
+/** Milliseconds on a linear scale, with ticks at round times in UTC. */
+function timeAxis(xs) {
+  const [first, last] = [xs[0] ?? 0, xs.at(-1) ?? 0];
+  const least = (last - first) / 8;
+  const step = TIME_STEPS_MS.find((step) => step >= least) ?? Math.ceil(least / DAY) * DAY;
+  const isDays = step >= DAY || xs.every((ms) => ms % DAY === 0);
+  const ticks = [];
+  for (let value = Math.ceil(first / step) * step; value <= last; value += step) {
+    if (!isDays || value % DAY === 0) ticks.push({ value });
+  }
+  const end = isDays ? 10 : step >= MINUTE ? 16 : step >= SECOND ? 19 : 23;
+  const start = isDays ? 0 : last - first >= DAY ? 5 : 11;
+  const callback = (ms) => new Date(ms).toISOString().slice(start, end).replace("T", " ");
+  return {
+    type: "linear",
+    afterBuildTicks: (scale) => (scale.ticks = [...ticks]),
+    ticks: { callback, maxRotation: 0 },
+  };
+}
+
+/** A canvas cannot read the style sheet's variables. */
+function colour(name) {
+  const canvas = byId("chart");
+  canvas.style.color = `var(--${name})`;
+  return getComputedStyle(canvas).color;
+}

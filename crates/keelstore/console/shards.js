@@ -1,0 +1,74 @@
+// The map of shards: a row for each table, a column for each node.
+
+import { h } from "./dom.js";
+import { count, counted } from "./format.js";
+import { badge, column, empty, errorText, heading, list, tableLink, tone } from "./parts.js";
+import { records } from "./server.js";
+
+export async function shardsPage(signal) {
+  const [nodes, replicas] = await Promise.all([
+    records("SELECT * FROM system.nodes ORDER BY name", signal),
+    records("SELECT * FROM system.replicas ORDER BY table_name, shard, node", signal),
+  ]);
+  const tables = [...Map.groupBy(replicas, ({ table_name }) => table_name)].map(
+    ([name, replicas]) => ({ name, replicas }),
+  );
+  // A replica can outlast its node's record.
+  const names = new Set([...nodes.map(({ name }) => name), ...replicas.map(({ node }) => node)]);
+  const columns = [...names].map((name) =>
+    column(
+      name,
+      ({ replicas }) =>
+        h("div", { class: "shards" }, replicas.filter(({ node }) => node === name).map(chip)),
+      "node",
+    ),
+  );
+  return [
+    heading("Shards", "Which node holds a replica of which shard."),
+    h("div", { class: "nodes" }, nodes.map(nodeCard)),
+    tables.length === 0
+      ? empty("There are no tables yet.")
+      : [
+          list(
+            tables,
+            [column("Table", ({ name }) => tableLink(name), "origin"), ...columns],
+            problems,
+          ),
+          h(
+            "p",
+            { class: "tags muted" },
+            ["serving", "loading", "leaving", "dead"].map((state) =>
+              h("span", { class: "tags" }, h("span", { class: shardClass(state) }, "0"), state),
+            ),
+          ),
+        ],
+  ];
+}
+
+const nodeCard = ({ name, state, version, address, replicas }) =>
+  h(
+    "div",
+    { class: "card" },
+    h("p", {}, h("strong", {}, name), badge(state)),
+    h(
+      "p",
+      { class: "muted" },
+      [counted(replicas, "replica"), version, address].filter(Boolean).join(" · "),
+    ),
+  );
+
+const shardClass = (state) => `shard ${state} ${tone(state)}`;
+
+function chip({ shard, state, leaving, position }) {
+  const shown = leaving === "true" && state === "serving" ? "leaving" : state;
+  const label = `Shard ${shard}, ${shown}`;
+  const title = `${label}, at position ${count(position)}`;
+  return h("span", { class: shardClass(shown), role: "img", "aria-label": label, title }, shard);
+}
+
+function problems({ replicas }) {
+  const lines = replicas
+    .filter(({ error }) => error)
+    .map(({ shard, node, error }) => `Shard ${shard} on ${node}: ${error}`);
+  return errorText(lines.join("\n"));
+}

@@ -1,0 +1,48 @@
+"""A Rust test starts the servers, and names them in the variables `CONSOLE_…`.
+
+With `CONSOLE_SCREENSHOTS=DIR` the tests also save what they see.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+
+import pytest
+from driver import Console, Server
+from playwright.sync_api import Browser, expect, sync_playwright
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="session")
+def browser() -> Iterator[Browser]:
+    chromium = shutil.which("chromium")
+    assert chromium, "the console's tests need `chromium` on the PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def console(browser: Browser) -> Iterator[Console]:
+    """A browser with nothing stored. The test fails if the page does anything that it must not."""
+    with browser.new_context(viewport={"width": 1280, "height": 720}) as context:
+        console = Console(context.new_page())
+        yield console
+        assert console.page.locator("[data-injected]").count() == 0
+        assert console.faults == []
+
+
+@pytest.fixture(scope="session")
+def server() -> Server:
+    return Server(os.environ["CONSOLE_OPEN"])
+
+
+@pytest.fixture(scope="session")
+def guarded() -> Server:
+    login = (os.environ["KEELSTORE_USER"], os.environ["KEELSTORE_PASSWORD"])
+    return Server(os.environ["CONSOLE_GUARDED"], login)
+
+
+@pytest.fixture(scope="session")
+def demo() -> Server:
+    return Server(os.environ["CONSOLE_DEMO"])

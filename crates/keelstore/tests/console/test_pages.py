@@ -1,0 +1,93 @@
+"""The pages that show the server's state."""
+
+import json
+import os
+import re
+import socket
+from pathlib import Path
+
+from driver import MARKUP, Console, Server
+from playwright.sync_api import expect
+
+
+def test_a_table_shows_its_rules_size_and_rate(console: Console, demo: Server) -> None:
+    page = console.page
+    console.open(demo, "#/tables")
+    expect(console.row("orders").get_by_role("cell").nth(5)).to_have_text(re.compile("^[1-9]"))
+    console.look("tables")
+    page.get_by_role("link", name="orders").click()
+    expect(console.row("BIGINT")).to_contain_text("KEY")
+    expect(console.row("paid")).to_contain_text("SUM")
+    expect(console.row("status")).to_contain_text("LAST_NON_NULL")
+    expect(page.locator(".figures")).to_contain_text(re.compile(r"Size[\d.]+ [KM]iB"))
+    expect(page.locator("#page pre")).to_contain_text("version = 'ts'")
+    console.look("table")
+    page.get_by_role("link", name="Query it").click()
+    expect(console.editor).to_contain_text("SELECT * FROM orders LIMIT 100")
+
+
+def test_sources_rejects_and_shards_show_markup_as_text(console: Console, guarded: Server) -> None:
+    page = console.page
+    folder = Path(os.environ["CONSOLE_FILES"], "marked")
+    folder.mkdir()
+    records = [{"id": 1, MARKUP: 1, "<b data-injected>": 1}, {"id": 2, MARKUP: MARKUP}]
+    (folder / "a.ndjson").write_text("\n".join(map(json.dumps, records)))
+    guarded.sql(f'CREATE TABLE "{MARKUP}" (id INT PRIMARY KEY, "{MARKUP}" INT MERGE MAX)')
+    for name, on_error in [("skipping", "skip"), ("stopping", "stop")]:
+        guarded.sql(f"""CREATE SOURCE {name} INTO "{MARKUP}" FROM FILES
+            WITH (url = 'marked/', on_error = '{on_error}')""")
+
+    console.open(guarded, "#/sources")
+    expect(console.row("skipping")).to_contain_text("Unknown fields: <b data-injected> (1)")
+    expect(console.row("skipping").get_by_role("cell").nth(5)).to_have_text("0")
+    expect(console.row("stopping").locator(".badge")).to_have_text("failed")
+    expect(console.row("stopping").locator(".error")).to_contain_text(MARKUP)
+    console.look("sources")
+
+    console.go("Rejects")
+    expect(console.row("a.ndjson").locator(".reason")).to_contain_text("is not a valid INT")
+    expect(console.row("a.ndjson").locator("pre")).to_contain_text(MARKUP)
+    console.look("rejects")
+
+    console.go("Shards")
+    expect(page.locator(".nodes")).to_contain_text("local")
+    expect(console.row(MARKUP).get_by_role("img", name="serving")).to_have_text(list("0123"))
+    console.look("shards")
+
+    page.get_by_role("link", name=MARKUP).click()
+    expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
+    expect(console.row(MARKUP)).to_contain_text("MAX")
+    console.look("marked-table")
+    page.get_by_role("link", name="Its rejects").click()
+    expect(console.row("a.ndjson")).to_be_visible()
+
+
+def test_a_source_shows_its_outage(console: Console, server: Server) -> None:
+    # A port that is bound and does not listen refuses every connection.
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        server.sql("CREATE TABLE clicks (n INT)")
+        server.sql(f"""CREATE SOURCE clicks_in INTO clicks FROM KAFKA
+            WITH (brokers = '127.0.0.1:{closed.getsockname()[1]}', topic = 'clicks')""")
+        console.open(server, "#/sources")
+        expect(console.row("clicks_in").locator(".badge")).to_have_text("retrying")
+        expect(console.row("clicks_in").locator(".error")).to_be_visible()
+        console.look("outage")
+        server.sql("DROP SOURCE clicks_in")
+
+
+def test_a_replication_shows_its_lag_and_its_failure(
+    console: Console, server: Server, guarded: Server
+) -> None:
+    server.sql("CREATE TABLE stock (id INT PRIMARY KEY)")
+    server.sql("INSERT INTO stock VALUES (1)")
+    guarded.sql(f"CREATE REPLICATION stock_copy INTO stock FROM '{server.url}'")
+    console.open(guarded, "#/replications")
+    row = console.row("stock_copy")
+    expect(row.locator(".badge")).to_have_text("running")
+    expect(row).to_contain_text(server.url)
+    expect(row.get_by_role("cell").nth(6)).to_have_text(re.compile(r"\d m?s$"))
+    server.sql("DROP TABLE stock")
+    expect(row.locator(".badge")).to_have_text("failed")
+    expect(row.locator(".error")).to_contain_text("stock")
+    console.look("replications")
