@@ -1,5 +1,6 @@
 // A result as a chart.
 
+import { horizontalAxis } from "./axis.js";
 import { byId, h, patch } from "./dom.js";
 import { clip } from "./format.js";
 import {
@@ -15,18 +16,12 @@ import {
   Tooltip,
 } from "./libraries.js";
 import { isNumber, isTime } from "./result.js";
-import { NONE, SERIES_MAX, guessChoice, isContinuous, toSeries } from "./series.js";
+import { NONE, SERIES_MAX, guessChoice, toSeries } from "./series.js";
 
 Chart.register(BarController, BarElement, LineController, LineElement, PointElement);
 Chart.register(CategoryScale, LinearScale, Legend, Tooltip);
 
 const LABEL_CHARS_MAX = 40;
-const [SECOND, MINUTE, HOUR, DAY] = [1000, 60_000, 3_600_000, 86_400_000];
-const TIME_STEPS_MS = [
-  ...[1, 10, 100, 500],
-  ...[SECOND, MINUTE].flatMap((unit) => [1, 2, 5, 10, 15, 30].map((n) => n * unit)),
-  ...[1, 3, 6, 12].map((n) => n * HOUR),
-];
 
 export function createChart() {
   const [canvas, form] = [byId("chart"), byId("chart-choices")];
@@ -126,11 +121,7 @@ export function createChart() {
 function chartOptions(kind, column, xs, toggle) {
   const [text, line] = [colour("muted"), colour("line")];
   const stacked = kind === "stacked";
-  const axis = isTime(column)
-    ? timeAxis(xs)
-    : isContinuous(column)
-      ? { type: "linear" }
-      : categoryAxis(xs);
+  const axis = horizontalAxis(column, xs, kind !== "lines");
   const describe = ({ dataIndex }) =>
     isTime(column) ? new Date(xs[dataIndex]).toISOString() : clip(String(xs[dataIndex]), 200);
   return {
@@ -146,7 +137,6 @@ function chartOptions(kind, column, xs, toggle) {
       x: {
         ...axis,
         stacked,
-        bounds: "data",
         border: { color: line },
         grid: { display: false },
         ticks: { ...axis.ticks, color: text, autoSkipPadding: 16 },
@@ -170,31 +160,6 @@ function chartOptions(kind, column, xs, toggle) {
         filter: ({ raw }) => raw !== null,
       },
     },
-  };
-}
-
-const categoryAxis = (xs) => ({
-  type: "category",
-  ticks: { callback: (index) => clip(xs[index], LABEL_CHARS_MAX) },
-});
-
-/** Milliseconds on a linear scale, with ticks at round times in UTC. */
-function timeAxis(xs) {
-  const [first, last] = [xs[0] ?? 0, xs.at(-1) ?? 0];
-  const least = (last - first) / 8;
-  const step = TIME_STEPS_MS.find((step) => step >= least) ?? Math.ceil(least / DAY) * DAY;
-  const isDays = step >= DAY || xs.every((ms) => ms % DAY === 0);
-  const ticks = [];
-  for (let value = Math.ceil(first / step) * step; value <= last; value += step) {
-    if (!isDays || value % DAY === 0) ticks.push({ value });
-  }
-  const end = isDays ? 10 : step >= MINUTE ? 16 : step >= SECOND ? 19 : 23;
-  const start = isDays ? 0 : last - first >= DAY ? 5 : 11;
-  const callback = (ms) => new Date(ms).toISOString().slice(start, end).replace("T", " ");
-  return {
-    type: "linear",
-    afterBuildTicks: (scale) => (scale.ticks = [...ticks]),
-    ticks: { callback, maxRotation: 0 },
   };
 }
 

@@ -98,8 +98,9 @@ export function createEditor(parent, { script, onChange, onRun, onEscape }) {
       return statement ? [statement.sql] : [];
     },
 
-    /** Puts the cursor in `sql`, which is added above the script unless it is there already. */
-    offer(sql) {
+    /** Puts the cursor in a statement, which is added above the script unless it is there already. */
+    offer(text) {
+      const sql = text.trim().replace(/;$/, "");
       const script = view.state.doc.toString();
       const found = split(script).find((statement) => statement.sql === sql);
       const added = view.state.toText(script.trim() ? `${sql};\n\n` : `${sql};`);

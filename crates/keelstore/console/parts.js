@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 const TONES = {
   good: ["running", "live", "serving"],
   busy: ["copying", "loading", "leaving", "draining", "retrying"],
-  bad: ["failed", "dead", "out of service"],
+  bad: ["failed", "dead"],
 };
 
 export const tone = (state) => Object.keys(TONES).find((it) => TONES[it].includes(state)) ?? "idle";
@@ -21,7 +21,12 @@ export const href = (page, argument) => `#/${page}/${encodeURIComponent(argument
 export const tableLink = (name) => h("a", { href: href("tables", name) }, name);
 
 export const heading = (title, about, ...actions) =>
-  h("header", {}, h("div", {}, h("h1", {}, title), h("p", {}, about)), actions);
+  h(
+    "header",
+    {},
+    h("div", {}, h("h1", {}, title), h("p", {}, about)),
+    h("span", { class: "tags" }, actions),
+  );
 
 export const errorText = (text) => text && h("p", { class: "error" }, text);
 

@@ -37,6 +37,7 @@ export function createQueryPage(user) {
     running = new AbortController();
     keepFresh();
     say(byId("query-error"), null);
+    byId("no-result").hidden = true;
     patch(byId("run"), "Stop");
     for (const [index, sql] of statements.entries()) {
       const place = statements.length > 1 ? `Statement ${index + 1} of ${statements.length}: ` : "";
@@ -95,7 +96,6 @@ export function createQueryPage(user) {
   function draw(isRefresh) {
     const result = shown?.result;
     const hasColumns = result?.columns.length > 0;
-    byId("no-result").hidden = true;
     for (const name of Object.keys(views)) {
       byId(`show-${name}`).ariaPressed = name === view;
       byId(`${name}-view`).hidden = name !== view || !hasColumns;

@@ -20,7 +20,7 @@ export async function replicationsPage(signal) {
     figure("Lag", ({ lag_seconds }) => duration(lag_seconds)),
   ];
   return [
-    heading("Replications", "A copy has every write that its source had acknowledged one lag ago."),
+    heading("Replications", "Tables that are copies of those in another deployment."),
     replications.length === 0
       ? empty(
           "There are no replications yet.",

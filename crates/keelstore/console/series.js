@@ -18,7 +18,7 @@ export function guessChoice(columns) {
   return { kind: isContinuous(columns[x]) ? "lines" : "bars", x, y: NONE, split };
 }
 
-export const isContinuous = (column) => isTime(column) || isNumber(column);
+const isContinuous = (column) => isTime(column) || isNumber(column);
 
 /** Gives `xs`; `series`, a map from each name to a map from x to y; and `notes` on what was done. */
 export function toSeries({ columns, rows }, { x, y, split }) {

@@ -100,13 +100,13 @@ class Console:
         expect(self.button("Run")).to_be_visible()
 
     def chart(self) -> dict:
-        """What is drawn: `labels`, and the values of each series by its name."""
+        """What is drawn: `labels`, `ticks`, and the values of each of the `series` by its name."""
         expect(self.page.locator("#chart")).to_be_visible()
         return self.page.evaluate("""async () => {
             const { Chart } = await import("./console/libraries.js");
-            const { labels, datasets } = Chart.getChart("chart").data;
+            const { data: { labels, datasets }, scales } = Chart.getChart("chart");
             const series = Object.fromEntries(datasets.map((it) => [it.label, it.data]));
-            return { labels, series };
+            return { labels, series, ticks: scales.x.ticks.map((it) => it.label) };
         }""")
 
     def wait_until(self, holds: Callable[[], bool]) -> None:

@@ -53,7 +53,9 @@ def test_the_keyboard_is_enough(console: Console, server: Server) -> None:
     page, keys = console.page, console.page.keyboard
     server.sql("CREATE TABLE harbours (berths INT, town TEXT)")
     server.sql("INSERT INTO harbours VALUES (7, 'Bergen')")
-    console.open(server)
+    # The names to complete are the first thing that the console asks for.
+    with page.expect_request_finished(lambda it: it.url.endswith("/v1/sql")):
+        console.open(server)
     expect(console.editor).to_be_focused()
 
     def complete(start: str, name: str) -> None:

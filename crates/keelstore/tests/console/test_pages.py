@@ -7,7 +7,23 @@ import socket
 from pathlib import Path
 
 from driver import MARKUP, Console, Server
-from playwright.sync_api import expect
+from playwright.sync_api import Route, expect
+
+# What one machine without a broker cannot show.
+CLUSTER = {
+    "system.nodes": """(VALUES ('n1', 'live', '0.1.0', '10.0.0.1:7490', 3),
+        ('n2', 'draining', '0.1.0', '10.0.0.2:7490', 2), ('n3', 'dead', '0.1.0', NULL, 1))
+        AS t (name, state, version, address, replicas)""",
+    "system.replicas": """(VALUES ('orders', 0, 'n1', 'serving', 9, false, NULL),
+        ('orders', 1, 'n1', 'loading', NULL, false, 'the store is away'),
+        ('orders', 1, 'n2', 'serving', 9, true, NULL), ('orders', 0, 'n3', 'dead', 7, false, NULL),
+        ('visits', 0, 'n1', 'serving', 2, false, NULL),
+        ('visits', 1, 'n2', 'serving', 2, false, NULL))
+        AS t (table_name, shard, node, state, position, leaving, error)""",
+    "system.sources": """(SELECT 'orders_in' AS name, 'orders' AS table_name, value AS partition,
+        'running' AS state, 5 AS next_offset, value * 700 AS lag, NULL::json AS unknown_fields,
+        NULL::text AS error, 'n1' AS node FROM generate_series(0, 2))""",
+}
 
 
 def test_a_table_shows_its_rules_size_and_rate(console: Console, demo: Server) -> None:
@@ -91,3 +107,23 @@ def test_a_replication_shows_its_lag_and_its_failure(
     expect(row.locator(".badge")).to_have_text("failed")
     expect(row.locator(".error")).to_contain_text("stock")
     console.look("replications")
+
+
+def test_several_nodes_and_partitions(console: Console, server: Server) -> None:
+    def stand_in(route: Route) -> None:
+        body = route.request.post_data_json
+        for name, rows in CLUSTER.items():
+            body["sql"] = body["sql"].replace(name, rows)
+        route.continue_(post_data=json.dumps(body))
+
+    console.page.route("**/v1/sql", stand_in)
+    console.open(server, "#/shards")
+    orders = console.row("orders")
+    for node, label in [(1, "1, loading"), (2, "1, leaving"), (3, "0, dead")]:
+        expect(orders.get_by_role("cell").nth(node).get_by_label(f"Shard {label}")).to_be_visible()
+    expect(orders.locator(".error")).to_have_text("Shard 1 on n1: the store is away")
+    console.look("cluster")
+    console.go("Sources")
+    expect(console.row("orders_in").get_by_role("cell").nth(5)).to_have_text("2,100")
+    expect(console.row("orders_in").locator(".tag")).to_have_text(["2: 1,400", "1: 700"])
+    console.look("partitions")

@@ -5,7 +5,10 @@ from urllib.parse import quote
 from driver import MARKUP, Console, Server
 from playwright.sync_api import expect
 
+# Headless Chromium has no hidden tabs. A request from one is an error, which fails the test.
 SET_HIDDEN = """(value) => {
+    window.realFetch ??= fetch;
+    window.fetch = value ? () => console.error("a request from a hidden tab") : realFetch;
     Object.defineProperty(document, "hidden", { value, configurable: true });
     document.dispatchEvent(new Event("visibilitychange"));
 }"""
@@ -42,7 +45,8 @@ def test_values_show_exactly_and_markup_stays_text(console: Console, server: Ser
     console.look("value")
     page.keyboard.press("Escape")
     console.button("Chart").click()
-    assert console.chart() == {"labels": [MARKUP, "plain"], "series": {"n": [2, 3]}}
+    assert console.chart()["labels"] == [MARKUP, "plain"]
+    assert console.chart()["series"] == {"n": [2, 3]}
     console.look("bars")
 
     console.expected_failures = ["400"]
@@ -65,6 +69,15 @@ def test_a_chart_follows_the_choices(console: Console, server: Server) -> None:
     console.page.locator("[name=split]").select_option(label="n")
     assert len(console.chart()["series"]) == 8
     expect(console.page.locator("#chart-note")).to_have_text("Only the first 8 series are drawn.")
+
+    console.run("""SELECT make_date(2026, value::int, 1) AS month, value AS n
+        FROM generate_series(1, 12)""")
+    console.page.locator("[name=kind]").select_option(label="bars")
+    assert console.chart()["ticks"][:2] == ["2026-01-01", "2026-03-01"]
+    console.look("months")
+    for nothing_to_draw in ["SELECT now(), 1 WHERE false", "SELECT 'a'", "SELECT 1, 'NaN'::real"]:
+        console.run(nothing_to_draw)
+        assert console.chart()["series"] == {}
 
 
 def test_a_script_runs_by_cursor_or_by_selection(console: Console, server: Server) -> None:
@@ -116,9 +129,7 @@ def test_live_refresh_repeats_only_a_query_in_sight(console: Console, server: Se
     expect(console.cells).to_have_text(["1"])
 
     page.evaluate(SET_HIDDEN, True)
-    sent = console.statements.count(count)
     page.clock.run_for(10_000)
-    assert console.statements.count(count) == sent
     server.sql(insert)
     page.evaluate(SET_HIDDEN, False)
     expect(console.cells).to_have_text(["2"])
@@ -126,7 +137,7 @@ def test_live_refresh_repeats_only_a_query_in_sight(console: Console, server: Se
     console.run(f"/* SELECT */ {insert}")
     expect(console.button("Live")).to_be_disabled()
     page.clock.run_for(10_000)
-    assert console.statements.count(insert) == 1
+    assert server.sql(count) == [[3]]
 
 
 def test_links_and_history_run_nothing_and_keep_no_password(
