@@ -82,6 +82,14 @@ impl VisitorMut for Mender {
             Expr::BinaryOp { op: HashArrow | HashLongArrow, .. } => {
                 return ControlFlow::Break("#> and #>> are not supported; chain -> and ->>");
             }
+            Expr::AnyOp { compare_op: BinaryOperator::Eq, right, .. }
+                if string(right).is_some_and(|text| text.len() > self.text_bytes_left) =>
+            {
+                return ControlFlow::Break(
+                    "a statement's arrays with no type are past the limit of 256 KiB; cast them, \
+                     as in ANY($1::TEXT[])",
+                );
+            }
             // As IN, which is NULL where nothing matches and an element is NULL.
             Expr::AnyOp { left, compare_op: BinaryOperator::Eq, right, .. } => {
                 if let Some(list) = take_elements(right, &mut self.text_bytes_left) {
@@ -98,6 +106,13 @@ impl VisitorMut for Mender {
     }
 }
 
+fn string(expr: &Expr) -> Option<&str> {
+    match expr {
+        Expr::Value(ValueWithSpan { value: Value::SingleQuotedString(text), .. }) => Some(text),
+        _ => None,
+    }
+}
+
 /// Of an array that is written out and not empty, or that is given as text.
 fn take_elements(array: &mut Expr, text_bytes_left: &mut usize) -> Option<Vec<Expr>> {
     let (text, element) = match array {
@@ -107,9 +122,7 @@ fn take_elements(array: &mut Expr, text_bytes_left: &mut usize) -> Option<Vec<Ex
         }
         other => (&*other, None),
     };
-    let Expr::Value(ValueWithSpan { value: Value::SingleQuotedString(text), .. }) = text else {
-        return None;
-    };
+    let text = string(text)?;
     *text_bytes_left = text_bytes_left.checked_sub(text.len())?;
     let texts = ColumnType::Array(Box::new(ColumnType::Text));
     let Ok(Cell::List(items)) = convert(&Raw::Text(text.into()), &texts, Epoch::Millis) else {

@@ -32,6 +32,19 @@ fn a_statement_has_16_mib() {
 }
 
 #[test]
+fn a_long_array_in_text_needs_a_cast() {
+    let server = Server::with_table_t();
+    server.sql("INSERT INTO t (k, ts, a) VALUES (1, 1, '7')");
+    let count = |array: &str, elements| {
+        let text = format!("{{{}}}", list(elements, "#", ","));
+        server.try_sql(&format!("SELECT count(*) FROM t WHERE a = ANY({array})"), json!([text]))
+    };
+    assert_eq!(count("$1", 100).ok()["rows"], json!([[1]]));
+    count("$1", 60_000).fails(400, &["256 KiB", "ANY($1::TEXT[])"]);
+    assert_eq!(count("$1::TEXT[]", 60_000).ok()["rows"], json!([[1]]));
+}
+
+#[test]
 fn a_statement_nests_128_levels() {
     under_caps(|server| {
         for outer in ["(@)", "abs(@)", "greatest(@, 0)", "(@ * 1)"] {
