@@ -5,6 +5,7 @@ mod client;
 mod copies;
 mod copy;
 mod dialect;
+mod fetch;
 mod literal;
 mod mend;
 mod params;

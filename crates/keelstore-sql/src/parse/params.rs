@@ -67,8 +67,9 @@ impl Param {
     }
 
     fn tokens(&self, before: Option<&Token>) -> Vec<Token> {
+        use Keyword::{FIRST, LIMIT, NEXT, OFFSET};
         let is_count = matches!(before, Some(Token::Word(word))
-            if [Keyword::LIMIT, Keyword::OFFSET].contains(&word.keyword));
+            if [LIMIT, OFFSET, FIRST, NEXT].contains(&word.keyword));
         let ty = match self.column_type() {
             _ if is_count => Some(ColumnType::BigInt),
             // As with literals, so that the product of two small ones fits.

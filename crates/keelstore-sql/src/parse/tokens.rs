@@ -7,7 +7,7 @@ use keelstore_core::{Error, Result};
 
 use super::pieces::Pieces;
 use super::weight::count_readings;
-use super::{DIALECT, Params, literal, syntax};
+use super::{DIALECT, Params, fetch, literal, syntax};
 
 /// Bounds the operators and keywords that one expression strings together. Each can deepen its
 /// tree by a level, as a parenthesis does, and a tree that is deep enough overflows the stack.
@@ -80,6 +80,7 @@ pub(super) fn read(
             params.len()
         )));
     }
+    fetch::replace_by_limit(&mut tokens)?;
     check_depth(&tokens)?;
     let readings = count_readings(&tokens)?;
     Ok((tokens, readings, highest))

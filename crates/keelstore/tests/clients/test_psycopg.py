@@ -99,6 +99,7 @@ def test_parameters_stay_values_and_take_their_types_from_where_they_stand(db):
         ("SELECT k FROM t WHERE k = ANY(%s) ORDER BY k", [[1, 3, 9]], [(1,), (3,)]),
         ("SELECT k FROM t WHERE k = ANY(%s)", [[]], []),
         ("SELECT k + %s FROM t ORDER BY k LIMIT %s OFFSET %s", ["10", "1", 2], [(12,)]),
+        ("SELECT k FROM t ORDER BY k FETCH FIRST %s ROWS ONLY", ["1"], [(0,)]),
         ("SELECT count(*) FROM t WHERE at > %s AND d > %s", ["2026-01-01", "1.249"], [(5,)]),
         ("SELECT -%s / 2", [-5], [(2,)]),
         ("SELECT %s * %s, %s", [300, 300, None], [(90000, None)]),
