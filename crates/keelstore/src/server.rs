@@ -17,11 +17,11 @@ use tokio_util::sync::CancellationToken;
 
 use crate::cli::{NodeOptions, ServerOptions};
 use crate::cluster::{self, Joining};
+use crate::deployments::OtherServers;
 use crate::files::{Files, Folder};
 use crate::kafka::Kafka;
 use crate::login::{ADMIN_PASSWORD, Logins, set_admin};
 use crate::port::{self, HttpPort};
-use crate::servers::OtherServers;
 use crate::services::Services;
 use crate::tls::{Identity, Trust};
 use crate::{flight, http, pg};
