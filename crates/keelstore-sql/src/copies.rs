@@ -6,7 +6,7 @@ use keelstore_engine::world::{Secret, Server};
 use keelstore_engine::{Attempts, CopyOptions, Engine, ReplicationState, Upstream};
 
 use crate::define::{flag, number, unknown_option};
-use crate::parse::{CopyStatement, Options};
+use crate::parse::{CopiesStatement, Options};
 use crate::rows::{Columns, count};
 use crate::{Effect, Rows, unless};
 
@@ -19,11 +19,11 @@ const OF_THE_TABLE: [&str; 2] = ["shards", "replicas"];
 
 pub(crate) async fn run(
     engine: &Engine,
-    statement: CopyStatement,
+    statement: CopiesStatement,
     attempts: &mut Attempts,
 ) -> Result<Effect> {
     let done = match statement {
-        CopyStatement::Create { name, table, url, options, if_not_exists } => {
+        CopiesStatement::Create { name, table, url, options, if_not_exists } => {
             let server = Server { url: checked(url)?, user: None, password: None };
             let mut upstream = Upstream::Table { server, table: table.clone() };
             let mut copy = CopyOptions::default();
@@ -42,7 +42,7 @@ pub(crate) async fn run(
             let created = engine.create_replication(&name, &table, upstream, copy).await;
             unless(if_not_exists, ErrorKind::AlreadyExists, created)
         }
-        CopyStatement::Pause { name, is_paused } => {
+        CopiesStatement::Pause { name, is_paused } => {
             let to = if is_paused { ReplicationState::Paused } else { ReplicationState::Running };
             let set = |_: &mut _, state: &mut _| {
                 *state = to;
@@ -50,22 +50,22 @@ pub(crate) async fn run(
             };
             engine.alter_replication(&name, set).await
         }
-        CopyStatement::Set { name, options } => {
+        CopiesStatement::Set { name, options } => {
             engine.alter_replication(&name, |upstream, _| alter(upstream, options)).await
         }
-        CopyStatement::Promote(name) => {
+        CopiesStatement::Promote(name) => {
             let position = engine.promote(&name).await?.map_or(Value::Null, |at| count(at.0));
             return Rows::listed(PROMOTE_COLUMNS, &[vec![position]]).map(Effect::Rows);
         }
-        CopyStatement::Drop { name, if_exists } => {
+        CopiesStatement::Drop { name, if_exists } => {
             unless(if_exists, ErrorKind::NotFound, engine.drop_replication(&name).await)
         }
-        CopyStatement::BackUp { table, url } => {
+        CopiesStatement::BackUp { table, url } => {
             let done = engine.table(&table)?.back_up(&url).await?;
             let row = [done.position.0, done.rows, done.bytes].map(count).into();
             return Rows::listed(BACKUP_COLUMNS, &[row]).map(Effect::Rows);
         }
-        CopyStatement::Restore { table, url, options } => {
+        CopiesStatement::Restore { table, url, options } => {
             let mut copy = CopyOptions::default();
             for (name, value) in &options {
                 if name == "read_only" {

@@ -11,7 +11,7 @@ mod action;
 mod client;
 mod cluster;
 mod copies;
-mod copy;
+mod copy_to_file;
 mod define;
 mod error;
 mod exact;

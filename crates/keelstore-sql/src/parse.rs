@@ -3,7 +3,7 @@
 
 mod client;
 mod copies;
-mod copy;
+mod copy_to_from;
 mod dialect;
 mod fetch;
 mod literal;
@@ -27,7 +27,7 @@ use keelstore_core::{Error, Result};
 
 use crate::Action;
 pub(crate) use client::ClientStatement;
-pub(crate) use copies::CopyStatement;
+pub(crate) use copies::CopiesStatement;
 use dialect::Metered;
 pub(crate) use literal::number_type;
 pub(crate) use params::param_number;
@@ -346,7 +346,7 @@ impl Words<'_> {
             Statement::User(statement)
         } else if let Some(statement) = self.source_statement()? {
             statement
-        } else if let Some(statement) = self.copy_statement()? {
+        } else if let Some(statement) = self.copies_statement()? {
             Statement::Copies(statement)
         } else {
             self.standard_statement()?

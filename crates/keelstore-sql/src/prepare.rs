@@ -16,7 +16,7 @@ use keelstore_formats::postgres::{field_type, wire_type};
 use crate::client::HeldTables;
 use crate::look_up::LookUp;
 use crate::parse::{
-    ClientStatement, CopyStatement, Statement, column_type, identifier, param_number, table_name,
+    ClientStatement, CopiesStatement, Statement, column_type, identifier, param_number, table_name,
 };
 use crate::query::Planner;
 use crate::{
@@ -91,8 +91,10 @@ impl Sql {
             }
             Statement::Check(_) => rows::schema(system::CHECK_COLUMNS),
             Statement::Rebalance { .. } => rows::schema(system::REBALANCE_COLUMNS),
-            Statement::Copies(CopyStatement::Promote(_)) => rows::schema(copies::PROMOTE_COLUMNS),
-            Statement::Copies(CopyStatement::BackUp { .. }) => rows::schema(copies::BACKUP_COLUMNS),
+            Statement::Copies(CopiesStatement::Promote(_)) => rows::schema(copies::PROMOTE_COLUMNS),
+            Statement::Copies(CopiesStatement::BackUp { .. }) => {
+                rows::schema(copies::BACKUP_COLUMNS)
+            }
             _ => return Ok(None),
         }))
     }

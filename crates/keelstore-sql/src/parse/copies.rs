@@ -3,7 +3,7 @@
 use super::{Options, Words};
 use keelstore_core::Result;
 
-pub(crate) enum CopyStatement {
+pub(crate) enum CopiesStatement {
     Create { name: String, table: String, url: String, options: Options, if_not_exists: bool },
     Pause { name: String, is_paused: bool },
     Set { name: String, options: Options },
@@ -14,33 +14,33 @@ pub(crate) enum CopyStatement {
 }
 
 impl Words<'_> {
-    pub(super) fn copy_statement(&mut self) -> Result<Option<CopyStatement>> {
+    pub(super) fn copies_statement(&mut self) -> Result<Option<CopiesStatement>> {
         Ok(Some(if self.take("CREATE REPLICATION") {
             let (if_not_exists, name) = (self.take("IF NOT EXISTS"), self.name()?);
             self.require("INTO")?;
             let (table, url, options) = (self.table()?, self.place("FROM")?, self.with()?);
-            CopyStatement::Create { name, table, url, options, if_not_exists }
+            CopiesStatement::Create { name, table, url, options, if_not_exists }
         } else if self.take("ALTER REPLICATION") {
             let (name, is_paused) = (self.name()?, self.take("PAUSE"));
             if is_paused || self.take("RESUME") {
-                CopyStatement::Pause { name, is_paused }
+                CopiesStatement::Pause { name, is_paused }
             } else if self.take("PROMOTE") {
-                CopyStatement::Promote(name)
+                CopiesStatement::Promote(name)
             } else if self.take("SET") {
-                CopyStatement::Set { name, options: self.options()? }
+                CopiesStatement::Set { name, options: self.options()? }
             } else {
                 return self.expected("PAUSE, RESUME, PROMOTE or SET");
             }
         } else if self.take("DROP REPLICATION") {
             let if_exists = self.take("IF EXISTS");
-            CopyStatement::Drop { name: self.name()?, if_exists }
+            CopiesStatement::Drop { name: self.name()?, if_exists }
         } else if self.take("BACKUP") {
             self.require("TABLE")?;
-            CopyStatement::BackUp { table: self.table()?, url: self.place("TO")? }
+            CopiesStatement::BackUp { table: self.table()?, url: self.place("TO")? }
         } else if self.take("RESTORE") {
             self.require("TABLE")?;
             let (table, url, options) = (self.table()?, self.place("FROM")?, self.with()?);
-            CopyStatement::Restore { table, url, options }
+            CopiesStatement::Restore { table, url, options }
         } else {
             return Ok(None);
         }))

@@ -4,7 +4,7 @@ use datafusion::sql::sqlparser::ast;
 use keelstore_formats::postgres::CopyFormat;
 
 use super::{
-    AlterTable, Alteration, ClientStatement, CopyStatement, CreateTable, Options, Selection,
+    AlterTable, Alteration, ClientStatement, CopiesStatement, CreateTable, Options, Selection,
     UserStatement,
 };
 use crate::Action;
@@ -64,7 +64,7 @@ pub(crate) enum Statement {
         table: String,
         options: Options,
     },
-    Copies(CopyStatement),
+    Copies(CopiesStatement),
     Client(ClientStatement),
     User(UserStatement),
     CancelQuery(String),
@@ -99,7 +99,7 @@ pub(crate) enum Statement {
 
 impl Statement {
     pub fn action(&self) -> Action {
-        use CopyStatement as C;
+        use CopiesStatement as C;
         match self {
             Self::Query(query) if matches!(**query, ast::Statement::Explain { .. }) => {
                 Action::Explain

@@ -6,10 +6,12 @@ use keelstore_core::{ErrorKind, Result};
 use keelstore_engine::Attempts;
 
 use crate::client::{Running, Transaction};
-use crate::parse::{AlterTable, CopyStatement, Statement};
+use crate::parse::{AlterTable, CopiesStatement, Statement};
 use crate::query::Planner;
 use crate::scan::refuse_as_held;
-use crate::{Effect, Rows, Sql, copies, copy, define, preview, system, unless, users, write};
+use crate::{
+    Effect, Rows, Sql, copies, copy_to_file, define, preview, system, unless, users, write,
+};
 
 /// Of a query whose nodes fail before it has given a row.
 const QUERY_TRIES: u32 = 3;
@@ -53,7 +55,7 @@ impl Sql {
             Statement::AlterTable { name, .. }
             | Statement::Check(name)
             | Statement::Vacuum { table: name, .. }
-            | Statement::Copies(CopyStatement::BackUp { table: name, .. }) => {
+            | Statement::Copies(CopiesStatement::BackUp { table: name, .. }) => {
                 (held_table(name), None)
             }
             Statement::Truncate(name) | Statement::DropTable { name, .. } => {
@@ -71,7 +73,7 @@ impl Sql {
                 return Ok(Effect::CopyOut(self.query(planner, *query).await?, format));
             }
             Statement::CopyToFile { query, url, format } => {
-                let rows = copy::copy(engine, &planner(), *query, &url, format).await?;
+                let rows = copy_to_file::run(engine, &planner(), *query, &url, format).await?;
                 return Ok(Effect::Written(rows));
             }
             Statement::Insert(insert) => {

@@ -20,7 +20,7 @@ const FORMATS: [(&str, Option<OutputFormat>); 5] = [
 ];
 
 /// Gives the number of rows.
-pub(crate) async fn copy(
+pub(crate) async fn run(
     engine: &Engine,
     planner: &Planner,
     query: ast::Statement,
