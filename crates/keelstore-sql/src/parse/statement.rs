@@ -1,11 +1,12 @@
-//! A statement that has been read, and what it asks for.
+//! The statements: what each holds, what it asks for, and the words that start it.
 
 use datafusion::sql::sqlparser::ast;
+use keelstore_core::{Error, Result};
 use keelstore_formats::postgres::CopyFormat;
 
 use super::{
     AlterTable, Alteration, ClientStatement, CopiesStatement, CreateTable, Options, Selection,
-    UserStatement,
+    UserStatement, Words, syntax,
 };
 use crate::Action;
 
@@ -142,5 +143,97 @@ impl Statement {
             Self::AlterSource { .. } => Action::AlterSource,
             Self::DropSource { .. } => Action::DropSource,
         }
+    }
+}
+
+impl Words<'_> {
+    pub(super) fn statement(&mut self) -> Result<Statement> {
+        Ok(if self.take("CREATE TABLE") {
+            let if_not_exists = self.take("IF NOT EXISTS");
+            Statement::CreateTable { create: self.create_table()?, if_not_exists }
+        } else if self.take("DROP TABLE") {
+            let (if_exists, name) = (self.take("IF EXISTS"), self.table()?);
+            let cascade = !self.take("RESTRICT") && self.take("CASCADE");
+            Statement::DropTable { name, if_exists, cascade }
+        } else if self.take("SHOW CREATE TABLE") {
+            Statement::ShowCreateTable(self.table()?)
+        } else if self.take("TRUNCATE TABLE") || self.take("TRUNCATE") {
+            Statement::Truncate(self.table()?)
+        } else if self.take("FLUSH TABLE") {
+            Statement::Flush(self.table()?)
+        } else if self.take("COMPACT TABLE") {
+            Statement::Compact(self.table()?)
+        } else if self.take("CHECK TABLE") {
+            Statement::Check(self.table()?)
+        } else if self.take("VACUUM TABLE") || self.take("VACUUM") {
+            Statement::Vacuum { table: self.table()?, options: self.with()? }
+        } else if self.take("REBALANCE") {
+            Statement::Rebalance { is_dry_run: self.take("DRY RUN") }
+        } else if self.take("ALTER NODE") {
+            let (name, drains) = (self.string("").or_else(|_| self.name())?, self.take("DRAIN"));
+            if !drains && !self.take("RESUME") {
+                return self.expected("DRAIN or RESUME");
+            }
+            Statement::AlterNode { name, drains }
+        } else if self.take("ALTER TABLE") {
+            let (if_exists, name) = (self.take("IF EXISTS"), self.table()?);
+            Statement::AlterTable { name, if_exists, alter: self.alter_table()? }
+        } else if self.take("CREATE VIEW") {
+            self.create_view(false)?
+        } else if self.take("CREATE OR REPLACE VIEW") {
+            self.create_view(true)?
+        } else if self.take("DROP VIEW") {
+            let if_exists = self.take("IF EXISTS");
+            Statement::DropView { name: self.table()?, if_exists }
+        } else if self.take("COPY") {
+            self.copy()?
+        } else if self.take("CANCEL QUERY") {
+            Statement::CancelQuery(self.string("the id of a query, in quotes")?)
+        } else if let Some(statement) = self.client_statement()? {
+            Statement::Client(statement)
+        } else if let Some(statement) = self.user_statement()? {
+            Statement::User(statement)
+        } else if let Some(statement) = self.source_statement()? {
+            statement
+        } else if let Some(statement) = self.copies_statement()? {
+            Statement::Copies(statement)
+        } else {
+            self.standard_statement()?
+        })
+    }
+
+    fn create_view(&mut self, or_replace: bool) -> Result<Statement> {
+        let name = self.table()?;
+        self.require("AS")?;
+        Ok(Statement::CreateView { name, query: self.query_text()?, or_replace })
+    }
+
+    /// Only the statements named here reach DataFusion.
+    fn standard_statement(&mut self) -> Result<Statement> {
+        use ast::Statement as S;
+        let start = [0, 1].map(|nth| self.0.peek_nth_token_ref(nth).to_string().to_uppercase());
+        let unsupported = || {
+            let is_pair = ["CREATE", "DROP", "ALTER", "SHOW"].contains(&start[0].as_str());
+            let words = if is_pair { start.join(" ") } else { start[0].clone() };
+            Error::invalid(format!("this {words} statement is not supported"))
+        };
+        if ["CREATE", "ALTER"].contains(&start[0].as_str()) {
+            return Err(unsupported());
+        }
+        let statement = self.0.parse_statement().map_err(syntax)?;
+        Ok(match self.checked(statement)? {
+            S::Insert(insert) => Statement::Insert(Box::new(insert)),
+            S::Update(update) => Statement::Update(Box::new(update)),
+            S::Delete(delete) => Statement::Delete { delete: Box::new(delete), is_purge: false },
+            S::Explain { statement, .. } if !matches!(*statement, S::Query(_)) => {
+                return Err(unsupported());
+            }
+            reads @ (S::Query(_)
+            | S::Explain { .. }
+            | S::ExplainTable { .. }
+            | S::ShowTables { .. }
+            | S::ShowColumns { .. }) => Statement::Query(Box::new(reads)),
+            _ => return Err(unsupported()),
+        })
     }
 }
