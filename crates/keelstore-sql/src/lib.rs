@@ -50,7 +50,7 @@ pub use datafusion_distributed::grpc::BoxCloneSyncChannel;
 pub use error::ended;
 pub use names::Relation;
 pub use outcome::{Effect, Outcome};
-pub use parse::{Param, Params, Script, check_syntax, split, timeout_set_by};
+pub use parse::{Param, Params, Script, check_syntax, quoted, split, timeout_set_by};
 pub use prepare::Prepared;
 pub use rows::Rows;
 pub use transform::SqlTransforms;

@@ -145,6 +145,11 @@ pub(crate) fn identifier(ident: &Ident) -> String {
     }
 }
 
+/// A name in the spelling that reads as itself, whatever it holds.
+pub fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
 /// The name of a table that can be changed.
 pub(crate) fn table_name(name: &ObjectName) -> Result<String> {
     let parts: Vec<_> = name.0.iter().map(|part| part.as_ident().map(identifier)).collect();

@@ -21,8 +21,9 @@ use parking_lot::Mutex;
 use rdkafka::consumer::Consumer;
 use rdkafka::{Offset, TopicPartitionList};
 
-use client::{Client, REQUEST_TIMEOUT, blocking};
+use client::{Client, REQUEST_TIMEOUT};
 
+use crate::blocking::blocking;
 use crate::files::Folder;
 
 pub struct Kafka {

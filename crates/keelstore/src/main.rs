@@ -1,6 +1,7 @@
 //! The `keelstore` binary: the command line, the ports for HTTP, PostgreSQL's protocol and Flight
 //! SQL, and the clients of Kafka, of files, of a cluster and of other deployments.
 
+mod blocking;
 mod bucket;
 mod child;
 mod cli;

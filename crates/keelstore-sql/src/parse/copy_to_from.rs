@@ -4,11 +4,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use keelstore_core::{Error, Result};
 use keelstore_formats::postgres::CopyFormat;
 
-use super::{Options, Statement, Words, stored_query};
-
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
+use super::{Options, Statement, Words, quoted, stored_query};
 
 impl Words<'_> {
     pub(super) fn copy(&mut self) -> Result<Statement> {

@@ -13,7 +13,8 @@ use keelstore_engine::local::create_durably;
 use keelstore_engine::world::Archive;
 
 use super::Folder;
-use super::local::{blocking, failed};
+use super::local::failed;
+use crate::blocking::blocking;
 
 pub(super) struct LocalArchive {
     folder: Folder,

@@ -12,9 +12,9 @@ use keelstore_engine::world::{Listed, Location, Pieces, Upload};
 use keelstore_formats::Format;
 use tempfile::NamedTempFile;
 use tokio::io::AsyncReadExt;
-use tokio::task::spawn_blocking;
 
 use super::{Folder, cut};
+use crate::blocking::blocking;
 
 const BLOCK_BYTES: u64 = 1 << 20;
 
@@ -28,12 +28,6 @@ pub(super) struct Local {
 pub(super) fn failed(path: &Path) -> impl Fn(io::Error) -> Error + use<> {
     let path = path.to_owned();
     move |error| Error::unavailable(format!("cannot use {path:?}: {error}"))
-}
-
-pub(super) async fn blocking<T: Send + 'static>(
-    job: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    spawn_blocking(job).await.unwrap_or_else(|error| Err(Error::unavailable(error.to_string())))
 }
 
 fn listed(path: String, file: &Metadata) -> Listed {

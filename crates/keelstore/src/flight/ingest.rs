@@ -3,13 +3,10 @@
 use arrow::datatypes::Schema;
 use arrow_flight::sql::{CommandStatementIngest, TableExistsOption, TableNotExistOption};
 use keelstore_core::{ColumnType, Error, ErrorKind, Result};
+use keelstore_sql::quoted;
 
 use super::batches::Incoming;
 use super::service::Flight;
-
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
 
 /// Of a table with no key.
 fn create_statement(table: &str, schema: &Schema) -> Result<String> {

@@ -99,12 +99,3 @@ impl Drop for Client {
         let _ = std::thread::Builder::new().name("kafka-close".to_owned()).spawn(|| drop(consumer));
     }
 }
-
-/// librdkafka's calls block.
-pub async fn blocking<T: Send + 'static>(
-    call: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(call)
-        .await
-        .unwrap_or_else(|error| Err(Error::unavailable(error.to_string())))
-}

@@ -11,7 +11,8 @@ use rdkafka::error::KafkaError;
 use rdkafka::error::RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure, Resolve};
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use super::client::{Client, blocking};
+use super::client::Client;
+use crate::blocking::blocking;
 
 const FIRST_RECORD_WAIT: Duration = Duration::from_millis(100);
 const RECORDS_MAX: usize = 65_536;
