@@ -24,6 +24,10 @@ COLUMNS = {
     "paid": "BIGINT",
     "note": "TEXT",
 }
+# For DuckDB and PostgreSQL.
+CREATE_PLAIN_ORDERS = (
+    f"CREATE TABLE orders ({', '.join(map(' '.join, COLUMNS.items()))}, PRIMARY KEY (id))"
+)
 
 
 class Engine(Protocol):

@@ -7,7 +7,7 @@ from pathlib import Path
 import chdb.session
 import duckdb
 import pyarrow as pa
-from engine import COLUMNS, Rows
+from engine import COLUMNS, CREATE_PLAIN_ORDERS, Rows
 from workload import Kind
 
 
@@ -71,8 +71,7 @@ class DuckDB:
     def __init__(self, folder: Path, kind: Kind) -> None:
         self.connection = duckdb.connect(str(folder / "orders.duckdb"))
         self.connection.execute("SET enable_progress_bar = false")
-        columns = ", ".join(f"{name} {type_}" for name, type_ in COLUMNS.items())
-        self.connection.execute(f"CREATE TABLE orders ({columns}, PRIMARY KEY (id))")
+        self.connection.execute(CREATE_PLAIN_ORDERS)
         names = list(COLUMNS)[1:]
         reduced = {name: f"arg_max({name}, ts)" for name in names}
         merged = {name: f"excluded.{name}" for name in names}

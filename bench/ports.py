@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 from adbc_driver_flightsql import dbapi
 from context import Run
-from engine import COLUMNS, answers, expect_equal, ingest
+from engine import CREATE_PLAIN_ORDERS, answers, expect_equal, ingest
 from pyarrow.flight import FlightClient, FlightDescriptor
 from report import Target
 from server import Keelstore, create_orders
@@ -47,8 +47,7 @@ def look_ups(run: Run) -> None:
     )
     with run.keelstore(create_orders("full")) as server, postgresql() as peer:
         ours = PostgreSQL(Path(os.environ["POSTGRESQL_BIN"]), server.pg_port)
-        columns = ", ".join(f"{name} {type_}" for name, type_ in COLUMNS.items())
-        peer.query(f"CREATE TABLE orders ({columns}, PRIMARY KEY (id))")
+        peer.query(CREATE_PLAIN_ORDERS)
         for each, settle in [
             (ours, ["FLUSH TABLE orders"]),
             (peer, ["VACUUM ANALYZE", "CHECKPOINT"]),

@@ -4,7 +4,7 @@ import re
 import tempfile
 
 from context import Run
-from engine import COLUMNS, expect_equal
+from engine import COLUMNS, CREATE_PLAIN_ORDERS, expect_equal
 from report import Target
 from server import create_orders
 from services import postgresql
@@ -30,8 +30,7 @@ def main(run: Run) -> None:
         ours = writes / run.seconds_of_load("rows", server.address, CONNECTIONS, each, run.keys)
         expect_equal("single rows", server.query(TOTAL), [[writes]])
     with postgresql() as peer, tempfile.NamedTemporaryFile("w") as script:
-        columns = ", ".join(f"{name} {type_}" for name, type_ in COLUMNS.items())
-        peer.query(f"CREATE TABLE orders ({columns}, PRIMARY KEY (id))")
+        peer.query(CREATE_PLAIN_ORDERS)
         print(upsert(run.keys), file=script, flush=True)
         flags = ["-n", "-M", "prepared", "-c", str(CONNECTIONS), "-t", str(each), "-f", script.name]
         [theirs] = re.findall(r"tps = ([\d.]+)", peer.run("pgbench", *flags))
