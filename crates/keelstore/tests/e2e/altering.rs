@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
 use serde_json::json;
 
-use crate::server::{NDJSON, Server, eventually};
+use crate::support::server::{NDJSON, Server, eventually};
 
 const KEYS: i64 = 50;
 const COUNTERS: &str = "(k BIGINT PRIMARY KEY, n BIGINT MERGE SUM)";

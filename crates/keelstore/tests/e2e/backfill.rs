@@ -6,13 +6,13 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use rdkafka::producer::Producer;
 use serde_json::json;
 
-use crate::broker::{Broker, WAIT, send};
 use crate::docs;
 use crate::input::parquet;
-use crate::lake::{Lake, SUMS, TOTAL, gzip, padded, serve_with_s3};
-use crate::line::Line;
-use crate::s3::{SECRET, Store};
-use crate::server::{NDJSON, Server, eventually};
+use crate::support::broker::{Broker, WAIT, send};
+use crate::support::lake::{Lake, SUMS, TOTAL, gzip, padded, serve_with_s3};
+use crate::support::line::Line;
+use crate::support::s3::{SECRET, Store};
+use crate::support::server::{NDJSON, Server, eventually};
 
 fn total(server: &Server) -> usize {
     server.sql(TOTAL)[0][0].as_u64().unwrap_or(0) as usize

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::lake::{Lake, SUMS, TOTAL, serve_with_s3};
-use crate::line::Line;
-use crate::nodes::Cluster;
-use crate::postgresql::PostgreSQL;
 use crate::replication::{contents, create_every_kind, expect_to_merge_alike, send_events};
-use crate::s3::{SECRET, Store};
-use crate::server::Server;
+use crate::support::lake::{Lake, SUMS, TOTAL, serve_with_s3};
+use crate::support::line::Line;
+use crate::support::nodes::Cluster;
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::{SECRET, Store};
+use crate::support::server::Server;
 
 /// Gives the position, and the rows that were uploaded.
 fn back_up(lake: &Lake) -> Value {

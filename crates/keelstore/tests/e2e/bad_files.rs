@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::cli::stdout;
 use crate::input::{batch, parquet};
-use crate::lake::{Lake, SUMS, TOTAL, gzip, padded};
+use crate::support::lake::{Lake, SUMS, TOTAL, gzip, padded};
 
 /// Waits for a failure that names these parts, and gives the statements that it offers.
 #[track_caller]

@@ -4,10 +4,10 @@ use std::time::SystemTime;
 
 use serde_json::json;
 
-use crate::broker::Broker;
 use crate::docs;
 use crate::kafka::run_page;
-use crate::server::{Server, eventually};
+use crate::support::broker::Broker;
+use crate::support::server::{Server, eventually};
 
 /// The chunks that a query reads, and those that the table has.
 fn chunks(server: &Server, filter: &str) -> (u64, u64) {

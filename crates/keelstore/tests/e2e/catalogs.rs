@@ -13,7 +13,7 @@ use keelstore_engine::catalog::{Catalog, Change, Definitions, PostgresCatalog, S
 use keelstore_engine::world::Pool;
 use tokio::runtime::Runtime;
 
-use crate::postgresql::PostgreSQL;
+use crate::support::postgresql::PostgreSQL;
 
 type Contract = for<'a> fn(&'a dyn Catalog) -> LocalBoxFuture<'a, ()>;
 

@@ -15,11 +15,11 @@ use rdkafka::producer::Producer;
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::broker::{Broker, WAIT, send};
-use crate::nodes::{Cluster, settle, wait_out};
-use crate::postgresql::PostgreSQL;
-use crate::s3::Store;
-use crate::server::{Answer, NDJSON, agent, answer, eventually};
+use crate::support::broker::{Broker, WAIT, send};
+use crate::support::nodes::{Cluster, settle, wait_out};
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{Answer, NDJSON, agent, answer, eventually};
 
 const ACCOUNTS: i64 = 200;
 const TABLE: &str = "CREATE TABLE accounts (id BIGINT PRIMARY KEY, cash BIGINT MERGE SUM, \

@@ -8,7 +8,7 @@ use arrow::ipc::writer::FileWriter;
 use serde_json::json;
 
 use crate::input::{batch, bodies, with_table};
-use crate::server::{BINARY, Server, eventually};
+use crate::support::server::{BINARY, Server, eventually};
 
 #[track_caller]
 pub fn stdout(output: Output) -> String {

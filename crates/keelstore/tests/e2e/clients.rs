@@ -4,8 +4,8 @@ use std::process::Command;
 
 use crate::cli::stdout;
 use crate::docs;
-use crate::postgresql::{PostgreSQL, program};
-use crate::server::{Server, tool};
+use crate::support::postgresql::{PostgreSQL, program};
+use crate::support::server::{Server, tool};
 use crate::tls::Certificate;
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");

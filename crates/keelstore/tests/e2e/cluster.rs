@@ -11,12 +11,12 @@ use serde_json::json;
 
 use crate::cli::stdout;
 use crate::docs;
-use crate::ledger::{Fate, Ledger};
-use crate::line::Line;
-use crate::nodes::{Cluster, settle, wait_out};
-use crate::postgresql::PostgreSQL;
-use crate::s3::Store;
-use crate::server::{BINARY, Server, agent, eventually};
+use crate::support::ledger::{Fate, Ledger};
+use crate::support::line::Line;
+use crate::support::nodes::{Cluster, settle, wait_out};
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{BINARY, Server, agent, eventually};
 
 const SUMS: &str =
     "CREATE TABLE t (k BIGINT PRIMARY KEY, n BIGINT MERGE SUM) WITH (shards = 6, replicas = 2)";

@@ -3,7 +3,7 @@
 
 use serde_json::json;
 
-use crate::server::Server;
+use crate::support::server::Server;
 
 const COPY: &str =
     "(SELECT k, n * 1.0 AS n, a || '' AS a, b || '' AS b, c || '' AS c FROM t OFFSET 0) t";

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::server::{NDJSON, Server};
+use crate::support::server::{NDJSON, Server};
 
 #[test]
 fn every_query_sees_one_position_while_rows_are_updated_flushed_and_compacted() {

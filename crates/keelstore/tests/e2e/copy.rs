@@ -7,10 +7,10 @@ use bytes::Bytes;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::json;
 
-use crate::lake::{Lake, SUMS};
-use crate::line::Line;
-use crate::s3::Store;
-use crate::server::NDJSON;
+use crate::support::lake::{Lake, SUMS};
+use crate::support::line::Line;
+use crate::support::s3::Store;
+use crate::support::server::NDJSON;
 
 const FORMATS: [&str; 3] = ["parquet", "csv", "ndjson"];
 

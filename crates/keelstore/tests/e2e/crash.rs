@@ -6,8 +6,8 @@ use std::time::Duration;
 use rustix::process::{Signal, kill_process};
 use serde_json::json;
 
-use crate::ledger::{Fate, Ledger};
-use crate::server::Server;
+use crate::support::ledger::{Fate, Ledger};
+use crate::support::server::Server;
 
 /// Whether a checkpoint had begun a segment that it never published.
 fn has_unfinished_segment(server: &Server, seen: &mut Vec<String>) -> bool {

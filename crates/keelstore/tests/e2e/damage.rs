@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::server::{Answer, Server, eventually};
+use crate::support::server::{Answer, Server, eventually};
 
 #[derive(Clone, Copy, Debug)]
 enum Damage {

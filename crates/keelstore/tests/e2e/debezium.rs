@@ -5,9 +5,9 @@
 use rdkafka::producer::Producer;
 use serde_json::{Value, json};
 
-use crate::broker::{WAIT, send};
 use crate::kafka::{create_source, failure, setup, wait_until_caught_up};
-use crate::server::Server;
+use crate::support::broker::{WAIT, send};
+use crate::support::server::Server;
 
 const DEBEZIUM: &str = ", envelope = 'debezium'";
 const PLACEHOLDER: &str = "__debezium_unavailable_value";

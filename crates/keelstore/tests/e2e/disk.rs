@@ -8,8 +8,8 @@ use std::process::{Child, Command, Stdio};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::ledger::{Fate, Ledger};
-use crate::server::{Server, eventually};
+use crate::support::ledger::{Fate, Ledger};
+use crate::support::server::{Server, eventually};
 
 struct SmallDisk {
     /// Keeps the namespace, and so the files, while servers come and go. It ends with its input.

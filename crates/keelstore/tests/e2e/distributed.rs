@@ -9,10 +9,10 @@ use keelstore_engine::catalog::{Catalog, PostgresCatalog};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
-use crate::nodes::{Cluster, settle};
-use crate::postgresql::PostgreSQL;
-use crate::s3::Store;
-use crate::server::{ARROW, Server, eventually};
+use crate::support::nodes::{Cluster, settle};
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{ARROW, Server, eventually};
 
 const TABLES: [&str; 7] = [
     "CREATE TABLE orders (id BIGINT PRIMARY KEY, customer INT, region TEXT, paid DECIMAL(20,2), \

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::cli::stdout;
-use crate::lake::serve;
-use crate::server::{BINARY, Server, tool};
+use crate::support::lake::serve;
+use crate::support::server::{BINARY, Server, tool};
 
 /// `edit` puts the test's addresses into a block. `other` gets each block of another kind, with all
 /// the words that mark it, to stand in for what the reader would do with it.

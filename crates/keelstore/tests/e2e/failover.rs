@@ -14,14 +14,14 @@ use parking_lot::Mutex;
 use rdkafka::producer::Producer;
 use serde_json::{Value, json};
 
-use crate::broker::{Broker, WAIT, send};
 use crate::docs;
-use crate::line::Line;
-use crate::nodes::{Cluster, wait_out};
-use crate::postgresql::PostgreSQL;
 use crate::replication::replicate;
-use crate::s3::Store;
-use crate::server::{NDJSON, Server, agent, answer, eventually};
+use crate::support::broker::{Broker, WAIT, send};
+use crate::support::line::Line;
+use crate::support::nodes::{Cluster, wait_out};
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{NDJSON, Server, agent, answer, eventually};
 
 /// Five splits, of which each takes this many bytes at least on its way.
 const ACCOUNTS: i64 = 300_000;

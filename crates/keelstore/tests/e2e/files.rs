@@ -8,8 +8,8 @@ use arrow::ipc::writer::FileWriter;
 use serde_json::json;
 
 use crate::input::{TABLE, batch, bodies};
-use crate::lake::{Lake, SUMS, TOTAL, gzip};
-use crate::server::Server;
+use crate::support::lake::{Lake, SUMS, TOTAL, gzip};
+use crate::support::server::Server;
 
 /// A file that adds `n` to one key.
 fn adding(n: i64) -> String {

@@ -4,7 +4,7 @@ use arrow::array::AsArray;
 use arrow::ipc::reader::StreamReader;
 use serde_json::json;
 
-use crate::server::{Answer, NDJSON, Server};
+use crate::support::server::{Answer, NDJSON, Server};
 
 const JSON: (&str, &str) = ("Content-Type", "application/json");
 
@@ -177,7 +177,7 @@ fn a_page_on_another_site_cannot_call_the_server() {
 fn every_failure_has_the_same_shape() {
     let server = Server::with_table_t();
     server.get("/health").ok();
-    crate::server::eventually("the server is ready", || {
+    crate::support::server::eventually("the server is ready", || {
         (server.get("/ready").status == 200).then_some(())
     });
     server.get("/v1/sql").fails(405, &[]);

@@ -10,8 +10,8 @@ use arrow::ipc::writer::StreamWriter;
 use parquet::arrow::ArrowWriter;
 use serde_json::json;
 
-use crate::lake::gzip;
-use crate::server::{ARROW, NDJSON, PARQUET, Server};
+use crate::support::lake::gzip;
+use crate::support::server::{ARROW, NDJSON, PARQUET, Server};
 
 pub const TABLE: &str = "CREATE TABLE t (k BIGINT PRIMARY KEY, a TEXT MERGE LAST, b TEXT MERGE LAST, at TIMESTAMPTZ, n SMALLINT)";
 
@@ -98,7 +98,7 @@ fn a_bad_record_after_many_stored_entries_still_leaves_nothing() {
     assert_eq!(server.sql("SELECT position, rows FROM system.tables"), json!([[0, 0]]));
     let files =
         || std::fs::read_dir(server.folder.path().join("data/store/tables")).unwrap().count();
-    crate::server::eventually("its files are gone", || (files() == 0).then_some(()));
+    crate::support::server::eventually("its files are gone", || (files() == 0).then_some(()));
 }
 
 #[test]

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use rdkafka::producer::{BaseProducer, Producer};
 use serde_json::json;
 
-use crate::broker::{Broker, WAIT, reserve_address, send};
 use crate::cli::stdout;
 use crate::docs;
-use crate::server::{Server, eventually};
+use crate::support::broker::{Broker, WAIT, reserve_address, send};
+use crate::support::server::{Server, eventually};
 
 pub const TOTALS: &str = "SELECT count(*), sum(n) FROM t";
 

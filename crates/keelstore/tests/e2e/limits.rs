@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, Signal, kill_process, prlimit};
 use serde_json::json;
 
-use crate::server::{Server, TABLE_T};
+use crate::support::server::{Server, TABLE_T};
 
 const MIB: usize = 1 << 20;
 /// Of processor time, which a busy machine does not stretch.

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::broker::{Broker, WAIT};
 use crate::docs;
-use crate::postgresql::{Connect, PostgreSQL, program};
-use crate::registry::Registry;
-use crate::server::{NDJSON, Server};
+use crate::support::broker::{Broker, WAIT};
+use crate::support::postgresql::{Connect, PostgreSQL, program};
+use crate::support::registry::Registry;
+use crate::support::server::{NDJSON, Server};
 
 /// JSON with schemas, JSON without, and Avro. Each starts the names of its topics and mirrors.
 const FORMS: [&str; 3] = ["wrapped", "bare", "avro"];

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::ports::Pg;
 use crate::queries::{ENDLESS, OTHERS};
-use crate::server::Server;
+use crate::support::ports::Pg;
+use crate::support::server::Server;
 
 const STARTUP: &[u8] = b"\0\0\0\x10\0\x03\0\0user\0u\0\0";
 
@@ -128,7 +128,7 @@ fn one_address_gets_a_bounded_number_of_connections() {
     assert!(Pg::connect(&server).is_err());
     assert_eq!(open.pop().unwrap().run("SELECT 1").unwrap(), ["1"]);
     server.sql("SELECT 1");
-    crate::server::eventually("there is room again", || Pg::connect(&server).ok());
+    crate::support::server::eventually("there is room again", || Pg::connect(&server).ok());
 }
 
 #[test]

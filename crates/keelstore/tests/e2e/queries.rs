@@ -4,11 +4,11 @@ use std::thread::scope;
 
 use serde_json::json;
 
-use crate::nodes::{Cluster, settle};
-use crate::ports::{Flight, Pg, RUNTIME};
-use crate::postgresql::PostgreSQL;
-use crate::s3::Store;
-use crate::server::{Server, eventually};
+use crate::support::nodes::{Cluster, settle};
+use crate::support::ports::{Flight, Pg, RUNTIME};
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{Server, eventually};
 
 pub const ENDLESS: &str = "SELECT max(value % 7) FROM generate_series(1, 1000000000000)";
 /// Besides the one that asks.

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use crate::broker::reserve_address;
-use crate::lake::{Lake, SUMS, TOTAL};
-use crate::line::Line;
-use crate::nodes::Cluster;
-use crate::postgresql::PostgreSQL;
-use crate::s3::Store;
-use crate::server::{NDJSON, Server, TABLE_T};
+use crate::support::broker::reserve_address;
+use crate::support::lake::{Lake, SUMS, TOTAL};
+use crate::support::line::Line;
+use crate::support::nodes::Cluster;
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{NDJSON, Server, TABLE_T};
 
 const COLUMNS: &str = "k INT, ts INT, yes BOOLEAN, small SMALLINT, r REAL, d DECIMAL(20,2), \
     a TEXT, bin BYTEA, u UUID, day DATE, at TIMESTAMPTZ, j JSON, tags TEXT[]";

@@ -8,8 +8,8 @@ use arrow_flight::sql::{CommandGetTables, CommandStatementIngest};
 use keelstore_sql::{Action, Params, check_syntax};
 use serde_json::json;
 
-use crate::ports::{Flight, Pg, RUNTIME};
-use crate::server::{NDJSON, Server};
+use crate::support::ports::{Flight, Pg, RUNTIME};
+use crate::support::server::{NDJSON, Server};
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 enum Who {

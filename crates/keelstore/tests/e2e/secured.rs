@@ -5,10 +5,10 @@ use std::fs;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::broker::{Broker, reserve_address};
 use crate::cli::stdout;
 use crate::kafka::{TOTALS, events, run_page};
-use crate::server::{Server, TABLE_T};
+use crate::support::broker::{Broker, reserve_address};
+use crate::support::server::{Server, TABLE_T};
 
 /// The docs' example has the same.
 const PASSWORD: &str = "open-sesame";

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner};
 
-use crate::nodes::Cluster;
-use crate::postgresql::PostgreSQL;
-use crate::s3::Store;
-use crate::server::{NDJSON, Server};
+use crate::support::nodes::Cluster;
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{NDJSON, Server};
 
 #[derive(Clone, Copy)]
 enum Between {

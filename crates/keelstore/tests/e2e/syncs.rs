@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use crate::server::{Server, eventually};
+use crate::support::server::{Server, eventually};
 
 const CALLS: &str = "trace=open,openat,mkdir,mkdirat,unlink,unlinkat,rename,renameat,renameat2,\
     write,writev,pwrite64,pwritev,ftruncate,sendto,sendmsg,fsync,fdatasync";

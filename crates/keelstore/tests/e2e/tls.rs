@@ -6,11 +6,11 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::cli::stdout;
-use crate::nodes::Cluster;
-use crate::ports::{Flight, Pg};
-use crate::postgresql::PostgreSQL;
-use crate::s3::Store;
-use crate::server::{ADMIN_PASSWORD, BINARY, Server, eventually};
+use crate::support::nodes::Cluster;
+use crate::support::ports::{Flight, Pg};
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{ADMIN_PASSWORD, BINARY, Server, eventually};
 
 /// A certificate for 127.0.0.1, and its key.
 pub struct Certificate(TempDir);

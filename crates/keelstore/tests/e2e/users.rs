@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::cli::stdout;
-use crate::ports::{Flight, Pg, RUNTIME};
-use crate::server::{ADMIN_PASSWORD, Server};
+use crate::support::ports::{Flight, Pg, RUNTIME};
+use crate::support::server::{ADMIN_PASSWORD, Server};
 
 #[test]
 fn open_connections_follow_their_user() {

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::nodes::{Cluster, settle};
-use crate::postgresql::PostgreSQL;
-use crate::s3::Store;
-use crate::server::{NDJSON, Server};
+use crate::support::nodes::{Cluster, settle};
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{NDJSON, Server};
 
 /// Nothing in these repeats, so that compression leaves them as they are.
 const KEY: &str = "Q7vX2mKp9ZrT4wLb";

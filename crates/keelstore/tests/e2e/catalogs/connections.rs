@@ -3,7 +3,7 @@
 use futures::future::join_all;
 use keelstore_engine::catalog::{Catalog, PostgresCatalog};
 
-use crate::postgresql::PostgreSQL;
+use crate::support::postgresql::PostgreSQL;
 
 /// The user `secure` needs TLS and a password.
 const SECURE: &str = "

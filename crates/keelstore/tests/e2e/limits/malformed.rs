@@ -2,7 +2,7 @@
 
 use super::under_caps;
 use crate::input::{TABLE, bodies};
-use crate::server::{ARROW, PARQUET};
+use crate::support::server::{ARROW, PARQUET};
 
 #[test]
 fn garbled_arrow_and_parquet_are_the_senders_error() {

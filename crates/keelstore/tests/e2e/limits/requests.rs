@@ -14,9 +14,9 @@ use serde_json::json;
 
 use super::{MIB, list, nest, under_caps};
 use crate::input::parquet;
-use crate::server::{ARROW, NDJSON, PARQUET, Server};
+use crate::support::server::{ARROW, NDJSON, PARQUET, Server};
 
-fn post_encoded(server: &Server, encoding: &str, body: &[u8]) -> crate::server::Answer {
+fn post_encoded(server: &Server, encoding: &str, body: &[u8]) -> crate::support::server::Answer {
     let headers = [("Content-Type", NDJSON), ("Content-Encoding", encoding)];
     server.post("/v1/tables/t/rows", &headers, body)
 }

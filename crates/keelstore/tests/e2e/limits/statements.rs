@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use serde_json::json;
 
 use super::{MIB, list, nest, under_caps};
-use crate::server::{NDJSON, Server};
+use crate::support::server::{NDJSON, Server};
 
 #[track_caller]
 fn refuses(server: &Server, sql: &str, status: u16, limit: &str) {
@@ -147,8 +147,10 @@ fn values_do_not_grow_without_bound() {
             ["SELECT a FROM t, range(100000)", "SELECT repeat('a', 1000000) FROM range(100000)"]
         {
             let first = "head -c 50000000 | wc -c";
-            let script =
-                format!("{} sql --format csv -c \"{sql}\" | {first}", crate::server::BINARY);
+            let script = format!(
+                "{} sql --format csv -c \"{sql}\" | {first}",
+                crate::support::server::BINARY
+            );
             let output = server.command("sh").args(["-c", &script]).output().unwrap();
             assert_eq!(String::from_utf8_lossy(&output.stdout).trim(), "50000000");
         }

@@ -10,7 +10,7 @@ use tokio::runtime::Runtime;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::server::Server;
+use super::server::Server;
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 

@@ -5,7 +5,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::server::tool;
+use super::server::tool;
 
 pub struct Registry {
     process: Child,
@@ -17,7 +17,7 @@ impl Registry {
     /// `login` is empty, or a user and a password.
     pub fn start(login: &[&str]) -> Self {
         let mut process = Command::new(tool("python/bin/python"))
-            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/registry.py"))
+            .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/support/registry.py"))
             .args(login)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -12,7 +12,7 @@ use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt, RetryConfig};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::server::{eventually, tool};
+use super::server::{eventually, tool};
 
 pub const KEY: &str = "tests";
 pub const SECRET: &str = "not-a-real-secret";

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
-use crate::server::Server;
+use super::server::Server;
 
 /// The large one has its payload in a file, and the small ones in the catalog.
 const SIZES: [i64; 4] = [1, 5, 40, 1500];

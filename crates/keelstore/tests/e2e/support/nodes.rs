@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::postgresql::PostgreSQL;
-use crate::s3::{KEY, SECRET, Store};
-use crate::server::{Server, eventually};
+use super::postgresql::PostgreSQL;
+use super::s3::{KEY, SECRET, Store};
+use super::server::{Server, eventually};
 
 /// What its nodes are started with.
 #[derive(Clone)]

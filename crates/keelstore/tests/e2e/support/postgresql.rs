@@ -11,9 +11,9 @@ use rustix::process::{Pid, Signal, geteuid, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::broker::{Broker, reserve_address};
+use super::broker::{Broker, reserve_address};
+use super::server::{eventually, tool};
 use crate::cli::stdout;
-use crate::server::{eventually, tool};
 
 const NOBODY: u32 = 65534;
 const JSON_CONVERTER: &str = "org.apache.kafka.connect.json.JsonConverter";

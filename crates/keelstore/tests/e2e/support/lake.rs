@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use crate::s3::{KEY, SECRET, Store};
-use crate::server::{Server, eventually};
+use super::s3::{KEY, SECRET, Store};
+use super::server::{Server, eventually};
 
 /// A record that is applied twice, or never, shows in `n`.
 pub const SUMS: &str = "CREATE TABLE t (k BIGINT PRIMARY KEY, n BIGINT MERGE SUM, a TEXT)";

@@ -14,7 +14,7 @@ use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
-use crate::server::{eventually, tool};
+use super::server::{eventually, tool};
 
 pub const WAIT: Duration = Duration::from_secs(60);
 

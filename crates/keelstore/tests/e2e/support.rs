@@ -1,0 +1,12 @@
+//! What the tests start and drive: servers, services and clients. It has no test of its own.
+
+pub mod broker;
+pub mod lake;
+pub mod ledger;
+pub mod line;
+pub mod nodes;
+pub mod ports;
+pub mod postgresql;
+pub mod registry;
+pub mod s3;
+pub mod server;
