@@ -5,11 +5,10 @@ use std::sync::Arc;
 use rdkafka::producer::{BaseRecord, Producer};
 use serde_json::{Value, json};
 
-use crate::debezium::expect_rejects;
-use crate::kafka::{TOTALS, failure, setup, wait_until_caught_up};
 use crate::support::broker::{Broker, WAIT};
 use crate::support::registry::Registry;
 use crate::support::server::Server;
+use crate::support::sources::{TOTALS, expect_rejects, failure, setup, wait_until_caught_up};
 
 fn record(name: &str, fields: &[(&str, Value)]) -> Value {
     let fields: Vec<_> =

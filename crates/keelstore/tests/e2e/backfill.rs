@@ -6,9 +6,9 @@ use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use rdkafka::producer::Producer;
 use serde_json::json;
 
-use crate::docs;
 use crate::input::parquet;
 use crate::support::broker::{Broker, WAIT, send};
+use crate::support::docs;
 use crate::support::lake::{Lake, SUMS, TOTAL, gzip, padded, serve_with_s3};
 use crate::support::line::Line;
 use crate::support::s3::{SECRET, Store};

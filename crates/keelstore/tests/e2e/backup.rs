@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::replication::{contents, create_every_kind, expect_to_merge_alike, send_events};
+use crate::support::copies::{contents, create_every_kind, expect_to_merge_alike, send_events};
 use crate::support::lake::{Lake, SUMS, TOTAL, serve_with_s3};
 use crate::support::line::Line;
 use crate::support::nodes::Cluster;

@@ -4,10 +4,10 @@ use std::time::SystemTime;
 
 use serde_json::json;
 
-use crate::docs;
-use crate::kafka::run_page;
 use crate::support::broker::Broker;
+use crate::support::docs;
 use crate::support::server::{Server, eventually};
+use crate::support::sources::run_page;
 
 /// The chunks that a query reads, and those that the table has.
 fn chunks(server: &Server, filter: &str) -> (u64, u64) {

@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use crate::cli::stdout;
-use crate::docs;
+use crate::support::certificate::Certificate;
+use crate::support::docs;
 use crate::support::postgresql::{PostgreSQL, program};
 use crate::support::server::{Server, tool};
-use crate::tls::Certificate;
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
 

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::cli::stdout;
-use crate::docs;
+use crate::support::docs;
 use crate::support::ledger::{Fate, Ledger};
 use crate::support::line::Line;
 use crate::support::nodes::{Cluster, settle, wait_out};

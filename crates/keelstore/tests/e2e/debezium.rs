@@ -5,9 +5,11 @@
 use rdkafka::producer::Producer;
 use serde_json::{Value, json};
 
-use crate::kafka::{create_source, failure, setup, wait_until_caught_up};
 use crate::support::broker::{WAIT, send};
 use crate::support::server::Server;
+use crate::support::sources::{
+    create_source, expect_rejects, failure, setup, wait_until_caught_up,
+};
 
 const DEBEZIUM: &str = ", envelope = 'debezium'";
 const PLACEHOLDER: &str = "__debezium_unavailable_value";
@@ -35,17 +37,6 @@ fn read(topic: &str, table: &str, options: &str, records: &[Value]) -> Server {
     create_source(&server, &broker, topic, &format!("{DEBEZIUM}, on_error = 'skip'{options}"));
     wait_until_caught_up(&server);
     server
-}
-
-/// The rejects' errors hold these parts, in the order of their offsets.
-#[track_caller]
-pub fn expect_rejects(server: &Server, parts: &[&str]) {
-    let rejects = server.sql("SELECT error FROM system.rejects ORDER BY length(origin), origin");
-    let errors: Vec<_> = rejects.as_array().unwrap().iter().map(|row| row[0].as_str()).collect();
-    assert_eq!(errors.len(), parts.len(), "{rejects}");
-    for (error, part) in errors.into_iter().zip(parts) {
-        assert!(error.unwrap().contains(part), "{error:?} lacks {part:?}");
-    }
 }
 
 #[test]

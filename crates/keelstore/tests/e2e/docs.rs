@@ -1,68 +1,10 @@
-//! Runs the docs' examples.
-//!
-//! A block marked `sh` is run, and one marked `sql` is run as a script. A block marked `text` right
-//! after either is its output; a query is asked until it gives that, since a source takes a moment.
-//! Blocks marked `shell` need what a test does not have.
-
-use std::path::Path;
-use std::time::{Duration, Instant};
+//! The pages whose examples need only a server. The others run beside the tests of their subjects.
 
 use serde_json::json;
 
-use crate::cli::stdout;
+use crate::support::docs::run;
 use crate::support::lake::serve;
-use crate::support::server::{BINARY, Server, tool};
-
-/// `edit` puts the test's addresses into a block. `other` gets each block of another kind, with all
-/// the words that mark it, to stand in for what the reader would do with it.
-pub fn run_with(
-    page: &str,
-    server: &Server,
-    edit: impl Fn(&str) -> String,
-    mut other: impl FnMut(&str, &str),
-) {
-    let text = std::fs::read_to_string(format!("{}/../../docs/{page}", env!("CARGO_MANIFEST_DIR")))
-        .unwrap();
-    let path = format!(
-        "{}:{}",
-        Path::new(BINARY).parent().unwrap().display(),
-        std::env::var("PATH").unwrap()
-    );
-    let mut blocks = text.split("```").skip(1).step_by(2).peekable();
-    let edit = |body| edit(body).replace("http://127.0.0.1:7480", &server.url);
-    let mut ran = 0;
-    while let Some(block) = blocks.next() {
-        let (kind, body) = block.split_once('\n').unwrap();
-        let body = edit(body);
-        let output = || match kind {
-            "sh" => server.command("sh").args(["-ec", &body]).env("PATH", &path).output().unwrap(),
-            _ => server.cli(&["sql", "-c", &body]),
-        };
-        if !["sh", "sql"].contains(&kind) {
-            other(kind, &body);
-            continue;
-        }
-        ran += 1;
-        let mut shown = stdout(output());
-        if let Some(expected) = blocks.next_if(|next| next.starts_with("text\n")) {
-            let expected = edit(&expected["text\n".len()..]);
-            let deadline = Instant::now() + Duration::from_secs(90);
-            while shown.trim_end() != expected.trim_end()
-                && body.starts_with("SELECT")
-                && Instant::now() < deadline
-            {
-                std::thread::sleep(Duration::from_millis(100));
-                shown = stdout(output());
-            }
-            assert_eq!(shown.trim_end(), expected.trim_end(), "{page}: {body}");
-        }
-    }
-    assert!(ran > 0, "{page} has no example");
-}
-
-pub fn run(page: &str, server: &Server, edit: impl Fn(&str) -> String) {
-    run_with(page, server, edit, |_, _| ());
-}
+use crate::support::server::{Server, tool};
 
 #[test]
 fn the_tutorial_holds_on_the_real_flights() {

@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 use rdkafka::producer::Producer;
 use serde_json::{Value, json};
 
-use crate::docs;
-use crate::replication::replicate;
 use crate::support::broker::{Broker, WAIT, send};
+use crate::support::copies::replicate;
+use crate::support::docs;
 use crate::support::line::Line;
 use crate::support::nodes::{Cluster, wait_out};
 use crate::support::postgresql::PostgreSQL;

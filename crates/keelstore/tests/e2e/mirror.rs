@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::docs;
 use crate::support::broker::{Broker, WAIT};
+use crate::support::docs;
 use crate::support::postgresql::{Connect, PostgreSQL, program};
 use crate::support::registry::Registry;
 use crate::support::server::{NDJSON, Server};

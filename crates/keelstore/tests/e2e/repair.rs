@@ -6,9 +6,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use rdkafka::producer::Producer;
 use serde_json::json;
 
-use crate::kafka::{TOTALS, create_source, events, failure, run_page, setup, wait_until_caught_up};
 use crate::support::broker::{Broker, WAIT, reserve_address, send};
 use crate::support::server::{Server, eventually};
+use crate::support::sources::{
+    TOTALS, create_source, events, failure, run_page, setup, wait_until_caught_up,
+};
 
 const OFFSETS: &str = "SELECT array_agg(next_offset ORDER BY partition) FROM system.sources";
 const STATES: &str = "SELECT DISTINCT state, lag FROM system.sources";

@@ -6,9 +6,9 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use crate::cli::stdout;
-use crate::kafka::{TOTALS, events, run_page};
 use crate::support::broker::{Broker, reserve_address};
 use crate::support::server::{Server, TABLE_T};
+use crate::support::sources::{TOTALS, events, run_page};
 
 /// The docs' example has the same.
 const PASSWORD: &str = "open-sesame";

@@ -1,6 +1,9 @@
 //! What the tests start and drive: servers, services and clients. It has no test of its own.
 
 pub mod broker;
+pub mod certificate;
+pub mod copies;
+pub mod docs;
 pub mod lake;
 pub mod ledger;
 pub mod line;
@@ -10,3 +13,4 @@ pub mod postgresql;
 pub mod registry;
 pub mod s3;
 pub mod server;
+pub mod sources;

@@ -1,65 +1,14 @@
 //! TLS on every port, between nodes and for replication.
 
-use std::process::Command;
-
 use serde_json::json;
-use tempfile::TempDir;
 
 use crate::cli::stdout;
+use crate::support::certificate::Certificate;
 use crate::support::nodes::Cluster;
 use crate::support::ports::{Flight, Pg};
 use crate::support::postgresql::PostgreSQL;
 use crate::support::s3::Store;
 use crate::support::server::{ADMIN_PASSWORD, BINARY, Server, eventually};
-
-/// A certificate for 127.0.0.1, and its key.
-pub struct Certificate(TempDir);
-
-impl Certificate {
-    /// With no authority, it is its own.
-    pub fn new(authority: Option<&Self>) -> Self {
-        let own = Self(tempfile::tempdir().unwrap());
-        let mut openssl = Command::new("openssl");
-        openssl.args(
-            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2".split(' '),
-        );
-        openssl.args([
-            "-addext",
-            "subjectAltName=IP:127.0.0.1",
-            "-out",
-            &own.file(),
-            "-keyout",
-            &own.key(),
-        ]);
-        openssl.args(["-subj", &format!("/CN=test {}", fastrand::u64(..))]);
-        if let Some(authority) = authority {
-            openssl.args(["-CA", &authority.file(), "-CAkey", &authority.key()]);
-            openssl.args(["-addext", "basicConstraints=CA:false"]);
-        }
-        stdout(openssl.output().unwrap());
-        own
-    }
-
-    pub fn file(&self) -> String {
-        self.0.path().join("cert.pem").display().to_string()
-    }
-
-    fn key(&self) -> String {
-        self.0.path().join("key.pem").display().to_string()
-    }
-
-    /// With authentication on.
-    pub fn serve(&self) -> Server {
-        Server::guarded(&["--tls-cert", &self.file(), "--tls-key", &self.key()])
-    }
-
-    fn variables(&self) -> Vec<String> {
-        vec![
-            format!("KEELSTORE_TLS_CERT={}", self.file()),
-            format!("KEELSTORE_TLS_KEY={}", self.key()),
-        ]
-    }
-}
 
 fn sql(server: &Server, trusted: &Certificate, sql: &str) -> Result<String, String> {
     let arguments = ["sql", "--tls-ca", &trusted.file(), "--format", "csv", "-c", sql];

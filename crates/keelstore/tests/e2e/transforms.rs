@@ -2,9 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::kafka::{TOTALS, events, failure, follow_advice, run_page, setup, wait_until_caught_up};
 use crate::support::broker::{Broker, reserve_address};
 use crate::support::server::Server;
+use crate::support::sources::{
+    TOTALS, events, failure, follow_advice, run_page, setup, wait_until_caught_up,
+};
 
 const REJECTS: &str = "SELECT origin, error FROM system.rejects ORDER BY origin";
 
