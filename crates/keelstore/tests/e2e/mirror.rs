@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::support::broker::{Broker, WAIT};
+use crate::support::connect::Connect;
 use crate::support::docs;
-use crate::support::postgresql::{Connect, PostgreSQL, program};
+use crate::support::postgresql::{PostgreSQL, program};
 use crate::support::registry::Registry;
 use crate::support::server::{NDJSON, Server};
 

@@ -2,6 +2,7 @@
 
 pub mod broker;
 pub mod certificate;
+pub mod connect;
 pub mod copies;
 pub mod docs;
 pub mod lake;
