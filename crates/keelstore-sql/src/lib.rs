@@ -5,7 +5,8 @@
 //! and `query` runs the rest over `scan` and `system`; `look_up` and `pg_catalog` answer two kinds
 //! without DataFusion. `exact` mends the places where its defaults would give a wrong answer.
 //! `transform` runs a source's SELECT, and `cluster` a query across nodes. `copies` has the
-//! statements of replications and backups. `prepare` describes a statement before it runs.
+//! statements of replications and backups, and `users` those of users. `prepare` describes a
+//! statement before it runs.
 
 mod action;
 mod client;

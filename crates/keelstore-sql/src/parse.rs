@@ -121,7 +121,7 @@ pub fn timeout_set_by(sql: &str) -> Option<Result<String>> {
     Some(crate::client::Settings::default().set(NAME, Some(&value), false).map(|()| value))
 }
 
-/// Parses the stored text of a view or a transform.
+/// Parses the stored text of a view or a transform, or the query that COPY makes of a table.
 pub(crate) fn stored_query(sql: &str) -> Result<Box<ast::Statement>> {
     match parse(sql, Params::NONE, |_| Ok(()))?.0 {
         Statement::Query(query) => Ok(query),

@@ -57,7 +57,7 @@ impl Running {
 
     /// Has a task of its own run the query, so that it can be stopped, and gives its memory back,
     /// also while nobody reads.
-    pub fn watch(self, Rows { schema, mut batches, .. }: Rows) -> Rows {
+    pub fn watch(self, Rows { schema, mut batches }: Rows) -> Rows {
         let ((sender, receiver), stopper) = (mpsc::channel(1), self.statement.stopper.clone());
         let run = async move {
             let (client, patience) = (&self.client, self.client.patience(false));
