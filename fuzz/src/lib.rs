@@ -45,6 +45,10 @@ static SCHEMA: LazyLock<Arc<Schema>> = LazyLock::new(|| {
     Arc::new(Schema::new(definition).expect("it is valid"))
 });
 
+pub fn column_names() -> Vec<String> {
+    SCHEMA.columns.iter().map(|column| column.name.clone()).collect()
+}
+
 /// The input options that the low five bits of a byte choose.
 pub fn options(bits: u8) -> InputOptions {
     let bit = |nth: u8| usize::from(bits >> nth & 1);
@@ -54,6 +58,7 @@ pub fn options(bits: u8) -> InputOptions {
         epoch: [None, Some(Epoch::Seconds), Some(Epoch::Micros), Some(Epoch::Nanos)]
             [bit(2) + 2 * bit(3)],
         null: (bit(4) == 1).then(|| "NA".to_owned()),
+        ..InputOptions::default()
     }
 }
 

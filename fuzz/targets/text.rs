@@ -3,8 +3,8 @@
 
 #![no_main]
 
-use keelstore_formats::{Format, KeyFormat, Message, MessageOptions, Piece, cut};
-use keelstore_fuzz::{decode_and_fold, expect_senders_error, options};
+use keelstore_formats::{Cutting, Format, KeyFormat, Message, MessageOptions, Piece, cut};
+use keelstore_fuzz::{column_names, decode_and_fold, expect_senders_error, options};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&choice, input)) = data.split_first() else { return };
@@ -26,14 +26,17 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         }
         return;
     };
-    let decode =
-        |bytes: Vec<u8>| decode_and_fold(&options, |decoder| decoder.decode(format, &bytes.into()));
-    let (whole, mut in_pieces) = (decode(input.to_vec()), Some((0, 0)));
+    let decode = |Piece { format, bytes }| {
+        decode_and_fold(&options, |decoder| decoder.decode(format, &bytes.into()))
+    };
+    let (whole, mut in_pieces) = (decode(Piece { format, bytes: input.to_vec() }), Some((0, 0)));
     let mut sink = |piece: Piece| {
-        in_pieces = in_pieces.zip(decode(piece.bytes)).map(|(a, b)| (a.0 + b.0, a.1 + b.1));
+        in_pieces = in_pieces.zip(decode(piece)).map(|(a, b)| (a.0 + b.0, a.1 + b.1));
         Ok(())
     };
-    match cut(format, input, 200, tempfile::tempfile, &mut sink) {
+    let cutting =
+        Cutting { format: Some(format), options: options.clone(), columns: column_names() };
+    match cut("", input, &cutting, 200, tempfile::tempfile, &mut sink) {
         Err(error) => expect_senders_error(&error),
         Ok(()) if matches!(whole, Some((_, 0))) => assert_eq!(in_pieces, whole),
         Ok(()) => {}

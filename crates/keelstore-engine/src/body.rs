@@ -16,6 +16,7 @@ pub(crate) use room::Extent;
 use crate::Progress;
 use crate::catalog::{TablePulse, TableRecord};
 use crate::checkpoint::Published;
+use crate::figures::{Counts, Unsettled};
 use crate::files::{Epochs, NewFiles};
 use crate::fold::{self, Gate, Mail, Request};
 use crate::health::HealthCell;
@@ -43,6 +44,8 @@ pub(crate) struct Body {
     /// The shards that are placed on this node, and how far the fold is with them.
     held: Mutex<Arc<BTreeSet<ShardId>>>,
     pub progress: Mutex<Progress>,
+    pub counts: Mutex<Counts>,
+    pub unsettled: Mutex<Vec<Unsettled>>,
     pub gate: Gate,
     pub published: Published,
     /// The last that `follow` saw, so that an idle fold is left asleep.
@@ -70,6 +73,8 @@ impl Body {
             backlog_bytes: AtomicU64::new(0),
             unfolded: Mutex::default(),
             progress: Mutex::default(),
+            counts: Mutex::default(),
+            unsettled: Mutex::default(),
             gate: Gate::default(),
             published: Published::default(),
             health: HealthCell::default(),

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use check::Contents;
 pub(crate) use check::check;
 pub(crate) use fetch::{Published, fetch};
-pub(crate) use plan::compaction_is_due;
+pub(crate) use plan::{compaction_debt_bytes, compaction_is_due};
 pub(crate) use write::{Job, Written, write};
 
 use crate::body::Body;

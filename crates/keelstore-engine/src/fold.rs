@@ -249,6 +249,7 @@ impl Fold {
         let shards = || self.replicas.iter().map(|replica| &replica.shard);
         let (bytes, rows) =
             shards().map(Shard::bytes_and_rows).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
+        *self.table.unsettled.lock() = self.replicas.iter().map(Replica::unsettled).collect();
         let mut progress = self.table.progress.lock();
         progress.position = self.applied.position;
         progress.extent = Extent { bytes, rows, fixed_row_bytes: self.schema.fixed_row_bytes() };

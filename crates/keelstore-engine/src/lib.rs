@@ -17,6 +17,7 @@ mod checkpoint;
 mod cluster;
 mod collect;
 mod engine;
+mod figures;
 mod files;
 mod fold;
 mod health;
@@ -43,6 +44,7 @@ pub use cluster::{Holder, Move, NodeRecord, Placement, Progress};
 pub use engine::{
     Attempts, CopyOptions, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus,
 };
+pub use figures::{Counts, Figures};
 pub use files::FileName;
 pub use fold::{Reading, ShardReading};
 pub use log::{Write, commit_together};

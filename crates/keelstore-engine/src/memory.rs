@@ -54,6 +54,10 @@ impl Memory {
         self.limit
     }
 
+    pub fn used(&self, by: Use) -> u64 {
+        self.used.lock().of(&[by])
+    }
+
     /// An empty reservation.
     pub fn reservation(self: &Arc<Self>, used: Use) -> Reservation {
         Reservation { memory: self.clone(), used, bytes: 0 }

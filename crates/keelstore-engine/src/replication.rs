@@ -88,6 +88,14 @@ pub struct ReplicationStatus {
     pub sources: Vec<CarriedSource>,
 }
 
+impl ReplicationStatus {
+    /// `None` until the first round is visible, and once it is promoted.
+    pub fn lag_seconds(&self, now: Micros) -> Option<f64> {
+        let at = self.current_at.filter(|_| self.state != ReplicationState::Promoted)?;
+        Some((now.0.saturating_sub(at.0).max(0) / 1000) as f64 / 1000.0)
+    }
+}
+
 /// One generation of a replication, under one schema of its table.
 pub(crate) struct Replication {
     pub record: ReplicationRecord,

@@ -4,6 +4,7 @@
 mod array;
 mod json;
 mod list;
+mod local;
 mod number;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ pub(crate) use array::by_kernel;
 pub use array::{RawCells, convert_array, convert_column, nanos_per};
 pub(crate) use json::{JsonReader, describe_json_error};
 pub(crate) use list::json_items;
+pub(crate) use local::{Local, Marks, has_two_meanings, iso_time, plain_number};
 
 use crate::Epoch;
 
@@ -45,7 +47,12 @@ type Converted<'a> = Result<Value<'a>, Cow<'static, str>>;
 /// The error names the value, the type and the cause.
 #[inline]
 pub fn convert<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Result<Value<'a>, String> {
-    to_type(raw, ty, epoch).map_err(|cause| format!("{raw} is not a valid {ty}: {cause}"))
+    to_type(raw, ty, epoch).map_err(|cause| describe(raw, ty, &cause))
+}
+
+#[cold]
+pub(crate) fn describe(raw: &Raw, ty: &ColumnType, cause: &str) -> String {
+    format!("{raw} is not a valid {ty}: {cause}")
 }
 
 #[inline]
@@ -93,8 +100,8 @@ fn to_type<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Converted<'a> {
 
 fn boolean(text: &str) -> Converted<'static> {
     match text.trim_ascii().to_ascii_lowercase().as_str() {
-        "true" | "t" | "yes" | "y" | "on" | "1" => Ok(Value::Boolean(true)),
-        "false" | "f" | "no" | "n" | "off" | "0" => Ok(Value::Boolean(false)),
+        "true" | "t" | "yes" | "y" | "on" | "1" | "1.0" => Ok(Value::Boolean(true)),
+        "false" | "f" | "no" | "n" | "off" | "0" | "0.0" => Ok(Value::Boolean(false)),
         _ => Err("expected true or false".into()),
     }
 }

@@ -9,16 +9,28 @@ use arrow::ipc::reader::{FileReader, StreamReader};
 use arrow::ipc::writer::StreamWriter;
 use keelstore_core::limits::ROW_BYTES_MAX;
 use keelstore_core::{Error, Result};
-use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
+use serde::de::{self, Deserializer, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::Format;
-use crate::decode::{CsvRecords, text_of};
+use crate::csv::Layout;
+use crate::detect::{open, peek};
 use crate::guard::guarded;
 use crate::parquet::{BATCH_ROWS, open_parquet};
 use crate::plain_size::Allowance;
+use crate::{Format, InputOptions};
 
-/// The body of one request.
+/// What is known of a file before it is opened.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cutting {
+    /// Without one, the file's name and its first bytes decide.
+    pub format: Option<Format>,
+    pub options: InputOptions,
+    /// The names by which a CSV header is found.
+    pub columns: Vec<String>,
+}
+
+/// The body of one request. Its text is UTF-8, whatever the file's was.
 #[derive(Clone)]
 pub struct Piece {
     pub format: Format,
@@ -34,12 +46,15 @@ fn unreadable(error: impl std::fmt::Display) -> Error {
 /// Gives `sink` pieces of about `piece_bytes`. Formats that are read from their end are first
 /// copied to the empty file that `scratch` opens.
 pub fn cut(
-    format: Format,
-    mut input: impl Read,
+    name: &str,
+    input: impl Read,
+    cutting: &Cutting,
     piece_bytes: usize,
     scratch: impl FnOnce() -> io::Result<File>,
     sink: Sink,
 ) -> Result<()> {
+    let (format, input) = open(name, input, cutting)?;
+    let (head, mut input) = peek(input)?;
     let mut start = Vec::new();
     fill(&mut input, &mut start, piece_bytes)?;
     let is_arrow_file = start.starts_with(b"ARROW1");
@@ -47,12 +62,13 @@ pub fn cut(
     if start.len() < piece_bytes && format != Format::Parquet && format != Format::Arrow {
         return sink(Piece { format, bytes: start });
     }
-    if !matches!(format, Format::Arrow | Format::Parquet) {
-        start = text_of(&start)?.to_vec();
-    }
     let input = Cursor::new(start).chain(input);
     match format {
-        Format::Ndjson | Format::Csv => cut_lines(format, input, piece_bytes, sink),
+        Format::Ndjson => cut_lines(None, input, piece_bytes, sink),
+        Format::Csv => {
+            let names = cutting.columns.iter().map(String::as_str);
+            cut_lines(Some(Layout::find(&head, &cutting.options, names)), input, piece_bytes, sink)
+        }
         Format::Json => cut_json(BufReader::new(input), piece_bytes, sink),
         Format::Arrow if !is_arrow_file => {
             let reader = guarded("Arrow", || StreamReader::try_new_buffered(input, None))?;
@@ -88,7 +104,14 @@ fn fill(input: impl Read, buffer: &mut Vec<u8>, len: usize) -> Result<()> {
     Ok(())
 }
 
-fn cut_lines(format: Format, mut input: impl Read, piece_bytes: usize, sink: Sink) -> Result<()> {
+/// Each piece of CSV starts with all that the file has down to its header.
+fn cut_lines(
+    csv: Option<Layout>,
+    mut input: impl Read,
+    piece_bytes: usize,
+    sink: Sink,
+) -> Result<()> {
+    let format = if csv.is_some() { Format::Csv } else { Format::Ndjson };
     let (mut bytes, mut wanted) = (Vec::new(), piece_bytes);
     loop {
         fill(&mut input, &mut bytes, wanted)?;
@@ -96,9 +119,8 @@ fn cut_lines(format: Format, mut input: impl Read, piece_bytes: usize, sink: Sin
             return sink(Piece { format, bytes });
         }
         let (mut header_end, mut end) = (0, 0);
-        if format == Format::Csv {
-            let mut records = CsvRecords::new(&bytes);
-            records.next_record();
+        if let Some(layout) = csv {
+            let mut records = layout.records(&bytes);
             header_end = records.offset();
             // A record that reaches the end of the buffer may go on in the input.
             while records.next_record().is_some() && records.offset() < bytes.len() {
@@ -107,7 +129,7 @@ fn cut_lines(format: Format, mut input: impl Read, piece_bytes: usize, sink: Sin
         } else {
             end = memchr::memrchr2(b'\n', b'\r', &bytes).map_or(0, |at| at + 1);
         }
-        if end == 0 && bytes.len() - header_end <= ROW_BYTES_MAX + 2 {
+        if end == 0 && (bytes.len() - header_end).max(header_end) <= ROW_BYTES_MAX + 2 {
             wanted *= 2;
             continue;
         } else if end == 0 {

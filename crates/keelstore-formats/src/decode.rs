@@ -27,12 +27,15 @@ use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, Events, Micros, Result, Schema};
 
 pub use avro::{AvroSchema, AvroSchemas};
-pub(crate) use csv::CsvRecords;
-pub use fields::op_named;
+pub(crate) use csv::nameless_cell;
+pub use fields::{loose_name, op_named};
 pub use ipc::{IpcReader, declared_bytes};
+pub(crate) use json::JsonRecords;
 pub use messages::Message;
 
-use crate::{Format, InputOptions, OnError, Transform, unpack_parquet};
+use crate::convert::Local;
+use crate::detect::is_not_in_lines;
+use crate::{Format, InputOptions, OnError, Transform, text, unpack_parquet};
 use fields::{Columns, Fields};
 
 /// The most events in one batch.
@@ -95,10 +98,13 @@ impl Report {
 }
 
 /// Cuts an input into at most `count` parts that can be decoded side by side.
-pub fn parts(format: Format, mut input: Bytes, count: usize) -> Vec<Bytes> {
+pub fn parts(format: Format, options: &InputOptions, mut input: Bytes, count: usize) -> Vec<Bytes> {
     const PART_BYTES_MIN: usize = 256 << 10;
     let (count, mut parts) = (count.min(input.len() / PART_BYTES_MIN), Vec::new());
-    while format == Format::Ndjson && parts.len() + 1 < count {
+    let is_in_lines = format == Format::Ndjson
+        && text::is_utf8(&input, options.encoding.as_deref())
+        && !is_not_in_lines(input.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&input));
+    while is_in_lines && parts.len() + 1 < count {
         let at = input.len() / (count - parts.len());
         let Some(end) = memchr::memmem::find(&input[at..], b"\n{\"") else { break };
         parts.push(input.split_to(at + end + 1));
@@ -147,10 +153,11 @@ impl<'a> Decoder<'a> {
             Some(inputs) => (&inputs.columns[..], &inputs.epochs[..], &inputs.key[..]),
             None => (&table.columns[..], &[][..], table.key_columns()),
         };
+        let local = Local { decimal: options.decimal, date_order: options.date_order };
         Self {
             table,
             transform,
-            columns: Columns { all, epochs, epoch: options.epoch, key },
+            columns: Columns { all, epochs, epoch: options.epoch, local, key },
             options,
             now,
             sink,
@@ -182,10 +189,15 @@ impl<'a> Decoder<'a> {
     ///
     /// A server must not pass Parquet, but call [`unpack_parquet`] in a process of its own.
     pub fn decode(mut self, format: Format, input: &Bytes) -> Result<Report> {
+        let options = self.options;
+        let text = || text::of(input, options.encoding.as_deref());
         match format {
-            Format::Ndjson => self.read_ndjson(text_of(input)?),
-            Format::Json => self.read_json(text_of(input)?),
-            Format::Csv => self.read_csv(text_of(input)?),
+            Format::Ndjson => match text()? {
+                text if is_not_in_lines(&text) => self.read_json(&text),
+                text => self.read_ndjson(&text),
+            },
+            Format::Json => self.read_json(&text()?),
+            Format::Csv => self.read_csv(&text()?),
             Format::Arrow => self.read_ipc(input),
             Format::Parquet => {
                 let mut stream = Vec::new();
@@ -211,12 +223,4 @@ impl<'a> Decoder<'a> {
         self.options.on_error == OnError::Stop && !self.report.rejects.is_empty()
             || self.report.rejects.len() >= self.rejects_max
     }
-}
-
-/// The bytes of a text format, without a byte-order mark.
-pub(crate) fn text_of(input: &[u8]) -> Result<&[u8]> {
-    if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, _, 0, _, ..] | [_, 0, _, 0, ..] = input {
-        return Err(Error::invalid("the input looks like UTF-16; save it as UTF-8"));
-    }
-    Ok(input.strip_prefix(b"\xef\xbb\xbf").unwrap_or(input))
 }

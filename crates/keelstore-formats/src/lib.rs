@@ -5,26 +5,32 @@
 
 mod compression;
 mod convert;
+mod csv;
 mod cut;
 mod decode;
+mod detect;
 mod guard;
+mod infer;
 mod options;
 mod output;
 mod parquet;
 mod plain_size;
 pub mod postgres;
+mod text;
 mod transform;
 
 pub use compression::{Compression, decompress, request_too_large};
 pub use convert::{Raw, RawCells, convert, convert_array, convert_column, nanos_per};
-pub use cut::{Piece, cut};
+pub use cut::{Cutting, Piece, cut};
 pub use decode::{
-    AvroSchema, AvroSchemas, Decoder, IpcReader, Message, Reject, Report, declared_bytes, op_named,
-    parts,
+    AvroSchema, AvroSchemas, Decoder, IpcReader, Message, Reject, Report, declared_bytes,
+    loose_name, op_named, parts,
 };
 pub use guard::{catching, silence_reader_panics};
+pub use infer::Inference;
 pub use options::{
-    Epoch, Format, InputOptions, KeyFormat, MessageOptions, OnError, UnknownFields, choose,
+    DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageOptions, OnError,
+    UnknownFields, choose,
 };
 pub use output::{Encoder, OutputFormat, Shown, event_as_json, steps, type_name};
 pub use parquet::{ParquetEncoder, unpack_parquet};

@@ -3,6 +3,8 @@
 use keelstore_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::text::encoding_named;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Format {
@@ -96,6 +98,22 @@ pub enum KeyFormat {
     Text,
 }
 
+/// What parts a number's fraction from the rest. The other may part its thousands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DecimalMark {
+    Point,
+    Comma,
+}
+
+/// Of a date like 03/04/2026.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DateOrder {
+    DayFirst,
+    MonthFirst,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct InputOptions {
     pub on_error: OnError,
@@ -104,13 +122,48 @@ pub struct InputOptions {
     pub epoch: Option<Epoch>,
     /// CSV's other spelling of NULL.
     pub null: Option<String>,
+    /// Without one of these four, the input must show which it is.
+    pub decimal: Option<DecimalMark>,
+    pub date_order: Option<DateOrder>,
+    pub encoding: Option<String>,
+    pub delimiter: Option<u8>,
+    /// Of CSV, above its header.
+    pub skip_lines: u16,
+}
+
+pub struct InputOption {
+    pub name: &'static str,
+    pub about: &'static str,
+    /// A topic's records do not take it.
+    pub is_for_files: bool,
+}
+
+const fn option(name: &'static str, about: &'static str) -> InputOption {
+    InputOption { name, about, is_for_files: false }
+}
+
+const fn for_files(name: &'static str, about: &'static str) -> InputOption {
+    InputOption { name, about, is_for_files: true }
 }
 
 impl InputOptions {
-    pub const NAMES: [&str; 4] = ["on_error", "unknown_fields", "epoch", "null"];
+    /// The flags of `load`, the write route's description and a source's options are made from this.
+    pub const ALL: [InputOption; 9] = [
+        option("on_error", "stop at a bad record, or skip it into system.rejects [default: stop]"),
+        option("unknown_fields", "error or ignore, for a field with no column [default: error]"),
+        option("epoch", "s, ms, us or ns: the unit of a number for a timestamp [default: ms]"),
+        option("decimal", "point or comma: the mark before a fraction, as in 1,234"),
+        option("date_order", "dmy or mdy: the order in a date like 03/04/2026"),
+        for_files("encoding", "The encoding of text without a byte-order mark [default: utf-8]"),
+        for_files("delimiter", "What parts CSV's cells: one character, or tab [default: found]"),
+        for_files("skip_lines", "How many lines lie above CSV's header [default: found]"),
+        for_files("null", "Another spelling of NULL in CSV, besides the empty cell"),
+    ];
 
     /// Sets an option by name. Gives `false` if there is none of that name.
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool> {
+        let refuse =
+            |takes| Error::invalid(format!("{name} cannot be {value:?}; it takes {takes}"));
         match name {
             "on_error" => {
                 self.on_error =
@@ -122,6 +175,25 @@ impl InputOptions {
             }
             "epoch" => self.epoch = Some(choose(name, value, &Epoch::BY_NAME)?),
             "null" => self.null = Some(value.to_owned()),
+            "decimal" => {
+                let choices = [("point", DecimalMark::Point), ("comma", DecimalMark::Comma)];
+                self.decimal = Some(choose(name, value, &choices)?);
+            }
+            "date_order" => {
+                let choices = [("dmy", DateOrder::DayFirst), ("mdy", DateOrder::MonthFirst)];
+                self.date_order = Some(choose(name, value, &choices)?);
+            }
+            "encoding" => self.encoding = Some(encoding_named(value)?.name().to_owned()),
+            "delimiter" => {
+                self.delimiter = Some(match value.as_bytes() {
+                    b"tab" | b"\\t" => b'\t',
+                    &[byte] if !b"\"\r\n".contains(&byte) => byte,
+                    _ => return Err(refuse("one ASCII character, or 'tab'")),
+                });
+            }
+            "skip_lines" => {
+                self.skip_lines = value.parse().map_err(|_| refuse("a number up to 65535"))?;
+            }
             _ => return Ok(false),
         }
         Ok(true)

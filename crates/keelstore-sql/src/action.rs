@@ -20,7 +20,7 @@ macro_rules! actions {
             }
 
             /// The least that may do it.
-            pub(crate) fn role(self) -> Role {
+            pub fn role(self) -> Role {
                 match self {
                     $($(Self::$action => Role::$role,)+)+
                 }

@@ -131,6 +131,7 @@ impl LookUp {
         let fields = columns.iter().map(|&(column, name)| schema.columns[column].ty.field(name));
         let shape = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
 
+        let _timer = Action::Query.start_timer();
         let pinned = tokio::time::timeout(WAIT_MAX, table.read(Some(key))).await.ok()?.ok()?;
         let reading = pinned.own()?;
         let Some(found) = reading.found.iter().find(|part| part.visible_rows() > 0) else {

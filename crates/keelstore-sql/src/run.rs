@@ -31,7 +31,10 @@ impl Sql {
         transaction.admit(client, action)?;
         let outcome = |effect| Ok(Outcome { action, effect });
         match statement {
-            Statement::Client(own) => return client::run(client, &mut transaction, own).await,
+            Statement::Client(own) => {
+                let _timer = (action == Action::Commit).then(|| action.start_timer());
+                return client::run(client, &mut transaction, own).await;
+            }
             Statement::CopyIn { table, columns, format } => {
                 let running = Running::start(client, action, sql);
                 let load = Load::begin(running, transaction, &table).await?;

@@ -3,6 +3,8 @@
 mod nodes;
 mod queries;
 mod replications;
+mod sources;
+mod tables;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -19,10 +21,10 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use keelstore_core::ColumnType::{BigInt, Boolean, Int, Json, Text, TimestampTz};
 use keelstore_core::{Result, TableId, Value};
-use keelstore_engine::{Engine, ShardStatus, SourceState, SourceStatus, Table};
+use keelstore_engine::Engine;
 
 use crate::error::to_datafusion;
-use crate::rows::{self, Columns, count, text};
+use crate::rows::{self, Columns, text};
 use crate::{Action, Client};
 pub(crate) use nodes::{CHECK_COLUMNS, REBALANCE_COLUMNS, check, rebalance};
 pub(crate) use queries::cancel;
@@ -38,7 +40,7 @@ struct Definition {
     read: fn(Arc<Client>) -> Pages,
 }
 
-static DEFINITIONS: [Definition; 9] = [
+static DEFINITIONS: [Definition; 10] = [
     Definition {
         name: "tables",
         columns: &[
@@ -48,11 +50,29 @@ static DEFINITIONS: [Definition; 9] = [
             ("rows", BigInt),
             ("bytes", BigInt),
             ("index_bytes", BigInt),
+            ("events", BigInt),
             ("dropped_events", BigInt),
+            ("truncated_at", BigInt),
             ("error", Text),
         ],
         needs: Action::Query,
-        read: |client| stream::iter(tables(&client.engine)).then(table_row).boxed(),
+        read: |client| stream::iter(tables::all(&client.engine)).then(tables::table_row).boxed(),
+    },
+    Definition {
+        name: "columns",
+        columns: &[
+            ("table_name", Text),
+            ("name", Text),
+            ("position", Int),
+            ("type", Text),
+            ("is_key", Boolean),
+            ("is_version", Boolean),
+            ("nullable", Boolean),
+            ("merge", Text),
+            ("default", Text),
+        ],
+        needs: Action::Query,
+        read: |client| stream::iter(tables::all(&client.engine)).map(tables::column_rows).boxed(),
     },
     Definition {
         name: "segments",
@@ -65,7 +85,7 @@ static DEFINITIONS: [Definition; 9] = [
             ("bytes", BigInt),
         ],
         needs: Action::Query,
-        read: |client| stream::iter(tables(&client.engine)).then(segment_rows).boxed(),
+        read: |client| stream::iter(tables::all(&client.engine)).then(tables::segment_rows).boxed(),
     },
     Definition {
         name: "sources",
@@ -83,7 +103,7 @@ static DEFINITIONS: [Definition; 9] = [
         needs: Action::Query,
         read: |client| {
             stream::once(async move {
-                Ok(client.engine.sources().await?.iter().flat_map(source_rows).collect())
+                Ok(client.engine.sources().await?.iter().flat_map(sources::rows).collect())
             })
             .boxed()
         },
@@ -159,84 +179,7 @@ pub(crate) fn list(client: &Client) -> impl Iterator<Item = (&'static str, Schem
 }
 
 fn table_names(engine: &Engine) -> BTreeMap<TableId, Value<'static>> {
-    tables(engine).iter().map(|table| (table.id(), text(table.name()))).collect()
-}
-
-async fn describe(table: &Table) -> Result<(u64, Vec<ShardStatus>)> {
-    let pinned = table.inspect().await?;
-    Ok((pinned.position.0, pinned.describe().await?))
-}
-
-fn tables(engine: &Engine) -> Vec<Arc<Table>> {
-    engine.names().tables.values().cloned().collect()
-}
-
-/// A table that is out of service shows its error, and keeps no other from being listed.
-async fn table_row(table: Arc<Table>) -> Result<Page> {
-    let mut row = vec![text(table.name())];
-    match describe(&table).await {
-        Ok((position, shards)) => {
-            let sum = |of: fn(&ShardStatus) -> u64| count(shards.iter().map(of).sum());
-            row.extend([
-                count(position),
-                count(shards.iter().map(|shard| shard.horizon.0).max().unwrap_or(0)),
-                sum(|shard| shard.rows),
-                sum(|shard| {
-                    shard.memory_bytes + shard.segments.iter().map(|s| s.bytes).sum::<u64>()
-                }),
-                sum(|shard| shard.index_bytes),
-                sum(|shard| shard.dropped_events),
-                Value::Null,
-            ]);
-        }
-        Err(error) => row.extend(std::iter::repeat_n(Value::Null, 6).chain([text(error)])),
-    }
-    Ok(vec![row])
-}
-
-async fn segment_rows(table: Arc<Table>) -> Result<Page> {
-    let mut rows = Page::new();
-    for shard in describe(&table).await.map(|(_, shards)| shards).unwrap_or_default() {
-        rows.extend(shard.segments.iter().map(|segment| {
-            vec![
-                text(table.name()),
-                count(shard.shard.0.into()),
-                text(segment.file),
-                count(segment.rows),
-                count(segment.live_rows),
-                count(segment.bytes),
-            ]
-        }));
-    }
-    Ok(rows)
-}
-
-fn source_rows(source: &SourceStatus) -> Page {
-    let (state, error) = match &source.state {
-        SourceState::Running => ("running", source.outage.as_ref()),
-        SourceState::Paused => ("paused", None),
-        SourceState::Finished => ("finished", None),
-        SourceState::Failed(cause) => ("failed", Some(cause)),
-    };
-    let unknown = Some(&source.unknown_fields).filter(|fields| !fields.is_empty());
-    let number = |number: Option<i64>| number.map_or(Value::Null, Value::Integer);
-    // Until its broker has answered, a source has no partitions, and one row without one.
-    let partitions =
-        source.partitions.iter().map(Some).chain(source.partitions.is_empty().then_some(None));
-    let row = |partition: Option<&keelstore_engine::PartitionStatus>| {
-        vec![
-            text(&source.name),
-            text(&source.table),
-            number(partition.and_then(|status| status.partition).map(i64::from)),
-            text(state),
-            number(partition.map(|status| status.next_offset)),
-            number(partition.and_then(|status| status.lag)),
-            unknown.map_or(Value::Null, |fields| text(serde_json::json!(fields))),
-            error.map_or(Value::Null, text),
-            source.node.as_ref().map_or(Value::Null, text),
-        ]
-    };
-    partitions.map(row).collect()
+    tables::all(engine).iter().map(|table| (table.id(), text(table.name()))).collect()
 }
 
 async fn reject_rows(engine: Arc<Engine>, after: u64) -> Result<Option<(Page, u64)>> {

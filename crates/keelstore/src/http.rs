@@ -1,16 +1,19 @@
 //! The HTTP routes.
 
 mod body;
+mod console;
 mod copies;
 mod failure;
 mod guard;
+mod metrics;
+mod openapi;
 mod rows;
 mod sql;
 
 use axum::extract::State;
 use axum::handler::Handler;
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::routing::{MethodRouter, get, post};
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::routing::{MethodFilter, MethodRouter, on};
 use axum::{Json, Router, middleware};
 use keelstore_sql::Action;
 use serde_json::{Value, json};
@@ -19,22 +22,97 @@ use crate::services::Services;
 pub use copies::{COPY_MEDIA_TYPE, COPY_ROUTE};
 use failure::Failure;
 
-type Route = (&'static str, Option<Action>, fn() -> MethodRouter<Services>);
+struct Route {
+    method: Method,
+    path: &'static str,
+    /// As clients that are made from `/openapi.json` call it.
+    name: &'static str,
+    /// What its caller must be allowed. With `None` it is open to all.
+    needs: Option<Action>,
+    handle: fn(MethodFilter) -> MethodRouter<Services>,
+    describe: fn() -> Value,
+}
 
-/// Each with what its caller must be allowed. One with `None` is open to all.
-const ROUTES: [Route; 5] = [
-    ("/v1/sql", Some(Action::Query), || post(sql::run)),
-    ("/v1/tables/{table}/rows", Some(Action::WriteRows), || post(rows::write)),
-    (COPY_ROUTE, Some(Action::Replicate), || post(copies::serve)),
-    ("/health", None, || get(async || Json(json!({"status": "ok"})))),
-    ("/ready", None, || get(ready)),
+static ROUTES: [Route; 9] = [
+    Route {
+        method: Method::POST,
+        path: "/v1/sql",
+        name: "sql",
+        needs: Some(Action::Query),
+        handle: |method| on(method, sql::run),
+        describe: openapi::sql,
+    },
+    Route {
+        method: Method::POST,
+        path: "/v1/tables/{table}/rows",
+        name: "write",
+        needs: Some(Action::WriteRows),
+        handle: |method| on(method, rows::write),
+        describe: openapi::rows,
+    },
+    Route {
+        method: Method::POST,
+        path: COPY_ROUTE,
+        name: "replication",
+        needs: Some(Action::Replicate),
+        handle: |method| on(method, copies::serve),
+        describe: openapi::replication,
+    },
+    Route {
+        method: Method::GET,
+        path: "/health",
+        name: "health",
+        needs: None,
+        handle: |method| on(method, async || Json(json!({"status": "ok"}))),
+        describe: || openapi::status("Whether the process is alive"),
+    },
+    Route {
+        method: Method::GET,
+        path: "/ready",
+        name: "ready",
+        needs: None,
+        handle: |method| on(method, ready),
+        describe: || openapi::status("Whether it is able to serve"),
+    },
+    Route {
+        method: Method::GET,
+        path: "/metrics",
+        name: "metrics",
+        needs: Some(Action::Query),
+        handle: |method| on(method, metrics::serve),
+        describe: || openapi::document("Metrics for Prometheus", "text/plain"),
+    },
+    Route {
+        method: Method::GET,
+        path: "/openapi.json",
+        name: "openapi",
+        needs: Some(Action::Query),
+        handle: |method| on(method, openapi::serve),
+        describe: || openapi::document("This description", "application/json"),
+    },
+    Route {
+        method: Method::GET,
+        path: "/",
+        name: "console",
+        needs: None,
+        handle: |method| on(method, console::serve),
+        describe: || openapi::document("The console", "text/html"),
+    },
+    Route {
+        method: Method::GET,
+        path: "/console/{file}",
+        name: "console_file",
+        needs: None,
+        handle: |method| on(method, console::serve),
+        describe: openapi::console_file,
+    },
 ];
 
 pub fn routes(services: Services) -> Router {
     let needing = |action| middleware::from_fn_with_state((services.clone(), action), guard::admit);
     let no_route = async || {
-        let routes = format!("the routes are {}", ROUTES.map(|(path, ..)| path).join(", "));
-        Failure::new(StatusCode::NOT_FOUND, "not_found", routes)
+        let paths = ROUTES.each_ref().map(|route| route.path).join(", ");
+        Failure::new(StatusCode::NOT_FOUND, "not_found", format!("the routes are {paths}"))
     };
     let wrong_method = async || {
         Failure::new(
@@ -44,10 +122,11 @@ pub fn routes(services: Services) -> Router {
         )
     };
     let mut routes = Router::new().fallback(no_route.layer(needing(Action::Query)));
-    for (path, action, handler) in ROUTES {
-        let handler = handler().fallback(wrong_method);
-        routes =
-            routes.route(path, action.into_iter().map(needing).fold(handler, MethodRouter::layer));
+    for Route { method, path, needs, handle, .. } in &ROUTES {
+        let method = MethodFilter::try_from(method.clone()).expect("it is a standard one");
+        let handler = handle(method).fallback(wrong_method);
+        routes = routes
+            .route(path, needs.iter().copied().map(needing).fold(handler, MethodRouter::layer));
     }
     routes
         .layer(middleware::from_fn_with_state(services.clone(), guard::guard))

@@ -7,6 +7,7 @@ use keelstore_core::{Error, Result};
 use keelstore_engine::catalog::{Cursor, Receipt, RejectRecord};
 use keelstore_engine::{Table, Use, Write};
 use keelstore_formats::{Decoder, Format, InputOptions, OnError, Report, parts};
+use keelstore_sql::Action;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use xxhash_rust::xxh3::xxh3_128;
@@ -30,7 +31,7 @@ pub struct Ingest {
 impl Ingest {
     /// Decodes it again if the table is altered meanwhile.
     pub async fn run(self, services: &Services, table: &str) -> Result<Receipt> {
-        let mut attempts = services.engine.attempts();
+        let (mut attempts, _timer) = (services.engine.attempts(), Action::WriteRows.start_timer());
         loop {
             let attempt =
                 async { self.clone().attempt(services, &services.engine.table(table)?).await };
@@ -88,6 +89,7 @@ impl Ingest {
             unpacked.resize(body.len() as u64);
         }
         let (mut write, _turn) = (table.begin().await?, turn);
+        let for_parts = options.clone();
         let decode = move |body: &Bytes, sink: &mut dyn FnMut(_) -> Result<()>| {
             Decoder::new(&schema, &options, now, sink).decode(format, body)
         };
@@ -111,6 +113,7 @@ impl Ingest {
             // Each further part takes a turn of its own, if one is free.
             let wanted = parts(
                 format,
+                &for_parts,
                 body.clone(),
                 pool.parallelism().min(engine.settings().entries_at_once()),
             );

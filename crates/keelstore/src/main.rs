@@ -11,8 +11,8 @@ mod files;
 mod flight;
 mod http;
 mod ingest;
-mod input;
 mod kafka;
+mod log;
 mod login;
 mod pg;
 mod port;
@@ -21,11 +21,10 @@ mod services;
 mod tls;
 mod unpack;
 
-use std::io::{ErrorKind, IsTerminal};
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use clap::{CommandFactory, Parser, Subcommand};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -48,29 +47,34 @@ enum Command {
     Sql(cli::Sql),
     /// Load files into a table
     Load(cli::Load),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
     #[command(name = unpack::COMMAND, hide = true)]
     UnpackParquet,
     #[command(name = files::CUT_COMMAND, hide = true)]
     CutFile(files::CutFile),
 }
 
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // The library would offer the hidden commands too.
+    let all = Arguments::command();
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut shown =
+        clap::Command::new("keelstore").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut shown, "keelstore", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
+}
+
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
     keelstore_formats::silence_reader_panics();
-    // librdkafka reports each failed connection; a source reports an outage once.
-    let filter = std::env::var("KEELSTORE_LOG").unwrap_or_else(|_| "info".to_owned());
-    tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(format!("rdkafka=off,librdkafka=off,{filter}")))
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
     let result = match command {
         Command::Demo(demo) => demo.run(),
         Command::Serve(serve) => serve.run(),
         Command::Sql(sql) => sql.run(),
         Command::Load(load) => load.run(),
+        Command::Completions { shell } => print_completions(shell),
         Command::UnpackParquet => return unpack::serve_parent(),
         Command::CutFile(cut) => return cut.serve_parent(),
     };

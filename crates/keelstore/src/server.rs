@@ -51,8 +51,10 @@ pub fn run(
     data: &Path,
     options: &ServerOptions,
     node: Option<&NodeOptions>,
+    demo_query: Option<&'static str>,
     beside: impl AsyncFnOnce(&Services, &str) -> Result<()>,
 ) -> Result<()> {
+    options.log.start()?;
     let (settings, identity) = (options.settings(), options.identity()?);
     port::raise_file_limit();
     if settings.memory_bytes < HUGE_PAGES_BUDGET_MIN {
@@ -79,7 +81,7 @@ pub fn run(
         let services = tokio::select! {
             _ = terminate.recv() => return Ok(()),
             _ = interrupt.recv() => return Ok(()),
-            opened = opening => opened?,
+            opened = opening => Services { demo_query, ..opened? },
         };
         let scheme = if identity.is_some() { "https" } else { "http" };
         let url = format!("{scheme}://{}", for_http.local_addr()?);
@@ -165,7 +167,7 @@ async fn open(
     let logins = Arc::new(Logins::new(engine.clone()));
     let decoders = Arc::new(Semaphore::new(2 * engine.world().pool.parallelism()));
     let sql = Arc::new(Sql::new(engine.clone(), &spill, joining.as_ref().map(Joining::channels))?);
-    let services = Services { decoders, statements, sql, logins, engine };
+    let services = Services { decoders, statements, sql, logins, engine, demo_query: None };
     joining.into_iter().for_each(|joining| joining.serve(services.clone()));
     Ok(services)
 }

@@ -26,6 +26,8 @@ pub struct Services {
     /// other threads to store them, so without a bound the decoders could take every thread.
     pub decoders: Arc<Semaphore>,
     pub statements: Handle,
+    /// What the console opens on.
+    pub demo_query: Option<&'static str>,
 }
 
 /// Runs work on a statement of so many bytes. Parsing and planning never yield, so a few long

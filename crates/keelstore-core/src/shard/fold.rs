@@ -69,6 +69,7 @@ impl Shard {
     /// An error is a bug: no checked event can cause one.
     pub fn fold(&mut self, entries: Vec<Stamped>) -> Result<Vec<Rejected>> {
         assert!(entries.iter().all(|entry| entry.position > self.state.position));
+        self.state.events += entries.iter().map(|entry| entry.len() as u64).sum::<u64>();
         let mut rejected = Vec::new();
         let mut pending = vec![entries];
         while let Some(entries) = pending.pop() {
@@ -108,6 +109,7 @@ impl Shard {
         for chunk in chunks {
             let mut chunk = chunk.placed_at(position, ordinal);
             ordinal += chunk.rows() as u32;
+            self.state.events += chunk.rows() as u64;
             if !self.schema.is_keyed() {
                 self.append(chunk, std::iter::empty(), &[]);
                 continue;

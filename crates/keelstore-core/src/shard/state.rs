@@ -15,6 +15,8 @@ pub struct ShardState {
     pub truncated_at: Position,
     pub cut_offs: CutOffs,
     pub lifted: Option<Lifted>,
+    /// All that have come to it, whatever became of them. Each row of a put is one.
+    pub events: u64,
     /// Events that were late, too old to retain, or repeated a key of a `first` table.
     pub dropped_events: u64,
 }

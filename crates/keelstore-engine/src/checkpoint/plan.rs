@@ -26,6 +26,23 @@ fn live_share(segment: &SegmentRecord) -> f64 {
     segment.live_rows as f64 / segment.rows as f64
 }
 
+fn is_wasteful(segment: &SegmentRecord) -> bool {
+    segment.live_rows * 2 <= segment.rows
+}
+
+fn is_small(segment: &SegmentRecord, settings: &Settings) -> bool {
+    fill(segment, settings) < 0.5
+}
+
+/// The size of the segments that are due to be rewritten, whether or not there is room for that.
+pub(crate) fn compaction_debt_bytes(checkpoint: &Checkpoint, settings: &Settings) -> u64 {
+    let segments = || checkpoint.segments.iter();
+    let small = segments().filter(|it| !is_wasteful(it) && is_small(it, settings)).count();
+    let is_crowded = small >= settings.small_segments_max.max(2);
+    let due = segments().filter(|it| is_wasteful(it) || is_crowded && is_small(it, settings));
+    due.map(|segment| segment.bytes).sum()
+}
+
 /// `segments` have their live rows as of the snapshot. `flushed_rows` are written in any case.
 /// `compact` asks for everything that is worth any gain.
 pub(super) fn choose(
@@ -40,14 +57,12 @@ pub(super) fn choose(
     let (mut chosen, mut small) = (Vec::new(), Vec::new());
     let mut filled = 0.0;
     for segment in by_size {
-        let is_wasteful =
-            segment.live_rows * 2 <= segment.rows && filled < FULL_SEGMENTS_PER_CHECKPOINT;
-        if is_wasteful
+        if is_wasteful(segment) && filled < FULL_SEGMENTS_PER_CHECKPOINT
             || compact && (segment.live_rows < segment.rows || segment.has_dropped_columns)
         {
             chosen.push(segment);
             filled += fill(segment, settings);
-        } else if fill(segment, settings) < 0.5 {
+        } else if is_small(segment, settings) {
             small.push(segment);
         }
     }

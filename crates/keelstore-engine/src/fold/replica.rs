@@ -13,6 +13,7 @@ use super::{ShardReading, Ticket};
 use crate::body::Body;
 use crate::catalog::RejectRecord;
 use crate::checkpoint::{self, Written};
+use crate::figures::Unsettled;
 use crate::log::LogEnd;
 use crate::{Checkpoint, Reservation, Use};
 
@@ -117,6 +118,12 @@ impl Replica {
         let held = self.running.as_ref().map_or(0, |running| running.memory_bytes);
         self.rows_memory.resize(self.memory_bytes().max(held));
         self.index_memory.resize(self.shard.index_bytes());
+    }
+
+    pub fn unsettled(&self) -> Unsettled {
+        let earlier = self.running.as_ref().and_then(|running| running.unflushed.since);
+        let (since, checkpoint) = (earlier.or(self.unflushed.since), self.checkpoint.clone());
+        Unsettled { memory_bytes: self.rows_memory.bytes(), since, checkpoint }
     }
 
     pub fn is_flushed(&self) -> bool {

@@ -57,8 +57,16 @@ fn start_writing(table: &Arc<Body>, replica: &mut Replica, tasks: &mut Tasks) {
         rejects: replica.rejects.iter().map(|(_, reject)| reject.clone()).collect(),
         compact: tickets.iter().any(|ticket| ticket.compact),
     };
+    let rejected = job.rejects.len() as u64;
+    let dropped = job.snapshot.state.dropped_events - job.previous.state.dropped_events;
+    let write = async move {
+        let written = checkpoint::write(&table, job).await?;
+        let mut counts = table.counts.lock();
+        (counts.rejected, counts.dropped) = (counts.rejected + rejected, counts.dropped + dropped);
+        Ok(written)
+    };
     replica.running = Some(Running {
-        task: tasks.spawn(async move { checkpoint::write(&table, job).await }),
+        task: tasks.spawn(write),
         tickets,
         unflushed: std::mem::take(&mut replica.unflushed),
         memory_bytes: replica.memory_bytes(),
@@ -144,6 +152,7 @@ impl Fold {
                     replica.wanted.append(&mut running.tickets);
                 } else {
                     tracing::warn!(table = ?self.table.name(), error = ?error.message, "a checkpoint failed");
+                    self.table.counts.lock().failed_checkpoints += 1;
                     replica.retry_at = Some(Instant::now() + node.settings.tick);
                     if running.tickets.is_empty() {
                         running.tickets.append(&mut replica.wanted);

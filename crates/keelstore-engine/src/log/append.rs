@@ -75,6 +75,13 @@ impl Backlog {
         let bytes = placed.iter().map(|placed| table.fold_bytes(&placed.entry)).sum();
         table.backlog_bytes.fetch_add(bytes, Ordering::SeqCst);
         table.note_commit(head, bytes);
+        let mut counts = table.counts.lock();
+        for outcome in &committed.outcomes {
+            if let Outcome::Applied(receipt) = outcome {
+                counts.written += receipt.rows;
+                counts.rejected += receipt.rejected;
+            }
+        }
         (Self { table: table.clone(), bytes, memory: Vec::new() }, placed, head)
     }
 }

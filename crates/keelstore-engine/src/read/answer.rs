@@ -117,6 +117,8 @@ fn describe(shard: &ShardReading) -> ShardStatus {
         shard: shard.checkpoint.shard,
         horizon: shard.snapshot.state.horizon,
         rows: live.values().sum(),
+        truncated_at: shard.snapshot.state.truncated_at,
+        events: shard.snapshot.state.events,
         dropped_events: shard.snapshot.state.dropped_events,
         memory_bytes: shard.memory_bytes,
         index_bytes: shard.index_bytes,

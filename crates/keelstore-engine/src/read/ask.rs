@@ -122,6 +122,8 @@ pub struct ShardStatus {
     pub shard: ShardId,
     pub horizon: Position,
     pub rows: u64,
+    pub truncated_at: Position,
+    pub events: u64,
     pub dropped_events: u64,
     pub memory_bytes: u64,
     pub index_bytes: u64,

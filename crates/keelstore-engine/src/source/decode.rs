@@ -56,8 +56,9 @@ impl<'a> Decoding<'a> {
                 ))
             })?);
         }
-        let (options, schemas) = (definition.input.clone(), AvroSchemas::new());
-        Ok(Self { source, options, transform, schemas, is_preview: false })
+        // A file's pieces are UTF-8 already.
+        let options = InputOptions { encoding: None, ..definition.input.clone() };
+        Ok(Self { source, options, transform, schemas: AvroSchemas::new(), is_preview: false })
     }
 
     /// It then goes on past bad records, and says which record each event came from.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures::future::join;
 use keelstore_core::{Error, ErrorKind, Result};
-use keelstore_formats::{Format, OnError, Piece, Reject};
+use keelstore_formats::{Cutting, OnError, Piece, Reject};
 use tokio::time::sleep;
 
 use super::decode::{Decoded, Decoding};
@@ -20,7 +20,7 @@ const LOOK_TICKS: u32 = 2;
 
 pub(super) struct Folder<'a> {
     pub location: Arc<dyn Location>,
-    pub format: Option<Format>,
+    pub cutting: Cutting,
     url: &'a str,
 }
 
@@ -34,7 +34,12 @@ impl Folder<'_> {
 pub(super) async fn unread(source: &Source) -> Result<(Folder<'_>, Vec<Listed>)> {
     let (world, definition) = (&source.node().world, &source.record.definition);
     let Origin::Files { url, format } = &definition.origin else { unreachable!("it has no topic") };
-    let folder = Folder { location: world.locations.open(url)?, format: *format, url };
+    let columns = match definition.transform.as_ref().map(|transform| &transform.columns[..]) {
+        Some(own @ [_, ..]) => own.iter().map(|column| column.name.clone()).collect(),
+        _ => source.table.schema.columns.iter().map(|column| column.name.clone()).collect(),
+    };
+    let cutting = Cutting { format: *format, options: definition.input.clone(), columns };
+    let folder = Folder { location: world.locations.open(url)?, cutting, url };
     let done = world.catalog.source_files(source.record.id).await?;
     let mut files = folder.location.list().await?;
     files.retain(|file| {
@@ -100,7 +105,7 @@ async fn read(
     mut cursor: SourceCursor,
 ) -> Result<SourceCursor> {
     let (mut applied, mut first) = (cursor.file.as_ref().map_or(0, |file| file.records), 0);
-    let mut pieces = folder.location.read(file, folder.format).await?;
+    let mut pieces = folder.location.read(file, &folder.cutting).await?;
     // `begun` is a piece that is not yet decoded to its end.
     let (mut begun, mut next) = (None::<Piece>, pieces.next().await);
     loop {

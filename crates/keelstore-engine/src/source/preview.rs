@@ -86,7 +86,7 @@ impl Source {
         files.sort_by_key(|file| applied(&file.path) == 0);
         for file in files {
             let (name, mut first) = (folder.name(&file.path), 0);
-            let mut pieces = folder.location.read(&file, folder.format).await?;
+            let mut pieces = folder.location.read(&file, &folder.cutting).await?;
             while let Some(piece) = pieces.next().await.map_err(|error| error.at(&name))? {
                 let decoded =
                     decoding.piece(piece, applied(&file.path).saturating_sub(first)).await;

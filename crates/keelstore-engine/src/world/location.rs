@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use keelstore_core::{Micros, Result};
-use keelstore_formats::{Format, Piece};
+use keelstore_formats::{Cutting, Piece};
 
 pub trait Locations: Send + Sync {
     /// Checks that the URL may be used, and connects to nothing yet.
@@ -33,8 +33,7 @@ pub trait Archive: Send + Sync {
 pub trait Location: Send + Sync {
     /// The file itself, or all those at any depth below the folder.
     async fn list(&self) -> Result<Vec<Listed>>;
-    /// Without a format, the file's name and its first bytes decide.
-    async fn read(&self, file: &Listed, format: Option<Format>) -> Result<Box<dyn Pieces>>;
+    async fn read(&self, file: &Listed, cutting: &Cutting) -> Result<Box<dyn Pieces>>;
     /// Writes the file, in the place of any that is there.
     async fn create(&self) -> Result<Box<dyn Upload>>;
 }

@@ -1,102 +1,57 @@
-//! CSV with a header. An unquoted empty cell is NULL and `""` is empty text, so the reader must
-//! tell how each cell was written.
+//! CSV records, into the columns that their header names.
 
-use std::borrow::Cow;
+use std::cell::LazyCell;
 
-use csv_core::{ReadFieldResult, Reader};
 use keelstore_core::{Error, Result};
 
 use super::Decoder;
 use super::fields::Target;
-use super::rows::{Rows, utf8};
-use crate::Raw;
+use super::rows::Rows;
+use crate::convert::{Marks, describe, has_two_meanings};
+use crate::csv::{self, Layout};
+use crate::{Raw, UnknownFields};
 
-/// Finds records and their cells, as they were written.
-pub(crate) struct CsvRecords<'i> {
-    input: &'i [u8],
-    at: usize,
-    reader: Reader,
-    cells: Vec<&'i [u8]>,
+/// What reading any one record of an input needs.
+struct Sheet<'t, F> {
+    /// `None` under a header with no name, as a trailing delimiter or an empty column leaves it.
+    targets: &'t [Option<Target>],
+    /// Only a number with two meanings makes it worth a second pass over the input.
+    marks: LazyCell<Marks, F>,
+    delimiter: u8,
 }
 
-impl<'i> CsvRecords<'i> {
-    pub fn new(input: &'i [u8]) -> Self {
-        Self { input, at: 0, reader: Reader::new(), cells: Vec::new() }
-    }
-
-    /// How much of the input has been read.
-    pub fn offset(&self) -> usize {
-        self.at
-    }
-
-    /// The next record, without its line end. Blank lines are passed over.
-    pub fn next_record(&mut self) -> Option<&'i [u8]> {
-        self.cells.clear();
-        let blank = self.input[self.at..].iter().take_while(|byte| b"\r\n".contains(byte)).count();
-        let record_start = self.at + blank;
-        let mut cell_start = record_start;
-        // Only the boundaries are wanted: most cells can be used where they lie.
-        let mut unused = [0; 512];
-        loop {
-            let (result, read, _) = self.reader.read_field(&self.input[self.at..], &mut unused);
-            self.at += read;
-            match result {
-                ReadFieldResult::InputEmpty | ReadFieldResult::OutputFull => {}
-                ReadFieldResult::End => return None,
-                ReadFieldResult::Field { record_end } => {
-                    // The cell ends before its comma or line end, or with the input.
-                    let end = if read == 0 { self.at } else { self.at - 1 };
-                    self.cells.push(&self.input[cell_start..end]);
-                    cell_start = self.at;
-                    if record_end {
-                        return Some(&self.input[record_start..end]);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Whether a quote was left open, and so swallowed the rest of the input.
-    fn ends_inside_quotes(&self) -> bool {
-        let open = |cell: &&[u8]| {
-            cell.starts_with(b"\"") && memchr::memchr_iter(b'"', cell).count() % 2 == 1
-        };
-        self.at == self.input.len() && self.cells.last().is_some_and(open)
-    }
-}
-
-/// A cell's text, and whether it was quoted.
-fn unquote(cell: &[u8]) -> Result<(Cow<'_, str>, bool), String> {
-    let text = utf8(cell)?;
-    let Some(rest) = text.strip_prefix('"') else { return Ok((text.into(), false)) };
-    match rest.strip_suffix('"') {
-        Some(inner) if !inner.contains('"') => Ok((inner.into(), true)),
-        Some(inner) if !inner.replace("\"\"", "").contains('"') => {
-            Ok((inner.replace("\"\"", "\"").into(), true))
-        }
-        _ => Err("text follows a closing quote; a quote inside quotes is written twice".to_owned()),
-    }
+pub(crate) fn nameless_cell(nth: usize) -> String {
+    format!(
+        "cell {} has no name in the header; the option unknown_fields = 'ignore' leaves it out",
+        nth + 1
+    )
 }
 
 impl Decoder<'_> {
     pub(super) fn read_csv(&mut self, input: &[u8]) -> Result<()> {
-        let mut records = CsvRecords::new(input);
-        if records.next_record().is_none() {
-            return Ok(());
-        }
-        let targets = self.header(&records.cells).map_err(|error| error.at("the CSV header"))?;
-        let mut rows = Rows::new(self.columns);
+        let columns = self.columns.all;
+        let layout = Layout::find(input, self.options, columns.iter().map(|it| it.name.as_str()));
+        let targets = self.header(&layout.header(input)?)?;
+        let marks = LazyCell::new(|| {
+            let (mut records, mut marks) = (layout.records(input), Marks::default());
+            let is_number =
+                |it: &_| matches!(it, Some(Target::Column(c)) if columns[*c].ty.is_number());
+            while records.next_filled().is_some() {
+                let numbers = records.cells.iter().zip(&targets).filter(|(_, it)| is_number(it));
+                let texts = numbers.filter_map(|(cell, _)| csv::unquote(cell).ok());
+                texts.for_each(|(text, _)| marks.see(text.trim()));
+            }
+            marks
+        });
+        let sheet = Sheet { targets: &targets, marks, delimiter: layout.delimiter };
+        let (mut records, mut rows) = (layout.records(input), Rows::new(self.columns));
         let mut count = 0_u64;
-        while let Some(record) = records.next_record() {
+        while let Some(record) = records.next_filled() {
             count += 1;
             if records.ends_inside_quotes() {
                 return Err(Error::invalid(format!("record {count}: a quote is never closed")));
             }
-            if record.trim_ascii().is_empty() {
-                continue;
-            }
-            let fill =
-                |this: &mut Self, rows: &mut Rows| this.cells(rows, &targets, &records.cells);
+            let fill = |this: &mut Self, rows: &mut Rows| this.cells(rows, &sheet, &records.cells);
             if !self.add_record(&mut rows, record, fill)? {
                 break;
             }
@@ -104,37 +59,70 @@ impl Decoder<'_> {
         self.end_batch(rows)
     }
 
-    fn header(&mut self, cells: &[&[u8]]) -> Result<Vec<Target>> {
-        let names: Result<Vec<_>, _> = cells.iter().map(|cell| Ok(unquote(cell)?.0)).collect();
-        let names = names.map_err(|error: String| Error::invalid(error))?;
-        if let [only] = &names[..]
-            && only.contains(['\t', ';', '|'])
-            && self.columns.all.iter().all(|column| column.name != *only)
-        {
-            return Err(Error::invalid("it has one field; cells must be separated by commas"));
+    fn header(&mut self, names: &[String]) -> Result<Vec<Option<Target>>> {
+        let is_named = |name: &&String| !name.trim().is_empty();
+        let named = || names.iter().filter(is_named).map(String::as_str);
+        let is_known =
+            |name| matches!(self.fields.target(name), Ok(Target::Column(_) | Target::Op));
+        if !names.is_empty() && !named().any(is_known) {
+            let first = crate::convert::excerpt(&names[0]);
+            return Err(Error::invalid(format!(
+                "no CSV header names the table's columns, and the first field is {first:?}; the \
+                 options delimiter and skip_lines say what parts its cells and where it is"
+            )));
         }
-        self.fields.targets(names.iter().map(AsRef::as_ref))
+        let targets = self.fields.targets(named()).map_err(|error| error.at("the CSV header"))?;
+        let mut targets = targets.into_iter();
+        Ok(names.iter().map(|name| is_named(&name).then(|| targets.next()).flatten()).collect())
     }
 
-    fn cells(&self, rows: &mut Rows, targets: &[Target], cells: &[&[u8]]) -> Result<(), String> {
-        if cells.len() != targets.len() {
-            return Err(format!(
-                "it has {} cells, and the header has {}",
-                cells.len(),
-                targets.len()
-            ));
+    fn cells(
+        &self,
+        rows: &mut Rows,
+        sheet: &Sheet<impl FnOnce() -> Marks>,
+        cells: &[&[u8]],
+    ) -> Result<(), String> {
+        let (len, wanted) = (cells.len(), sheet.targets.len());
+        if len > wanted || len < wanted && sheet.targets[len..].iter().any(Option::is_some) {
+            return Err(format!("it has {len} cells, and the header has {wanted}"));
         }
-        for (&target, cell) in targets.iter().zip(cells) {
-            let column = match target {
-                Target::Ignored => continue,
-                Target::Column(column) => &self.columns.all[column].name,
-                Target::Op => "_op",
+        let null = self.options.null.as_deref();
+        for (nth, (&target, cell)) in sheet.targets.iter().zip(cells).enumerate() {
+            let index = match target {
+                Some(Target::Column(index)) => index,
+                Some(Target::Op) => {
+                    rows.set(Target::Op, &csv::value(cell, null)?.map_or(Raw::Null, Raw::Text))?;
+                    continue;
+                }
+                None if self.options.unknown_fields == UnknownFields::Error
+                    && !matches!(cell.trim_ascii(), b"" | b"\"\"") =>
+                {
+                    return Err(nameless_cell(nth));
+                }
+                _ => continue,
             };
-            let (text, quoted) =
-                unquote(cell).map_err(|error| format!("column {column:?}: {error}"))?;
-            let is_null =
-                !quoted && (text.is_empty() || self.options.null.as_deref() == Some(&text));
-            rows.set(target, &if is_null { Raw::Null } else { Raw::Text(text) })?;
+            let ty = &self.columns.all[index].ty;
+            let raw = match csv::value(cell, null).map_err(|cause| rows.in_column(index, &cause))? {
+                None => Raw::Null,
+                Some(text)
+                    if ty.is_number()
+                        && self.options.decimal.is_none()
+                        && has_two_meanings(text.trim()) =>
+                {
+                    // Semicolons are for where the comma is taken, and 1.000 is no usual integer.
+                    let expects_points = sheet.delimiter != b';' && !ty.is_integer();
+                    match sheet.marks.settle(text.trim(), expects_points) {
+                        Ok(plain) => Raw::Number(plain.into()),
+                        Err(cause) => {
+                            return Err(
+                                rows.in_column(index, &describe(&Raw::Text(text), ty, cause))
+                            );
+                        }
+                    }
+                }
+                Some(text) => Raw::Text(text),
+            };
+            rows.set(Target::Column(index), &raw)?;
         }
         Ok(())
     }

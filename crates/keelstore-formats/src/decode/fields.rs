@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use keelstore_core::{Column, ColumnType, Error, Op, Result};
 
-use crate::convert::excerpt;
+use crate::convert::{Local, excerpt};
 use crate::{Epoch, Raw, UnknownFields};
 
 /// Ignored fields past this many distinct names are counted under one.
@@ -17,6 +17,7 @@ pub(super) struct Columns<'a> {
     /// Each column's own unit, if there are any, and the unit of the others.
     pub epochs: &'a [Option<Epoch>],
     pub epoch: Option<Epoch>,
+    pub local: Local,
     /// Those that a delete needs.
     pub key: &'a [usize],
 }
@@ -51,15 +52,16 @@ pub(super) struct Fields<'a> {
     columns: &'a [Column],
     unknown: UnknownFields,
     exact: HashMap<&'a str, usize>,
-    /// By name without case and outer spaces; `None` where several columns share that.
+    /// By [`loose_name`]; `None` where several columns share that.
     loose: Option<HashMap<String, Option<usize>>>,
     ignored: BTreeMap<String, u64>,
     /// The ignored names of the last header or schema, which every record after it has.
     in_header: Vec<String>,
 }
 
-fn loosen(name: &str) -> String {
-    name.trim().to_lowercase()
+/// Names that differ only in case, in outer spaces, or in spaces for underscores, have one of these.
+pub fn loose_name(name: &str) -> String {
+    name.split_whitespace().collect::<Vec<_>>().join("_").to_lowercase()
 }
 
 impl<'a> Fields<'a> {
@@ -83,13 +85,13 @@ impl<'a> Fields<'a> {
             let mut loose = HashMap::new();
             for (index, column) in self.columns.iter().enumerate() {
                 loose
-                    .entry(loosen(&column.name))
+                    .entry(loose_name(&column.name))
                     .and_modify(|one| *one = None)
                     .or_insert(Some(index));
             }
             loose
         });
-        let loosened = loosen(name);
+        let loosened = loose_name(name);
         match loose.get(&loosened) {
             Some(Some(column)) => Ok(Target::Column(*column)),
             Some(None) => Err(format!("field {name:?} matches several columns; spell it exactly")),

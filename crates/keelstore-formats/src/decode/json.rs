@@ -5,9 +5,10 @@ use keelstore_core::{Error, Result, Value};
 
 use super::Decoder;
 use super::fields::Target;
-use super::rows::{Rows, utf8};
+use super::rows::Rows;
 use super::spellings::{Cell, Field, Spellings};
 use crate::convert::{JsonReader, describe_json_error};
+use crate::text::utf8;
 
 /// What the records so far have taught.
 #[derive(Default)]
@@ -16,6 +17,47 @@ pub(super) struct Earlier<'i> {
     spellings: Spellings,
     /// Only its room is kept.
     cells: Vec<(usize, Cell<'i>)>,
+}
+
+/// The records of an array, one alone, or several of either in a row.
+pub(crate) struct JsonRecords<'i> {
+    reader: JsonReader<'i>,
+    len: usize,
+    in_array: bool,
+    count: u64,
+}
+
+impl<'i> JsonRecords<'i> {
+    pub fn new(input: &'i [u8]) -> Result<Self> {
+        let text = utf8(input).map_err(Error::invalid)?.trim_ascii_end();
+        Ok(Self { reader: JsonReader::new(text), len: text.len(), in_array: false, count: 0 })
+    }
+
+    pub fn next_record(&mut self) -> Result<Option<&'i str>> {
+        self.count += 1;
+        let record = self.step().map_err(describe_json_error);
+        record.map_err(|cause| Error::invalid(format!("record {}: {cause}", self.count)))
+    }
+
+    fn step(&mut self) -> Result<Option<&'i str>, JiterError> {
+        let reader = &mut self.reader;
+        loop {
+            let peek = if self.in_array {
+                reader.jiter.array_step()?
+            } else if reader.jiter.current_index() == self.len {
+                return Ok(None);
+            } else {
+                match reader.jiter.peek()? {
+                    Peek::Array => reader.jiter.known_array()?,
+                    peek => return reader.skip(peek).map(Some),
+                }
+            };
+            self.in_array = peek.is_some();
+            if let Some(peek) = peek {
+                return reader.skip(peek).map(Some);
+            }
+        }
+    }
 }
 
 impl<'s> Decoder<'s> {
@@ -33,35 +75,10 @@ impl<'s> Decoder<'s> {
         self.end_batch(rows)
     }
 
-    /// Reads an array of objects, one object, or several of either in a row.
     pub(super) fn read_json(&mut self, input: &[u8]) -> Result<()> {
-        let text = utf8(input).map_err(Error::invalid)?.trim_ascii_end();
         let (mut rows, mut earlier) = (Rows::new(self.columns), Earlier::default());
-        let mut reader = JsonReader::new(text);
-        let (mut in_array, mut count) = (false, 0_u64);
-        let mut next_record = || -> Result<Option<&str>, JiterError> {
-            loop {
-                let peek = if in_array {
-                    reader.jiter.array_step()?
-                } else if reader.jiter.current_index() == text.len() {
-                    return Ok(None);
-                } else {
-                    match reader.jiter.peek()? {
-                        Peek::Array => reader.jiter.known_array()?,
-                        peek => return reader.skip(peek).map(Some),
-                    }
-                };
-                in_array = peek.is_some();
-                if let Some(peek) = peek {
-                    return reader.skip(peek).map(Some);
-                }
-            }
-        };
-        loop {
-            count += 1;
-            let unreadable =
-                |e| Error::invalid(format!("record {count}: {}", describe_json_error(e)));
-            let Some(record) = next_record().map_err(unreadable)? else { break };
+        let mut records = JsonRecords::new(input)?;
+        while let Some(record) = records.next_record()? {
             let record = record.as_bytes();
             if !self.add_record(&mut rows, record, |this, rows| {
                 this.object(rows, &mut earlier, record)

@@ -10,9 +10,10 @@ use super::debezium::Wrappers;
 use super::fields::Target;
 use super::json::Earlier;
 use super::logical::Reading;
-use super::rows::{Rows, as_text, utf8};
+use super::rows::{Rows, as_text};
 use super::{Decoder, Report};
 use crate::convert::JsonReader;
+use crate::text::utf8;
 use crate::{KeyFormat, MessageOptions, Metadata, Raw};
 
 /// One with a key and no value is a delete.

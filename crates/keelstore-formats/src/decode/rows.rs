@@ -9,7 +9,7 @@ use keelstore_core::{ColumnBuilder, ColumnType, Draft, Given, Op, Result, Value,
 use super::emit::Notes;
 use super::fields::{self, Columns, Target};
 use super::{BATCH_EVENTS_MAX, Decoder};
-use crate::{OnError, Raw, convert};
+use crate::{OnError, Raw};
 
 const BATCH_INPUT_BYTES_MAX: usize = 32 << 20;
 const BATCH_CELLS_MAX: usize = 4 << 20;
@@ -94,12 +94,10 @@ impl<'s, 'i> Rows<'s, 'i> {
                 (Raw::Text(text), ColumnType::Text) => {
                     self.set_value(index, &Value::Text(Cow::Borrowed(text)))
                 }
-                (_, ty) => {
-                    match convert(raw, ty, self.inputs.epoch_of(index).unwrap_or_default()) {
-                        Ok(value) => self.set_value(index, &value),
-                        Err(cause) => Err(self.in_column(index, &cause)),
-                    }
-                }
+                (_, ty) => match self.inputs.local.convert(raw, ty, self.inputs.epoch_of(index)) {
+                    Ok(value) => self.set_value(index, &value),
+                    Err(cause) => Err(self.in_column(index, &cause)),
+                },
             },
             Target::Op => fields::op_named(raw).map(|op| self.set_op(op)),
             Target::Ignored => Ok(()),
@@ -188,10 +186,4 @@ pub(super) fn as_text(record: &[u8]) -> String {
         text.extend(chunk.invalid().escape_ascii().map(char::from));
     }
     text
-}
-
-pub(super) fn utf8(bytes: &[u8]) -> Result<&str, String> {
-    str::from_utf8(bytes).map_err(|error| {
-        format!("byte {} is not UTF-8; save the input as UTF-8", error.valid_up_to() + 1)
-    })
 }

@@ -7,7 +7,7 @@ use keelstore_core::{
 };
 use parquet::arrow::ArrowWriter;
 
-use crate::{Decoder, Format, InputOptions, OnError, cut, event_as_json};
+use crate::{Cutting, Decoder, Format, InputOptions, OnError, cut, event_as_json};
 
 /// `k BIGINT PRIMARY KEY, a TEXT, "Ab" TEXT, "aB" TEXT`
 fn schema() -> Schema {
@@ -69,8 +69,8 @@ fn stopping_reports_the_first_bad_record_whichever_check_finds_it() {
 fn input_whose_records_cannot_be_told_apart_is_refused_even_when_skipping() {
     let cases: [(Format, &[u8], &str); 6] = [
         (Format::Csv, b"k,a\n1,\"open\n2,x\n", "record 1: a quote is never closed"),
-        (Format::Csv, b"k;a\n1;x\n", "separated by commas"),
-        (Format::Csv, b"\xff\xfek\0", "UTF-16"),
+        (Format::Csv, b"k:a\n1:x\n", "options delimiter and skip_lines"),
+        (Format::Csv, b"\xff\xfek\0\n\0\0\xd8\n\0", "not UTF-16LE"),
         (Format::Json, br#"[{"k":1},{"k":2}"#, "record 3: malformed JSON"),
         (Format::Arrow, b"k,a\n1,x\n", "Arrow"),
         (Format::Parquet, b"k,a\n1,x\n", "Parquet"),
@@ -82,7 +82,7 @@ fn input_whose_records_cannot_be_told_apart_is_refused_even_when_skipping() {
 }
 
 /// The same 300 records in every format.
-fn samples() -> [(Format, Vec<u8>); 6] {
+fn samples() -> [(Format, Vec<u8>); 8] {
     let text = |k: i64| format!("line\n\"{k}\", é");
     let objects: Vec<_> = (0..300).map(|k| serde_json::json!({"k": k, "a": text(k)})).collect();
     let csv: String =
@@ -105,6 +105,12 @@ fn samples() -> [(Format, Vec<u8>); 6] {
             objects.iter().map(|object| format!("{object:#}")).collect::<String>().into(),
         ),
         (Format::Csv, format!("\u{feff}k,a\r\n{csv}").into()),
+        (Format::Csv, {
+            let sheet =
+                format!("\u{feff}Report;\r\n;\r\nK;A\r\n{}", csv.replace(",\"line", ";\"line"));
+            sheet.encode_utf16().flat_map(u16::to_le_bytes).collect()
+        }),
+        (Format::Ndjson, objects.iter().map(|it| format!("{it:#}\n")).collect::<String>().into()),
         (Format::Arrow, stream.into_inner().unwrap()),
         (Format::Parquet, parquet.into_inner().unwrap()),
     ]
@@ -115,13 +121,15 @@ fn pieces_of_any_size_hold_the_same_records_as_the_whole() {
     for (format, input) in samples() {
         let whole = decode(format, OnError::Stop, &input).unwrap();
         assert_eq!(whole.len(), 300);
+        let columns = vec!["k".to_owned(), "a".to_owned()];
+        let cutting = Cutting { format: Some(format), columns, ..Cutting::default() };
         for piece_bytes in (100..130).chain([3000]) {
             let (mut records, mut pieces) = (Vec::new(), 0);
             let mut sink = |piece: crate::Piece| {
                 pieces += 1;
                 decode(piece.format, OnError::Stop, &piece.bytes).map(|lines| records.extend(lines))
             };
-            cut(format, &input[..], piece_bytes, tempfile::tempfile, &mut sink).unwrap();
+            cut("", &input[..], &cutting, piece_bytes, tempfile::tempfile, &mut sink).unwrap();
             assert!(pieces > 1 && records == whole, "{format:?} in pieces of {piece_bytes}");
         }
     }

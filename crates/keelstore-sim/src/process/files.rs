@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use keelstore_core::ErrorKind::Unavailable;
 use keelstore_core::{Micros, Result};
 use keelstore_engine::world::{Archive, Listed, Location, Locations, Pieces, Upload};
-use keelstore_formats::{Format, Piece};
+use keelstore_formats::{Cutting, Format, Piece};
 
 use super::Process;
 use super::backups::Backup;
@@ -43,7 +43,7 @@ impl Location for Folder {
         Ok(listed.collect())
     }
 
-    async fn read(&self, file: &Listed, _: Option<Format>) -> Result<Box<dyn Pieces>> {
+    async fn read(&self, file: &Listed, _: &Cutting) -> Result<Box<dyn Pieces>> {
         let (partition, end) =
             file.path.parse().ok().zip(file.version.parse().ok()).expect("it was listed");
         let rest = self.process.sim.topics.slots(&self.name, partition, 0, end).into();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::{Error, Result};
 use keelstore_engine::RunningStatement;
+use prometheus::HistogramTimer;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -19,6 +20,7 @@ pub(crate) struct Running {
     pub action: Action,
     statement: RunningStatement,
     deadline: Option<Instant>,
+    _timer: HistogramTimer,
 }
 
 impl Running {
@@ -31,7 +33,7 @@ impl Running {
         let statement = client.engine.start_statement(client.user_name().map(str::to_owned), shown);
         *client.stopper.lock() = Some(statement.stopper.clone());
         let deadline = Instant::now().checked_add(client.settings.lock().statement_timeout());
-        Self { client: client.clone(), action, statement, deadline }
+        Self { client: client.clone(), action, statement, deadline, _timer: action.start_timer() }
     }
 
     /// Drops the work if the statement is stopped first.

@@ -12,9 +12,7 @@ use crate::parse::{Alteration, Options, Selection};
 
 /// The options that ALTER SOURCE cannot set, since the cursor depends on them.
 const FIXED: [&str; 4] = ["topic", "url", "start", "paused"];
-const OF_ANY: [&str; 7] =
-    ["format", "start", "stop", "paused", "on_error", "unknown_fields", "epoch"];
-const OF_FILES: [&str; 2] = ["url", "null"];
+const OF_ANY: [&str; 4] = ["format", "start", "stop", "paused"];
 const OF_A_TOPIC: [&str; 10] = [
     "brokers",
     "topic",
@@ -75,6 +73,11 @@ fn select(source: &mut SourceDefinition, Selection { columns, select }: Selectio
     }
 }
 
+fn of_input(reads_files: bool) -> Vec<&'static str> {
+    let options = InputOptions::ALL.iter().filter(|option| reads_files || !option.is_for_files);
+    options.map(|option| option.name).collect()
+}
+
 fn set(source: &mut SourceDefinition, name: &str, value: &str) -> Result<()> {
     let is_second = |first, second| choose(name, value, &[(first, false), (second, true)]);
     let text = || Some(value.to_owned()).filter(|value| !value.is_empty());
@@ -97,7 +100,7 @@ fn set(source: &mut SourceDefinition, name: &str, value: &str) -> Result<()> {
         }
         (_, Origin::Files { .. }) if source.input.set(name, value)? => {}
         (_, Origin::Files { .. }) => {
-            return Err(unknown_option(name, &[&OF_FILES[..], &OF_ANY].concat()));
+            return Err(unknown_option(name, &[&["url"][..], &OF_ANY, &of_input(true)].concat()));
         }
         (_, Origin::Topic { address, messages, registry }) => match name {
             "brokers" => value.clone_into(&mut address.brokers),
@@ -116,14 +119,17 @@ fn set(source: &mut SourceDefinition, name: &str, value: &str) -> Result<()> {
             "schema_registry" => registry.url = text(),
             "schema_registry_user" => registry.user = text(),
             "schema_registry_password" => registry.password = text().map(Secret),
-            _ if name != "null" && InputOptions::set(&mut source.input, name, value)? => {}
+            _ if of_input(false).contains(&name) && source.input.set(name, value)? => {}
             _ => match (name.strip_prefix("kafka."), text()) {
                 (Some(key), Some(value)) => {
                     drop(address.settings.insert(key.to_owned(), Secret(value)))
                 }
                 (Some(key), None) => drop(address.settings.remove(key)),
                 (None, _) => {
-                    return Err(unknown_option(name, &[&OF_A_TOPIC[..], &OF_ANY].concat()));
+                    return Err(unknown_option(
+                        name,
+                        &[&OF_A_TOPIC[..], &OF_ANY, &of_input(false)].concat(),
+                    ));
                 }
             },
         },

@@ -42,14 +42,12 @@ fn row(status: &ReplicationStatus, now: Micros) -> Vec<Value<'static>> {
         Upstream::Table { server, table } => (&server.url, Some(table)),
         Upstream::Backup { url } => (url, None),
     };
-    let current_at = status.current_at.filter(|_| status.state != ReplicationState::Promoted);
-    let lag = current_at.map(|at| (now.0.saturating_sub(at.0).max(0) / 1000) as f64 / 1000.0);
     let cells = [
         Some(text(&status.name)),
         Some(text(&status.table)),
         Some(text(state)),
         status.source_position.map(|position| count(position.0)),
-        lag.map(Value::Float),
+        status.lag_seconds(now).map(Value::Float),
         error.map(text),
         status.splits.map(|(done, _)| count(done)),
         status.splits.map(|(_, all)| count(all)),

@@ -16,6 +16,7 @@ use reqwest::blocking::{self, RequestBuilder, Response};
 use reqwest::header::{ACCEPT, CONTENT_TYPE};
 use reqwest::redirect::Policy;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use crate::tls::Trust;
 
@@ -131,8 +132,22 @@ impl Client {
     }
 
     pub fn sql(&self, sql: &str, format: OutputFormat) -> Result<impl Read + use<>> {
-        let body =
-            serde_json::json!({"sql": sql, "statement_timeout": *self.statement_timeout.borrow()});
+        self.run(sql, &[], format)
+    }
+
+    /// A small result's rows.
+    pub fn rows<T: DeserializeOwned>(&self, sql: &str, params: &[&str]) -> Result<Vec<T>> {
+        #[derive(Deserialize)]
+        struct Answer<T> {
+            rows: Vec<T>,
+        }
+        let answer = serde_json::from_reader(self.run(sql, params, OutputFormat::Json)?);
+        answer.map(|it: Answer<T>| it.rows).map_err(cut_short)
+    }
+
+    fn run(&self, sql: &str, params: &[&str], format: OutputFormat) -> Result<Response> {
+        let limit = self.statement_timeout.borrow();
+        let body = serde_json::json!({"sql": sql, "params": params, "statement_timeout": *limit});
         let request =
             self.http.post(format!("{}/v1/sql", self.url)).header(ACCEPT, format.content_type());
         Ok(self.send(request.header(CONTENT_TYPE, "application/json").body(body.to_string()))?)

@@ -2,11 +2,13 @@
 //!
 //! Three made-up services each know a part of an order, and their events arrive out of order.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use keelstore_formats::{Format, InputOptions};
 use keelstore_sql::{Client, Login};
 use serde_json::{Value, json};
@@ -36,6 +38,9 @@ const QUERIES: [&str; 4] = [
     "SELECT * FROM system.tables",
 ];
 
+/// The console opens on it.
+const CHART: &str = "SELECT date_trunc('second', placed) AS second, count(*) AS orders FROM orders GROUP BY 1 ORDER BY 1";
+
 const TICK: Duration = Duration::from_millis(100);
 const ORDERS_PER_TICK: usize = 40;
 /// Older orders are deleted, so that a demo left running does not fill the disk.
@@ -45,16 +50,22 @@ const ORDERS_KEPT: u64 = 1_000_000;
 pub struct Demo {
     #[command(flatten)]
     options: ServerOptions,
+    /// Do not open the console in a browser
+    #[arg(long, env = "KEELSTORE_NO_BROWSER", value_parser = BoolishValueParser::new())]
+    no_browser: bool,
 }
 
 impl Demo {
     pub fn run(self) -> Result<()> {
         let data = tempfile::Builder::new().prefix("keelstore-demo-").tempdir()?;
-        server::run(data.path(), &self.options, None, stream)
+        let opens_browser = !self.no_browser && std::io::stdout().is_terminal();
+        let beside =
+            async |services: &Services, url: &str| stream(services, url, opens_browser).await;
+        server::run(data.path(), &self.options, None, Some(CHART), beside)
     }
 }
 
-async fn stream(services: &Services, url: &str) -> Result<()> {
+async fn stream(services: &Services, url: &str, opens_browser: bool) -> Result<()> {
     // If there is any user yet, it is the admin.
     let users = services.engine.users();
     let admin = users.iter().next().map(|(name, user)| Login { name: name.clone(), id: user.id });
@@ -76,9 +87,32 @@ async fn stream(services: &Services, url: &str) -> Result<()> {
         ingest.run(services, "orders").await?;
         if tick == 0 {
             introduce(url)?;
+            if opens_browser {
+                open_in_browser(url);
+            }
         }
     }
     Ok(())
+}
+
+/// Where there is a desktop. If this fails, the address has been printed.
+fn open_in_browser(url: &str) {
+    let has_desktop =
+        ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|it| std::env::var_os(it).is_some());
+    let opener = match cfg!(target_os = "macos") {
+        true => "open",
+        false if has_desktop => "xdg-open",
+        false => return,
+    };
+    let mut command = tokio::process::Command::new(opener);
+    // In a group of its own, so that Ctrl-C does not close the browser too.
+    command
+        .arg(url)
+        .process_group(0)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let _ = command.spawn();
 }
 
 fn introduce(url: &str) -> Result<()> {
@@ -91,7 +125,7 @@ fn introduce(url: &str) -> Result<()> {
     let mut out = std::io::stdout().lock();
     writeln!(
         out,
-        "\nKeelstore is at {url}. Partial updates of made-up orders are streaming into:\n"
+        "\nThe console is at {url} with a live chart.\n\nPartial updates of made-up orders are streaming into:\n"
     )?;
     writeln!(out, "{TABLE}\n\nIn another terminal, run these twice and see them change:\n")?;
     for query in QUERIES {

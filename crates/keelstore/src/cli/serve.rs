@@ -9,6 +9,7 @@ use clap::Args;
 use keelstore_engine::Settings;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
+use crate::log::LogOptions;
 use crate::server;
 use crate::tls::Identity;
 
@@ -96,6 +97,8 @@ pub struct ServerOptions {
     /// The only local folder that SQL may read or write [default: none]
     #[arg(long, env = "KEELSTORE_FILES", value_name = "DIR")]
     pub files: Option<PathBuf>,
+    #[command(flatten)]
+    pub log: LogOptions,
 }
 
 fn address(text: &str) -> Result<SocketAddr, String> {
@@ -138,6 +141,6 @@ impl ServerOptions {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        server::run(&self.data, &self.options, self.node.as_ref(), async |_, _| Ok(()))
+        server::run(&self.data, &self.options, self.node.as_ref(), None, async |_, _| Ok(()))
     }
 }

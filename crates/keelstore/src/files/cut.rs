@@ -1,10 +1,10 @@
 //! Cuts a file of any size into pieces, in a [child](crate::child).
 //!
-//! The child reads the file from standard input. For each piece it writes the number of its format
+//! The child reads a line of JSON from standard input, and then the file. For each piece it writes the number of its format
 //! in a byte, its length in eight, and the piece.
 
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufRead, Write};
+use std::path::Path;
 use std::pin::pin;
 use std::process::ExitCode;
 
@@ -12,16 +12,15 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use clap::Args;
 use futures::future::{BoxFuture, Fuse};
-use futures::{FutureExt, Stream, TryStreamExt};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, Result};
 use keelstore_engine::world::Pieces;
-use keelstore_formats::{Format, Piece, cut};
+use keelstore_formats::{Cutting, Format, Piece, cut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
 use crate::child::{self, failed};
-use crate::input;
 
 pub const COMMAND: &str = "cut-file";
 
@@ -29,8 +28,7 @@ const PIECE_BYTES: usize = 4 << 20;
 
 #[derive(Args)]
 pub struct CutFile {
-    name: PathBuf,
-    format: Option<usize>,
+    name: String,
 }
 
 fn number(format: Format) -> u8 {
@@ -44,21 +42,23 @@ fn numbered(number: usize) -> Option<Format> {
 impl CutFile {
     pub fn serve_parent(self) -> ExitCode {
         child::serve(None, || {
-            let unpacked = input::unpack(&self.name, io::stdin(), self.format.and_then(numbered));
-            let (format, input) = unpacked.map_err(|error| Error::invalid(error.to_string()))?;
+            let (mut input, mut line) = (io::stdin().lock(), String::new());
+            input.read_line(&mut line).map_err(failed)?;
+            let cutting = serde_json::from_str(&line).map_err(failed)?;
             let mut out = io::stdout().lock();
-            cut(format, input, PIECE_BYTES, tempfile::tempfile, &mut |Piece { format, bytes }| {
+            let mut sink = |Piece { format, bytes }| {
                 let head = [&[number(format)][..], &(bytes.len() as u64).to_be_bytes()].concat();
                 out.write_all(&head)
                     .and_then(|()| out.write_all(&bytes))
                     .and_then(|()| out.flush())
                     .map_err(failed)
-            })
+            };
+            cut(&self.name, input, &cutting, PIECE_BYTES, tempfile::tempfile, &mut sink)
         })
     }
 }
 
-struct Cutting {
+struct Cutter {
     child: Child,
     /// Runs only while a piece is awaited.
     feeding: Fuse<BoxFuture<'static, Result<()>>>,
@@ -66,23 +66,24 @@ struct Cutting {
 
 pub(super) fn start(
     name: &str,
-    format: Option<Format>,
+    cutting: &Cutting,
     scratch: &Path,
     blocks: impl Stream<Item = Result<Bytes>> + Send + 'static,
 ) -> Result<Box<dyn Pieces>> {
     let mut command = Command::from(child::command(COMMAND).map_err(failed)?);
-    command.args(["--", name]).args(format.map(|format| number(format).to_string()));
+    command.args(["--", name]);
+    let line = Bytes::from(serde_json::to_string(cutting).map_err(failed)? + "\n");
     let mut child = command.env("TMPDIR", scratch).kill_on_drop(true).spawn().map_err(failed)?;
     let mut input = child.stdin.take().expect("it is piped");
     let feeding = async move {
-        let mut blocks = pin!(blocks);
+        let mut blocks = pin!(stream::iter([Ok(line)]).chain(blocks));
         // If the child stops reading, its status says why.
         while let Some(block) = blocks.try_next().await?
             && input.write_all(&block).await.is_ok()
         {}
         Ok(())
     };
-    Ok(Box::new(Cutting { child, feeding: feeding.boxed().fuse() }))
+    Ok(Box::new(Cutter { child, feeding: feeding.boxed().fuse() }))
 }
 
 async fn next_piece(child: &mut Child) -> Result<Option<Piece>> {
@@ -109,7 +110,7 @@ async fn next_piece(child: &mut Child) -> Result<Option<Piece>> {
 }
 
 #[async_trait]
-impl Pieces for Cutting {
+impl Pieces for Cutter {
     /// After an outage the child takes the file to end there, so no further piece may be asked for.
     async fn next(&mut self) -> Result<Option<Piece>> {
         tokio::select! {

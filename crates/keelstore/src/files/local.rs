@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use futures::stream;
 use keelstore_core::{Error, Micros, Result};
 use keelstore_engine::world::{Listed, Location, Pieces, Upload};
-use keelstore_formats::Format;
+use keelstore_formats::Cutting;
 use tempfile::NamedTempFile;
 use tokio::io::AsyncReadExt;
 
@@ -83,7 +83,7 @@ impl Location for Local {
         blocking(move || this.walk()).await
     }
 
-    async fn read(&self, file: &Listed, format: Option<Format>) -> Result<Box<dyn Pieces>> {
+    async fn read(&self, file: &Listed, cutting: &Cutting) -> Result<Box<dyn Pieces>> {
         let named = self.inside(&file.path);
         let open =
             tokio::fs::File::open(self.folder.resolve(&named)?).await.map_err(failed(&named))?;
@@ -98,7 +98,7 @@ impl Location for Local {
             Ok((!block.is_empty()).then(|| (block.into(), (open, version, named))))
         };
         let blocks = stream::try_unfold((open, file.version.clone(), named.clone()), next);
-        cut::start(&named.to_string_lossy(), format, &self.scratch, blocks)
+        cut::start(&named.to_string_lossy(), cutting, &self.scratch, blocks)
     }
 
     async fn create(&self) -> Result<Box<dyn Upload>> {

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::{Error, Micros, Result};
 use keelstore_engine::world::{Listed, Location, Pieces, Upload};
-use keelstore_formats::Format;
+use keelstore_formats::Cutting;
 use object_store::aws::AmazonS3Builder;
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
@@ -89,7 +89,7 @@ impl Location for S3 {
             .collect())
     }
 
-    async fn read(&self, file: &Listed, format: Option<Format>) -> Result<Box<dyn Pieces>> {
+    async fn read(&self, file: &Listed, cutting: &Cutting) -> Result<Box<dyn Pieces>> {
         let path = Path::parse(format!("{}/{}", self.path, file.path)).map_err(outage)?;
         let (size, tag) = file.version.split_once(' ').expect("it was listed here");
         let (size, tag) =
@@ -108,7 +108,7 @@ impl Location for S3 {
         };
         let blocks =
             stream::iter((0..size).step_by(BLOCK_BYTES as usize)).then(get).map_err(outage);
-        cut::start(&name, format, &self.scratch, blocks)
+        cut::start(&name, cutting, &self.scratch, blocks)
     }
 
     async fn create(&self) -> Result<Box<dyn Upload>> {

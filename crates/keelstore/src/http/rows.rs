@@ -4,7 +4,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, header};
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, Result};
 use keelstore_engine::catalog::Receipt;
@@ -34,13 +34,16 @@ pub async fn write(
         idempotency_key: idempotency_key(&headers)?,
         first_record: 1,
     };
+    if let Some(charset) = charset(&headers) {
+        ingest.options.set("encoding", charset)?;
+    }
     for (name, value) in parameters.map_err(|error| Error::invalid(error.body_text()))?.iter() {
         if name == "first_record" {
             let not_a_number =
                 |_| Error::invalid(format!("first_record takes a number, not {value:?}"));
             ingest.first_record = value.parse().map_err(not_a_number)?;
         } else if !ingest.options.set(name, value)? {
-            let known = InputOptions::NAMES.join(", ");
+            let known = InputOptions::ALL.map(|option| option.name).join(", ");
             return Err(Error::invalid(format!(
                 "there is no option {name:?}; the options are {known}, first_record"
             ))
@@ -52,10 +55,19 @@ pub async fn write(
 
 fn format(headers: &HeaderMap) -> Result<Format, Failure> {
     let (given, formats) = (content_type(headers), Format::BY_NAME.map(|(_, format)| format));
+    let given = if given == "text/tab-separated-values" { "text/csv" } else { &given };
     formats.into_iter().find(|format| format.content_type() == given).ok_or_else(|| {
         let known = formats.map(Format::content_type).join(", ");
         Failure::unsupported_media(format!("Content-Type is {given:?}; it must be one of {known}"))
     })
+}
+
+fn charset(headers: &HeaderMap) -> Option<&str> {
+    let parameters = headers.get(header::CONTENT_TYPE)?.to_str().ok()?.split(';');
+    let mut parameters = parameters.filter_map(|parameter| parameter.trim().split_once('='));
+    let (_, value) = parameters.find(|(name, _)| name.eq_ignore_ascii_case("charset"))?;
+    // Some clients say so of whatever is not text.
+    Some(value.trim_matches('"')).filter(|value| *value != "binary")
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>> {

@@ -1,0 +1,77 @@
+//! Decimal commas, and marks between thousands.
+
+use crate::DecimalMark::{self, Comma, Point};
+
+pub(super) const TWO_MEANINGS: &str = "its mark may part a fraction or thousands; the option \
+                                       decimal = 'point' or 'comma' says which parts a fraction";
+const GAPS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
+
+fn is_digits(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// The number with a decimal point and no other mark, if it can be read with this decimal mark.
+pub(crate) fn plain_number(text: &str, mark: DecimalMark) -> Option<String> {
+    let (decimal, other) = if mark == Point { ('.', ',') } else { (',', '.') };
+    let sign = if text.starts_with(['-', '−']) { "-" } else { "" };
+    let unsigned = text.strip_prefix(['-', '−', '+']).unwrap_or(text);
+    let (digits, exponent) = unsigned.split_at(unsigned.find(['e', 'E']).unwrap_or(unsigned.len()));
+    let (whole, fraction) = digits.split_once(decimal).unwrap_or((digits, ""));
+    let gap = whole.chars().find(|char| *char == other || GAPS.contains(char)).unwrap_or(other);
+    let groups: Vec<_> = whole.split(gap).collect();
+    let is_grouped_well = groups.len() == 1
+        || (1..=3).contains(&groups[0].len())
+            && !groups[0].starts_with('0')
+            && groups[1..].iter().all(|group| group.len() == 3);
+    let whole = groups.concat();
+    let is_number = is_grouped_well
+        && is_digits(&whole)
+        && is_digits(fraction)
+        && (!fraction.is_empty() || !whole.is_empty() && !digits.ends_with(','))
+        && (exponent.is_empty() || exponent[1..].parse::<i32>().is_ok());
+    let point = if fraction.is_empty() { "" } else { "." };
+    is_number.then(|| format!("{sign}{whole}{point}{fraction}{exponent}"))
+}
+
+/// Like 1,234 and 1.234.
+#[inline]
+pub(crate) fn has_two_meanings(text: &str) -> bool {
+    let [whole @ .., b'.' | b',', a, b, c] = text.as_bytes() else { return false };
+    let whole =
+        [&b"-"[..], b"+", "−".as_bytes(), b""].iter().find_map(|it| whole.strip_prefix(*it));
+    matches!(whole, Some([b'1'..=b'9', rest @ ..])
+        if rest.len() < 3 && rest.iter().chain([a, b, c]).all(u8::is_ascii_digit))
+}
+
+/// The decimal marks that a file's numbers show beyond doubt.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Marks {
+    point: bool,
+    comma: bool,
+}
+
+impl Marks {
+    pub fn see(&mut self, text: &str) {
+        let is_new = !self.point && text.contains(['.', ',']) || !self.comma && text.contains(',');
+        if is_new || text.matches('.').count() > 1 {
+            let [point, comma] = [Point, Comma].map(|mark| plain_number(text, mark).is_some());
+            self.add(Self { point: point && !comma, comma: comma && !point });
+        }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        (self.point, self.comma) = (self.point || other.point, self.comma || other.comma);
+    }
+
+    /// A number that [`has_two_meanings`], as the others mean it. With no sign of either, a point is
+    /// a decimal point where the caller `expects_points`.
+    pub fn settle(self, text: &str, expects_points: bool) -> Result<String, &'static str> {
+        let mark = match (self.point, self.comma) {
+            (true, false) => Some(Point),
+            (false, true) => Some(Comma),
+            (false, false) if expects_points && text.contains('.') => Some(Point),
+            _ => None,
+        };
+        mark.and_then(|mark| plain_number(text, mark)).ok_or(TWO_MEANINGS)
+    }
+}

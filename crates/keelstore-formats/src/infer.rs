@@ -1,0 +1,142 @@
+//! Finds the columns of files that have no table yet. Every record is read, since a type that fits
+//! only the first ones would refuse or round the rest.
+
+mod values;
+
+use std::collections::HashMap;
+
+use arrow::ipc::reader::StreamReader;
+use jiter::{JiterError, Peek};
+use keelstore_core::limits::COLUMNS_MAX;
+use keelstore_core::{ColumnType, Error, Result};
+
+use crate::convert::{JsonReader, Marks};
+use crate::csv::{self, Layout};
+use crate::decode::{JsonRecords, nameless_cell};
+use crate::guard::guarded;
+use crate::{Cutting, Format, Piece, Raw, UnknownFields, loose_name};
+use values::Values;
+
+pub struct Inference<'c> {
+    cutting: &'c Cutting,
+    columns: Vec<(String, Values)>,
+    /// By each spelling of a name.
+    places: HashMap<String, usize>,
+    has_semicolons: bool,
+}
+
+impl<'c> Inference<'c> {
+    pub fn new(cutting: &'c Cutting) -> Self {
+        Self { cutting, columns: Vec::new(), places: HashMap::new(), has_semicolons: false }
+    }
+
+    fn place(&mut self, spelled: &str) -> Result<usize> {
+        if let Some(&place) = self.places.get(spelled) {
+            return Ok(place);
+        }
+        let name = loose_name(spelled);
+        let known = self.columns.iter().position(|(known, _)| *known == name);
+        let place = known.unwrap_or(self.columns.len());
+        if place > COLUMNS_MAX {
+            return Err(Error::too_large(format!("it has more than {COLUMNS_MAX} fields")));
+        } else if known.is_none() {
+            self.columns.push((name, Values::default()));
+        }
+        self.places.insert(spelled.to_owned(), place);
+        Ok(place)
+    }
+
+    /// Takes in a piece from [`cut`](crate::cut). A malformed record is left for the load to name.
+    pub fn add(&mut self, Piece { format, bytes }: &Piece) -> Result<()> {
+        match format {
+            Format::Csv => self.add_csv(bytes),
+            Format::Ndjson => {
+                let lines = bytes.split(|byte| b"\r\n".contains(byte));
+                let mut records = lines.filter_map(|line| str::from_utf8(line).ok());
+                records.try_for_each(|record| self.add_object(record))
+            }
+            Format::Json => {
+                let mut records = JsonRecords::new(bytes)?;
+                while let Some(record) = records.next_record()? {
+                    self.add_object(record)?;
+                }
+                Ok(())
+            }
+            Format::Arrow | Format::Parquet if bytes.is_empty() => Ok(()),
+            Format::Arrow | Format::Parquet => {
+                let stream = guarded("Arrow", || StreamReader::try_new(&bytes[..], None))?;
+                for field in stream.schema().fields() {
+                    let other = if field.data_type().is_nested() {
+                        ColumnType::Json
+                    } else {
+                        ColumnType::Text
+                    };
+                    let place = self.place(field.name())?;
+                    self.columns[place].1.declare(ColumnType::of_field(field).unwrap_or(other));
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn add_csv(&mut self, text: &[u8]) -> Result<()> {
+        let Cutting { options, columns, .. } = self.cutting;
+        let layout = Layout::find(text, options, columns.iter().map(String::as_str));
+        self.has_semicolons |= layout.delimiter == b';';
+        let header = layout.header(text)?;
+        let place = |name: &String| (!name.trim().is_empty()).then(|| self.place(name)).transpose();
+        let places = header.iter().map(place).collect::<Result<Vec<_>>>()?;
+        let mut records = layout.records(text);
+        while records.next_filled().is_some() {
+            let cells = records.cells.iter().filter(|_| records.cells.len() <= places.len());
+            for (nth, (cell, place)) in cells.zip(&places).enumerate() {
+                match (csv::value(cell, options.null.as_deref()), place) {
+                    (Ok(Some(text)), Some(place)) => {
+                        self.columns[*place].1.see_cell(&text, options)
+                    }
+                    (Ok(Some(text)), None)
+                        if options.unknown_fields == UnknownFields::Error
+                            && !text.trim().is_empty() =>
+                    {
+                        return Err(Error::invalid(nameless_cell(nth)));
+                    }
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_object(&mut self, record: &str) -> Result<()> {
+        for (name, raw) in fields(record).unwrap_or_default() {
+            let place = self.place(&name)?;
+            self.columns[place].1.see_json(&raw, &self.cutting.options);
+        }
+        Ok(())
+    }
+
+    /// In the order of their first fields, each with the narrowest type that loses nothing.
+    pub fn columns(self) -> Result<Vec<(String, ColumnType)>> {
+        let mut marks = Marks::default();
+        self.columns.iter().filter_map(|(_, values)| values.marks()).for_each(|it| marks.add(it));
+        let typed = |(name, values): (String, Values)| match values.ty(marks, !self.has_semicolons)
+        {
+            Ok(ty) => Ok((name, ty)),
+            Err(cause) => Err(Error::invalid(format!("column {name:?}: {cause}"))),
+        };
+        self.columns.into_iter().filter(|(name, _)| name != "_op").map(typed).collect()
+    }
+}
+
+fn fields(record: &str) -> Result<Vec<(String, Raw<'_>)>, JiterError> {
+    let (mut reader, mut fields) = (JsonReader::new(record), Vec::new());
+    if reader.jiter.peek()? == Peek::Object {
+        let mut next = reader.jiter.known_object()?.map(str::to_owned);
+        while let Some(name) = next {
+            let peek = reader.jiter.peek()?;
+            fields.push((name, reader.value(peek, &ColumnType::Text)?));
+            next = reader.jiter.next_key()?.map(str::to_owned);
+        }
+    }
+    Ok(fields)
+}

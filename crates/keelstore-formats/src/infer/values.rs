@@ -1,0 +1,196 @@
+//! The type that all of one field's values fit.
+
+use keelstore_core::ColumnType;
+
+use crate::convert::{Marks, has_two_meanings, iso_time, plain_number};
+use crate::{DecimalMark, Epoch, InputOptions, Raw, convert};
+
+/// Past this, fractions are measurements and not amounts.
+const DECIMAL_SCALE_MAX: usize = 9;
+/// As many as a float is ever written with.
+const FLOAT_DIGITS_MAX: usize = 17;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Boolean,
+    Number,
+    Date,
+    Timestamp,
+    Uuid,
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Digits {
+    whole: usize,
+    fraction: usize,
+    significant: usize,
+    is_past_bigint: bool,
+    /// One has an exponent, or is not finite.
+    is_float: bool,
+}
+
+impl Digits {
+    fn see(&mut self, plain: &str) {
+        let digits = plain.trim_start_matches('-').split(['e', 'E']).next().unwrap_or_default();
+        let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+        self.is_float |= plain.contains(|char: char| char.is_ascii_alphabetic());
+        self.is_past_bigint |= fraction.is_empty() && plain.parse::<i64>().is_err();
+        self.whole = self.whole.max(whole.len());
+        self.fraction = self.fraction.max(fraction.len());
+        let significant = digits.trim_matches(['0', '.']).bytes().filter(u8::is_ascii_digit);
+        self.significant = self.significant.max(significant.count());
+    }
+
+    fn ty(self) -> ColumnType {
+        let fits_a_float = self.significant <= FLOAT_DIGITS_MAX;
+        let scale = if self.fraction == 0 { 0 } else { self.fraction.max(2) };
+        match self.whole + scale {
+            _ if self.is_float || scale > DECIMAL_SCALE_MAX && fits_a_float => ColumnType::Double,
+            _ if scale == 0 && !self.is_past_bigint => ColumnType::BigInt,
+            // With room for the larger values of later files.
+            ..=14 => ColumnType::Decimal { precision: 18, scale: scale as u8 },
+            ..=38 => ColumnType::Decimal { precision: 38, scale: scale as u8 },
+            _ => ColumnType::Text,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Values {
+    /// By a format that has types.
+    declared: Option<ColumnType>,
+    kind: Option<Kind>,
+    /// Without one, NO may be a country.
+    has_a_sure_boolean: bool,
+    digits: Digits,
+    marks: Marks,
+    /// A number with two meanings for each mark, which only the others can settle.
+    open_numbers: Vec<String>,
+    /// Why a date that can only be one has no certain value.
+    open_date: Option<String>,
+}
+
+impl Values {
+    pub fn declare(&mut self, ty: ColumnType) {
+        self.declared.get_or_insert(ty);
+    }
+
+    fn join(&mut self, kind: Kind) {
+        self.kind = Some(match (self.kind.unwrap_or(kind), kind) {
+            (known, kind) if known == kind => kind,
+            (Kind::Json, _) | (_, Kind::Json) => Kind::Json,
+            (Kind::Date | Kind::Timestamp, Kind::Date | Kind::Timestamp) => Kind::Timestamp,
+            _ => Kind::Text,
+        });
+    }
+
+    pub fn see_json(&mut self, raw: &Raw, options: &InputOptions) {
+        let kind = match raw {
+            Raw::Null => return,
+            Raw::Boolean(_) => {
+                self.has_a_sure_boolean = true;
+                Kind::Boolean
+            }
+            Raw::Number(digits) => {
+                self.digits.see(digits);
+                Kind::Number
+            }
+            Raw::Text(_) if self.kind == Some(Kind::Text) => return,
+            Raw::Text(text) => self.kind_of_string(text.trim(), options),
+            _ => Kind::Json,
+        };
+        self.join(kind);
+    }
+
+    pub fn see_cell(&mut self, text: &str, options: &InputOptions) {
+        if self.kind == Some(Kind::Text) {
+            return;
+        }
+        let text = text.trim();
+        let is = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
+        let kind = if is(&["true", "false", "yes", "no"]) {
+            self.has_a_sure_boolean |= !is(&["no"]);
+            Kind::Boolean
+        } else if ["NaN", "Infinity", "-Infinity", "inf", "-inf"].contains(&text) {
+            self.digits.is_float = true;
+            Kind::Number
+        } else if self.see_number(text, options.decimal) {
+            Kind::Number
+        } else {
+            self.kind_of_string(text, options)
+        };
+        self.join(kind);
+    }
+
+    fn see_number(&mut self, text: &str, given: Option<DecimalMark>) -> bool {
+        // A number would lose the plus of a telephone number, and the zeros of a code.
+        if matches!(text.as_bytes(), [b'+', ..] | [b'0', b'0'..=b'9' | b' ', ..]) {
+            return false;
+        } else if given.is_none() && has_two_meanings(text) {
+            if self.open_numbers.iter().all(|known| known.contains(',') != text.contains(',')) {
+                self.open_numbers.push(text.to_owned());
+            }
+            return true;
+        }
+        let either = [DecimalMark::Point, DecimalMark::Comma];
+        let marks = given.as_ref().map_or(&either[..], std::slice::from_ref);
+        let Some(plain) = marks.iter().find_map(|&mark| plain_number(text, mark)) else {
+            return false;
+        };
+        self.marks.see(text);
+        self.digits.see(&plain);
+        // As 12E34 is more likely a code.
+        !plain.contains(['e', 'E']) || text.contains(['.', ',', '-', '+'])
+    }
+
+    fn kind_of_string(&mut self, text: &str, options: &InputOptions) -> Kind {
+        let fits = |text: &str, ty| convert(&Raw::Text(text.into()), &ty, Epoch::default()).is_ok();
+        let of_iso = |iso: &str| match iso.len() {
+            10 if fits(iso, ColumnType::Date) => Some(Kind::Date),
+            _ => fits(iso, ColumnType::TimestampTz).then_some(Kind::Timestamp),
+        };
+        if text.len() == 36 && fits(text, ColumnType::Uuid) {
+            return Kind::Uuid;
+        } else if text.parse::<f64>().is_ok() {
+            return Kind::Text;
+        } else if let Some(kind) = of_iso(text) {
+            return kind;
+        }
+        match iso_time(text, options.date_order) {
+            Ok(iso) => iso.and_then(|iso| of_iso(&iso)).unwrap_or(Kind::Text),
+            Err(cause) if cause.contains("date_order") => {
+                self.open_date.get_or_insert_with(|| format!("{text:?}: {cause}"));
+                Kind::Date
+            }
+            Err(_) => Kind::Text,
+        }
+    }
+
+    pub fn marks(&self) -> Option<Marks> {
+        (self.kind == Some(Kind::Number)).then_some(self.marks)
+    }
+
+    /// `marks` are those of all the fields that are numbers.
+    pub fn ty(mut self, marks: Marks, expects_points: bool) -> Result<ColumnType, String> {
+        Ok(match (self.declared, self.kind, self.open_date) {
+            (Some(declared), ..) => declared,
+            (_, Some(Kind::Date | Kind::Timestamp), Some(cause)) => return Err(cause),
+            (_, Some(Kind::Boolean), _) if self.has_a_sure_boolean => ColumnType::Boolean,
+            (_, Some(Kind::Number), _) => {
+                for text in &self.open_numbers {
+                    let plain = marks.settle(text, expects_points);
+                    self.digits.see(&plain.map_err(|cause| format!("{text:?}: {cause}"))?);
+                    self.digits.whole = self.digits.whole.max(6);
+                }
+                self.digits.ty()
+            }
+            (_, Some(Kind::Date), _) => ColumnType::Date,
+            (_, Some(Kind::Timestamp), _) => ColumnType::TimestampTz,
+            (_, Some(Kind::Uuid), _) => ColumnType::Uuid,
+            (_, Some(Kind::Json), _) => ColumnType::Json,
+            (_, Some(Kind::Text | Kind::Boolean) | None, _) => ColumnType::Text,
+        })
+    }
+}

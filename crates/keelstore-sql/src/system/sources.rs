@@ -1,0 +1,35 @@
+//! `system.sources`
+
+use keelstore_core::Value;
+use keelstore_engine::{PartitionStatus, SourceState, SourceStatus};
+
+use super::Page;
+use crate::rows::text;
+
+pub(super) fn rows(source: &SourceStatus) -> Page {
+    let (state, error) = match &source.state {
+        SourceState::Running => ("running", source.outage.as_ref()),
+        SourceState::Paused => ("paused", None),
+        SourceState::Finished => ("finished", None),
+        SourceState::Failed(cause) => ("failed", Some(cause)),
+    };
+    let unknown = Some(&source.unknown_fields).filter(|fields| !fields.is_empty());
+    let number = |number: Option<i64>| number.map_or(Value::Null, Value::Integer);
+    // Until its broker has answered, a source has no partitions, and one row without one.
+    let partitions =
+        source.partitions.iter().map(Some).chain(source.partitions.is_empty().then_some(None));
+    let row = |partition: Option<&PartitionStatus>| {
+        vec![
+            text(&source.name),
+            text(&source.table),
+            number(partition.and_then(|status| status.partition).map(i64::from)),
+            text(state),
+            number(partition.map(|status| status.next_offset)),
+            number(partition.and_then(|status| status.lag)),
+            unknown.map_or(Value::Null, |fields| text(serde_json::json!(fields))),
+            error.map_or(Value::Null, text),
+            source.node.as_ref().map_or(Value::Null, text),
+        ]
+    };
+    partitions.map(row).collect()
+}

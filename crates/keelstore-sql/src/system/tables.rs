@@ -1,0 +1,82 @@
+//! The rows that tell of tables, their columns and their segments.
+
+use std::sync::Arc;
+
+use keelstore_core::{Result, Upsert, Value};
+use keelstore_engine::{Engine, ShardStatus, Table};
+
+use super::Page;
+use crate::define::show_default;
+use crate::rows::{count, text};
+
+async fn describe(table: &Table) -> Result<(u64, Vec<ShardStatus>)> {
+    let pinned = table.inspect().await?;
+    Ok((pinned.position.0, pinned.describe().await?))
+}
+
+pub(super) fn all(engine: &Engine) -> Vec<Arc<Table>> {
+    engine.names().tables.values().cloned().collect()
+}
+
+/// A table that is out of service shows its error, and keeps no other from being listed.
+pub(super) async fn table_row(table: Arc<Table>) -> Result<Page> {
+    let mut row = vec![text(table.name())];
+    match describe(&table).await {
+        Ok((position, shards)) => {
+            let sum = |of: fn(&ShardStatus) -> u64| count(shards.iter().map(of).sum());
+            row.extend([
+                count(position),
+                count(shards.iter().map(|shard| shard.horizon.0).max().unwrap_or(0)),
+                sum(|shard| shard.rows),
+                sum(|shard| {
+                    shard.memory_bytes + shard.segments.iter().map(|s| s.bytes).sum::<u64>()
+                }),
+                sum(|shard| shard.index_bytes),
+                sum(|shard| shard.events),
+                sum(|shard| shard.dropped_events),
+                count(shards.iter().map(|shard| shard.truncated_at.0).max().unwrap_or(0)),
+                Value::Null,
+            ]);
+        }
+        Err(error) => row.extend(std::iter::repeat_n(Value::Null, 8).chain([text(error)])),
+    }
+    Ok(vec![row])
+}
+
+pub(super) async fn segment_rows(table: Arc<Table>) -> Result<Page> {
+    let mut rows = Page::new();
+    for shard in describe(&table).await.map(|(_, shards)| shards).unwrap_or_default() {
+        rows.extend(shard.segments.iter().map(|segment| {
+            vec![
+                text(table.name()),
+                count(shard.shard.0.into()),
+                text(segment.file),
+                count(segment.rows),
+                count(segment.live_rows),
+                count(segment.bytes),
+            ]
+        }));
+    }
+    Ok(rows)
+}
+
+pub(super) fn column_rows(table: Arc<Table>) -> Result<Page> {
+    let (schema, mut rows) = (table.schema(), Page::new());
+    for (nth, column) in schema.columns.iter().enumerate() {
+        let is_key = schema.key_columns().contains(&nth);
+        let is_merged = schema.upsert == Upsert::Partial && !schema.identifies(nth);
+        let is_required = column.not_null || is_key && !schema.nulls_not_distinct;
+        rows.push(vec![
+            text(table.name()),
+            text(&column.name),
+            count(nth as u64 + 1),
+            text(&column.ty),
+            Value::Boolean(is_key),
+            Value::Boolean(schema.version_column() == Some(nth)),
+            Value::Boolean(!is_required),
+            if is_merged { text(schema.rule(nth)) } else { Value::Null },
+            show_default(column)?.map_or(Value::Null, text),
+        ]);
+    }
+    Ok(rows)
+}

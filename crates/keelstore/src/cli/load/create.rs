@@ -1,0 +1,50 @@
+//! `load --create`
+
+use anyhow::{Context, Result, ensure};
+use keelstore_formats::{Cutting, Inference, loose_name};
+
+use super::input::Input;
+use crate::cli::client::Client;
+
+const PIECE_BYTES: usize = 16 << 20;
+
+fn quoted(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// Gives the statement, as the server spells it.
+pub fn table(
+    client: &Client,
+    name: &str,
+    key: &[String],
+    inputs: &mut [Input],
+    cutting: &Cutting,
+) -> Result<String> {
+    let mut inference = Inference::new(cutting);
+    for input in inputs {
+        let read = input.keep_for_a_second_reading().and_then(|()| {
+            input.cut(cutting, PIECE_BYTES, |piece, bar| {
+                bar.set_message("finding the types");
+                inference.add(&piece)
+            })
+        });
+        read.with_context(|| input.to_string())?;
+    }
+    let (columns, key) =
+        (inference.columns()?, Vec::from_iter(key.iter().map(|it| loose_name(it))));
+    let names: Vec<_> = columns.iter().map(|(name, _)| name).collect();
+    ensure!(!names.is_empty(), "the input has no fields to make columns of");
+    for column in &key {
+        ensure!(names.contains(&column), "--key names {column:?}, and the fields are {names:?}");
+    }
+    let mut parts: Vec<_> =
+        columns.iter().map(|(name, ty)| format!("{} {ty}", quoted(name))).collect();
+    if !key.is_empty() {
+        let key: Vec<_> = key.iter().map(|column| quoted(column)).collect();
+        parts.push(format!("PRIMARY KEY ({})", key.join(", ")));
+    }
+    let name = quoted(name);
+    client.rows::<()>(&format!("CREATE TABLE {name} ({})", parts.join(", ")), &[])?;
+    let shown = client.rows::<(String,)>(&format!("SHOW CREATE TABLE {name}"), &[])?;
+    Ok(shown.into_iter().map(|(statement,)| statement).collect())
+}

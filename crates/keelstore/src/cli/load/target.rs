@@ -1,0 +1,148 @@
+//! Writes files to a table, so that nothing counts twice.
+//!
+//! A file that fits in one request is loaded whole or not at all. A larger one is cut into pieces,
+//! and each has an idempotency key. Where a repeat would count, the key is a hash of the file's path
+//! and of its bytes so far: the server then knows the pieces of an earlier run, and no state is kept
+//! here that an interruption could lose. Any other table can simply be written again.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use bytes::Bytes;
+use indicatif::HumanCount;
+use keelstore_core::Error;
+use keelstore_core::limits::{REQUEST_BYTES_MAX, ROW_BYTES_MAX};
+use keelstore_engine::catalog::Receipt;
+use keelstore_formats::{Cutting, loose_name};
+use serde::Deserialize;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::input::Input;
+use crate::cli::client::{Client, Refusal};
+
+/// A piece can run over by an eighth, or by a record.
+const PIECE_BYTES: usize = REQUEST_BYTES_MAX - 3 * ROW_BYTES_MAX;
+const RETRY_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Deserialize)]
+struct Column {
+    name: String,
+    is_key: bool,
+    merge: Option<String>,
+}
+
+pub struct Target<'a> {
+    client: &'a Client,
+    table: &'a str,
+    columns: Vec<Column>,
+    /// What tells this load from others of the same files.
+    run: String,
+    /// A receipt up to here is that of an earlier write.
+    position: Cell<u64>,
+}
+
+/// What has been committed of one file.
+#[derive(Default)]
+pub struct Loaded {
+    pub rows: u64,
+    pub rejected: u64,
+    /// The records that an earlier run has written or rejected.
+    pub earlier: u64,
+    /// A request went unanswered, so there may be more.
+    pub in_doubt: bool,
+}
+
+impl Loaded {
+    pub fn records(&self) -> u64 {
+        self.rows + self.rejected + self.earlier
+    }
+}
+
+impl<'a> Target<'a> {
+    pub fn find(client: &'a Client, table: &'a str, label: Option<&str>) -> Result<Option<Self>> {
+        let columns = "SELECT name, is_key, merge FROM system.columns WHERE table_name = $1";
+        let columns: Vec<Column> = client.rows(columns, &[table])?;
+        let state = "SELECT position, truncated_at, error FROM system.tables WHERE name = $1";
+        let state: Vec<(Option<u64>, Option<u64>, Option<String>)> =
+            client.rows(state, &[table])?;
+        let (position, truncated_at) = match state.into_iter().next() {
+            None => return Ok(None),
+            Some((Some(position), Some(truncated_at), _)) => (position, truncated_at),
+            Some((.., error)) => bail!("{}", error.unwrap_or_default()),
+        };
+        let adds = |column: &Column| matches!(column.merge.as_deref(), Some("SUM" | "APPEND"));
+        let run = match columns.iter().any(adds) || columns.iter().all(|column| !column.is_key) {
+            true => format!("{truncated_at} {label:?}"),
+            false => fastrand::u128(..).to_string(),
+        };
+        Ok(Some(Self { client, table, columns, run, position: position.into() }))
+    }
+
+    pub fn column_names(&self) -> Vec<String> {
+        self.columns.iter().map(|column| column.name.clone()).collect()
+    }
+
+    pub fn check_key(&self, key: &[String]) -> Result<()> {
+        let own = self.columns.iter().filter(|column| column.is_key);
+        let own: BTreeSet<_> = own.map(|column| loose_name(&column.name)).collect();
+        let is_alike = key.is_empty() || own == key.iter().map(|name| loose_name(name)).collect();
+        ensure!(is_alike, "table {:?} exists, and its key is not that of --key", self.table);
+        Ok(())
+    }
+
+    pub fn load(
+        &self,
+        input: &Input,
+        cutting: &Cutting,
+        options: &[(&str, String)],
+        loaded: &mut Loaded,
+    ) -> Result<()> {
+        let mut hash = Xxh3::new();
+        hash.update(format!("{} {:?}", self.run, input.full_path).as_bytes());
+        input.cut(cutting, PIECE_BYTES, |piece, bar| {
+            let first_record = loaded.records() + 1;
+            let options = [options, &[("first_record", first_record.to_string())]].concat();
+            bar.set_message(format!("writing from record {}", HumanCount(first_record)));
+            hash.update(&piece.bytes);
+            let (key, body) = (format!("load-{:032x}", hash.digest128()), Bytes::from(piece.bytes));
+            let receipt = with_retries(&mut loaded.in_doubt, || {
+                self.client.write(self.table, (piece.format, body.clone()), &options, &key)
+            });
+            let Receipt { position, rows, rejected } =
+                receipt.map_err(|refusal| Error::invalid(refusal.to_string()))?;
+            if rows > 0 && position.0 <= self.position.get() {
+                loaded.earlier += rows + rejected;
+            } else {
+                (loaded.rows, loaded.rejected) = (loaded.rows + rows, loaded.rejected + rejected);
+                self.position.set(self.position.get().max(position.0));
+            }
+            Ok(())
+        })
+    }
+}
+
+fn with_retries(
+    in_doubt: &mut bool,
+    send: impl Fn() -> Result<Receipt, Refusal>,
+) -> Result<Receipt, Refusal> {
+    let mut failing_since = None;
+    loop {
+        match send() {
+            Ok(receipt) => {
+                *in_doubt = false;
+                return Ok(receipt);
+            }
+            Err(refusal) => {
+                *in_doubt |= refusal.leaves_doubt();
+                if !refusal.is_retryable()
+                    || failing_since.get_or_insert_with(Instant::now).elapsed() > RETRY_FOR
+                {
+                    return Err(refusal);
+                }
+            }
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}

@@ -1,0 +1,201 @@
+//! `GET /metrics`, in Prometheus's text format. `docs/monitoring.md` lists them.
+//!
+//! Most are read when they are asked for, so a dropped table or source leaves no series behind.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::header;
+use axum::response::IntoResponse;
+use futures::future::try_join3;
+use keelstore_core::Error;
+use keelstore_engine::{Engine, Figures, ReplicaState, ReplicationState, SourceState, Use};
+use keelstore_sql::LATENCIES;
+use prometheus::core::Collector;
+use prometheus::{CounterVec, GaugeVec, Opts, TEXT_FORMAT, TextEncoder};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+use tokio::time::timeout;
+
+use super::{Failure, Services};
+
+/// Under a scrape's usual ten seconds, and over the two that a silent broker is given.
+const CATALOG_WAIT_MAX: Duration = Duration::from_secs(5);
+
+pub static ERRORS: LazyLock<CounterVec> = LazyLock::new(|| {
+    let options = Opts::new("keelstore_http_errors_total", "Error answers, by their code");
+    CounterVec::new(options, &["code"]).expect("it is valid")
+});
+
+#[derive(Default)]
+struct Scrape(Vec<Box<dyn Collector>>);
+
+impl Scrape {
+    /// Gives what sets the value for some labels.
+    fn gauge<const N: usize>(
+        &mut self,
+        name: &str,
+        labels: [&str; N],
+        help: &str,
+    ) -> impl Fn([&str; N], f64) + use<N> {
+        let gauge = GaugeVec::new(Opts::new(name, help), &labels).expect("it is valid");
+        self.0.push(Box::new(gauge.clone()));
+        move |labels, value| gauge.with_label_values(&labels).set(value)
+    }
+
+    fn counter<const N: usize>(
+        &mut self,
+        name: &str,
+        labels: [&str; N],
+        help: &str,
+    ) -> impl Fn([&str; N], u64) + use<N> {
+        let counter = CounterVec::new(Opts::new(name, help), &labels).expect("it is valid");
+        self.0.push(Box::new(counter.clone()));
+        move |labels, value| counter.with_label_values(&labels).inc_by(value as f64)
+    }
+
+    fn text(self) -> prometheus::Result<String> {
+        let mut text = String::new();
+        for family in self.0.iter().flat_map(|collector| collector.collect()) {
+            // The encoder refuses one with no series, but a reader should see that it exists.
+            if family.get_metric().is_empty() {
+                text += &format!("# HELP {} {}\n", family.name(), family.help());
+            } else {
+                TextEncoder::new().encode_utf8(&[family], &mut text)?;
+            }
+        }
+        Ok(text)
+    }
+}
+
+pub async fn serve(State(services): State<Services>) -> Result<impl IntoResponse, Failure> {
+    let mut scrape = Scrape(vec![Box::new(LATENCIES.clone()), Box::new(ERRORS.clone())]);
+    of_the_deployment(&mut scrape, &services.engine).await;
+    of_tables(&mut scrape, &services.engine);
+    of_the_process(&mut scrape, &services.engine);
+    let text = scrape.text().map_err(|error| Error::bug(error.to_string()))?;
+    Ok(([(header::CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))], text))
+}
+
+/// Every node gives the same, from the catalog.
+async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
+    let all = try_join3(engine.sources(), engine.replications(), engine.replicas());
+    let all = timeout(CATALOG_WAIT_MAX, all).await.ok().and_then(Result::ok);
+    let flag = |is_so: bool| f64::from(u8::from(is_so));
+    let help = "1 if the catalog did not answer; sources, replications and shards are then missing";
+    scrape.gauge("keelstore_catalog_unavailable", [], help)([], flag(all.is_none()));
+    let (sources, replications, replicas) = all.unwrap_or_default();
+
+    let mut gauge = |name, help| scrape.gauge(name, ["source", "table"], help);
+    let records = gauge("keelstore_source_lag_records", "Records that a Kafka source has not read");
+    let files = gauge("keelstore_source_lag_files", "Files that a source has not read");
+    let failed = gauge("keelstore_source_failed", "1 if a source has stopped at an error");
+    let retrying = gauge("keelstore_source_retrying", "1 if a source is waiting out an outage");
+    for source in &sources {
+        let labels = [source.name.as_str(), &source.table];
+        failed(labels, flag(matches!(source.state, SourceState::Failed(_))));
+        retrying(labels, flag(source.state == SourceState::Running && source.outage.is_some()));
+        let lag: Option<i64> = source.partitions.iter().map(|status| status.lag).sum();
+        match (source.partitions.first().map(|first| first.partition), lag) {
+            (Some(Some(_)), Some(lag)) => records(labels, lag as f64),
+            (Some(None), Some(lag)) => files(labels, lag as f64),
+            _ => {}
+        }
+    }
+
+    let mut gauge = |name, help| scrape.gauge(name, ["replication", "table"], help);
+    let lag = gauge("keelstore_replication_lag_seconds", "How far a copy is behind its source");
+    let failed =
+        gauge("keelstore_replication_failed", "1 if a replication has stopped at an error");
+    for copy in &replications {
+        let labels = [copy.name.as_str(), &copy.table];
+        failed(labels, flag(matches!(copy.state, ReplicationState::Failed(_))));
+        copy.lag_seconds(engine.now()).into_iter().for_each(|seconds| lag(labels, seconds));
+    }
+
+    let mut gauge = |name, help| scrape.gauge(name, ["table"], help);
+    let unavailable = gauge("keelstore_shards_unavailable", "Shards that no replica serves");
+    let missing =
+        gauge("keelstore_replicas_missing", "Replicas that a table wants and that do not serve");
+    for table in engine.names().tables.values().filter(|_| !replicas.is_empty()) {
+        let serving = replicas
+            .iter()
+            .filter(|it| it.table == table.id() && it.state == ReplicaState::Serving);
+        let shards: Vec<_> = serving.map(|replica| replica.shard).collect();
+        let (schema, served) = (table.schema(), BTreeSet::from_iter(&shards).len() as u32);
+        unavailable([table.name()], (schema.shards - served).into());
+        let wanted = schema.shards * schema.replicas;
+        missing([table.name()], wanted.saturating_sub(shards.len() as u32).into());
+    }
+}
+
+/// Of this node's own writes and replicas.
+fn of_tables(scrape: &mut Scrape, engine: &Engine) {
+    type Gauge = (&'static str, &'static str, fn(&Figures) -> f64);
+    const GAUGES: [Gauge; 6] = [
+        ("keelstore_fold_backlog_bytes", "Committed, and not yet folded", |it| {
+            it.backlog_bytes as f64
+        }),
+        ("keelstore_flush_debt_bytes", "Rows in memory", |it| it.unflushed_bytes as f64),
+        (
+            "keelstore_flush_debt_seconds",
+            "The age of the oldest change that no checkpoint has",
+            |it| it.unflushed_age.as_secs_f64(),
+        ),
+        ("keelstore_compaction_debt_bytes", "Segments that are due to be rewritten", |it| {
+            it.compaction_debt_bytes as f64
+        }),
+        ("keelstore_segments", "The number of segments", |it| it.segments as f64),
+        ("keelstore_segment_bytes", "The size of the segments", |it| it.segment_bytes as f64),
+    ];
+    let gauges = GAUGES.map(|(name, help, of)| (scrape.gauge(name, ["table"], help), of));
+    let help = "Events that were written, rejected, or dropped as late or too old";
+    let events = scrape.counter("keelstore_events_total", ["table", "outcome"], help);
+    let help = "Flushes and compactions that have failed";
+    let failures = scrape.counter("keelstore_checkpoint_failures_total", ["table"], help);
+    for (name, table) in &engine.names().tables {
+        let figures = table.figures();
+        gauges.iter().for_each(|(set, of)| set([name], of(&figures)));
+        events([name, "written"], figures.counts.written);
+        events([name, "rejected"], figures.counts.rejected);
+        events([name, "dropped"], figures.counts.dropped);
+        failures([name], figures.counts.failed_checkpoints);
+    }
+}
+
+fn of_the_process(scrape: &mut Scrape, engine: &Engine) {
+    let memory = engine.memory();
+    let used =
+        scrape.gauge("keelstore_memory_bytes", ["use"], "What the memory budget is used for");
+    for (name, by) in [
+        ("rows", Use::Rows),
+        ("index", Use::Index),
+        ("writes", Use::Writes),
+        ("requests", Use::Requests),
+        ("queries", Use::Queries),
+    ] {
+        used([name], memory.used(by) as f64);
+    }
+    let (mut system, own) = (System::new(), Pid::from_u32(std::process::id()));
+    let only_memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, only_memory);
+    for (name, help, bytes) in [
+        ("keelstore_memory_budget_bytes", "The budget of --memory", Some(memory.limit())),
+        (
+            "process_resident_memory_bytes",
+            "Resident memory, mapped segments included",
+            system.process(own).map(|process| process.memory()),
+        ),
+        (
+            "keelstore_disk_free_bytes",
+            "Free on the disk of --data",
+            engine.world().cache.free_bytes().ok(),
+        ),
+    ] {
+        let gauge = scrape.gauge(name, [], help);
+        bytes.into_iter().for_each(|bytes| gauge([], bytes as f64));
+    }
+    let version = scrape.gauge("keelstore_build_info", ["version"], "Always 1");
+    version([env!("CARGO_PKG_VERSION")], 1.0);
+}
