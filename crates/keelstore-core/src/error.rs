@@ -86,6 +86,10 @@ impl Error {
         Self::new(ErrorKind::NotFound, format!("{kind} {name:?} does not exist"))
     }
 
+    pub fn already_exists(kind: &str, name: &str) -> Self {
+        Self::new(ErrorKind::AlreadyExists, format!("{kind} {name:?} already exists"))
+    }
+
     /// Turns the payload of a caught panic into an error.
     pub fn from_panic(panic: &(dyn std::any::Any + Send)) -> Self {
         let text = panic.downcast_ref::<String>().map(String::as_str);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::world::Secret;
@@ -50,12 +50,7 @@ pub(crate) fn admit(
     next: Option<&User>,
 ) -> Result<()> {
     match (users.get(name), was) {
-        (Some(_), None) => {
-            return Err(Error::new(
-                ErrorKind::AlreadyExists,
-                format!("user {name:?} already exists"),
-            ));
-        }
+        (Some(_), None) => return Err(Error::already_exists("user", name)),
         (now, was) if now != was => {
             return Err(Error::conflict(format!("user {name:?} changed meanwhile")));
         }

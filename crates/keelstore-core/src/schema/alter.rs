@@ -4,7 +4,7 @@ use arrow::array::ArrayRef;
 
 use super::{Column, Schema, TableDefinition};
 use crate::gather::{Pick, gather};
-use crate::{ColumnBuilder, ColumnId, Error, ErrorKind, Micros, Result, Value, size};
+use crate::{ColumnBuilder, ColumnId, Error, Micros, Result, Value, size};
 
 /// Every stored row gets the value at once, and none can be refused.
 const EARLIER_BYTES_MAX: usize = 1024;
@@ -18,8 +18,7 @@ impl TableDefinition {
     }
 
     fn check_free(&self, name: &str) -> Result<()> {
-        let taken = Error::new(ErrorKind::AlreadyExists, format!("column {name:?} already exists"));
-        self.id_of(name).map_or(Ok(()), |_| Err(taken))
+        self.id_of(name).map_or(Ok(()), |_| Err(Error::already_exists("column", name)))
     }
 
     /// The column gets a new id, and existing rows its default as of `now`.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelstore_core::{Error, ErrorKind, Result, Schema, SourceId, TableId};
+use keelstore_core::{Error, Result, Schema, SourceId, TableId};
 use serde::{Deserialize, Serialize};
 
 use super::{ReplicationCursor, ReplicationRecord};
@@ -178,9 +178,7 @@ impl Definitions {
     pub(super) fn admit(&self, change: &Change) -> Result<()> {
         let table = |name: &str| self.tables.iter().find(|table| table.name == name).map(|t| t.id);
         let free = |kind: &str, name: &str, is_taken: bool| match is_taken {
-            true => {
-                Err(Error::new(ErrorKind::AlreadyExists, format!("{kind} {name:?} already exists")))
-            }
+            true => Err(Error::already_exists(kind, name)),
             false => Ok(()),
         };
         let no_view = |name: &str| free("view", name, self.views.contains_key(name));

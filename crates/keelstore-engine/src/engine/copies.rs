@@ -47,14 +47,13 @@ impl Engine {
         options: CopyOptions,
     ) -> Result<()> {
         check_name(name).and(check_name(table))?;
-        let taken = |what: String| Err(Error::new(ErrorKind::AlreadyExists, what));
         if self.find_replication(name).await?.is_some() {
-            return taken(format!("replication {name:?} already exists"));
+            return Err(Error::already_exists("replication", name));
         }
         let is_restore = matches!(upstream, Upstream::Backup { .. });
         let old = match self.table(table) {
             Err(error) if error.kind == ErrorKind::NotFound => None,
-            Ok(_) if is_restore => return taken(format!("table {table:?} already exists")),
+            Ok(_) if is_restore => return Err(Error::already_exists("table", table)),
             Ok(_) if !options.resync => {
                 return Err(Error::conflict(format!(
                     "table {table:?} already exists; with resync = true the copy replaces it"
