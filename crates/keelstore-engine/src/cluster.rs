@@ -24,6 +24,7 @@ pub(crate) use plan::{Demand, Liveness, moves, plan};
 pub use record::{NodeRecord, Progress};
 
 use crate::Settings;
+use crate::node::Node;
 use crate::world::Member;
 
 /// What one machine calls its one node.
@@ -86,6 +87,17 @@ impl View {
         let live = in_turn.filter(|holder| self.live(&holder.node).is_some());
         let best = live.min_by_key(|h| (!self.serves(&h.node, table, shard), h.is_leaving));
         best.map(|holder| holder.node.as_str())
+    }
+}
+
+impl Node {
+    /// `None` on one machine.
+    pub fn view(&self) -> Option<Arc<View>> {
+        self.cluster.as_ref().map(Cluster::view)
+    }
+
+    pub fn catalog_is_silent(&self) -> Error {
+        Error::unavailable(format!("{} does not answer", self.world.catalog.name()))
     }
 }
 

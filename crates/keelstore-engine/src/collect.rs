@@ -65,7 +65,7 @@ impl Collector {
         let before = std::mem::take(&mut self.trimmed);
         for table in tables.iter().filter(|_| node.is_steward()) {
             let mut through = table.published.flushed();
-            if let Some(view) = node.cluster.as_ref().map(|cluster| cluster.view()) {
+            if let Some(view) = node.view() {
                 let needed = view.progress(table.id).filter_map(|(_, at)| at.needs_log_after());
                 through = needed.fold(through, Position::min);
             }
@@ -87,9 +87,8 @@ impl Collector {
 
     /// Deletes the files that have been discarded. What fails is left to a sweep.
     pub async fn empty_garbage(&self) -> Result<()> {
-        let Node { world, garbage, file_pins, cluster, .. } = &*self.node;
-        let view = cluster.as_ref().map(|cluster| cluster.view());
-        if view.is_some_and(|view| view.live_nodes().any(|node| node.reads_files)) {
+        let Node { world, garbage, file_pins, .. } = &*self.node;
+        if self.node.view().is_some_and(|view| view.live_nodes().any(|node| node.reads_files)) {
             return Ok(());
         }
         let (stored, mut cached) = {
@@ -198,7 +197,7 @@ async fn sweep_store(
 /// As far as refuses no writer that is known to be at work.
 pub(crate) async fn raise_epoch(table: &Body) -> Result<NamedFiles> {
     let mut epoch = table.epochs.next();
-    if let Some(view) = table.node.cluster.as_ref().map(|cluster| cluster.view()) {
+    if let Some(view) = table.node.view() {
         epoch = view.progress(table.id).map(|(_, at)| at.epoch_max).fold(epoch, u64::min);
     }
     let named = table.node.world.catalog.raise_epoch(table.id, epoch).await?;

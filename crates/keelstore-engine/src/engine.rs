@@ -148,7 +148,7 @@ impl Engine {
     /// node can ask the others, so it only needs the catalog.
     pub fn check_ready(&self) -> Result<()> {
         let node = &self.inner.node;
-        match node.cluster.as_ref().map(|cluster| cluster.view().seen_at) {
+        match node.view().map(|view| view.seen_at) {
             None if self
                 .inner
                 .tables()
@@ -158,7 +158,7 @@ impl Engine {
                 Err(Error::unavailable("tables are still being recovered"))
             }
             Some(seen_at) if seen_at.is_none_or(|at| at.elapsed() > node.settings.lease()) => {
-                Err(Error::unavailable(format!("{} does not answer", node.world.catalog.name())))
+                Err(node.catalog_is_silent())
             }
             _ => Ok(()),
         }

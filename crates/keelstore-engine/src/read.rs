@@ -121,9 +121,7 @@ pub(crate) async fn ask(table: &Body, node: &str, pin: u64, question: Question) 
             answer.map_err(|error| error.at(format_args!("node {node:?}")))
         }
         error = cluster.lost(&nodes) => Err(error),
-        () = cluster.cut_off_for(settings.read_wait_max) => {
-            Err(Error::unavailable(format!("{} does not answer", table.node.world.catalog.name())))
-        }
+        () = cluster.cut_off_for(settings.read_wait_max) => Err(table.node.catalog_is_silent()),
     };
     if answer.is_err() {
         cluster.failures.lock().insert(node.to_owned(), Instant::now());
@@ -201,7 +199,7 @@ async fn pin_on(
 }
 
 fn open(table: &Arc<Body>, choice: Choice, position: Position) -> Result<Pinned> {
-    let (node, view) = (&table.node, table.node.cluster.as_ref().map(|cluster| cluster.view()));
+    let (node, view) = (&table.node, table.node.view());
     let piece = |(name, shards): (String, _)| {
         let address = match view.as_ref().map(|view| view.nodes.get(&name)) {
             None => String::new(),

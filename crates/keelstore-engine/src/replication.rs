@@ -198,7 +198,7 @@ impl Replication {
     pub async fn status(&self) -> Result<ReplicationStatus> {
         let (node, id) = (self.node(), self.record.id);
         let (cursor, staged) = node.world.catalog.replication_cursor(id).await?;
-        let view = node.cluster.as_ref().map(|cluster| cluster.view());
+        let view = node.view();
         let elsewhere = self.runs_on.as_ref().filter(|name| *name != node.name());
         let elsewhere = elsewhere.and_then(|name| view.as_ref()?.live(name));
         let current_at =

@@ -216,7 +216,7 @@ pub(crate) async fn offer(
 /// A split's rows, sealed. `None` if they are no longer kept.
 pub(crate) async fn fetch(table: &Body, reader: u64, place: &Place) -> Result<Option<Bytes>> {
     let &Place::Offer { ref node, pin, index } = place else { return Ok(None) };
-    if table.node.cluster.as_ref().is_some_and(|cluster| cluster.view().live(node).is_none()) {
+    if table.node.view().is_some_and(|view| view.live(node).is_none()) {
         return Ok(None);
     }
     match read::ask(table, node, pin, Question::Split { reader, index }).await? {

@@ -189,7 +189,7 @@ impl Source {
     pub async fn status(&self) -> Result<SourceStatus> {
         let elsewhere = || {
             let node = self.runs_on.as_ref().filter(|node| *node != self.node().name())?;
-            self.node().cluster.as_ref()?.view().live(node)?.outages.get(&self.record.id).cloned()
+            self.node().view()?.live(node)?.outages.get(&self.record.id).cloned()
         };
         let (cursor, outage) = (self.cursor().await?, self.outage().or_else(elsewhere));
         // During an outage the answer would not come.

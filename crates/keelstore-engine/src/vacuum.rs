@@ -55,7 +55,7 @@ pub(crate) async fn vacuum(table: &Table, removes_rejects: bool) -> Result<()> {
 async fn ask_every_node(table: &Arc<Body>, question: Question) -> Result<()> {
     let attempt = || async {
         let mut nodes = vec![table.node.name().to_owned()];
-        let view = table.node.cluster.as_ref().map(|cluster| cluster.view());
+        let view = table.node.view();
         for (name, seen) in view.iter().flat_map(|view| &view.nodes) {
             if seen.is_live && *name != nodes[0] {
                 nodes.push(name.clone());

@@ -108,7 +108,7 @@ impl Body {
 
     /// How much of something that is spread over all shards comes to the node that has the most.
     pub fn share_of_a_node(&self, amount: u64) -> u64 {
-        let view = self.node.cluster.as_ref().map(|cluster| cluster.view());
+        let view = self.node.view();
         let held =
             |view: &View| view.progress(self.id).map(|(_, at)| at.serving.len() as u64).max();
         let most = view.and_then(|view| held(&view)).filter(|&most| most > 0);
@@ -122,7 +122,7 @@ impl Body {
                 |shard| view.progress(self.id).any(|(_, at)| at.serving.contains(&shard));
             (0..self.shards).map(ShardId).all(is_served)
         };
-        self.node.cluster.as_ref().is_none_or(|cluster| is_told(&cluster.view()))
+        self.node.view().is_none_or(|view| is_told(&view))
     }
 
     /// The fold cannot refuse what is committed, so upserts must stop before memory or disk run
@@ -144,7 +144,7 @@ impl Body {
             let refusal = format!("table {name:?} has no room for this write: {problem}");
             Err(Error::new(ErrorKind::Exhausted, refusal))
         };
-        let Some(view) = self.node.cluster.as_ref().map(|cluster| cluster.view()) else {
+        let Some(view) = self.node.view() else {
             let is_nearly_full = self.progress.lock().is_nearly_full;
             return check(
                 self.node.memory.spare_keys(),

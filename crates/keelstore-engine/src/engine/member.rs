@@ -59,7 +59,7 @@ impl Engine {
 
     /// Whether some live node runs another version of the program.
     pub fn is_being_upgraded(&self) -> bool {
-        let view = self.inner.node.cluster.as_ref().map(Cluster::view);
+        let view = self.inner.node.view();
         view.is_some_and(|view| view.live_nodes().any(|node| node.version != VERSION))
     }
 
@@ -110,9 +110,8 @@ impl Inner {
     pub(super) async fn beat(&self) -> Result<()> {
         let (node, cluster, asked) = (&self.node, self.cluster(), self.beats.lock());
         // Behind others that wait out an outage, each in turn, the wait would have no bound.
-        let mut beats = timeout(node.settings.lease(), asked).await.map_err(|_| {
-            Error::unavailable(format!("{} does not answer", node.world.catalog.name()))
-        })?;
+        let mut beats =
+            timeout(node.settings.lease(), asked).await.map_err(|_| node.catalog_is_silent())?;
         *beats += 1;
         let records = node.world.catalog.beat(Arc::new(self.record(*beats))).await;
         // Whether it landed or not, nothing depends on it.

@@ -37,7 +37,7 @@ impl Engine {
     fn live_nodes(&self) -> Vec<String> {
         let node = &self.inner.node;
         let mut names = vec![node.name().to_owned()];
-        if let Some(view) = node.cluster.as_ref().map(|cluster| cluster.view()) {
+        if let Some(view) = node.view() {
             let live = view.live_nodes().map(|other| other.name.clone());
             names.extend(live.filter(|name| name != node.name()));
         }

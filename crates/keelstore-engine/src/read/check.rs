@@ -49,7 +49,7 @@ pub(crate) async fn check(table: &Arc<Body>) -> Result<Vec<ShardCheck>> {
         let _ = ask(table, &node, 0, Question::Rebuild { cause }).await;
     }
 
-    if let Some(view) = table.node.cluster.as_ref().map(|cluster| cluster.view()) {
+    if let Some(view) = table.node.view() {
         let position = checks[0].position;
         for shard in (0..table.shards).map(ShardId) {
             for node in view.placement.holders(table.id, shard).iter().map(|h| h.node.clone()) {
