@@ -102,6 +102,11 @@ pub(crate) fn encode_chunk(schema: &Schema, chunk: &Chunk) -> Result<Vec<Bytes>>
     encode(&chunk.to_batch(&Layout::of(schema, chunk))?)
 }
 
+pub(crate) fn encode_chunks(schema: &Schema, chunks: &[Chunk]) -> Result<Vec<Bytes>> {
+    let batches = chunks.iter().map(|chunk| encode_chunk(schema, chunk));
+    Ok(batches.collect::<Result<Vec<_>>>()?.concat())
+}
+
 pub(crate) fn decode_chunk(schema: &Schema, batch: RecordBatch) -> Result<Chunk> {
     let columns = batch.columns().iter().map(|array| make_array(narrow(array.to_data())));
     Chunk::from_batch(schema, &RecordBatch::try_new(batch.schema(), columns.collect())?)

@@ -124,6 +124,10 @@ fn file_list(catalog: u64, source: u64, generation: u64) -> String {
     format!("{catalog}-{source}-{generation}")
 }
 
+fn source_dropped() -> Error {
+    Error::conflict("the source was dropped")
+}
+
 fn replication_dropped() -> Error {
     Error::conflict("the replication was dropped")
 }

@@ -14,7 +14,7 @@ use crate::body::Body;
 use crate::catalog::{Forget, NamedFiles};
 use crate::files::{FOLDER, FileKind};
 use crate::node::Node;
-use crate::{Checkpoint, FileName};
+use crate::{Checkpoint, FileName, World};
 
 #[derive(Default)]
 pub(crate) struct Garbage {
@@ -42,8 +42,19 @@ pub(crate) struct Collector {
     unused: BTreeSet<FileName>,
 }
 
-pub(crate) fn cache_failed(error: std::io::Error) -> Error {
+fn cache_failed(error: std::io::Error) -> Error {
     Error::unavailable(format!("the cache failed: {error}"))
+}
+
+pub(crate) async fn list_cache(world: &World) -> Result<Vec<String>> {
+    let cache = world.cache.clone();
+    world.pool.run(move || cache.list(FOLDER).map_err(cache_failed)).await
+}
+
+pub(crate) async fn delete_cached(world: &World, paths: Vec<String>) -> Result<()> {
+    let cache = world.cache.clone();
+    let delete = move || paths.iter().try_for_each(|path| cache.delete(path)).map_err(cache_failed);
+    world.pool.run(delete).await
 }
 
 fn by_table(paths: &[String]) -> BTreeMap<TableId, Vec<FileName>> {
@@ -102,10 +113,8 @@ impl Collector {
         cached.retain(|file| file.kind == FileKind::Segment);
         let mut result = Ok(());
         if !cached.is_empty() {
-            let cache = world.cache.clone();
-            let delete =
-                move || cached.iter().try_for_each(|file| cache.delete(&file.cache_path()));
-            result = world.pool.run(move || delete().map_err(cache_failed)).await;
+            let paths = cached.into_iter().map(FileName::cache_path).collect();
+            result = delete_cached(world, paths).await;
         }
         for file in stored {
             world.store.delete(&file.to_string()).await?;
@@ -138,8 +147,8 @@ impl Collector {
     /// A copy goes once two sweeps have found it in no checkpoint of this node's shards. The first
     /// may have met it on its way into one.
     async fn sweep_cache(&mut self, tables: &[Arc<Body>]) -> Result<()> {
-        let (world, cache) = (&self.node.world, self.node.world.cache.clone());
-        let paths = world.pool.run(move || cache.list(FOLDER).map_err(cache_failed)).await?;
+        let world = &self.node.world;
+        let paths = list_cache(world).await?;
         let (before, mut result) = (std::mem::take(&mut self.unused), Ok(()));
         for (id, mut files) in by_table(&paths) {
             match world.catalog.table_state(id).await {

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::body::Body;
 use crate::catalog::NamedFiles;
-use crate::collect::{cache_failed, raise_epoch};
+use crate::collect::{delete_cached, list_cache, raise_epoch};
 use crate::files::FOLDER;
 use crate::fold::{Mail, Request};
 use crate::log::Action;
@@ -123,9 +123,7 @@ pub(crate) async fn outgrow(
 /// One node's part of step 3.
 pub(crate) async fn erase_cache(table: &Body) -> Result<()> {
     let world = &table.node.world;
-    let (named, cache) = (world.catalog.raise_epoch(table.id, 0).await?, world.cache.clone());
-    let paths = world.pool.run(move || cache.list(FOLDER).map_err(cache_failed)).await?;
-    let (paths, cache) = (orphans(table, &named, paths), world.cache.clone());
-    let delete = move || paths.iter().try_for_each(|path| cache.delete(path)).map_err(cache_failed);
-    world.pool.run(delete).await
+    let named = world.catalog.raise_epoch(table.id, 0).await?;
+    let paths = list_cache(world).await?;
+    delete_cached(world, orphans(table, &named, paths)).await
 }

@@ -105,7 +105,7 @@ impl Oracle {
     pub fn definitions_changed(&mut self, sim: &Sim, change: &Change) {
         reach_if(matches!(change, Change::RenameTables(_)), Rare::TablesSwapped);
         reach_if(matches!(change, Change::DropSource { .. }), Rare::SourceDropped);
-        let all = at_once(sim.catalog.definitions(None)).ok().flatten().expect("none are known");
+        let all = sim.definitions();
         for (id, history) in self.live_tables() {
             history.is_dropped = all.tables.iter().all(|table| table.id != id);
             let is_named = matches!(change,

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use futures::FutureExt;
 use keelstore_core::Micros;
-use keelstore_engine::catalog::SqliteCatalog;
+use keelstore_engine::catalog::{Catalog, Definitions, SqliteCatalog};
 use keelstore_engine::world::Pool;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
@@ -129,6 +129,10 @@ impl Sim {
             last_process_id: Arc::default(),
             calls: AtomicU32::new(0),
         }
+    }
+
+    pub(crate) fn definitions(&self) -> Definitions {
+        at_once(self.catalog.definitions(None)).ok().flatten().expect("none are known")
     }
 
     pub(crate) fn set_faults(&self, faults: Faults) {

@@ -17,6 +17,11 @@ impl TableDefinition {
         column.map(|column| column.id).ok_or_else(|| Error::not_found("column", name))
     }
 
+    /// The highest that any column has ever had.
+    fn last_id(&self) -> ColumnId {
+        self.columns.iter().map(|column| column.id).fold(self.dropped_id_max, Ord::max)
+    }
+
     fn check_free(&self, name: &str) -> Result<()> {
         self.id_of(name).map_or(Ok(()), |_| Err(Error::already_exists("column", name)))
     }
@@ -37,8 +42,7 @@ impl TableDefinition {
                 "a new column's DEFAULT is past the limit of {EARLIER_ELEMENTS_MAX} elements"
             )));
         }
-        let last = self.columns.iter().map(|column| column.id).fold(self.dropped_id_max, Ord::max);
-        (column.id, column.earlier) = (ColumnId(last.0 + 1), Some(earlier));
+        (column.id, column.earlier) = (ColumnId(self.last_id().0 + 1), Some(earlier));
         self.columns.push(column);
         Ok(())
     }
@@ -82,7 +86,7 @@ impl Schema {
         let fixed = |s: &Self| {
             (s.key.clone(), s.version, s.upsert, s.late, s.nulls_not_distinct, s.partition_by)
         };
-        let last = self.columns.iter().map(|column| column.id).fold(self.dropped_id_max, Ord::max);
+        let last = self.last_id();
         let follows = |column: &Column| match self.columns.iter().find(|old| old.id == column.id) {
             Some(old) => {
                 (&old.ty, old.merge, old.earlier.is_some())

@@ -24,7 +24,7 @@ use tokio_postgres::types::FromSql;
 use super::{
     Carried, Catalog, Change, Commit, Committed, Definitions, Entry, Forget, LogEntry, NamedFiles,
     Outcome, Publish, Pulse, RejectRecord, ReplicationCursor, SourceCursor, TablePulse, TableState,
-    dropped,
+    dropped, source_dropped,
 };
 use crate::seal::{FORMAT_VERSION, check_version, seal_record, unseal_record};
 use crate::{FileName, NodeRecord};
@@ -177,7 +177,7 @@ impl Catalog for PostgresCatalog {
     async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor> {
         let sql = "SELECT cursor FROM keelstore.sources WHERE id = $1";
         let rows = self.connections.run(Access::Read, sql, &[&(source.0 as i64)]).await?;
-        record(rows.first().ok_or_else(|| Error::conflict("the source was dropped"))?, "cursor")
+        record(rows.first().ok_or_else(source_dropped)?, "cursor")
     }
 
     async fn source_files(&self, source: SourceId) -> Result<BTreeSet<String>> {

@@ -16,12 +16,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use keelstore_core::{Error, ErrorKind, Position, Result, SourceId, TableId};
+use keelstore_core::{ErrorKind, Position, Result, SourceId, TableId};
 use parking_lot::Mutex;
 
 use super::{
     Carried, Catalog, Change, Commit, Committed, Definitions, Entry, Forget, LogEntry, NamedFiles,
     Outcome, Publish, Pulse, RejectRecord, ReplicationCursor, SourceCursor, TableState,
+    source_dropped,
 };
 use crate::seal::seal_record;
 use crate::world::Pool;
@@ -160,7 +161,7 @@ impl Catalog for SqliteCatalog {
 
     async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor> {
         let cursor = self.read(move |tx| log::source_cursor(tx, source)).await?;
-        cursor.ok_or_else(|| Error::conflict("the source was dropped"))
+        cursor.ok_or_else(source_dropped)
     }
 
     async fn source_files(&self, source: SourceId) -> Result<BTreeSet<String>> {

@@ -10,7 +10,7 @@ use keelstore_core::{
 
 use super::{Action, LogEntry, PayloadRange};
 use crate::batches::{
-    self, Author, EVENTS, ROWS, decode_chunk, encode_chunk, seal_batches, unseal_batches,
+    self, Author, EVENTS, ROWS, decode_chunk, encode_chunks, seal_batches, unseal_batches,
 };
 use crate::body::Body;
 
@@ -97,8 +97,7 @@ impl Encoded {
         let encode = move || {
             let mut encoded = Vec::new();
             for (shard, chunks) in route_rows(&schema, chunks, id)? {
-                let batches = chunks.iter().map(|chunk| encode_chunk(&schema, chunk));
-                let batches = batches.collect::<Result<Vec<_>>>()?.concat();
+                let batches = encode_chunks(&schema, &chunks)?;
                 let bytes = len(&batches);
                 let pieces = seal_batches(ROWS, batches, compresses)?;
                 encoded.push((shard, Share::Rows(chunks), pieces, bytes));

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::batches::{ROWS, encode_chunk, seal_batches};
+use crate::batches::{ROWS, encode_chunks, seal_batches};
 use crate::body::Body;
 
 const READERS_MAX: usize = 256;
@@ -92,8 +92,7 @@ impl Offers {
         let _memory = node.memory.admit(2 * split.bytes, node.settings.write_wait_max).await?;
         let seal = move || {
             let chunks = split.packed(&schema)?;
-            let batches = chunks.iter().map(|chunk| encode_chunk(&schema, chunk));
-            let sealed = seal_batches(ROWS, batches.collect::<Result<Vec<_>>>()?.concat(), true)?;
+            let sealed = seal_batches(ROWS, encode_chunks(&schema, &chunks)?, true)?;
             Ok(Some(sealed.concat().into()))
         };
         node.world.pool.run(seal).await

@@ -93,8 +93,7 @@ impl Search {
     async fn catch_up(&mut self, client: &Client, source: &Self) {
         let options = self.copy_options();
         eventually("the copy catches up", async || {
-            let all =
-                at_once(self.sim.catalog.definitions(None)).ok().flatten().expect("none are known");
+            let all = self.sim.definitions();
             let record = all.replications.into_iter().find(|record| record.name == NAME);
             let is_current = |id| {
                 let mut oracle = source.sim.oracle.lock();
@@ -139,8 +138,7 @@ impl Search {
     /// `None` for whatever a user would do to any table.
     pub(super) fn follower_operation(&mut self, client: &Client) -> Option<Operation> {
         self.sim.upstream.as_ref()?;
-        let all =
-            at_once(self.sim.catalog.definitions(None)).ok().flatten().expect("none are known");
+        let all = self.sim.definitions();
         let state =
             all.replications.iter().find(|it| it.owns_its_table()).map(|it| it.state.clone());
         let is_missing = client.engine.table(TABLE).is_err();
