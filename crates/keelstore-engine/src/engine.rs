@@ -10,26 +10,25 @@ mod nodes;
 mod sources;
 mod statements;
 mod tables;
+mod tasks;
 mod users;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind, Micros, Result, SourceId, TableId};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
 
 use crate::body::Body;
-use crate::catalog::{Change, Definitions, RejectRecord, TableRecord};
-use crate::collect::Collector;
+use crate::catalog::{Change, RejectRecord};
 use crate::health::Health;
 use crate::node::Node;
 use crate::replication::Replication;
 use crate::source::Source;
-use crate::{Memory, Reading, ReplicationState, Settings, SourceState, Table, Users, World};
+use crate::{Memory, Reading, Settings, Table, Users, World};
 pub use copies::CopyOptions;
 pub use nodes::{NodeState, NodeStatus, ReplicaState, ReplicaStatus};
 
@@ -273,106 +272,5 @@ async fn claim_store(world: &World) -> Result<()> {
 impl Inner {
     fn tables(&self) -> Vec<Arc<Body>> {
         self.running.lock().tables.values().map(|(body, _)| body.clone()).collect()
-    }
-
-    async fn reconcile(&self) -> Result<()> {
-        let known = self.running.lock().revision;
-        let Some(Definitions { revision, tables, views, sources, replications, users, placement }) =
-            self.node.world.catalog.definitions(known).await?
-        else {
-            return Ok(());
-        };
-        let running = &mut *self.running.lock();
-        if running.is_stopped || running.revision >= Some(revision) {
-            return Ok(());
-        }
-        let _runtime = self.node.runtime.enter();
-        let (mut before, mut by_id) = (std::mem::take(&mut running.tables), BTreeMap::new());
-        for record in tables {
-            let started = before
-                .remove(&record.id)
-                .unwrap_or_else(|| Body::start(self.node.clone(), &record));
-            let (body, TableRecord { id, name, schema, .. }) = (started.0.clone(), record);
-            name.clone_into(&mut body.name.lock());
-            if self.node.cluster.is_some() {
-                body.hold(placement.shards_on(self.node.name(), id));
-            }
-            let copied_by = replications.iter().find(|it| it.claims(id)).map(|it| it.name.clone());
-            by_id.insert(id, Arc::new(Table { body, name, schema, copied_by }));
-            running.tables.insert(id, started);
-        }
-        self.sweep_is_wanted.fetch_or(!before.is_empty(), Ordering::SeqCst);
-
-        let node_of = |id| match self.node.cluster {
-            None => Some(self.node.name().to_owned()),
-            Some(_) => placement.sources.get(&id).cloned(),
-        };
-        let mut before = std::mem::take(&mut running.sources);
-        for record in sources {
-            let (id, table) = (record.id, by_id[&record.table].clone());
-            let node = node_of(id).filter(|_| record.state == SourceState::Running);
-            let kept =
-                before.remove(&id).filter(|(source, _)| source.is_as(&record, &table, &node));
-            running.sources.insert(id, kept.unwrap_or_else(|| Source::start(record, table, node)));
-        }
-        let mut before = std::mem::take(&mut running.replications);
-        for record in replications {
-            let (id, table) = (record.id, by_id[&record.table].clone());
-            let node = node_of(id).filter(|_| record.state == ReplicationState::Running);
-            let kept = before.remove(&id).filter(|(it, _)| it.is_as(&record, &table, &node));
-            let started = kept.unwrap_or_else(|| Replication::start(record, table, node));
-            running.replications.insert(id, started);
-        }
-        if let Some(cluster) = &self.node.cluster {
-            cluster.set_placement(revision, placement);
-        }
-        let tables = by_id.into_values().map(|table| (table.name.clone(), table)).collect();
-        running.users = Arc::new(users);
-        (running.names, running.revision) = (Arc::new(Names { tables, views }), Some(revision));
-        Ok(())
-    }
-
-    async fn follow_catalog(self: Arc<Self>) {
-        let Node { settings, cluster, .. } = &*self.node;
-        let mut was_failing = false;
-        loop {
-            let interval = if cluster.is_some() { settings.pulse_interval } else { settings.tick };
-            let _ = timeout(interval, self.node.changed.notified()).await;
-            let result = self.take_pulse().await;
-            if let Some(error) = result.as_ref().err().filter(|_| !was_failing) {
-                tracing::warn!(error = ?error.message, "cannot read the catalog");
-            }
-            was_failing = result.is_err();
-        }
-    }
-
-    async fn take_pulse(&self) -> Result<()> {
-        let (pulse, mut result) = (self.node.world.catalog.pulse().await?, Ok(()));
-        if self.running.lock().revision < Some(pulse.revision) {
-            result = self.reconcile().await;
-        }
-        for table in self.tables() {
-            if let Some(&pulse) = pulse.tables.get(&table.id) {
-                result = result.and(table.follow(pulse).await);
-            }
-        }
-        result
-    }
-
-    async fn collect(self: Arc<Self>) {
-        let (mut collector, mut swept_at) = (Collector::new(self.node.clone()), Instant::now());
-        loop {
-            self.node.offers.expire(&self.tables(), self.node.settings.offer_kept);
-            let mut result = collector.trim_logs(&self.tables()).await;
-            let is_due = swept_at.elapsed() >= self.node.settings.sweep_interval;
-            if self.sweep_is_wanted.swap(false, Ordering::SeqCst) || is_due {
-                swept_at = Instant::now();
-                result = result.and(collector.sweep(&self.tables()).await);
-            }
-            if let Err(error) = collector.empty_garbage().await.and(result) {
-                tracing::warn!(error = ?error.message, "cannot collect files");
-            }
-            sleep(self.node.settings.tick).await;
-        }
     }
 }
