@@ -7,6 +7,7 @@ mod commit;
 mod definitions;
 mod postgres;
 mod replications;
+mod sources;
 mod sqlite;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,11 +20,10 @@ use keelstore_core::{
 use serde::{Deserialize, Serialize};
 
 pub use commit::{Append, Commit, Committed, Cursor, Outcome, Receipt};
-pub use definitions::{
-    Change, Definitions, FileProgress, Reset, SourceCursor, SourceRecord, TableRecord,
-};
+pub use definitions::{Change, Definitions, TableRecord};
 pub use postgres::PostgresCatalog;
 pub use replications::{Carried, FileLists, ReplicationCursor, ReplicationRecord, Shown, Staging};
+pub use sources::{FileProgress, Reset, SourceCursor, SourceRecord};
 pub use sqlite::SqliteCatalog;
 
 pub use crate::log::{Entry, LogEnd, LogEntry};
