@@ -20,7 +20,7 @@ pub(crate) const ROWS: [Kind; 2] = [Kind::Rows, Kind::CompressedRows];
 
 const ALIGNMENT: usize = size_of::<u128>();
 
-fn share(buffer: Buffer) -> Bytes {
+fn to_bytes(buffer: Buffer) -> Bytes {
     struct Owner(Buffer);
     impl AsRef<[u8]> for Owner {
         fn as_ref(&self) -> &[u8] {
@@ -35,7 +35,7 @@ pub(crate) fn encode(batch: &RecordBatch) -> Result<Vec<Bytes>> {
     let stream = StreamEncoder::try_new_with_options(batch.schema_ref(), options)?.encode(batch)?;
     let len = stream.iter().map(Buffer::len).sum::<usize>() as u128;
     let len = Bytes::copy_from_slice(&len.to_le_bytes());
-    Ok([len].into_iter().chain(stream.into_iter().map(share)).collect())
+    Ok([len].into_iter().chain(stream.into_iter().map(to_bytes)).collect())
 }
 
 /// `kinds` are those of the plain form and of the compressed one.
@@ -108,19 +108,20 @@ pub(crate) fn encode_chunks(schema: &Schema, chunks: &[Chunk]) -> Result<Vec<Byt
 }
 
 pub(crate) fn decode_chunk(schema: &Schema, batch: RecordBatch) -> Result<Chunk> {
-    let columns = batch.columns().iter().map(|array| make_array(narrow(array.to_data())));
+    let columns =
+        batch.columns().iter().map(|array| make_array(with_own_capacity(array.to_data())));
     Chunk::from_batch(schema, &RecordBatch::try_new(batch.schema(), columns.collect())?)
 }
 
 /// Makes each buffer report its own length as its capacity. As slices of one map they all report
 /// the whole file's, and a query that held a few rows would be charged for that many segments.
-fn narrow(data: ArrayData) -> ArrayData {
-    let own = |buffer: &Buffer| Buffer::from(share(buffer.clone()));
+fn with_own_capacity(data: ArrayData) -> ArrayData {
+    let own = |buffer: &Buffer| Buffer::from(to_bytes(buffer.clone()));
     let nulls = data.nulls().map(|nulls| {
         NullBuffer::new(BooleanBuffer::new(own(nulls.buffer()), nulls.offset(), nulls.len()))
     });
     let buffers = data.buffers().iter().map(own).collect();
-    let children = data.child_data().iter().cloned().map(narrow).collect();
+    let children = data.child_data().iter().cloned().map(with_own_capacity).collect();
     let builder = data.into_builder().nulls(nulls).buffers(buffers).child_data(children);
     // SAFETY: every buffer has the address and the bytes that it had in a valid array. Checking
     // them again would read all the text a second time.

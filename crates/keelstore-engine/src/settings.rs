@@ -57,7 +57,7 @@ impl Settings {
         (self.memory_bytes / 128).clamp(64 << 10, 8 << 20) as usize
     }
 
-    /// Bounds the rows that an entry makes, and so does a round of the fold. A checkpoint can fall
+    /// Bounds the rows that an entry makes, and so does a pass of the fold. A checkpoint can fall
     /// only between entries, so this is how far memory can overshoot.
     pub(crate) fn entry_bytes_max(&self) -> u64 {
         (self.memory_bytes / 16).min(16 << 20)

@@ -164,7 +164,7 @@ impl Source {
                     }
                 },
             };
-            // If this is lost, the next round ends in the same way.
+            // If this is lost, the next attempt ends in the same way.
             if let Some(state) = state {
                 let ended =
                     Change::AlterSource(SourceRecord { state, ..self.record.clone() }, None);

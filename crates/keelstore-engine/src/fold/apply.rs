@@ -1,4 +1,4 @@
-//! One round of the fold: take the next entries, and apply them to every shard.
+//! One pass of the fold: take the next entries, and apply them to every shard.
 
 use futures::future::join;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -70,13 +70,13 @@ impl Fold {
             pool.run(move || group.into_iter().map(apply).collect::<Result<Vec<_>>>())
         };
         let applying = stream::iter(groups).map(run).buffer_unordered(parallelism).try_concat();
-        // The next round meets an error of the reading again.
+        // The next pass meets an error of the reading again.
         self.replicas = join(applying, self.read_ahead(&ends)).await.0?;
         self.replicas.sort_by_key(Replica::id);
         Ok(())
     }
 
-    /// Reads the payloads of the next round, if they were not handed over. `ends` says, by shard,
+    /// Reads the payloads of the next pass, if they were not handed over. `ends` says, by shard,
     /// what each replica has already.
     async fn read_ahead(&mut self, ends: &[(ShardId, Position)]) -> Result<()> {
         let (table, schema) = (&*self.table, &self.schema);
