@@ -15,8 +15,8 @@ pub struct Coded<'a> {
 
 impl<'a> Coded<'a> {
     pub const VALUES_MAX: usize = 256;
-    /// Entries and segments are bounded by their stored bytes. A long value that is stored once would
-    /// stand for any number of them.
+    /// Entries and segments are bounded by their stored bytes. A long value that is stored once
+    /// would stand for any number of them.
     pub const VALUE_BYTES_MAX: usize = 64;
 
     pub fn of(array: &'a dyn Array) -> Option<Self> {

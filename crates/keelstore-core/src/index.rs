@@ -86,9 +86,9 @@ impl KeyIndex {
         if at + 1 == self.entries.len() { 0 } else { at + 1 }
     }
 
-    /// Pulls the entries of the next hashes into the cache, once in a while. Call it before the probe
-    /// of each. Its loads are independent, so their misses overlap; those of probes, which branch
-    /// on each, would not.
+    /// Pulls the entries of the next hashes into the cache, once in a while. Call it before the
+    /// probe of each. Its loads are independent, so their misses overlap; those of probes, which
+    /// branch on each, would not.
     #[inline]
     pub fn warm(&self, hashes: &[u64], next: usize) {
         const BLOCK: usize = 128;

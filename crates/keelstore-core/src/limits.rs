@@ -9,5 +9,5 @@ pub const COLUMNS_MAX: usize = 1600;
 /// Of JSON values and of SQL's parentheses.
 pub const NESTING_MAX: usize = 128;
 pub const SHARDS_MAX: u32 = 256;
-/// Of a table, a column or a source.
+/// Of a table, a column, a view, a source, a replication or a user.
 pub const NAME_BYTES_MAX: usize = 255;

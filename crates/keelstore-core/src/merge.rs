@@ -99,8 +99,8 @@ pub(crate) struct Merged {
 
 /// Why a batch was not merged.
 pub(crate) enum Refusal {
-    /// An event cannot be applied. For a single event this is the reason to reject it; several must be
-    /// tried in pieces.
+    /// An event cannot be applied. For a single event this is the reason to reject it; several must
+    /// be tried in pieces.
     Limit(String),
     Failed(Error),
 }
@@ -120,7 +120,8 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
-    /// The column as it was, with a cell for each new row, and as the events give it. Both are plain.
+    /// The column as it was, with a cell for each new row, and as the events give it. Both are
+    /// plain.
     fn old_and_given(&self, column: usize) -> Result<(ArrayRef, ArrayRef)> {
         let ty = self.schema.columns[column].ty.arrow();
         let old = gather(&ty, &self.held.sources(column), &self.decided.old)?;

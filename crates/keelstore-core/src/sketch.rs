@@ -140,7 +140,8 @@ impl Sketch {
         const EMPTY: u8 = 4;
         const COMPACT: u8 = 8;
         const OUT_OF_ORDER: u8 = 16;
-        // Its words of preamble, the format's version, the family, and at the end the mode of HLL_8.
+        // Its words of preamble, the format's version, the family, and at the end the mode of
+        // HLL_8.
         let header = |words, lg_table, flags, count, mode: u8| {
             vec![words, 1, 7, self.lg_k, lg_table, COMPACT | flags, count, 8 | mode]
         };

@@ -14,7 +14,8 @@ use crate::chunk::CHUNK_ROWS_MAX;
 use crate::gather::{Pick, gather};
 use crate::{ColumnId, Result, Schema};
 
-/// For each of a table's versioned columns, the number of its group. They are numbered as they come.
+/// For each of a table's versioned columns, the number of its group. They are numbered as they
+/// come.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Groups(Arc<[u16]>);
 
@@ -94,8 +95,8 @@ impl CellVersions {
         Self { groups, arrays: distinct }
     }
 
-    /// Reads the arrays with the names of [`Groups::fields`]. No event has set the cells of a column
-    /// that none names.
+    /// Reads the arrays with the names of [`Groups::fields`]. No event has set the cells of a
+    /// column that none names.
     pub fn named(schema: &Schema, batch: &RecordBatch) -> Option<Self> {
         let (mut group_of, mut arrays) = (HashMap::new(), Vec::new());
         for (field, array) in batch.schema_ref().fields().iter().zip(batch.columns()) {

@@ -22,7 +22,8 @@ pub struct Workload {
     key_values: u8,
     /// And each other column this many. Few make text coded.
     cell_values: u8,
-    /// So many neighbouring columns are given or left out together, and so share their cell versions.
+    /// So many neighbouring columns are given or left out together, and so share their cell
+    /// versions.
     together: usize,
     /// Versions drift upwards from here.
     version: i64,

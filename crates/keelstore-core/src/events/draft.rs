@@ -25,7 +25,8 @@ pub struct Violation {
 }
 
 impl Draft {
-    /// The chosen events. Long values stay shared: the copy is made later, in entries of bounded size.
+    /// The chosen events. Long values stay shared: the copy is made later, in entries of bounded
+    /// size.
     pub fn select(self, events: &[u32]) -> Result<Self> {
         let all = Events { ops: self.ops, columns: self.columns, now: Micros(0) };
         let Events { ops, columns, .. } = all.choose(events)?;
@@ -33,7 +34,8 @@ impl Draft {
     }
 
     /// A patch keeps the stored cell of any absent field. In a `full` table it is to keep only the
-    /// `unchanged` ones, each an event and a column in that order, so the others get their defaults.
+    /// `unchanged` ones, each an event and a column in that order, so the others get their
+    /// defaults.
     pub fn keep_only(
         &mut self,
         schema: &Schema,

@@ -82,8 +82,8 @@ pub(super) async fn check_cached(
     Ok(())
 }
 
-/// Checks the checkpoint that the catalog has now, and gives it. The replica's may be older, and its
-/// files rightly gone.
+/// Checks the checkpoint that the catalog has now, and gives it. The replica's may be older, and
+/// its files rightly gone.
 async fn check_stored(table: &Body, shard: ShardId) -> Result<Checkpoint> {
     let current = async || -> Result<Checkpoint> {
         Ok(table.node.world.catalog.table_state(table.id).await?.checkpoint(shard))

@@ -58,7 +58,8 @@ fn holds(holders: &[Holder], node: &str) -> bool {
     holders.iter().any(|holder| holder.node == node)
 }
 
-/// The fullest node and the emptiest, if a move would bring them closer. `tie` chooses among equals.
+/// The fullest node and the emptiest, if a move would bring them closer. `tie` chooses among
+/// equals.
 fn uneven(loads: &Loads, tie: &Loads) -> Option<(String, String)> {
     let key = |(node, load): &(&String, &usize)| (**load, tie[*node]);
     let (from, to) = (loads.iter().max_by_key(key)?, loads.iter().min_by_key(key)?);

@@ -78,8 +78,8 @@ impl Write {
         self.push_admitted(entries).await
     }
 
-    /// [`Self::push`] for a write that may wait long for its commit, and so must keep little memory.
-    /// The events of many small statements share an entry.
+    /// [`Self::push`] for a write that may wait long for its commit, and so must keep little
+    /// memory. The events of many small statements share an entry.
     pub async fn hold(&mut self, events: Events) -> Result<()> {
         for next in self.admit(&events)? {
             if !self.can_hold(self.held.iter().chain([&next])) {

@@ -92,8 +92,8 @@ pub(super) async fn consume(source: &Source, topic: &dyn Topic) -> Result<()> {
     }
 }
 
-/// Returns after `until`, or once the topic no longer seems to match the cursor. Only a look with no
-/// commit under way can tell what has happened.
+/// Returns after `until`, or once the topic no longer seems to match the cursor. Only a look with
+/// no commit under way can tell what has happened.
 async fn watch(
     source: &Source,
     topic: &dyn Topic,

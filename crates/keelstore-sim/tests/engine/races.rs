@@ -78,7 +78,8 @@ fn an_expiry_from_a_clock_that_was_ahead_does_not_end_later_deletes() {
         let (upsert, delete) = (|key| [bump(key)], |key| [Event { op: Op::Delete, ..bump(key) }]);
         harness.write(&[upsert(1), delete(1)].concat()).await.unwrap();
 
-        // The expiry is asked for while the clock is a day ahead, and commits once it is right again.
+        // The expiry is asked for while the clock is a day ahead, and commits once it is right
+        // again.
         let (mut commit, events) = (process.hold(Call::Commit, Fate::Answered), upsert(2));
         let (written, ()) = tokio::join!(harness.write(&events), async {
             commit.arrived().await;

@@ -1,4 +1,5 @@
-//! `sslmode` and `sslrootcert`, with the meaning that PostgreSQL's own clients give them.
+//! `sslmode` and `sslrootcert`, as PostgreSQL's own clients have them, except that whatever checks
+//! a certificate also checks the host's name.
 
 use std::sync::Arc;
 

@@ -30,7 +30,7 @@ fn open(path: &Path) -> Result<SqliteCatalog> {
     SqliteCatalog::open(Some(path), Arc::new(Inline), 7)
 }
 
-/// Puts two rows into each of the catalog's tables.
+/// Makes two tables, each with a view, a user, a source, a commit and a checkpoint.
 async fn fill(catalog: SqliteCatalog) -> Result<()> {
     let columns = vec![Column::new(ColumnId(1), "c", ColumnType::Int)];
     let schema =
