@@ -1,5 +1,7 @@
 //! Mends what DataFusion's defaults get wrong for a database that must be exact.
 //!
+//! Before DataFusion plans, `written` deals with the words that it would pass over.
+//!
 //! Before DataFusion settles the types of expressions:
 //!
 //! - `operands` and `relations` decide where two types meet and it would choose the lossy one.
@@ -21,6 +23,7 @@ mod kernel;
 mod operands;
 mod relations;
 mod time;
+mod written;
 
 use std::sync::Arc;
 
@@ -37,6 +40,7 @@ use datafusion::optimizer::{Analyzer, AnalyzerRule};
 pub(crate) use aggregate::{PARTIAL_SUM, total};
 pub(crate) use casts::casts_number_to_time;
 pub(crate) use operands::is_comparison;
+pub(crate) use written::mend_written;
 
 pub(crate) fn build(mut builder: SessionStateBuilder) -> Result<SessionState> {
     builder.expr_planners().get_or_insert_default().insert(0, Arc::new(operands::Operators));

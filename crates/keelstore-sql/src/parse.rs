@@ -6,6 +6,7 @@ mod copies;
 mod copy_to_from;
 mod dialect;
 mod fetch;
+mod ignored;
 mod literal;
 mod mend;
 mod params;

@@ -18,6 +18,7 @@ use keelstore_core::{Error, Micros, Result};
 
 use crate::cluster::Cluster;
 use crate::error::from_datafusion;
+use crate::exact::mend_written;
 use crate::names::Names;
 use crate::parse::identifier;
 use crate::{Rows, pg_catalog};
@@ -43,6 +44,7 @@ impl Planner {
 
     pub async fn plan(&self, mut statement: ast::Statement) -> Result<LogicalPlan> {
         client_values::fill_in(&mut statement, &self.names.client)?;
+        mend_written(&mut statement, &self.state)?;
         let to_plan = |statement| {
             self.state.statement_to_plan(DataFusionStatement::Statement(Box::new(statement)))
         };

@@ -22,7 +22,7 @@ use keelstore_engine::{InputColumn, Origin, SourceDefinition};
 use keelstore_formats::{Epoch, Inputs, Metadata, Transform};
 
 use crate::error::from_datafusion;
-use crate::exact::casts_number_to_time;
+use crate::exact::{casts_number_to_time, mend_written};
 use crate::parse::{identifier, stored_query, template};
 use crate::session;
 use run::Compiled;
@@ -79,6 +79,7 @@ impl Transforms for SqlTransforms {
             }
         }
         read_from_input(&session, &mut query)?;
+        mend_written(&mut query, &session)?;
         let plan = plan(&session, arrow::datatypes::Schema::new(fields), *query).await.map_err(
             |error| {
                 let advice = "with no columns declared, it reads those of the table";

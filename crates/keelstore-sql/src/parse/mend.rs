@@ -14,8 +14,12 @@ use keelstore_core::{ColumnType, Error, Result, Value as Cell};
 use keelstore_formats::{Epoch, Raw, convert};
 
 use super::identifier;
+use super::ignored::Ignored;
 
 pub(super) fn mend(statement: &mut Statement) -> Result<()> {
+    if let ControlFlow::Break(cause) = Visit::visit(&*statement, &mut Ignored) {
+        return Err(Error::invalid(cause));
+    }
     VisitMut::visit(statement, &mut Mender { text_bytes_left: TEXT_ARRAY_BYTES_MAX })
         .break_value()
         .map_or(Ok(()), |cause| Err(Error::invalid(cause)))
