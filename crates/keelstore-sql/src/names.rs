@@ -2,7 +2,7 @@
 //!
 //! Each name is resolved once, so all uses of a table read one position, also those in views.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Weak};
@@ -172,18 +172,14 @@ impl Names {
             }
             open.push(name.to_owned());
         }
-        let plan = async { Planner::new(self.clone()).plan(*stored_query(query)?).await }.await;
+        let plan =
+            async { Planner::new(self.clone()).plan_view(*stored_query(query)?).await }.await;
         self.resolving.lock().open.pop();
         let plan = plan?;
         if has_more_terms(&plan, VIEW_TERMS_MAX)? {
             let limit =
                 format!("a view is past the limit of {VIEW_TERMS_MAX} terms, with the views in it");
             return Err(Error::invalid(limit));
-        }
-        let mut seen = HashSet::new();
-        let mut names = plan.schema().fields().iter().map(|field| field.name());
-        if names.any(|name| name.contains('\0') || !seen.insert(name)) {
-            return Err(Error::invalid("each column of a view needs a name of its own"));
         }
         Ok(plan)
     }

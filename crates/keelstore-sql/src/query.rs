@@ -1,14 +1,16 @@
 //! Plans and runs the queries of one statement, which share one value of `now()`.
 
 mod client_values;
+mod column_names;
 mod pushed;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::{DataFusionError, SchemaError};
 use datafusion::execution::{SendableRecordBatchStream, SessionState};
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{self, LogicalPlan, Projection};
 use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::SQLOptions;
 use datafusion::sql::parser::Statement as DataFusionStatement;
@@ -22,6 +24,7 @@ use crate::exact::mend_written;
 use crate::names::Names;
 use crate::parse::identifier;
 use crate::{Rows, pg_catalog};
+use column_names::ColumnNames;
 
 /// Ends the name that a result shows, in an alias that had to be made unique. Statements cannot
 /// hold this character.
@@ -70,6 +73,37 @@ impl Planner {
         Ok(plan)
     }
 
+    async fn plan_with_names(
+        &self,
+        mut statement: ast::Statement,
+    ) -> Result<(LogicalPlan, ColumnNames)> {
+        // First, as it gives some calls an alias.
+        client_values::fill_in(&mut statement, &self.names.client)?;
+        let names = ColumnNames::of(&statement);
+        Ok((self.plan(statement).await?, names))
+    }
+
+    /// Other queries name a view's columns, so its plan must have the names that a result shows.
+    pub async fn plan_view(&self, statement: ast::Statement) -> Result<LogicalPlan> {
+        let (plan, names) = self.plan_with_names(statement).await?;
+        let columns = plan.schema().columns();
+        let (mut seen, mut exprs, mut is_renamed) = (HashSet::new(), Vec::new(), false);
+        for (index, column) in columns.iter().enumerate() {
+            let name = names.get(index, columns.len()).unwrap_or(column.name());
+            if name.contains(ALIAS_END) || !seen.insert(name) {
+                return Err(Error::invalid("each column of a view needs a name of its own"));
+            }
+            is_renamed |= name != column.name();
+            exprs.push(logical_expr::Expr::Column(column.clone()).alias(name));
+        }
+        if !is_renamed {
+            return Ok(plan);
+        }
+        Projection::try_new(exprs, Arc::new(plan))
+            .map(LogicalPlan::Projection)
+            .map_err(from_datafusion)
+    }
+
     pub async fn execute(&self, plan: &LogicalPlan) -> Result<Rows> {
         let physical = self.state.create_physical_plan(plan).await.map_err(from_datafusion)?;
         let schema = shown(&physical.schema());
@@ -92,7 +126,10 @@ impl Planner {
             client_values::fill_in(&mut statement, &self.names.client)?;
             return pg_catalog::query(&self.names, &statement).await.map(Rows::of);
         }
-        self.execute(&self.plan(statement).await?).await
+        let (plan, names) = self.plan_with_names(statement).await?;
+        let mut rows = self.execute(&plan).await?;
+        rows.schema = renamed(&rows.schema, &names);
+        Ok(rows)
     }
 
     /// The columns that running it would give. It reads no table.
@@ -100,12 +137,12 @@ impl Planner {
         if pg_catalog::is_asked(&statement, &self.names) {
             return Ok(self.run(statement).await?.schema);
         }
-        let (plan, state) = (self.plan(statement).await?, &self.state);
+        let ((plan, names), state) = (self.plan_with_names(statement).await?, &self.state);
         let analyzed = match plan {
             LogicalPlan::Explain(_) | LogicalPlan::Analyze(_) => Ok(plan),
             _ => state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {}),
         };
-        Ok(shown(analyzed.map_err(from_datafusion)?.schema().as_arrow()))
+        Ok(renamed(&shown(analyzed.map_err(from_datafusion)?.schema().as_arrow()), &names))
     }
 }
 
@@ -113,6 +150,14 @@ fn shown(schema: &Schema) -> SchemaRef {
     let fields = schema.fields().iter().map(|field| {
         let name = field.name().split(ALIAS_END).next().unwrap_or_default();
         field.as_ref().clone().with_name(name).with_nullable(true)
+    });
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+}
+
+fn renamed(schema: &Schema, names: &ColumnNames) -> SchemaRef {
+    let fields = schema.fields().iter().enumerate().map(|(index, field)| {
+        let name = names.get(index, schema.fields().len()).unwrap_or(field.name().as_str());
+        field.as_ref().clone().with_name(name)
     });
     Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }

@@ -47,6 +47,21 @@ fn results_name_their_types_and_come_in_four_formats() {
 }
 
 #[test]
+fn a_column_without_an_alias_is_named_by_its_text() {
+    let server = Server::start();
+    server.sql("CREATE TABLE s (a TEXT, n INT)");
+    for (sql, header) in [
+        ("SELECT 1, SUM(n), count(*), s.a::int FROM s GROUP BY a", "1,sum(n),count(*),a"),
+        ("SELECT n+1, *, -n FROM s", "n + 1,a,n,-n"),
+        ("SELECT max(n) FROM s UNION ALL SELECT 2", "max(n)"),
+        ("SELECT 1, 1, version()", "1,1,version"),
+    ] {
+        let answer = accepting(&server, "text/csv", sql).unwrap().text();
+        assert_eq!(answer.lines().next(), Some(header));
+    }
+}
+
+#[test]
 fn an_arrow_result_holds_no_byte_of_another_row() {
     let server = Server::start();
     server.sql("CREATE TABLE s (k INT PRIMARY KEY, note TEXT) WITH (shards = 1)");
