@@ -40,7 +40,8 @@ fn span(span: Duration) -> String {
     match units.into_iter().find(fits).map(|(seconds, unit)| (span.as_secs() / seconds, unit)) {
         Some((1, unit)) => format!("1 {unit}"),
         Some((count, unit)) => format!("{count} {unit}s"),
-        None => humantime::format_duration(span).to_string(),
+        // A bare m would be refused.
+        None => humantime::format_duration(span).to_string().replace("m ", "min "),
     }
 }
 

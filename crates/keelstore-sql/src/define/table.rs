@@ -96,7 +96,16 @@ fn id_of(table: &TableDefinition, name: &str) -> Result<ColumnId> {
 
 fn set(table: &mut TableDefinition, name: &str, value: &str) -> Result<()> {
     let wrong = |expected: &str| Error::invalid(format!("{name} cannot be {value:?}; {expected}"));
-    let span = || humantime::parse_duration(value).map_err(|_| wrong("write it like '7 days'"));
+    let span = || {
+        // The library reads m as minutes and M as months, and the wrong one loses rows.
+        if value
+            .split(|char: char| !char.is_alphabetic())
+            .any(|unit| unit.eq_ignore_ascii_case("m"))
+        {
+            return Err(wrong("write out minutes or months, as in '1 month'"));
+        }
+        humantime::parse_duration(value).map_err(|_| wrong("write it like '7 days'"))
+    };
     let id_of = |column| id_of(table, column).map_err(|error| error.at(name));
     match name {
         "upsert" => table.upsert = choose(name, value, &UPSERTS)?,
