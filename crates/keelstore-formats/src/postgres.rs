@@ -17,6 +17,7 @@ pub use postgres_types::Type;
 
 pub use binary::binary_as_text;
 pub use cells::Cells;
+pub(crate) use cells::interval_text;
 pub use copy::{CopyFormat, CopyStyle};
 pub use copy_in::CopyReader;
 

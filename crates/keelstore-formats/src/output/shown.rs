@@ -4,14 +4,16 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryViewArray, Float32Array, Float64Array, Int64Array, RecordBatch,
-    RecordBatchOptions, StringViewArray,
+    Array, ArrayRef, AsArray, BinaryViewArray, Float32Array, Float64Array, Int64Array,
+    IntervalMonthDayNanoArray, RecordBatch, RecordBatchOptions, StringViewArray,
 };
 use arrow::buffer::NullBuffer;
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Field, Fields, Schema};
+use arrow::datatypes::{DataType, Field, Fields, IntervalUnit, Schema, TimeUnit};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use keelstore_core::{ColumnType, Error, Result};
+use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, Result};
+
+use crate::postgres::interval_text;
 
 /// A timestamp without a zone is in UTC, and RFC 3339 has no way to leave the zone out.
 const FORMAT: FormatOptions = FormatOptions::new()
@@ -32,6 +34,9 @@ enum Cells {
     Json(StringViewArray),
     Bytes(BinaryViewArray),
     Uuid(BinaryViewArray),
+    Interval(IntervalMonthDayNanoArray),
+    /// A difference of timestamps, in microseconds.
+    Duration(Int64Array),
     List {
         offsets: Vec<i64>,
         items: Box<Shown>,
@@ -76,6 +81,14 @@ impl Shown {
             A::FixedSizeBinary(16) => Cells::Uuid(to(A::BinaryView)?.as_binary_view().clone()),
             A::Binary | A::LargeBinary | A::BinaryView | A::FixedSizeBinary(_) => {
                 Cells::Bytes(to(A::BinaryView)?.as_binary_view().clone())
+            }
+            A::Interval(_) => {
+                Cells::Interval(to(A::Interval(IntervalUnit::MonthDayNano))?.as_primitive().clone())
+            }
+            A::Duration(_) => {
+                let micros = to(A::Duration(TimeUnit::Microsecond))?;
+                let micros = cast_with_options(&micros, &A::Int64, &strict).map_err(cannot_show)?;
+                Cells::Duration(micros.as_primitive().clone())
             }
             A::List(item) | A::LargeList(item) | A::FixedSizeList(item, _) => {
                 let list = to(A::LargeList(item.clone()))?;
@@ -131,6 +144,14 @@ impl Shown {
             Cells::Bytes(bytes) => format!("\\x{}", hex::encode(bytes.value(row))),
             Cells::Uuid(bytes) => {
                 uuid::Uuid::from_slice(bytes.value(row)).map_err(cannot_show)?.to_string()
+            }
+            Cells::Interval(values) => {
+                let parts = values.value(row);
+                interval_text(parts.months, parts.days, parts.nanoseconds / 1000)
+            }
+            Cells::Duration(values) => {
+                let micros = values.value(row);
+                interval_text(0, (micros / MICROS_PER_DAY) as i32, micros % MICROS_PER_DAY)
             }
             Cells::Other { array, .. } => ArrayFormatter::try_new(array, &FORMAT)
                 .and_then(|formatter| formatter.value(row).try_to_string())

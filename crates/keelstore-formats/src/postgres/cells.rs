@@ -227,7 +227,7 @@ pub(super) fn time_of_day_text(micros: i64) -> String {
     text.trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
-fn interval_text(months: i32, days: i32, micros: i64) -> String {
+pub(crate) fn interval_text(months: i32, days: i32, micros: i64) -> String {
     // After a negative part, a positive one shows its sign.
     let (mut parts, mut plus) = (Vec::new(), "");
     for (count, unit) in [(months / 12, "year"), (months % 12, "mon"), (days, "day")] {

@@ -40,9 +40,11 @@ pub(super) fn mend(mut expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr
         return Ok(Transformed::no(expr));
     };
     let to = ColumnType::of_field(field).filter(|to| to.arrow() == *field.data_type());
-    let to = match (ColumnType::of_arrow(&inner.get_type(schema)?), to) {
+    let from = inner.get_type(schema)?;
+    let to = match (ColumnType::of_arrow(&from), to) {
         (Some(Text), Some(to)) if to != Text => to,
         (Some(Uuid | Array(_)), Some(Text)) => Text,
+        (None, Some(Text)) if matches!(from, DataType::Interval(_) | DataType::Duration(_)) => Text,
         (Some(Array(from)), Some(Array(to))) if *from == Text && *to != Text => Array(to),
         (_, Some(Json)) => Json,
         // Arrow would count in the timestamp's own unit.
