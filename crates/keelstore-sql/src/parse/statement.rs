@@ -219,6 +219,10 @@ impl Words<'_> {
         };
         if ["CREATE", "ALTER"].contains(&start[0].as_str()) {
             return Err(unsupported());
+        } else if ["DESCRIBE", "DESC"].contains(&start[0].as_str()) {
+            return Err(Error::invalid(
+                "DESCRIBE is not supported; use SHOW CREATE TABLE, or query system.columns",
+            ));
         }
         let statement = self.0.parse_statement().map_err(syntax)?;
         Ok(match self.checked(statement)? {
@@ -230,7 +234,6 @@ impl Words<'_> {
             }
             reads @ (S::Query(_)
             | S::Explain { .. }
-            | S::ExplainTable { .. }
             | S::ShowTables { .. }
             | S::ShowColumns { .. }) => Statement::Query(Box::new(reads)),
             _ => return Err(unsupported()),
