@@ -1,6 +1,6 @@
 //! Mends what DataFusion's defaults get wrong for a database that must be exact.
 //!
-//! Before DataFusion plans, `written` deals with the words that it would pass over.
+//! Before DataFusion plans, `written` and `sizes` deal with the words that it would pass over.
 //!
 //! Before DataFusion settles the types of expressions:
 //!
@@ -22,6 +22,7 @@ mod guarded;
 mod kernel;
 mod operands;
 mod relations;
+mod sizes;
 mod time;
 mod written;
 

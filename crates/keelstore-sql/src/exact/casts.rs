@@ -26,7 +26,14 @@ pub(super) struct Types;
 
 impl TypePlanner for Types {
     fn plan_type_field(&self, sql: &ast::DataType) -> Result<Option<FieldRef>> {
-        Ok(column_type(sql).ok().map(|ty| ty.field("").into()))
+        use ast::DataType as S;
+        match (column_type(sql), sql) {
+            (Ok(ty), _) => Ok(Some(ty.field("").into())),
+            // Only a query has these. For an array, DataFusion asks again about the element.
+            (_, S::Time(..) | S::Interval { .. } | S::Timestamp(..))
+            | (_, S::Array(ast::ArrayElemTypeDef::SquareBracket(_, None))) => Ok(None),
+            (Err(error), _) => Err(to_datafusion(error)),
+        }
     }
 }
 

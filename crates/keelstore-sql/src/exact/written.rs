@@ -9,6 +9,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 use keelstore_core::{Error, Result};
 
+use super::sizes;
 use crate::parse::identifier;
 
 pub(crate) fn mend_written(statement: &mut Statement, state: &SessionState) -> Result<()> {
@@ -52,7 +53,7 @@ impl VisitorMut for Mender<'_> {
                  in a call that is neither an aggregate nor a window function",
             );
         }
-        Continue(())
+        sizes::mend(expr)
     }
 }
 
