@@ -111,7 +111,11 @@ impl Client {
 
     /// Call it after every error. It discards the held writes, or fails the block that has them.
     pub async fn fail(&self) {
-        self.transaction.lock().await.fail();
+        let mut transaction = self.transaction.lock().await;
+        if transaction.block == Block::None {
+            self.settings.lock().end_transaction();
+        }
+        transaction.fail();
     }
 
     /// Says whether [`Self::sync`] follows the next statement. If so, that one commits by itself,

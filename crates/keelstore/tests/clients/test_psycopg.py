@@ -228,6 +228,12 @@ def test_statements_sent_together_commit_together(db, tx):
     assert both.nextset() and both.fetchall() == [(2,)]
 
 
+def test_set_local_ends_with_the_statements_that_failed(db):
+    with pytest.raises(errors.DivisionByZero):
+        db.execute("SET LOCAL statement_timeout = '1h'; SELECT 1 / 0")
+    assert db.execute("SHOW statement_timeout").fetchall() == [("0",)]
+
+
 def test_savepoints_and_modes_promise_only_what_holds(db, tx):
     tx.execute("INSERT INTO t VALUES (1, 1)")
     with pytest.raises(errors.DivisionByZero), tx.transaction():
