@@ -63,13 +63,32 @@ const INVALID: [(&str, &str); 27] = [
     ("past the limit", "54000"),
 ];
 
+/// What stands in quotes is a user's name or value, which may hold any of the phrases.
+fn without_quoted(message: &str) -> String {
+    let (mut words, mut chars) = (String::new(), message.chars());
+    while let Some(next) = chars.next() {
+        let is_apostrophe = next == '\'' && words.ends_with(char::is_alphanumeric);
+        words.push(next);
+        if !matches!(next, '"' | '\'') || is_apostrophe {
+            continue;
+        }
+        while let Some(quoted) = chars.next().filter(|&quoted| quoted != next) {
+            if quoted == '\\' && next == '"' {
+                chars.next();
+            }
+        }
+    }
+    words
+}
+
 fn sqlstate(Error { kind, message }: &Error) -> &'static str {
     use ErrorKind as K;
     let subject = message.split_once(" \"").map_or("", |(subject, _)| subject);
     match (kind, subject) {
         (K::Invalid, _) => {
+            let words = without_quoted(message);
             let found =
-                INVALID.iter().filter_map(|&(phrase, code)| Some((message.find(phrase)?, code)));
+                INVALID.iter().filter_map(|&(phrase, code)| Some((words.find(phrase)?, code)));
             match found.min() {
                 Some((_, "22P02")) if message.ends_with("out of range") => "22003",
                 Some((_, code)) => code,

@@ -123,6 +123,8 @@ def test_parameters_stay_values_and_take_their_types_from_where_they_stand(db):
         ("SELECT 9223372036854775807 + 1", "22003"),
         ("INSERT INTO t VALUES (40000)", "22003"),
         ("INSERT INTO t VALUES ('x')", "22P02"),
+        ("""INSERT INTO t VALUES ('" syntax error')""", "22P02"),
+        ("CREATE TABLE u (overflow INT); INSERT INTO u VALUES ('x')", "22P02"),
         ("INSERT INTO t VALUES (NULL)", "23502"),
         ("CREATE TABLE t (k INT)", "42P07"),
         ("CREATE TABLE u (k missing)", "42704"),
