@@ -79,6 +79,7 @@ impl VisitorMut for Mender {
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Self::Break> {
         use BinaryOperator::{HashArrow, HashLongArrow};
+        let negated = matches!(expr, Expr::AllOp { .. });
         match expr {
             Expr::SimilarTo { .. } => {
                 return ControlFlow::Break("SIMILAR TO is not supported; use LIKE or ~");
@@ -87,6 +88,7 @@ impl VisitorMut for Mender {
                 return ControlFlow::Break("#> and #>> are not supported; chain -> and ->>");
             }
             Expr::AnyOp { compare_op: BinaryOperator::Eq, right, .. }
+            | Expr::AllOp { compare_op: BinaryOperator::NotEq, right, .. }
                 if string(right).is_some_and(|text| text.len() > self.text_bytes_left) =>
             {
                 return ControlFlow::Break(
@@ -94,15 +96,22 @@ impl VisitorMut for Mender {
                      as in ANY($1::TEXT[])",
                 );
             }
-            // As IN, which is NULL where nothing matches and an element is NULL.
-            Expr::AnyOp { left, compare_op: BinaryOperator::Eq, right, .. } => {
+            // As IN or NOT IN, which are NULL where nothing matches and an element is NULL.
+            Expr::AnyOp { left, compare_op: BinaryOperator::Eq, right, .. }
+            | Expr::AllOp { left, compare_op: BinaryOperator::NotEq, right } => {
                 if let Some(list) = take_elements(right, &mut self.text_bytes_left) {
                     let left = std::mem::replace(left, Expr::value(Value::Null).into());
                     *expr = match list.is_empty() {
-                        true => Expr::value(Value::Boolean(false)),
-                        false => Expr::InList { expr: left, list, negated: false },
+                        true => Expr::value(Value::Boolean(negated)),
+                        false => Expr::InList { expr: left, list, negated },
                     };
                 }
+            }
+            Expr::AnyOp { right, .. } | Expr::AllOp { right, .. } if string(right).is_some() => {
+                return ControlFlow::Break(
+                    "an array with no type is not supported here, only after = ANY and <> ALL; \
+                     cast it, as in ANY($1::INT[])",
+                );
             }
             _ => regroup(expr),
         }
