@@ -25,6 +25,7 @@ use client::{Client, REQUEST_TIMEOUT};
 
 use crate::blocking::blocking;
 use crate::files::Folder;
+use crate::tls::Trust;
 
 pub struct Kafka {
     /// Where certificates may lie.
@@ -33,8 +34,8 @@ pub struct Kafka {
 }
 
 impl Kafka {
-    pub fn new(folder: Folder) -> Self {
-        Self { folder, registries: registry::Client::default() }
+    pub fn new(folder: Folder, trust: Trust) -> Self {
+        Self { folder, registries: registry::Client::new(trust) }
     }
 }
 

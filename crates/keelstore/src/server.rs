@@ -149,7 +149,7 @@ async fn open(
     let (world, lock) = local::open(
         data,
         joining.as_ref().map(Joining::shared),
-        Arc::new(Kafka::new(folder)),
+        Arc::new(Kafka::new(folder, trust.clone())),
         locations,
         Arc::new(SqlTransforms::default()),
         Arc::new(OtherServers::new(trust)),

@@ -13,14 +13,19 @@ use reqwest::{StatusCode, Url, redirect};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::tls::Trust;
+
 const TIMEOUT: Duration = Duration::from_secs(10);
 const ANSWER_BYTES_MAX: usize = 16 << 20;
 const REFERENCES_MAX: usize = 64;
 /// The codes for no such subject, version and schema.
 const NOT_FOUND: [u64; 3] = [40401, 40402, 40403];
 
-#[derive(Default)]
-pub struct Client(OnceLock<reqwest::Result<reqwest::Client>>);
+pub struct Client {
+    trust: Trust,
+    /// One for plain HTTP, which needs no authority, and one for TLS.
+    clients: [OnceLock<anyhow::Result<reqwest::Client>>; 2],
+}
 
 #[derive(Deserialize)]
 struct Registered {
@@ -56,6 +61,24 @@ pub fn check(registry: &Registry) -> Result<()> {
 }
 
 impl Client {
+    pub fn new(trust: Trust) -> Self {
+        Self { trust, clients: Default::default() }
+    }
+
+    fn client(&self, is_secure: bool) -> &anyhow::Result<reqwest::Client> {
+        self.clients[usize::from(is_secure)].get_or_init(|| {
+            let mut client = reqwest::Client::builder()
+                .timeout(TIMEOUT)
+                .no_proxy()
+                .redirect(redirect::Policy::none())
+                .tls_built_in_root_certs(false);
+            if is_secure {
+                client = client.use_preconfigured_tls(self.trust.client()?);
+            }
+            Ok(client.build()?)
+        })
+    }
+
     /// With the types that it takes from other schemas written out.
     pub async fn schema(&self, registry: &Registry, id: u32) -> Result<String> {
         let unusable = |cause: String| Error::invalid(format!("its schema, {id}, {cause}"));
@@ -106,15 +129,8 @@ impl Client {
             outage(format!("{:#}", anyhow::Error::from(error.without_url())))
         };
         url.path_segments_mut().expect("it is HTTP").pop_if_empty().extend(path);
-        let build = || {
-            reqwest::Client::builder()
-                .timeout(TIMEOUT)
-                .no_proxy()
-                .redirect(redirect::Policy::none())
-                .build()
-        };
-        let mut request =
-            self.0.get_or_init(build).as_ref().map_err(|error| outage(error.to_string()))?.get(url);
+        let client = self.client(url.scheme() == "https").as_ref();
+        let mut request = client.map_err(|error| outage(error.to_string()))?.get(url);
         if let Some(user) = &registry.user {
             request =
                 request.basic_auth(user, registry.password.as_ref().map(|password| &password.0));

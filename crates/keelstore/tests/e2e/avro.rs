@@ -6,6 +6,7 @@ use rdkafka::producer::{BaseRecord, Producer};
 use serde_json::{Value, json};
 
 use crate::support::broker::{Broker, WAIT};
+use crate::support::certificate::Certificate;
 use crate::support::registry::Registry;
 use crate::support::server::Server;
 use crate::support::sources::{TOTALS, expect_rejects, failure, setup, wait_until_caught_up};
@@ -258,6 +259,23 @@ fn the_password_of_a_registry_is_sent_and_never_shown() {
     shown += &server.sql("SHOW CREATE TABLE t").to_string();
     shown += &server.read("log");
     assert!(!shown.contains("hush"), "{shown}");
+}
+
+#[test]
+fn a_registry_is_trusted_by_tls_ca() {
+    let (mut topic, certificate) = (Topic::new("avro_tls", &[]), Certificate::new(None));
+    let value = topic.one_more(1);
+    topic.send([value]);
+    // It is no registry, but any status from it shows that its certificate was taken.
+    let stand_in = certificate.serve();
+    topic.registry.url.clone_from(&stand_in.url);
+    topic.read_into_t("");
+    topic.wait_for_outage("certificate");
+
+    topic.server = Server::with(&["serve", "--data", "data", "--tls-ca", &certificate.file()]);
+    topic.server.sql("CREATE TABLE t (k BIGINT PRIMARY KEY, ts INT, n BIGINT)");
+    topic.read_into_t("");
+    topic.wait_for_outage("answers 40");
 }
 
 #[test]
