@@ -13,7 +13,7 @@ use axum::http::{HeaderMap, StatusCode, Version, header};
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::limits::{REQUEST_BYTES_MAX, STATEMENT_BYTES_MAX};
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, ErrorKind, Result};
 use keelstore_formats::{Encoder, OutputFormat};
 use keelstore_sql::{Client, Params, Rows, Sql};
 use serde::Deserialize;
@@ -73,12 +73,21 @@ pub async fn run(
                 }
             };
             let chunks = stream::iter([Ok(first)]).chain(stream::try_unfold(rest, next));
-            Body::from_stream(chunks.inspect_err(|error| {
-                tracing::warn!(error = ?error.message, "a query failed after its first rows were sent");
-            }))
+            Body::from_stream(chunks.inspect_err(log_failure))
         }
     };
     Ok(([(header::CONTENT_TYPE, format.content_type())], body).into_response())
+}
+
+/// The client sees only a broken connection, so the log must say why, also of its own error.
+fn log_failure(error: &Error) {
+    use ErrorKind::{Cancelled, Forbidden, Invalid, NotFound, TooLarge, Unauthenticated};
+    if matches!(error.kind, Invalid | TooLarge | NotFound | Unauthenticated | Forbidden | Cancelled)
+    {
+        tracing::info!(error = ?error.message, "a query failed after its first rows were sent");
+    } else {
+        tracing::warn!(error = ?error.message, "a query failed after its first rows were sent");
+    }
 }
 
 async fn execute(sql: &Sql, client: &Arc<Client>, body: &[u8]) -> Result<Rows> {

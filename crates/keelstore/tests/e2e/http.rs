@@ -87,6 +87,9 @@ fn a_result_that_fails_part_way_never_looks_complete() {
     accepting(&server, "text/csv", &failing_at(9000)).unwrap().fails(400, &["division by zero"]);
     assert!(accepting(&server, "text/csv", &failing_at(299_000)).is_err());
     assert!(!server.cli(&["sql", "--format", "csv", "-c", &failing_at(299_000)]).status.success());
+    let log = server.read("log");
+    let line = log.lines().find(|line| line.contains("after its first rows")).unwrap();
+    assert!(line.contains("INFO") && line.contains("division by zero"), "{line}");
     assert_eq!(
         accepting(&server, "text/csv", &failing_at(0)).unwrap().text().lines().count(),
         300_001
