@@ -48,6 +48,11 @@ pub async fn run(
     if content_type(&headers) != "application/json" {
         return Err(Failure::unsupported_media("Content-Type must be application/json"));
     }
+    if headers.contains_key("idempotency-key") {
+        let cause = "only POST /v1/tables/{table}/rows takes an Idempotency-Key; a statement that \
+                     is sent again runs again";
+        return Err(Error::invalid(cause).into());
+    }
     let format = accepted(&headers)?;
     // HTTP/1.0 has no chunks, so a broken connection would pass for the end.
     let is_chunked = version > Version::HTTP_10;

@@ -164,6 +164,15 @@ fn a_retry_with_its_idempotency_key_is_applied_once_also_across_a_crash() {
 }
 
 #[test]
+fn a_statement_takes_no_idempotency_key() {
+    let server = Server::with_table_t();
+    let body = json!({"sql": "INSERT INTO t (k, ts, n) VALUES (1, 1, 1)"}).to_string();
+    let answer = server.post("/v1/sql", &[JSON, ("Idempotency-Key", "a")], body.as_bytes());
+    answer.fails(400, &["Idempotency-Key", "/rows"]);
+    assert_eq!(server.sql("SELECT count(*) FROM t"), json!([[0]]));
+}
+
+#[test]
 fn a_page_on_another_site_cannot_call_the_server() {
     let server = Server::with_table_t();
     let drop_table =
