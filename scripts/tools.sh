@@ -11,7 +11,8 @@ need_program() {
 # Installs it where apt can be used without a password, and otherwise says how to.
 install_package() {
   if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-    apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$2"
+    apt-get update -qq &&
+      DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$2"
   else
     echo "$1 is needed; on Debian or Ubuntu: sudo apt-get install $2" >&2
     return 1
@@ -106,4 +107,22 @@ need_postgresql() {
   fi
   POSTGRESQL_BIN=$(dirname "$(readlink -f "$found")")
   export POSTGRESQL_BIN
+}
+
+# Prometheus's checker. Debian ships it with the server, which is unpacked here and not installed.
+need_promtool() {
+  local own="$KEELSTORE_TOOLS/promtool"
+  [ -x "$own/bin/promtool" ] && return
+  mkdir -p "$own/bin"
+  if command -v promtool >/dev/null; then
+    ln -sf "$(command -v promtool)" "$own/bin/promtool"
+  elif command -v apt-get >/dev/null; then
+    [ "$(id -u)" != 0 ] || apt-get update -qq
+    (cd "$own" && apt-get download -qq prometheus)
+    dpkg --fsys-tarfile "$own"/prometheus_*.deb | tar -xC "$own" --strip-components 2 ./usr/bin/promtool
+    rm "$own"/prometheus_*.deb
+  else
+    echo "Prometheus's promtool is needed: put it on the PATH" >&2
+    return 1
+  fi
 }

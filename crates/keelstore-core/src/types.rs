@@ -62,7 +62,8 @@ impl ColumnType {
                     DataType::BinaryView => DataType::Binary,
                     other => other,
                 };
-                DataType::List(Arc::new(Field::new_list_field(element, true)))
+                // The name is stored, so it must not follow Arrow's default.
+                DataType::List(Arc::new(Field::new("item", element, true)))
             }
         }
     }

@@ -102,7 +102,7 @@ pub(crate) async fn run(table: Arc<Body>, mut inbox: Inbox) {
             Progress { error: Some(error.message.clone()), ..Progress::default() };
         let error = error.at(format_args!("table {:?}", table.name()));
         if table.health.set(&Health::Failed(error.clone())) {
-            tracing::error!(error = ?error.message, "a table is out of service");
+            tracing::error!(error = error.message, "a table is out of service");
         }
         let retry_at = Instant::now() + pause_after(&table, &error);
         while let Ok(Some(mail)) = timeout_at(retry_at, inbox.recv()).await {
@@ -136,7 +136,11 @@ async fn explain(table: &Body, state: &TableState, error: Error) -> Error {
     match table.node.world.catalog.table_state(table.id).await {
         Ok(now) if now.checkpoints == state.checkpoints => error,
         Ok(_) => {
-            tracing::info!(table = ?table.name(), cause = ?error.message, "the checkpoints have been replaced; loading them");
+            tracing::info!(
+                table = table.name(),
+                cause = error.message,
+                "the checkpoints have been replaced; loading them"
+            );
             Error::unavailable("it is being loaded again")
         }
         Err(error) => error,

@@ -56,6 +56,7 @@ pub use replication::{
     ReplicationDefinition, ReplicationState, ReplicationStatus, Takeover, Upstream,
 };
 pub use round::{CarriedFiles, CarriedSource, Lineage, Round};
+pub use seal::FORMAT_VERSION;
 pub use settings::Settings;
 pub use source::{
     InputColumn, Origin, PartitionStatus, Preview, Previewed, ResetTo, SourceDefinition,

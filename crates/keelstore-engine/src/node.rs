@@ -112,8 +112,12 @@ impl Node {
                     if error.kind == ErrorKind::OutcomeUnknown
                         || in_doubt && error.is_retryable() =>
                 {
-                    tracing::warn!(error = ?error.message, "a commit's outcome is unknown; sending it again");
-                    in_doubt = true;
+                    if !std::mem::replace(&mut in_doubt, true) {
+                        tracing::warn!(
+                            error = error.message,
+                            "a commit's outcome is unknown; sending it again"
+                        );
+                    }
                     tokio::time::sleep(self.settings.tick / 10).await;
                 }
                 Err(mut error) if in_doubt && error.kind != ErrorKind::Conflict => {

@@ -144,7 +144,7 @@ where
                 if started.elapsed() >= settings.read_wait_max {
                     return Err(error.at(format_args!("table {:?}", table.name())));
                 }
-                tracing::debug!(cause = ?error.message, "a read starts again");
+                tracing::debug!(cause = error.message, "a read starts again");
                 sleep((started.elapsed() / 4).clamp(settings.tick / 500, settings.tick / 5)).await;
             }
             done => return done,

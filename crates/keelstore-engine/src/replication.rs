@@ -157,7 +157,11 @@ impl Replication {
                     node.changed.notify_one()
                 }
                 ErrorKind::Invalid | ErrorKind::AlreadyExists | ErrorKind::Bug => {
-                    tracing::error!(replication = ?name, error = ?error.message, "a replication has failed");
+                    tracing::error!(
+                        replication = name,
+                        error = error.message,
+                        "a replication has failed"
+                    );
                     let state = ReplicationState::Failed(error.message);
                     // If this is lost, the next step ends in the same way.
                     let failed = ReplicationRecord { state, ..self.record.clone() };
@@ -165,7 +169,11 @@ impl Replication {
                 }
                 _ => {
                     if self.outage.lock().replace(error.message.clone()).is_none() {
-                        tracing::warn!(replication = ?name, error = ?error.message, "a replication is retrying");
+                        tracing::warn!(
+                            replication = name,
+                            error = error.message,
+                            "a replication is retrying"
+                        );
                     }
                 }
             }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 /// The version of everything stored. A change to any stored structure raises it.
-pub(crate) const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 1;
 const HEADER_BYTES: usize = 16;
 
 #[derive(Clone, Copy)]

@@ -103,7 +103,7 @@ pub(crate) async fn open(
             // A cluster's node gets every other node's segments in this way.
             let is_usual = table.node.cluster.is_some() && error.kind != ErrorKind::Corrupt;
             if !is_usual {
-                tracing::info!(cause = ?error.message, "rebuilding a segment's cached copy");
+                tracing::info!(cause = error.message, "rebuilding a segment's cached copy");
             }
         }
     }

@@ -153,12 +153,20 @@ impl Source {
                     // The source or its table has changed, or an earlier commit of ours has landed.
                     ErrorKind::Conflict | ErrorKind::Outdated | ErrorKind::NotFound => None,
                     ErrorKind::Invalid | ErrorKind::TooLarge | ErrorKind::Bug => {
-                        tracing::error!(source = ?name, error = ?error.message, "a source has failed");
+                        tracing::error!(
+                            source = name,
+                            error = error.message,
+                            "a source has failed"
+                        );
                         Some(SourceState::Failed(self.with_advice(error.message)))
                     }
                     _ => {
                         if self.outage.lock().replace(error.message.clone()).is_none() {
-                            tracing::warn!(source = ?name, error = ?error.message, "a source is retrying");
+                            tracing::warn!(
+                                source = name,
+                                error = error.message,
+                                "a source is retrying"
+                            );
                         }
                         None
                     }

@@ -161,7 +161,10 @@ impl Backup {
         let is_past = |name: &str| number_in(name).is_some_and(|number| number <= manifest.number);
         for name in files.keys().filter(|name| is_past(name) && !needed.contains(name)) {
             if let Err(error) = self.archive.delete(name).await {
-                tracing::warn!(error = ?error.message, "an earlier backup's files are left for the next");
+                tracing::warn!(
+                    error = error.message,
+                    "an earlier backup's files are left for the next"
+                );
                 break;
             }
         }

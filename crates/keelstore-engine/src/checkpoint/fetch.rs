@@ -65,7 +65,7 @@ pub(crate) async fn fetch(
         };
         parts.extend(bitmaps.apply(record, chunks)?);
     }
-    tracing::debug!(table = ?table.name(), "adopting another replica's checkpoint");
+    tracing::debug!(table = table.name(), "adopting another replica's checkpoint");
     table.node.garbage.add_cached(previous.files_not_in(&checkpoint));
     Ok(Written { checkpoint, kept, added })
 }

@@ -69,7 +69,7 @@ pub(crate) async fn write(table: &Body, job: Job) -> Result<Written> {
 
     let _turn = node.checkpoint_turns.acquire().await.map_err(|e| Error::bug(e.to_string()))?;
     if !chosen.is_empty() {
-        tracing::debug!(table = ?table.name(), segments = chosen.len(), "compacting segments");
+        tracing::debug!(table = table.name(), segments = chosen.len(), "compacting segments");
     }
     let has_other_columns = columns != columns_before;
     // Damage that was copied, or went into a new digest, would become durable.

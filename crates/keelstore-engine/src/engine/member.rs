@@ -153,7 +153,7 @@ impl Inner {
                 }
             }
             if let Some(error) = result.err().filter(|error| !error.is_retryable()) {
-                tracing::warn!(error = ?error.message, "cannot place the shards");
+                tracing::warn!(error = error.message, "cannot place the shards");
             }
         }
     }

@@ -83,7 +83,7 @@ impl Inner {
             let _ = timeout(interval, self.node.changed.notified()).await;
             let result = self.take_pulse().await;
             if let Some(error) = result.as_ref().err().filter(|_| !was_failing) {
-                tracing::warn!(error = ?error.message, "cannot read the catalog");
+                tracing::warn!(error = error.message, "cannot read the catalog");
             }
             was_failing = result.is_err();
         }
@@ -104,6 +104,7 @@ impl Inner {
 
     pub(super) async fn collect(self: Arc<Self>) {
         let (mut collector, mut swept_at) = (Collector::new(self.node.clone()), Instant::now());
+        let mut was_failing = false;
         loop {
             self.node.offers.expire(&self.tables(), self.node.settings.offer_kept);
             let mut result = collector.trim_logs(&self.tables()).await;
@@ -112,9 +113,11 @@ impl Inner {
                 swept_at = Instant::now();
                 result = result.and(collector.sweep(&self.tables()).await);
             }
-            if let Err(error) = collector.empty_garbage().await.and(result) {
-                tracing::warn!(error = ?error.message, "cannot collect files");
+            let result = collector.empty_garbage().await.and(result);
+            if let Some(error) = result.as_ref().err().filter(|_| !was_failing) {
+                tracing::warn!(error = error.message, "cannot collect files");
             }
+            was_failing = result.is_err();
             sleep(self.node.settings.tick).await;
         }
     }

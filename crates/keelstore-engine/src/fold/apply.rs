@@ -25,7 +25,11 @@ impl Fold {
             // On one machine, reads would wait for as long, with no word of why.
             Err(error) if error.is_retryable() && self.table.node.cluster.is_some() => {
                 if !std::mem::replace(&mut self.is_stalled, true) {
-                    tracing::warn!(table = ?self.table.name(), error = ?error.message, "cannot read the log");
+                    tracing::warn!(
+                        table = self.table.name(),
+                        error = error.message,
+                        "cannot read the log"
+                    );
                 }
                 sleep(self.table.node.settings.tick / 10).await;
                 return Ok(());

@@ -77,7 +77,11 @@ impl Fold {
     pub(super) fn follow_placement(&mut self) {
         let held = self.table.held();
         for replica in self.replicas.extract_if(.., |replica| !held.contains(&replica.id())) {
-            tracing::debug!(table = ?self.table.name(), shard = replica.id().0, "dropping a replica");
+            tracing::debug!(
+                table = self.table.name(),
+                shard = replica.id().0,
+                "dropping a replica"
+            );
             self.table.node.garbage.add_cached(replica.checkpoint.files());
             if let Some(running) = &replica.running {
                 running.task.abort();
@@ -109,7 +113,11 @@ impl Fold {
             Ok(replicas) => self.take_in(replicas),
             Err(error) => {
                 if is_news {
-                    tracing::warn!(table = ?table.name(), error = ?error.message, "cannot load a replica");
+                    tracing::warn!(
+                        table = table.name(),
+                        error = error.message,
+                        "cannot load a replica"
+                    );
                 }
                 self.loading.retry_at = Some(Instant::now() + pause_after(&table, &error));
             }
@@ -123,7 +131,7 @@ impl Fold {
             (self.applied, self.schema, self.at_commit_end) = (end, schema, true);
         }
         if !self.replicas.is_empty() {
-            tracing::debug!(table = ?self.table.name(), "replicas join those that serve");
+            tracing::debug!(table = self.table.name(), "replicas join those that serve");
         }
         self.head = self.head.max(end.position);
         self.table.gate.raise(end.position);

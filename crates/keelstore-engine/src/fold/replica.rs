@@ -66,6 +66,8 @@ pub(super) struct Replica {
     pub wanted: Vec<Ticket>,
     pub running: Option<Running>,
     pub retry_at: Option<Instant>,
+    /// Its last checkpoint failed, and the log has said so.
+    pub is_failing: bool,
     rows_memory: Reservation,
     index_memory: Reservation,
 }
@@ -96,6 +98,7 @@ impl Replica {
             wanted: Vec::new(),
             running: None,
             retry_at: None,
+            is_failing: false,
             rows_memory: table.node.memory.reservation(Use::Rows),
             index_memory: table.node.memory.reservation(Use::Index),
             table,
@@ -198,7 +201,11 @@ impl Replica {
         self.published = kept.into_iter().chain(added.iter().cloned()).collect();
         let rows = self.shard.adopt(checkpoint.state.position, &checkpoint.schema, &listed, added);
         if rows > 0 {
-            tracing::debug!(table = ?self.table.name(), rows, "rows changed while their checkpoint was written");
+            tracing::debug!(
+                table = self.table.name(),
+                rows,
+                "rows changed while their checkpoint was written"
+            );
         }
         self.rejects.retain(|(position, _)| *position > checkpoint.end.position);
         self.checkpoint = Arc::new(checkpoint);

@@ -134,6 +134,7 @@ impl Fold {
         let outcome = match result {
             Ok(written) => {
                 let mut replica = self.replicas.remove(index);
+                replica.is_failing = false;
                 let adopt = move || {
                     replica.adopt(written);
                     Ok(replica)
@@ -151,7 +152,13 @@ impl Fold {
                     // Another was published first. It is adopted, and then this one is tried again.
                     replica.wanted.append(&mut running.tickets);
                 } else {
-                    tracing::warn!(table = ?self.table.name(), error = ?error.message, "a checkpoint failed");
+                    if !std::mem::replace(&mut replica.is_failing, true) {
+                        tracing::warn!(
+                            table = self.table.name(),
+                            error = error.message,
+                            "a checkpoint failed"
+                        );
+                    }
                     self.table.counts.lock().failed_checkpoints += 1;
                     replica.retry_at = Some(Instant::now() + node.settings.tick);
                     if running.tickets.is_empty() {

@@ -44,7 +44,7 @@ pub(crate) async fn check(table: &Arc<Body>) -> Result<Vec<ShardCheck>> {
     for (node, cause) in
         checks.chunk_by_mut(|a, b| a.shard == b.shard).flat_map(compare).collect::<Vec<_>>()
     {
-        tracing::error!(table = ?table.name(), node, cause, "a replica differs");
+        tracing::error!(table = table.name(), node, cause, "a replica differs");
         // If it cannot be told, the next check finds it again.
         let _ = ask(table, &node, 0, Question::Rebuild { cause }).await;
     }

@@ -53,7 +53,7 @@ impl Replication {
             false => self.fetch(link, &cursor, &round, &schema).await?,
         };
         let Some(write) = filled else {
-            tracing::debug!(replication = ?self.record.name, "a round is no longer to be had");
+            tracing::debug!(replication = self.record.name, "a round is no longer to be had");
             if is_staged && round.is_whole() {
                 let cause = format!("the source no longer had position {}", round.position);
                 self.copies_afresh(&mut cursor, cause);
@@ -86,7 +86,7 @@ impl Replication {
     }
 
     fn copies_afresh(&self, cursor: &mut ReplicationCursor, cause: String) {
-        tracing::warn!(replication = ?self.record.name, cause, "the whole table is copied again");
+        tracing::warn!(replication = self.record.name, cause, "the whole table is copied again");
         (cursor.fresh_copies, cursor.fresh_copy_cause) = (cursor.fresh_copies + 1, Some(cause));
     }
 
@@ -166,7 +166,7 @@ impl Replication {
     ) -> Result<Option<Write>> {
         let mut finished = self.node().world.catalog.staged(self.record.id).await?;
         if !finished.is_empty() {
-            tracing::debug!(replication = ?self.record.name, "a round goes on where it stopped");
+            tracing::debug!(replication = self.record.name, "a round goes on where it stopped");
         }
         let stage = async |(number, split): (u32, &Split)| {
             self.table.wait_for_room().await?;

@@ -23,7 +23,7 @@ impl Sql {
             let Rows { schema, mut batches } = planner().run(query.clone()).await?;
             match batches.next().await {
                 Some(Err(error)) if error.kind == ErrorKind::Unavailable => {
-                    tracing::debug!(cause = ?error.message, "a query starts again");
+                    tracing::debug!(cause = error.message, "a query starts again");
                 }
                 None => return Ok(Rows { schema, batches: stream::empty().boxed() }),
                 first => {

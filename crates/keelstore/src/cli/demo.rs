@@ -39,7 +39,11 @@ const QUERIES: [&str; 4] = [
 ];
 
 /// The console opens on it.
-const CHART: &str = "SELECT date_trunc('second', placed) AS second, count(*) AS orders FROM orders GROUP BY 1 ORDER BY 1";
+const CHART: &str = "SELECT date_trunc('second', placed) AS second, status, sum(total) AS value
+FROM orders
+WHERE placed >= date_trunc('second', now()) - INTERVAL '30 seconds'
+GROUP BY 1, 2
+ORDER BY array_position(['delivered', 'shipped', 'paid', 'placed'], status), 1;";
 
 const TICK: Duration = Duration::from_millis(100);
 const ORDERS_PER_TICK: usize = 40;

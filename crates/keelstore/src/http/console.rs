@@ -14,7 +14,42 @@ macro_rules! files {
     };
 }
 
-const FILES: &[(&str, &[u8])] = files!["index.html"];
+const FILES: &[(&str, &[u8])] = files![
+    "axis.js",
+    "base.css",
+    "chart.js",
+    "dom.js",
+    "editor.js",
+    "format.js",
+    "grid.js",
+    "history.js",
+    "icon.svg",
+    "index.html",
+    "ingest.js",
+    "keys.js",
+    "language.js",
+    "libraries.js",
+    "libraries.txt",
+    "login.js",
+    "main.js",
+    "pages.css",
+    "parts.js",
+    "poll.js",
+    "query.css",
+    "query.js",
+    "rejects.js",
+    "replications.js",
+    "result.js",
+    "router.js",
+    "series.js",
+    "server.js",
+    "shards.js",
+    "sources.js",
+    "statements.js",
+    "storage.js",
+    "tables.js",
+    "theme.js"
+];
 
 /// Should stored text ever reach a page as markup, it can still run nothing and send nothing.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; \

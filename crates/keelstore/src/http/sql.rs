@@ -89,9 +89,9 @@ fn log_failure(error: &Error) {
     use ErrorKind::{Cancelled, Forbidden, Invalid, NotFound, TooLarge, Unauthenticated};
     if matches!(error.kind, Invalid | TooLarge | NotFound | Unauthenticated | Forbidden | Cancelled)
     {
-        tracing::info!(error = ?error.message, "a query failed after its first rows were sent");
+        tracing::info!(error = error.message, "a query failed after its first rows were sent");
     } else {
-        tracing::warn!(error = ?error.message, "a query failed after its first rows were sent");
+        tracing::warn!(error = error.message, "a query failed after its first rows were sent");
     }
 }
 

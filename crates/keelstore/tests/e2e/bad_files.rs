@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use crate::cli::stdout;
 use crate::input::{batch, parquet};
 use crate::support::lake::{Lake, SUMS, TOTAL, gzip, padded};
+use crate::support::programs::stdout;
 
 /// Waits for a failure that names these parts, and gives the statements that it offers.
 #[track_caller]

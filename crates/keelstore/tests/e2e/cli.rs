@@ -1,26 +1,14 @@
-//! The commands.
+//! The commands. `load` has more in a file of its own.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
-use std::process::{Output, Stdio};
+use std::process::Stdio;
 
-use arrow::ipc::writer::FileWriter;
 use serde_json::json;
 
-use crate::input::{batch, bodies, with_table};
+use crate::input::with_table;
+use crate::support::programs::{fails, stdout};
 use crate::support::server::{BINARY, Server, eventually};
-
-#[track_caller]
-pub fn stdout(output: Output) -> String {
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
-fn fails(output: Output, parts: &[&str]) {
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && parts.iter().all(|part| stderr.contains(part)), "{stderr}");
-}
 
 #[test]
 fn serve_refuses_a_folder_in_use_and_an_address_beyond_loopback() {
@@ -59,43 +47,6 @@ fn sql_runs_scripts_and_stops_at_the_first_error() {
 }
 
 #[test]
-fn load_finds_each_format_by_its_bytes() {
-    let server = with_table();
-    let mut arrow_file = FileWriter::try_new(Vec::new(), &batch(2.0).schema()).unwrap();
-    arrow_file.write(&batch(2.0)).unwrap();
-    let path = server.folder.path().join("input");
-    for body in
-        bodies(2.0).map(|(_, body)| body).into_iter().chain([arrow_file.into_inner().unwrap()])
-    {
-        server.sql("TRUNCATE t");
-        fs::write(&path, &body).unwrap();
-        assert_eq!(
-            stdout(server.cli(&["load", "t", "input"])),
-            "input: 3 rows written, 0 rejected\n"
-        );
-        assert_eq!(server.sql("SELECT count(*), sum(n) FROM t"), json!([[3, 6]]));
-
-        fs::write(&path, zstd::encode_all(&body[..], 1).unwrap()).unwrap();
-        let piped = server
-            .command(BINARY)
-            .args(["load", "t", "-"])
-            .stdin(File::open(&path).unwrap())
-            .output();
-        assert_eq!(stdout(piped.unwrap()), "standard input: 3 rows written, 0 rejected\n");
-    }
-    fs::write(&path, "k,n\n8,1\n9,x\n").unwrap();
-    fails(
-        server.cli(&["load", "t", "input"]),
-        &["input: record 2: column \"n\": \"x\"", "Nothing of it was loaded"],
-    );
-    fails(
-        server.cli(&["load", "t", "--on-error", "skip", "input", "missing"]),
-        &["cannot read missing"],
-    );
-    assert_eq!(server.sql("SELECT count(*) FROM t"), json!([[3]]));
-}
-
-#[test]
 fn the_demo_streams_orders_and_its_printed_commands_work() {
     let mut demo = Server::with(&["demo"]);
     let printed = eventually("the demo introduces itself", || {
@@ -116,23 +67,6 @@ fn the_demo_streams_orders_and_its_printed_commands_work() {
         2,
         "only its output and its log are left"
     );
-}
-
-#[test]
-fn load_cuts_up_a_file_past_the_request_limit_and_counts_records_across_the_pieces() {
-    let server = with_table();
-    let line = |k: &str| format!("{{\"k\":{k}{}}}\n", " ".repeat(1 << 20));
-    let mut file =
-        zstd::Encoder::new(File::create(server.folder.path().join("input")).unwrap(), 1).unwrap();
-    for k in (1..270).map(|k| k.to_string()).chain(["\"x\"".to_owned()]) {
-        file.write_all(line(&k).as_bytes()).unwrap();
-    }
-    file.finish().unwrap();
-    fails(
-        server.cli(&["load", "--format", "ndjson", "t", "input"]),
-        &["record 270", "Its first 207 records were loaded"],
-    );
-    assert_eq!(server.sql("SELECT count(*), max(k) FROM t"), json!([[207, 207]]));
 }
 
 /// Runs a command on a terminal of its own, and types `keys` once it has shown `prompt`.

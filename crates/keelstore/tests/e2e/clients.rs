@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use crate::cli::stdout;
 use crate::support::certificate::Certificate;
 use crate::support::docs;
 use crate::support::postgresql::{PostgreSQL, program};
+use crate::support::programs::{PYTEST, expect_success, stdout};
 use crate::support::server::{Server, tool};
 
 const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients");
@@ -39,26 +39,9 @@ impl Target {
 
     fn pytest(&self, file: &str) -> Command {
         let mut command = self.command(tool("python/bin/python").to_str().unwrap());
-        command.args([
-            "-B",
-            "-m",
-            "pytest",
-            "-q",
-            "--tb=short",
-            "-Werror::pytest.PytestUnhandledThreadExceptionWarning",
-            "-p",
-            "no:cacheprovider",
-            &format!("{PROGRAMS}/{file}"),
-        ]);
+        command.args(PYTEST).arg(format!("{PROGRAMS}/{file}"));
         command
     }
-}
-
-#[track_caller]
-fn expect_success(command: &mut Command) {
-    let output = command.output().unwrap();
-    let said = [output.stdout, output.stderr].concat();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&said));
 }
 
 #[test]

@@ -9,12 +9,12 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::cli::stdout;
 use crate::support::docs;
 use crate::support::ledger::{Fate, Ledger};
 use crate::support::line::Line;
 use crate::support::nodes::{Cluster, settle, wait_out};
 use crate::support::postgresql::PostgreSQL;
+use crate::support::programs::stdout;
 use crate::support::s3::Store;
 use crate::support::server::{BINARY, Server, agent, eventually};
 

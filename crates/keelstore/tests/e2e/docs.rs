@@ -27,7 +27,16 @@ fn the_tutorial_holds_on_the_real_flights() {
 
 #[test]
 fn the_reference_examples_run() {
-    for page in ["tables.md", "sql.md", "http.md", "changes.md", "backup.md", "erasure.md"] {
+    for page in [
+        "input.md",
+        "cli.md",
+        "tables.md",
+        "sql.md",
+        "http.md",
+        "changes.md",
+        "backup.md",
+        "erasure.md",
+    ] {
         run(page, &serve(&[], &[]), str::to_owned);
     }
 }

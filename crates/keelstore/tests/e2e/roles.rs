@@ -80,12 +80,16 @@ const STATEMENTS: &[(Who, &str)] = &[
     (Admin, "DROP USER missing"),
 ];
 
-const ROUTES: [(Who, &str); 5] = [
+const ROUTES: [(Who, &str); 9] = [
     (Reader, "/v1/sql"),
     (Writer, "/v1/tables/{table}/rows"),
     (Reader, "/v1/replication"),
     (Anyone, "/health"),
     (Anyone, "/ready"),
+    (Reader, "/metrics"),
+    (Reader, "/openapi.json"),
+    (Anyone, "/"),
+    (Anyone, "/console/{file}"),
 ];
 
 fn server() -> Server {
@@ -142,7 +146,7 @@ fn every_route_and_call_needs_its_role() {
         server.login = (who != Anyone).then(|| (name.to_owned(), "pw".to_owned()));
         let expected = |least| (who < least).then_some(if who == Anyone { 401 } else { 403 });
         for (least, path) in ROUTES.into_iter().chain([(Reader, "/none")]) {
-            let path = path.replace("{table}", "t");
+            let path = path.replace("{table}", "t").replace("{file}", "main.js");
             let status = server.post(&path, &[("Content-Type", NDJSON)], b"{\"k\": 1}").status;
             assert_eq!(
                 [401, 403].contains(&status).then_some(status),

@@ -5,8 +5,8 @@ use std::fs;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::cli::stdout;
 use crate::support::broker::{Broker, reserve_address};
+use crate::support::programs::stdout;
 use crate::support::server::{Server, TABLE_T};
 use crate::support::sources::{TOTALS, events, run_page};
 

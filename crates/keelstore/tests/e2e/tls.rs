@@ -2,11 +2,11 @@
 
 use serde_json::json;
 
-use crate::cli::stdout;
 use crate::support::certificate::Certificate;
 use crate::support::nodes::Cluster;
 use crate::support::ports::{Flight, Pg};
 use crate::support::postgresql::PostgreSQL;
+use crate::support::programs::stdout;
 use crate::support::s3::Store;
 use crate::support::server::{ADMIN_PASSWORD, BINARY, Server, eventually};
 

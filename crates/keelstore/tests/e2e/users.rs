@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::cli::stdout;
 use crate::support::ports::{Flight, Pg, RUNTIME};
+use crate::support::programs::stdout;
 use crate::support::server::{ADMIN_PASSWORD, Server};
 
 #[test]

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use super::programs::stdout;
 use super::server::Server;
-use crate::cli::stdout;
 
 /// A certificate for 127.0.0.1, and its key.
 pub struct Certificate(TempDir);

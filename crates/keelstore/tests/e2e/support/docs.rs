@@ -7,8 +7,8 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use super::programs::stdout;
 use super::server::{BINARY, Server};
-use crate::cli::stdout;
 
 /// `edit` puts the test's addresses into a block. `other` gets each block of another kind, with all
 /// the words that mark it, to stand in for what the reader would do with it.

@@ -13,6 +13,7 @@ pub struct Cluster {
     pub store: String,
     pub endpoint: String,
     pub secret: &'static str,
+    pub peer: &'static str,
     /// Further ones, each like `NAME=value`.
     pub variables: Vec<String>,
 }
@@ -25,6 +26,7 @@ impl Cluster {
             store: format!("s3://lake/{name}"),
             endpoint: store.address.clone(),
             secret: "the tests' own",
+            peer: "127.0.0.1:0",
             variables: Vec::new(),
         }
     }
@@ -42,9 +44,9 @@ impl Cluster {
         ];
         let launcher: Vec<_> =
             launcher.into_iter().chain(self.variables.iter().map(String::as_str)).collect();
-        let Self { catalog, store, .. } = self;
+        let Self { catalog, store, peer, .. } = self;
         let serve = format!(
-            "serve --data data --catalog {catalog} --store {store} --node {name} --peer 127.0.0.1:0"
+            "serve --data data --catalog {catalog} --store {store} --node {name} --peer {peer}"
         );
         Server::try_under(&launcher, &serve.split(' ').collect::<Vec<_>>())
     }

@@ -11,8 +11,8 @@ use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
 
 use super::broker::reserve_address;
+use super::programs::stdout;
 use super::server::eventually;
-use crate::cli::stdout;
 
 const NOBODY: u32 = 65534;
 

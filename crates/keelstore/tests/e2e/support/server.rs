@@ -221,6 +221,15 @@ impl Server {
         answer(self.agent.get(format!("{}{path}", self.url)).call().unwrap()).unwrap()
     }
 
+    /// `series` is a name and its labels, as `/metrics` spells them.
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        let request = self.agent.get(format!("{}/metrics", self.url));
+        let request = (self.authorization().into_iter())
+            .fold(request, |it, value| it.header("Authorization", value));
+        let text = answer(request.call().unwrap()).unwrap().text();
+        text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
     /// `table` may end in `?options`.
     pub fn write(&self, table: &str, content_type: &str, body: impl AsRef<[u8]>) -> Answer {
         let (table, options) = table.split_once('?').unwrap_or((table, ""));

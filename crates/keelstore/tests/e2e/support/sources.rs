@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::broker::Broker;
 use super::docs;
+use super::programs::stdout;
 use super::server::{Server, eventually};
-use crate::cli::stdout;
 
 pub const TOTALS: &str = "SELECT count(*), sum(n) FROM t";
 

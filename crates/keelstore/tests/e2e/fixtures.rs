@@ -1,0 +1,197 @@
+//! What earlier releases stored must open, whole. Each folder of `tests/fixtures` was made by the
+//! release that brought its format, and is never changed; see `docs/format.md`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::support::broker::Broker;
+use crate::support::nodes::{Cluster, settle};
+use crate::support::postgresql::{PostgreSQL, program};
+use crate::support::programs::{expect_success, stdout};
+use crate::support::s3::Store;
+use crate::support::server::{Server, eventually};
+use crate::support::slt::{self, Between};
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+/// The fixtures hold its verifier.
+const PASSWORD: &str = "fixture";
+/// The stored addresses are dialled when a fixture is opened, and no other test listens here.
+const NOWHERE: &str = "127.0.0.77";
+
+fn tar(folder: &Path, arguments: &[&str]) {
+    let mut tar = Command::new("tar");
+    expect_success(
+        tar.args(["--owner=0", "--group=0", "--numeric-owner", "-C"]).arg(folder).args(arguments),
+    );
+}
+
+fn pack(folder: &Path, part: &str, archive: PathBuf) {
+    tar(folder, &["--exclude=cache", "--exclude=spill", "-czf", archive.to_str().unwrap(), part]);
+}
+
+/// A server's `--data` and `--files`, in a folder that outlives it.
+struct Place(tempfile::TempDir);
+
+impl Place {
+    /// `file` is what its source of files finds.
+    fn new(file: &str) -> Self {
+        let place = Self(tempfile::tempdir().unwrap());
+        fs::create_dir_all(place.path("files/in")).unwrap();
+        fs::write(place.path(&format!("files/in/{file}")), "id,cents\n1,250\n").unwrap();
+        place
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn unpack(&self, archive: PathBuf, into: &str) {
+        tar(&self.path(into), &["-xzf", archive.to_str().unwrap()]);
+    }
+
+    fn variables(&self, is_new: bool) -> Vec<String> {
+        let files = format!("KEELSTORE_FILES={}", self.path("files").display());
+        let password = is_new.then(|| format!("KEELSTORE_ADMIN_PASSWORD={PASSWORD}"));
+        [files].into_iter().chain(password).collect()
+    }
+
+    fn machine(&self, is_new: bool) -> Server {
+        let (variables, data) = (self.variables(is_new), self.path("data"));
+        let launcher =
+            Vec::from_iter(["env"].into_iter().chain(variables.iter().map(String::as_str)));
+        let mut server = Server::under(&launcher, &["serve", "--data", data.to_str().unwrap()]);
+        server.log_in("admin", PASSWORD);
+        server
+    }
+
+    fn node(&self, cluster: &Cluster, is_new: bool) -> Server {
+        let (variables, peer) = (self.variables(is_new), "127.0.0.77:0");
+        let [mut node] = Cluster { variables, peer, ..cluster.clone() }.nodes(["a"]);
+        node.log_in("admin", PASSWORD);
+        node
+    }
+}
+
+fn run(file: PathBuf, server: Server, label: &str) -> Server {
+    slt::run(&file, vec![server], Between::Nothing, label).remove(0)
+}
+
+fn prefix(cluster: &Cluster) -> &str {
+    cluster.store.strip_prefix("s3://lake/").unwrap()
+}
+
+/// Runs `make.slt`, adds what needs an address, and kills the server.
+fn fill(server: Server, broker: &Broker) {
+    let mut server = run(Path::new(FIXTURES).join("make.slt"), server, "");
+    let (brokers, url) = (&broker.address, &server.url);
+    server.sql(&format!(
+        "CREATE SOURCE from_kafka INTO fed FROM KAFKA WITH (brokers = '{brokers}', topic = 'fed')"
+    ));
+    server.wait_for("SELECT sum(paid) FROM fed", json!([["12.50"]]));
+    server.sql("ALTER SOURCE from_kafka PAUSE");
+    server.sql(&format!("ALTER SOURCE from_kafka SET (brokers = '{NOWHERE}:9092')"));
+    server.sql(&format!(
+        "CREATE REPLICATION copying INTO copied FROM '{url}' \
+         WITH (table = 'rules', user = 'admin', password = '{PASSWORD}', shards = 3)"
+    ));
+    server.wait_for("SELECT count(*) > 0 FROM copied", json!([[true]]));
+    server.sql("ALTER REPLICATION copying PAUSE");
+    server.sql(&format!("ALTER REPLICATION copying SET (url = 'http://{NOWHERE}:7480')"));
+    for table in ["types", "rules", "keys", "events", "fed"] {
+        server.sql(&format!("BACKUP TABLE {table} TO 'backups/{table}'"));
+        let debt = server.metric(&format!("keelstore_flush_debt_bytes{{table=\"{table}\"}}"));
+        assert!(debt > Some(0.0), "the log of {table} is flushed");
+    }
+    server.crash();
+}
+
+fn make(fixture: &Path, database: &PostgreSQL) {
+    let (broker, store) = (Broker::shared(), Store::shared());
+    broker.create_topic("fed", 2);
+    broker.produce("fed", 0, [r#"{"id": 1, "paid": 1}"#, r#"{"id": 2, "paid": 4}"#]);
+    broker.produce("fed", 1, [r#"{"id": 2, "paid": 5}"#]);
+
+    let place = Place::new("first.csv");
+    fill(place.machine(true), &broker);
+    pack(&place.path(""), "data", fixture.join("machine.tar.gz"));
+    pack(&place.path("files"), "backups", fixture.join("backup.tar.gz"));
+
+    let (place, cluster) = (Place::new("first.csv"), Cluster::new(database, store));
+    fill(place.node(&cluster, true), &broker);
+    let dump = Command::new(program("pg_dump")).args(["--no-owner", &cluster.catalog]).output();
+    // Only recent versions of psql know these.
+    let is_portable =
+        |line: &&str| !line.starts_with("\\restrict") && !line.starts_with("\\unrestrict");
+    let dump: String = stdout(dump.unwrap()).split_inclusive('\n').filter(is_portable).collect();
+    fs::write(fixture.join("catalog.sql"), dump).unwrap();
+    for key in store.list(prefix(&cluster)) {
+        let path = place.path(&key.replacen(prefix(&cluster), "store", 1));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, store.get(&key).unwrap()).unwrap();
+    }
+    pack(&place.path(""), "store", fixture.join("store.tar.gz"));
+    fs::copy(Path::new(FIXTURES).join("check.slt"), fixture.join("check.slt")).unwrap();
+}
+
+fn upload(folder: &Path, key: &str) {
+    for entry in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        let key = format!("{key}/{}", entry.file_name().display());
+        match entry.path().is_dir() {
+            true => upload(&entry.path(), &key),
+            false => Store::shared().put(&key, fs::read(entry.path()).unwrap()),
+        }
+    }
+}
+
+fn open(fixture: &Path, database: &PostgreSQL) {
+    let check = |server: Server, label| {
+        eventually("it is ready", || (server.get("/ready").status == 200).then_some(()));
+        settle(&server);
+        let server = run(fixture.join("check.slt"), server, label);
+        for table in server.sql("SELECT name FROM system.tables").as_array().unwrap() {
+            server.expect_sound(table[0].as_str().unwrap());
+        }
+    };
+    let place = Place::new("second.csv");
+    place.unpack(fixture.join("machine.tar.gz"), "");
+    check(place.machine(false), "machine");
+
+    let place = Place::new("second.csv");
+    place.unpack(fixture.join("backup.tar.gz"), "files");
+    let server = place.machine(true);
+    for backup in fs::read_dir(place.path("files/backups")).unwrap() {
+        let table = backup.unwrap().file_name().into_string().unwrap();
+        server.sql(&format!("RESTORE TABLE {table} FROM 'backups/{table}'"));
+    }
+    check(server, "backup");
+
+    let (place, cluster) = (Place::new("second.csv"), Cluster::new(database, Store::shared()));
+    let mut psql = Command::new(program("psql"));
+    psql.args(["-Xq", "-v", "ON_ERROR_STOP=1", "-d", &cluster.catalog, "-f"]);
+    expect_success(psql.arg(fixture.join("catalog.sql")));
+    place.unpack(fixture.join("store.tar.gz"), "");
+    upload(&place.path("store"), prefix(&cluster));
+    check(place.node(&cluster, false), "cluster");
+}
+
+#[test]
+fn every_released_format_opens() {
+    let database = PostgreSQL::start();
+    for version in 1..=keelstore_engine::FORMAT_VERSION {
+        open(&Path::new(FIXTURES).join(format!("format-{version}")), &database);
+    }
+}
+
+/// With `KEELSTORE_FIXTURE=NAME` it is kept, in a new folder of that name.
+#[test]
+fn a_fresh_one_opens() {
+    let (database, scratch) = (PostgreSQL::start(), tempfile::tempdir().unwrap());
+    let kept = std::env::var_os("KEELSTORE_FIXTURE").map(|name| Path::new(FIXTURES).join(name));
+    let fixture = kept.unwrap_or_else(|| scratch.path().join("fresh"));
+    fs::create_dir(&fixture).unwrap();
+    make(&fixture, &database);
+    open(&fixture, &database);
+}
