@@ -1,0 +1,79 @@
+# Example alerts for Prometheus, to be tuned. docs/monitoring.md explains the metrics.
+groups:
+  - name: keelstore
+    rules:
+      - alert: KeelstoreDown
+        expr: up{job="keelstore"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+      - alert: KeelstoreCatalogUnavailable
+        expr: keelstore_catalog_unavailable == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read the catalog"
+      - alert: KeelstoreShardsUnavailable
+        expr: max by (table) (keelstore_shards_unavailable) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.table }} has shards that no replica serves"
+      - alert: KeelstoreReplicasMissing
+        expr: max by (table) (keelstore_replicas_missing) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} has fewer replicas than it wants"
+      - alert: KeelstoreSourceFailed
+        expr: max by (source) (keelstore_source_failed) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.source }} has stopped; system.sources has the error"
+      - alert: KeelstoreSourceRetrying
+        expr: max by (source) (keelstore_source_retrying) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.source }} is waiting out an outage"
+      - alert: KeelstoreSourceBehind
+        expr: max by (source) (keelstore_source_lag_records) > 1000000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.source }} is over a million records behind"
+      - alert: KeelstoreRejects
+        expr: sum by (table) (increase(keelstore_events_total{outcome="rejected"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} rejects records; system.rejects has the reasons"
+      - alert: KeelstoreReplicationFailed
+        expr: max by (replication) (keelstore_replication_failed) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.replication }} has stopped; system.replications has the error"
+      - alert: KeelstoreReplicationBehind
+        expr: max by (replication) (keelstore_replication_lag_seconds) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replication }} is over a minute behind"
+      - alert: KeelstoreCheckpointsFail
+        expr: increase(keelstore_checkpoint_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} cannot be flushed or compacted; the log has the error"
+      - alert: KeelstoreIndexesFillMemory
+        expr: keelstore_memory_bytes{use="index"} / ignoring (use) keelstore_memory_budget_bytes > 0.35
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The key indexes of {{ $labels.instance }} are near their share of --memory"
+      - alert: KeelstoreDiskLow
+        expr: keelstore_disk_free_bytes < 5e9
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has under 5 GB of disk left"
