@@ -153,7 +153,8 @@ impl<'a> Decoder<'a> {
             Some(inputs) => (&inputs.columns[..], &inputs.epochs[..], &inputs.key[..]),
             None => (&table.columns[..], &[][..], table.key_columns()),
         };
-        let local = Local { decimal: options.decimal, date_order: options.date_order };
+        let local =
+            Local { decimal: options.decimal, date_order: options.date_order, finds_commas: false };
         Self {
             table,
             transform,

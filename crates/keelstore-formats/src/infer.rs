@@ -86,7 +86,14 @@ impl<'c> Inference<'c> {
         let header = layout.header(text)?;
         let place = |name: &String| (!name.trim().is_empty()).then(|| self.place(name)).transpose();
         let places = header.iter().map(place).collect::<Result<Vec<_>>>()?;
-        let mut records = layout.records(text);
+        let (mut records, mut first) = (layout.records(text), layout.records(text));
+        if first.next_filled().is_some() && first.cells.len() > header.len() {
+            let (cells, names) = (first.cells.len(), header.len());
+            return Err(Error::invalid(format!(
+                "a record has {cells} cells, and the header has {names}; the options delimiter and \
+                 skip_lines say what parts its cells and where it is"
+            )));
+        }
         while records.next_filled().is_some() {
             let cells = records.cells.iter().filter(|_| records.cells.len() <= places.len());
             for (nth, (cell, place)) in cells.zip(&places).enumerate() {

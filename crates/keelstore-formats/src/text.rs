@@ -10,12 +10,24 @@ use keelstore_core::{Error, Result};
 use crate::request_too_large;
 
 pub(crate) fn encoding_named(name: &str) -> Result<&'static Encoding> {
+    // The web reads these as windows-1252, but what claims to be ASCII and is not is mostly UTF-8.
+    if ["ascii", "us-ascii"].iter().any(|it| name.eq_ignore_ascii_case(it)) {
+        return Ok(UTF_8);
+    }
     Encoding::for_label_no_replacement(name.as_bytes()).ok_or_else(|| {
         Error::invalid(format!(
             "encoding cannot be {name:?}; it takes a name like 'utf-8', 'utf-16le', \
              'windows-1252' or 'shift_jis'"
         ))
     })
+}
+
+/// Its last character may be cut short.
+fn shows_utf8(start: &[u8]) -> bool {
+    match str::from_utf8(start) {
+        Ok(text) => !text.is_ascii(),
+        Err(error) => error.error_len().is_none() && !start[..error.valid_up_to()].is_ascii(),
+    }
 }
 
 /// The encoding of an input that starts so, and the length of its byte-order mark.
@@ -25,9 +37,18 @@ fn encoding_of(start: &[u8], given: Option<&str>) -> Result<(&'static Encoding, 
             return Err(Error::invalid("the input is UTF-32; save it as UTF-8"));
         }
         (_, Some(marked), _) => marked,
-        (_, _, Some(given)) => (encoding_named(given)?, 0),
-        ([1.., 0, 1.., 0, ..], ..) => (UTF_16LE, 0),
-        ([0, 1.., 0, 1.., ..], ..) => (UTF_16BE, 0),
+        (_, _, Some(given)) => match encoding_named(given)? {
+            // Any bytes are valid in these, so nothing else would show the mistake.
+            named if named.is_single_byte() && shows_utf8(start) => {
+                let name = named.name();
+                return Err(Error::invalid(format!(
+                    "the input reads as UTF-8, which {name} would garble; leave out its encoding"
+                )));
+            }
+            named => (named, 0),
+        },
+        ([1..=0xFF, 0, 1..=0xFF, 0, ..], ..) => (UTF_16LE, 0),
+        ([0, 1..=0xFF, 0, 1..=0xFF, ..], ..) => (UTF_16BE, 0),
         _ => (UTF_8, 0),
     })
 }

@@ -20,7 +20,7 @@ impl Summary {
         let (seed, failure) = self.failure.as_ref()?;
         Some(format!(
             "seed {seed} fails: {failure}\n\
-             replay it with: cargo run --bin keelstore-sim -- --trace {seed}"
+             replay it with: cargo run -p keelstore-sim -- --trace {seed}"
         ))
     }
 

@@ -131,9 +131,14 @@ impl LookUp {
         let fields = columns.iter().map(|&(column, name)| schema.columns[column].ty.field(name));
         let shape = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
 
-        let _timer = Action::Query.start_timer();
-        let pinned = tokio::time::timeout(WAIT_MAX, table.read(Some(key))).await.ok()?.ok()?;
-        let reading = pinned.own()?;
+        let timer = Action::Query.start_timer();
+        let pinned = tokio::time::timeout(WAIT_MAX, table.read(Some(key))).await;
+        let pinned = pinned.ok().and_then(Result::ok);
+        let Some(reading) = pinned.as_ref().and_then(|pinned| pinned.own()) else {
+            // The usual way times it.
+            timer.stop_and_discard();
+            return None;
+        };
         let Some(found) = reading.found.iter().find(|part| part.visible_rows() > 0) else {
             return Some(RecordBatch::new_empty(shape));
         };

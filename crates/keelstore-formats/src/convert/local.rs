@@ -16,6 +16,9 @@ pub(crate) use numbers::{Marks, has_two_meanings, plain_number};
 pub(crate) struct Local {
     pub decimal: Option<DecimalMark>,
     pub date_order: Option<DateOrder>,
+    /// Only for CSV, where `1.234` is judged beside the other numbers. Elsewhere, to take `1,5`
+    /// would be to misread that one.
+    pub finds_commas: bool,
 }
 
 impl Local {
@@ -48,8 +51,13 @@ impl Local {
             None if has_two_meanings(text) && text.contains(',') => {
                 return Err(numbers::TWO_MEANINGS.into());
             }
-            None => plain_number(text, DecimalMark::Point)
-                .or_else(|| plain_number(text, DecimalMark::Comma)),
+            None => match [DecimalMark::Point, DecimalMark::Comma].map(|it| plain_number(text, it))
+            {
+                [None, Some(_)] if !self.finds_commas => {
+                    return Err("outside CSV it needs the option decimal = 'comma'".into());
+                }
+                [point, comma] => point.or(comma),
+            },
         };
         match plain {
             Some(plain) => super::number::convert(&plain, ty, false),

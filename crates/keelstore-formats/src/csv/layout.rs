@@ -34,6 +34,14 @@ struct Candidate {
     /// Its filled cells come first, and it does not open with a number.
     may_be_a_title: bool,
     opens_with_a_number: bool,
+    is_above_a_blank: bool,
+}
+
+/// Whether a blank or an empty row follows the record that ends this start of the text.
+fn is_above_a_blank(text: &[u8], end: usize, delimiter: u8) -> bool {
+    let rest = &text[text[..end].trim_ascii_end().len()..];
+    let gap = rest.iter().take_while(|byte| byte.is_ascii_whitespace() || **byte == delimiter);
+    [b'\n', b'\r'].iter().any(|end| gap.clone().filter(|byte| *byte == end).count() > 1)
 }
 
 fn candidates(
@@ -56,6 +64,11 @@ fn candidates(
             named: cells.iter().filter(|cell| names.contains(&loose_name(cell))).count(),
             may_be_a_title: !opens_with_a_number && cells[filled..].iter().all(|it| it.is_empty()),
             opens_with_a_number,
+            is_above_a_blank: is_above_a_blank(
+                text,
+                records.offset().min(text.len()),
+                from.delimiter,
+            ),
         })
     };
     std::iter::from_fn(next).take(LOOK_RECORDS)
@@ -112,8 +125,14 @@ impl Layout {
         let best = best.or_else(|| readings.iter().filter_map(|it| by_shape(it)).min_by_key(rank));
         let Some(best) = best else { return Self { delimiter: given.unwrap_or(b','), start } };
         let is_a_title = |it: &Candidate| {
+            // With no name to go by, it could be a header that lacks one.
+            let stands_apart = it.is_above_a_blank || 2 * it.filled < best.filled;
             it.filled < best.filled
-                && (it.may_be_a_title || best.named > 0 && !it.opens_with_a_number)
+                && if best.named > 0 {
+                    !it.opens_with_a_number
+                } else {
+                    it.may_be_a_title && stands_apart
+                }
         };
         let mut own = all().filter(|it| it.layout.delimiter == best.layout.delimiter);
         own.find(|it| !is_a_title(it)).unwrap_or(best).layout

@@ -1,5 +1,6 @@
 //! CSV records, into the columns that their header names.
 
+use std::borrow::Cow;
 use std::cell::LazyCell;
 
 use keelstore_core::{Error, Result};
@@ -27,8 +28,16 @@ pub(crate) fn nameless_cell(nth: usize) -> String {
     )
 }
 
+fn trimmed<'t>(text: &Cow<'t, str>) -> Cow<'t, str> {
+    match text {
+        Cow::Borrowed(text) => text.trim().into(),
+        Cow::Owned(text) => text.trim().to_owned().into(),
+    }
+}
+
 impl Decoder<'_> {
     pub(super) fn read_csv(&mut self, input: &[u8]) -> Result<()> {
+        self.columns.local.finds_commas = true;
         let columns = self.columns.all;
         let layout = Layout::find(input, self.options, columns.iter().map(|it| it.name.as_str()));
         let targets = self.header(&layout.header(input)?)?;
@@ -111,8 +120,8 @@ impl Decoder<'_> {
                 {
                     // Semicolons are for where the comma is taken, and 1.000 is no usual integer.
                     let expects_points = sheet.delimiter != b';' && !ty.is_integer();
-                    match sheet.marks.settle(text.trim(), expects_points) {
-                        Ok(plain) => Raw::Number(plain.into()),
+                    match sheet.marks.settle(trimmed(&text), expects_points) {
+                        Ok(plain) => Raw::Number(plain),
                         Err(cause) => {
                             return Err(
                                 rows.in_column(index, &describe(&Raw::Text(text), ty, cause))

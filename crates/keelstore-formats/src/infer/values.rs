@@ -50,8 +50,8 @@ impl Digits {
             _ if self.is_float || scale > DECIMAL_SCALE_MAX && fits_a_float => ColumnType::Double,
             _ if scale == 0 && !self.is_past_bigint => ColumnType::BigInt,
             // With room for the larger values of later files.
-            ..=14 => ColumnType::Decimal { precision: 18, scale: scale as u8 },
-            ..=38 => ColumnType::Decimal { precision: 38, scale: scale as u8 },
+            0..=14 => ColumnType::Decimal { precision: 18, scale: scale as u8 },
+            15..=38 => ColumnType::Decimal { precision: 38, scale: scale as u8 },
             _ => ColumnType::Text,
         }
     }
@@ -61,10 +61,14 @@ impl Digits {
 pub(super) struct Values {
     /// By a format that has types.
     declared: Option<ColumnType>,
+    /// By a later file, if that differs.
+    also_declared: Option<ColumnType>,
     kind: Option<Kind>,
     /// Without one, NO may be a country.
     has_a_sure_boolean: bool,
     digits: Digits,
+    /// Like 192.168.100.101 or 555 123 456, which only a fraction shows to be among numbers.
+    has_groups: bool,
     marks: Marks,
     /// A number with two meanings for each mark, which only the others can settle.
     open_numbers: Vec<String>,
@@ -74,7 +78,9 @@ pub(super) struct Values {
 
 impl Values {
     pub fn declare(&mut self, ty: ColumnType) {
-        self.declared.get_or_insert(ty);
+        if *self.declared.get_or_insert_with(|| ty.clone()) != ty {
+            self.also_declared = Some(ty);
+        }
     }
 
     fn join(&mut self, kind: Kind) {
@@ -140,6 +146,7 @@ impl Values {
             return false;
         };
         self.marks.see(text);
+        self.has_groups |= given.is_none() && text.contains(['.', ' ']) && !plain.contains('.');
         self.digits.see(&plain);
         // As 12E34 is more likely a code.
         !plain.contains(['e', 'E']) || text.contains(['.', ',', '-', '+'])
@@ -168,19 +175,34 @@ impl Values {
         }
     }
 
+    fn may_be_codes(&self) -> bool {
+        self.has_groups && self.digits.fraction == 0
+    }
+
     pub fn marks(&self) -> Option<Marks> {
-        (self.kind == Some(Kind::Number)).then_some(self.marks)
+        (self.kind == Some(Kind::Number) && !self.may_be_codes()).then_some(self.marks)
     }
 
     /// `marks` are those of all the fields that are numbers.
     pub fn ty(mut self, marks: Marks, expects_points: bool) -> Result<ColumnType, String> {
+        let (may_be_codes, differ) = (self.may_be_codes(), "so make the table with CREATE TABLE");
+        let places = self.digits.fraction.max(if self.open_numbers.is_empty() { 0 } else { 3 });
+        if let (Some(one), Some(other)) = (&self.declared, self.also_declared) {
+            return Err(format!("it is {one} in one file and {other} in another, {differ}"));
+        }
         Ok(match (self.declared, self.kind, self.open_date) {
+            (Some(ty @ ColumnType::Decimal { scale, .. }), ..) if places > scale.into() => {
+                return Err(format!(
+                    "it is {ty} in one file and has more places in another, {differ}"
+                ));
+            }
             (Some(declared), ..) => declared,
+            (_, Some(Kind::Number), _) if may_be_codes => ColumnType::Text,
             (_, Some(Kind::Date | Kind::Timestamp), Some(cause)) => return Err(cause),
             (_, Some(Kind::Boolean), _) if self.has_a_sure_boolean => ColumnType::Boolean,
             (_, Some(Kind::Number), _) => {
                 for text in &self.open_numbers {
-                    let plain = marks.settle(text, expects_points);
+                    let plain = marks.settle(text.into(), expects_points);
                     self.digits.see(&plain.map_err(|cause| format!("{text:?}: {cause}"))?);
                     self.digits.whole = self.digits.whole.max(6);
                 }

@@ -98,6 +98,8 @@ fn summary(Loaded { rows, rejected, earlier, .. }: &Loaded) -> String {
     if *earlier > 0 {
         summary +=
             &format!("; an earlier load has the first {earlier} (a new --label counts them again)");
+    } else if *rows == 0 && *rejected > 0 {
+        summary += "; to try other options, give a new --label too";
     }
     summary
 }

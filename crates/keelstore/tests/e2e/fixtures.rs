@@ -12,7 +12,7 @@ use crate::support::nodes::{Cluster, settle};
 use crate::support::postgresql::{PostgreSQL, program};
 use crate::support::programs::{expect_success, stdout};
 use crate::support::s3::Store;
-use crate::support::server::{Server, eventually};
+use crate::support::server::{NDJSON, Server, eventually};
 use crate::support::slt::{self, Between};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
@@ -91,8 +91,22 @@ fn fill(server: Server, broker: &Broker) {
         "CREATE SOURCE from_kafka INTO fed FROM KAFKA WITH (brokers = '{brokers}', topic = 'fed')"
     ));
     server.wait_for("SELECT sum(paid) FROM fed", json!([["12.50"]]));
-    server.sql("ALTER SOURCE from_kafka PAUSE");
-    server.sql(&format!("ALTER SOURCE from_kafka SET (brokers = '{NOWHERE}:9092')"));
+    server.sql(&format!(
+        "CREATE SOURCE in_avro INTO types FROM KAFKA WITH (brokers = '{brokers}', topic = 'quiet', \
+         format = 'avro', envelope = 'debezium', deletes = 'ignore', infinity = 'clamp', \
+         schema_registry = 'http://{NOWHERE}:8081', schema_registry_user = 'keelstore', \
+         schema_registry_password = '{PASSWORD}')"
+    ));
+    server.wait_for("SELECT next_offset FROM system.sources WHERE name = 'in_avro'", json!([[0]]));
+    for source in ["from_kafka", "in_avro"] {
+        server.sql(&format!("ALTER SOURCE {source} PAUSE"));
+        server.sql(&format!("ALTER SOURCE {source} SET (brokers = '{NOWHERE}:9092')"));
+    }
+    // A key and a reject expire, so no check can ask for them; they must only not be in the way.
+    let headers = [("Content-Type", NDJSON), ("Idempotency-Key", "once")];
+    server
+        .post("/v1/tables/types/rows?on_error=skip", &headers, b"{\"id\":3}\n{\"id\":\"x\"}")
+        .ok();
     server.sql(&format!(
         "CREATE REPLICATION copying INTO copied FROM '{url}' \
          WITH (table = 'rules', user = 'admin', password = '{PASSWORD}', shards = 3)"
@@ -111,6 +125,7 @@ fn fill(server: Server, broker: &Broker) {
 fn make(fixture: &Path, database: &PostgreSQL) {
     let (broker, store) = (Broker::shared(), Store::shared());
     broker.create_topic("fed", 2);
+    broker.create_topic("quiet", 1);
     broker.produce("fed", 0, [r#"{"id": 1, "paid": 1}"#, r#"{"id": 2, "paid": 4}"#]);
     broker.produce("fed", 1, [r#"{"id": 2, "paid": 5}"#]);
 

@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::process::Stdio;
+use std::sync::Arc;
 
+use arrow::array::{Decimal128Array, RecordBatch};
 use arrow::ipc::writer::FileWriter;
 use serde_json::json;
 
@@ -158,6 +160,10 @@ fn it_makes_the_table_from_the_files() {
     server.sql(printed.split_once(';').unwrap().0);
     assert_eq!(server.sql(types), expected);
 
+    save(&server, "c.csv", "Hosts\nip,kg,n\n192.168.100.101,1.250,1\n");
+    stdout(server.cli(&["load", "--create", "hosts", "c.csv"]));
+    assert_eq!(server.sql("SELECT * FROM hosts"), json!([["192.168.100.101", "1.250", 1]]));
+
     save(&server, "typed", parquet(&batch(2.5)));
     let mut piped = server.command(BINARY);
     piped.args(["load", "--create", "typed", "-"]);
@@ -176,6 +182,23 @@ fn it_makes_no_table_from_what_is_in_doubt() {
     ] {
         save(&server, "a.csv", file);
         fails(server.cli(&["load", "--create", "--key", "id", "t", "a.csv"]), &[cause]);
+    }
+    for (file, cause) in [
+        ("name,city,\nann,Oslo,x\nbob,Rome,y\n", "no name in the header"),
+        ("tags\na;b\nc;d\n", "delimiter"),
+        ("a,b\nfirst,1,2\nsecond,3,4\n", "skip_lines"),
+    ] {
+        save(&server, "a.csv", file);
+        fails(server.cli(&["load", "--create", "t", "a.csv"]), &[cause]);
+    }
+    for (name, scale) in [("narrow", 2), ("wide", 4)] {
+        let prices = Decimal128Array::from(vec![1234]).with_precision_and_scale(9, scale).unwrap();
+        let prices = RecordBatch::try_from_iter([("price", Arc::new(prices) as _)]).unwrap();
+        save(&server, name, parquet(&prices));
+    }
+    save(&server, "a.csv", "price\n0.1234\n");
+    for other in ["wide", "a.csv"] {
+        fails(server.cli(&["load", "--create", "t", "narrow", other]), &["price", "CREATE TABLE"]);
     }
     assert_eq!(server.sql("SHOW TABLES"), json!([]));
 }

@@ -110,6 +110,7 @@ fn spellings_of_values() {
         with(&[(day, ",3/14/2026,"), (at, "3/14/2026 1:30:00 PM")]),
         with(&[(day, ",\"March 14, 2026\","), (at, "14-Mar-2026 14:30:00 +0100")]),
         with(&[(day, ",20260314,"), (at, "\"Sat, 14 Mar 2026 13:30:00 GMT\"")]),
+        with(&[(at, "14/03/2026 9:30 America/New_York")]),
     ] {
         ways.expect_rows("text/csv", &file, None);
     }
@@ -151,6 +152,9 @@ fn what_is_ambiguous_is_refused_and_an_option_settles_it() {
     ways.expect_refusal(day.as_bytes(), &["record 1", "03/04/2026", "date_order"]);
     ways.expect_refusal(price.as_bytes(), &["record 1", "1,230", "decimal"]);
     ways.expect_refusal(b"id;price\n1;1.230", &["1.230", "decimal"]);
+    ways.expect_refusal(b"id,price\n1,1.230\n2,\"3,5\"", &["1.230", "decimal"]);
+    server.write("t", "application/json", r#"{"id":1,"price":"1,5"}"#).fails(400, &["decimal"]);
+    server.write("t?encoding=latin1", "text/csv", CLEAN).fails(400, &["reads as UTF-8"]);
     ways.expect_refusal(b"id,day\n1,14/03/26", &["four digits"]);
     ways.expect_refusal(b"id,at\n1,20260314", &["epoch"]);
     ways.expect_refusal(b"id,at\n1,14 Mar 2026 13:30 CST", &["CST"]);
@@ -165,6 +169,8 @@ fn what_is_ambiguous_is_refused_and_an_option_settles_it() {
         server.write(&format!("t?{option}"), "text/csv", file).ok();
         assert_eq!(server.sql("SELECT day, price FROM t"), expected, "{option}");
     }
-    server.write("t", "text/csv; charset=windows-1252", &latin).ok();
-    assert_eq!(server.sql("SELECT * FROM t ORDER BY id"), rows());
+    for (charset, file) in [("windows-1252", &latin[..]), ("US-ASCII", CLEAN.as_bytes())] {
+        server.write("t", &format!("text/csv; charset={charset}"), file).ok();
+        assert_eq!(server.sql("SELECT * FROM t ORDER BY id"), rows());
+    }
 }

@@ -13,8 +13,11 @@ fn run_all(between: Between) {
 
 fn run_all_on(between: Between, start: impl Fn() -> Vec<Server>) {
     let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/sql")).unwrap();
-    let run = |file: std::fs::DirEntry| slt::run(&file.path(), start(), between, "");
-    assert!(files.flatten().map(run).count() > 0);
+    let files: Vec<_> = files.flatten().collect();
+    assert!(!files.is_empty());
+    for file in files {
+        slt::run(&file.path(), start(), between, "");
+    }
 }
 
 #[test]

@@ -83,7 +83,11 @@ fn has_a_short_year(text: &str) -> bool {
 fn time(text: &str) -> Option<String> {
     let text = text.strip_prefix([' ', ',', 'T', ':'])?.trim_start();
     let text = text.strip_prefix("at ").unwrap_or(text);
-    let (time, zone) = TIMES.iter().find_map(|it| NaiveTime::parse_and_remainder(text, it).ok())?;
+    let (time, zone) = TIMES.iter().find_map(|format| {
+        let (time, rest) = NaiveTime::parse_and_remainder(text, format).ok()?;
+        // America is not AM.
+        (!format.ends_with("%p") || !rest.starts_with(char::is_alphabetic)).then_some((time, rest))
+    })?;
     let zone = zone.trim().trim_end_matches(" UTC");
     let zone = ["UTC", "GMT"].iter().find_map(|name| zone.strip_prefix(name)).unwrap_or(zone);
     let zone = match zone.as_bytes() {

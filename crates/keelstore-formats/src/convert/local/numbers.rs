@@ -1,5 +1,7 @@
 //! Decimal commas, and marks between thousands.
 
+use std::borrow::Cow;
+
 use crate::DecimalMark::{self, Comma, Point};
 
 pub(super) const TWO_MEANINGS: &str = "its mark may part a fraction or thousands; the option \
@@ -53,7 +55,7 @@ pub(crate) struct Marks {
 impl Marks {
     pub fn see(&mut self, text: &str) {
         let is_new = !self.point && text.contains(['.', ',']) || !self.comma && text.contains(',');
-        if is_new || text.matches('.').count() > 1 {
+        if (is_new || text.matches('.').count() > 1) && !has_two_meanings(text) {
             let [point, comma] = [Point, Comma].map(|mark| plain_number(text, mark).is_some());
             self.add(Self { point: point && !comma, comma: comma && !point });
         }
@@ -63,15 +65,22 @@ impl Marks {
         (self.point, self.comma) = (self.point || other.point, self.comma || other.comma);
     }
 
-    /// A number that [`has_two_meanings`], as the others mean it. With no sign of either, a point is
-    /// a decimal point where the caller `expects_points`.
-    pub fn settle(self, text: &str, expects_points: bool) -> Result<String, &'static str> {
-        let mark = match (self.point, self.comma) {
-            (true, false) => Some(Point),
-            (false, true) => Some(Comma),
-            (false, false) if expects_points && text.contains('.') => Some(Point),
-            _ => None,
+    /// A number that [`has_two_meanings`], as the others mean it. Where the caller `expects_points`,
+    /// its point needs no other to be a decimal point, and no stray comma makes it anything else.
+    pub fn settle(
+        self,
+        text: Cow<'_, str>,
+        expects_points: bool,
+    ) -> Result<Cow<'_, str>, &'static str> {
+        let has_point = text.contains('.');
+        let mark = match (self.point, self.comma, expects_points && has_point) {
+            (true, false, _) | (false, false, true) => Point,
+            (false, true, false) => Comma,
+            _ => return Err(TWO_MEANINGS),
         };
-        mark.and_then(|mark| plain_number(text, mark)).ok_or(TWO_MEANINGS)
+        if mark == Point && has_point && text.is_ascii() {
+            return Ok(text);
+        }
+        plain_number(&text, mark).map(Cow::Owned).ok_or(TWO_MEANINGS)
     }
 }

@@ -11,7 +11,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use keelstore_formats::{Cutting, Piece, cut};
 
 pub struct Input {
-    path: PathBuf,
+    pub path: PathBuf,
     /// The same from any folder. A pipe has none.
     pub full_path: Option<PathBuf>,
     /// What a pipe gave, if it is to be read twice.

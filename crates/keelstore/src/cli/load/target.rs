@@ -100,7 +100,8 @@ impl<'a> Target<'a> {
         loaded: &mut Loaded,
     ) -> Result<()> {
         let mut hash = Xxh3::new();
-        hash.update(format!("{} {:?}", self.run, input.full_path).as_bytes());
+        let path = input.full_path.as_ref().unwrap_or(&input.path);
+        hash.update(format!("{} {path:?}", self.run).as_bytes());
         input.cut(cutting, PIECE_BYTES, |piece, bar| {
             let first_record = loaded.records() + 1;
             let options = [options, &[("first_record", first_record.to_string())]].concat();
