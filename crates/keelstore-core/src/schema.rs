@@ -59,6 +59,10 @@ impl MergeRule {
         Self::Append,
         Self::Hll,
     ];
+
+    pub fn counts_repeats(self) -> bool {
+        matches!(self, Self::Sum | Self::Append)
+    }
 }
 
 impl fmt::Display for MergeRule {
@@ -261,8 +265,7 @@ impl Schema {
 
     /// Whether an event that comes twice counts twice.
     pub fn counts_repeats(&self) -> bool {
-        let adds =
-            |column: &Column| matches!(column.merge, Some(MergeRule::Sum | MergeRule::Append));
+        let adds = |column: &Column| column.merge.is_some_and(MergeRule::counts_repeats);
         !self.is_keyed() || self.columns.iter().any(adds)
     }
 

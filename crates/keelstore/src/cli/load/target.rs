@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
 use indicatif::HumanCount;
-use keelstore_core::Error;
 use keelstore_core::limits::{REQUEST_BYTES_MAX, ROW_BYTES_MAX};
+use keelstore_core::{Error, MergeRule};
 use keelstore_engine::catalog::Receipt;
 use keelstore_formats::{Cutting, loose_name};
 use serde::Deserialize;
@@ -72,7 +72,10 @@ impl<'a> Target<'a> {
             Some((Some(position), Some(truncated_at), _)) => (position, truncated_at),
             Some((.., error)) => bail!("{}", error.unwrap_or_default()),
         };
-        let adds = |column: &Column| matches!(column.merge.as_deref(), Some("SUM" | "APPEND"));
+        let adds = |column: &Column| {
+            let mut adding = MergeRule::ALL.into_iter().filter(|rule| rule.counts_repeats());
+            adding.any(|rule| column.merge == Some(rule.to_string()))
+        };
         let run = match columns.iter().any(adds) || columns.iter().all(|column| !column.is_key) {
             true => format!("{truncated_at} {label:?}"),
             false => fastrand::u128(..).to_string(),
