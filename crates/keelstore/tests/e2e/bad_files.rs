@@ -62,7 +62,7 @@ fn a_damaged_file_can_be_replaced_or_skipped() {
         ("c.csv.zst", half(zstd::encode_all(&b"k,n\n1,1000\n2,1000\n"[..], 1).unwrap())),
         ("d.csv", b"k,n,a\n1,1000,x\n2,1000,\"never closed\n".to_vec()),
         ("e.json", br#"[{"k": 1, "n": 1000}, {"k""#.to_vec()),
-        ("f.csv", b"k;n\n1;1000\n".to_vec()),
+        ("f.csv", b"k~n\n1~1000\n".to_vec()),
     ];
     for lake in Lake::both() {
         lake.server.sql(SUMS);

@@ -105,7 +105,11 @@ fn fill(server: Server, broker: &Broker) {
     // A key and a reject expire, so no check can ask for them; they must only not be in the way.
     let headers = [("Content-Type", NDJSON), ("Idempotency-Key", "once")];
     server
-        .post("/v1/tables/types/rows?on_error=skip", &headers, b"{\"id\":3}\n{\"id\":\"x\"}")
+        .post(
+            "/v1/tables/types/rows?on_error=skip",
+            &headers,
+            b"{\"id\":3,\"wide\":\"NaN\"}\n{\"id\":\"x\"}",
+        )
         .ok();
     server.sql(&format!(
         "CREATE REPLICATION copying INTO copied FROM '{url}' \

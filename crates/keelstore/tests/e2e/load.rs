@@ -200,5 +200,5 @@ fn it_makes_no_table_from_what_is_in_doubt() {
     for other in ["wide", "a.csv"] {
         fails(server.cli(&["load", "--create", "t", "narrow", other]), &["price", "CREATE TABLE"]);
     }
-    assert_eq!(server.sql("SHOW TABLES"), json!([]));
+    assert_eq!(server.sql("SELECT name FROM system.tables"), json!([]));
 }
