@@ -87,11 +87,11 @@ fn encodings_line_ends_and_layouts() {
         with(&[("\n", "\r")]),
         with(&[(",", "|")]),
         with(&[(",", ", ")]),
-        with(&[(",", ";"), ("id;", "sep=;\nid;")]),
+        with(&[(",", ";"), ("id;f", "sep=;\nid;f")]),
         with(&[("id,full_name,price", " ID ,Full Name,PRICE")]),
         with(&[("\n", "\n\n,,,,,\n  \n")]),
         with(&[("\n", ",\n")]),
-        with(&[("id,", "Orders, as of March,,,,\n\nSecond export\nid,")]),
+        with(&[("id,f", "Orders, as of March,,,,\n\nSecond export\nid,f")]),
     ] {
         ways.expect_rows("text/csv", &file, None);
     }
@@ -143,7 +143,7 @@ fn what_is_ambiguous_is_refused_and_an_option_settles_it() {
     let tildes = with(&[(",", "~")]);
     ways.expect_refusal(&tildes, &["delimiter"]);
     ways.expect_rows("text/csv", &tildes, Some(("delimiter", "~")));
-    let below_a_record = with(&[("id,", "7,8,9,10,11,12\nid,")]);
+    let below_a_record = with(&[("id,f", "7,8,9,10,11,12\nid,f")]);
     ways.expect_refusal(&below_a_record, &["skip_lines"]);
     ways.expect_rows("text/csv", &below_a_record, Some(("skip_lines", "1")));
 
