@@ -3,7 +3,7 @@
 
 mod values;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use arrow::ipc::reader::StreamReader;
 use jiter::{JiterError, Peek};
@@ -22,12 +22,20 @@ pub struct Inference<'c> {
     columns: Vec<(String, Values)>,
     /// By each spelling of a name.
     places: HashMap<String, usize>,
+    /// As delimiters.
     has_semicolons: bool,
+    has_commas: bool,
 }
 
 impl<'c> Inference<'c> {
     pub fn new(cutting: &'c Cutting) -> Self {
-        Self { cutting, columns: Vec::new(), places: HashMap::new(), has_semicolons: false }
+        Self {
+            cutting,
+            columns: Vec::new(),
+            places: HashMap::new(),
+            has_semicolons: false,
+            has_commas: false,
+        }
     }
 
     fn place(&mut self, spelled: &str) -> Result<usize> {
@@ -82,15 +90,27 @@ impl<'c> Inference<'c> {
     fn add_csv(&mut self, text: &[u8]) -> Result<()> {
         let Cutting { options, columns, .. } = self.cutting;
         let layout = Layout::find(text, options, columns.iter().map(String::as_str));
+        if let (None, Some(rival)) = (options.delimiter, layout.rival(text)) {
+            let [one, other] = [layout.delimiter, rival].map(char::from);
+            return Err(Error::invalid(format!(
+                "either {one:?} or {other:?} may part its cells; the option delimiter says which"
+            )));
+        }
         self.has_semicolons |= layout.delimiter == b';';
+        self.has_commas |= layout.delimiter == b',';
         let header = layout.header(text)?;
         let place = |name: &String| (!name.trim().is_empty()).then(|| self.place(name)).transpose();
         let places = header.iter().map(place).collect::<Result<Vec<_>>>()?;
+        let mut seen = HashSet::new();
+        if let Some(&twice) = places.iter().flatten().find(|place| !seen.insert(**place)) {
+            let name = &self.columns[twice].0;
+            return Err(Error::invalid(format!("the header has {name:?} twice")));
+        }
         let (mut records, mut first) = (layout.records(text), layout.records(text));
         if first.next_filled().is_some() && first.cells.len() > header.len() {
             let (cells, names) = (first.cells.len(), header.len());
             return Err(Error::invalid(format!(
-                "a record has {cells} cells, and the header has {names}; the options delimiter and \
+                "record 1 has {cells} cells, and the header has {names}; the options delimiter and \
                  skip_lines say what parts its cells and where it is"
             )));
         }
@@ -126,6 +146,16 @@ impl<'c> Inference<'c> {
     pub fn columns(self) -> Result<Vec<(String, ColumnType)>> {
         let mut marks = Marks::default();
         self.columns.iter().filter_map(|(_, values)| values.marks()).for_each(|it| marks.add(it));
+        let with_commas = self.columns.iter().find(|(_, it)| it.marks().is_some_and(|it| it.comma));
+        if let Some((name, _)) = with_commas
+            && self.cutting.options.decimal.is_none()
+            && (marks.point || self.has_commas)
+        {
+            return Err(Error::invalid(format!(
+                "column {name:?}: its commas may part fractions or a list; the option decimal = \
+                 'comma' makes it numbers, and 'point' text"
+            )));
+        }
         let typed = |(name, values): (String, Values)| match values.ty(marks, !self.has_semicolons)
         {
             Ok(ty) => Ok((name, ty)),

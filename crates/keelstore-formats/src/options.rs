@@ -128,7 +128,7 @@ pub struct InputOptions {
     pub encoding: Option<String>,
     pub delimiter: Option<u8>,
     /// Of CSV, above its header.
-    pub skip_lines: u16,
+    pub skip_lines: Option<u16>,
 }
 
 pub struct InputOption {
@@ -192,7 +192,7 @@ impl InputOptions {
                 });
             }
             "skip_lines" => {
-                self.skip_lines = value.parse().map_err(|_| refuse("a number up to 65535"))?;
+                self.skip_lines = Some(value.parse().map_err(|_| refuse("a number up to 65535"))?);
             }
             _ => return Ok(false),
         }

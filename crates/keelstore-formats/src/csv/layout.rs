@@ -34,6 +34,7 @@ struct Candidate {
     /// Its filled cells come first, and it does not open with a number.
     may_be_a_title: bool,
     opens_with_a_number: bool,
+    has_a_number: bool,
     is_above_a_blank: bool,
 }
 
@@ -64,6 +65,7 @@ fn candidates(
             named: cells.iter().filter(|cell| names.contains(&loose_name(cell))).count(),
             may_be_a_title: !opens_with_a_number && cells[filled..].iter().all(|it| it.is_empty()),
             opens_with_a_number,
+            has_a_number: cells.iter().any(|cell| cell.parse::<i64>().is_ok()),
             is_above_a_blank: is_above_a_blank(
                 text,
                 records.offset().min(text.len()),
@@ -83,7 +85,7 @@ fn by_shape(records: &[Candidate]) -> Option<&Candidate> {
         record.cells > 1 && !is_a_title && 4 * alike >= 3 * below.len() && (alike > 0 || *nth == 0)
     };
     let (nth, header) = records.iter().enumerate().find(heads)?;
-    Some(header).filter(|header| nth == 0 || !header.opens_with_a_number)
+    Some(header).filter(|header| nth == 0 || !header.has_a_number)
 }
 
 /// Where the next line begins.
@@ -101,7 +103,7 @@ impl Layout {
         options: &InputOptions,
         columns: impl Iterator<Item = &'n str>,
     ) -> Self {
-        let mut start = (0..options.skip_lines).fold(0, |at, _| after_line(text, at));
+        let mut start = (0..options.skip_lines.unwrap_or(0)).fold(0, |at, _| after_line(text, at));
         let mut given = options.delimiter;
         // As Excel writes it.
         if let [b's', b'e', b'p', b'=', own @ (b'\t' | b' '..=b'~'), b'\r' | b'\n', ..] =
@@ -118,6 +120,9 @@ impl Layout {
                 return first.layout;
             }
             readings.push(records.collect::<Vec<_>>());
+        }
+        if options.skip_lines.is_some() {
+            readings.iter_mut().for_each(|records| records.truncate(1));
         }
         let all = || readings.iter().flatten();
         let rank = |it: &&Candidate| (Reverse(it.named), it.layout.start, Reverse(it.cells));
@@ -136,6 +141,17 @@ impl Layout {
         };
         let mut own = all().filter(|it| it.layout.delimiter == best.layout.delimiter);
         own.find(|it| !is_a_title(it)).unwrap_or(best).layout
+    }
+
+    /// Another delimiter that cuts the header and the first records alike.
+    pub fn rival(self, text: &[u8]) -> Option<u8> {
+        let (names, mut others) = (HashSet::new(), DELIMITERS.into_iter());
+        others.find(|&delimiter| {
+            let mut widths =
+                candidates(text, Self { delimiter, ..self }, &names).map(|it| it.cells);
+            delimiter != self.delimiter
+                && widths.next().is_some_and(|first| first > 1 && widths.all(|it| it == first))
+        })
     }
 
     /// The records below the header.

@@ -164,6 +164,11 @@ fn it_makes_the_table_from_the_files() {
     stdout(server.cli(&["load", "--create", "hosts", "c.csv"]));
     assert_eq!(server.sql("SELECT * FROM hosts"), json!([["192.168.100.101", "1.250", 1]]));
 
+    save(&server, "d.csv", "name,,\nbob,x,y\n");
+    let first_line = ["--skip-lines=0", "--unknown-fields=ignore"];
+    stdout(server.cli(&[&["load", "--create", "names", "d.csv"], &first_line[..]].concat()));
+    assert_eq!(server.sql("SELECT * FROM names"), json!([["bob"]]));
+
     save(&server, "typed", parquet(&batch(2.5)));
     let mut piped = server.command(BINARY);
     piped.args(["load", "--create", "typed", "-"]);
@@ -186,6 +191,11 @@ fn it_makes_no_table_from_what_is_in_doubt() {
     for (file, cause) in [
         ("name,city,\nann,Oslo,x\nbob,Rome,y\n", "no name in the header"),
         ("tags\na;b\nc;d\n", "delimiter"),
+        ("name,,\nbob,1,2\nal,3,4\n", "header"),
+        ("item;price, net\nbolt;1,50\nnut;2,50\n", "either ',' or ';'"),
+        ("id,sizes\n1,\"38,40\"\n", "decimal"),
+        ("id\tprice\tsizes\n1\t9.50\t38,40\n", "decimal"),
+        ("id,Name,name\n1,a,b\n", "twice"),
         ("a,b\nfirst,1,2\nsecond,3,4\n", "skip_lines"),
     ] {
         save(&server, "a.csv", file);

@@ -48,8 +48,8 @@ pub(crate) fn has_two_meanings(text: &str) -> bool {
 /// The decimal marks that a file's numbers show beyond doubt.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Marks {
-    point: bool,
-    comma: bool,
+    pub point: bool,
+    pub comma: bool,
 }
 
 impl Marks {
