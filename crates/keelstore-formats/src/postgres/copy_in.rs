@@ -91,7 +91,11 @@ impl CopyReader {
             && bytes < BATCH_BYTES_MAX
             && ((self.records - first) as usize * builders.len()) < BATCH_CELLS_MAX
         {
-            if self.has_ended {
+            if self.has_ended && rest.trim_ascii_start().is_empty() {
+                // The mark's line end, which may come in a later message.
+                *rest = &[];
+                break;
+            } else if self.has_ended {
                 return Err(Error::invalid("it follows the mark that ends the data"));
             }
             cells.clear();
@@ -107,7 +111,7 @@ impl CopyReader {
                     self.has_ended = true;
                     let mark =
                         if self.format.style == CopyStyle::Binary { 2 } else { END_MARK.len() };
-                    *rest = rest[mark..].trim_ascii_start();
+                    *rest = &rest[mark..];
                     continue;
                 }
                 Found::Incomplete if is_last => {
