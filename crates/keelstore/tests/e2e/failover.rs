@@ -23,9 +23,8 @@ use crate::support::postgresql::PostgreSQL;
 use crate::support::s3::Store;
 use crate::support::server::{NDJSON, Server, agent, answer, eventually};
 
-/// Five splits, of which each takes this many bytes at least on its way.
+/// Five splits, each a large answer.
 const ACCOUNTS: i64 = 300_000;
-const SPLIT_BYTES: i64 = 1 << 20;
 const TABLE: &str = "CREATE TABLE accounts (id BIGINT PRIMARY KEY, cash BIGINT MERGE SUM, \
     saved BIGINT MERGE SUM, n BIGINT MERGE SUM, numbers BIGINT MERGE SUM, pad TEXT)";
 const AUDIT: &str = "SELECT sum(money), sum(accounts), bool_and(2 * numbers = n * (n + 1)) FROM (
@@ -103,20 +102,16 @@ fn status(copy: &Server, columns: &str) -> Value {
     copy.sql(&format!("SELECT {columns} FROM system.replications"))[0].take()
 }
 
-/// Lets a little more through at a time, until a split is finished after this many fresh starts.
-fn stall_in_the_first_copy(copy: &Server, line: &Line, fresh_copies: i64) -> i64 {
-    for bytes in (1..).map(|step| step * SPLIT_BYTES) {
-        line.break_after(bytes);
-        sleep(Duration::from_secs(2));
-        line.break_after(0);
+/// Lets one split through, and breaks the line once that is finished after this many fresh starts.
+fn stall_in_the_first_copy(copy: &Server, line: &Line, fresh_copies: i64) {
+    line.pass_one_large_answer();
+    eventually("one split is finished", || {
         let found = status(copy, "state, fresh_copies, splits_done");
         assert_eq!(found[0], "copying");
-        if let Some(done @ 1..) = found[2].as_i64().filter(|_| found[1] == fresh_copies) {
-            return done;
-        }
-        assert!(bytes < 50 * SPLIT_BYTES, "the copy does not get on: {found}");
-    }
-    unreachable!()
+        sleep(Duration::from_millis(100));
+        (found == json!(["copying", fresh_copies, 1])).then_some(())
+    });
+    line.break_after(0);
 }
 
 fn fail_over(topic: &str, mut source: Server, mut copy: Server) {
@@ -141,9 +136,9 @@ fn fail_over(topic: &str, mut source: Server, mut copy: Server) {
         scope.spawn(|| bank.produce(&broker, topic));
         let auditor = scope.spawn(|| bank.audit(&to_copy));
         for fresh_copies in 0..3 {
-            let done = stall_in_the_first_copy(&copy, &to_source, fresh_copies);
+            stall_in_the_first_copy(&copy, &to_source, fresh_copies);
             kill(&mut copy, &to_copy);
-            assert!(status(&copy, "splits_done")[0].as_i64() >= Some(done));
+            assert_eq!(status(&copy, "splits_done, splits"), json!([1, 5]));
             if fresh_copies < 2 {
                 kill(&mut source, &to_source);
             }
