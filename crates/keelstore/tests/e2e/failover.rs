@@ -108,7 +108,6 @@ fn stall_in_the_first_copy(copy: &Server, line: &Line, fresh_copies: i64) {
     eventually("one split is finished", || {
         let found = status(copy, "state, fresh_copies, splits_done");
         assert_eq!(found[0], "copying");
-        sleep(Duration::from_millis(100));
         (found == json!(["copying", fresh_copies, 1])).then_some(())
     });
     line.break_after(0);
