@@ -5,6 +5,8 @@ use std::fmt;
 use arrow::error::ArrowError;
 use serde::{Deserialize, Serialize};
 
+use crate::SqlState;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,11 +44,54 @@ pub enum ErrorKind {
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
+    /// `None` stands for the general code of the kind.
+    pub state: Option<SqlState>,
+    /// Where the cause is in the statement's text.
+    pub position: Option<TextPosition>,
+}
+
+/// Lines and characters are counted from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TextPosition {
+    pub line: u32,
+    pub column: u32,
+}
+
+impl TextPosition {
+    /// The number of the character at this position of `text`, counted from 1.
+    pub fn in_text(self, text: &str) -> usize {
+        let before = text.split_inclusive('\n').take(self.line as usize - 1);
+        before.map(|line| line.chars().count()).sum::<usize>() + self.column as usize
+    }
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), state: None, position: None }
+    }
+
+    pub fn with_state(self, state: SqlState) -> Self {
+        Self { state: Some(state), ..self }
+    }
+
+    /// Sets the code, unless the error has one already.
+    pub fn or_state(self, state: SqlState) -> Self {
+        let is_general = self.state.is_none() && self.kind == ErrorKind::Invalid;
+        if is_general { self.with_state(state) } else { self }
+    }
+
+    pub fn state(&self) -> SqlState {
+        self.state.unwrap_or_else(|| SqlState::of_kind(self.kind))
+    }
+
+    /// Refuses a statement or a value that is past a stated limit.
+    pub fn past_limit(message: impl Into<String>) -> Self {
+        SqlState::ProgramLimitExceeded.error(message)
+    }
+
+    /// Refuses what Keelstore does not implement. The message names it.
+    pub fn unsupported(message: impl Into<String>) -> Self {
+        SqlState::FeatureNotSupported.error(message)
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -83,11 +128,25 @@ impl Error {
 
     /// `kind` is what was looked for, such as "table".
     pub fn not_found(kind: &str, name: &str) -> Self {
-        Self::new(ErrorKind::NotFound, format!("{kind} {name:?} does not exist"))
+        let state = match kind {
+            "table" | "view" => SqlState::UndefinedTable,
+            "column" => SqlState::UndefinedColumn,
+            "savepoint" => SqlState::InvalidSavepoint,
+            "prepared statement" => SqlState::InvalidStatementName,
+            "portal" => SqlState::InvalidCursorName,
+            _ => SqlState::UndefinedObject,
+        };
+        Self::new(ErrorKind::NotFound, format!("{kind} {name:?} does not exist")).with_state(state)
     }
 
     pub fn already_exists(kind: &str, name: &str) -> Self {
+        let state = match kind {
+            "table" | "view" => SqlState::DuplicateTable,
+            "prepared statement" => SqlState::DuplicatePreparedStatement,
+            _ => SqlState::DuplicateObject,
+        };
         Self::new(ErrorKind::AlreadyExists, format!("{kind} {name:?} already exists"))
+            .with_state(state)
     }
 
     /// Turns the payload of a caught panic into an error.

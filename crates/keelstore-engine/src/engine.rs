@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use keelstore_core::limits::NAME_BYTES_MAX;
-use keelstore_core::{Error, ErrorKind, Micros, Result, SourceId, TableId};
+use keelstore_core::{Error, ErrorKind, Micros, Result, SourceId, SqlState, TableId};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
@@ -193,7 +193,7 @@ impl Engine {
             Some(table) => Ok(table.clone()),
             None if running.is_stopped => Err(Error::unavailable("the server is stopping")),
             None if running.names.views.contains_key(name) => {
-                Err(Error::invalid(format!("{name:?} is a view, not a table")))
+                Err(SqlState::WrongObjectType.error(format!("{name:?} is a view, not a table")))
             }
             None => Err(Error::not_found("table", name)),
         }

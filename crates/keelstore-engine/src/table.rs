@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use keelstore_core::{Error, Result, Schema, TableId};
+use keelstore_core::{Error, Result, Schema, SqlState, TableId};
 
 use crate::backup::back_up;
 use crate::body::Body;
@@ -48,10 +48,10 @@ impl Table {
         let name = &self.name;
         match &self.copied_by {
             None if !self.schema.read_only => Ok(()),
-            Some(replication) => Err(Error::invalid(format!(
+            Some(replication) => Err(SqlState::ReadOnlyTransaction.error(format!(
                 "table {name:?} is read-only until replication {replication:?} is promoted"
             ))),
-            None => Err(Error::invalid(format!(
+            None => Err(SqlState::ReadOnlyTransaction.error(format!(
                 "table {name:?} is read-only; ALTER TABLE … SET (read_only = false) ends that"
             ))),
         }

@@ -14,7 +14,7 @@ mod views;
 use std::borrow::Cow;
 use std::fmt;
 
-use keelstore_core::{ColumnType, MICROS_PER_DAY, Value};
+use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, SqlState, Value};
 
 pub(crate) use array::by_kernel;
 pub use array::{RawCells, convert_array, convert_column, nanos_per};
@@ -42,12 +42,42 @@ pub enum Raw<'a> {
     List(Vec<Raw<'a>>),
 }
 
-type Converted<'a> = Result<Value<'a>, Cow<'static, str>>;
+type Converted<'a> = Result<Value<'a>, Cause>;
+
+/// Why a value does not fit.
+pub(crate) struct Cause {
+    pub text: Cow<'static, str>,
+    /// `None` is a value that cannot be read at all.
+    state: Option<SqlState>,
+}
+
+impl Cause {
+    const fn new(state: SqlState, text: &'static str) -> Self {
+        Self { text: Cow::Borrowed(text), state: Some(state) }
+    }
+}
+
+impl<T: Into<Cow<'static, str>>> From<T> for Cause {
+    fn from(text: T) -> Self {
+        Self { text: text.into(), state: None }
+    }
+}
+
+/// [`convert`], with an error that has its SQLSTATE.
+pub fn convert_value<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Result<Value<'a>, Error> {
+    to_type(raw, ty, epoch).map_err(|cause| {
+        let unreadable = match ty.is_time() {
+            true => SqlState::InvalidDatetimeFormat,
+            false => SqlState::InvalidTextRepresentation,
+        };
+        cause.state.unwrap_or(unreadable).error(describe(raw, ty, &cause.text))
+    })
+}
 
 /// The error names the value, the type and the cause.
 #[inline]
 pub fn convert<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Result<Value<'a>, String> {
-    to_type(raw, ty, epoch).map_err(|cause| describe(raw, ty, &cause))
+    to_type(raw, ty, epoch).map_err(|cause| describe(raw, ty, &cause.text))
 }
 
 #[cold]
@@ -76,7 +106,7 @@ fn to_type<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Converted<'a> {
         (Raw::Boolean(value), T::Text | T::Json) => Ok(Value::Text(value.to_string().into())),
         (Raw::Json(text), T::Text) => Ok(Value::Text(text.clone())),
         (Raw::Text(text) | Raw::Json(text) | Raw::Number(text) | Raw::SqlNumber(text), T::Json) => {
-            json::validate(text).map(|()| Value::Text(text.clone()))
+            Ok(json::validate(text).map(|()| Value::Text(text.clone()))?)
         }
         (Raw::Bytes(bytes), T::Text | T::Json) => {
             let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8")?;
@@ -107,7 +137,7 @@ fn boolean(text: &str) -> Converted<'static> {
 }
 
 /// The start of a long text, for a message.
-pub(crate) fn excerpt(text: &str) -> Cow<'_, str> {
+pub fn excerpt(text: &str) -> Cow<'_, str> {
     match text.char_indices().nth(80) {
         Some((end, _)) => format!("{}…", &text[..end]).into(),
         None => text.into(),

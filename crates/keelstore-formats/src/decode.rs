@@ -24,7 +24,7 @@ use std::collections::BTreeMap;
 use arrow::array::{ArrayRef, RecordBatch};
 use bytes::Bytes;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
-use keelstore_core::{Error, Events, Micros, Result, Schema};
+use keelstore_core::{Error, Events, Micros, Result, Schema, SqlState};
 
 pub use avro::{AvroSchema, AvroSchemas};
 pub(crate) use csv::nameless_cell;
@@ -49,6 +49,7 @@ pub struct Reject {
     /// The number of records before it in the input.
     pub index: u64,
     pub error: String,
+    pub state: SqlState,
     pub record: String,
 }
 

@@ -18,9 +18,12 @@ mod plain_size;
 pub mod postgres;
 mod text;
 mod transform;
+mod zone;
 
 pub use compression::{Compression, decompress, request_too_large};
-pub use convert::{Raw, RawCells, convert, convert_array, convert_column, nanos_per};
+pub use convert::{
+    Raw, RawCells, convert, convert_array, convert_column, convert_value, excerpt, nanos_per,
+};
 pub use cut::{Cutting, Piece, cut};
 pub use decode::{
     AvroSchema, AvroSchemas, Decoder, IpcReader, Message, Reject, Report, declared_bytes,
@@ -32,7 +35,10 @@ pub use options::{
     DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageOptions, OnError,
     UnknownFields, choose,
 };
-pub use output::{Encoder, OutputFormat, Shown, event_as_json, steps, type_name};
+pub use output::{
+    Encoder, OutputFormat, Shown, event_as_json, steps, type_name, without_unused_views,
+};
 pub use parquet::{ParquetEncoder, unpack_parquet};
 pub use plain_size::plain_bytes;
 pub use transform::{Inputs, Metadata, Transform, Transformed};
+pub use zone::{Zone, offset_text};

@@ -7,12 +7,13 @@ use arrow::datatypes::{DataType, Field, SchemaRef};
 use arrow::ipc::writer::StreamWriter;
 use keelstore_core::{ColumnType, Events, Result, Schema};
 
-pub use shown::Shown;
 pub(crate) use shown::without_unused_bytes;
 use shown::write_string;
+pub use shown::{Shown, without_unused_views};
 
 use crate::Format;
 use crate::plain_size::Allowance;
+use crate::postgres::{Type, marked_type};
 
 const STEP_BYTES_MAX: u64 = 16 << 20;
 
@@ -40,6 +41,11 @@ impl OutputFormat {
 
 /// The SQL name of a result column's type.
 pub fn type_name(field: &Field) -> String {
+    match marked_type(field) {
+        Some(Type::NUMERIC) => return "DECIMAL".to_owned(),
+        Some(Type::NUMERIC_ARRAY) => return "DECIMAL[]".to_owned(),
+        _ => {}
+    }
     match (ColumnType::of_field(field), field.data_type()) {
         (Some(ty), _) => ty.to_string(),
         (None, DataType::Null) => "TEXT".to_owned(),

@@ -17,7 +17,7 @@ pub use postgres_types::Type;
 
 pub use binary::binary_as_text;
 pub use cells::Cells;
-pub(crate) use cells::interval_text;
+pub use cells::{float_text, interval_text, time_of_day_text, timestamp_text, zoned_text};
 pub use copy::{CopyFormat, CopyStyle};
 pub use copy_in::CopyReader;
 
@@ -54,7 +54,7 @@ pub const TYPES: [(Type, Type, Option<ColumnType>); 22] = [
     (Type::INTERVAL, Type::INTERVAL_ARRAY, None),
 ];
 
-fn array_of(element: &Type) -> Option<Type> {
+pub fn array_of(element: &Type) -> Option<Type> {
     TYPES.iter().find(|(own, ..)| own == element).map(|(_, array, _)| array.clone())
 }
 
@@ -84,9 +84,25 @@ pub fn column_type(ty: &Type) -> Option<ColumnType> {
     }
 }
 
+/// The key, in a field's metadata, of the number of a type that Arrow has no counterpart of.
+const WIRE_TYPE: &str = "keelstore:postgres_type";
+
+/// Marks a result's column as being of a type that its Arrow type does not tell.
+pub fn with_wire_type(mut field: Field, ty: &Type) -> Field {
+    field.metadata_mut().insert(WIRE_TYPE.to_owned(), ty.oid().to_string());
+    field
+}
+
+pub(crate) fn marked_type(field: &Field) -> Option<Type> {
+    Type::from_oid(field.metadata().get(WIRE_TYPE)?.parse().ok()?)
+}
+
 /// That of a result's column.
 pub fn field_type(field: &Field) -> Type {
     use DataType as A;
+    if let Some(marked) = marked_type(field) {
+        return marked;
+    }
     match (ColumnType::of_field(field), field.data_type()) {
         (Some(ty), _) => wire_type(&ty),
         (None, A::Interval(_) | A::Duration(_)) => Type::INTERVAL,

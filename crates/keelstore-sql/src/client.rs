@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use keelstore_core::{Error, ErrorKind, Result};
 use keelstore_engine::{Engine, Role, Stopper};
+use keelstore_formats::Zone;
 use parking_lot::Mutex;
 
-use crate::Action;
+use crate::{Action, Presentation};
 pub(crate) use running::Running;
 pub(crate) use settings::Settings;
 pub(crate) use statements::{run, show};
@@ -36,6 +37,7 @@ pub struct Client {
     /// Of the statement whose result is awaited.
     stopper: Mutex<Option<Stopper>>,
     is_connection: bool,
+    presentation: Mutex<Presentation>,
 }
 
 impl Client {
@@ -52,7 +54,15 @@ impl Client {
     fn new(engine: &Arc<Engine>, login: Option<Login>, is_connection: bool) -> Arc<Self> {
         let transaction = Arc::new(Transaction::new(is_connection).into());
         let (engine, settings, stopper) = (engine.clone(), Mutex::default(), Mutex::default());
-        Arc::new(Self { engine, login, settings, transaction, stopper, is_connection })
+        Arc::new(Self {
+            engine,
+            login,
+            settings,
+            transaction,
+            stopper,
+            is_connection,
+            presentation: Mutex::default(),
+        })
     }
 
     pub(crate) fn user_name(&self) -> Option<&str> {
@@ -80,7 +90,19 @@ impl Client {
     }
 
     pub fn set(&self, name: &str, value: &str) -> Result<()> {
-        self.settings.lock().set(name, Some(value), false)
+        self.settings.lock().set_initial(name, value)
+    }
+
+    pub(crate) fn zone(&self) -> Zone {
+        self.settings.lock().zone()
+    }
+
+    pub fn present_as(&self, presentation: Presentation) {
+        *self.presentation.lock() = presentation;
+    }
+
+    pub(crate) fn presentation(&self) -> Presentation {
+        *self.presentation.lock()
     }
 
     /// The settings that PostgreSQL's protocol tells a client of, with their values.
@@ -113,7 +135,7 @@ impl Client {
     pub async fn fail(&self) {
         let mut transaction = self.transaction.lock().await;
         if transaction.block == Block::None {
-            self.settings.lock().end_transaction();
+            self.settings.lock().roll_back();
         }
         transaction.fail();
     }

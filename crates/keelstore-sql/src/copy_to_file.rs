@@ -7,8 +7,8 @@ use keelstore_core::{Error, Result};
 use keelstore_engine::Engine;
 use keelstore_formats::{Encoder, OutputFormat, ParquetEncoder, choose};
 
-use crate::Rows;
 use crate::query::Planner;
+use crate::{Presentation, Rows};
 
 /// `None` is Parquet.
 const FORMATS: [(&str, Option<OutputFormat>); 5] = [
@@ -39,7 +39,9 @@ pub(crate) async fn run(
         })?,
     };
     let location = engine.world().locations.open(url)?;
-    let Rows { schema, mut batches } = planner.run(query).await?;
+    let Rows { schema, mut batches } = planner
+        .run(&query, if format.is_some() { Presentation::Text } else { Presentation::Arrow })
+        .await?;
     let (mut file, mut rows) = (location.create().await?, 0);
     let last = if let Some(format) = format {
         let mut encoder = Encoder::new(format, schema)?;

@@ -1,12 +1,28 @@
 //! Carries our errors through DataFusion, and sorts its own.
 
+use std::fmt;
+
 use arrow::error::ArrowError;
 use datafusion::error::DataFusionError;
-use keelstore_core::{Error, ErrorKind};
+use keelstore_core::{Error, ErrorKind, SqlState};
 use tokio::task::JoinError;
 
+/// Only its text reaches another node, so that is the whole error, as JSON after this.
+const CARRIED: &str = "Keelstore: ";
+
+#[derive(Debug)]
+struct Carried(Error);
+
+impl fmt::Display for Carried {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{CARRIED}{}", serde_json::to_string(&self.0).map_err(|_| fmt::Error)?)
+    }
+}
+
+impl std::error::Error for Carried {}
+
 pub(crate) fn to_datafusion(error: Error) -> DataFusionError {
-    DataFusionError::External(Box::new(error))
+    DataFusionError::External(Box::new(Carried(error)))
 }
 
 /// The result of a task that has ended, in whatever way.
@@ -17,13 +33,6 @@ pub fn ended<T>(joined: Result<Result<T, Error>, JoinError>) -> Result<T, Error>
             Err(_) => Error::unavailable("the server is stopping"),
         })
     })
-}
-
-const CRASHED: &str = "a task has panicked: ";
-
-/// It is known by its text, which is all that reaches another node.
-pub(crate) fn crashed(panic: Error) -> DataFusionError {
-    to_datafusion(Error::bug(format!("{CRASHED}{}", panic.message)))
 }
 
 /// Its messages can quote a whole statement, or a constant of any size.
@@ -44,13 +53,18 @@ fn node_failed(cause: &str) -> Error {
 
 fn sort(error: DataFusionError) -> Error {
     match error.find_root() {
-        DataFusionError::External(external) => match external.downcast_ref::<Error>() {
-            Some(ours) => ours.clone(),
+        DataFusionError::External(external) => match external.downcast_ref::<Carried>() {
+            Some(Carried(ours)) => ours.clone(),
             None => match external.to_string() {
+                cause
+                    if let Some(Ok(ours)) =
+                        cause.strip_prefix(CARRIED).map(serde_json::from_str) =>
+                {
+                    ours
+                }
                 // A gRPC status, which is mere text once a second node has passed it on.
                 cause if cause.starts_with("code: '") => node_failed(&cause),
-                cause if cause.starts_with(CRASHED) => Error::bug(cause),
-                cause => Error::invalid(cause),
+                cause => SqlState::DataException.error(cause),
             },
         },
         DataFusionError::Execution(cause)
@@ -63,22 +77,19 @@ fn sort(error: DataFusionError) -> Error {
             format!("the query needs more memory than --memory leaves it: {cause}"),
         ),
         DataFusionError::IoError(cause) => Error::unavailable(format!("the query failed: {cause}")),
-        DataFusionError::Plan(message) => {
-            let table = message
-                .strip_prefix("table 'keelstore.")
-                .and_then(|m| m.strip_suffix("' not found"));
-            match table {
-                Some(table) => {
-                    Error::not_found("table", table.strip_prefix("public.").unwrap_or(table))
-                }
-                None => Error::invalid(message),
-            }
+        DataFusionError::NotImplemented(cause) => {
+            Error::unsupported(format!("this is not supported: {cause}"))
         }
-        DataFusionError::ArrowError(arrow, _) => Error::invalid(match &**arrow {
-            ArrowError::DivideByZero => "division by zero".to_owned(),
-            other => other.to_string(),
-        }),
-        // Its "internal" errors are mostly queries that it cannot run, and are the caller's too.
+        DataFusionError::ArrowError(arrow, _) => match &**arrow {
+            ArrowError::DivideByZero => crate::types::division_by_zero(),
+            ArrowError::ArithmeticOverflow(cause) => SqlState::NumericValueOutOfRange.error(cause),
+            other => SqlState::DataException.error(other.to_string()),
+        },
+        DataFusionError::Execution(cause) => SqlState::DataException.error(cause),
+        // It cannot run the query, which may be right all the same.
+        DataFusionError::Internal(cause) => {
+            Error::unsupported(format!("this is not supported: {cause}"))
+        }
         other => Error::invalid(other.message()),
     }
 }

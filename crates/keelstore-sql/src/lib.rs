@@ -2,20 +2,22 @@
 //!
 //! `parse` reads a statement, and `run` takes it from there for a `client`, if its `action` is
 //! allowed. `define` makes tables and sources, `write` turns INSERT, UPDATE and DELETE into events,
-//! and `query` runs the rest over `scan` and `system`; `look_up` and `pg_catalog` answer two kinds
-//! without DataFusion. `exact` mends the places where its defaults would give a wrong answer.
-//! `transform` runs a source's SELECT, and `cluster` a query across nodes. `copies` has the
-//! statements of replications and backups, and `users` those of users. `prepare` describes a
+//! and `query` runs the rest: `bind` makes a typed plan, by the `types` and `functions` of
+//! PostgreSQL, and `exec` runs that over `scan`, `system` and `pg_catalog`. `look_up` finds one key
+//! with no plan. `transform` runs a source's SELECT, and `cluster` a query across nodes. `copies` has
+//! the statements of replications and backups, and `users` those of users. `prepare` describes a
 //! statement before it runs.
 
 mod action;
+mod bind;
 mod client;
 mod cluster;
 mod copies;
 mod copy_to_file;
 mod define;
 mod error;
-mod exact;
+mod exec;
+mod functions;
 mod latency;
 mod look_up;
 mod memory;
@@ -23,6 +25,7 @@ mod names;
 mod outcome;
 mod parse;
 mod pg_catalog;
+mod plan;
 mod prepare;
 mod preview;
 mod query;
@@ -30,9 +33,10 @@ mod rows;
 mod run;
 mod scan;
 mod session;
-mod sketches;
+
 mod system;
 mod transform;
+mod types;
 mod users;
 mod write;
 
@@ -46,6 +50,7 @@ use keelstore_core::{ErrorKind, Result};
 use keelstore_engine::Engine;
 
 pub use action::Action;
+pub use bind::Presentation;
 pub use client::{Block, Client, Login};
 pub use cluster::Channels;
 pub use datafusion_distributed::grpc::BoxCloneSyncChannel;
@@ -53,7 +58,7 @@ pub use error::ended;
 pub use latency::LATENCIES;
 pub use names::Relation;
 pub use outcome::{Effect, Outcome};
-pub use parse::{Param, Params, Script, check_syntax, quoted, split, timeout_set_by};
+pub use parse::{Param, Params, Script, check_syntax, quoted, setting_set_by, split};
 pub use prepare::Prepared;
 pub use rows::Rows;
 pub use transform::SqlTransforms;
@@ -101,7 +106,7 @@ impl Sql {
     pub async fn relations(&self, client: &Arc<Client>) -> Result<Vec<Relation>> {
         self.engine.refresh().await?;
         client.authorize(Action::Query)?;
-        Ok(Names::new(client, &self.session, HeldTables::new()).relations().await)
+        Ok(Names::new(client, &self.session, HeldTables::new()).relations())
     }
 
     /// Also gives how many parameters it takes, and the memory to keep while it is planned.

@@ -17,6 +17,7 @@ use keelstore_formats::{Epoch, Raw, convert};
 
 use crate::client::Transaction;
 use crate::parse::{identifier, param_number, table_name};
+use crate::types::Type;
 use crate::{Action, Client, Param};
 
 /// One that waits longer should be listed in `system.queries`, and be stoppable.
@@ -57,7 +58,15 @@ impl LookUp {
         let ast::Statement::Query(query) = statement else { return None };
         let select = only_select(query)?;
         let [TableWithJoins { relation, joins }] = &select.from[..] else { return None };
-        let TableFactor::Table { name, alias, args: None, sample: None, .. } = relation else {
+        let TableFactor::Table {
+            name,
+            alias,
+            args: None,
+            sample: None,
+            with_ordinality: false,
+            ..
+        } = relation
+        else {
             return None;
         };
         (joins.is_empty() && alias.as_ref().is_none_or(|it| it.columns.is_empty())).then_some(())?;
@@ -129,6 +138,13 @@ impl LookUp {
             }
         };
         let fields = columns.iter().map(|&(column, name)| schema.columns[column].ty.field(name));
+        if client.zone().fixed_offset() != Some(0)
+            && columns.iter().any(|&(column, _)| {
+                Type::from(&schema.columns[column].ty).innermost() == &Type::TimestampTz
+            })
+        {
+            return None;
+        }
         let shape = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
 
         let timer = Action::Query.start_timer();

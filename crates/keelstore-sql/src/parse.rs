@@ -6,11 +6,11 @@ mod copies;
 mod copy_to_from;
 mod dialect;
 mod fetch;
-mod ignored;
-mod literal;
-mod mend;
+
+mod operand;
 mod params;
 mod pieces;
+mod respell;
 mod script;
 mod source;
 mod statement;
@@ -23,15 +23,15 @@ mod weight;
 use datafusion::sql::sqlparser::ast::{self, Ident, ObjectName};
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 use keelstore_core::limits::NESTING_MAX;
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, Result, SqlState, TextPosition};
 
 use crate::Action;
 pub(crate) use client::ClientStatement;
 pub(crate) use copies::CopiesStatement;
 use dialect::Metered;
-pub(crate) use literal::number_type;
+
 pub(crate) use params::param_number;
 pub use params::{Param, Params};
 pub use script::{Script, split};
@@ -43,7 +43,10 @@ pub(crate) use users::UserStatement;
 pub(crate) use weight::{GROWTH_MAX, too_heavy};
 
 const DIALECT: PostgreSqlDialect = PostgreSqlDialect {};
-const SYNTAX_ERROR: &str = "syntax error";
+/// The name of the call that stands for GROUPING SETS.
+pub(crate) const GROUPING_SETS: &str = "grouping sets";
+/// The name that stands for the `*` of `(row).*`. No statement can hold it.
+pub(crate) const EVERY_FIELD: &str = "\0";
 
 /// The contents of `WITH (name = value, …)`.
 pub(crate) type Options = Vec<(String, String)>;
@@ -86,7 +89,9 @@ fn parse_tokens(
     let mut words = Words(parser.with_tokens_with_locations(tokens), text);
     let statement = words.statement();
     if dialect.has_given_up() {
-        return Err(Error::invalid("syntax error somewhere inside a deeply nested expression"));
+        return Err(
+            SqlState::SyntaxError.error("syntax error somewhere inside a deeply nested expression")
+        );
     }
     let statement = match statement? {
         Statement::Delete { delete, .. } => Statement::Delete { delete, is_purge },
@@ -96,7 +101,7 @@ fn parse_tokens(
     while words.0.consume_token(&Token::SemiColon) {}
     match words.0.peek_token_ref().token {
         Token::EOF => Ok(statement),
-        _ if ended => Err(Error::invalid("a request takes one statement")),
+        _ if ended => Err(SqlState::SyntaxError.error("a request takes one statement")),
         _ => words.expected("the end of the statement"),
     }
 }
@@ -106,20 +111,28 @@ pub fn check_syntax(sql: &str, params: Params) -> Result<Action> {
     parse(sql, params, |_| Ok(())).map(|(statement, _)| statement.action())
 }
 
-/// What a statement sets `statement_timeout` to, for a client that must remember that itself.
-pub fn timeout_set_by(sql: &str) -> Option<Result<String>> {
+/// The setting that a statement sets, with its value, if it is one that a request can carry. That is
+/// for a client that must remember those itself.
+pub fn setting_set_by(sql: &str) -> Option<Result<(&'static str, String)>> {
     use ClientStatement::{Reset, Set};
-    const NAME: &str = "statement_timeout";
     // Others can be long, and deep enough for a small stack.
-    if sql.len() > 1024 || !sql.to_ascii_lowercase().contains(NAME) {
+    if sql.len() > 1024 || !sql.to_ascii_lowercase().contains("time") {
         return None;
     }
-    let value = match parse(sql, Params::NONE, |_| Ok(())).ok()?.0 {
-        Statement::Client(Set { name, value: Some(value), .. }) if name == NAME => value,
-        Statement::Client(Set { name, .. } | Reset(Some(name))) if name == NAME => "0".to_owned(),
+    let (name, value) = match parse(sql, Params::NONE, |_| Ok(())).ok()?.0 {
+        Statement::Client(Set { name, value, .. }) => (name, value),
+        Statement::Client(Reset(Some(name))) => (name, None),
         _ => return None,
     };
-    Some(crate::client::Settings::default().set(NAME, Some(&value), false).map(|()| value))
+    let name = ["statement_timeout", "timezone"]
+        .into_iter()
+        .find(|own| own.eq_ignore_ascii_case(&name))?;
+    let mut settings = crate::client::Settings::default();
+    Some(
+        settings
+            .set(name, value.as_deref(), false)
+            .and_then(|()| Ok((name, settings.get(name)?.1.to_owned()))),
+    )
 }
 
 /// Parses the stored text of a view or a transform, or the query that COPY makes of a table.
@@ -128,14 +141,6 @@ pub(crate) fn stored_query(sql: &str) -> Result<Box<ast::Statement>> {
         Statement::Query(query) => Ok(query),
         _ => Err(Error::bug("what is stored is not a query")),
     }
-}
-
-/// Parses a query that the program wrote itself.
-pub(crate) fn template(sql: &str) -> ast::Query {
-    *Parser::new(&DIALECT)
-        .try_with_sql(sql)
-        .and_then(|mut parser| parser.parse_query())
-        .expect("it is valid")
 }
 
 /// A name as PostgreSQL reads it: in lower case, unless it is quoted.
@@ -164,10 +169,24 @@ pub(crate) fn table_name(name: &ObjectName) -> Result<String> {
     }
 }
 
+/// `None` for what is not in the statement's text.
+pub(crate) fn position_of(place: Location) -> Option<TextPosition> {
+    (place.line > 0)
+        .then_some(TextPosition { line: place.line as u32, column: place.column as u32 })
+}
+
 fn syntax(error: ParserError) -> Error {
     match error {
         ParserError::TokenizerError(cause) | ParserError::ParserError(cause) => {
-            Error::invalid(format!("{SYNTAX_ERROR}: {cause}"))
+            // The parser tells the place only in its message.
+            let place = cause
+                .rsplit_once(" at Line: ")
+                .and_then(|(_, place)| place.split_once(", Column: "));
+            let mut error = SqlState::SyntaxError.error(format!("syntax error: {cause}"));
+            error.position = place.and_then(|(line, column)| {
+                position_of(Location::new(line.parse().ok()?, column.parse().ok()?))
+            });
+            error
         }
         ParserError::RecursionLimitExceeded => tokens::too_deep(),
     }
@@ -246,14 +265,7 @@ impl Words<'_> {
     }
 
     fn query(&mut self) -> Result<Box<ast::Statement>> {
-        let query = ast::Statement::Query(self.0.parse_query().map_err(syntax)?);
-        self.checked(query).map(Box::new)
-    }
-
-    fn checked(&self, mut statement: ast::Statement) -> Result<ast::Statement> {
-        weight::check(&statement, self.0.index())?;
-        mend::mend(&mut statement)?;
-        Ok(statement)
+        Ok(Box::new(ast::Statement::Query(self.0.parse_query().map_err(syntax)?)))
     }
 
     /// `(item, …)`
@@ -297,10 +309,11 @@ impl Words<'_> {
         });
         match listed {
             // The parser's own message shows what it found, which may be a password.
-            Err(error) if error.message.starts_with(SYNTAX_ERROR) => Err(Error::invalid(format!(
-                "{SYNTAX_ERROR} in the options{}; write (name = 'value', …), with '' for a quote",
-                self.0.peek_token_ref().span.start
-            ))),
+            Err(error) if error.state() == SqlState::SyntaxError => Err(SqlState::SyntaxError
+                .error(format!(
+                    "syntax error in the options{}; write (name = 'value', …), with '' for a quote",
+                    self.0.peek_token_ref().span.start
+                ))),
             listed => listed.map(|()| options),
         }
     }

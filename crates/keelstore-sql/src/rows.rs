@@ -19,14 +19,6 @@ impl Rows {
         Self { schema: Arc::new(Schema::empty()), batches: stream::empty().boxed() }
     }
 
-    /// Keeps `guard` for as long as the batches.
-    pub(crate) fn holding(self, guard: impl Send + 'static) -> Self {
-        let keep = move |_: &_| {
-            let _held = &guard;
-        };
-        Self { batches: self.batches.inspect(keep).boxed(), ..self }
-    }
-
     pub(crate) fn listed(columns: &Columns, rows: &[Vec<Value>]) -> Result<Self> {
         batch(columns, rows).map(Self::of)
     }

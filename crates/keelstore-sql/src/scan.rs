@@ -28,12 +28,13 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use keelstore_core::{Error, Part, Position};
+use keelstore_core::{Error, Part, Position, SqlState};
 use keelstore_engine::{KeyColumns, Pinned, Reading, Table, to_keys};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::client::HeldKeys;
+use crate::cluster::Cluster;
 use crate::error::to_datafusion;
 pub(crate) use aggregates::AggregateInScans;
 pub(crate) use changes::Changes;
@@ -43,15 +44,14 @@ pub(crate) use spread::SpreadExec;
 use truncated::implied_range;
 pub(crate) use wire::ScanCodec;
 
-const HAS_HELD_WRITES: &str =
-    "has writes that this transaction holds, which nothing can read yet; COMMIT them first";
-
 pub(crate) fn refuse_as_held(table: &Table) -> Error {
-    Error::invalid(format!("table {:?} {HAS_HELD_WRITES}", table.name()))
+    let cause =
+        "has writes that this transaction holds, which nothing can read yet; COMMIT them first";
+    SqlState::InvalidTransactionState.error(format!("table {:?} {cause}", table.name()))
 }
 
 pub(crate) fn is_refused_as_held(error: &Error) -> bool {
-    error.message.ends_with(HAS_HELD_WRITES)
+    error.state() == SqlState::InvalidTransactionState
 }
 
 #[derive(Clone)]
@@ -174,12 +174,14 @@ impl TableAtOnePosition {
 
     /// The rows of these keys at the pinned position. The index knows only the present, so if the
     /// table has moved on since an earlier scan pinned it, this gives `None`.
-    async fn look_up(&self, keys: KeyColumns) -> Result<Option<Arc<Pinned>>> {
+    async fn look_up(&self, keys: KeyColumns, is_in_cluster: bool) -> Result<Option<Arc<Pinned>>> {
         let found = Arc::new(self.table.read(Some(keys)).await.map_err(to_datafusion)?);
         if self.pinned.get_or_init(|| async { found.clone() }).await.position != found.position {
             return Ok(None);
         }
-        self.look_ups.lock().push(found.clone());
+        if is_in_cluster {
+            self.look_ups.lock().push(found.clone());
+        }
         Ok(Some(found))
     }
 }
@@ -232,7 +234,7 @@ impl TableProvider for TableAtOnePosition {
         let keys = filter.as_ref().and_then(|filter| filter.keys(self.table.schema()));
         self.check_held(keys.as_ref())?;
         if let Some(keys) = keys {
-            found = self.look_up(keys).await?;
+            found = self.look_up(keys, state.config().get_extension::<Cluster>().is_some()).await?;
         }
         let (pinned, access) = match &found {
             Some(found) => (found, Access::LookUp),

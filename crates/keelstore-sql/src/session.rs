@@ -1,35 +1,33 @@
-//! Sets DataFusion up: its options, our tables, and no way to a file.
+//! Sets DataFusion up: its options, its functions, and no way to a file.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use datafusion::catalog::{
-    CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList,
-    SchemaProvider,
-};
 use datafusion::common::Result;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::prelude::SessionConfig;
 use keelstore_engine::Engine;
 
+use crate::exec;
 use crate::memory::{ChargeWindows, QueryMemory};
 use crate::scan::AggregateInScans;
-use crate::{exact, sketches};
 
-/// Our dialect, with no table and no budget.
+/// With no budget.
 pub(crate) fn bare() -> Result<SessionState> {
     finish(SessionStateBuilder::new().with_config(config()), RuntimeEnvBuilder::new())
 }
 
-fn config() -> SessionConfig {
-    let mut config = SessionConfig::new()
-        .with_default_catalog_and_schema("keelstore", "public")
-        .with_create_default_catalog_and_schema(false);
+pub(crate) fn config() -> SessionConfig {
+    let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
     let options = config.options_mut();
     options.execution.time_zone = Some("UTC".to_owned());
-    options.sql_parser.parse_float_as_decimal = true;
+    // It would shuffle the rows of VALUES or of a function, whose order people rely on. A table's scan
+    // has partitions of its own.
+    options.optimizer.enable_round_robin_repartition = false;
     // The check compares metadata too, which marks JSON and does not follow every expression.
     options.execution.skip_physical_aggregate_schema_check = true;
     config
@@ -49,8 +47,21 @@ pub(crate) fn build(engine: &Engine, spill: &Path) -> Result<SessionState> {
         .with_temp_file_path(spill)
         // Left alone, a sort merges as many of its files as fit, and starves what reads from it.
         .with_max_spill_merge_fan_in((engine.memory().limit() >> 27).clamp(2, 64) as usize);
+    let mut rules = PhysicalOptimizer::new().rules;
+    // These find a filter's columns by name, and so can move it to the wrong side of a join. The
+    // logical plan has its filters where they belong.
+    rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
+    let guarded: Arc<dyn PhysicalOptimizerRule + Send + Sync> =
+        Arc::new(exec::AggregateStatistics::default());
+    rules
+        .iter_mut()
+        .filter(|rule| rule.name() == guarded.name())
+        .for_each(|rule| *rule = guarded.clone());
+    // The last one checks the plan.
+    rules.insert(rules.len() - 1, Arc::new(exec::MendSorts));
     let builder = SessionStateBuilder::new()
         .with_config(config)
+        .with_physical_optimizer_rules(rules)
         .with_physical_optimizer_rule(Arc::new(AggregateInScans))
         .with_physical_optimizer_rule(Arc::new(ChargeWindows));
     finish(builder, runtime)
@@ -63,23 +74,9 @@ fn finish(builder: SessionStateBuilder, runtime: RuntimeEnvBuilder) -> Result<Se
     let mut builder = builder.with_runtime_env(runtime).with_default_features();
     *builder.table_factories() = None;
     *builder.file_formats() = None;
-    let mut state = exact::build(builder)?;
-    sketches::register(&mut state)?;
-    Ok(state)
-}
-
-/// A copy of the session for one statement, which starts now and sees these schemas.
-pub(crate) fn for_statement(
-    session: &SessionState,
-    schemas: Vec<(&str, Arc<dyn SchemaProvider>)>,
-) -> SessionState {
-    let (catalog, catalogs) = (MemoryCatalogProvider::new(), MemoryCatalogProviderList::new());
-    for (name, schema) in schemas {
-        catalog.register_schema(name, schema).expect("memory does not fail");
-    }
-    catalogs.register_catalog("keelstore".to_owned(), Arc::new(catalog));
-    let mut state = session.clone();
-    state.register_catalog_list(Arc::new(catalogs));
+    let mut state = builder.build();
+    exec::register(&mut state)?;
+    // DataFusion's functions see the options only after this. Its own `now()` is never called.
     state.mark_start_execution();
-    state
+    Ok(state)
 }

@@ -11,9 +11,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
-use async_trait::async_trait;
+
+use datafusion::catalog::TableProvider;
 use datafusion::catalog::streaming::StreamingTable;
-use datafusion::catalog::{SchemaProvider, TableProvider};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
@@ -23,7 +23,7 @@ use keelstore_core::ColumnType::{BigInt, Boolean, Int, Json, Text, TimestampTz};
 use keelstore_core::{Result, TableId, Value};
 use keelstore_engine::Engine;
 
-use crate::error::to_datafusion;
+use crate::error::{from_datafusion, to_datafusion};
 use crate::rows::{self, Columns, text};
 use crate::{Action, Client};
 pub(crate) use nodes::{CHECK_COLUMNS, REBALANCE_COLUMNS, check, rebalance};
@@ -199,43 +199,29 @@ async fn reject_rows(engine: Arc<Engine>, after: u64) -> Result<Option<(Page, u6
     Ok(Some((rows.collect(), last)))
 }
 
-pub(crate) struct SystemTables(pub Arc<Client>);
-
-impl fmt::Debug for SystemTables {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("system")
-    }
+/// `None` if there is none of this name.
+pub(crate) fn table(client: &Arc<Client>, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+    let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) else {
+        return Ok(None);
+    };
+    client.authorize(definition.needs)?;
+    let schema = rows::schema(definition.columns);
+    let reader = Reader { client: client.clone(), definition, schema: schema.clone() };
+    Ok(Some(Arc::new(
+        StreamingTable::try_new(schema, vec![Arc::new(reader)]).map_err(from_datafusion)?,
+    )))
 }
 
-#[async_trait]
-impl SchemaProvider for SystemTables {
-    fn table_names(&self) -> Vec<String> {
-        DEFINITIONS.iter().map(|definition| definition.name.to_owned()).collect()
-    }
-
-    async fn table(
-        &self,
-        name: &str,
-    ) -> datafusion::common::Result<Option<Arc<dyn TableProvider>>> {
-        let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) else {
-            return Ok(None);
-        };
-        let schema = rows::schema(definition.columns);
-        self.0.authorize(definition.needs).map_err(to_datafusion)?;
-        let reader = Reader { tables: Self(self.0.clone()), definition, schema: schema.clone() };
-        Ok(Some(Arc::new(StreamingTable::try_new(schema, vec![Arc::new(reader)])?)))
-    }
-
-    fn table_exist(&self, name: &str) -> bool {
-        DEFINITIONS.iter().any(|definition| definition.name == name)
-    }
-}
-
-#[derive(Debug)]
 struct Reader {
-    tables: SystemTables,
+    client: Arc<Client>,
     definition: &'static Definition,
     schema: SchemaRef,
+}
+
+impl fmt::Debug for Reader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.definition.name)
+    }
 }
 
 impl PartitionStream for Reader {
@@ -245,7 +231,7 @@ impl PartitionStream for Reader {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let Definition { columns, read, .. } = self.definition;
-        let batches = read(self.tables.0.clone()).map(|page| rows::batch(columns, &page?));
+        let batches = read(self.client.clone()).map(|page| rows::batch(columns, &page?));
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(to_datafusion)))
     }
 }

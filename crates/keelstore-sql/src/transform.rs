@@ -8,23 +8,23 @@ use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use datafusion::catalog::empty::EmptyTable;
-use datafusion::catalog::{MemorySchemaProvider, SchemaProvider};
 use datafusion::common::DFSchemaRef;
-use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Expr, LogicalPlan, Projection};
-use datafusion::sql::parser::Statement;
-use datafusion::sql::sqlparser::ast::{self, SetExpr, visit_expressions};
+use datafusion::logical_expr::Expr;
+use datafusion::sql::sqlparser::ast::{self, GroupByExpr, SetExpr, visit_expressions};
 use keelstore_core::limits::COLUMNS_MAX;
-use keelstore_core::{Column, ColumnId, Error, Result, Schema};
+use keelstore_core::{Column, ColumnId, Error, Micros, Result, Schema, SqlState};
 use keelstore_engine::world::Transforms;
 use keelstore_engine::{InputColumn, Origin, SourceDefinition};
 use keelstore_formats::{Epoch, Inputs, Metadata, Transform};
 
+use crate::bind::{self, Binder};
 use crate::error::from_datafusion;
-use crate::exact::{casts_number_to_time, mend_written};
-use crate::parse::{identifier, stored_query, template};
-use crate::session;
+use crate::exec::call_of;
+use crate::functions::{Call, Context};
+use crate::parse::{identifier, stored_query};
+use crate::types::Category;
+use crate::{plan, session};
 use run::Compiled;
 
 #[derive(Default)]
@@ -39,7 +39,8 @@ struct Exprs<E> {
 }
 
 struct Planned {
-    session: Arc<SessionState>,
+    declared: Declared,
+    reads_clock: bool,
     table: Arc<Schema>,
     inputs: Inputs,
     /// The inputs and the metadata, as the expressions name them.
@@ -49,7 +50,7 @@ struct Planned {
     epoch: Epoch,
 }
 
-fn one_at_a_time() -> Error {
+pub(crate) fn one_at_a_time() -> Error {
     Error::invalid(
         "a transform works on one record at a time, so it is a SELECT with at most a WHERE: no FROM, \
          subquery, aggregate, window, DISTINCT, ORDER BY or LIMIT",
@@ -68,7 +69,7 @@ impl Transforms for SqlTransforms {
             .get_or_init(|| session::bare().map(Arc::new).map_err(from_datafusion))
             .clone()?;
         let declared = source.transform.as_ref().expect("it has a transform");
-        let mut query = stored_query(&declared.select)?;
+        let query = stored_query(&declared.select)?;
         let mut inputs = inputs(&declared.columns, table)?;
         let mut fields: Vec<_> =
             inputs.columns.iter().map(|column| column.ty.field(&column.name)).collect();
@@ -78,30 +79,27 @@ impl Transforms for SqlTransforms {
                 fields.push(ty.field(name));
             }
         }
-        read_from_input(&session, &mut query)?;
-        mend_written(&mut query, &session)?;
-        let plan = plan(&session, arrow::datatypes::Schema::new(fields), *query).await.map_err(
-            |error| {
-                let advice = "with no columns declared, it reads those of the table";
-                if declared.columns.is_empty() {
-                    Error::invalid(format!("{error} ({advice})"))
-                } else {
-                    error
-                }
-            },
-        )?;
-        let LogicalPlan::Projection(projection) = plan else { return Err(one_at_a_time()) };
-        let (schema, exprs) = (projection.input.schema().clone(), exprs(projection, table)?);
+        let input = Arc::new(EmptyTable::new(Arc::new(arrow::datatypes::Schema::new(fields))));
+        let own = Declared { session, select: plain_select(*query)?, input, table: table.clone() };
+        let (exprs, schema, reads_clock) = own.bind(Micros(0)).map_err(|mut error| {
+            if declared.columns.is_empty() && error.state() == SqlState::UndefinedColumn {
+                error.message.push_str(" (with no columns declared, it reads those of the table)");
+            }
+            // A place in the SELECT is none in the statement that has it.
+            error.position = None;
+            error
+        })?;
         let epoch = source.input.epoch.unwrap_or_default();
         let all = || exprs.outputs.iter().chain([&exprs.op, &exprs.filter]).flatten();
-        if epoch != Epoch::Millis && all().any(|expr| casts_number_to_time(expr, &schema)) {
+        if epoch != Epoch::Millis && all().any(casts_number_to_time) {
             return Err(Error::invalid(
                 "a cast reads a number as milliseconds, whatever the option epoch says; leave the \
                  cast out, or declare the column as a timestamp",
             ));
         }
         Ok(Arc::new(Compiled::new(Planned {
-            session,
+            declared: own,
+            reads_clock,
             table: table.clone(),
             inputs,
             schema,
@@ -144,77 +142,68 @@ fn names(query: &ast::Statement, wanted: &str) -> bool {
     found.is_break()
 }
 
-fn read_from_input(session: &SessionState, statement: &mut ast::Statement) -> Result<()> {
-    use ast::Expr::{Exists, Function, InSubquery, Subquery};
-    let is_aggregate =
-        |name: String| session.aggregate_functions().contains_key(&name.to_lowercase());
-    let needs_more = visit_expressions(statement, |expr| match expr {
-        Subquery(_) | InSubquery { .. } | Exists { .. } => ControlFlow::Break(()),
-        Function(call) if is_aggregate(call.name.to_string()) => ControlFlow::Break(()),
-        _ => ControlFlow::Continue(()),
-    });
-    if needs_more.is_break() {
-        return Err(one_at_a_time());
-    }
+/// The SELECT of a statement that has no other clause than WHERE.
+fn plain_select(statement: ast::Statement) -> Result<Box<ast::Select>> {
     let ast::Statement::Query(query) = statement else { return Err(one_at_a_time()) };
-    match (&mut *query.body, *template("SELECT 1 FROM input").body) {
-        (SetExpr::Select(select), SetExpr::Select(like)) if select.from.is_empty() => {
-            select.from = like.from
-        }
-        _ => return Err(one_at_a_time()),
-    }
-    Ok(())
+    let has_more = query.with.is_some()
+        || query.order_by.is_some()
+        || query.limit_clause.is_some()
+        || !query.locks.is_empty();
+    let SetExpr::Select(select) = *query.body else { return Err(one_at_a_time()) };
+    let is_grouped = select.group_by != GroupByExpr::Expressions(Vec::new(), Vec::new())
+        || select.having.is_some();
+    let needs_more =
+        !select.from.is_empty() || select.distinct.is_some() || select.qualify.is_some();
+    if has_more || is_grouped || needs_more { Err(one_at_a_time()) } else { Ok(select) }
 }
 
-async fn plan(
-    session: &SessionState,
-    input: arrow::datatypes::Schema,
-    query: ast::Statement,
-) -> Result<LogicalPlan> {
-    let planned = async {
-        let tables = MemorySchemaProvider::new();
-        tables.register_table("input".to_owned(), Arc::new(EmptyTable::new(Arc::new(input))))?;
-        let state = session::for_statement(session, vec![("public", Arc::new(tables))]);
-        let plan = state.statement_to_plan(Statement::Statement(Box::new(query))).await?;
-        state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {})
-    };
-    planned.await.map_err(from_datafusion)
+/// A transform's SELECT, which is bound again for each batch of records if it reads the clock.
+struct Declared {
+    session: Arc<SessionState>,
+    select: Box<ast::Select>,
+    input: Arc<EmptyTable>,
+    table: Arc<Schema>,
 }
 
-fn exprs(projection: Projection, table: &Schema) -> Result<Exprs<Expr>> {
-    let (filter, scan) = match &*projection.input {
-        LogicalPlan::Filter(filter) => (Some(filter.predicate.clone()), &*filter.input),
-        scan => (None, scan),
-    };
-    let is_query = |expr: &Expr| {
-        Ok(matches!(
-            expr,
-            Expr::ScalarSubquery(_)
-                | Expr::InSubquery(_)
-                | Expr::Exists(_)
-                | Expr::SetComparison(_)
-        ))
-    };
-    let has_query =
-        projection.expr.iter().chain(&filter).any(|expr| expr.exists(is_query).unwrap_or(true));
-    if has_query || !matches!(scan, LogicalPlan::TableScan(_)) {
-        return Err(one_at_a_time());
+impl Declared {
+    /// Also gives the columns that the expressions name, and whether they depend on `now`.
+    fn bind(&self, now: Micros) -> Result<(Exprs<Expr>, DFSchemaRef, bool)> {
+        let mut binder =
+            Binder::new(&self.session, None, Context { now: now.0, ..Context::default() });
+        let column =
+            |name: &str| self.table.column_named(name).map(|column| &self.table.columns[column].ty);
+        let bound = binder.transform(&self.select, self.input.clone(), column)?;
+        let input = bound.input.clone();
+        Ok((exprs(bound, &self.table)?, input, binder.reads_clock))
     }
-    let mut exprs = Exprs { op: None, filter, outputs: vec![None; table.columns.len()] };
-    for (expr, field) in projection.expr.into_iter().zip(projection.schema.fields()) {
-        let name = field.name().as_str();
+}
+
+fn casts_number_to_time(expr: &Expr) -> bool {
+    let is_one = |call: &Call| {
+        call.args.first().is_some_and(|from| from.category() == Category::Number)
+            && call.result.category() == Category::Time
+    };
+    plan::contains(expr, |node| {
+        call_of(node).is_some_and(|(call, _)| call.function.name.ends_with("cast") && is_one(call))
+    })
+}
+
+fn exprs(bound: bind::Transform, table: &Schema) -> Result<Exprs<Expr>> {
+    let mut exprs =
+        Exprs { op: None, filter: bound.filter, outputs: vec![None; table.columns.len()] };
+    for (name, expr) in bound.outputs {
+        let name = name.as_str();
         let place = match table.column_named(name) {
             Some(column) => &mut exprs.outputs[column],
             None if name == "_op" => &mut exprs.op,
             // `*` gives those too.
             None if Metadata::ALL.iter().any(|(reserved, ..)| *reserved == name) => continue,
             None => {
-                return Err(Error::invalid(format!(
-                    "the table has no column {name:?}; name each result with AS"
-                )));
+                return Err(SqlState::UndefinedColumn
+                    .error(format!("the table has no column {name:?}; name each result with AS")));
             }
         };
-        if place.replace(expr.unalias_nested().data).is_some() {
+        if place.replace(expr).is_some() {
             return Err(Error::invalid(format!("column {name:?} is given twice")));
         }
     }

@@ -1,28 +1,29 @@
 //! INSERT, UPDATE, DELETE and PURGE. Each finds its rows with a query, at one position, and adds them as
 //! events to the client's transaction.
 
+mod change;
 mod conflict;
 mod load;
 mod values;
 
 use std::sync::Arc;
 
-use datafusion::sql::sqlparser::ast::{
-    self, AssignmentTarget, Expr, FromTable, Ident, ObjectName, SelectItem, SetExpr, TableAlias,
-    TableFactor, TableObject, TableWithJoins,
-};
+use datafusion::sql::sqlparser::ast::{self, Expr, ObjectName, SetExpr, TableObject};
 use futures::TryStreamExt;
-use keelstore_core::{ColumnBuilder, Draft, Error, Given, Op, Result, Violation};
+use keelstore_core::{
+    ColumnBuilder, ColumnType, Draft, Error, Given, Op, Result, SqlState, Violation,
+};
 use keelstore_engine::Table;
 use keelstore_formats::{Epoch, convert_column};
 
+use change::Change;
 pub use load::Load;
-pub(crate) use values::{constant, is_default, varies};
+pub(crate) use values::{constant, is_default};
 
 use crate::Rows;
+use crate::bind::{Binder, refuse};
 use crate::client::{Running, Transaction};
-use crate::names::{TO_CHANGE, TO_PURGE};
-use crate::parse::{identifier, table_name, template};
+use crate::parse::{Statement, identifier, table_name};
 use crate::query::Planner;
 
 /// The events of one statement. The first bad one fails it, and nothing is written.
@@ -50,8 +51,8 @@ impl<'a> Writer<'a> {
             self.refuses_null.iter().flat_map(|it| conflict::differences(schema, &draft, it)),
         );
         let (events, violations) = draft.check(schema, self.transaction.now, known)?;
-        if let Some(Violation { event, message }) = violations.first() {
-            return Err(Error::invalid(format!("record {}: {message}", self.events + event + 1)));
+        if let Some(Violation { event, message, state }) = violations.first() {
+            return Err(state.error(format!("record {}: {message}", self.events + event + 1)));
         }
         self.events += events.len();
         self.transaction.push(self.table.id(), vec![events]).await
@@ -97,13 +98,6 @@ pub(crate) async fn finish(running: &Running, transaction: &mut Transaction) -> 
     Ok(())
 }
 
-fn refuse(clauses: &[(bool, &str)]) -> Result<()> {
-    match clauses.iter().find(|(is_given, _)| *is_given) {
-        Some((_, clause)) => Err(Error::invalid(format!("{clause} is not supported"))),
-        None => Ok(()),
-    }
-}
-
 /// The columns that a statement names, each at most once.
 fn targets<'a>(table: &Table, names: impl Iterator<Item = &'a ObjectName>) -> Result<Vec<usize>> {
     let name = |name: &ObjectName| {
@@ -116,14 +110,82 @@ fn targets<'a>(table: &Table, names: impl Iterator<Item = &'a ObjectName>) -> Re
 fn columns_named(table: &Table, names: impl Iterator<Item = String>) -> Result<Vec<usize>> {
     let mut targets = Vec::new();
     for name in names {
-        let missing = || Error::invalid(format!("table {:?} has no column {name:?}", table.name()));
+        let missing = || {
+            SqlState::UndefinedColumn
+                .error(format!("table {:?} has no column {name:?}", table.name()))
+        };
         let column = table.schema().column_named(&name).ok_or_else(missing)?;
         if targets.contains(&column) {
-            return Err(Error::invalid(format!("column {name:?} is given twice")));
+            return Err(SqlState::DuplicateColumn.error(format!("column {name:?} is given twice")));
         }
         targets.push(column);
     }
     Ok(targets)
+}
+
+fn column_types<'t>(table: &'t Table, columns: &[usize]) -> Vec<&'t ColumnType> {
+    columns.iter().map(|&column| &table.schema().columns[column].ty).collect()
+}
+
+/// The columns that an INSERT's values go to. Without a list they fill the first, and the others are
+/// absent.
+fn inserted_columns(table: &Table, insert: &ast::Insert, width: usize) -> Result<Vec<usize>> {
+    let named = targets(table, insert.columns.iter())?;
+    match (named.len(), table.schema().columns.len()) {
+        (0, all) if width <= all => Ok((0..width).collect()),
+        (listed, _) if listed == width => Ok(named),
+        (0, columns) | (columns, _) => {
+            Err(SqlState::SyntaxError
+                .error(format!("INSERT has {width} values for {columns} columns")))
+        }
+    }
+}
+
+fn inserted<'i>(
+    planner: &Planner,
+    insert: &'i ast::Insert,
+) -> Result<(Arc<Table>, &'i ast::Query)> {
+    let (TableObject::TableName(name), Some(query)) = (&insert.table, &insert.source) else {
+        return Err(Error::invalid("INSERT needs a table, and VALUES or a query"));
+    };
+    Ok((planner.names.table_named(&table_name(name)?)?, query))
+}
+
+/// The rows of a query that is nothing but VALUES.
+fn bare_values(query: &ast::Query) -> Option<Vec<&[Expr]>> {
+    let SetExpr::Values(values) = &*query.body else { return None };
+    let is_bare = query.with.is_none()
+        && query.order_by.is_none()
+        && query.limit_clause.is_none()
+        && query.fetch.is_none();
+    is_bare.then(|| values.rows.iter().map(|row| &row.content[..]).collect())
+}
+
+/// Binds a statement that writes and runs nothing, so that the binder learns its parameters' types.
+pub(crate) fn bind(planner: &Planner, binder: &mut Binder, statement: Statement) -> Result<()> {
+    let (table, change) = match statement {
+        Statement::Update(update) => Change::of_update(planner, *update)?,
+        Statement::Delete { delete, is_purge } => Change::of_delete(planner, *delete, is_purge)?,
+        Statement::Insert(insert) => {
+            let (table, query) = inserted(planner, &insert)?;
+            let types =
+                |width| Ok(column_types(&table, &inserted_columns(&table, &insert, width)?));
+            let Some(rows) = bare_values(query) else {
+                return binder.inserted(query, types).map(drop);
+            };
+            for row in rows {
+                let cells: Vec<_> = row
+                    .iter()
+                    .zip(types(row.len())?)
+                    .filter(|(cell, _)| !is_default(cell))
+                    .collect();
+                binder.cells(None, None, &cells)?;
+            }
+            return Ok(());
+        }
+        _ => return Ok(()),
+    };
+    change.bind(&table, binder, &planner.names).map(drop)
 }
 
 /// This and the next two give the number of events.
@@ -139,41 +201,28 @@ pub(crate) async fn insert(
             "this form of INSERT",
         ),
     ])?;
-    let (TableObject::TableName(name), Some(query)) = (&insert.table, insert.source) else {
-        return Err(Error::invalid("INSERT needs a table, and VALUES or a query"));
-    };
-    let table = planner.names.table_named(&table_name(name)?)?;
-    let named = targets(&table, insert.columns.iter())?;
-    // Without a list the values fill the first columns, and the others are absent.
-    let targets_of = |width: usize| match (named.len(), table.schema().columns.len()) {
-        (0, all) if width <= all => Ok((0..width).collect()),
-        (listed, _) if listed == width => Ok(named.clone()),
-        (0, columns) | (columns, _) => {
-            Err(Error::invalid(format!("INSERT has {width} values for {columns} columns")))
-        }
-    };
-    let alias = insert.table_alias.map(|it| identifier(&it.alias));
+    let (table, query) = inserted(planner, &insert)?;
+    let targets_of = |width| inserted_columns(&table, &insert, width);
+    let alias = insert.table_alias.as_ref().map(|it| identifier(&it.alias));
     let check_conflict = |targets: &[usize]| match &insert.on {
         Some(clause) => conflict::check(&table, alias.as_deref(), targets, clause),
         None => Ok(None),
     };
     let mut writer = Writer::begin(&table, transaction, planner).await?;
-    let is_bare = query.with.is_none()
-        && query.order_by.is_none()
-        && query.limit_clause.is_none()
-        && query.fetch.is_none();
-    match &*query.body {
-        SetExpr::Values(values) if is_bare => {
-            let rows: Vec<&[Expr]> = values.rows.iter().map(|row| &row.content[..]).collect();
+    match bare_values(query) {
+        Some(rows) => {
             let targets = targets_of(rows.first().map_or(0, |row| row.len()))?;
             writer.refuses_null = check_conflict(&targets)?;
             let (draft, known) = values::draft(planner, table.schema(), &targets, &rows).await?;
             writer.push(draft, known).await?;
         }
-        _ => {
-            let rows = planner.run(ast::Statement::Query(query)).await?;
-            let targets = targets_of(rows.schema.fields().len())?;
+        None => {
+            let plan = planner
+                .binder()
+                .inserted(query, |width| Ok(column_types(&table, &targets_of(width)?)))?;
+            let targets = targets_of(plan.schema.fields().len())?;
             writer.refuses_null = check_conflict(&targets)?;
+            let rows = planner.execute(plan).await?;
             writer.push_query(rows, Op::Upsert, &targets, &[]).await?;
         }
     }
@@ -185,35 +234,7 @@ pub(crate) async fn update(
     transaction: &mut Transaction,
     update: ast::Update,
 ) -> Result<usize> {
-    refuse(&[
-        (update.from.is_some(), "UPDATE with FROM, unlike one with a subquery,"),
-        (update.returning.is_some() || update.output.is_some(), "RETURNING"),
-        (
-            update.or.is_some() || update.limit.is_some() || !update.order_by.is_empty(),
-            "this form of UPDATE",
-        ),
-    ])?;
-    let table = keyed_table(planner, &update.table)?;
-    let names = update.assignments.iter().map(|assignment| match &assignment.target {
-        AssignmentTarget::ColumnName(name) => Ok(name),
-        AssignmentTarget::Tuple(_) => Err(Error::invalid("SET takes one column at a time")),
-    });
-    let assigned = targets(&table, names.collect::<Result<Vec<_>>>()?.into_iter())?;
-    let (mut computed, mut defaults) = (Vec::new(), Vec::new());
-    for (column, assignment) in assigned.into_iter().zip(update.assignments) {
-        if table.schema().identifies(column) {
-            let name = &table.schema().columns[column].name;
-            return Err(Error::invalid(format!(
-                "column {name:?}: UPDATE cannot assign the key or the version"
-            )));
-        } else if values::is_default(&assignment.value) {
-            defaults.push(column);
-        } else {
-            computed.push((column, assignment.value));
-        }
-    }
-    let change =
-        Change { op: Op::Assign, from: update.table, filter: update.selection, computed, defaults };
+    let (table, change) = Change::of_update(planner, update)?;
     change.run(&table, transaction, planner).await
 }
 
@@ -223,95 +244,6 @@ pub(crate) async fn delete(
     delete: ast::Delete,
     is_purge: bool,
 ) -> Result<usize> {
-    let (FromTable::WithFromKeyword(mut from) | FromTable::WithoutKeyword(mut from)) = delete.from;
-    refuse(&[
-        (delete.using.is_some(), "DELETE with USING, unlike one with a subquery,"),
-        (delete.returning.is_some() || delete.output.is_some(), "RETURNING"),
-        (from.len() != 1 || !delete.tables.is_empty(), "DELETE from several tables"),
-        (delete.limit.is_some() || !delete.order_by.is_empty(), "this form of DELETE"),
-    ])?;
-    let from = from.remove(0);
-    let table = keyed_table(planner, &from)?;
-    let (computed, defaults) = Default::default();
-    let op = if is_purge { Op::Purge } else { Op::Delete };
-    Change { op, from, filter: delete.selection, computed, defaults }
-        .run(&table, transaction, planner)
-        .await
-}
-
-fn keyed_table(planner: &Planner, from: &TableWithJoins) -> Result<Arc<Table>> {
-    let (TableFactor::Table { name, args: None, .. }, []) = (&from.relation, &from.joins[..])
-    else {
-        return Err(Error::invalid("UPDATE and DELETE take one table"));
-    };
-    let table = planner.names.table_named(&table_name(name)?)?;
-    if !table.schema().is_keyed() {
-        let name = table.name();
-        return Err(Error::invalid(format!(
-            "table {name:?} has no PRIMARY KEY, so it takes no UPDATE, DELETE or PURGE"
-        )));
-    }
-    Ok(table)
-}
-
-/// An UPDATE, a DELETE or a PURGE.
-struct Change {
-    op: Op,
-    from: TableWithJoins,
-    filter: Option<Expr>,
-    computed: Vec<(usize, Expr)>,
-    defaults: Vec<usize>,
-}
-
-impl Change {
-    async fn run(
-        mut self,
-        table: &Arc<Table>,
-        transaction: &mut Transaction,
-        planner: &Planner,
-    ) -> Result<usize> {
-        // An alias would hide `public.t`, so the table gets one only where it must.
-        if let TableFactor::Table { name, alias, .. } = &mut self.from.relation
-            && (self.op == Op::Purge || transaction.held.contains_key(&table.id()))
-        {
-            let own = Ident::with_quote('"', table.name());
-            alias.get_or_insert(TableAlias {
-                explicit: true,
-                name: own,
-                columns: Vec::new(),
-                at: None,
-            });
-            let mark = if self.op == Op::Purge { TO_PURGE } else { TO_CHANGE };
-            *name = vec![Ident::with_quote('"', format!("{mark}{}", table.name()))].into();
-        }
-        let schema = table.schema();
-        let key =
-            |&c: &usize| (c, Expr::Identifier(Ident::with_quote('"', &schema.columns[c].name)));
-        let (targets, exprs): (Vec<_>, Vec<_>) =
-            schema.key_columns().iter().map(key).chain(self.computed).unzip();
-        let mut writer = Writer::begin(table, transaction, planner).await?;
-        let rows = planner.run(select(exprs, Some(self.from), self.filter)).await?;
-        if rows.schema.fields().len() != targets.len() {
-            return Err(Error::invalid("each assignment takes one value"));
-        }
-        writer.push_query(rows, self.op, &targets, &self.defaults).await?;
-        Ok(writer.events)
-    }
-}
-
-pub(crate) fn select(
-    exprs: Vec<Expr>,
-    from: Option<TableWithJoins>,
-    filter: Option<Expr>,
-) -> ast::Statement {
-    let mut query = template("SELECT 1");
-    let SetExpr::Select(select) = &mut *query.body else {
-        unreachable!("the template is a SELECT")
-    };
-    // Names that start with _ are no column's.
-    let item =
-        |(index, expr)| SelectItem::ExprWithAlias { expr, alias: Ident::new(format!("_{index}")) };
-    select.projection = exprs.into_iter().enumerate().map(item).collect();
-    (select.from, select.selection) = (Vec::from_iter(from), filter);
-    ast::Statement::Query(Box::new(query))
+    let (table, change) = Change::of_delete(planner, delete, is_purge)?;
+    change.run(&table, transaction, planner).await
 }

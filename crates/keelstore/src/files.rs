@@ -46,7 +46,7 @@ impl Files {
             Some(("file", path)) => path,
             Some((scheme, _)) => {
                 let known = schemes.join("://, ");
-                return Err(Error::invalid(format!(
+                return Err(Error::unsupported(format!(
                     "{scheme}:// is not supported; use {known}://, or a path under --files"
                 )));
             }

@@ -44,8 +44,15 @@ pub fn port(services: Services, tls: Option<TlsAcceptor>) -> HttpPort {
             Ok(login) => login,
             Err(error) => return status(error).into_http(),
         };
+        let zone = request
+            .headers()
+            .get("timezone")
+            .map(|zone| String::from_utf8_lossy(zone.as_bytes()).into_owned());
+        if let Some(Err(error)) = zone.as_deref().map(keelstore_formats::Zone::of_setting) {
+            return status(error).into_http();
+        }
         let request = request.map(|body| body::metered(body, services.engine.clone()));
-        let server = FlightServiceServer::new(Flight { services, login });
+        let server = FlightServiceServer::new(Flight { services, login, zone });
         server.max_decoding_message_size(REQUEST_BYTES_MAX).oneshot(request).await.into_response()
     };
     let mut port = HttpPort::new(Router::new().fallback(serve), tls);
@@ -72,5 +79,9 @@ fn status(error: Error) -> Status {
         K::Bug => Code::Internal,
     };
     // It travels in a header, and clients take only some KiB of those.
-    Status::new(code, &error.message[..error.message.floor_char_boundary(2000)])
+    let mut status = Status::new(code, &error.message[..error.message.floor_char_boundary(2000)]);
+    status
+        .metadata_mut()
+        .insert("sqlstate", tonic::metadata::MetadataValue::from_static(error.state().code()));
+    status
 }

@@ -137,7 +137,7 @@ impl Ingest {
 
         let place = |index: u64| format!("record {}", first_record.saturating_add(index));
         if let (Some(bad), OnError::Stop) = (report.rejects.first(), on_error) {
-            return Err(Error::invalid(&bad.error).at(place(bad.index)));
+            return Err(bad.state.error(&bad.error).at(place(bad.index)));
         }
         write.push(batches).await?;
         let rejects = report.rejects.into_iter().map(|reject| RejectRecord {

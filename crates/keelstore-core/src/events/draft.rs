@@ -8,7 +8,9 @@ use arrow::compute::{interleave, take};
 
 use super::{Events, Given, Op};
 use crate::limits::ROW_BYTES_MAX;
-use crate::{Column, ColumnBuilder, MergeRule, Micros, Result, Schema, Sketch, Upsert};
+use crate::{
+    Column, ColumnBuilder, Error, MergeRule, Micros, Result, Schema, Sketch, SqlState, Upsert,
+};
 
 /// Decoded events whose values have their columns' types, but which are not yet checked.
 pub struct Draft {
@@ -22,6 +24,17 @@ pub struct Draft {
 pub struct Violation {
     pub event: usize,
     pub message: String,
+    pub state: SqlState,
+}
+
+impl Violation {
+    pub fn new(event: usize, message: String) -> Self {
+        Self { event, message, state: SqlState::DataException }
+    }
+
+    pub fn of_error(event: usize, error: Error) -> Self {
+        Self { event, state: error.state(), message: error.message }
+    }
 }
 
 impl Draft {
@@ -72,16 +85,14 @@ impl Draft {
         assert_eq!(self.columns.len(), schema.columns.len());
         let mut events = Events { ops: self.ops, columns: self.columns, now };
         let mut found = BTreeMap::new();
-        let mut report = |event: usize, message: String| {
-            found.entry(event).or_insert(message);
+        let mut add = |violation: Violation| {
+            found.entry(violation.event).or_insert(violation);
         };
-        known.into_iter().for_each(|violation| report(violation.event, violation.message));
+        known.into_iter().for_each(&mut add);
         if !schema.is_keyed() {
             for event in (0..events.len()).filter(|&event| events.ops[event] != Op::Upsert) {
-                report(
-                    event,
-                    "a table without a PRIMARY KEY takes no deletes or patches".to_owned(),
-                );
+                let cause = "a table without a PRIMARY KEY takes no deletes or patches";
+                add(Violation::new(event, cause.to_owned()));
             }
         }
         for column in 0..schema.columns.len() {
@@ -93,13 +104,18 @@ impl Draft {
                 let values = identifying(schema, &events, column)?;
                 events.columns[column] = Some(Given::everywhere(values));
             }
-            check_nulls(schema, &events, column, &mut report);
-            check_sketches(schema, &events, column, &mut report);
+            check_nulls(schema, &events, column, &mut |event, message| {
+                add(Violation { event, message, state: SqlState::NotNullViolation })
+            });
+            check_sketches(schema, &events, column, &mut |event, message| {
+                add(Violation::new(event, message))
+            });
         }
         if events.size_bound() > ROW_BYTES_MAX {
             for (event, size) in events.sizes().into_iter().enumerate() {
                 if size > ROW_BYTES_MAX {
-                    report(event, format!("its {size} bytes are past the row limit of 16 MiB"));
+                    let message = format!("its {size} bytes are past the row limit of 16 MiB");
+                    add(Violation { event, message, state: SqlState::ProgramLimitExceeded });
                 }
             }
         }
@@ -107,8 +123,7 @@ impl Draft {
             let good = (0..events.len()).filter(|event| !found.contains_key(event));
             events = events.choose(&good.map(|event| event as u32).collect::<Vec<_>>())?;
         }
-        let violations = found.into_iter().map(|(event, message)| Violation { event, message });
-        Ok((events, violations.collect()))
+        Ok((events, found.into_values().collect()))
     }
 }
 

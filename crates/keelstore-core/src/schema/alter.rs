@@ -4,7 +4,7 @@ use arrow::array::ArrayRef;
 
 use super::{Column, Schema, TableDefinition};
 use crate::gather::{Pick, gather};
-use crate::{ColumnBuilder, ColumnId, Error, Micros, Result, Value, size};
+use crate::{ColumnBuilder, ColumnId, Error, Micros, Result, SqlState, Value, size};
 
 /// Every stored row gets the value at once, and none can be refused.
 const EARLIER_BYTES_MAX: usize = 1024;
@@ -36,9 +36,10 @@ impl TableDefinition {
                 "a new NOT NULL column needs a DEFAULT, for the rows there are",
             ));
         } else if size::total([array.as_ref()].into_iter()) > EARLIER_BYTES_MAX {
-            return Err(Error::invalid("a new column's DEFAULT is past the limit of 1 KiB"));
+            return Err(SqlState::ProgramLimitExceeded
+                .error("a new column's DEFAULT is past the limit of 1 KiB"));
         } else if matches!(&earlier, Value::List(all) if all.len() > EARLIER_ELEMENTS_MAX) {
-            return Err(Error::invalid(format!(
+            return Err(SqlState::ProgramLimitExceeded.error(format!(
                 "a new column's DEFAULT is past the limit of {EARLIER_ELEMENTS_MAX} elements"
             )));
         }

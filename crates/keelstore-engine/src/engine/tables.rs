@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelstore_core::{Error, Result, Schema, TableDefinition};
+use keelstore_core::{Error, Result, Schema, SqlState, TableDefinition};
 
 use super::{Engine, check_name};
 use crate::Table;
@@ -74,7 +74,7 @@ impl Engine {
 
     pub async fn drop_view(&self, name: &str) -> Result<()> {
         if self.table(name).is_ok() {
-            return Err(Error::invalid(format!("{name:?} is a table, not a view")));
+            return Err(SqlState::WrongObjectType.error(format!("{name:?} is a table, not a view")));
         }
         self.change(Change::DropView { name: name.to_owned() }).await
     }

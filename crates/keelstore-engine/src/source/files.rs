@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use futures::future::join;
-use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_core::{Error, ErrorKind, Result, SqlState};
 use keelstore_formats::{Cutting, OnError, Piece, Reject};
 use tokio::time::sleep;
 
@@ -157,7 +157,8 @@ async fn give_up(
     error: String,
 ) -> Result<SourceCursor> {
     let mut decoded = Decoded { now: source.node().world.clock.now(), ..Decoded::default() };
-    decoded.report.rejects.push(Reject { index: 0, error, record: String::new() });
+    let state = SqlState::DataException;
+    decoded.report.rejects.push(Reject { index: 0, error, state, record: String::new() });
     let place = |_| folder.name(path);
     match source.record.definition.input.on_error {
         OnError::Stop => source.commit(cursor, None, decoded, place).await,

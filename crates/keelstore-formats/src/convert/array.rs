@@ -1,4 +1,4 @@
-//! Converts a whole Arrow column. Where a kernel gives exactly what [`convert`] would, it is used;
+//! Converts a whole Arrow column. Where a kernel gives exactly what [`convert_value`] would, it is used;
 //! any other column, and any with a value that does not fit, goes a cell at a time.
 
 use std::ops::RangeInclusive;
@@ -13,7 +13,7 @@ use keelstore_core::{
 };
 
 use super::views::views_of;
-use super::{Raw, convert};
+use super::{Raw, convert_value};
 use crate::{Epoch, Shown};
 
 /// [`convert_array`] for a table's column, whose name the errors then carry.
@@ -47,10 +47,9 @@ pub fn convert_array(
     let cells = RawCells::new(array, from_sql)?;
     let (mut builder, mut violations) = (ColumnBuilder::new(ty), Vec::new());
     for event in 0..array.len() {
-        let raw = cells.at(event, ty).map_err(|error| error.message);
-        let value = raw.as_ref().map_err(String::clone).and_then(|raw| convert(raw, ty, epoch));
-        builder.push(&value.unwrap_or_else(|message| {
-            violations.push(Violation { event, message });
+        let value = cells.at(event, ty).and_then(|raw| convert_value(&raw, ty, epoch));
+        builder.push(&value.unwrap_or_else(|error| {
+            violations.push(Violation::of_error(event, error));
             Value::Null
         }));
     }

@@ -42,7 +42,7 @@ impl Local {
             ),
             _ => usual,
         };
-        converted.map_err(|cause| describe(raw, ty, &cause))
+        converted.map_err(|cause| describe(raw, ty, &cause.text))
     }
 
     fn number<'a>(self, text: &str, ty: &ColumnType, usual: Converted<'a>) -> Converted<'a> {

@@ -1,11 +1,11 @@
 //! Numbers, read from their digits.
 
-use keelstore_core::{ColumnType, Value};
+use keelstore_core::{ColumnType, SqlState, Value};
 
-use super::Converted;
+use super::{Cause, Converted};
 
 const NOT_A_NUMBER: &str = "expected a number";
-pub(super) const OUT_OF_RANGE: &str = "it is out of range";
+const OUT_OF_RANGE: Cause = Cause::new(SqlState::NumericValueOutOfRange, "it is out of range");
 
 #[inline]
 pub(super) fn convert(text: &str, ty: &ColumnType, round_to_integer: bool) -> Converted<'static> {
@@ -15,7 +15,7 @@ pub(super) fn convert(text: &str, ty: &ColumnType, round_to_integer: bool) -> Co
         ColumnType::Decimal { precision, scale } => {
             let digits = scaled(text, scale.into())?.digits;
             let fits = digits.unsigned_abs() < 10_u128.pow(precision.into());
-            return if fits { Ok(Value::Decimal(digits)) } else { Err(OUT_OF_RANGE.into()) };
+            return if fits { Ok(Value::Decimal(digits)) } else { Err(OUT_OF_RANGE) };
         }
         ColumnType::SmallInt => (i16::MIN.into(), i16::MAX.into()),
         ColumnType::Int => (i32::MIN.into(), i32::MAX.into()),
@@ -30,11 +30,7 @@ pub(super) fn convert(text: &str, ty: &ColumnType, round_to_integer: bool) -> Co
             Scaled { digits, .. } => i64::try_from(digits).map_err(|_| OUT_OF_RANGE)?,
         },
     };
-    if (least..=greatest).contains(&value) {
-        Ok(Value::Integer(value))
-    } else {
-        Err(OUT_OF_RANGE.into())
-    }
+    if (least..=greatest).contains(&value) { Ok(Value::Integer(value)) } else { Err(OUT_OF_RANGE) }
 }
 
 fn float(text: &str, parsed: Option<f64>) -> Converted<'static> {
@@ -48,7 +44,7 @@ fn float(text: &str, parsed: Option<f64>) -> Converted<'static> {
     if (value.is_infinite() || value == 0.0)
         && significand.clone().any(|b| matches!(b, b'1'..=b'9'))
     {
-        return Err(OUT_OF_RANGE.into());
+        return Err(OUT_OF_RANGE);
     }
     Ok(Value::Float(value))
 }
@@ -60,7 +56,7 @@ pub(super) struct Scaled {
 }
 
 /// The number times 10 to the power of `scale`, with a half rounded away from zero.
-pub(super) fn scaled(text: &str, scale: i64) -> Result<Scaled, &'static str> {
+pub(super) fn scaled(text: &str, scale: i64) -> Result<Scaled, Cause> {
     let (significand, exponent) = match text.split_once(['e', 'E']) {
         Some((significand, exponent)) => {
             (significand, exponent.parse::<i32>().map_err(|_| NOT_A_NUMBER)?)
@@ -71,7 +67,7 @@ pub(super) fn scaled(text: &str, scale: i64) -> Result<Scaled, &'static str> {
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
     let all = || whole.bytes().chain(fraction.bytes());
     if whole.len() + fraction.len() == 0 || !all().all(|byte| byte.is_ascii_digit()) {
-        return Err(NOT_A_NUMBER);
+        return Err(NOT_A_NUMBER.into());
     }
     // How many of the digits lie before the decimal point once it has moved.
     let kept = whole.len() as i64 + i64::from(exponent) + scale;

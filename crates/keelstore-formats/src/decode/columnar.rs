@@ -43,7 +43,7 @@ impl Decoder<'_> {
                     for (event, op) in draft.ops.iter_mut().enumerate() {
                         match fields::op_named(&cells.at(event, &ColumnType::Text)?) {
                             Ok(given) => *op = given,
-                            Err(message) => known.push(Violation { event, message }),
+                            Err(message) => known.push(Violation::new(event, message)),
                         }
                     }
                 }

@@ -40,7 +40,7 @@ impl Decoder<'_> {
                      out; the table needs REPLICA IDENTITY FULL",
                     inputs.columns[column].name
                 );
-                violations.push(Violation { event: record as usize, message });
+                violations.push(Violation::new(record as usize, message));
             }
         }
 
@@ -95,9 +95,14 @@ impl Decoder<'_> {
             origins.retain(|&record| (record as usize) < violations[0].event);
             events = events.slice(0..origins.len());
         }
-        for Violation { event, message } in violations {
+        for Violation { event, message, state } in violations {
             let index = first + event as u64;
-            self.report.add_reject(Reject { index, error: message, record: record(event) })?;
+            self.report.add_reject(Reject {
+                index,
+                error: message,
+                state,
+                record: record(event),
+            })?;
         }
         if self.tells_origins {
             self.report.origins.extend(origins.iter().map(|&record| first + u64::from(record)));

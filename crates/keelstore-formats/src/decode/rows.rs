@@ -150,7 +150,7 @@ impl<'s> Decoder<'s> {
         };
         let must_stop = filled.is_err() && self.options.on_error == OnError::Stop;
         if let Err(message) = filled {
-            rows.notes.violations.push(Violation { event: rows.ops.len() - 1, message });
+            rows.notes.violations.push(Violation::new(rows.ops.len() - 1, message));
         }
         if must_stop || rows.truncates || rows.is_full() {
             self.end_batch(std::mem::replace(rows, Rows::new(self.columns)))?;

@@ -11,8 +11,10 @@ use arrow::buffer::NullBuffer;
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, Fields, IntervalUnit, Schema, TimeUnit};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+use chrono::{DateTime, FixedOffset, SecondsFormat};
 use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, Result};
 
+use crate::Zone;
 use crate::postgres::interval_text;
 
 /// A timestamp without a zone is in UTC, and RFC 3339 has no way to leave the zone out.
@@ -37,6 +39,8 @@ enum Cells {
     Interval(IntervalMonthDayNanoArray),
     /// A difference of timestamps, in microseconds.
     Duration(Int64Array),
+    /// Timestamps in a zone other than UTC.
+    Zoned(Int64Array, Zone),
     List {
         offsets: Vec<i64>,
         items: Box<Shown>,
@@ -84,6 +88,9 @@ impl Shown {
             }
             A::Interval(_) => {
                 Cells::Interval(to(A::Interval(IntervalUnit::MonthDayNano))?.as_primitive().clone())
+            }
+            A::Timestamp(TimeUnit::Microsecond, Some(label)) if &**label != "UTC" => {
+                Cells::Zoned(to(A::Int64)?.as_primitive().clone(), Zone::of_arrow(label)?)
             }
             A::Duration(_) => {
                 let micros = to(A::Duration(TimeUnit::Microsecond))?;
@@ -148,6 +155,13 @@ impl Shown {
             Cells::Interval(values) => {
                 let parts = values.value(row);
                 interval_text(parts.months, parts.days, parts.nanoseconds / 1000)
+            }
+            Cells::Zoned(values, zone) => {
+                // RFC 3339 has no seconds in an offset, which only the local times of long ago have.
+                let offset = FixedOffset::east_opt(zone.offset_at(values.value(row)) / 60 * 60);
+                let time = DateTime::from_timestamp_micros(values.value(row)).zip(offset);
+                let (time, offset) = time.ok_or_else(|| cannot_show("its year"))?;
+                time.with_timezone(&offset).to_rfc3339_opts(SecondsFormat::AutoSi, true)
             }
             Cells::Duration(values) => {
                 let micros = values.value(row);
@@ -246,22 +260,24 @@ pub(super) fn write_object(
 
 /// A filtered column of views still holds the bytes of the rows that it left out, deleted ones
 /// among them, and Arrow's writer would send those.
+pub fn without_unused_views(array: &ArrayRef) -> Result<ArrayRef> {
+    Ok(match array.data_type() {
+        DataType::Utf8View => Arc::new(array.as_string_view().gc()),
+        DataType::BinaryView => Arc::new(array.as_binary_view().gc()),
+        nested if nested.is_nested() => {
+            let data = array.to_data();
+            let trimmed = |child: &_| {
+                Ok(without_unused_views(&arrow::array::make_array(Clone::clone(child)))?.to_data())
+            };
+            let children = data.child_data().iter().map(trimmed).collect::<Result<_>>()?;
+            arrow::array::make_array(data.into_builder().child_data(children).build()?)
+        }
+        _ => array.clone(),
+    })
+}
+
 pub(crate) fn without_unused_bytes(batch: &RecordBatch) -> Result<RecordBatch> {
-    fn trim(array: &ArrayRef) -> Result<ArrayRef> {
-        Ok(match array.data_type() {
-            DataType::Utf8View => Arc::new(array.as_string_view().gc()),
-            DataType::BinaryView => Arc::new(array.as_binary_view().gc()),
-            nested if nested.is_nested() => {
-                let data = array.to_data();
-                let trimmed =
-                    |child: &_| Ok(trim(&arrow::array::make_array(Clone::clone(child)))?.to_data());
-                let children = data.child_data().iter().map(trimmed).collect::<Result<_>>()?;
-                arrow::array::make_array(data.into_builder().child_data(children).build()?)
-            }
-            _ => array.clone(),
-        })
-    }
-    let columns = batch.columns().iter().map(trim).collect::<Result<_>>()?;
+    let columns = batch.columns().iter().map(without_unused_views).collect::<Result<_>>()?;
     let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
     Ok(RecordBatch::try_new_with_options(batch.schema(), columns, &options)?)
 }

@@ -40,7 +40,8 @@ fn read<'a>(ty: &Type, bytes: &'a [u8]) -> Read<'a> {
         }
         Type::TIMESTAMP | Type::TIMESTAMPTZ => {
             let micros = wire::timestamp_from_sql(bytes)?.checked_add(EPOCH_MICROS);
-            micros.and_then(timestamp_text).ok_or(years)?
+            let zone = if *ty == Type::TIMESTAMPTZ { "+00" } else { "" };
+            micros.and_then(timestamp_text).ok_or(years)? + zone
         }
         Type::TIME => time_of_day_text(wire::time_from_sql(bytes)?),
         Type::INTERVAL => {

@@ -14,13 +14,15 @@ use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, MICROS_RANGE, Result, Va
 use super::{
     EPOCH_DAYS, EPOCH_MICROS, Type, array_text, column_type, element_of, field_type, numeric,
 };
-use crate::{Epoch, Shown, convert_array};
+use crate::{Epoch, Shown, Zone, convert_array, offset_text};
 
 /// A column of any Arrow type, ready to be written as its [`field_type`].
 pub struct Cells {
     nulls: Option<NullBuffer>,
     ty: Type,
     kind: Kind,
+    /// The zone in which a TIMESTAMPTZ is written.
+    zone: Zone,
 }
 
 enum Kind {
@@ -28,7 +30,7 @@ enum Kind {
     Stored(ArrayRef),
     /// Decimals, and whatever travels as text.
     Shown(Shown),
-    Micros(Int64Array),
+    Time(Int64Array),
     Interval(IntervalMonthDayNanoArray),
     List {
         offsets: Vec<i64>,
@@ -62,18 +64,16 @@ impl Cells {
             }
             _ if ty == Type::TIME => {
                 let micros = to(&to(array, A::Time64(TimeUnit::Microsecond))?, A::Int64)?;
-                Kind::Micros(micros.as_primitive().clone())
+                Kind::Time(micros.as_primitive().clone())
             }
-            // In nanoseconds a long one would not fit.
-            (_, _, A::Duration(_)) => {
-                let micros = to(&to(array, A::Duration(TimeUnit::Microsecond))?, A::Int64)?;
-                Kind::Micros(micros.as_primitive().clone())
-            }
+
             _ if ty == Type::INTERVAL => {
                 let parts = to(array, A::Interval(IntervalUnit::MonthDayNano))?;
                 Kind::Interval(parts.as_primitive().clone())
             }
-            (_, _, A::Utf8 | A::Utf8View) => Kind::Stored(array.clone()),
+            (_, _, A::Utf8 | A::Utf8View | A::Timestamp(TimeUnit::Microsecond, _)) => {
+                Kind::Stored(array.clone())
+            }
             (
                 _,
                 None | Some(ColumnType::Decimal { .. } | ColumnType::Text | ColumnType::Json),
@@ -85,7 +85,11 @@ impl Cells {
                 Kind::Stored(stored)
             }
         };
-        Ok(Self { nulls: array.logical_nulls(), ty, kind })
+        let zone = match array.data_type() {
+            A::Timestamp(_, Some(label)) => Zone::of_arrow(label)?,
+            _ => Zone::default(),
+        };
+        Ok(Self { nulls: array.logical_nulls(), ty, kind, zone })
     }
 
     /// `None` for NULL.
@@ -104,7 +108,9 @@ impl Cells {
                     time(days * MICROS_PER_DAY)?[..10].to_owned()
                 }
                 (Value::Integer(micros), &Type::TIMESTAMP) => time(micros)?,
-                (Value::Integer(micros), &Type::TIMESTAMPTZ) => time(micros)? + "+00",
+                (Value::Integer(micros), &Type::TIMESTAMPTZ) => {
+                    zoned_text(micros, &self.zone).ok_or_else(|| cannot_send("its year"))?
+                }
                 (Value::Integer(value), _) => value.to_string(),
                 (Value::Float(value), &Type::FLOAT4) => float_text(value as f32, 6),
                 (Value::Float(value), _) => float_text(value, 15),
@@ -115,30 +121,16 @@ impl Cells {
                 (other, _) => return Err(Error::bug(format!("{other:?} is no stored cell"))),
             },
             Kind::Shown(shown) => shown.text(row)?,
-            Kind::Micros(micros) if self.ty == Type::TIME => time_of_day_text(micros.value(row)),
-            Kind::Micros(_) | Kind::Interval(_) => {
-                let (months, days, micros) = self.interval(row);
-                interval_text(months, days, micros)
+            Kind::Time(micros) => time_of_day_text(micros.value(row)),
+            Kind::Interval(values) => {
+                let parts = values.value(row);
+                interval_text(parts.months, parts.days, parts.nanoseconds / 1000)
             }
             Kind::List { offsets, items } => {
                 let each = (offsets[row]..offsets[row + 1]).map(|item| items.text(item as usize));
                 array_text(each.collect::<Result<Vec<_>>>()?)
             }
         })))
-    }
-
-    fn interval(&self, row: usize) -> (i32, i32, i64) {
-        match &self.kind {
-            Kind::Interval(parts) => {
-                let parts = parts.value(row);
-                (parts.months, parts.days, parts.nanoseconds / 1000)
-            }
-            Kind::Micros(micros) => {
-                let micros = micros.value(row);
-                (0, (micros / MICROS_PER_DAY) as i32, micros % MICROS_PER_DAY)
-            }
-            _ => unreachable!("only these two are intervals"),
-        }
     }
 
     /// Writes a cell's length, or -1 for NULL, and then the cell.
@@ -160,6 +152,16 @@ impl Cells {
     fn write_binary(&self, row: usize, out: &mut BytesMut) -> Result<()> {
         match &self.kind {
             Kind::Stored(array) => match (Value::at(array, row), &self.ty) {
+                (Value::Text(text), &Type::NUMERIC) => numeric::write(&text, out),
+                (Value::Text(text), &Type::JSONB) => {
+                    out.put_u8(1);
+                    out.put_slice(text.as_bytes());
+                }
+                (Value::Text(_), ty) if *ty == Type::RECORD || element_of(ty).is_some() => {
+                    return Err(Error::unsupported(
+                        "the binary format is not supported for rows and nested arrays; cast them to text",
+                    ));
+                }
                 (Value::Text(text), _) => out.put_slice(text.as_bytes()),
                 (Value::Bytes(bytes), _) => out.put_slice(&bytes),
                 (Value::Boolean(value), _) => out.put_u8(value.into()),
@@ -176,12 +178,12 @@ impl Cells {
                 numeric::write(&shown.text(row)?, out)
             }
             Kind::Shown(shown) => out.put_slice(shown.text(row)?.as_bytes()),
-            Kind::Micros(micros) if self.ty == Type::TIME => out.put_i64(micros.value(row)),
-            Kind::Micros(_) | Kind::Interval(_) => {
-                let (months, days, micros) = self.interval(row);
-                out.put_i64(micros);
-                out.put_i32(days);
-                out.put_i32(months);
+            Kind::Time(micros) => out.put_i64(micros.value(row)),
+            Kind::Interval(values) => {
+                let parts = values.value(row);
+                out.put_i64(parts.nanoseconds / 1000);
+                out.put_i32(parts.days);
+                out.put_i32(parts.months);
             }
             Kind::List { offsets, items } => {
                 let mut rows = offsets[row] as usize..offsets[row + 1] as usize;
@@ -201,7 +203,7 @@ impl Cells {
 }
 
 /// The shortest that reads back the same, with an exponent if that is below -4 or reaches `digits`.
-fn float_text(value: impl Display + LowerExp, digits: i32) -> String {
+pub fn float_text(value: impl Display + LowerExp, digits: i32) -> String {
     let scientific = format!("{value:e}");
     match scientific.split_once('e').map(|(left, right)| (left, right.parse::<i32>())) {
         Some((left, Ok(exponent))) if !(-4..digits).contains(&exponent) => {
@@ -213,13 +215,18 @@ fn float_text(value: impl Display + LowerExp, digits: i32) -> String {
 }
 
 /// `None` outside the years 1 to 9999.
-pub(super) fn timestamp_text(micros: i64) -> Option<String> {
+pub fn timestamp_text(micros: i64) -> Option<String> {
     let time =
         DateTime::from_timestamp_micros(micros).filter(|_| MICROS_RANGE.contains(&micros))?;
     Some(format!("{} {}", time.date_naive(), time_of_day_text(micros.rem_euclid(MICROS_PER_DAY))))
 }
 
-pub(super) fn time_of_day_text(micros: i64) -> String {
+/// `None` where the zone's clock is outside the years 1 to 9999.
+pub fn zoned_text(micros: i64, zone: &Zone) -> Option<String> {
+    Some(timestamp_text(zone.to_local(micros))? + &offset_text(zone.offset_at(micros)))
+}
+
+pub fn time_of_day_text(micros: i64) -> String {
     let (sign, micros) = (if micros < 0 { "-" } else { "" }, micros.unsigned_abs());
     let (seconds, fraction) = (micros / 1_000_000, micros % 1_000_000);
     let (hours, minutes) = (seconds / 3600, seconds / 60 % 60);
@@ -227,7 +234,7 @@ pub(super) fn time_of_day_text(micros: i64) -> String {
     text.trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
-pub(crate) fn interval_text(months: i32, days: i32, micros: i64) -> String {
+pub fn interval_text(months: i32, days: i32, micros: i64) -> String {
     // After a negative part, a positive one shows its sign.
     let (mut parts, mut plus) = (Vec::new(), "");
     for (count, unit) in [(months / 12, "year"), (months % 12, "mon"), (days, "day")] {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, StringViewBuilder};
 use csv_core::{ReadFieldResult, ReaderBuilder};
 use keelstore_core::limits::ROW_BYTES_MAX;
-use keelstore_core::{Column, Error, Result};
+use keelstore_core::{Column, Error, Result, SqlState};
 
 use super::copy::{END_MARK, ESCAPES, SIGNATURE};
 use super::{CopyFormat, CopyStyle, Type, binary_as_text, wire_type};
@@ -81,7 +81,9 @@ impl CopyReader {
         let mut rest = mark.unwrap_or(&input);
         let batch = self.read(&mut rest, is_last);
         self.input = rest.to_vec();
-        batch.map_err(|error| error.at(format_args!("record {}", self.records + 1)))
+        batch.map_err(|error| {
+            error.or_state(SqlState::DataException).at(format_args!("record {}", self.records + 1))
+        })
     }
 
     fn read(&mut self, rest: &mut &[u8], is_last: bool) -> Result<Option<RecordBatch>> {
@@ -140,7 +142,8 @@ impl CopyReader {
     fn append(&self, cells: &Record, builders: &mut [StringViewBuilder]) -> Result<usize> {
         let (count, width, mut bytes) = (cells.len(), builders.len(), 0);
         if count != width {
-            return Err(Error::invalid(format!("it has {count} cells for {width} columns")));
+            return Err(SqlState::BadCopyFileFormat
+                .error(format!("it has {count} cells for {width} columns")));
         }
         for ((cell, builder), (name, ty)) in cells.iter().zip(builders).zip(&self.columns) {
             let text = cell.as_ref().map(|cell| match self.format.style {

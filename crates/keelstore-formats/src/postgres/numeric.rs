@@ -3,9 +3,13 @@
 use bytes::{BufMut, BytesMut};
 
 const NEGATIVE: u16 = 0x4000;
+const SPECIAL: [(u16, &str); 3] = [(0xc000, "NaN"), (0xd000, "Infinity"), (0xf000, "-Infinity")];
 
-/// `text` is a plain decimal number, such as `-12.50`.
+/// `text` is a plain decimal number, such as `-12.50`, or one of [`SPECIAL`].
 pub(super) fn write(text: &str, out: &mut BytesMut) {
+    if let Some(&(sign, _)) = SPECIAL.iter().find(|(_, name)| *name == text) {
+        return [0, 0, sign, 0].into_iter().for_each(|word| out.put_u16(word));
+    }
     let unsigned = text.trim_start_matches('-');
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
     let (left, right) = (whole.len().next_multiple_of(4), fraction.len().next_multiple_of(4));
@@ -33,10 +37,12 @@ pub(super) fn read(bytes: &[u8]) -> Option<String> {
     let sign = match sign {
         0 => "",
         NEGATIVE => "-",
-        0xc000 => return Some("NaN".to_owned()),
-        0xd000 => return Some("Infinity".to_owned()),
-        0xf000 => return Some("-Infinity".to_owned()),
-        _ => return None,
+        _ => {
+            return SPECIAL
+                .iter()
+                .find(|(own, _)| *own == sign)
+                .map(|(_, name)| (*name).to_owned());
+        }
     };
     let group = |index: i32| {
         let found = usize::try_from(index).ok().and_then(|index| groups.get(index));

@@ -1,11 +1,11 @@
-//! What SET changes and SHOW shows. Drivers send and ask for many of PostgreSQL's settings. Those
-//! that would change an answer take only the value that they have.
+//! What SET changes and SHOW shows. Drivers send and ask for many of PostgreSQL's settings. Except for
+//! the time zone, those that would change an answer take only the value that they have.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use keelstore_core::{Error, Result};
-use keelstore_formats::choose;
+use keelstore_formats::{Zone, choose};
 
 enum Takes {
     Nothing,
@@ -15,12 +15,14 @@ enum Takes {
     Anything,
     Flag,
     Span,
+    ZoneName,
 }
-use Takes::{Anything, Flag, Nothing, Only, Span};
+use Takes::{Anything, Flag, Nothing, Only, Span, ZoneName};
 
 const STATEMENT_TIMEOUT: &str = "statement_timeout";
 const IDLE_TIMEOUT: &str = "idle_session_timeout";
 const STALL_TIMEOUT: &str = "idle_in_transaction_session_timeout";
+const TIME_ZONE: &str = "TimeZone";
 const READ_ONLY: &str = "default_transaction_read_only";
 const ISOLATION: Takes = Only(&["readuncommitted"]);
 /// Clients choose their queries of the catalog by it.
@@ -61,7 +63,7 @@ const SETTINGS: [(&str, &str, Takes, bool); 27] = [
     ("server_version_num", "150000", Nothing, false),
     ("standard_conforming_strings", "on", Only(&["true"]), true),
     (STATEMENT_TIMEOUT, "0", Span, false),
-    ("TimeZone", "UTC", Only(&["etc/utc", "gmt", "etc/gmt", "z", "0", "+00", "+00:00"]), true),
+    (TIME_ZONE, "UTC", ZoneName, true),
     ("transaction_isolation", "read committed", ISOLATION, false),
 ];
 
@@ -70,12 +72,16 @@ pub(crate) struct Settings {
     session: BTreeMap<&'static str, String>,
     /// Until the transaction ends.
     local: BTreeMap<&'static str, String>,
+    /// What the client set as it connected, to which RESET returns.
+    initial: BTreeMap<&'static str, String>,
+    /// As the session's were before this transaction changed one.
+    committed: Option<BTreeMap<&'static str, String>>,
     pub revision: u64,
 }
 
 fn find(name: &str) -> Result<&'static (&'static str, &'static str, Takes, bool)> {
     SETTINGS.iter().find(|(own, ..)| own.eq_ignore_ascii_case(name)).ok_or_else(|| {
-        Error::invalid(format!(
+        Error::unsupported(format!(
             "the setting {name:?} is not supported; SHOW ALL lists those that are"
         ))
     })
@@ -91,8 +97,10 @@ impl Settings {
     /// `None` is its default.
     pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
         let &(name, default, ref takes, _) = find(name)?;
-        let given = value.unwrap_or(default);
+        let initial = self.initial.get(name).cloned();
+        let given = value.or(initial.as_deref()).unwrap_or(default);
         let bare = |text: &str| text.replace([' ', '"'], "").to_ascii_lowercase();
+        let mut zone = None;
         let value = match takes {
             _ if given.len() > VALUE_BYTES_MAX || given.contains('\0') => {
                 return Err(Error::invalid(format!("{name} takes a short text")));
@@ -104,7 +112,7 @@ impl Settings {
             Only(_) => {
                 let cause =
                     format!("{name} = {given:?} is not supported; it is always '{default}'");
-                return Err(Error::invalid(cause));
+                return Err(Error::unsupported(cause));
             }
             Flag => choose(
                 name,
@@ -116,18 +124,38 @@ impl Settings {
                 return Err(Error::invalid(format!("{name} cannot be {given:?}; {advice}")));
             }
             Span | Anything => given,
+            ZoneName => zone.insert(Zone::of_setting(given)?).name(),
         };
         self.local.remove(name);
+        self.committed.get_or_insert_with(|| self.session.clone());
         if is_local { &mut self.local } else { &mut self.session }.insert(name, value.to_owned());
         self.revision += 1;
         Ok(())
     }
 
     pub fn reset_all(&mut self) {
-        *self = Self { revision: self.revision + 1, ..Self::default() };
+        self.committed.get_or_insert_with(|| self.session.clone());
+        (self.session, self.revision) = (self.initial.clone(), self.revision + 1);
+        self.local.clear();
+    }
+
+    /// Sets one for the whole of a connection or a request.
+    pub fn set_initial(&mut self, name: &str, value: &str) -> Result<()> {
+        self.set(name, Some(value), false)?;
+        (self.initial, self.committed) = (self.session.clone(), None);
+        Ok(())
+    }
+
+    /// Takes back what the transaction has set.
+    pub fn roll_back(&mut self) {
+        if let Some(committed) = self.committed.take() {
+            (self.session, self.revision) = (committed, self.revision + 1);
+        }
+        self.end_transaction();
     }
 
     pub fn end_transaction(&mut self) {
+        self.committed = None;
         self.revision += std::mem::take(&mut self.local).len() as u64;
     }
 
@@ -144,6 +172,13 @@ impl Settings {
     pub fn reported(&self) -> Vec<(&'static str, String)> {
         let reported = self.all().zip(&SETTINGS).filter(|(_, (.., is_reported))| *is_reported);
         reported.map(|((name, value), _)| (name, value.to_owned())).collect()
+    }
+
+    pub fn zone(&self) -> Zone {
+        let name = self.local.get(TIME_ZONE).or(self.session.get(TIME_ZONE));
+        name.map_or_else(Zone::default, |name| {
+            Zone::of_setting(name).expect("it was checked when it was set")
+        })
     }
 
     pub fn is_read_only(&self) -> bool {

@@ -38,7 +38,7 @@ pub(crate) async fn run(
             transaction.commit(client).await?;
         }
         S::Commit | S::Rollback => {
-            client.settings.lock().end_transaction();
+            client.settings.lock().roll_back();
             transaction.roll_back();
             action = Action::Rollback;
         }

@@ -84,10 +84,12 @@ impl Transaction {
     pub fn admit(&self, client: &Client, action: Action) -> Result<()> {
         use Action::{Commit, Rollback, RollbackTo};
         if self.block == Block::Failed && !matches!(action, Commit | Rollback | RollbackTo) {
-            return Err(Error::invalid("the transaction has failed, and takes only ROLLBACK"));
+            return Err(keelstore_core::SqlState::InFailedTransaction
+                .error("the transaction has failed, and takes only ROLLBACK"));
         } else if action.role() > keelstore_engine::Role::Reader && self.only_reads(client) {
             let cause = format!("a read-only transaction takes no {}", action.name());
-            return Err(Error::new(ErrorKind::Forbidden, cause));
+            return Err(Error::new(ErrorKind::Forbidden, cause)
+                .with_state(keelstore_core::SqlState::ReadOnlyTransaction));
         }
         Ok(())
     }
@@ -195,7 +197,7 @@ impl Transaction {
             0 => self.discard_writes(),
             pushes if pushes == self.pushes => {}
             _ => {
-                return Err(Error::invalid(
+                return Err(Error::unsupported(
                     "undoing only some of a transaction's writes is not supported; use ROLLBACK",
                 ));
             }

@@ -16,7 +16,7 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 use futures::{StreamExt, stream};
 use keelstore_core::Error;
 
-use crate::error::crashed;
+use crate::error::to_datafusion;
 
 #[derive(Debug)]
 pub(super) struct Outlet(pub Arc<dyn ExecutionPlan>);
@@ -60,7 +60,8 @@ impl ExecutionPlan for Outlet {
         task: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
         let batches = AssertUnwindSafe(self.0.execute(partition, task)?).catch_unwind();
-        let batches = batches.map(|it| it.map_err(|panic| crashed(Error::from_panic(&*panic)))?);
+        let batches =
+            batches.map(|it| it.map_err(|panic| to_datafusion(Error::from_panic(&*panic)))?);
         let batches = stream::unfold(Some(batches), async |batches| {
             let mut batches = batches?;
             let next = batches.next().await?;

@@ -16,15 +16,13 @@ use keelstore_engine::Engine;
 
 use super::Dialler;
 use super::outlet::Outlet;
-use crate::exact;
+use crate::exec::portable_function;
 use crate::scan::{AggregateInScans, SpreadExec};
 
-/// A plan names its functions, so this also knows those that no statement can name.
+/// A plan names its functions, so this also knows the one that stands for all of ours.
 pub(super) fn session(base: &SessionState, dialler: &Dialler) -> Result<SessionState> {
     let mut session = base.clone();
-    for function in exact::inserted_functions() {
-        session.register_udf(function)?;
-    }
+    session.register_udf(portable_function())?;
     dialler.connect(session.config_mut());
     Ok(session)
 }

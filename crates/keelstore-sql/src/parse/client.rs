@@ -5,6 +5,7 @@ use keelstore_core::{Error, Result};
 
 use super::Words;
 use crate::Action;
+use crate::functions::time::{Unit, interval_from_text};
 
 /// Where a name is `None`, it means all.
 pub(crate) enum ClientStatement {
@@ -93,7 +94,7 @@ impl Words<'_> {
         loop {
             if self.take("ISOLATION LEVEL") {
                 if !self.take("READ COMMITTED") && !self.take("READ UNCOMMITTED") {
-                    return Err(Error::invalid(
+                    return Err(Error::unsupported(
                         "an isolation level above READ COMMITTED is not supported: \
                          each statement reads the newest rows",
                     ));
@@ -146,7 +147,19 @@ impl Words<'_> {
         }
         let (name, mut values) = (self.setting()?, Vec::new());
         let _ = self.take("TO") || self.0.consume_token(&Token::Eq);
-        if self.take("DEFAULT") {
+        if name == "timezone" && self.take("INTERVAL") {
+            let text = self.string("an interval in quotes")?;
+            let _ = self.take("HOUR TO MINUTE") || self.take("HOUR");
+            // Unlike in a zone's name, a positive offset is east of Greenwich.
+            let interval = interval_from_text(
+                &text,
+                Some((Unit::Hour, Unit::Minute))
+                    .filter(|_| text.contains(':'))
+                    .or(Some((Unit::Hour, Unit::Hour))),
+            )?;
+            let hours = interval.length() as f64 / 3.6e9;
+            return Ok(ClientStatement::Set { name, value: Some(hours.to_string()), is_local });
+        } else if self.take("DEFAULT") || name == "timezone" && self.take("LOCAL") {
             return Ok(ClientStatement::Set { name, value: None, is_local });
         }
         while values.is_empty() || self.0.consume_token(&Token::Comma) {

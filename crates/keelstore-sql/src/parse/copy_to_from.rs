@@ -24,7 +24,7 @@ impl Words<'_> {
         };
         if self.take("FROM") {
             let advice = "use CREATE SOURCE … FROM FILES, `keelstore load`, or psql's \\copy";
-            return Err(Error::invalid(format!("COPY FROM a file is not supported; {advice}")));
+            return Err(Error::unsupported(format!("COPY FROM a file is not supported; {advice}")));
         }
         self.require("TO")?;
         if self.take("STDOUT") {

@@ -10,8 +10,11 @@ use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::DIALECT;
+use super::operand::operand;
+use super::respell::{IS_DISTINCT, IS_NOT_DISTINCT, keyword};
 
 #[derive(Debug)]
 pub(super) struct Metered {
@@ -43,10 +46,57 @@ impl Dialect for Metered {
         TypeId::of::<PostgreSqlDialect>()
     }
 
-    fn parse_prefix(&self, _: &mut Parser) -> Option<Result<Expr, ParserError>> {
+    fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
         self.operands.update(|left| left.saturating_sub(1));
         // After this error alone the parser tries nothing else.
-        self.has_given_up().then_some(Err(ParserError::RecursionLimitExceeded))
+        if self.has_given_up() {
+            Some(Err(ParserError::RecursionLimitExceeded))
+        } else {
+            operand(parser)
+        }
+    }
+
+    fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
+        use Token as T;
+        let is_quantified = matches!(
+            keyword(&parser.peek_nth_token_ref(1).token),
+            Keyword::ANY | Keyword::SOME | Keyword::ALL
+        );
+        let precedence = match &parser.peek_token_ref().token {
+            T::CustomBinaryOperator(name) if name == IS_DISTINCT || name == IS_NOT_DISTINCT => {
+                Precedence::Is
+            }
+            // The library gives these the precedence of `=`, which it needs for what is inside ANY.
+            T::Tilde
+            | T::TildeAsterisk
+            | T::ExclamationMarkTilde
+            | T::ExclamationMarkTildeAsterisk
+            | T::DoubleTilde
+            | T::DoubleTildeAsterisk
+            | T::ExclamationMarkDoubleTilde
+            | T::ExclamationMarkDoubleTildeAsterisk
+                if !is_quantified =>
+            {
+                Precedence::PgOther
+            }
+            other
+                if keyword(other) == Keyword::OPERATOR
+                    && parser.peek_nth_token_ref(1).token == T::LParen =>
+            {
+                Precedence::PgOther
+            }
+            _ => return DIALECT.get_next_precedence(parser),
+        };
+        Some(Ok(self.prec_value(precedence)))
+    }
+
+    /// In `a JOIN b JOIN c ON x ON y`, the inner join is that of `b` and `c`.
+    fn supports_left_associative_joins_without_parens(&self) -> bool {
+        false
+    }
+
+    fn supports_named_fn_args_with_assignment_operator(&self) -> bool {
+        true
     }
 
     as_postgresql! {
@@ -54,10 +104,10 @@ impl Dialect for Metered {
         is_identifier_start(character: char) -> bool;
         is_identifier_part(character: char) -> bool;
         is_reserved_for_identifier(keyword: Keyword) -> bool;
-        get_next_precedence(parser: &Parser) -> Option<Result<u8, ParserError>>;
+
         prec_value(precedence: Precedence) -> u8;
         supports_filter_during_aggregation() -> bool;
-        supports_group_by_expr() -> bool;
+
         allow_extract_custom() -> bool;
         allow_extract_single_quotes() -> bool;
         supports_explain_with_utility_options() -> bool;

@@ -22,7 +22,7 @@ pub(super) fn replace_by_limit(tokens: &mut Vec<TokenWithSpan>) -> Result<()> {
         match (keyword(tokens.get(at)), keyword(tokens.get(at + 1))) {
             (FETCH, FIRST | NEXT) => open.push(at),
             (ROW | ROWS, WITH) if !open.is_empty() => {
-                return Err(Error::invalid("WITH TIES is not supported; filter on rank()"));
+                return Err(Error::unsupported("WITH TIES is not supported; filter on rank()"));
             }
             (ROW | ROWS, ONLY) => {
                 let Some(start) = open.pop() else { continue };

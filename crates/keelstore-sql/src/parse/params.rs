@@ -1,15 +1,14 @@
 //! Parameters as literals. Each is placed among the tokens, never in the text, so whatever it holds
 //! stays one value. One with no type takes its type from where it stands, like any literal.
 
-use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
-use keelstore_core::{ColumnType, Error, Result};
+use keelstore_core::{ColumnType, Error, Result, SqlState};
 use keelstore_formats::postgres::{Type, column_type};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::DIALECT;
-use super::literal::number;
+use crate::types;
 
 /// PostgreSQL's protocol can count no more.
 const OPEN_PARAMS_MAX: usize = u16::MAX as usize;
@@ -47,15 +46,17 @@ impl Params<'_> {
             Self::Open => (index < OPEN_PARAMS_MAX).then_some(""),
         };
         let found = param_number(name).and_then(|index| Some((index, text(index)?)));
-        found.ok_or_else(|| Error::invalid(format!("there is no parameter {name}")))
+        found.ok_or_else(|| {
+            SqlState::UndefinedParameter.error(format!("there is no parameter {name}"))
+        })
     }
 
-    pub(super) fn tokens(&self, index: usize, before: Option<&Token>) -> Result<Vec<Token>> {
+    pub(super) fn tokens(&self, index: usize) -> Result<Vec<Token>> {
         let name = || format!("${}", index + 1);
         match self {
             Self::Json(all) => json(all[index])
                 .map_err(|error| Error::invalid(format!("parameter {}: {error}", name()))),
-            Self::Typed(all) => Ok(all[index].tokens(before)),
+            Self::Typed(all) => Ok(all[index].tokens()),
             Self::Open => Ok(vec![Token::Placeholder(name())]),
         }
     }
@@ -66,54 +67,30 @@ impl Param {
         column_type(&Type::from_oid(self.oid)?)
     }
 
-    fn tokens(&self, before: Option<&Token>) -> Vec<Token> {
-        use Keyword::{FIRST, LIMIT, NEXT, OFFSET};
-        let is_count = matches!(before, Some(Token::Word(word))
-            if [LIMIT, OFFSET, FIRST, NEXT].contains(&word.keyword));
-        let ty = match self.column_type() {
-            _ if is_count => Some(ColumnType::BigInt),
-            // As with literals, so that the product of two small ones fits.
-            Some(ty) if ty.is_integer() => Some(ColumnType::BigInt),
-            ty => ty.map(|ty| with_room_for(ty, self.text.as_deref().unwrap_or("0.0"))),
+    /// One that is text has no type yet, as drivers send dates and JSON as text too.
+    fn tokens(&self) -> Vec<Token> {
+        let literal =
+            self.text.clone().map_or(Token::make_keyword("NULL"), Token::SingleQuotedString);
+        let Some(ty) = types::Type::of_oid(self.oid)
+            .filter(|ty| !matches!(ty, types::Type::Text | types::Type::Char))
+        else {
+            return vec![literal];
         };
-        let literal = match self.text.as_deref().map(|text| (text, text.trim().parse::<i64>())) {
-            None => Token::make_keyword("NULL"),
-            Some((_, Ok(integer))) if ty == Some(ColumnType::BigInt) => {
-                return number(&integer.to_string());
-            }
-            Some((text, _)) => Token::SingleQuotedString(text.to_owned()),
-        };
-        let name = match (ty, Type::from_oid(self.oid)) {
-            (None, Some(ty @ (Type::TIME | Type::INTERVAL))) => ty.name().to_owned(),
-            (None | Some(ColumnType::Text), _) => return vec![literal],
-            (Some(ty), _) => ty.to_string(),
-        };
+        let name = ty
+            .map_leaves(&|leaf| {
+                match leaf {
+                    types::Type::Char => types::Type::Text,
+                    // Some drivers declare any small number so, and the product of two would overflow.
+                    types::Type::SmallInt => types::Type::Int,
+                    other => other.clone(),
+                }
+            })
+            .to_string();
         let name = Tokenizer::new(&DIALECT, &name).tokenize().expect("a type's name is tokens");
         let name = name.into_iter().filter(|token| !matches!(token, Token::Whitespace(_)));
-        [literal, Token::DoubleColon].into_iter().chain(name).collect()
-    }
-}
-
-/// A DECIMAL gets as many digits and places as the numbers in the text have.
-fn with_room_for(ty: ColumnType, text: &str) -> ColumnType {
-    match ty {
-        ColumnType::Array(element) => ColumnType::Array(Box::new(with_room_for(*element, text))),
-        ColumnType::Decimal { .. } => {
-            let (mut whole, mut scale) = (1, 0);
-            for number in text.split(['{', '}', '[', ']', ',', '"', ' ']) {
-                let (digits, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
-                let exponent = i64::from(exponent.parse::<i32>().unwrap_or(0));
-                let (left, right) = digits.split_once('.').unwrap_or((digits, ""));
-                whole = whole.max(left.trim_start_matches(['-', '+']).len() as i64 + exponent);
-                scale = scale.max(right.len() as i64 - exponent);
-            }
-            let precision = (whole + scale).min(38);
-            ColumnType::Decimal {
-                precision: precision as u8,
-                scale: (precision - whole).max(0) as u8,
-            }
-        }
-        other => other,
+        let start =
+            [Token::make_keyword("CAST"), Token::LParen, literal, Token::make_keyword("AS")];
+        start.into_iter().chain(name).chain([Token::RParen]).collect()
     }
 }
 
@@ -126,7 +103,7 @@ fn json(param: &RawValue) -> serde_json::Result<Vec<Token>> {
     };
     Ok(vec![match kind(param) {
         b'"' => Token::SingleQuotedString(serde_json::from_str(json)?),
-        b'0' => return Ok(number(json)),
+        b'0' => Token::Number(json.to_owned(), false),
         b'n' | b't' => Token::make_keyword(json),
         b'[' => {
             let items: Vec<&RawValue> = serde_json::from_str(json)?;

@@ -6,7 +6,7 @@ use keelstore_formats::postgres::CopyFormat;
 
 use super::{
     AlterTable, Alteration, ClientStatement, CopiesStatement, CreateTable, Options, Selection,
-    UserStatement, Words, syntax,
+    UserStatement, Words, stored_query, syntax,
 };
 use crate::Action;
 
@@ -157,6 +157,10 @@ impl Words<'_> {
             Statement::DropTable { name, if_exists, cascade }
         } else if self.take("SHOW CREATE TABLE") {
             Statement::ShowCreateTable(self.table()?)
+        } else if self.take("SHOW TABLES") {
+            Statement::Query(stored_query("SELECT * FROM information_schema.tables")?)
+        } else if self.take("SHOW COLUMNS FROM") || self.take("SHOW COLUMNS IN") {
+            self.show_columns()?
         } else if self.take("TRUNCATE TABLE") || self.take("TRUNCATE") {
             Statement::Truncate(self.table()?)
         } else if self.take("FLUSH TABLE") {
@@ -208,34 +212,41 @@ impl Words<'_> {
         Ok(Statement::CreateView { name, query: self.query_text()?, or_replace })
     }
 
-    /// Only the statements named here reach DataFusion.
+    /// The columns of a table or a view, which must exist.
+    fn show_columns(&mut self) -> Result<Statement> {
+        let name = self.0.parse_object_name(false).map_err(syntax)?;
+        let name = format!("'{}'::regclass", name.to_string().replace('\'', "''"));
+        let query = format!(
+            "SELECT table_catalog, table_schema, table_name, column_name, data_type, is_nullable \
+             FROM information_schema.columns WHERE (table_schema, table_name) = (SELECT nspname, relname \
+             FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = {name})"
+        );
+        stored_query(&query).map(Statement::Query)
+    }
+
     fn standard_statement(&mut self) -> Result<Statement> {
         use ast::Statement as S;
         let start = [0, 1].map(|nth| self.0.peek_nth_token_ref(nth).to_string().to_uppercase());
         let unsupported = || {
             let is_pair = ["CREATE", "DROP", "ALTER", "SHOW"].contains(&start[0].as_str());
             let words = if is_pair { start.join(" ") } else { start[0].clone() };
-            Error::invalid(format!("this {words} statement is not supported"))
+            Error::unsupported(format!("this {words} statement is not supported"))
         };
         if ["CREATE", "ALTER"].contains(&start[0].as_str()) {
             return Err(unsupported());
         } else if ["DESCRIBE", "DESC"].contains(&start[0].as_str()) {
-            return Err(Error::invalid(
+            return Err(Error::unsupported(
                 "DESCRIBE is not supported; use SHOW CREATE TABLE, or query system.columns",
             ));
         }
-        let statement = self.0.parse_statement().map_err(syntax)?;
-        Ok(match self.checked(statement)? {
+        Ok(match self.0.parse_statement().map_err(syntax)? {
             S::Insert(insert) => Statement::Insert(Box::new(insert)),
             S::Update(update) => Statement::Update(Box::new(update)),
             S::Delete(delete) => Statement::Delete { delete: Box::new(delete), is_purge: false },
             S::Explain { statement, .. } if !matches!(*statement, S::Query(_)) => {
                 return Err(unsupported());
             }
-            reads @ (S::Query(_)
-            | S::Explain { .. }
-            | S::ShowTables { .. }
-            | S::ShowColumns { .. }) => Statement::Query(Box::new(reads)),
+            reads @ (S::Query(_) | S::Explain { .. }) => Statement::Query(Box::new(reads)),
             _ => return Err(unsupported()),
         })
     }

@@ -5,7 +5,7 @@ use datafusion::sql::sqlparser::dialect::{Dialect, Precedence};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use keelstore_core::{Column, ColumnId, Error, MergeRule, Result};
 
-use super::{DIALECT, Options, Words, column_type, syntax, weight};
+use super::{DIALECT, Options, Words, column_type, syntax};
 
 #[derive(Default)]
 pub(crate) struct CreateTable {
@@ -131,9 +131,8 @@ impl Words<'_> {
             } else if default.is_none() && self.take("DEFAULT") {
                 // Arithmetic and tighter only, so that a NOT NULL after it is not taken for a test.
                 let precedence = DIALECT.prec_value(Precedence::Between);
-                let start = self.0.index();
-                let value = default.insert(self.0.parse_subexpr(precedence).map_err(syntax)?);
-                weight::check(value, self.0.index() - start)?;
+
+                default = Some(self.0.parse_subexpr(precedence).map_err(syntax)?);
             } else if column.merge.is_none() && self.take("MERGE") {
                 column.merge = MergeRule::ALL.into_iter().find(|rule| self.take(&rule.to_string()));
                 if column.merge.is_none() {

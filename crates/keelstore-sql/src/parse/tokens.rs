@@ -7,7 +7,7 @@ use keelstore_core::{Error, Result};
 
 use super::pieces::Pieces;
 use super::weight::count_readings;
-use super::{DIALECT, Params, fetch, literal, syntax};
+use super::{DIALECT, Params, fetch, respell, syntax};
 
 /// Bounds the operators and keywords that one expression strings together. Each can deepen its
 /// tree by a level, as a parenthesis does, and a tree that is deep enough overflows the stack.
@@ -16,7 +16,7 @@ const CHAIN_MAX: usize = 4096;
 const RELATIONS_MAX: usize = 1024;
 
 pub(super) fn too_deep() -> Error {
-    Error::invalid(format!("the statement is nested past the limit of {NESTING_MAX} levels"))
+    Error::past_limit(format!("the statement is nested past the limit of {NESTING_MAX} levels"))
 }
 
 /// Also gives how many the parser will read, repeats included, and the number of parameters.
@@ -54,15 +54,12 @@ pub(super) fn read(
                         admit(tokens.len() + 2 * text.matches(',').count())?;
                     }
                     let before = tokens.last().map(|last| &last.token);
-                    let mut value = params.tokens(index, before)?;
+                    let mut value = params.tokens(index)?;
                     // Two signs in a row would be read as no integer.
                     if before == Some(&Token::Minus) && text.starts_with('-') {
                         value = [vec![Token::LParen], value, vec![Token::RParen]].concat();
                     }
                     tokens.extend(value.into_iter().map(placed));
-                }
-                Token::Number(digits, _) => {
-                    tokens.extend(literal::number(&digits).into_iter().map(placed))
                 }
                 Token::CustomBinaryOperator(operator) => {
                     tokens.extend(split_signs(&operator)?.into_iter().map(placed))
@@ -81,6 +78,7 @@ pub(super) fn read(
         )));
     }
     fetch::replace_by_limit(&mut tokens)?;
+    let tokens = respell::respell(tokens)?;
     check_depth(&tokens)?;
     let readings = count_readings(&tokens)?;
     Ok((tokens, readings, highest))
@@ -141,12 +139,12 @@ fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
         level.longest = level.longest.max(level.chain + level.inner);
         if level.longest > CHAIN_MAX {
             let advice = "IN (…) takes a list of any length";
-            return Err(Error::invalid(format!(
+            return Err(Error::past_limit(format!(
                 "an expression is past the limit of {CHAIN_MAX} operators; {advice}"
             )));
         }
         if relations > RELATIONS_MAX {
-            return Err(Error::invalid(format!(
+            return Err(Error::past_limit(format!(
                 "the statement is past the limit of {RELATIONS_MAX} joins and unions"
             )));
         }

@@ -31,7 +31,7 @@ pub(crate) fn column_type(sql: &DataType) -> Result<ColumnType> {
         },
         S::Text | S::Varchar(None) | S::CharacterVarying(None) => T::Text,
         S::Varchar(_) | S::CharacterVarying(_) | S::Char(_) | S::Character(_) => {
-            return Err(Error::invalid(format!(
+            return Err(Error::unsupported(format!(
                 "{sql} is not supported, as text has no declared length; use TEXT"
             )));
         }
@@ -46,6 +46,9 @@ pub(crate) fn column_type(sql: &DataType) -> Result<ColumnType> {
         S::Array(ArrayElemTypeDef::SquareBracket(element, _)) => {
             T::Array(Box::new(column_type(element)?))
         }
-        _ => return Err(Error::invalid(format!("{sql} is not a type; the types are {KNOWN}"))),
+        _ => {
+            return Err(keelstore_core::SqlState::UndefinedObject
+                .error(format!("{sql} is not a type; the types are {KNOWN}")));
+        }
     })
 }

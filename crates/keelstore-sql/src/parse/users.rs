@@ -1,7 +1,7 @@
 //! CREATE, ALTER and DROP USER.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
-use keelstore_core::{Error, Result};
+use keelstore_core::Result;
 use keelstore_engine::Role;
 
 use super::Words;
@@ -17,7 +17,8 @@ impl Words<'_> {
         // The parser's own message shows what it found, which may be a password.
         let usage = |verb: &str| {
             let form = "USER name PASSWORD '…' ROLE reader | writer | admin";
-            Error::invalid(format!("syntax error; write {verb} {form}"))
+            keelstore_core::SqlState::SyntaxError
+                .error(format!("syntax error; write {verb} {form}"))
         };
         Ok(Some(if self.take("CREATE USER") {
             let if_not_exists = self.take("IF NOT EXISTS");

@@ -1,147 +1,92 @@
-//! What translated queries call besides SQLite's own functions. Each gives NULL for NULL.
+//! The functions that tell of the session and of the catalog's objects.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 
-use keelstore_core::{ColumnType, Value as Cell};
-use keelstore_formats::postgres::{TYPES, Type};
-use keelstore_formats::{Epoch, Raw, convert};
-use regex::Regex;
-use rusqlite::Connection;
-use rusqlite::functions::{Context, FunctionFlags};
-use rusqlite::types::{ToSql, ValueRef};
-use serde_json::Value as Json;
+use datafusion::sql::sqlparser::keywords::{RESERVED_FOR_COLUMN_ALIAS, RESERVED_FOR_TABLE_ALIAS};
+use keelstore_core::Result;
 
-use super::fill::Objects;
-use crate::define::show_name;
+use super::Catalog;
+use super::objects::format_type;
+use crate::functions::{Call, Compute, Registry};
+use crate::types::{Datum, Object, Type};
 
-type Answer<T> = Result<Option<T>, Box<dyn std::error::Error + Send + Sync>>;
+fn catalog(call: &Call) -> &Catalog {
+    call.context.catalog()
+}
 
-const SERIES_MAX: i64 = 100_000;
+fn setting(call: &Call, name: &str) -> Result<String> {
+    Ok(catalog(call).client.settings.lock().get(name)?.1.to_owned())
+}
 
-pub(super) fn format_type(oid: i64, modifier: i64) -> Option<String> {
-    let is_it = |ty: &Type| i64::from(ty.oid()) == oid;
-    let (ty, array, _) = TYPES.iter().find(|(ty, array, _)| is_it(ty) || is_it(array))?;
-    let name = match *ty {
-        Type::BOOL => "boolean",
-        Type::INT2 => "smallint",
-        Type::INT4 => "integer",
-        Type::INT8 => "bigint",
-        Type::FLOAT4 => "real",
-        Type::FLOAT8 => "double precision",
-        Type::VARCHAR => "character varying",
-        Type::BPCHAR => "character",
-        Type::TIME => "time without time zone",
-        Type::TIMESTAMP => "timestamp without time zone",
-        Type::TIMESTAMPTZ => "timestamp with time zone",
-        Type::NUMERIC if modifier >= 4 => {
-            &format!("numeric({},{})", (modifier - 4) >> 16, (modifier - 4) & 0xffff)
-        }
-        _ => ty.name(),
+/// The whole of it, or with `part` from 1 that of an index's column.
+fn definition(call: &Call, object: &Datum, part: i64) -> Result<Datum<'static>> {
+    let oid = if let Datum::Text(name) = object {
+        catalog(call).find(Object::Class, name)?
+    } else {
+        object.int()
     };
-    Some(format!("{name}{}", if is_it(array) { "[]" } else { "" }))
+    let entry = catalog(call).objects().by_oid.get(&oid);
+    Ok(entry.and_then(|entry| entry.definitions.get(usize::try_from(part).ok()?).cloned()).into())
 }
 
-fn type_named(name: &str) -> Option<u32> {
-    let name = name.trim_start_matches("pg_catalog.").trim_matches('"').to_ascii_lowercase();
-    let is_it =
-        |ty: &&Type| ty.name() == name || format_type(ty.oid().into(), -1).as_ref() == Some(&name);
-    TYPES.iter().flat_map(|(ty, array, _)| [ty, array]).find(is_it).map(Type::oid)
+fn found(call: &Call, name: &str) -> Datum<'static> {
+    let Type::Reg(kind) = call.result else { return Datum::Null };
+    catalog(call).find(kind, name).ok().into()
 }
 
-fn text(call: &Context, index: usize) -> String {
-    match call.get_raw(index) {
-        ValueRef::Text(text) | ValueRef::Blob(text) => String::from_utf8_lossy(text).into_owned(),
-        ValueRef::Integer(number) => number.to_string(),
-        ValueRef::Real(number) => number.to_string(),
-        ValueRef::Null => String::new(),
+/// In the units that PostgreSQL picks, each of which it keeps up to twenty of the next.
+fn pretty_size(bytes: i64) -> String {
+    let (mut halves, mut units) = (bytes / 512, ["kB", "MB", "GB", "TB"].iter().peekable());
+    if bytes.unsigned_abs() < 10 << 10 {
+        return format!("{bytes} bytes");
     }
-}
-
-/// An array in JSON or as PostgreSQL writes it, or a vector, as JSON.
-fn items(text: String) -> Answer<String> {
-    let item = |text: &str| text.parse::<i64>().map_or_else(|_| text.into(), Json::from);
-    let texts = ColumnType::Array(Box::new(ColumnType::Text));
-    let items: Json = match text.as_bytes().first() {
-        Some(b'[') => return Ok(Some(text)),
-        Some(b'{') => match convert(&Raw::Text(text.into()), &texts, Epoch::Millis)? {
-            Cell::List(cells) => {
-                let each =
-                    |cell| if let Cell::Text(text) = cell { item(&text) } else { Json::Null };
-                cells.into_iter().map(each).collect()
-            }
-            _ => Json::Null,
-        },
-        _ => text.split_whitespace().map(item).collect(),
-    };
-    Ok(Some(items.to_string()))
-}
-
-/// A pattern of LIKE as a regular expression.
-fn like(pattern: &str, escape: Option<char>) -> String {
-    let (mut out, mut chars) = (String::from("(?s)^"), pattern.chars());
-    while let Some(char) = chars.next() {
-        out += &match char {
-            _ if Some(char) == escape => regex::escape(&chars.next().unwrap_or(char).to_string()),
-            '%' => ".*".to_owned(),
-            '_' => ".".to_owned(),
-            _ => regex::escape(&char.to_string()),
-        };
+    while units.next_if(|_| halves.abs() >= (20 << 10) - 1).is_some() {
+        halves /= 1024;
     }
-    out + "$"
+    format!("{} {}", (halves + halves.signum()) / 2, units.next().unwrap_or(&"PB"))
 }
 
-fn add<T: ToSql>(
-    database: &Connection,
-    name: &str,
-    arguments: i32,
-    function: impl Fn(&Context) -> Answer<T> + Send + 'static,
-) -> rusqlite::Result<()> {
-    let flags = FunctionFlags::SQLITE_DETERMINISTIC | FunctionFlags::SQLITE_INNOCUOUS;
-    database.create_scalar_function(name, arguments, flags, move |call| {
-        if (0..call.len()).any(|index| call.get_raw(index) == ValueRef::Null) {
-            return Ok(None);
-        }
-        function(call).map_err(rusqlite::Error::UserFunctionError)
-    })
-}
-
-pub(super) fn register(database: &Connection, objects: &Arc<Objects>) -> rusqlite::Result<()> {
-    let number = |call: &Context, index| text(call, index).parse::<i64>();
-    add(database, "_items", 1, |call| items(text(call, 0)))?;
-    // That of a vector's first item is 0.
-    add(database, "_first", 1, |call| Ok(Some(text(call, 0).starts_with(['[', '{']))))?;
-    add(database, "_series", 2, move |call| match (number(call, 0)?, number(call, 1)?) {
-        (first, last) if last.saturating_sub(first) > SERIES_MAX => {
-            Err("the series is too long".into())
-        }
-        (first, last) => Ok(Some(Json::from_iter(first..=last).to_string())),
-    })?;
-    add(database, "_like", 2, |call| Ok(Some(like(&text(call, 0), text(call, 1).chars().next()))))?;
-    add(database, "_matches", 2, |call| {
-        let pattern = call.get_or_create_aux(1, |_| Regex::new(&text(call, 1)))?;
-        Ok(Some(pattern.is_match(&text(call, 0))))
-    })?;
-    add(database, "_quote", 1, |call| Ok(Some(show_name(&text(call, 0)))))?;
-    add(database, "_format_type", 2, move |call| {
-        Ok(format_type(number(call, 0)?, number(call, 1)?))
-    })?;
-    add(database, "_type", 1, move |call| {
-        Ok(number(call, 0).ok().or_else(|| type_named(&text(call, 0)).map(i64::from)))
-    })?;
-    let [a, b, c, d] = [(); 4].map(|()| objects.clone());
-    add(database, "_name", 1, move |call| Ok(Some(a.name(number(call, 0)?))))?;
-    add(database, "_is_visible", 1, move |call| Ok(b.is_visible(number(call, 0)?)))?;
-    add(database, "_definition", 2, move |call| {
-        let (oid, part) = (number(call, 0)?, usize::try_from(number(call, 1)?)?);
-        Ok(c.0.read().get(&oid).and_then(|object| object.definitions.get(part).cloned()))
-    })?;
-    // The second argument says whether one that is missing is an error.
-    add(database, "_object", 2, move |call| {
-        match number(call, 0).ok().or_else(|| d.find(&text(call, 0))) {
-            None if number(call, 1)? != 0 => {
-                Err(format!("no such table: {}", text(call, 0)).into())
-            }
-            found => Ok(found),
-        }
-    })
+#[rustfmt::skip]
+pub(crate) fn register(r: &mut Registry) {
+    r.section("The session and the catalog");
+    let mut add = |line, summary, compute: Compute| _ = r.add(line, summary, compute).reads_catalog();
+    add("version() -> text", "The version of PostgreSQL that Keelstore answers as, and its own.",
+        |c, _| Ok(format!("PostgreSQL {}", setting(c, "server_version")?).into()));
+    add("current_user session_user user current_role() -> text", "The user's name.",
+        |c, _| Ok(catalog(c).client.user_name().unwrap_or("admin").to_owned().into()));
+    add("current_database current_catalog() -> text", "`keelstore`", |_, _| Ok("keelstore".into()));
+    add("current_schema() -> text", "`public`", |_, _| Ok("public".into()));
+    add("current_schemas(bool) -> text[]", "Likewise, perhaps after `pg_catalog`.",
+        |_, a| Ok(a[0].bool().then_some("pg_catalog").into_iter().chain(["public"]).collect()));
+    add("current_setting(name text, missing_ok bool = false) -> text", "What `SHOW` gives.",
+        |c, a| setting(c, a[0].text()).map(Datum::from).or_else(|error| if a[1].bool() { Ok(Datum::Null) } else { Err(error) }));
+    add("to_regclass(text) -> regclass; to_regtype(text) -> regtype", "The object of a name, or NULL.", |c, a| Ok(found(c, a[0].text())));
+    add("pg_get_viewdef pg_get_constraintdef(T, pretty bool = false) -> text for int, text", "A definition.",
+        |c, a| definition(c, &a[0], 0));
+    add("pg_get_indexdef(int, column int = 0, pretty bool = false) -> text", "Likewise.", |c, a| definition(c, &a[0], a[1].int()));
+    add("pg_get_expr(text, int, pretty bool = false) -> text", "A column's default.", |_, a| Ok(a[0].borrowed()));
+    add("pg_table_is_visible(int) -> bool", "Whether its name needs no schema.",
+        |c, a| Ok(catalog(c).objects().by_oid.get(&a[0].int()).map(|entry| entry.is_visible()).into()));
+    r.add("format_type(int, modifier int) -> text", "A type's name.", |_, a| {
+        let name = |oid: &Datum| format_type(oid.int(), a[1].given().map_or(-1, Datum::int)).unwrap_or_else(|| "???".to_owned());
+        Ok(a[0].given().map(name).into())
+    }).takes_nulls();
+    r.add("pg_size_pretty(int8) -> text", "Bytes, as in `12 MB`.", |_, a| Ok(pretty_size(a[0].int()).into()));
+    r.add("_pg_expandarray(int[]) -> table(x int, n int); _pg_expandarray(int2[]) -> table(x int2, n int)", "", |_, a| {
+        Ok((1..).zip(a[0].list()).map(|(number, item)| Datum::List(vec![item.borrowed(), Datum::Int(number)])).collect())
+    });
+    r.add("pg_get_keywords() -> table(word text, catcode text)", "The words that need quotes as a name.", |_, _| {
+        let words = BTreeSet::from_iter(RESERVED_FOR_COLUMN_ALIAS.iter().chain(RESERVED_FOR_TABLE_ALIAS));
+        Ok(words.into_iter().map(|word| Datum::List(vec![word.to_string().to_lowercase().into(), "R".into()])).collect())
+    });
+    r.add("pg_get_userbyid(int) -> text", "`admin`, who owns everything.", |_, _| Ok("admin".into()));
+    r.add("pg_encoding_to_char(int) -> text", "`UTF8`, the only one.", |_, _| Ok("UTF8".into()));
+    r.add("pg_type_is_visible pg_function_is_visible pg_collation_is_visible(int) -> bool", "True.", |_, _| Ok(true.into()));
+    r.add("pg_relation_is_publishable pg_is_other_temp_schema(int) -> bool; pg_is_in_recovery() -> bool", "False.",
+        |_, _| Ok(false.into()));
+    r.add("obj_description shobj_description(int, catalog text = '') -> text; col_description(int, int) -> text; \
+        pg_get_serial_sequence(text, text) -> text; pg_get_ruledef pg_get_triggerdef(int, pretty bool = false) -> text; \
+        pg_get_partkeydef pg_get_statisticsobjdef_columns pg_get_function_result pg_get_function_arguments(int) -> text",
+        "NULL, as Keelstore has none of these.", |_, _| Ok(Datum::Null));
+    r.add("pg_table_size(regclass) -> int8", "NULL. `system.tables` has the sizes.", |_, _| Ok(Datum::Null));
 }

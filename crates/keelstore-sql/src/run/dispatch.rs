@@ -10,17 +10,23 @@ use crate::parse::{AlterTable, CopiesStatement, Statement};
 use crate::query::Planner;
 use crate::scan::refuse_as_held;
 use crate::{
-    Effect, Rows, Sql, copies, copy_to_file, define, preview, system, unless, users, write,
+    Effect, Presentation, Rows, Sql, copies, copy_to_file, define, preview, system, unless, users,
+    write,
 };
 
 /// Of a query whose nodes fail before it has given a row.
 const QUERY_TRIES: u32 = 3;
 
 impl Sql {
-    async fn query(&self, planner: impl Fn() -> Planner, query: ast::Statement) -> Result<Rows> {
+    async fn query(
+        &self,
+        planner: impl Fn() -> Planner,
+        query: ast::Statement,
+        presentation: Presentation,
+    ) -> Result<Rows> {
         let _computing = self.engine.running_query();
         for _ in 1..if self.cluster.is_some() { QUERY_TRIES } else { 1 } {
-            let Rows { schema, mut batches } = planner().run(query.clone()).await?;
+            let Rows { schema, mut batches } = planner().run(&query, presentation).await?;
             match batches.next().await {
                 Some(Err(error)) if error.kind == ErrorKind::Unavailable => {
                     tracing::debug!(cause = error.message, "a query starts again");
@@ -34,7 +40,7 @@ impl Sql {
                 }
             }
         }
-        planner().run(query).await
+        planner().run(&query, presentation).await
     }
 
     pub(super) async fn dispatch(
@@ -68,9 +74,14 @@ impl Sql {
         }
         let done = match statement {
             Statement::Client(_) | Statement::CopyIn { .. } => unreachable!("neither is attempted"),
-            Statement::Query(query) => return self.query(planner, *query).await.map(Effect::Rows),
+            Statement::Query(query) => {
+                return self.query(planner, *query, client.presentation()).await.map(Effect::Rows);
+            }
             Statement::CopyOut { query, format } => {
-                return Ok(Effect::CopyOut(self.query(planner, *query).await?, format));
+                return Ok(Effect::CopyOut(
+                    self.query(planner, *query, Presentation::Postgres).await?,
+                    format,
+                ));
             }
             Statement::CopyToFile { query, url, format } => {
                 let rows = copy_to_file::run(engine, &planner(), *query, &url, format).await?;
@@ -129,7 +140,10 @@ impl Sql {
                 unless(if_exists, ErrorKind::NotFound, engine.drop_table(&name, cascade).await)
             }
             Statement::CreateView { name, query, or_replace } => {
-                planner().names.plan_view(&name, &query).await?;
+                planner()
+                    .binder()
+                    .view_columns(&name, &query, Presentation::Text)
+                    .map_err(unplaced)?;
                 engine.create_view(&name, query, or_replace).await
             }
             Statement::DropView { name, if_exists } => {
@@ -161,6 +175,12 @@ impl Sql {
         empties.into_iter().for_each(|table| transaction.forget(table.id()));
         Ok(Effect::Done)
     }
+}
+
+/// A view is bound from its own text, where places are not those of the statement.
+fn unplaced(mut error: keelstore_core::Error) -> keelstore_core::Error {
+    error.position = None;
+    error
 }
 
 async fn written(running: &Running, transaction: &mut Transaction, rows: usize) -> Result<Effect> {

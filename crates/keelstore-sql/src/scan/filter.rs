@@ -11,7 +11,7 @@ use datafusion::catalog::Session;
 use datafusion::common::pruning::PruningStatistics;
 use datafusion::common::{Column, DFSchema, Result, ScalarValue};
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Between, BinaryExpr, Expr, Like, Operator};
+use datafusion::logical_expr::{BinaryExpr, Expr, Like, Operator};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{self, IsNullExpr, Literal, NotExpr};
 use datafusion::physical_expr::utils::{Guarantee, LiteralGuarantee, split_conjunction};
@@ -21,7 +21,6 @@ use keelstore_engine::KeyColumns;
 
 use super::select::Selection;
 use super::term::Term;
-use crate::exact::is_comparison;
 
 /// More keys than this are found by a scan: look-ups run on the table's own task.
 const KEYS_MAX: usize = 4096;
@@ -29,21 +28,23 @@ const KEYS_MAX: usize = 4096;
 /// A scan evaluates its filter on dead rows too, where that is quicker than leaving them out.
 /// So it takes no filter that could fail: a deleted row must not cause a division by zero.
 pub(super) fn cannot_fail(expr: &Expr) -> bool {
+    use Operator::{And, Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq, Or};
     match expr {
         Expr::Column(_) | Expr::Literal(..) => true,
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
-            (op.is_logic_operator() || is_comparison(*op))
-                && cannot_fail(left)
+            matches!(
+                op,
+                And | Or | Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom
+            ) && cannot_fail(left)
                 && cannot_fail(right)
         }
         Expr::Not(inner)
         | Expr::IsNull(inner)
         | Expr::IsNotNull(inner)
         | Expr::IsTrue(inner)
+        | Expr::IsNotTrue(inner)
+        | Expr::IsNotFalse(inner)
         | Expr::IsFalse(inner) => cannot_fail(inner),
-        Expr::Between(Between { expr, low, high, .. }) => {
-            [expr, low, high].iter().all(|e| cannot_fail(e))
-        }
         Expr::InList(list) => cannot_fail(&list.expr) && list.list.iter().all(cannot_fail),
         Expr::Like(Like { expr, pattern, .. }) => {
             cannot_fail(expr) && matches!(**pattern, Expr::Literal(..))

@@ -17,7 +17,7 @@ use keelstore_core::Part;
 
 use super::exec::{Output, ScanExec};
 use super::select::Selection;
-use crate::exact::{PARTIAL_SUM, total};
+use crate::exec::{PARTIAL_SUM, total};
 
 #[derive(Clone, Copy)]
 pub(super) enum Total {

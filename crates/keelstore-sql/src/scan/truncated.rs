@@ -1,34 +1,53 @@
 //! What a comparison of a truncated time, such as `at::DATE = '2026-03-04'`, says of the time
 //! itself. That lets a scan skip the chunks of other days.
 
-use arrow::datatypes::{DataType, Schema, TimeUnit};
+use arrow::datatypes::{DataType, Schema};
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator, lit};
 use keelstore_core::{Grain, MICROS_PER_DAY, MICROS_RANGE, Micros};
 
+use crate::exec::call_of;
+use crate::types::Type;
+
 /// Each value of a list adds two comparisons for every row that is read.
 const LISTED_MAX: usize = 64;
 
-fn is_in_utc(ty: &DataType) -> bool {
-    matches!(ty, DataType::Timestamp(TimeUnit::Microsecond, zone) if zone.as_deref().is_none_or(|zone| zone == "UTC"))
+/// A column, truncated on some clock.
+struct Truncation<'a> {
+    column: &'a Column,
+    grain: Option<Grain>,
+    /// How often it passes from one clock to another, each time by less than a day.
+    shifts: i64,
 }
 
-/// The column, and the one grain to which the expression truncates it.
-fn truncation(expr: &Expr, outer: Option<Grain>) -> Option<(&Column, Grain)> {
-    match expr {
-        Expr::Column(column) => Some((column, outer?)),
-        Expr::Cast(cast) if is_in_utc(cast.field.data_type()) => truncation(&cast.expr, outer),
-        Expr::Cast(cast) if *cast.field.data_type() == DataType::Date32 && outer.is_none() => {
-            truncation(&cast.expr, Some(Grain::Day))
-        }
-        Expr::ScalarFunction(call) if call.name() == "date_trunc" && outer.is_none() => {
-            let word = call.args[0].as_literal()?.try_as_str()??;
-            let named = Grain::BY_NAME.iter().find(|(name, _)| name.eq_ignore_ascii_case(word))?;
-            truncation(&call.args[1], Some(named.1))
-        }
-        _ => None,
+fn truncation(expr: &Expr) -> Option<Truncation<'_>> {
+    if let Expr::Column(column) = expr {
+        return Some(Truncation { column, grain: None, shifts: 0 });
     }
+    let (call, args) = call_of(expr)?;
+    let is_time = |ty: &Type| matches!(ty, Type::Date | Type::Timestamp | Type::TimestampTz);
+    let is_zoned = call.args.iter().chain([&call.result]).any(|ty| *ty == Type::TimestampTz)
+        && call.zone().fixed_offset() != Some(0);
+    let (inner, grain, shifts) = match (call.function.name, args) {
+        _ if !is_time(&call.result) => return None,
+        ("$cast", [time]) if is_time(&call.args[0]) => {
+            (time, (call.result == Type::Date).then_some(Grain::Day), i64::from(is_zoned))
+        }
+        ("timezone", [_, time]) if call.args[0] == Type::Text => (time, None, 1),
+        ("date_trunc", [unit, time, zone @ ..]) => {
+            let word = unit.as_literal()?.try_as_str()??;
+            let named = Grain::BY_NAME.iter().find(|(name, _)| name.eq_ignore_ascii_case(word))?;
+            (time, Some(named.1), 2 * i64::from(is_zoned || !zone.is_empty()))
+        }
+        _ => return None,
+    };
+    let inner = truncation(inner).filter(|inner| inner.grain.zip(grain).is_none())?;
+    Some(Truncation {
+        column: inner.column,
+        grain: inner.grain.or(grain),
+        shifts: inner.shifts + shifts,
+    })
 }
 
 /// A condition on the bare column that holds wherever `expr` does.
@@ -60,25 +79,28 @@ fn compared(left: &Expr, op: Operator, right: &Expr, table: &Schema) -> Option<E
         ScalarValue::TimestampMicrosecond(micros, _) => (*micros)?,
         _ => return None,
     };
-    let (column, grain) = truncation(time, None)?;
+    let Truncation { column, grain, shifts } = truncation(time)?;
+    let margin = shifts * MICROS_PER_DAY;
     // The first bucket that starts at this time or later.
-    let first_from = |time: i64| {
-        let start = grain.end(Micros(time - 1)).0;
-        let start = match table.field_with_name(&column.name).ok()?.data_type() {
-            DataType::Date32 => {
-                ScalarValue::Date32(Some(-(-start).div_euclid(MICROS_PER_DAY) as i32))
-            }
-            DataType::Timestamp(_, zone) => {
-                ScalarValue::TimestampMicrosecond(Some(start), zone.clone())
-            }
-            _ => return None,
-        };
-        Some(lit(start))
+    let first_from = |time: i64| grain.map_or(time, |grain| grain.end(Micros(time - 1)).0);
+    let literal = |time: i64| match table.field_with_name(&column.name).ok()?.data_type() {
+        DataType::Date32 => {
+            Some(lit(ScalarValue::Date32(Some(-(-time).div_euclid(MICROS_PER_DAY) as i32))))
+        }
+        DataType::Timestamp(_, zone) => {
+            Some(lit(ScalarValue::TimestampMicrosecond(Some(time), zone.clone())))
+        }
+        _ => None,
     };
-    let from = |time| Some(Expr::Column(column.clone()).gt_eq(first_from(time)?));
-    let before = |time| Some(Expr::Column(column.clone()).lt(first_from(time)?));
+    let from = |time| {
+        Some(Expr::Column(column.clone()).gt_eq(literal(first_from(time - margin) - margin)?))
+    };
+    let before =
+        |time| Some(Expr::Column(column.clone()).lt(literal(first_from(time + margin) + margin)?));
     match op {
-        _ if !MICROS_RANGE.contains(&given.saturating_sub(1)) || !MICROS_RANGE.contains(&given) => {
+        _ if !MICROS_RANGE.contains(&given.saturating_sub(margin + 1))
+            || !MICROS_RANGE.contains(&given.saturating_add(margin)) =>
+        {
             None
         }
         Operator::Eq => Some(from(given)?.and(before(given + 1)?)),

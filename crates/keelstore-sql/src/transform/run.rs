@@ -10,11 +10,9 @@ use arrow::array::{
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{concat, take, take_record_batch};
 use arrow::datatypes::FieldRef;
-use chrono::DateTime;
-use datafusion::common::tree_node::TreeNode;
+
 use datafusion::logical_expr::Expr;
-use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+
 use datafusion::physical_expr::PhysicalExpr;
 use keelstore_core::{ColumnType, Draft, Error, Given, Micros, Op, Result, Violation};
 use keelstore_formats::{
@@ -23,7 +21,7 @@ use keelstore_formats::{
 
 use super::{Exprs, Planned};
 use crate::error::from_datafusion;
-use crate::write::varies;
+use crate::exec::for_one_batch;
 
 const RESULT_BYTES_MAX: usize = 256 << 20;
 
@@ -42,19 +40,12 @@ impl Planned {
         self.schema.index_of_column(column).expect("it was planned on this schema")
     }
 
-    fn physical(&self, now: Micros) -> Result<Exprs<Physical>> {
-        let context = SimplifyContext::builder()
-            .with_schema(self.schema.clone())
-            .with_config_options(self.session.config_options().clone())
-            .with_query_execution_start_time(DateTime::from_timestamp_micros(now.0));
-        let simplifier = ExprSimplifier::new(context.build());
+    fn physical(&self, exprs: &Exprs<Expr>) -> Result<Exprs<Physical>> {
         let make = |expr: &Option<Expr>| {
-            let make =
-                |expr| self.session.create_physical_expr(simplifier.simplify(expr)?, &self.schema);
-            expr.clone().map(make).transpose().map_err(from_datafusion)
+            expr.clone().map(|expr| for_one_batch(expr, &self.schema)).transpose()
         };
-        let outputs = self.exprs.outputs.iter().map(make).collect::<Result<_>>()?;
-        Ok(Exprs { op: make(&self.exprs.op)?, filter: make(&self.exprs.filter)?, outputs })
+        let outputs = exprs.outputs.iter().map(make).collect::<Result<_>>()?;
+        Ok(Exprs { op: make(&exprs.op)?, filter: make(&exprs.filter)?, outputs })
     }
 }
 
@@ -72,13 +63,7 @@ impl Compiled {
             planned.table.key_columns().iter().flat_map(|&column| reads[column].clone()).collect();
         planned.inputs.key.sort_unstable();
         planned.inputs.key.dedup();
-        let Exprs { op, filter, outputs } = &planned.exprs;
-        let is_fixed = outputs
-            .iter()
-            .chain([op, filter])
-            .flatten()
-            .all(|expr| !expr.exists(varies).unwrap_or(true));
-        let physical = Some(planned.physical(Micros(0))?).filter(|_| is_fixed);
+        let physical = Some(planned.physical(&planned.exprs)?).filter(|_| !planned.reads_clock);
         Ok(Self { planned, reads, physical })
     }
 }
@@ -163,7 +148,11 @@ impl Transform for Compiled {
 
     fn apply(&self, records: &Draft, bare: &[u32], now: Micros) -> Result<Transformed> {
         let (planned, len, mut failures) = (&self.planned, records.ops.len(), Failures::default());
-        let for_now = self.physical.is_none().then(|| planned.physical(now)).transpose()?;
+        let for_now = self
+            .physical
+            .is_none()
+            .then(|| planned.physical(&planned.declared.bind(now)?.0))
+            .transpose()?;
         let exprs = for_now.as_ref().or(self.physical.as_ref()).expect("there is one or the other");
         let values = |(given, field): (&Option<Given>, &FieldRef)| {
             given.as_ref().map_or_else(
@@ -244,7 +233,7 @@ impl Transform for Compiled {
         let violations = failures
             .0
             .into_iter()
-            .map(|(record, message)| Violation { event: record as usize, message });
+            .map(|(record, message)| Violation::new(record as usize, message));
         Ok(Transformed { draft, origins, violations: violations.collect() })
     }
 }

@@ -12,7 +12,7 @@ use super::{columns_named, targets};
 use crate::parse::identifier;
 
 fn refusal(cause: impl std::fmt::Display) -> Error {
-    Error::invalid(format!(
+    Error::unsupported(format!(
         "this ON CONFLICT is not supported: {cause}. Without it, INSERT upserts by the table's rules"
     ))
 }
@@ -26,7 +26,7 @@ pub(super) fn check(
     clause: &OnInsert,
 ) -> Result<Option<Vec<usize>>> {
     let OnInsert::OnConflict(OnConflict { conflict_target, action }) = clause else {
-        return Err(Error::invalid("ON DUPLICATE KEY is not supported"));
+        return Err(Error::unsupported("ON DUPLICATE KEY is not supported"));
     };
     let (schema, key) = (table.schema(), table.schema().key_columns());
     let is_key = match conflict_target {
@@ -168,7 +168,7 @@ pub(super) fn differences(
         let event = (0..given.values.len()).find(differs)?;
         let cell = if given.is_present(event) { "NULL" } else { "DEFAULT" };
         let cause = format!("ON CONFLICT would store this {cell}, and the table would skip it");
-        Some(Violation { event, message: format!("column {name:?}: {cause}") })
+        Some(Violation::new(event, format!("column {name:?}: {cause}")))
     };
     draft.columns.iter().enumerate().filter_map(first).collect()
 }

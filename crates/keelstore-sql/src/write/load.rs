@@ -2,14 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use keelstore_core::{Column, Error, Result};
+use arrow::array::{AsArray, LargeStringArray, RecordBatch, RecordBatchOptions};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+use keelstore_core::{Column, Result, Schema};
 use keelstore_engine::Table;
 use keelstore_formats::{Decoder, InputOptions};
 use tokio::sync::OwnedMutexGuard;
 
 use super::{columns_named, finish};
 use crate::client::{Running, Transaction};
+use crate::functions::Context;
+use crate::functions::cast::{from_text, to_text};
+use crate::types::Type;
 
 /// It is written whole or not at all.
 pub struct Load {
@@ -50,8 +55,11 @@ impl Load {
     /// Its fields match the table's columns by name, as in any input.
     pub async fn push(&mut self, batch: RecordBatch) -> Result<()> {
         let Self { running, transaction, table, records } = self;
-        let (schema, now) = (table.schema().clone(), transaction.now);
+        let (schema, now, zone) = (table.schema().clone(), transaction.now, running.client.zone());
+        let is_copy = running.client.presentation() == crate::Presentation::Postgres;
         let decode = move || {
+            let batch =
+                in_utc(batch, &schema, &Context { zone, now: now.0, catalog: None }, is_copy)?;
             let (options, mut batches) = (InputOptions::default(), Vec::new());
             let mut sink = |events| {
                 batches.push(events);
@@ -64,7 +72,7 @@ impl Load {
             let (report, batches) = running.client.engine.world().pool.run(decode).await?;
             if let Some(bad) = report.rejects.first() {
                 let number = *records + bad.index + 1;
-                return Err(Error::invalid(&bad.error).at(format_args!("record {number}")));
+                return Err(bad.state.error(&bad.error).at(format_args!("record {number}")));
             }
             *records += report.records;
             transaction.push(table.id(), batches).await
@@ -77,4 +85,47 @@ impl Load {
         finish(&self.running, &mut self.transaction).await?;
         Ok(self.records)
     }
+}
+
+/// Whether something like `+05` or `Z` follows the date.
+fn has_offset(text: &str) -> bool {
+    text.bytes().skip(10).any(|byte| matches!(byte, b'+' | b'-' | b'Z'))
+}
+
+/// Input reads a time with no offset as UTC, and a session with another zone means its own. And for
+/// COPY, as for INSERT, a TIMESTAMP's offset does not count. Text that cannot be read stays, for
+/// input to report.
+fn in_utc(
+    batch: RecordBatch,
+    schema: &Schema,
+    context: &Context,
+    is_copy: bool,
+) -> Result<RecordBatch> {
+    let (mut columns, utc) = (batch.columns().to_vec(), Context::default());
+    for (array, field) in columns.iter_mut().zip(batch.schema_ref().fields()) {
+        let column = schema.column_named(field.name()).filter(|_| field.data_type().is_string());
+        let Some(ty) = column.map(|column| Type::from(&schema.columns[column].ty)) else {
+            continue;
+        };
+        let texts = match ty.innermost() {
+            Type::TimestampTz if context.zone.fixed_offset() != Some(0) => {
+                cast(array, &DataType::LargeUtf8)?
+            }
+            Type::Timestamp if is_copy => cast(array, &DataType::LargeUtf8)?,
+            _ => continue,
+        };
+        if ty == Type::Timestamp && !texts.as_string::<i64>().iter().flatten().any(has_offset) {
+            continue;
+        }
+        let rewritten = |text: &str| {
+            Some(to_text(&from_text(text, &ty, context).ok()?, &ty, &utc).ok()?.into_owned())
+        };
+        let texts = texts
+            .as_string::<i64>()
+            .iter()
+            .map(|text| text.map(|text| rewritten(text).unwrap_or_else(|| text.to_owned())));
+        *array = cast(&texts.collect::<LargeStringArray>(), field.data_type())?;
+    }
+    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+    Ok(RecordBatch::try_new_with_options(batch.schema(), columns, &options)?)
 }

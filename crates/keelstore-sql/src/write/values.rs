@@ -6,19 +6,21 @@
 use std::borrow::Cow;
 
 use arrow::array::{ArrayRef, BooleanBufferBuilder};
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{self, LogicalPlan, Volatility};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast::{self, Expr, UnaryOperator};
 use futures::TryStreamExt;
 use keelstore_core::{
     ColumnBuilder, ColumnType, Draft, Error, Given, Op, Result, Schema, Value, Violation,
 };
-use keelstore_formats::{Epoch, Raw, RawCells, convert};
+use keelstore_formats::{Epoch, Raw, RawCells, convert_value};
 
-use super::select;
-use crate::error::from_datafusion;
-use crate::parse::column_type;
+use crate::bind::Plan;
+use crate::exec::InitPlan;
+use crate::functions::Context;
+use crate::functions::cast::from_text;
+use crate::plan;
 use crate::query::Planner;
+use crate::types::{Type, array_of};
 
 /// Planning a SELECT takes more than linear time in its width.
 const EXPRESSIONS_PER_QUERY: usize = 128;
@@ -53,31 +55,41 @@ fn literal(expr: &Expr) -> Option<Raw<'_>> {
 
 /// [`literal`], where a column of this type can take it as it is.
 fn literal_for<'a>(expr: &'a Expr, ty: &ColumnType) -> Option<Raw<'a>> {
-    literal(expr).filter(|raw| !matches!(raw, Raw::List(_)) || matches!(ty, ColumnType::Array(_)))
+    let has_times = matches!(ty, ColumnType::Array(element) if element.is_time());
+    // As text, 1e3 is 1000.
+    let is_respelled = |raw: &Raw| matches!(raw, Raw::SqlNumber(_)) && *ty == ColumnType::Text;
+    literal(expr).filter(|raw| !is_respelled(raw)).filter(|raw| {
+        !has_times && (!matches!(raw, Raw::List(_)) || matches!(ty, ColumnType::Array(_)))
+    })
 }
 
-/// The one cell of a cast of text, an integer or NULL, which is what a typed parameter is.
-fn cast_literal(expr: &Expr) -> Option<ArrayRef> {
-    let Expr::Cast { expr: inner, data_type, .. } = expr else { return None };
-    let ty = column_type(data_type).ok()?;
-    if let Expr::Cast { data_type: first, .. } = &**inner {
-        return cast_literal(inner).filter(|_| column_type(first).as_ref() == Ok(&ty));
+/// A time in quotes is read as in any other place of a statement, so on the session's clock.
+fn read<'a>(raw: &Raw<'a>, ty: &ColumnType, context: &Context) -> Result<Value<'a>> {
+    let Raw::Text(text) = raw else { return convert_value(raw, ty, Epoch::Millis) };
+    if !ty.is_time() {
+        return convert_value(raw, ty, Epoch::Millis);
     }
-    let raw = literal(inner).filter(|raw| match raw {
-        Raw::SqlNumber(digits) => ty.is_integer() && digits.parse::<i64>().is_ok(),
-        _ => matches!(raw, Raw::Null | Raw::Text(_)),
-    })?;
-    Some(ColumnBuilder::collect(&ty, [convert(&raw, &ty, Epoch::Millis).ok()?]))
+    let own = Type::from(ty);
+    let time = from_text(text, &own, context)?;
+    array_of(&own, [time.borrowed()]).map(|_| Value::Integer(time.int()))
 }
 
-/// Runs a SELECT of expressions, and gives an array of one cell for each.
-async fn evaluate(planner: &Planner, plan: &LogicalPlan) -> Result<Vec<ArrayRef>> {
-    let mut batches: Vec<_> = planner.execute(plan).await?.batches.try_collect().await?;
-    batches.retain(|batch| batch.num_rows() > 0);
-    match &batches[..] {
-        [batch] if batch.num_rows() == 1 => Ok(batch.columns().to_vec()),
-        _ => Err(Error::invalid("a cell takes one value")),
+/// An array of one cell for each column of a plan that gives one row.
+async fn evaluate(planner: &Planner, plan: Plan) -> Result<Vec<ArrayRef>> {
+    // That is what typed parameters are.
+    if let LogicalPlan::Projection(row) = &plan.steps
+        && let Some(cells) = row
+            .expr
+            .iter()
+            .map(|cell| cell.clone().unalias().as_literal()?.to_array().ok())
+            .collect()
+    {
+        return Ok(cells);
     }
+    let batches: Vec<_> = planner.execute(plan).await?.batches.try_collect().await?;
+    let row = batches.into_iter().find(|batch| batch.num_rows() == 1);
+    row.map(|row| row.columns().to_vec())
+        .ok_or_else(|| Error::bug("the cells of VALUES have given no row"))
 }
 
 pub(super) async fn draft(
@@ -98,19 +110,14 @@ pub(super) async fn draft(
         let cells = || rows.iter().map(|row| &row[place]);
         let is_computed =
             |expr: &&Expr| !is_default(expr) && literal_for(expr, &column.ty).is_none();
-        let casts: Vec<_> = cells().filter(is_computed).map(cast_literal).collect();
-        let rest = cells().filter(is_computed).zip(&casts).filter(|(_, cast)| cast.is_none());
-        let mut planned = Vec::new();
-        for exprs in
-            rest.map(|(expr, _)| expr.clone()).collect::<Vec<_>>().chunks(EXPRESSIONS_PER_QUERY)
-        {
-            let plan = planner.plan(select(exprs.to_vec(), None, None)).await?;
-            planned.extend(evaluate(planner, &plan).await?);
+        let (exprs, mut computed): (Vec<_>, _) =
+            (cells().filter(is_computed).map(|expr| (expr, &column.ty)).collect(), Vec::new());
+        for exprs in exprs.chunks(EXPRESSIONS_PER_QUERY) {
+            let plan = planner.binder().cells(None, None, exprs)?;
+            for array in evaluate(planner, plan).await? {
+                computed.push(RawCells::new(&array, true)?);
+            }
         }
-        let mut planned = planned.into_iter();
-        let computed = casts.into_iter().filter_map(|cast| cast.or_else(|| planned.next()));
-        let computed =
-            computed.map(|array| RawCells::new(&array, true)).collect::<Result<Vec<_>>>()?;
         let mut computed = computed.iter();
         let (mut values, mut present) =
             (ColumnBuilder::new(&column.ty), BooleanBufferBuilder::new(rows.len()));
@@ -124,11 +131,11 @@ pub(super) async fn draft(
                     .ok_or_else(|| Error::invalid("a cell takes one value"))?
                     .at(0, &column.ty)?,
             };
-            values.push(&convert(&raw, &column.ty, Epoch::Millis).unwrap_or_else(|message| {
-                known.push(Violation {
+            values.push(&read(&raw, &column.ty, &planner.context).unwrap_or_else(|error| {
+                known.push(Violation::of_error(
                     event,
-                    message: format!("column {:?}: {message}", column.name),
-                });
+                    error.at(format_args!("column {:?}", column.name)),
+                ));
                 Value::Null
             }));
         }
@@ -143,31 +150,20 @@ pub(crate) async fn constant(
     expr: &Expr,
     ty: &ColumnType,
 ) -> Result<Value<'static>> {
-    let to_value =
-        |raw: Raw| convert(&raw, ty, Epoch::Millis).map(Value::into_owned).map_err(Error::invalid);
+    let to_value = |raw: Raw| read(&raw, ty, &planner.context).map(Value::into_owned);
     if let Some(raw) = literal_for(expr, ty) {
         return to_value(raw);
     }
-    let plan = planner.plan(select(vec![expr.clone()], None, None)).await?;
-    if can_vary(&plan).map_err(from_datafusion)? {
-        return Err(Error::invalid("it must be a constant, or now()"));
-    }
-    to_value(RawCells::new(&evaluate(planner, &plan).await?[0], true)?.at(0, ty)?)
-}
-
-/// Whether this node of an expression can give another value at another time.
-pub(crate) fn varies(expr: &logical_expr::Expr) -> datafusion::common::Result<bool> {
-    Ok(matches!(expr, logical_expr::Expr::ScalarFunction(call)
-        if call.func.signature().volatility != Volatility::Immutable))
-}
-
-fn can_vary(plan: &LogicalPlan) -> datafusion::common::Result<bool> {
-    let mut found = false;
-    plan.apply_with_subqueries(|node| {
-        found |= matches!(node, LogicalPlan::TableScan(_));
-        node.apply_expressions(|expr| {
-            expr.exists(varies).map(|varies| found |= varies).map(|()| TreeNodeRecursion::Continue)
-        })
-    })?;
-    Ok(found)
+    let plan = {
+        let mut binder = planner.binder();
+        let plan = binder.cells(None, None, &[(expr, ty)])?;
+        if binder.reads_clock
+            || plan::is_volatile(&plan.steps)
+            || !InitPlan::all_in(&plan.steps, |_| true).is_empty()
+        {
+            return Err(Error::invalid("it must be a constant, or now()"));
+        }
+        plan
+    };
+    to_value(RawCells::new(&evaluate(planner, plan).await?[0], true)?.at(0, ty)?)
 }

@@ -43,7 +43,7 @@ pub struct Client {
     password: Option<String>,
     http: blocking::Client,
     /// HTTP has no sessions, so this is sent with each statement.
-    pub statement_timeout: RefCell<Option<String>>,
+    pub settings: RefCell<serde_json::Map<String, serde_json::Value>>,
 }
 
 /// The server's own error, or a failure to reach it.
@@ -91,7 +91,7 @@ impl Client {
         }
         let (http, password) =
             (http.build().context("cannot set HTTP up")?, std::env::var(PASSWORD).ok());
-        Ok(Self { url, user: user.clone(), password, http, statement_timeout: RefCell::default() })
+        Ok(Self { url, user: user.clone(), password, http, settings: RefCell::default() })
     }
 
     fn unreachable(&self, cause: impl Into<anyhow::Error>) -> Refusal {
@@ -146,10 +146,12 @@ impl Client {
     }
 
     fn run(&self, sql: &str, params: &[&str], format: OutputFormat) -> Result<Response> {
-        let limit = self.statement_timeout.borrow();
-        let body = serde_json::json!({"sql": sql, "params": params, "statement_timeout": *limit});
-        let request =
-            self.http.post(format!("{}/v1/sql", self.url)).header(ACCEPT, format.content_type());
+        let mut body = serde_json::Value::Object(self.settings.borrow().clone());
+        (body["sql"], body["params"]) = (sql.into(), params.into());
+        let request = self
+            .http
+            .post(format!("{}/v1/sql", self.url))
+            .header(ACCEPT, format!("{}; numeric=text", format.content_type()));
         Ok(self.send(request.header(CONTENT_TYPE, "application/json").body(body.to_string()))?)
     }
 

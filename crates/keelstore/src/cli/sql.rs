@@ -65,8 +65,8 @@ impl Sql {
 
 /// Runs one statement and prints its result.
 pub fn print(client: &Client, statement: &str, style: Style) -> Result<()> {
-    if let Some(limit) = keelstore_sql::timeout_set_by(statement) {
-        client.statement_timeout.replace(Some(limit?));
+    if let Some((name, value)) = keelstore_sql::setting_set_by(statement).transpose()? {
+        client.settings.borrow_mut().insert(name.to_owned(), value.into());
         return Ok(());
     }
     let mut out = io::stdout().lock();

@@ -6,6 +6,7 @@ use anyhow::Result;
 use arrow::ipc::reader::StreamReader;
 use comfy_table::{CellAlignment, Table};
 use keelstore_formats::Shown;
+use keelstore_formats::postgres::{Type, field_type};
 
 use super::client::cut_short;
 use super::printable;
@@ -38,7 +39,7 @@ pub fn print(mut result: impl Read, out: &mut impl Write) -> Result<()> {
         }
     }
     for (column, field) in table.column_iter_mut().zip(schema.fields()) {
-        if field.data_type().is_numeric() {
+        if field.data_type().is_numeric() || field_type(field) == Type::NUMERIC {
             column.set_cell_alignment(CellAlignment::Right);
         }
     }

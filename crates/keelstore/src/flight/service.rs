@@ -22,6 +22,8 @@ use crate::services::Services;
 pub struct Flight {
     pub services: Services,
     pub login: Option<Login>,
+    /// The header `timezone`.
+    pub zone: Option<String>,
 }
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -34,7 +36,15 @@ fn answer<T>(result: Result<T>) -> Answer<T> {
 
 impl Flight {
     pub fn client(&self) -> Arc<Client> {
-        Client::for_request(&self.services.engine, self.login.clone())
+        self.set_up(Client::for_request(&self.services.engine, self.login.clone()))
+    }
+
+    pub fn set_up(&self, client: Arc<Client>) -> Arc<Client> {
+        client.present_as(keelstore_sql::Presentation::Arrow);
+        self.zone
+            .iter()
+            .for_each(|zone| client.set("timezone", zone).expect("it has been checked"));
+        client
     }
 
     fn incoming(&self, request: Put) -> Incoming {

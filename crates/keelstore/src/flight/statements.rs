@@ -142,7 +142,7 @@ impl Flight {
     pub async fn update(&self, handle: Handle, mut incoming: Incoming) -> Result<i64> {
         let prepared = self.services.prepare(handle.sql.clone()).await?;
         let client = match prepared.action.changes_rows() {
-            true => Client::for_connection(&self.services.engine, self.login.clone()),
+            true => self.set_up(Client::for_connection(&self.services.engine, self.login.clone())),
             false => self.client(),
         };
         let run = async |params| {

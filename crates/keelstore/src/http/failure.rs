@@ -4,17 +4,18 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use keelstore_core::{Error, ErrorKind};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 pub struct Failure {
     status: StatusCode,
     code: &'static str,
     message: String,
+    details: Map<String, Value>,
 }
 
 impl Failure {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into() }
+        Self { status, code, message: message.into(), details: Map::new() }
     }
 
     pub fn unsupported_media(message: impl Into<String>) -> Self {
@@ -42,14 +43,21 @@ impl From<Error> for Failure {
             ErrorKind::Corrupt => (StatusCode::INTERNAL_SERVER_ERROR, "corrupt"),
             ErrorKind::Bug => (StatusCode::INTERNAL_SERVER_ERROR, "internal"),
         };
-        Self::new(status, code, error.message)
+        let mut details = Map::from_iter([("sqlstate".to_owned(), json!(error.state().code()))]);
+        details.extend(error.position.map(|position| ("position".to_owned(), json!(position))));
+        Self { details, ..Self::new(status, code, error.message) }
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         super::metrics::ERRORS.with_label_values(&[self.code]).inc();
-        let body = Json(json!({"error": {"code": self.code, "message": self.message}}));
+        let mut error = Map::from_iter([
+            ("code".to_owned(), json!(self.code)),
+            ("message".to_owned(), json!(self.message)),
+        ]);
+        error.extend(self.details);
+        let body = Json(json!({"error": error}));
         let mut response = (self.status, body).into_response();
         if matches!(self.status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));

@@ -82,6 +82,7 @@ pub fn sql() -> Value {
             "sql": string(),
             "params": {"type": ["array", "null"], "description": "The values of $1, $2 and so on"},
             "statement_timeout": {"type": ["string", "number", "null"], "examples": ["30s"]},
+            "timezone": {"type": ["string", "null"], "examples": ["Europe/Berlin"]},
         },
         "examples": [{"sql": "SELECT $1 + 1 AS n", "params": [41]}],
     });

@@ -15,7 +15,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::limits::{REQUEST_BYTES_MAX, STATEMENT_BYTES_MAX};
 use keelstore_core::{Error, ErrorKind, Result};
 use keelstore_formats::{Encoder, OutputFormat};
-use keelstore_sql::{Client, Params, Rows, Sql};
+use keelstore_sql::{Client, Params, Presentation, Rows, Sql};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -32,6 +32,7 @@ struct Request<'a> {
     #[serde(borrow, default)]
     params: Option<Vec<&'a RawValue>>,
     statement_timeout: Option<serde_json::Value>,
+    timezone: Option<String>,
 }
 
 pub async fn run(
@@ -54,6 +55,13 @@ pub async fn run(
         return Err(Error::invalid(cause).into());
     }
     let format = accepted(&headers)?;
+    let accept =
+        headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    if format == OutputFormat::Arrow
+        && !accept.split([';', ',']).any(|part| part.trim() == "numeric=text")
+    {
+        client.present_as(Presentation::Arrow);
+    }
     // HTTP/1.0 has no chunks, so a broken connection would pass for the end.
     let is_chunked = version > Version::HTTP_10;
     let sql = services.sql.clone();
@@ -111,6 +119,7 @@ async fn execute(sql: &Sql, client: &Arc<Client>, body: &[u8]) -> Result<Rows> {
     if let Some(limit) = request.statement_timeout {
         client.set("statement_timeout", limit.as_str().unwrap_or(&limit.to_string()))?;
     }
+    request.timezone.map_or(Ok(()), |zone| client.set("timezone", &zone))?;
     planning(body.len(), sql.execute(client, &request.sql, Params::Json(&params)))
         .await?
         .into_rows()

@@ -103,6 +103,7 @@ impl Throttle {
         if of_address.count > FREE_FAILURES && of_address.count.is_power_of_two() {
             tracing::warn!(%from, failures = of_address.count, "logins are failing");
         }
-        Err(unauthenticated("the user or the password is wrong"))
+        Err(unauthenticated("the user or the password is wrong")
+            .with_state(keelstore_core::SqlState::InvalidPassword))
     }
 }

@@ -1,6 +1,7 @@
 //! A client that has logged in: its messages one after another, and its simple queries.
 
 use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::Arc;
 
 use keelstore_sql::{Action, Block, Client, Effect, Outcome, Param, Prepared, Rows, split};
@@ -28,14 +29,31 @@ pub struct Connection<'a> {
     reported: (Vec<(&'static str, String)>, Option<u64>),
 }
 
-/// The statements of a text.
-pub fn statements(text: &str) -> Vec<String> {
-    let only = text.trim_ascii().trim_end_matches(';');
-    if !only.contains(';') && only.starts_with(char::is_alphabetic) {
-        return vec![only.to_owned()];
+/// A client's text, and where each of its statements is.
+pub struct Statements {
+    pub text: String,
+    pub places: Vec<Range<usize>>,
+}
+
+impl Statements {
+    fn of(text: String) -> Self {
+        let only = text.trim_ascii().trim_end_matches(';');
+        let statements = if !only.contains(';') && only.starts_with(char::is_alphabetic) {
+            vec![only]
+        } else {
+            let script = split(&text);
+            script.statements.into_iter().chain(script.rest).collect()
+        };
+        let start = |statement: &str| statement.as_ptr().addr() - text.as_ptr().addr();
+        Self {
+            places: statements.into_iter().map(|it| start(it)..start(it) + it.len()).collect(),
+            text,
+        }
     }
-    let script = split(text);
-    script.statements.into_iter().chain(script.rest).map(str::to_owned).collect()
+
+    pub fn placed(&self, failure: impl Into<Failure>, place: &Range<usize>) -> Failure {
+        failure.into().placed(&self.text[..place.start], &self.text[place.clone()])
+    }
 }
 
 pub fn tag(action: Action, rows: u64) -> CommandComplete {
@@ -74,7 +92,7 @@ impl<'a> Connection<'a> {
                 b'E' => self.execute(frame).await,
                 b'C' => self.close(frame),
                 b'H' => self.flush().await,
-                b'F' => Err(keelstore_core::Error::invalid(
+                b'F' => Err(keelstore_core::Error::unsupported(
                     "calling a function by its number is not supported",
                 )
                 .into()),
@@ -84,7 +102,7 @@ impl<'a> Connection<'a> {
             };
             match done {
                 Ok(()) => {}
-                Err(failure @ Failure::Error(_)) => {
+                Err(failure @ (Failure::Error(..) | Failure::ChangedResult)) => {
                     self.client.fail().await;
                     self.wire.send(failure.response("ERROR"))?;
                     self.flush().await?;
@@ -139,11 +157,11 @@ impl<'a> Connection<'a> {
         self.flush().await.map(|()| block == Block::None)
     }
 
-    pub async fn split(&mut self, text: String) -> Result<Vec<String>> {
+    pub async fn split(&mut self, text: String) -> Result<Statements> {
         if text.len() <= SHORT_STATEMENT_BYTES {
-            return Ok(statements(&text));
+            return Ok(Statements::of(text));
         }
-        let split = planning(text.len(), async move { Ok(statements(&text)) });
+        let split = planning(text.len(), async move { Ok(Statements::of(text)) });
         self.wire.unless_gone(self.services.compute(split)).await
     }
 
@@ -156,23 +174,35 @@ impl<'a> Connection<'a> {
             .await
     }
 
+    async fn run_text(&mut self, text: String) -> Result<Outcome> {
+        let may_be_a_look_up = text.len() <= SHORT_STATEMENT_BYTES && text.starts_with(['s', 'S']);
+        match may_be_a_look_up {
+            true => self.run(&self.services.sql.prepare(text)?, Vec::new()).await,
+            false => {
+                self.wire.unless_gone(self.services.execute(&self.client, text, Vec::new())).await
+            }
+        }
+    }
+
     async fn simple_query(&mut self, frame: Frame) -> Result<()> {
         let statements = self.split(frame.decode::<Query>(1)?.query).await?;
-        let Some(last) = statements.len().checked_sub(1) else {
+        let Some(last) = statements.places.len().checked_sub(1) else {
             return self.wire.send(EmptyQueryResponse::new());
         };
-        for (index, text) in statements.into_iter().enumerate() {
+        let text = |place: &Range<usize>| statements.text[place.clone()].to_owned();
+        // Nothing runs if any of them has a syntax error.
+        for place in statements.places.iter().filter(|_| last > 0) {
+            self.services
+                .prepare(text(place))
+                .await
+                .map_err(|error| statements.placed(error, place))?;
+        }
+        for (index, place) in statements.places.iter().enumerate() {
             self.client.set_last(index == last).await;
-            let may_be_a_look_up =
-                text.len() <= SHORT_STATEMENT_BYTES && text.starts_with(['s', 'S']);
-            let Outcome { action, effect } = match may_be_a_look_up {
-                true => self.run(&self.services.sql.prepare(text)?, Vec::new()).await?,
-                false => {
-                    self.wire
-                        .unless_gone(self.services.execute(&self.client, text, Vec::new()))
-                        .await?
-                }
-            };
+            let Outcome { action, effect } = self
+                .run_text(text(place))
+                .await
+                .map_err(|failure| statements.placed(failure, place))?;
             if let Effect::Rows(rows) = &effect {
                 self.send_columns(&rows.schema, &[])?;
             }

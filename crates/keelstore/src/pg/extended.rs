@@ -18,7 +18,7 @@ use pgwire::messages::extendedquery::{
 use pgwire::messages::response::EmptyQueryResponse;
 
 use super::connection::{Connection, tag};
-use super::failure::{CHANGED_RESULT, Result, violation};
+use super::failure::{Failure, Result, violation};
 use super::results::{Form, Reader, is_binary};
 use super::wire::Frame;
 
@@ -29,6 +29,8 @@ const STATEMENT_BYTES: usize = 1024;
 const PORTALS_MAX: usize = 32;
 
 struct Statement {
+    /// What the client's text has before the statement.
+    before: String,
     /// `None` if it is empty.
     prepared: Option<Arc<Prepared>>,
     /// Of its parameters; 0 where nothing tells one.
@@ -144,24 +146,26 @@ impl Connection<'_> {
         self.kept.remove_statement(&name);
         let bytes = STATEMENT_BYTES + name.len() + query.len() + 4 * type_oids.len();
         self.kept.admit(bytes)?;
-        let mut texts = self.split(query).await?;
-        if texts.len() > 1 {
-            return Err(
-                Error::invalid("syntax error: a prepared statement takes one statement").into()
-            );
+        let texts = self.split(query).await?;
+        if texts.places.len() > 1 {
+            return Err(keelstore_core::SqlState::SyntaxError
+                .error("syntax error: a prepared statement takes one statement")
+                .into());
         }
         // The types that we lack are read as a literal would be.
         let is_known =
             |ty: Type| column_type(&ty).is_some() || [Type::TIME, Type::INTERVAL].contains(&ty);
         let known = |oid| if Type::from_oid(oid).is_some_and(is_known) { oid } else { 0 };
         let (mut prepared, mut oids) = (None, type_oids.into_iter().map(known).collect());
-        if let Some(text) = texts.pop() {
-            let own = prepared.insert(Arc::new(self.services.prepare(text).await?));
+        let before = texts.places.first().map_or("", |place| &texts.text[..place.start]).to_owned();
+        if let Some(place) = texts.places.first() {
+            let own = self.services.prepare(texts.text[place.clone()].to_owned()).await;
+            let own = prepared.insert(Arc::new(own.map_err(|error| texts.placed(error, place))?));
             oids = self.wire.unless_gone(self.services.infer(&self.client, own, oids)).await?;
         }
         let bytes = bytes + 4 * oids.len();
         self.kept.statement_bytes += bytes;
-        let statement = Statement { prepared, oids, described: Mutex::default(), bytes };
+        let statement = Statement { prepared, before, oids, described: Mutex::default(), bytes };
         self.kept.statements.insert(name, Arc::new(statement));
         self.wire.send(ParseComplete::new())
     }
@@ -238,7 +242,12 @@ impl Connection<'_> {
     async fn describe_unrun(&mut self, statement: &Statement, formats: &[i16]) -> Result<()> {
         let Some(prepared) = &statement.prepared else { return self.wire.send(NoData::new()) };
         let described = self.services.describe(&self.client, prepared, statement.oids.clone());
-        match self.wire.unless_gone(described).await? {
+        match self
+            .wire
+            .unless_gone(described)
+            .await
+            .map_err(|failure| failure.placed(&statement.before, &prepared.text))?
+        {
             Some(schema) => self.tell(statement, &schema, formats),
             None => self.wire.send(NoData::new()),
         }
@@ -259,7 +268,10 @@ impl Connection<'_> {
         };
         if let Progress::Bound(params) = progress {
             self.client.set_last(self.wire.sync_is_next()).await;
-            let Outcome { action, effect } = self.run(prepared, params).await?;
+            let Outcome { action, effect } = self
+                .run(prepared, params)
+                .await
+                .map_err(|failure| failure.placed(&statement.before, &prepared.text))?;
             progress = match effect {
                 Effect::Rows(result) => {
                     if statement
@@ -268,7 +280,7 @@ impl Connection<'_> {
                         .as_ref()
                         .is_some_and(|told| *told != types(&result.schema))
                     {
-                        return Err(Error::invalid(CHANGED_RESULT).into());
+                        return Err(Failure::ChangedResult);
                     }
                     Progress::Reading(action, Reader::new(result, Form::Rows(formats.clone())))
                 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
-use keelstore_sql::{Client, Login};
+use keelstore_sql::{Client, Login, Presentation};
 use pgwire::messages::startup::{
     Authentication, BackendKeyData, GssEncRequest, NegotiateProtocolVersion, SASLInitialResponse,
     SecretKey, SslRequest, Startup,
@@ -33,10 +33,11 @@ pub async fn start(port: &Port, wire: &mut Wire, from: IpAddr) -> Result<(Arc<Cl
         false => None,
     };
     let client = Client::for_connection(&port.services.engine, login);
+    client.present_as(Presentation::Postgres);
     for (name, value) in &startup.parameters {
         match name.to_ascii_lowercase().as_str() {
             // Drivers send their machine's, and then go by what they are told.
-            "database" | "timezone" | "client_encoding" | "datestyle" => {}
+            "database" | "client_encoding" | "datestyle" => {}
             "options" => set_options(&client, value)?,
             _ => client.set(name, value)?,
         }

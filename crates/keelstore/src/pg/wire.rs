@@ -43,7 +43,9 @@ impl Frame {
         let Self(tag, mut body) = self;
         if body[..].split(|&byte| byte == 0).take(strings).any(|text| str::from_utf8(text).is_err())
         {
-            return Err(Error::invalid("the message is not UTF-8, the only client_encoding").into());
+            return Err(keelstore_core::SqlState::CharacterNotInRepertoire
+                .error("the message is not UTF-8, the only client_encoding")
+                .into());
         }
         let len = body.len() + 4;
         match catching(|| M::decode_body(&mut body, len, &DecodeContext::default())) {

@@ -107,3 +107,11 @@ def test_metadata_lists_tables_and_their_columns(cursor):
 def test_a_wrong_password_is_refused():
     with pytest.raises(adbc.Error, match="password is wrong"):
         connect("a guess")
+
+
+def test_a_header_gives_the_time_zone_and_a_quotient_is_a_decimal(cursor):
+    header = {"adbc.flight.sql.rpc.call_header.timezone": "Asia/Tokyo"}
+    cursor.connection.adbc_connection.set_options(**header)
+    query = "SELECT TIMESTAMPTZ '2024-01-01 20:00Z'::DATE::TEXT, 1 / 8.0"
+    with cursor.connection.cursor() as zoned:
+        assert rows(zoned, query) == [("2024-01-02", Decimal("0.125"))]

@@ -249,7 +249,7 @@ def test_savepoints_and_modes_promise_only_what_holds(db, tx):
         ),
         ("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", errors.FeatureNotSupported),
         ("SET TRANSACTION READ ONLY; DELETE FROM t", errors.ReadOnlySqlTransaction),
-        ("SET TIME ZONE 'Asia/Tokyo'", errors.FeatureNotSupported),
+        ("SET DateStyle = 'German'", errors.FeatureNotSupported),
     ]:
         with pytest.raises(error):
             tx.execute(sql)

@@ -50,7 +50,7 @@ fn under_load(server: &Server, statements: &[String], read: impl Fn(i64) + Sync)
 /// Checks that `source` has every key, all with one count, and that no write is missing from it.
 fn expect_whole(server: &Server, source: &str, writes: i64) {
     let sql = format!(
-        "SELECT count(*), max(n) - min(n), min(n) >= {writes} \
+        "SELECT count(*), (max(n) - min(n))::BIGINT, min(n) >= {writes} \
          FROM (SELECT sum(n) AS n FROM {source} GROUP BY k)"
     );
     if writes > 0 {

@@ -24,7 +24,7 @@ use crate::support::server::{Answer, NDJSON, agent, answer, eventually};
 const ACCOUNTS: i64 = 200;
 const TABLE: &str = "CREATE TABLE accounts (id BIGINT PRIMARY KEY, cash BIGINT MERGE SUM, \
     saved BIGINT MERGE SUM, n BIGINT MERGE SUM, pad TEXT) WITH (shards = 6, replicas = 2)";
-const BALANCE: &str = "SELECT coalesce(sum(cash), 0) + coalesce(sum(saved), 0), \
+const BALANCE: &str = "SELECT (coalesce(sum(cash), 0) + coalesce(sum(saved), 0))::BIGINT, \
     count(*) FILTER (WHERE id < 0) FROM accounts";
 
 #[derive(Default)]

@@ -40,7 +40,7 @@ fn sql_runs_scripts_and_stops_at_the_first_error() {
     assert!(printed.ends_with("| a          |\n+------------+\n| \\u{1b}[2J; |\n| NULL       |\n+------------+\n(2 rows)\n"), "{printed}");
     assert_eq!(stdout(server.cli(&["sql", "--format", "csv", "-c", "SELECT 1 AS x"])), "x\n1\n");
     let json = stdout(server.cli(&["sql", "--format", "json", "-c", "SELECT 1 AS x"]));
-    assert_eq!(json, "{\"columns\":[{\"name\":\"x\",\"type\":\"BIGINT\"}],\"rows\":[[1]]}\n");
+    assert_eq!(json, "{\"columns\":[{\"name\":\"x\",\"type\":\"INT\"}],\"rows\":[[1]]}\n");
 
     fails(server.cli(&["sql", "-c", "SELECT 1; SELECT b FROM s; DROP TABLE s"]), &["statement 2"]);
     assert_eq!(server.sql("SELECT count(*) FROM s"), json!([[2]]));

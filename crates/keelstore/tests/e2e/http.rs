@@ -28,7 +28,7 @@ fn results_name_their_types_and_come_in_four_formats() {
         .collect();
     assert_eq!(
         columns.join(", "),
-        "i BIGINT, d DECIMAL(3,2), t TEXT, e TEXT, n INT, j JSON, u UUID, z TIMESTAMPTZ, i BIGINT[]"
+        "i INT, d DECIMAL(3,2), t TEXT, e TEXT, n INT, j JSON, u UUID, z TIMESTAMPTZ, i INT[]"
     );
     let (uuid, time) = ("00000000-0000-0000-0000-000000000001", "2019-12-31T22:00:00Z");
     assert_eq!(answer["rows"], json!([[1, "1.50", "a,\"b", "", null, {}, uuid, time, [1]]]));

@@ -18,6 +18,7 @@ mod copy;
 mod crash;
 mod damage;
 mod debezium;
+mod differential;
 mod disk;
 mod distributed;
 mod docs;

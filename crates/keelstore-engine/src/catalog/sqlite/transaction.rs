@@ -59,7 +59,7 @@ pub fn transact<T>(
         // The commit's last frame was not written.
         Some(ErrorCode::DiskFull) => failed(error),
         // It may be on disk although its sync failed.
-        _ => Error { kind: ErrorKind::OutcomeUnknown, ..failed(error) },
+        _ => Error::new(ErrorKind::OutcomeUnknown, failed(error).message),
     })?;
     Ok(value)
 }

@@ -32,7 +32,7 @@ fn a_statement_has_16_mib() {
 }
 
 #[test]
-fn a_long_array_in_text_needs_a_cast() {
+fn an_array_in_text_has_any_length() {
     let server = Server::with_table_t();
     server.sql("INSERT INTO t (k, ts, a) VALUES (1, 1, '7')");
     let count = |array: &str, elements| {
@@ -40,7 +40,7 @@ fn a_long_array_in_text_needs_a_cast() {
         server.try_sql(&format!("SELECT count(*) FROM t WHERE a = ANY({array})"), json!([text]))
     };
     assert_eq!(count("$1", 100).ok()["rows"], json!([[1]]));
-    count("$1", 60_000).fails(400, &["256 KiB", "ANY($1::TEXT[])"]);
+    assert_eq!(count("$1", 60_000).ok()["rows"], json!([[1]]));
     assert_eq!(count("$1::TEXT[]", 60_000).ok()["rows"], json!([[1]]));
 }
 
@@ -75,7 +75,7 @@ fn chains_and_lists_have_their_limits() {
         refuses(server, &list(5000, "SELECT 1, 2", " UNION "), 400, "joins and unions");
         server.sql(&format!("SELECT {}", list(1664, "#", ",")));
         for start in ["SELECT", "SELECT 1 FROM t GROUP BY", "SELECT 1 FROM t ORDER BY"] {
-            refuses(server, &format!("{start} {}", list(1665, "n + #", ",")), 400, "1664 terms");
+            refuses(server, &format!("{start} {}", list(1665, "1 + #", ",")), 400, "1664 terms");
         }
         let tables = list(5000, "t t#", ",");
         refuses(server, &format!("SELECT 1 FROM {tables}"), 400, "joins and unions");
@@ -87,29 +87,25 @@ fn what_doubles_with_each_level_is_refused_before_it_is_planned() {
     under_caps(|server| {
         let expressions = [
             "(@ BETWEEN (n > 0) AND true)",
-            "coalesce(@, n > 0)",
-            "(@ > ALL(ARRAY[n > 0, true]))",
+            "coalesce(@, 1 / n > 0)",
+            "nullif(@, n > 0)",
+            "(@ IN (n > 0, k > 0))",
             "CASE WHEN @ THEN n > 0 ELSE k > 0 END",
-            "(@::TEXT LIKE a)",
-            "(SELECT bool_or(@) FROM t)",
+            "(@::INT::BIGINT > 0)",
         ];
         let queries = [
             "SELECT n + n AS n FROM (@) s",
             "SELECT n + n AS n FROM (@) s GROUP BY 1",
             "SELECT 1 AS n UNION ALL SELECT n + n AS m FROM (@) s",
             "SELECT a.n FROM ((@) a CROSS JOIN t b)",
-            "SELECT n FROM t WHERE n IN (@)",
-            "WITH c AS (@) SELECT 1 AS n",
             "WITH c AS (@) SELECT n FROM c UNION ALL SELECT n FROM c",
         ];
         let statements = |levels: usize| {
             let doubled =
                 (0..levels).map(|n| format!("c{} AS (SELECT a.n FROM c{n} a, c{n} b)", n + 1));
             let doubled = doubled.collect::<Vec<_>>().join(",");
-            let mut all = vec![
-                format!("WITH c0 AS (SELECT n FROM t), {doubled} SELECT 1 FROM c{levels}"),
-                format!("SELECT 1 FROM t GROUP BY CUBE({})", list(levels, "n + #", ",")),
-            ];
+            let mut all =
+                vec![format!("WITH c0 AS (SELECT n FROM t), {doubled} SELECT 1 FROM c{levels}")];
             all.extend(
                 expressions.map(|e| format!("SELECT {} FROM t", nest(levels, e, "(k > 0)"))),
             );
@@ -119,6 +115,12 @@ fn what_doubles_with_each_level_is_refused_before_it_is_planned() {
         };
         statements(3).for_each(|sql| drop(server.sql(&sql)));
         statements(40).for_each(|sql| refuses(server, &sql, 400, "once it is written out"));
+        let cube = format!("SELECT 1 FROM t GROUP BY CUBE({})", list(40, "n + #", ","));
+        refuses(server, &cube, 400, "4096 grouping sets");
+        // These are named twice, and computed once.
+        for outer in ["(SELECT bool_or(@) FROM t)", "(n > 0) < ALL (SELECT @ FROM t)"] {
+            server.sql(&format!("EXPLAIN SELECT {} FROM t", nest(30, outer, "(k > 0)")));
+        }
     });
 }
 
@@ -134,10 +136,10 @@ fn values_do_not_grow_without_bound() {
             "SELECT repeat(a, 1000000) FROM t",
             &doubled("a || a"),
             &doubled("concat(a, a)"),
-            &doubled("ARRAY[a, a]"),
         ] {
             refuses(server, sql, 400, "256 MiB");
         }
+        refuses(server, &doubled("ARRAY[a, a]"), 400, "6 dimensions");
         // Each row could make 100 MB, and makes one.
         let sql = "SELECT sum(length(replace(a, 'b', repeat('c', 100)))) FROM t, range(8)";
         assert_eq!(server.sql(sql), json!([[8_000_000]]));

@@ -1,0 +1,510 @@
+//! Calls of aggregates, over a group or over a window's frame.
+//!
+//! DataFusion counts, adds, finds extremes and gathers arrays. The others are made of those, or are
+//! folds of the registry.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field};
+use datafusion::functions_aggregate::array_agg::array_agg_udaf;
+use datafusion::functions_aggregate::count::count_udaf;
+use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
+use datafusion::functions_aggregate::variance::{var_pop_udaf, var_samp_udaf};
+use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment};
+use datafusion::logical_expr::{AggregateUDF, Expr, lit};
+use datafusion::sql::sqlparser::ast::{FunctionArg, FunctionArgExpr};
+use keelstore_core::{Result, SqlState};
+
+use super::call::{Arguments, Chosen, Written, no_function};
+use super::casts::{arrow_cast, conform};
+use super::scope::Place;
+use super::window::Window;
+use super::{Binder, Shown, SortTerm, Typed, unsupported};
+use crate::error::from_datafusion;
+use crate::exec::{ANY_VALUE, SUM, fold_call};
+use crate::functions::{Call, Kind, REGISTRY};
+use crate::plan;
+use crate::types::Type;
+
+/// Which rows an aggregate takes, and in what order.
+#[derive(Clone, Default)]
+pub(super) struct Over {
+    /// The frame whose groups it is of, unless it has a window.
+    pub level: usize,
+    pub window: Option<Window>,
+    pub filter: Option<Expr>,
+    pub is_distinct: bool,
+    pub order: Vec<SortTerm>,
+    pub ignores_nulls: bool,
+}
+
+impl Over {
+    /// Such a frame loses rows as it moves, which not every aggregate can take back.
+    fn slides(&self) -> bool {
+        self.window.as_ref().is_some_and(Window::slides)
+    }
+
+    fn whole(&self) -> Self {
+        Self { is_distinct: false, ..self.clone() }
+    }
+}
+
+fn kind_of(name: &str) -> Option<&'static Kind> {
+    REGISTRY.named(name).next().map(|function| &function.kind)
+}
+
+impl Binder<'_> {
+    pub(super) fn is_aggregate(&self, name: &str) -> bool {
+        match kind_of(name) {
+            Some(kind) => !matches!(kind, Kind::Scalar | Kind::Set(_)),
+            None => name == "every" || self.library_aggregate(name).is_some(),
+        }
+    }
+
+    /// The arguments of a call, and what its clauses say. Those of WITHIN GROUP come last.
+    pub(super) fn aggregate_arguments(&mut self, written: &Written) -> Result<(Arguments, Over)> {
+        let call = written.call;
+        let mut args = match written.args {
+            [] | [FunctionArg::Unnamed(FunctionArgExpr::Wildcard)] if written.name == "count" => {
+                vec![Typed::bigint(1)].into()
+            }
+            args => self.arguments(args)?,
+        };
+        let order = self.sort_terms(if call.within_group.is_empty() {
+            written.order
+        } else {
+            &call.within_group
+        })?;
+        if !call.within_group.is_empty() {
+            if written.is_distinct || !written.order.is_empty() {
+                return Err(SqlState::SyntaxError
+                    .error("WITHIN GROUP takes no DISTINCT, and no other ORDER BY"));
+            }
+            args.values.extend(order.iter().map(|term| term.value.clone()));
+            args.names.resize(args.values.len(), None);
+        } else if written.is_distinct
+            && !order.iter().all(|term| args.values.iter().any(|arg| arg.expr == term.value.expr))
+        {
+            return Err(SqlState::InvalidColumnReference
+                .error("an aggregate with DISTINCT can be ordered only by its arguments"));
+        }
+        let filter =
+            call.filter.as_ref().map(|filter| self.predicate(filter, "FILTER")).transpose()?;
+        Ok((
+            args,
+            Over {
+                filter,
+                is_distinct: written.is_distinct,
+                order,
+                ignores_nulls: written.ignores_nulls,
+                ..Over::default()
+            },
+        ))
+    }
+
+    pub(super) fn aggregate_call(&mut self, written: &Written) -> Result<Typed> {
+        let reads: Vec<_> = self.frames.iter().map(|frame| frame.reads).collect();
+        let aliases = std::mem::take(&mut self.frame().aliases);
+        let (args, mut over) = self.in_place(Place::plain("an aggregate's arguments"), |this| {
+            this.aggregate_arguments(written)
+        })?;
+        self.frame().aliases = aliases;
+        let innermost_read =
+            self.frames.iter().zip(reads).rposition(|(frame, before)| frame.reads != before);
+        over.level = innermost_read.unwrap_or(self.frames.len() - 1);
+        let frame = &self.frames[over.level];
+        if !frame.place.takes_aggregates {
+            return Err(SqlState::GroupingError
+                .error(format!("an aggregate is not allowed in {}", frame.place.name)));
+        } else if args.values.iter().any(|arg| self.has_aggregate(over.level, &arg.expr)) {
+            return Err(SqlState::GroupingError.error("aggregates cannot be nested"));
+        }
+        if over.order.is_empty() && !over.is_distinct {
+            over.order.clone_from(&frame.order);
+        }
+        self.aggregate(written, args, &over)
+    }
+
+    pub(super) fn has_aggregate(&self, level: usize, expr: &Expr) -> bool {
+        let frame = &self.frames[level];
+        let own = || {
+            frame.aggregates.iter().map(|it| &it.1).chain(frame.groupings.iter().map(|it| &it.1))
+        };
+        own().next().is_some()
+            && self.columns_read(expr).iter().any(|column| own().any(|own| own == column))
+    }
+
+    pub(super) fn aggregate(
+        &mut self,
+        written: &Written,
+        args: Arguments,
+        over: &Over,
+    ) -> Result<Typed> {
+        let (name, is_within_group) =
+            (written.name.as_str(), !written.call.within_group.is_empty());
+        let is_ordered_set = matches!(kind_of(name), Some(Kind::OrderedSet));
+        let of_library = self
+            .library_aggregate(name)
+            .filter(|_| kind_of(name).is_none() || is_ordered_set && !is_within_group);
+        if is_within_group
+            && !is_ordered_set
+            && !of_library.as_ref().is_some_and(|it| it.supports_within_group_clause())
+        {
+            return Err(SqlState::WrongObjectType.error(format!("{name} takes no WITHIN GROUP")));
+        } else if over.ignores_nulls && !matches!(name, "array_agg" | "first_value" | "last_value")
+        {
+            return unsupported(format!("IGNORE NULLS with {name}"));
+        }
+        match (name, &args.values[..]) {
+            ("count", [value]) => return self.count_of(value.clone(), over),
+            ("sum", [value]) => return self.sum(name, value.clone(), over),
+            ("avg" | "mean", [value]) => return self.average(value.clone(), over),
+            ("min" | "max", [value]) => return self.extreme_of(name, value.clone(), over),
+            ("bool_and" | "every" | "bool_or", [value])
+                if value.ty.is_implicitly(&Type::Boolean) =>
+            {
+                let value = self.cast(value.clone(), &Type::Boolean)?;
+                return self.extreme_of(if name == "bool_or" { "max" } else { "min" }, value, over);
+            }
+            ("array_agg", [value]) => return self.array_agg(value.clone(), over),
+            (
+                "count" | "sum" | "avg" | "mean" | "bool_and" | "every" | "bool_or" | "array_agg",
+                _,
+            ) => {
+                return Err(no_function(name, &args.values));
+            }
+            _ => {}
+        }
+        if let Some(function) = of_library {
+            return self.library_aggregate_call(function, args.values, over, is_within_group);
+        } else if is_ordered_set && !is_within_group {
+            return Err(
+                SqlState::WrongObjectType.error(format!("{name} needs WITHIN GROUP (ORDER BY …)"))
+            );
+        }
+        let chosen = self.choose_function(name, args)?;
+        match chosen.function.kind {
+            Kind::Fold(_) if name == "regr_count" => {
+                let row = self.row_of(chosen.args.clone())?;
+                let pair = super::compare::all_of(
+                    chosen.args.into_iter().map(|arg| arg.expr.is_not_null()).collect(),
+                );
+                self.count_of(Typed::new(plan::case(vec![(pair, row.expr)], None), row.ty), over)
+            }
+            Kind::Fold(_)
+                if chosen.result == Type::Double
+                    && chosen.args.len() == 1
+                    && !over.is_distinct
+                    && over.window.is_none() =>
+            {
+                self.float_variance(name, chosen.args.into_iter().next().expect("it has one"), over)
+            }
+            Kind::Fold(_) => self.fold(chosen, over),
+            Kind::OrderedSet => self.ordered_set(chosen, over),
+            _ => self.of_gathered(chosen, over),
+        }
+    }
+
+    /// A column that stands for the call.
+    pub(super) fn accumulate(
+        &mut self,
+        function: Arc<AggregateUDF>,
+        args: Vec<Expr>,
+        result: DataType,
+        over: &Over,
+    ) -> Expr {
+        let mut call = AggregateFunction::new_udf(
+            function,
+            args,
+            over.is_distinct,
+            over.filter.clone().map(Box::new),
+            Vec::new(),
+            None,
+        );
+        call.params.null_treatment = over.ignores_nulls.then_some(NullTreatment::IgnoreNulls);
+        self.register(call, result, over)
+    }
+
+    fn register(&mut self, call: AggregateFunction, result: DataType, over: &Over) -> Expr {
+        if let Some(window) = &over.window {
+            let ty = Type::of_field(&Field::new("", result.clone(), true));
+            let column =
+                self.over_window(call.func.clone().into(), call.params.args, result, window, over);
+            // DataFusion takes a count or an extreme over a frame that moves to be in order, and
+            // would not sort by it. It knows nothing of what a function gives.
+            let is_taken_for_sorted = matches!(call.func.name(), "count" | "min" | "max" | "sum")
+                && !matches!(ty, Type::Foreign(_));
+            return if is_taken_for_sorted {
+                self.internal("$coalesce", vec![Typed::new(column, ty.clone())], ty).expr
+            } else {
+                column
+            };
+        }
+        let (hint, call) = (call.func.name().to_owned(), Expr::AggregateFunction(call));
+        let known = self.frames[over.level]
+            .aggregates
+            .iter()
+            .find(|(own, _)| *own == call && !call.is_volatile());
+        Expr::Column(known.map(|(_, column)| column.clone()).unwrap_or_else(|| {
+            let column = self.fresh_column(&hint, result);
+            self.frames[over.level].aggregates.push((call, column.clone()));
+            column
+        }))
+    }
+
+    pub(super) fn any_value(&mut self, value: Typed, over: &Over) -> Typed {
+        let column =
+            self.accumulate(ANY_VALUE.clone(), vec![value.expr.clone()], value.ty.arrow(), over);
+        value.with_expr(column)
+    }
+
+    pub(super) fn count_of(&mut self, value: Typed, over: &Over) -> Result<Typed> {
+        let value = self.resolved(value)?;
+        let value = if over.is_distinct { self.sort_key(value) } else { value };
+        Ok(Typed::new(
+            self.accumulate(count_udaf(), vec![value.expr], DataType::Int64, over),
+            Type::BigInt,
+        ))
+    }
+
+    fn sum(&mut self, name: &str, value: Typed, over: &Over) -> Result<Typed> {
+        let (own, is_whole) = (value.ty.clone(), value.shown == Shown::BigInt);
+        let added_as = match &own {
+            Type::SmallInt | Type::Int | Type::BigInt if over.window.is_some() => {
+                Type::decimal(19, 0)
+            }
+            Type::SmallInt | Type::Int | Type::BigInt => Type::BigInt,
+            Type::Real | Type::Double => Type::Double,
+            Type::Decimal { .. } | Type::Numeric | Type::Interval => own.clone(),
+            _ => return Err(no_function(name, &[value])),
+        };
+        let mut sum = if let Some(sum) = self.sum_of_branches(&value, over)? {
+            sum
+        } else if over.is_distinct
+            || added_as.needs_key()
+            || added_as == Type::Double && over.slides()
+        {
+            let shown = value.shown;
+            let value =
+                self.cast(value, &if own.digits().is_some() { Type::Numeric } else { added_as })?;
+            let chosen = self.choose_function("sum", vec![value].into())?;
+            let sum = self.fold(Chosen { result: chosen.args[0].ty.clone(), ..chosen }, over)?;
+            match own.digits() {
+                Some((_, scale)) => self.cast(sum, &Type::Decimal { precision: 38, scale })?,
+                None => Typed { shown, ..sum },
+            }
+        } else {
+            let result = SUM.return_type(&[added_as.arrow()]).map_err(from_datafusion)?;
+            let (ty, value) = (
+                Type::of_field(&Field::new("", result.clone(), true)),
+                self.cast(value, &added_as)?,
+            );
+            Typed::new(self.accumulate(SUM.clone(), vec![value.expr], result, over), ty)
+        };
+        match own {
+            Type::SmallInt | Type::Int => sum = self.cast(sum, &Type::BigInt)?,
+            _ if own == Type::BigInt || is_whole => sum.shown = Shown::BigInt,
+            _ => {}
+        }
+        Ok(sum)
+    }
+
+    /// `CASE WHEN … THEN price ELSE 0 END` is a NUMERIC, as its places differ from row to row. Its sum
+    /// is that of decimals, with the most places that any row has.
+    fn sum_of_branches(&mut self, value: &Typed, over: &Over) -> Result<Option<Typed>> {
+        let Some((digits, places)) = self.as_decimal(value).filter(|_| !over.is_distinct) else {
+            return Ok(None);
+        };
+        let (sum, places) = (self.sum("sum", digits, over)?, self.extreme_of("max", places, over)?);
+        let sum = self.cast(sum, &Type::Numeric)?;
+        Ok(Some(Typed {
+            shown: value.shown,
+            ..self.internal("$rescale", vec![sum, places], Type::Numeric)
+        }))
+    }
+
+    fn average(&mut self, value: Typed, over: &Over) -> Result<Typed> {
+        let value = self.once(value);
+        let counted = match self.as_decimal(&value) {
+            Some((digits, _)) => digits,
+            None => self.again(&value)?,
+        };
+        let (mut sum, count) = (self.sum("avg", value, over)?, self.count_of(counted, over)?);
+        if sum.ty.is_integer() {
+            sum = self.cast(sum, &Type::decimal(19, 0))?;
+        }
+        self.call("/", vec![sum, count])
+    }
+
+    pub(super) fn extreme_of(&mut self, name: &str, value: Typed, over: &Over) -> Result<Typed> {
+        let (value, over) = (self.resolved(value)?, &over.whole());
+        let (ty, shown, function) =
+            (value.ty.clone(), value.shown, if name == "min" { min_udaf() } else { max_udaf() });
+        let extreme = if ty.needs_key() || ty == Type::Uuid {
+            let chosen = self.choose_function(name, vec![value].into())?;
+            self.fold(chosen, over)?
+        } else if ty.is_float() {
+            // DataFusion passes over NaN, which PostgreSQL takes for the greatest.
+            let ordered = self.internal("$ordered", vec![value], Type::BigInt);
+            let extreme = Typed::new(
+                self.accumulate(function, vec![ordered.expr], DataType::Int64, over),
+                Type::BigInt,
+            );
+            self.internal("$unordered", vec![extreme], ty)
+        } else {
+            Typed::new(self.accumulate(function, vec![value.expr], ty.arrow(), over), ty)
+        };
+        Ok(Typed { shown, ..extreme })
+    }
+
+    pub(super) fn array_agg(&mut self, value: Typed, over: &Over) -> Result<Typed> {
+        let (value, mut over) = (self.resolved(value)?, over.clone());
+        Self::check_element(&value.ty)?;
+        if std::mem::take(&mut over.ignores_nulls) {
+            over.filter = over
+                .filter
+                .into_iter()
+                .chain([self.again(&value)?.expr.is_not_null()])
+                .reduce(Expr::and);
+        }
+        let (shown, array) = (value.shown, self.gather(vec![value], &over)?.remove(0));
+        let ty = array.ty.clone();
+        Ok(if ty.dimensions() > 1 {
+            self.internal("$stack", vec![array], ty)
+        } else {
+            Typed { shown, ..array }
+        })
+    }
+
+    fn collect(&mut self, value: Typed, over: &Over) -> Typed {
+        let element = arrow_cast(
+            value.expr,
+            &value.ty.arrow(),
+            value.ty.nested_field("").data_type().clone(),
+        );
+        let ty = value.ty.array();
+        Typed::new(self.accumulate(array_agg_udaf(), vec![element], ty.arrow(), &over.whole()), ty)
+    }
+
+    /// For each value an array of the group's, which is NULL for no rows.
+    fn gather(&mut self, values: Vec<Typed>, over: &Over) -> Result<Vec<Typed>> {
+        if over.order.is_empty() && !over.is_distinct {
+            return Ok(values.into_iter().map(|value| self.collect(value, over)).collect());
+        }
+        let ascending = values
+            .iter()
+            .filter(|_| over.is_distinct)
+            .map(|value| SortTerm::ascending(value.clone()));
+        let terms = over.order.iter().cloned().chain(ascending);
+        let flag = |value: bool| Typed::boolean(lit(value));
+        let terms: Vec<_> = terms
+            .flat_map(|term| [term.value, flag(term.is_descending), flag(term.nulls_first)])
+            .collect();
+        let (types, key): (Vec<_>, _) =
+            (values.iter().map(|value| value.ty.clone()).collect(), self.copies(&terms)?);
+        let key = self.internal("$order_key", key, Type::Bytea);
+        let rows = self.row_of([vec![key], values].concat()).map(|row| self.collect(row, over))?;
+        let arranged = |(field, ty): (i32, Type)| {
+            self.internal(
+                "$arranged",
+                vec![rows.clone(), Typed::int(field), flag(over.is_distinct)],
+                ty.array(),
+            )
+        };
+        Ok((1..).zip(types).map(arranged).collect())
+    }
+
+    fn of_gathered(
+        &mut self,
+        Chosen { function, args, result }: Chosen,
+        over: &Over,
+    ) -> Result<Typed> {
+        let own = args.iter().map(|arg| arg.ty.clone()).collect();
+        let (gathered, arrays) =
+            self.gather(args, over)?.into_iter().map(|array| (array.ty, array.expr)).unzip();
+        // A fold knows the types of one row.
+        Ok(self.apply_as(
+            function,
+            if let Kind::Fold(_) = function.kind { own } else { gathered },
+            arrays,
+            result,
+        ))
+    }
+
+    fn fold(&mut self, chosen: Chosen, over: &Over) -> Result<Typed> {
+        if over.is_distinct || over.slides() {
+            return self.of_gathered(chosen, over);
+        }
+        let (types, args) = chosen.args.into_iter().map(|arg| (arg.ty, arg.expr)).unzip();
+        let (function, args) = fold_call(
+            &Call::new(chosen.function, types, chosen.result.clone(), self.context.clone()),
+            args,
+        )?;
+        Ok(Typed::new(self.accumulate(function, args, chosen.result.arrow(), over), chosen.result))
+    }
+
+    /// DataFusion's is many times quicker than a fold. It takes one NaN or infinity to have no
+    /// variance, which adding none of the sum puts right.
+    fn float_variance(&mut self, name: &str, value: Typed, over: &Over) -> Result<Typed> {
+        let (value, function) = (
+            self.once(value),
+            if name.ends_with("_pop") { var_pop_udaf() } else { var_samp_udaf() },
+        );
+        let variance = Typed::new(
+            self.accumulate(function, vec![value.expr.clone()], DataType::Float64, over),
+            Type::Double,
+        );
+        let sum = self.again(&value).and_then(|value| self.sum(name, value, over))?;
+        let none = self.call("*", vec![sum, Typed::int(0)])?;
+        let variance = self.call("+", vec![variance, none])?;
+        if name.starts_with("stddev") { self.call("sqrt", vec![variance]) } else { Ok(variance) }
+    }
+
+    fn ordered_set(
+        &mut self,
+        Chosen { function, mut args, result }: Chosen,
+        over: &Over,
+    ) -> Result<Typed> {
+        let [term] = &over.order[..] else { return Err(no_function(function.name, &args)) };
+        if over.window.is_some() {
+            return unsupported(format!("OVER with {}", function.name));
+        }
+        let values = args.pop().map(|value| self.collect(value, over));
+        args.extend(values.into_iter().chain([Typed::boolean(lit(term.is_descending))]));
+        Ok(self.apply(Chosen { function, args, result }))
+    }
+
+    fn library_aggregate_call(
+        &mut self,
+        function: Arc<AggregateUDF>,
+        mut values: Vec<Typed>,
+        over: &Over,
+        is_within_group: bool,
+    ) -> Result<Typed> {
+        if is_within_group {
+            values.rotate_right(1);
+        }
+        let (args, result) = self.library_arguments(&function, values)?;
+        let is_ordered = is_within_group
+            || !function.order_sensitivity().is_insensitive()
+                && function.supports_null_handling_clause()
+            || function.name() == "nth_value";
+        let order = over
+            .order
+            .iter()
+            .filter(|_| is_ordered)
+            .map(|term| self.keyed(term.clone()).sort_expr())
+            .collect();
+        let nulls = over.ignores_nulls.then_some(NullTreatment::IgnoreNulls);
+        let call = AggregateFunction::new_udf(
+            function,
+            args,
+            over.is_distinct,
+            over.filter.clone().map(Box::new),
+            order,
+            nulls,
+        );
+        let column = self.register(call, result.data_type().clone(), over);
+        Ok(conform(column, result.data_type(), Type::of_field(&result)))
+    }
+}

@@ -1,0 +1,519 @@
+//! The parts of expressions that need a step of the plan. Each stands as a column, and its step is
+//! added when an expression that names it is attached to a plan.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::mem::take;
+
+use arrow::datatypes::DataType;
+use datafusion::common::Column;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{BinaryExpr, Expr, JoinType, LogicalPlan, Operator, SubqueryAlias};
+use keelstore_core::{Result, SqlState};
+
+use super::casts::conform;
+use super::compare::all_of;
+use super::order::Limit;
+use super::window::with_ties_settled;
+use super::{Binder, TERMS_PER_STEP, Typed};
+use crate::error::from_datafusion;
+use crate::exec::{Apply, ApplyKind, can_fail, inner_join_lateral, pull_up};
+use crate::plan;
+use crate::types::Type;
+
+#[derive(Clone)]
+pub(super) enum Step {
+    /// A value that must be a column, such as a volatile one that is named twice.
+    Compute(Expr),
+    Window(Expr),
+    /// A row for each element of an array.
+    Set(Expr),
+    /// A correlated subquery that gives one row. It stands for any of its columns.
+    Value(LogicalPlan),
+    /// Whether a subquery has a row that passes the test, which can name the columns of both.
+    Exists(LogicalPlan, Option<Expr>),
+}
+
+#[derive(Default)]
+pub(super) struct Steps {
+    all: Vec<(Step, Column)>,
+    by_column: HashMap<Column, usize>,
+    /// Those that are named in several places, so that no one place says for which rows they run.
+    copied: HashSet<usize>,
+}
+
+impl Step {
+    pub fn expr(&mut self) -> Option<&mut Expr> {
+        match self {
+            Self::Compute(expr) | Self::Window(expr) | Self::Set(expr) => Some(expr),
+            Self::Exists(_, test) => test.as_mut(),
+            Self::Value(_) => None,
+        }
+    }
+
+    pub fn subquery(&self) -> Option<&LogicalPlan> {
+        if let Self::Value(plan) | Self::Exists(plan, _) = self { Some(plan) } else { None }
+    }
+
+    fn named_columns(&self) -> Vec<&Column> {
+        match self {
+            Self::Compute(expr)
+            | Self::Window(expr)
+            | Self::Set(expr)
+            | Self::Exists(_, Some(expr)) => in_order(expr),
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// So that a statement gets the same plan each time.
+pub(super) fn in_order(expr: &Expr) -> Vec<&Column> {
+    BTreeSet::from_iter(expr.column_refs()).into_iter().collect()
+}
+
+impl Steps {
+    pub fn add(&mut self, step: Step, columns: Vec<Column>) {
+        self.by_column.extend(columns.iter().map(|column| (column.clone(), self.all.len())));
+        self.all.extend(columns.into_iter().next().map(|column| (step, column)));
+    }
+
+    pub fn of(&mut self, column: &Column) -> Option<&mut Step> {
+        self.by_column.get(column).map(|&index| &mut self.all[index].0)
+    }
+
+    pub fn note_copy(&mut self, expr: &Expr) {
+        if !self.all.is_empty() {
+            self.copied.extend(
+                expr.column_refs().into_iter().filter_map(|column| self.by_column.get(column)),
+            );
+        }
+    }
+
+    /// Those that the columns need and the plan lacks, each after those that it needs itself.
+    fn add_pending(&self, plan: &LogicalPlan, columns: Vec<&Column>, found: &mut Vec<usize>) {
+        for column in columns {
+            if let Some(&index) = self
+                .by_column
+                .get(column)
+                .filter(|index| !found.contains(index) && !plan::has(plan, column))
+            {
+                self.add_pending(plan, self.all[index].0.named_columns(), found);
+                found.push(index);
+            }
+        }
+    }
+
+    fn pending<'e>(
+        &self,
+        plan: &LogicalPlan,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+    ) -> Vec<usize> {
+        let mut found = Vec::new();
+        if !self.all.is_empty() {
+            exprs.into_iter().for_each(|expr| self.add_pending(plan, in_order(expr), &mut found));
+        }
+        found
+    }
+
+    fn is_set(&self, index: usize) -> bool {
+        matches!(self.all[index].0, Step::Set(_))
+    }
+}
+
+impl Binder<'_> {
+    /// A value that can be named several times, and is the same each time.
+    pub(super) fn once(&mut self, value: Typed) -> Typed {
+        if !value.expr.is_volatile() || self.names.is_none() {
+            return value;
+        }
+        let column = self.fresh_column("value", value.ty.arrow());
+        self.steps.add(Step::Compute(value.expr.clone()), vec![column.clone()]);
+        value.with_expr(Expr::Column(column))
+    }
+
+    /// A window or a set that a SELECT has twice is one.
+    pub(super) fn computed_once(
+        &mut self,
+        hint: &str,
+        expr: Expr,
+        ty: DataType,
+        step: fn(Expr) -> Step,
+    ) -> Expr {
+        if let Some(column) = self.frame().computed.get(&expr).filter(|_| !expr.is_volatile()) {
+            return Expr::Column(column.clone());
+        }
+        let column = self.fresh_column(hint, ty);
+        self.frame().computed.insert(expr.clone(), column.clone());
+        self.steps.add(step(expr), vec![column.clone()]);
+        Expr::Column(column)
+    }
+
+    /// The elements of an array, as rows.
+    pub(super) fn set(&mut self, name: &str, array: Typed) -> Result<Typed> {
+        let place = self.frame().place;
+        if !place.takes_sets {
+            return Err(SqlState::FeatureNotSupported
+                .error(format!("{name} returns a set, which is not supported in {}", place.name)));
+        }
+        let ty = array.ty.element().expect("it is an array").clone();
+        let nested = ty.nested_field("").data_type().clone();
+        Ok(conform(self.computed_once(name, array.expr, nested.clone(), Step::Set), &nested, ty))
+    }
+
+    pub(super) fn has_steps(&self, expr: &Expr) -> bool {
+        !self.steps.all.is_empty()
+            && plan::contains(expr, |node| {
+                node.try_as_col().is_some_and(|it| self.steps.by_column.contains_key(it))
+            })
+    }
+
+    pub(super) fn has_window(&self, expr: &Expr) -> bool {
+        self.steps
+            .pending(&plan::one_row(), [expr])
+            .iter()
+            .any(|&index| matches!(self.steps.all[index].0, Step::Window(_)))
+    }
+
+    pub(super) fn has_set(&self, expr: &Expr) -> bool {
+        self.steps
+            .pending(&plan::one_row(), [expr])
+            .into_iter()
+            .any(|index| self.steps.is_set(index))
+    }
+
+    /// Also those that its steps read.
+    pub(super) fn columns_read(&self, expr: &Expr) -> BTreeSet<Column> {
+        let mut columns: BTreeSet<_> = expr.column_refs().into_iter().cloned().collect();
+        for (step, _) in self
+            .steps
+            .pending(&plan::one_row(), [expr])
+            .into_iter()
+            .map(|index| &self.steps.all[index])
+        {
+            columns.extend(step.named_columns().into_iter().cloned());
+            columns.extend(step.subquery().into_iter().flat_map(plan::outer_columns));
+        }
+        columns
+    }
+
+    /// Adds the steps that the expression needs, and gives it as it is computed on the plan.
+    pub(super) fn attach(&mut self, plan: &mut LogicalPlan, expr: Expr) -> Result<Expr> {
+        self.spend(plan::weight(&expr))?;
+        self.attach_steps(plan, &expr, &mut Vec::new())?;
+        Ok(self.with_outer_references(expr, &[plan]))
+    }
+
+    /// A column that none of the plans has is that of an outer query.
+    pub(super) fn with_outer_references(&self, expr: Expr, plans: &[&LogicalPlan]) -> Expr {
+        plan::replace(expr, |node| {
+            let column = node
+                .try_as_col()
+                .filter(|column| !plans.iter().any(|plan| plan::has(plan, column)))?;
+            Some(plan::outer_reference(column.clone(), self.column_types.get(column)?.clone()))
+        })
+    }
+
+    /// Makes a column of each value. Equal ones share it.
+    pub(super) fn materialize<'v>(
+        &mut self,
+        plan: &mut LogicalPlan,
+        values: impl Iterator<Item = &'v mut Typed>,
+    ) -> Result<()> {
+        let mut computed = Vec::<(Expr, Column)>::new();
+        for value in values {
+            let expr = self.attach(plan, value.expr.clone())?;
+            if expr.try_as_col().is_none() {
+                let known = computed
+                    .iter()
+                    .find(|(own, _)| *own == expr && !expr.is_volatile())
+                    .map(|(_, column)| column.clone());
+                let column = known.unwrap_or_else(|| {
+                    computed.push((expr, self.fresh_column("value", value.ty.arrow())));
+                    computed[computed.len() - 1].1.clone()
+                });
+                value.expr = Expr::Column(column);
+            }
+        }
+        *plan = plan::extend(
+            take(plan),
+            computed.into_iter().map(|(expr, column)| plan::named(expr, &column)).collect(),
+        )?;
+        Ok(())
+    }
+
+    /// `guard` has the conditions under which the expression is computed at all.
+    #[recursive::recursive]
+    fn attach_steps(
+        &mut self,
+        plan: &mut LogicalPlan,
+        expr: &Expr,
+        guard: &mut Vec<Expr>,
+    ) -> Result<()> {
+        if !self.has_steps(expr) {
+            return Ok(());
+        }
+        let outer = guard.len();
+        match expr {
+            Expr::Column(column) if plan::has(plan, column) => {}
+            Expr::Column(column) => self.attach_step(plan, self.steps.by_column[column], guard)?,
+            Expr::Case(case) => {
+                for (when, then) in &case.when_then_expr {
+                    self.attach_steps(plan, when, guard)?;
+                    guard.push(when.clone().is_true());
+                    self.attach_steps(plan, then, guard)?;
+                    *guard.last_mut().expect("it was pushed") = when.clone().is_not_true();
+                }
+                case.else_expr
+                    .iter()
+                    .try_for_each(|otherwise| self.attach_steps(plan, otherwise, guard))?;
+            }
+            Expr::BinaryExpr(BinaryExpr {
+                left,
+                op: op @ (Operator::And | Operator::Or),
+                right,
+            }) => {
+                self.attach_steps(plan, left, guard)?;
+                guard.push(if *op == Operator::And {
+                    left.clone().is_not_false()
+                } else {
+                    left.clone().is_not_true()
+                });
+                self.attach_steps(plan, right, guard)?;
+            }
+            _ => {
+                let mut children = Vec::new();
+                let _ = expr.apply_children(|child| {
+                    children.push(child);
+                    Ok(TreeNodeRecursion::Continue)
+                });
+                children.into_iter().try_for_each(|child| self.attach_steps(plan, child, guard))?;
+            }
+        }
+        guard.truncate(outer);
+        Ok(())
+    }
+
+    fn attach_step(&mut self, plan: &mut LogicalPlan, index: usize, guard: &[Expr]) -> Result<()> {
+        self.spend(TERMS_PER_STEP + plan.schema().fields().len() as u64)?;
+        let (step, column) = self.steps.all[index].clone();
+        let needs_guard = !guard.is_empty()
+            && !self.steps.copied.contains(&index)
+            && !guard.iter().any(Expr::is_volatile)
+            && step.subquery().is_some_and(|subquery| plan::any_expr(subquery, can_fail));
+        let mut condition = needs_guard.then(|| Typed::boolean(all_of(guard.to_vec())));
+        self.materialize(plan, condition.iter_mut())?;
+        let condition = condition.and_then(|it| it.expr.try_as_col().cloned());
+        *plan = match step {
+            Step::Compute(expr) => {
+                let expr = self.attach(plan, expr)?;
+                plan::extend(take(plan), vec![plan::named(expr, &column)])?
+            }
+            Step::Window(call) => {
+                let call = with_ties_settled(call, &self.frame().order);
+                let call = self.attach(plan, call)?;
+                plan::window(take(plan), vec![plan::named(call, &column)])?
+            }
+            Step::Set(_) => {
+                return self.attach_sets(plan, &[&Expr::Column(column)], false).map(|_| ());
+            }
+            Step::Value(row) => self.beside_each(take(plan), row, condition)?,
+            Step::Exists(rows, test) => {
+                let test = self.attach_test(plan, &rows, test)?;
+                let joinable = if condition.is_none() {
+                    Self::joinable(plan, &rows, test.clone())?
+                } else {
+                    None
+                };
+                match joinable.filter(|(rows, on)| {
+                    on.iter().flat_map(in_order).any(|column| plan::has(rows, column))
+                }) {
+                    Some((rows, on)) => self.marked(take(plan), rows, on, &column)?,
+                    None => {
+                        let test = test.map(|test| self.with_outer_references(test, &[&rows]));
+                        let count = self.fresh_column("count", DataType::Int64);
+                        let first =
+                            Limit::first(1).of(plan::filter(rows, Vec::from_iter(test))?, &[]);
+                        let counted = plan::aggregate(
+                            first,
+                            Vec::new(),
+                            vec![plan::named(plan::count_rows(), &count)],
+                        )?;
+                        let found =
+                            plan::named(Expr::Column(count).gt(Typed::bigint(0).expr), &column);
+                        Apply::plan(
+                            take(plan),
+                            plan::project(counted, vec![found])?,
+                            ApplyKind::Value(condition),
+                        )?
+                    }
+                }
+            }
+        };
+        Ok(())
+    }
+
+    /// Each row with the one that a subquery gives for it.
+    fn beside_each(
+        &mut self,
+        plan: LogicalPlan,
+        row: LogicalPlan,
+        condition: Option<Column>,
+    ) -> Result<LogicalPlan> {
+        if condition.is_none()
+            && let Some(joined) = inner_join_lateral(&plan, &row, &self.fresh_name("key"))?
+        {
+            return Ok(joined);
+        }
+        Apply::plan(plan, row, ApplyKind::Value(condition))
+    }
+
+    fn attach_test(
+        &mut self,
+        plan: &mut LogicalPlan,
+        rows: &LogicalPlan,
+        test: Option<Expr>,
+    ) -> Result<Option<Expr>> {
+        let Some(test) = test else { return Ok(None) };
+        self.spend(plan::weight(&test))?;
+        self.attach_steps(plan, &test, &mut Vec::new())?;
+        Ok(Some(self.with_outer_references(test, &[plan, rows])))
+    }
+
+    /// A correlated subquery as the right side and the conditions of a join, if it can be that.
+    pub(super) fn joinable(
+        plan: &LogicalPlan,
+        rows: &LogicalPlan,
+        test: Option<Expr>,
+    ) -> Result<Option<(LogicalPlan, Vec<Expr>)>> {
+        Ok(pull_up(rows, plan)?.map(|(rows, conditions)| {
+            let lowered = conditions
+                .into_iter()
+                .map(|condition| plan::lower(condition, |column| plan::has(plan, column)));
+            (rows, lowered.chain(test).collect())
+        }))
+    }
+
+    /// DataFusion calls the column `mark`, and qualifies it like the right side's columns.
+    fn marked(
+        &mut self,
+        plan: LogicalPlan,
+        rows: LogicalPlan,
+        on: Vec<Expr>,
+        column: &Column,
+    ) -> Result<LogicalPlan> {
+        let (alias, mut renamed) = (self.fresh_name("subquery"), Vec::<(Column, Column)>::new());
+        for own in on
+            .iter()
+            .flat_map(in_order)
+            .filter(|own| plan::has(&rows, own))
+            .collect::<BTreeSet<_>>()
+        {
+            renamed.push((own.clone(), Column::from_name(self.fresh_name(&own.name))));
+        }
+        let rows = plan::project(
+            rows,
+            renamed.iter().map(|(own, new)| plan::named(Expr::Column(own.clone()), new)).collect(),
+        )?;
+        let rows = LogicalPlan::SubqueryAlias(
+            SubqueryAlias::try_new(rows.into(), alias.as_str()).map_err(from_datafusion)?,
+        );
+        let qualified = |name: &str| Expr::Column(Column::new(Some(alias.as_str()), name));
+        let rename = |node: &Expr| {
+            renamed
+                .iter()
+                .find(|(own, _)| node.try_as_col() == Some(own))
+                .map(|(_, new)| qualified(&new.name))
+        };
+        let on = on.iter().map(|condition| plan::replace(condition.clone(), rename)).collect();
+        let exprs = [plan::columns(&plan), vec![plan::named(qualified("mark"), column)]].concat();
+        plan::project(plan::join(plan, rows, JoinType::LeftMark, on)?, exprs)
+    }
+
+    /// Keeps the rows for which a condition holds. An EXISTS or a NOT EXISTS is a join if it can be.
+    pub(super) fn keep_where(
+        &mut self,
+        mut plan: LogicalPlan,
+        condition: Expr,
+    ) -> Result<LogicalPlan> {
+        let (kind, found) = match &condition {
+            Expr::Not(found) => (JoinType::LeftAnti, &**found),
+            found => (JoinType::LeftSemi, found),
+        };
+        if let Some(Step::Exists(rows, test)) = found
+            .try_as_col()
+            .filter(|it| !plan::has(&plan, it))
+            .and_then(|it| self.steps.of(it).cloned())
+        {
+            let test = self.attach_test(&mut plan, &rows, test)?;
+            if let Some((rows, on)) = Self::joinable(&plan, &rows, test)? {
+                self.spend(TERMS_PER_STEP)?;
+                return plan::join(plan, rows, kind, on);
+            }
+        }
+        let condition = self.attach(&mut plan, condition)?;
+        plan::filter(plan, vec![condition])
+    }
+
+    /// Windows see all the rows of their SELECT, so they come before its sets and its LIMIT.
+    pub(super) fn attach_windows(&mut self, plan: &mut LogicalPlan, exprs: &[&Expr]) -> Result<()> {
+        for index in self.steps.pending(plan, exprs.iter().copied()) {
+            if matches!(self.steps.all[index].0, Step::Window(_)) {
+                self.attach_step(plan, index, &[])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets give their rows side by side, except where one is in the arguments of another. With
+    /// `is_numbered` it gives, for each such level, the number of the row within its sets.
+    pub(super) fn attach_sets(
+        &mut self,
+        plan: &mut LogicalPlan,
+        exprs: &[&Expr],
+        is_numbered: bool,
+    ) -> Result<Vec<Typed>> {
+        let mut numbers = Vec::new();
+        loop {
+            let steps = &self.steps;
+            let sets = steps
+                .pending(plan, exprs.iter().copied())
+                .into_iter()
+                .filter(|&index| steps.is_set(index));
+            let arrays = sets.filter_map(|index| {
+                if let (Step::Set(array), column) = &steps.all[index] {
+                    Some((array, column))
+                } else {
+                    None
+                }
+            });
+            let ready = arrays.filter(|(array, _)| {
+                !steps.pending(plan, [*array]).into_iter().any(|index| steps.is_set(index))
+            });
+            let (arrays, mut columns): (Vec<_>, Vec<_>) =
+                ready.map(|(array, column)| (array.clone(), column.clone())).unzip();
+            if arrays.is_empty() {
+                return Ok(numbers);
+            }
+            let arrays = arrays
+                .into_iter()
+                .zip(&columns)
+                .map(|(array, column)| Ok(plan::named(self.attach(plan, array)?, column)));
+            let arrays = arrays.collect::<Result<_>>()?;
+            *plan = plan::extend(take(plan), arrays)?;
+            if is_numbered {
+                // Only their lengths count.
+                let arrays = columns
+                    .iter()
+                    .map(|column| Typed::new(Expr::Column(column.clone()), Type::Text.array()))
+                    .collect();
+                let (ordinals, column) = (
+                    self.internal("$ordinals", arrays, Type::BigInt.array()),
+                    self.fresh_column("ordinality", DataType::Int64),
+                );
+                *plan = plan::extend(take(plan), vec![plan::named(ordinals.expr, &column)])?;
+                numbers.push(Typed::new(Expr::Column(column.clone()), Type::BigInt));
+                columns.push(column);
+            }
+            *plan = plan::unnest(take(plan), columns)?;
+        }
+    }
+}

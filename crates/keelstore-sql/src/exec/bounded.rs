@@ -1,0 +1,186 @@
+//! Bounds what DataFusion's own functions make. A result is outside the memory budget, and a failed
+//! allocation would end the process.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
+use arrow::compute::kernels::length::length;
+use arrow::compute::{cast, concat};
+use arrow::datatypes::{DataType, FieldRef};
+use datafusion::common::Result;
+use datafusion::execution::{FunctionRegistry, SessionState};
+use datafusion::logical_expr::{
+    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+};
+use keelstore_core::SqlState;
+
+use crate::error::to_datafusion;
+
+/// For one batch.
+const RESULT_BYTES_MAX: f64 = (256 << 20) as f64;
+
+/// An argument's value in one row. They are floats so that no estimate overflows.
+#[derive(Clone, Copy, Default)]
+struct Size {
+    bytes: f64,
+    /// An integer's value, a list's elements, or a text's bytes. For NULL it is NaN, as the
+    /// estimate then is.
+    count: f64,
+}
+
+/// About the most bytes that one row's arguments can make.
+type Estimate = fn(&[Size]) -> f64;
+
+fn estimate_for(function: &str) -> Option<Estimate> {
+    fn nth(args: &[Size], nth: usize) -> Size {
+        args.get(nth).copied().unwrap_or_default()
+    }
+    fn all(args: &[Size]) -> f64 {
+        args.iter().map(|arg| arg.bytes).sum()
+    }
+    Some(match function {
+        "make_array" | "array_concat" | "array_append" | "array_prepend" | "string_to_array" => all,
+        "array_repeat" => |a| (16.0 + nth(a, 0).bytes) * nth(a, 1).count,
+        "array_resize" => |a| (16.0 + nth(a, 2).bytes) * nth(a, 1).count,
+        "array_to_string" => |a| all(a) + nth(a, 0).count * (nth(a, 1).bytes + nth(a, 2).bytes),
+        // As though every fourth place matched: all of them would refuse too much that is small.
+        "array_replace_all" | "array_replace_n" => {
+            |a| all(a) + nth(a, 0).count / 4.0 * nth(a, 2).bytes
+        }
+        "range" | "generate_series" => |a| match a {
+            [stop] => 8.0 * stop.count,
+            _ => {
+                8.0 * (nth(a, 1).count - nth(a, 0).count) / a.get(2).map_or(1.0, |step| step.count)
+            }
+        },
+        _ => return None,
+    })
+}
+
+struct Argument {
+    counts: Option<Int64Array>,
+    /// Of a value on average, unless the counts are bytes.
+    bytes: Option<f64>,
+}
+
+impl Argument {
+    fn new(value: &ColumnarValue) -> Result<Self> {
+        let array = match value {
+            ColumnarValue::Array(array) => array.clone(),
+            ColumnarValue::Scalar(scalar) => scalar.to_array()?,
+        };
+        let (ty, lengths) = (array.data_type(), length(&array).ok());
+        let is_text = lengths.is_some() && !ty.is_nested();
+        let counts = if ty.is_integer() { Some(array.clone()) } else { lengths };
+        let counts = counts.and_then(|counts| cast(&counts, &DataType::Int64).ok());
+        let total = if is_text { None } else { Some(array.to_data().get_slice_memory_size()?) };
+        Ok(Self {
+            counts: counts.map(|counts| counts.as_primitive().clone()),
+            bytes: total.map(|total| total as f64 / array.len().max(1) as f64),
+        })
+    }
+
+    fn at(&self, row: usize) -> Size {
+        let count = self.counts.as_ref().and_then(|counts| {
+            let row = row.min(counts.len() - 1);
+            counts.is_valid(row).then(|| counts.value(row) as f64)
+        });
+        Size { count: count.unwrap_or(f64::NAN), bytes: self.bytes.or(count).unwrap_or(0.0) }
+    }
+}
+
+/// An estimate can be far too high. So rows that might pass the limit together are computed in
+/// runs that cannot, and what those make is measured.
+fn invoke(
+    function: &dyn ScalarUDFImpl,
+    estimate: Estimate,
+    call: ScalarFunctionArgs,
+) -> Result<ColumnarValue> {
+    let too_large = || {
+        let cause =
+            format!("{} would pass the limit of 256 MiB for one batch of rows", function.name());
+        Err(to_datafusion(SqlState::ProgramLimitExceeded.error(cause)))
+    };
+    let arguments = call.args.iter().map(Argument::new).collect::<Result<Vec<_>>>()?;
+    let (mut starts, mut bytes, mut sizes) = (vec![0], 0.0, Vec::new());
+    for row in 0..call.number_rows {
+        sizes.clear();
+        sizes.extend(arguments.iter().map(|argument| argument.at(row)));
+        // A step of zero is for the function itself to refuse.
+        let more = Some(estimate(&sizes)).filter(|more| more.is_finite()).unwrap_or(0.0).max(0.0);
+        if more > RESULT_BYTES_MAX {
+            return too_large();
+        }
+        bytes += more;
+        if bytes > RESULT_BYTES_MAX {
+            starts.push(row);
+            bytes = more;
+        }
+    }
+    if starts.len() == 1 {
+        return function.invoke_with_args(call);
+    }
+    starts.push(call.number_rows);
+    let (mut results, mut made) = (Vec::<ArrayRef>::new(), 0);
+    for &[start, end] in starts.array_windows() {
+        let slice = |value: &ColumnarValue| match value {
+            ColumnarValue::Array(array) => ColumnarValue::Array(array.slice(start, end - start)),
+            scalar => scalar.clone(),
+        };
+        let args = call.args.iter().map(slice).collect();
+        let run = ScalarFunctionArgs { args, number_rows: end - start, ..call.clone() };
+        let result = function.invoke_with_args(run)?.into_array(end - start)?;
+        made += result.get_buffer_memory_size();
+        if made as f64 > RESULT_BYTES_MAX {
+            return too_large();
+        }
+        results.push(result);
+    }
+    Ok(ColumnarValue::Array(concat(&results.iter().map(AsRef::as_ref).collect::<Vec<_>>())?))
+}
+
+pub(super) fn register(state: &mut SessionState) -> Result<()> {
+    let needs_guard = |name: &str| estimate_for(name).is_some() || name.starts_with("to_timestamp");
+    let all: Vec<_> =
+        state.scalar_functions().values().filter(|it| needs_guard(it.name())).cloned().collect();
+    all.into_iter()
+        .try_for_each(|inner| state.register_udf(Arc::new(Bounded(inner).into())).map(drop))
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Bounded(Arc<ScalarUDF>);
+
+impl ScalarUDFImpl for Bounded {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn aliases(&self) -> &[String] {
+        self.0.aliases()
+    }
+
+    fn signature(&self) -> &Signature {
+        self.0.signature()
+    }
+
+    fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
+        self.0.coerce_types(types)
+    }
+
+    fn return_type(&self, types: &[DataType]) -> Result<DataType> {
+        self.0.return_type(types)
+    }
+
+    fn return_field_from_args(&self, args: ReturnFieldArgs) -> Result<FieldRef> {
+        self.0.return_field_from_args(args)
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let promised = call.return_field.data_type().clone();
+        match estimate_for(self.name()) {
+            Some(estimate) => invoke(self.0.inner().as_ref(), estimate, call),
+            // From a column of text, `to_timestamp` leaves out the zone that it has promised.
+            None => self.0.invoke_with_args(call)?.cast_to(&promised, None),
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! DataFusion's rule that moves filters toward the scans, kept from the moves that change an answer.
+
+use datafusion::common::Result;
+use datafusion::common::tree_node::Transformed;
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule, push_down_filter};
+
+use crate::error::to_datafusion;
+use crate::plan;
+
+#[derive(Debug, Default)]
+pub(super) struct PushDownFilter(push_down_filter::PushDownFilter);
+
+/// Such an aggregate gives a row even if a filter below it leaves none.
+fn has_empty_group(step: &LogicalPlan) -> bool {
+    matches!(step, LogicalPlan::Aggregate(step) if matches!(step.group_expr[..], [] | [Expr::GroupingSet(_)]))
+}
+
+impl OptimizerRule for PushDownFilter {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        self.0.apply_order()
+    }
+
+    fn rewrite(
+        &self,
+        step: LogicalPlan,
+        config: &dyn OptimizerConfig,
+    ) -> Result<Transformed<LogicalPlan>> {
+        let (mut input, mut terms) = (&step, Vec::new());
+        while let LogicalPlan::Filter(filter) = input {
+            terms.splice(..0, split_conjunction(&filter.predicate));
+            input = &filter.input;
+        }
+        if !terms.is_empty() && has_empty_group(input) {
+            return Ok(Transformed::no(step));
+        } else if !terms.iter().any(|term| term.is_volatile()) {
+            return self.0.rewrite(step, config);
+        }
+        // A volatile term is computed once for each row here, so it stays. The rule comes to the others next.
+        let (volatile, others) = terms.into_iter().cloned().partition(Expr::is_volatile);
+        plan::filter(input.clone(), others)
+            .and_then(|rest| plan::filter(rest, volatile))
+            .map(Transformed::no)
+            .map_err(to_datafusion)
+    }
+}
