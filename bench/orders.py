@@ -41,7 +41,7 @@ def measure(run: Run, engine: Engine, folder: Path, workload: Workload) -> dict[
 def report_room(run: Run, label: str, server: Keelstore) -> None:
     files = {"Segments": "*.parquet", "Cache": "*.cache", "Log": "*.log", "Catalog": "catalog.*"}
     sizes = {f"{name}, MB": megabytes(server.folder, pattern) for name, pattern in files.items()}
-    [[flushed]] = server.query("SELECT coalesce(sum(rows), 0) FROM system.segments")
+    [[flushed]] = server.query("SELECT coalesce(sum(rows)::BIGINT, 0) FROM system.segments")
     figures = {"Peak memory, MB": server.peak_bytes / 1e6, "Rows in segments": flushed, **sizes}
     run.report.add_row("Room", label, figures)
 
