@@ -6,7 +6,7 @@
 const BYTES_MAX = 8 << 20;
 
 export const isNumber = ({ type }) =>
-  /^(SMALLINT|INT|BIGINT|REAL|DOUBLE PRECISION|DECIMAL\(.*\))$/.test(type);
+  /^(SMALLINT|INT|BIGINT|REAL|DOUBLE PRECISION|DECIMAL(\(.*\))?)$/.test(type);
 export const isTime = ({ type }) => /^(DATE|TIMESTAMP|TIMESTAMPTZ)$/.test(type);
 
 /** Gives `{columns, rows, isCut}`. Leaving the rest unread stops the query. */
