@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use keelstore_core::{
     Column, ColumnId, ColumnType, Digest, Error, ErrorKind, Events, MergeRule, Micros, Position,
-    Result, Schema, Shard, Stamped, TableDefinition, Upsert,
+    Result, Schema, Shard, Stamped, TableDefinition, Upsert, WriteTime,
 };
 use keelstore_formats::{
     Decoder, Epoch, InputOptions, OnError, Report, UnknownFields, event_as_json,
@@ -85,7 +85,7 @@ pub fn decode_and_fold(
         }
         Ok(())
     };
-    let report = decode(Decoder::new(&SCHEMA, options, Micros(0), &mut sink));
+    let report = decode(Decoder::new(&SCHEMA, options, WriteTime::default(), &mut sink));
     for part in shard.snapshot().parts.iter() {
         Digest::of(&SCHEMA, &part.chunk, &part.live);
     }

@@ -58,6 +58,12 @@ pub struct TextPosition {
 }
 
 impl TextPosition {
+    /// Turns a position in a part of a text into one in the whole, where that part has this `start`.
+    pub fn counted_from(self, start: Self) -> Self {
+        let column = if self.line == 1 { start.column + self.column - 1 } else { self.column };
+        Self { line: start.line + self.line - 1, column }
+    }
+
     /// The number of the character at this position of `text`, counted from 1.
     pub fn in_text(self, text: &str) -> usize {
         let before = text.split_inclusive('\n').take(self.line as usize - 1);

@@ -12,7 +12,7 @@ pub use draft::{Draft, Violation};
 pub use numbered::Numbered;
 
 use crate::gather::{Pick, gather};
-use crate::{Keys, Micros, Result, Schema, size};
+use crate::{Keys, Result, Schema, WriteTime, size};
 
 /// What an event asks for. The numbers are stored format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +68,7 @@ pub struct Events {
     /// One for each column of the table; `None` where no event has the field.
     columns: Vec<Option<Given>>,
     /// The value of `DEFAULT now()` for these events.
-    now: Micros,
+    now: WriteTime,
 }
 
 impl Events {
@@ -88,7 +88,7 @@ impl Events {
         self.columns[column].as_ref()
     }
 
-    pub fn now(&self) -> Micros {
+    pub fn now(&self) -> WriteTime {
         self.now
     }
 

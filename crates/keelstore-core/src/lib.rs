@@ -43,7 +43,9 @@ pub use index::INDEX_BYTES_PER_KEY;
 pub use key::{HashRange, Keys};
 pub use merge::Stamped;
 pub use rewrite::Rewrite;
-pub use schema::{Column, ColumnDefault, Late, MergeRule, Schema, TableDefinition, Upsert};
+pub use schema::{
+    Column, ColumnDefault, Late, MergeRule, Schema, TableDefinition, Upsert, WriteTime,
+};
 pub use shard::{CutOffs, Lifted, Rejected, Shard, ShardState};
 pub use sketch::Sketch;
 pub use snapshot::{Home, Part, Snapshot};

@@ -25,7 +25,7 @@ use crate::gather::{Pick, gather};
 use crate::limits::ROW_BYTES_MAX;
 use crate::{
     Chunk, ColumnBuilder, Error, Events, MergeRule, Micros, Numbered, Position, Result, Schema,
-    ShardState, plain, size,
+    ShardState, WriteTime, plain, size,
 };
 use steps::Decided;
 
@@ -191,7 +191,8 @@ pub(crate) fn merge(schema: &Schema, batch: &Batch, held: &Held) -> Result<Merge
 fn check_room(schema: &Schema, batch: &Batch, held: &Held) -> Result<(), Refusal> {
     let defaults: usize = (schema.columns.iter().filter(|column| column.default.is_some()))
         .map(|column| {
-            let default = ColumnBuilder::collect(&column.ty, [column.default_value(Micros(0))]);
+            let default =
+                ColumnBuilder::collect(&column.ty, [column.default_value(WriteTime::default())]);
             size::row_size_bound([default.as_ref()].into_iter(), 0..1)
         })
         .sum();

@@ -89,6 +89,24 @@ pub enum ColumnDefault {
     Now,
 }
 
+/// The value of `DEFAULT now()` for one write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WriteTime {
+    pub instant: Micros,
+    /// How far the writer's time zone is east of Greenwich. A TIMESTAMP or a DATE gets the local time.
+    pub utc_offset_seconds: i32,
+}
+
+impl WriteTime {
+    pub fn utc(instant: Micros) -> Self {
+        Self { instant, utc_offset_seconds: 0 }
+    }
+
+    fn local(self) -> i64 {
+        self.instant.0 + i64::from(self.utc_offset_seconds) * 1_000_000
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Column {
     pub id: ColumnId,
@@ -117,14 +135,15 @@ impl Column {
     }
 
     /// What the column holds when a write at `now` does not give it.
-    pub fn default_value(&self, now: Micros) -> Value<'static> {
+    pub fn default_value(&self, now: WriteTime) -> Value<'static> {
         match (&self.default, &self.ty) {
             (None, _) => Value::Null,
             (Some(ColumnDefault::Constant(value)), _) => value.clone(),
             (Some(ColumnDefault::Now), ColumnType::Date) => {
-                Value::Integer(now.0.div_euclid(MICROS_PER_DAY))
+                Value::Integer(now.local().div_euclid(MICROS_PER_DAY))
             }
-            (Some(ColumnDefault::Now), _) => Value::Integer(now.0),
+            (Some(ColumnDefault::Now), ColumnType::Timestamp) => Value::Integer(now.local()),
+            (Some(ColumnDefault::Now), _) => Value::Integer(now.instant.0),
         }
     }
 

@@ -18,6 +18,8 @@ pub const MICROS_RANGE: RangeInclusive<i64> =
 const EXTENSION: &str = "ARROW:extension:name";
 const ELEMENT_EXTENSION: &str = "keelstore:element";
 const JSON_EXTENSION: &str = "arrow.json";
+/// Arrow has one extension type for all JSON. A field with this key holds JSONB.
+const JSONB_MARK: &str = "keelstore:jsonb";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -28,14 +30,20 @@ pub enum ColumnType {
     BigInt,
     Real,
     Double,
-    Decimal { precision: u8, scale: u8 },
+    Decimal {
+        precision: u8,
+        scale: u8,
+    },
     Text,
     Bytea,
     Uuid,
     Date,
     Timestamp,
     TimestampTz,
+    /// JSON as it was written.
     Json,
+    /// JSON with its keys sorted and its spacing even.
+    Jsonb,
     Array(Box<ColumnType>),
 }
 
@@ -49,7 +57,7 @@ impl ColumnType {
             Self::Real => DataType::Float32,
             Self::Double => DataType::Float64,
             Self::Decimal { precision, scale } => DataType::Decimal128(*precision, *scale as i8),
-            Self::Text | Self::Json => DataType::Utf8View,
+            Self::Text | Self::Json | Self::Jsonb => DataType::Utf8View,
             Self::Bytea => DataType::BinaryView,
             Self::Uuid => DataType::FixedSizeBinary(16),
             Self::Date => DataType::Date32,
@@ -71,21 +79,26 @@ impl ColumnType {
     /// A nullable field of this type. Its metadata tells JSON from text.
     pub fn field(&self, name: &str) -> Field {
         let field = Field::new(name, self.arrow(), true);
-        let key = match self {
-            Self::Json => EXTENSION,
-            Self::Array(element) if **element == Self::Json => ELEMENT_EXTENSION,
+        let (key, json) = match self {
+            Self::Array(element) if element.is_json() => (ELEMENT_EXTENSION, &**element),
+            _ if self.is_json() => (EXTENSION, self),
             _ => return field,
         };
-        field.with_metadata(HashMap::from([(key.to_owned(), JSON_EXTENSION.to_owned())]))
+        let mut metadata = HashMap::from([(key.to_owned(), JSON_EXTENSION.to_owned())]);
+        if *json == Self::Jsonb {
+            metadata.insert(JSONB_MARK.to_owned(), "true".to_owned());
+        }
+        field.with_metadata(metadata)
     }
 
     /// The type that a field's values are shown as, if it is one of ours.
     pub fn of_field(field: &Field) -> Option<Self> {
         let marked = |key: &str| field.metadata().get(key).is_some_and(|v| v == JSON_EXTENSION);
+        let json = if field.metadata().contains_key(JSONB_MARK) { Self::Jsonb } else { Self::Json };
         Some(match Self::of_arrow(field.data_type())? {
-            Self::Text if marked(EXTENSION) => Self::Json,
+            Self::Text if marked(EXTENSION) => json,
             Self::Array(element) if *element == Self::Text && marked(ELEMENT_EXTENSION) => {
-                Self::Array(Box::new(Self::Json))
+                Self::Array(Box::new(json))
             }
             other => other,
         })
@@ -128,6 +141,10 @@ impl ColumnType {
         self.is_integer() || matches!(self, Self::Real | Self::Double | Self::Decimal { .. })
     }
 
+    pub fn is_json(&self) -> bool {
+        matches!(self, Self::Json | Self::Jsonb)
+    }
+
     pub fn is_time(&self) -> bool {
         matches!(self, Self::Date | Self::Timestamp | Self::TimestampTz)
     }
@@ -150,6 +167,7 @@ impl fmt::Display for ColumnType {
             Self::Timestamp => "TIMESTAMP",
             Self::TimestampTz => "TIMESTAMPTZ",
             Self::Json => "JSON",
+            Self::Jsonb => "JSONB",
             Self::Array(element) => return write!(f, "{element}[]"),
         })
     }

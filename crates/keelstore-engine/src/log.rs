@@ -15,7 +15,7 @@ mod write;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelstore_core::{CutOffs, HashRange, Micros, Position, Schema};
+use keelstore_core::{CutOffs, HashRange, Micros, Position, Schema, WriteTime};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use append::{Backlog, Pending, Queued, append};
@@ -63,11 +63,24 @@ pub struct Payload {
     pub events: u64,
     /// The value of `DEFAULT now()`.
     pub now: Micros,
+    /// That of the writer's time zone at `now`.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub utc_offset_seconds: i32,
     /// Before any compression.
     pub bytes: u64,
     pub file: Option<FileName>,
     /// Each can be fetched and checked alone.
     pub ranges: Vec<PayloadRange>,
+}
+
+fn is_zero(seconds: &i32) -> bool {
+    *seconds == 0
+}
+
+impl Payload {
+    pub fn write_time(&self) -> WriteTime {
+        WriteTime { instant: self.now, utc_offset_seconds: self.utc_offset_seconds }
+    }
 }
 
 /// The bytes of a payload that hold the events with these key hashes.

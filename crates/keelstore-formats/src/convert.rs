@@ -3,6 +3,7 @@
 
 mod array;
 mod json;
+mod jsonb;
 mod list;
 mod local;
 mod number;
@@ -19,6 +20,7 @@ use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, SqlState, Value};
 pub(crate) use array::by_kernel;
 pub use array::{RawCells, convert_array, convert_column, nanos_per};
 pub(crate) use json::{JsonReader, describe_json_error};
+pub use jsonb::jsonb_text;
 pub(crate) use list::json_items;
 pub(crate) use local::{Local, Marks, has_two_meanings, iso_time, plain_number};
 
@@ -103,12 +105,18 @@ fn to_type<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Converted<'a> {
         (Raw::Time(micros), T::Text) => Ok(Value::Text(time::show(*micros).into())),
         (Raw::Boolean(value), T::Boolean) => Ok(Value::Boolean(*value)),
         (Raw::Text(text) | Raw::Number(text) | Raw::SqlNumber(text), T::Boolean) => boolean(text),
-        (Raw::Boolean(value), T::Text | T::Json) => Ok(Value::Text(value.to_string().into())),
+        (Raw::Boolean(value), T::Text | T::Json | T::Jsonb) => {
+            Ok(Value::Text(value.to_string().into()))
+        }
         (Raw::Json(text), T::Text) => Ok(Value::Text(text.clone())),
         (Raw::Text(text) | Raw::Json(text) | Raw::Number(text) | Raw::SqlNumber(text), T::Json) => {
             Ok(json::validate(text).map(|()| Value::Text(text.clone()))?)
         }
-        (Raw::Bytes(bytes), T::Text | T::Json) => {
+        (
+            Raw::Text(text) | Raw::Json(text) | Raw::Number(text) | Raw::SqlNumber(text),
+            T::Jsonb,
+        ) => Ok(Value::Text(jsonb::normalize(text)?.into())),
+        (Raw::Bytes(bytes), T::Text | T::Json | T::Jsonb) => {
             let text = str::from_utf8(bytes).map_err(|_| "it is not UTF-8")?;
             to_type(&Raw::Text(text.into()), ty, epoch)
         }

@@ -24,7 +24,7 @@ use std::collections::BTreeMap;
 use arrow::array::{ArrayRef, RecordBatch};
 use bytes::Bytes;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
-use keelstore_core::{Error, Events, Micros, Result, Schema, SqlState};
+use keelstore_core::{Error, Events, Result, Schema, SqlState, WriteTime};
 
 pub use avro::{AvroSchema, AvroSchemas};
 pub(crate) use csv::nameless_cell;
@@ -120,7 +120,7 @@ pub struct Decoder<'a> {
     /// Those of the transform, or else of the table.
     columns: Columns<'a>,
     options: &'a InputOptions,
-    now: Micros,
+    now: WriteTime,
     sink: &'a mut dyn FnMut(Events) -> Result<()>,
     fields: Fields<'a>,
     /// What the transform reads of it, for all records.
@@ -137,7 +137,7 @@ impl<'a> Decoder<'a> {
     pub fn new(
         table: &'a Schema,
         options: &'a InputOptions,
-        now: Micros,
+        now: WriteTime,
         sink: &'a mut dyn FnMut(Events) -> Result<()>,
     ) -> Self {
         Self::with_transform(table, None, options, now, sink)
@@ -147,7 +147,7 @@ impl<'a> Decoder<'a> {
         table: &'a Schema,
         transform: Option<&'a dyn Transform>,
         options: &'a InputOptions,
-        now: Micros,
+        now: WriteTime,
         sink: &'a mut dyn FnMut(Events) -> Result<()>,
     ) -> Self {
         let (all, epochs, key) = match transform.map(Transform::inputs) {

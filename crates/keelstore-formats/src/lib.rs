@@ -22,7 +22,8 @@ mod zone;
 
 pub use compression::{Compression, decompress, request_too_large};
 pub use convert::{
-    Raw, RawCells, convert, convert_array, convert_column, convert_value, excerpt, nanos_per,
+    Raw, RawCells, convert, convert_array, convert_column, convert_value, excerpt, jsonb_text,
+    nanos_per,
 };
 pub use cut::{Cutting, Piece, cut};
 pub use decode::{

@@ -52,6 +52,7 @@ pub fn type_name(field: &Field) -> String {
         (None, DataType::Interval(_) | DataType::Duration(_)) => "INTERVAL".to_owned(),
         (None, DataType::Time32(_) | DataType::Time64(_)) => "TIME".to_owned(),
         (None, DataType::Struct(_) | DataType::Map(..)) => "JSON".to_owned(),
+        (None, DataType::List(item) | DataType::LargeList(item)) => type_name(item) + "[]",
         (None, decimal) if decimal.is_numeric() => "DECIMAL".to_owned(),
         (None, other) => other.to_string(),
     }

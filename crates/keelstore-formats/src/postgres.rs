@@ -49,7 +49,7 @@ pub const TYPES: [(Type, Type, Option<ColumnType>); 22] = [
     (Type::TIMESTAMP, Type::TIMESTAMP_ARRAY, Some(ColumnType::Timestamp)),
     (Type::TIMESTAMPTZ, Type::TIMESTAMPTZ_ARRAY, Some(ColumnType::TimestampTz)),
     (Type::JSON, Type::JSON_ARRAY, Some(ColumnType::Json)),
-    (Type::JSONB, Type::JSONB_ARRAY, Some(ColumnType::Json)),
+    (Type::JSONB, Type::JSONB_ARRAY, Some(ColumnType::Jsonb)),
     (Type::TIME, Type::TIME_ARRAY, None),
     (Type::INTERVAL, Type::INTERVAL_ARRAY, None),
 ];

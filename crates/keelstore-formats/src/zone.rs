@@ -12,16 +12,20 @@ const SECOND: i64 = 1_000_000;
 
 /// The common abbreviations, with the minutes east that PostgreSQL gives each by default.
 #[rustfmt::skip]
-const ABBREVIATIONS: [(&str, i32); 48] = [
+const ABBREVIATIONS: [(&str, i32); 49] = [
     ("UTC", 0), ("UT", 0), ("UCT", 0), ("GMT", 0), ("Z", 0), ("ZULU", 0), ("WET", 0),
     ("BST", 60), ("CET", 60), ("MET", 60), ("MEZ", 60), ("WAT", 60), ("CEST", 120), ("MEST", 120),
     ("MESZ", 120), ("EET", 120), ("IST", 120), ("SAST", 120), ("EEST", 180), ("EAT", 180),
-     ("PKT", 300), ("ICT", 420), ("HKT", 480),  ("AWST", 480),
+    ("MSD", 240), ("PKT", 300), ("ICT", 420), ("HKT", 480), ("AWST", 480),
     ("JST", 540), ("KST", 540), ("ACST", 570), ("AEST", 600), ("ACDT", 630), ("AEDT", 660),
     ("NZST", 720), ("NZDT", 780), ("NDT", -150), ("ADT", -180), ("BRT", -180), ("NST", -210),
     ("AST", -240), ("EDT", -240), ("EST", -300), ("CDT", -300), ("CST", -360), ("MDT", -360),
     ("MST", -420), ("PDT", -420), ("PST", -480), ("AKDT", -480), ("AKST", -540), ("HST", -600),
 ];
+
+/// The abbreviations that have meant several offsets, each with the zone that tells which.
+const CHANGED_ABBREVIATIONS: [(&str, &str); 2] =
+    [("MSK", "Europe/Moscow"), ("SGT", "Asia/Singapore")];
 
 #[derive(Clone, Debug)]
 pub struct Zone {
@@ -31,8 +35,13 @@ pub struct Zone {
 
 #[derive(Clone, Debug)]
 enum Rules {
-    Fixed { offset: i32, abbreviation: Arc<str> },
+    Fixed {
+        offset: i32,
+        abbreviation: Arc<str>,
+    },
     Named(TimeZone),
+    /// One of [`CHANGED_ABBREVIATIONS`], which is the zone's name.
+    Abbreviated(TimeZone),
 }
 
 impl Default for Zone {
@@ -68,6 +77,23 @@ pub fn offset_text(offset: i32) -> String {
 fn instant(micros: i64) -> Timestamp {
     let (first, last) = (Timestamp::MIN.as_second(), Timestamp::MAX.as_second());
     Timestamp::from_second(micros.div_euclid(SECOND).clamp(first, last)).expect("it is in range")
+}
+
+fn offset_of_clock(rules: &TimeZone, local: i64) -> i32 {
+    match rules.to_ambiguous_timestamp(Offset::UTC.to_datetime(instant(local))).offset() {
+        AmbiguousOffset::Unambiguous { offset }
+        | AmbiguousOffset::Gap { before: offset, .. }
+        | AmbiguousOffset::Fold { after: offset, .. } => offset.seconds(),
+    }
+}
+
+/// What an abbreviation last meant in a zone, or else what it first came to mean. If the zone's rules
+/// never use it, it is the zone's own offset.
+fn abbreviation_offset(rules: &TimeZone, abbreviation: &str, utc: i64) -> i32 {
+    let mut changes =
+        rules.preceding(instant(utc.saturating_add(SECOND))).chain(rules.following(instant(utc)));
+    let found = changes.find(|change| change.abbreviation() == abbreviation);
+    found.map_or_else(|| rules.to_offset(instant(utc)), |change| change.offset()).seconds()
 }
 
 impl Zone {
@@ -113,10 +139,14 @@ impl Zone {
     pub fn of_argument(text: &str) -> Result<Self> {
         let short = ABBREVIATIONS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
         let short = short.map(|(name, minutes)| Self::fixed(name, minutes * 60, name));
-        // These have meant several offsets.
-        let changed = [("MSK", "Europe/Moscow"), ("SGT", "Asia/Singapore")];
-        let short = short
-            .or_else(|| Self::named(changed.iter().find(|it| it.0.eq_ignore_ascii_case(text))?.1));
+        let short = short.or_else(|| {
+            let (name, zone) =
+                CHANGED_ABBREVIATIONS.iter().find(|it| it.0.eq_ignore_ascii_case(text))?;
+            Some(Self {
+                name: (*name).into(),
+                rules: Rules::Abbreviated(TimeZone::get(zone).ok()?),
+            })
+        });
         Self::or_unknown(short.or_else(|| Self::named(text)).or_else(|| Self::posix(text)), text)
     }
 
@@ -158,6 +188,7 @@ impl Zone {
         match &self.rules {
             Rules::Fixed { offset, .. } => *offset,
             Rules::Named(rules) => rules.to_offset(instant(utc)).seconds(),
+            Rules::Abbreviated(rules) => abbreviation_offset(rules, &self.name, utc),
         }
     }
 
@@ -165,6 +196,7 @@ impl Zone {
         match &self.rules {
             Rules::Fixed { abbreviation, .. } => abbreviation.to_string(),
             Rules::Named(rules) => rules.to_offset_info(instant(utc)).abbreviation().to_owned(),
+            Rules::Abbreviated(_) => self.name.to_string(),
         }
     }
 
@@ -177,14 +209,9 @@ impl Zone {
     pub fn to_utc(&self, local: i64) -> i64 {
         let offset = match &self.rules {
             Rules::Fixed { offset, .. } => *offset,
-            Rules::Named(rules) => {
-                let clock = Offset::UTC.to_datetime(instant(local));
-                match rules.to_ambiguous_timestamp(clock).offset() {
-                    AmbiguousOffset::Unambiguous { offset }
-                    | AmbiguousOffset::Gap { before: offset, .. }
-                    | AmbiguousOffset::Fold { after: offset, .. } => offset.seconds(),
-                }
-            }
+            Rules::Named(rules) => offset_of_clock(rules, local),
+            Rules::Abbreviated(rules) => self
+                .offset_at(local.saturating_sub(i64::from(offset_of_clock(rules, local)) * SECOND)),
         };
         local.saturating_sub(i64::from(offset) * SECOND)
     }

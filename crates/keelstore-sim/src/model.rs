@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use keelstore_core::{
     Column, ColumnType, Late, MICROS_PER_DAY, MergeRule, Micros, Op, Schema, Upsert, Value,
+    WriteTime,
 };
 
 use crate::Rare;
@@ -153,7 +154,7 @@ impl Model {
             return;
         }
 
-        let fresh = |column: &Column| Cell::new(column.default_value(now));
+        let fresh = |column: &Column| Cell::new(column.default_value(WriteTime::utc(now)));
         let inherited =
             key.row.clone().filter(|_| event.op != Op::Upsert || schema.upsert == Upsert::Partial);
         let mut row = inherited

@@ -7,7 +7,7 @@ mod values;
 use fastrand::Rng;
 use keelstore_core::{
     Column, ColumnBuilder, ColumnDefault, ColumnId, ColumnType, Draft, Events, Given, Grain, Late,
-    MergeRule, Micros, Op, PartitionBy, Schema, TableDefinition, Upsert, Value,
+    MergeRule, Micros, Op, PartitionBy, Schema, TableDefinition, Upsert, Value, WriteTime,
 };
 
 use crate::Event;
@@ -169,7 +169,8 @@ pub fn to_events(schema: &Schema, events: &[Event], now: Micros) -> Events {
     };
     let columns = schema.columns.iter().enumerate().map(given).collect();
     let draft = Draft { ops: events.iter().map(|event| event.op).collect(), columns };
-    let (events, violations) = draft.check(schema, now, Vec::new()).expect("checking cannot fail");
+    let (events, violations) =
+        draft.check(schema, WriteTime::utc(now), Vec::new()).expect("checking cannot fail");
     assert!(violations.is_empty(), "{violations:?}");
     events
 }

@@ -6,6 +6,7 @@
 //! the plan, such as a window or a subquery, stands as a column until `steps` adds that step.
 
 mod aggregate;
+mod aggregate_call;
 mod call;
 mod casts;
 mod compare;
@@ -29,6 +30,7 @@ mod select;
 mod set_operation;
 mod steps;
 mod subquery;
+mod subquery_steps;
 mod table_function;
 mod type_name;
 mod window;
@@ -41,12 +43,11 @@ use arrow::datatypes::DataType;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
-use datafusion::sql::sqlparser::tokenizer::Span;
-use keelstore_core::{Error, Result, SqlState};
+use keelstore_core::{Error, Result};
 
 use crate::functions::Context;
 use crate::names::Names;
-use crate::parse::{GROWTH_MAX, position_of, too_heavy};
+use crate::parse::{GROWTH_MAX, located, too_heavy};
 use crate::types::Type;
 pub(crate) use call::SPECIAL_FORMS;
 pub(crate) use library::library_functions;
@@ -249,14 +250,6 @@ impl Output {
     }
 }
 
-/// Says where an error is, unless a smaller part has said so.
-fn located(mut error: Error, span: impl FnOnce() -> Span) -> Error {
-    if error.position.is_none() {
-        error.position = position_of(span().start);
-    }
-    error
-}
-
 fn unsupported<T>(what: impl std::fmt::Display) -> Result<T> {
     Err(Error::unsupported(format!("{what} is not supported")))
 }
@@ -268,7 +261,7 @@ pub(crate) fn refuse(clauses: &[(bool, &str)]) -> Result<()> {
 
 fn check_width(terms: usize) -> Result<()> {
     let cause = || format!("a SELECT, GROUP BY or ORDER BY is past the limit of {WIDTH_MAX} terms");
-    if terms > WIDTH_MAX { Err(SqlState::ProgramLimitExceeded.error(cause())) } else { Ok(()) }
+    if terms > WIDTH_MAX { Err(Error::past_limit(cause())) } else { Ok(()) }
 }
 
 /// The names of the types, for a message.

@@ -9,17 +9,17 @@ mod apply;
 mod bounded;
 mod call;
 mod dependent;
+mod evaluate;
 mod fold;
 mod hll_merge;
 mod init_plan;
-mod join_order;
 mod optimize;
-mod push_down;
 mod pushed;
+mod rules;
 mod shared;
-mod sorts;
-mod statistics;
+mod short_circuit;
 mod sum;
+mod variance;
 
 use std::sync::Arc;
 
@@ -40,13 +40,13 @@ pub(crate) use any_value::ANY_VALUE;
 pub(crate) use apply::{Apply, ApplyKind};
 pub(crate) use call::{call_expr, call_of, can_fail, portable_function};
 pub(crate) use dependent::{inner_join_lateral, pull_up};
+pub(crate) use evaluate::{evaluate_constant, for_one_batch};
 pub(crate) use fold::fold_call;
 pub(crate) use init_plan::InitPlan;
-pub(crate) use optimize::{evaluate_constant, for_one_batch};
+pub(crate) use rules::physical_rules;
 pub(crate) use shared::{shared_rows, with_schema};
-pub(crate) use sorts::MendSorts;
-pub(crate) use statistics::AggregateStatistics;
 pub(crate) use sum::{PARTIAL_SUM, SUM, total};
+pub(crate) use variance::{POPULATION_VARIANCE, SAMPLE_VARIANCE};
 
 pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
 
@@ -54,9 +54,10 @@ pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
 pub(crate) fn register(state: &mut SessionState) -> datafusion::common::Result<()> {
     datafusion_functions_json::register_all(state)?;
     bounded::register(state)?;
-    for aggregate in [SUM.clone(), ANY_VALUE.clone(), fold::FOLD.clone(), hll_merge::function()] {
-        state.register_udaf(aggregate)?;
+    for aggregate in [&SUM, &ANY_VALUE, &fold::FOLD, &SAMPLE_VARIANCE, &POPULATION_VARIANCE] {
+        state.register_udaf(Arc::clone(aggregate))?;
     }
+    state.register_udaf(hll_merge::function())?;
     Ok(())
 }
 

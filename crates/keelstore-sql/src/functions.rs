@@ -24,7 +24,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, ArrayRef};
-use keelstore_core::{Error, Result, SqlState};
+use keelstore_core::{Error, Micros, Result, SqlState, WriteTime};
 use keelstore_formats::Zone;
 use parking_lot::Mutex;
 
@@ -98,6 +98,10 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    pub fn write_time(&self) -> WriteTime {
+        WriteTime { instant: Micros(self.now), utc_offset_seconds: self.zone.offset_at(self.now) }
+    }
+
     pub fn catalog(&self) -> &Catalog {
         self.catalog.as_ref().expect("the binder refuses what needs one where there is none")
     }

@@ -84,11 +84,15 @@ impl MemoryPool for QueryMemory {
         let (available, wanted) =
             (reservation.available(), reservation.bytes().saturating_add(more as u64));
         // One that can spill does so at its share, or it would leave the others no room to start in.
-        // A sort's merges have a share of their own, and take fewer files at once when it is full.
-        let is_sort = of.consumer().name().starts_with("ExternalSorter");
-        let quarters = if is_sort { 2 } else { 3 };
-        let share = available / 4 * quarters / self.spillers.load(Ordering::Relaxed).max(1);
-        let can_spill = is_sort || of.consumer().can_spill();
+        let (eighths, can_spill) = match of.consumer().name() {
+            // It takes fewer files at once when its share is full.
+            name if name.starts_with("ExternalSorterMerge") => (4, true),
+            // While a sort spills, its rows are charged to it and to its merge, which has no way to
+            // go on if it is refused. So twice the sort's share must leave some room.
+            name if name.starts_with("ExternalSorter") => (3, true),
+            _ => (6, of.consumer().can_spill()),
+        };
+        let share = available / 8 * eighths / self.spillers.load(Ordering::Relaxed).max(1);
         let should_spill = can_spill && of.size() > 0 && (of.size() + more) as u64 > share;
         if more == 0 || wanted <= available && !should_spill {
             reservation.resize(wanted);

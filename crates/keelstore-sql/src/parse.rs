@@ -23,7 +23,7 @@ mod weight;
 use datafusion::sql::sqlparser::ast::{self, Ident, ObjectName};
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
+use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan};
 use keelstore_core::limits::NESTING_MAX;
 use keelstore_core::{Error, Result, SqlState, TextPosition};
 
@@ -83,6 +83,9 @@ fn parse_tokens(
     let purge =
         tokens.first_mut().filter(|first| first.token.to_string().eq_ignore_ascii_case("PURGE"));
     let is_purge = purge.map(|first| first.token = Token::make_keyword("DELETE")).is_some();
+    // The parser's own end has no place, which an error there needs.
+    let end = tokens.last().map_or(Location::empty(), |last| last.span.end);
+    tokens.push(TokenWithSpan::new(Token::EOF, Span::new(end, end)));
     let dialect = Metered::for_tokens(readings);
     // The tokens are within the nesting limit; a level can take the parser several calls.
     let parser = Parser::new(&dialect).with_recursion_limit(NESTING_MAX * 8);
@@ -173,6 +176,14 @@ pub(crate) fn table_name(name: &ObjectName) -> Result<String> {
 pub(crate) fn position_of(place: Location) -> Option<TextPosition> {
     (place.line > 0)
         .then_some(TextPosition { line: place.line as u32, column: place.column as u32 })
+}
+
+/// Says where an error is, unless a smaller part has said so.
+pub(crate) fn located(mut error: Error, span: impl FnOnce() -> Span) -> Error {
+    if error.position.is_none() {
+        error.position = position_of(span().start);
+    }
+    error
 }
 
 fn syntax(error: ParserError) -> Error {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast;
 use futures::StreamExt;
-use keelstore_core::{Micros, Result};
+use keelstore_core::{Result, WriteTime};
 
 use crate::bind::{Binder, Plan};
 use crate::functions::Context;
@@ -22,8 +22,8 @@ impl Planner {
         Self { context: Context { zone, now, catalog: Some(names.catalog.clone()) }, names }
     }
 
-    pub fn now(&self) -> Micros {
-        Micros(self.context.now)
+    pub fn now(&self) -> WriteTime {
+        self.context.write_time()
     }
 
     pub fn binder(&self) -> Binder<'_> {

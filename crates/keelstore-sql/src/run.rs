@@ -37,7 +37,7 @@ impl Sql {
             }
             Statement::CopyIn { table, columns, format } => {
                 let running = Running::start(client, action, sql);
-                let load = Load::begin(running, transaction, &table).await?;
+                let load = Load::begin(running, transaction, &table, true).await?;
                 let reader = CopyReader::new(format, load.columns(&columns)?.into_iter());
                 return outcome(Effect::CopyIn(Box::new((load, reader))));
             }
@@ -91,6 +91,7 @@ impl Sql {
         self.engine.refresh().await?;
         client.authorize(Action::WriteRows)?;
         let transaction = client.transaction.clone().lock_owned().await;
-        Load::begin(Running::start(client, Action::WriteRows, shown), transaction, table).await
+        Load::begin(Running::start(client, Action::WriteRows, shown), transaction, table, false)
+            .await
     }
 }

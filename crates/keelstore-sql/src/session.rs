@@ -7,8 +7,6 @@ use datafusion::common::Result;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::prelude::SessionConfig;
 use keelstore_engine::Engine;
 
@@ -47,21 +45,9 @@ pub(crate) fn build(engine: &Engine, spill: &Path) -> Result<SessionState> {
         .with_temp_file_path(spill)
         // Left alone, a sort merges as many of its files as fit, and starves what reads from it.
         .with_max_spill_merge_fan_in((engine.memory().limit() >> 27).clamp(2, 64) as usize);
-    let mut rules = PhysicalOptimizer::new().rules;
-    // These find a filter's columns by name, and so can move it to the wrong side of a join. The
-    // logical plan has its filters where they belong.
-    rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
-    let guarded: Arc<dyn PhysicalOptimizerRule + Send + Sync> =
-        Arc::new(exec::AggregateStatistics::default());
-    rules
-        .iter_mut()
-        .filter(|rule| rule.name() == guarded.name())
-        .for_each(|rule| *rule = guarded.clone());
-    // The last one checks the plan.
-    rules.insert(rules.len() - 1, Arc::new(exec::MendSorts));
     let builder = SessionStateBuilder::new()
         .with_config(config)
-        .with_physical_optimizer_rules(rules)
+        .with_physical_optimizer_rules(exec::physical_rules())
         .with_physical_optimizer_rule(Arc::new(AggregateInScans))
         .with_physical_optimizer_rule(Arc::new(ChargeWindows));
     finish(builder, runtime)

@@ -23,7 +23,7 @@ pub(crate) use coercion::{Category, Coercion, common_type};
 pub(crate) use column::{Builder, Reader, array_of, check_size};
 pub(crate) use datum::{Datum, Interval};
 pub(crate) use numeric::{Numeric, Rounding, division_by_zero};
-pub(crate) use order::{compare, sort_key};
+pub(crate) use order::{compare, float_key, float_of_key, sort_key};
 
 /// The most digits that a [`Type::Decimal`] has.
 pub(crate) const DECIMAL_DIGITS_MAX: u8 = 38;
@@ -255,7 +255,8 @@ impl Type {
             Self::Date => ColumnType::Date,
             Self::Timestamp => ColumnType::Timestamp,
             Self::TimestampTz => ColumnType::TimestampTz,
-            Self::Json | Self::Jsonb => ColumnType::Json,
+            Self::Json => ColumnType::Json,
+            Self::Jsonb => ColumnType::Jsonb,
             Self::Array(element) => ColumnType::Array(Box::new(element.column_type()?)),
             _ => return None,
         })
@@ -323,6 +324,7 @@ impl From<&ColumnType> for Type {
             ColumnType::Timestamp => Self::Timestamp,
             ColumnType::TimestampTz => Self::TimestampTz,
             ColumnType::Json => Self::Json,
+            ColumnType::Jsonb => Self::Jsonb,
             ColumnType::Array(element) => Self::from(&**element).array(),
         }
     }

@@ -8,7 +8,7 @@ mod values;
 
 use std::sync::Arc;
 
-use datafusion::sql::sqlparser::ast::{self, Expr, ObjectName, SetExpr, TableObject};
+use datafusion::sql::sqlparser::ast::{self, Expr, ObjectName, SetExpr, Spanned, TableObject};
 use futures::TryStreamExt;
 use keelstore_core::{
     ColumnBuilder, ColumnType, Draft, Error, Given, Op, Result, SqlState, Violation,
@@ -23,7 +23,7 @@ pub(crate) use values::{constant, is_default};
 use crate::Rows;
 use crate::bind::{Binder, refuse};
 use crate::client::{Running, Transaction};
-use crate::parse::{Statement, identifier, table_name};
+use crate::parse::{Statement, identifier, located, table_name};
 use crate::query::Planner;
 
 /// The events of one statement. The first bad one fails it, and nothing is written.
@@ -98,29 +98,41 @@ pub(crate) async fn finish(running: &Running, transaction: &mut Transaction) -> 
     Ok(())
 }
 
+/// The table that a statement writes to.
+fn target_table(planner: &Planner, name: &ObjectName) -> Result<Arc<Table>> {
+    let table = table_name(name).and_then(|own| planner.names.table_named(&own));
+    table.map_err(|error| located(error, || name.span()))
+}
+
 /// The columns that a statement names, each at most once.
 fn targets<'a>(table: &Table, names: impl Iterator<Item = &'a ObjectName>) -> Result<Vec<usize>> {
-    let name = |name: &ObjectName| {
+    let mut targets = Vec::new();
+    for name in names {
         let single = name.0.first().filter(|_| name.0.len() == 1).and_then(|part| part.as_ident());
-        single.map_or_else(|| name.to_string(), identifier)
-    };
-    columns_named(table, names.map(name))
+        let own = single.map_or_else(|| name.to_string(), identifier);
+        add_target(table, &own, &mut targets).map_err(|error| located(error, || name.span()))?;
+    }
+    Ok(targets)
 }
 
 fn columns_named(table: &Table, names: impl Iterator<Item = String>) -> Result<Vec<usize>> {
     let mut targets = Vec::new();
     for name in names {
-        let missing = || {
-            SqlState::UndefinedColumn
-                .error(format!("table {:?} has no column {name:?}", table.name()))
-        };
-        let column = table.schema().column_named(&name).ok_or_else(missing)?;
-        if targets.contains(&column) {
-            return Err(SqlState::DuplicateColumn.error(format!("column {name:?} is given twice")));
-        }
-        targets.push(column);
+        add_target(table, &name, &mut targets)?;
     }
     Ok(targets)
+}
+
+fn add_target(table: &Table, name: &str, targets: &mut Vec<usize>) -> Result<()> {
+    let Some(column) = table.schema().column_named(name) else {
+        let cause = format!("table {:?} has no column {name:?}", table.name());
+        return Err(SqlState::UndefinedColumn.error(cause));
+    };
+    if targets.contains(&column) {
+        return Err(SqlState::DuplicateColumn.error(format!("column {name:?} is given twice")));
+    }
+    targets.push(column);
+    Ok(())
 }
 
 fn column_types<'t>(table: &'t Table, columns: &[usize]) -> Vec<&'t ColumnType> {
@@ -148,7 +160,7 @@ fn inserted<'i>(
     let (TableObject::TableName(name), Some(query)) = (&insert.table, &insert.source) else {
         return Err(Error::invalid("INSERT needs a table, and VALUES or a query"));
     };
-    Ok((planner.names.table_named(&table_name(name)?)?, query))
+    Ok((target_table(planner, name)?, query))
 }
 
 /// The rows of a query that is nothing but VALUES.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, Result, WriteTime};
 use keelstore_engine::catalog::{Cursor, Receipt, RejectRecord};
 use keelstore_engine::{Table, Use, Write};
 use keelstore_formats::{Decoder, Format, InputOptions, OnError, Report, parts};
@@ -91,7 +91,7 @@ impl Ingest {
         let (mut write, _turn) = (table.begin().await?, turn);
         let for_parts = options.clone();
         let decode = move |body: &Bytes, sink: &mut dyn FnMut(_) -> Result<()>| {
-            Decoder::new(&schema, &options, now, sink).decode(format, body)
+            Decoder::new(&schema, &options, WriteTime::utc(now), sink).decode(format, body)
         };
         let mut report = Report::default();
         let mut batches = Vec::new();

@@ -9,7 +9,7 @@ use arrow::compute::{interleave, take};
 use super::{Events, Given, Op};
 use crate::limits::ROW_BYTES_MAX;
 use crate::{
-    Column, ColumnBuilder, Error, MergeRule, Micros, Result, Schema, Sketch, SqlState, Upsert,
+    Column, ColumnBuilder, Error, MergeRule, Result, Schema, Sketch, SqlState, Upsert, WriteTime,
 };
 
 /// Decoded events whose values have their columns' types, but which are not yet checked.
@@ -41,7 +41,7 @@ impl Draft {
     /// The chosen events. Long values stay shared: the copy is made later, in entries of bounded
     /// size.
     pub fn select(self, events: &[u32]) -> Result<Self> {
-        let all = Events { ops: self.ops, columns: self.columns, now: Micros(0) };
+        let all = Events { ops: self.ops, columns: self.columns, now: WriteTime::default() };
         let Events { ops, columns, .. } = all.choose(events)?;
         Ok(Self { ops, columns })
     }
@@ -52,7 +52,7 @@ impl Draft {
     pub fn keep_only(
         &mut self,
         schema: &Schema,
-        now: Micros,
+        now: WriteTime,
         unchanged: &[(u32, usize)],
     ) -> Result<()> {
         if schema.upsert != Upsert::Full || !self.ops.contains(&Op::Patch) {
@@ -79,7 +79,7 @@ impl Draft {
     pub fn check(
         self,
         schema: &Schema,
-        now: Micros,
+        now: WriteTime,
         known: Vec<Violation>,
     ) -> Result<(Events, Vec<Violation>)> {
         assert_eq!(self.columns.len(), schema.columns.len());
@@ -151,7 +151,7 @@ fn identifying(schema: &Schema, events: &Events, index: usize) -> Result<ArrayRe
 fn with_default(
     column: &Column,
     given: Option<&Given>,
-    now: Micros,
+    now: WriteTime,
     wanted: &BooleanBuffer,
 ) -> Result<ArrayRef> {
     let absent = || new_null_array(&column.ty.arrow(), wanted.len());

@@ -10,7 +10,7 @@ use arrow::datatypes::{DataType, UInt8Type, UInt32Type};
 
 use super::{Events, Given, Op};
 use crate::form::{is_form_of, narrowed};
-use crate::{Error, HashRange, Micros, Result, Schema, ShardId};
+use crate::{Error, HashRange, Result, Schema, ShardId, WriteTime};
 
 /// Events with their ordinals: their places in the entry, before it was split by shard.
 #[derive(Clone, Debug)]
@@ -74,7 +74,7 @@ impl Numbered {
         Ok(RecordBatch::try_from_iter_with_nullable(nullable)?)
     }
 
-    pub fn from_batch(schema: &Schema, batch: &RecordBatch, now: Micros) -> Result<Self> {
+    pub fn from_batch(schema: &Schema, batch: &RecordBatch, now: WriteTime) -> Result<Self> {
         let damaged = || Error::corrupt("its columns are not those of this table's events");
         let named = |name: &str| batch.column_by_name(name);
         let ops = named("_op").and_then(|ops| ops.as_primitive_opt::<UInt8Type>());

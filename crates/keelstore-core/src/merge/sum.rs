@@ -9,7 +9,7 @@ use arrow::datatypes::{
 
 use super::steps::Action;
 use super::{Refusal, Work};
-use crate::{ColumnBuilder, ColumnType, Micros};
+use crate::{ColumnBuilder, ColumnType, WriteTime};
 
 /// A float overflows when finite numbers give an infinite one. Every NaN is stored as the same
 /// NaN, because processors disagree on the sign of one that they make.
@@ -47,7 +47,7 @@ fn sum<T: ArrowPrimitiveType>(
     let column = &work.schema.columns[index];
     let (old, given) = work.old_and_given(index)?;
     let given = given.as_primitive::<T>();
-    let start = ColumnBuilder::collect(&column.ty, [column.default_value(Micros(0))]);
+    let start = ColumnBuilder::collect(&column.ty, [column.default_value(WriteTime::default())]);
     let start = start.as_primitive::<T>().iter().next().flatten();
     let mut sums = old.as_primitive::<T>().values().to_vec();
     let mut is_set = vec![true; sums.len()];

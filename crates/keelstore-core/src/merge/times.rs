@@ -7,7 +7,7 @@ use super::steps::Action;
 use super::{Batch, Held};
 use crate::bucket::micros;
 use crate::gather::{Pick, gather};
-use crate::{ColumnBuilder, MergeRule, Micros, Result, Schema};
+use crate::{ColumnBuilder, MergeRule, Result, Schema, WriteTime};
 
 #[derive(Clone, Copy, Default)]
 struct Cell {
@@ -40,7 +40,7 @@ impl<'a> Times<'a> {
             return Ok(None);
         };
         let (declared, nows) = (&schema.columns[column], batch.entries.iter());
-        let default = |now: Micros| declared.default_value(now);
+        let default = |now: WriteTime| declared.default_value(now);
         let defaults = nows.map(|entry| default(entry.numbered.events.now()));
         let defaults = micros(&ColumnBuilder::collect(&declared.ty, defaults));
         let given = batch.events.column(column).map(|given| micros(&given.values));

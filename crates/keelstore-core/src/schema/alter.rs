@@ -4,7 +4,7 @@ use arrow::array::ArrayRef;
 
 use super::{Column, Schema, TableDefinition};
 use crate::gather::{Pick, gather};
-use crate::{ColumnBuilder, ColumnId, Error, Micros, Result, SqlState, Value, size};
+use crate::{ColumnBuilder, ColumnId, Error, Result, SqlState, Value, WriteTime, size};
 
 /// Every stored row gets the value at once, and none can be refused.
 const EARLIER_BYTES_MAX: usize = 1024;
@@ -27,7 +27,7 @@ impl TableDefinition {
     }
 
     /// The column gets a new id, and existing rows its default as of `now`.
-    pub fn add_column(&mut self, mut column: Column, now: Micros) -> Result<()> {
+    pub fn add_column(&mut self, mut column: Column, now: WriteTime) -> Result<()> {
         self.check_free(&column.name)?;
         let earlier = column.default_value(now);
         let array = ColumnBuilder::collect(&column.ty, [earlier.clone()]);

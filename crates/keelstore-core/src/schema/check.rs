@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{ColumnDefault, Late, MergeRule, Schema, Upsert};
 use crate::limits::{COLUMNS_MAX, NAME_BYTES_MAX, SHARDS_MAX};
-use crate::{ColumnType, Error, Micros, Result, Value};
+use crate::{ColumnType, Error, Result, Value, WriteTime};
 
 fn require(holds: bool, otherwise: impl Into<String>) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::invalid(otherwise)) }
@@ -74,14 +74,17 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
     if column.default == Some(ColumnDefault::Now) {
         require(ty.is_time(), format!("now() cannot be the DEFAULT of {ty}"))?;
     }
-    let constant = column.default_value(Micros(0));
+    let constant = column.default_value(WriteTime::default());
     require(
         column.earlier.iter().chain([&constant]).all(|value| is_of(value, ty)),
         "its DEFAULT is not of its type",
     )?;
     if schema.key_columns.contains(&index) {
-        use ColumnType::{Array, Double, Json, Real};
-        require(!matches!(ty, Real | Double | Json | Array(_)), format!("{ty} cannot be a key"))?;
+        use ColumnType::{Array, Double, Json, Jsonb, Real};
+        require(
+            !matches!(ty, Real | Double | Json | Jsonb | Array(_)),
+            format!("{ty} cannot be a key"),
+        )?;
     }
     if schema.version_column == Some(index) {
         require(
@@ -95,7 +98,7 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
     }
     if schema.sort_columns.contains(&index) {
         require(
-            !matches!(ty, ColumnType::Json | ColumnType::Array(_)),
+            !matches!(ty, ColumnType::Json | ColumnType::Jsonb | ColumnType::Array(_)),
             format!("sort_by takes no {ty}"),
         )?;
     }
@@ -108,7 +111,7 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
             MergeRule::Sum => ty.is_number(),
             MergeRule::Hll => *ty == ColumnType::Bytea,
             MergeRule::Min | MergeRule::Max => {
-                !matches!(ty, ColumnType::Json | ColumnType::Array(_))
+                !matches!(ty, ColumnType::Json | ColumnType::Jsonb | ColumnType::Array(_))
             }
             MergeRule::Union | MergeRule::Append => matches!(ty, ColumnType::Array(_)),
         };
@@ -138,7 +141,7 @@ fn is_of(value: &Value, ty: &ColumnType) -> bool {
         | (Value::Boolean(_), T::Boolean)
         | (Value::Float(_), T::Real | T::Double)
         | (Value::Decimal(_), T::Decimal { .. })
-        | (Value::Text(_), T::Text | T::Json)
+        | (Value::Text(_), T::Text | T::Json | T::Jsonb)
         | (Value::Bytes(_), T::Bytea) => true,
         (Value::Bytes(bytes), T::Uuid) => bytes.len() == 16,
         (Value::Integer(_), _) => ty.is_integer() || ty.is_time(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::{
-    Chunk, Error, Events, HashRange, Micros, Numbered, Result, Schema, ShardId, route_rows,
+    Chunk, Error, Events, HashRange, Numbered, Result, Schema, ShardId, WriteTime, route_rows,
 };
 
 use super::{Action, LogEntry, PayloadRange};
@@ -131,7 +131,7 @@ fn len(pieces: &[Bytes]) -> u64 {
 }
 
 /// Reads one range of a payload.
-pub fn decode_share(schema: &Schema, sealed: &Bytes, now: Micros) -> Result<Numbered> {
+pub fn decode_share(schema: &Schema, sealed: &Bytes, now: WriteTime) -> Result<Numbered> {
     match &unseal_batches(EVENTS, sealed, Author::Own)?[..] {
         [batch] => Numbered::from_batch(schema, batch, now),
         _ => Err(Error::corrupt("it does not hold one batch")),
@@ -157,7 +157,7 @@ pub(crate) async fn read_shares(
         None => format!("{}: log entry {}", table.node.world.catalog.name(), placed.position),
     };
     let read = async |range: &PayloadRange| {
-        let (schema, now, world) = (schema.clone(), payload.now, &table.node.world);
+        let (schema, now, world) = (schema.clone(), payload.write_time(), &table.node.world);
         let decode = move |sealed: Bytes| match has_rows {
             true => decode_rows(&schema, &sealed).map(Share::Rows),
             false => decode_share(&schema, &sealed, now).map(Share::Events),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::future::{join_all, try_join_all};
 use keelstore_core::limits::REQUEST_BYTES_MAX;
-use keelstore_core::{Chunk, Error, ErrorKind, Events, Micros, Op, Result, Schema};
+use keelstore_core::{Chunk, Error, ErrorKind, Events, Op, Result, Schema, WriteTime};
 use tokio::sync::oneshot;
 
 use super::append::{Queued, Reply};
@@ -204,7 +204,7 @@ impl Write {
         self.memory.resize(resident + bytes.min(REQUEST_BYTES_MAX as u64));
         let encoded = Encoded::of_rows(&self.table, schema, chunks, id, bytes).await?;
         self.memory.resize(resident);
-        let (payload, inline, upload) = self.place(encoded, rows, Micros(0), !is_staged);
+        let (payload, inline, upload) = self.place(encoded, rows, WriteTime::default(), !is_staged);
         self.entries.push(Entry { id, action: Action::Put(payload), inline });
         upload.await
     }
@@ -214,7 +214,7 @@ impl Write {
         &mut self,
         Encoded { shares, pieces, ranges, bytes }: Encoded,
         events: u64,
-        now: Micros,
+        WriteTime { instant: now, utc_offset_seconds }: WriteTime,
         may_keep: bool,
     ) -> (Payload, Bytes, impl Future<Output = Result<()>> + use<>) {
         let node = self.table.node.clone();
@@ -235,7 +235,7 @@ impl Write {
                 None => Ok(()),
             }
         };
-        (Payload { events, now, bytes, file, ranges }, inline, upload)
+        (Payload { events, now, utc_offset_seconds, bytes, file, ranges }, inline, upload)
     }
 
     /// Its one entry, for a cursor that stages it instead.

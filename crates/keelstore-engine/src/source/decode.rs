@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use keelstore_core::{Error, ErrorKind, Events, Micros, Result};
+use keelstore_core::{Error, ErrorKind, Events, Micros, Result, WriteTime};
 use keelstore_formats::{
     AvroSchema, AvroSchemas, Decoder, InputOptions, Message, OnError, Piece, Report, Transform,
 };
@@ -82,8 +82,13 @@ impl<'a> Decoding<'a> {
                 batches.push(events);
                 Ok(())
             };
-            let decoder =
-                Decoder::with_transform(&schema, transform.as_deref(), &options, now, &mut sink);
+            let decoder = Decoder::with_transform(
+                &schema,
+                transform.as_deref(),
+                &options,
+                WriteTime::utc(now),
+                &mut sink,
+            );
             let (kept, report) = decode(decoder.with_origins(is_preview))?;
             Ok((kept, Decoded { batches, report, now }))
         })

@@ -8,7 +8,7 @@ use keelstore_core::limits::NESTING_MAX;
 
 use super::Raw;
 
-const TOO_DEEP: &str = "it is nested past the limit of 128 levels";
+pub(super) const TOO_DEEP: &str = "it is nested past the limit of 128 levels";
 
 pub(crate) struct JsonReader<'a> {
     text: &'a str,
@@ -34,7 +34,7 @@ impl<'a> JsonReader<'a> {
         let start = self.jiter.current_index();
         Ok(match peek {
             Peek::Null => self.jiter.known_null().map(|()| Raw::Null)?,
-            _ if matches!(ty, ColumnType::Json) => Raw::Json(self.skip(peek)?.into()),
+            _ if ty.is_json() => Raw::Json(self.skip(peek)?.into()),
             Peek::Object | Peek::Array => Raw::Json(self.skip(peek)?.into()),
             Peek::True | Peek::False => Raw::Boolean(self.jiter.known_bool(peek)?),
             Peek::String => {

@@ -64,7 +64,7 @@ impl Decoder<'_> {
             let place = |record| Some(origins.binary_search(record).ok()? as u32);
             let bare: Vec<_> = bare.iter().filter_map(place).collect();
             let Transformed { draft: made, origins: kept, violations: bad } =
-                transform.apply(&draft, &bare, self.now)?;
+                transform.apply(&draft, &bare, self.now.instant)?;
             violations.extend(bad.into_iter().map(|bad| of_record(&origins, bad)));
             (draft, origins) = (made, kept.iter().map(|&event| origins[event as usize]).collect());
         }

@@ -175,7 +175,7 @@ impl Reading {
             (Raw::List(items), _, ColumnType::Array(element)) => {
                 let logical = if let Logical::Array(items) = logical { items } else { logical };
                 let item = |item: &Raw<'a>| match item {
-                    Raw::Json(text) if text.starts_with('[') && **element != ColumnType::Json => {
+                    Raw::Json(text) if text.starts_with('[') && !element.is_json() => {
                         Err("arrays have one dimension".to_owned())
                     }
                     _ => self.value(item, logical, element, epoch),

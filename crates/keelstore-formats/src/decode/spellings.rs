@@ -114,7 +114,7 @@ fn integer(rest: &str, ty: &ColumnType) -> Option<(Cell<'static>, usize)> {
 #[inline]
 fn plain_text<'i>(rest: &'i str, ty: &ColumnType) -> Option<(Cell<'i>, usize)> {
     const ONES: u64 = u64::MAX / 255;
-    let inside = rest.strip_prefix('"').filter(|_| !matches!(ty, ColumnType::Json))?;
+    let inside = rest.strip_prefix('"').filter(|_| !ty.is_json())?;
     let below = |word: u64, byte: u8| word.wrapping_sub(ONES * u64::from(byte)) & !word & ONES << 7;
     let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
     let (words, tail) = inside.as_bytes().as_chunks();

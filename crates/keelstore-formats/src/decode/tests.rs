@@ -3,7 +3,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use arrow::ipc::writer::StreamWriter;
 use keelstore_core::{
-    Column, ColumnId, ColumnType, ErrorKind, Micros, Result, Schema, TableDefinition, Upsert,
+    Column, ColumnId, ColumnType, ErrorKind, Result, Schema, TableDefinition, Upsert, WriteTime,
 };
 use parquet::arrow::ArrowWriter;
 
@@ -29,7 +29,7 @@ fn decode(format: Format, on_error: OnError, input: &[u8]) -> Result<Vec<String>
         })
     };
     let options = InputOptions { on_error, ..InputOptions::default() };
-    let report = Decoder::new(&schema, &options, Micros(0), &mut sink)
+    let report = Decoder::new(&schema, &options, WriteTime::default(), &mut sink)
         .decode(format, &input.to_vec().into())?;
     lines.extend(report.rejects.iter().map(|reject| format!("{}: {}", reject.index, reject.error)));
     Ok(lines)

@@ -122,8 +122,8 @@ impl Shown {
 
     pub fn of_field(field: &Field, array: &ArrayRef) -> Result<Self> {
         let is_json = match ColumnType::of_field(field) {
-            Some(ColumnType::Array(element)) => *element == ColumnType::Json,
-            ty => ty == Some(ColumnType::Json),
+            Some(ColumnType::Array(element)) => element.is_json(),
+            ty => ty.is_some_and(|ty| ty.is_json()),
         };
         Self::new(array, is_json)
     }

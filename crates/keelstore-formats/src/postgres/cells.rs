@@ -76,7 +76,13 @@ impl Cells {
             }
             (
                 _,
-                None | Some(ColumnType::Decimal { .. } | ColumnType::Text | ColumnType::Json),
+                None
+                | Some(
+                    ColumnType::Decimal { .. }
+                    | ColumnType::Text
+                    | ColumnType::Json
+                    | ColumnType::Jsonb,
+                ),
                 _,
             ) => Kind::Shown(Shown::of_field(field, array)?),
             (_, Some(ours), _) => {

@@ -179,8 +179,11 @@ fn decode(sim: &Sim, schema: &Schema, payload: &Payload, inline: &Bytes) -> Vec<
     let mut by_ordinal = BTreeMap::new();
     for range in &payload.ranges {
         let bytes = range.bytes.start as usize..range.bytes.end as usize;
-        let share =
-            decode_share(schema, &stored.as_ref().unwrap_or(inline).slice(bytes), payload.now);
+        let share = decode_share(
+            schema,
+            &stored.as_ref().unwrap_or(inline).slice(bytes),
+            payload.write_time(),
+        );
         let share = share.expect("a committed payload can be read");
         for (index, (&ordinal, &op)) in share.ordinals.iter().zip(share.events.ops()).enumerate() {
             let field = |column| {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use keelstore_core::{Column, ColumnId, ColumnType, Micros, Schema, TableDefinition};
+use keelstore_core::{Column, ColumnId, ColumnType, Micros, Schema, TableDefinition, WriteTime};
 
 use super::pick;
 use crate::world::EPOCH;
@@ -55,7 +55,9 @@ pub(crate) fn altered(
                 set_options(random, &mut table);
                 Ok(())
             }
-            _ if table.id_of(name).is_err() => table.add_column(column.clone(), now),
+            _ if table.id_of(name).is_err() => {
+                table.add_column(column.clone(), WriteTime::utc(now))
+            }
             1 | 2 if table.id_of(&spare).is_err() => table.rename_column(name, &spare),
             _ if table.columns.len() > 1 => table.drop_column(name),
             _ => Ok(()),

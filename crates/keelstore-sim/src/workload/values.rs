@@ -58,7 +58,7 @@ pub(super) fn value(ty: &ColumnType, nth: u8) -> Value<'static> {
             Value::Decimal(signed(10_i128.pow((*precision).into()) - 1))
         }
         ColumnType::Text => Value::Text(text.into()),
-        ColumnType::Json => Value::Text(format!("{text:?}").into()),
+        ColumnType::Json | ColumnType::Jsonb => Value::Text(format!("{text:?}").into()),
         ColumnType::Bytea => Value::Bytes(text.into_bytes().into()),
         ColumnType::Uuid => Value::Bytes(vec![nth; 16].into()),
         ColumnType::Array(element) => {

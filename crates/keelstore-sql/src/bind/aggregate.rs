@@ -1,4 +1,4 @@
-//! Calls of aggregates, over a group or over a window's frame.
+//! How each aggregate is computed, over a group or over a window's frame.
 //!
 //! DataFusion counts, adds, finds extremes and gathers arrays. The others are made of those, or are
 //! folds of the registry.
@@ -9,21 +9,17 @@ use arrow::datatypes::{DataType, Field};
 use datafusion::functions_aggregate::array_agg::array_agg_udaf;
 use datafusion::functions_aggregate::count::count_udaf;
 use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
-use datafusion::functions_aggregate::variance::{var_pop_udaf, var_samp_udaf};
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment};
 use datafusion::logical_expr::{AggregateUDF, Expr, lit};
-use datafusion::sql::sqlparser::ast::{FunctionArg, FunctionArgExpr};
-use keelstore_core::{Result, SqlState};
+use keelstore_core::Result;
 
-use super::call::{Arguments, Chosen, Written, no_function};
+use super::call::{Chosen, no_function};
 use super::casts::{arrow_cast, conform};
-use super::scope::Place;
 use super::window::Window;
 use super::{Binder, Shown, SortTerm, Typed, unsupported};
 use crate::error::from_datafusion;
-use crate::exec::{ANY_VALUE, SUM, fold_call};
-use crate::functions::{Call, Kind, REGISTRY};
-use crate::plan;
+use crate::exec::{ANY_VALUE, POPULATION_VARIANCE, SAMPLE_VARIANCE, SUM, fold_call};
+use crate::functions::{Call, Kind};
 use crate::types::Type;
 
 /// Which rows an aggregate takes, and in what order.
@@ -49,162 +45,7 @@ impl Over {
     }
 }
 
-fn kind_of(name: &str) -> Option<&'static Kind> {
-    REGISTRY.named(name).next().map(|function| &function.kind)
-}
-
 impl Binder<'_> {
-    pub(super) fn is_aggregate(&self, name: &str) -> bool {
-        match kind_of(name) {
-            Some(kind) => !matches!(kind, Kind::Scalar | Kind::Set(_)),
-            None => name == "every" || self.library_aggregate(name).is_some(),
-        }
-    }
-
-    /// The arguments of a call, and what its clauses say. Those of WITHIN GROUP come last.
-    pub(super) fn aggregate_arguments(&mut self, written: &Written) -> Result<(Arguments, Over)> {
-        let call = written.call;
-        let mut args = match written.args {
-            [] | [FunctionArg::Unnamed(FunctionArgExpr::Wildcard)] if written.name == "count" => {
-                vec![Typed::bigint(1)].into()
-            }
-            args => self.arguments(args)?,
-        };
-        let order = self.sort_terms(if call.within_group.is_empty() {
-            written.order
-        } else {
-            &call.within_group
-        })?;
-        if !call.within_group.is_empty() {
-            if written.is_distinct || !written.order.is_empty() {
-                return Err(SqlState::SyntaxError
-                    .error("WITHIN GROUP takes no DISTINCT, and no other ORDER BY"));
-            }
-            args.values.extend(order.iter().map(|term| term.value.clone()));
-            args.names.resize(args.values.len(), None);
-        } else if written.is_distinct
-            && !order.iter().all(|term| args.values.iter().any(|arg| arg.expr == term.value.expr))
-        {
-            return Err(SqlState::InvalidColumnReference
-                .error("an aggregate with DISTINCT can be ordered only by its arguments"));
-        }
-        let filter =
-            call.filter.as_ref().map(|filter| self.predicate(filter, "FILTER")).transpose()?;
-        Ok((
-            args,
-            Over {
-                filter,
-                is_distinct: written.is_distinct,
-                order,
-                ignores_nulls: written.ignores_nulls,
-                ..Over::default()
-            },
-        ))
-    }
-
-    pub(super) fn aggregate_call(&mut self, written: &Written) -> Result<Typed> {
-        let reads: Vec<_> = self.frames.iter().map(|frame| frame.reads).collect();
-        let aliases = std::mem::take(&mut self.frame().aliases);
-        let (args, mut over) = self.in_place(Place::plain("an aggregate's arguments"), |this| {
-            this.aggregate_arguments(written)
-        })?;
-        self.frame().aliases = aliases;
-        let innermost_read =
-            self.frames.iter().zip(reads).rposition(|(frame, before)| frame.reads != before);
-        over.level = innermost_read.unwrap_or(self.frames.len() - 1);
-        let frame = &self.frames[over.level];
-        if !frame.place.takes_aggregates {
-            return Err(SqlState::GroupingError
-                .error(format!("an aggregate is not allowed in {}", frame.place.name)));
-        } else if args.values.iter().any(|arg| self.has_aggregate(over.level, &arg.expr)) {
-            return Err(SqlState::GroupingError.error("aggregates cannot be nested"));
-        }
-        if over.order.is_empty() && !over.is_distinct {
-            over.order.clone_from(&frame.order);
-        }
-        self.aggregate(written, args, &over)
-    }
-
-    pub(super) fn has_aggregate(&self, level: usize, expr: &Expr) -> bool {
-        let frame = &self.frames[level];
-        let own = || {
-            frame.aggregates.iter().map(|it| &it.1).chain(frame.groupings.iter().map(|it| &it.1))
-        };
-        own().next().is_some()
-            && self.columns_read(expr).iter().any(|column| own().any(|own| own == column))
-    }
-
-    pub(super) fn aggregate(
-        &mut self,
-        written: &Written,
-        args: Arguments,
-        over: &Over,
-    ) -> Result<Typed> {
-        let (name, is_within_group) =
-            (written.name.as_str(), !written.call.within_group.is_empty());
-        let is_ordered_set = matches!(kind_of(name), Some(Kind::OrderedSet));
-        let of_library = self
-            .library_aggregate(name)
-            .filter(|_| kind_of(name).is_none() || is_ordered_set && !is_within_group);
-        if is_within_group
-            && !is_ordered_set
-            && !of_library.as_ref().is_some_and(|it| it.supports_within_group_clause())
-        {
-            return Err(SqlState::WrongObjectType.error(format!("{name} takes no WITHIN GROUP")));
-        } else if over.ignores_nulls && !matches!(name, "array_agg" | "first_value" | "last_value")
-        {
-            return unsupported(format!("IGNORE NULLS with {name}"));
-        }
-        match (name, &args.values[..]) {
-            ("count", [value]) => return self.count_of(value.clone(), over),
-            ("sum", [value]) => return self.sum(name, value.clone(), over),
-            ("avg" | "mean", [value]) => return self.average(value.clone(), over),
-            ("min" | "max", [value]) => return self.extreme_of(name, value.clone(), over),
-            ("bool_and" | "every" | "bool_or", [value])
-                if value.ty.is_implicitly(&Type::Boolean) =>
-            {
-                let value = self.cast(value.clone(), &Type::Boolean)?;
-                return self.extreme_of(if name == "bool_or" { "max" } else { "min" }, value, over);
-            }
-            ("array_agg", [value]) => return self.array_agg(value.clone(), over),
-            (
-                "count" | "sum" | "avg" | "mean" | "bool_and" | "every" | "bool_or" | "array_agg",
-                _,
-            ) => {
-                return Err(no_function(name, &args.values));
-            }
-            _ => {}
-        }
-        if let Some(function) = of_library {
-            return self.library_aggregate_call(function, args.values, over, is_within_group);
-        } else if is_ordered_set && !is_within_group {
-            return Err(
-                SqlState::WrongObjectType.error(format!("{name} needs WITHIN GROUP (ORDER BY …)"))
-            );
-        }
-        let chosen = self.choose_function(name, args)?;
-        match chosen.function.kind {
-            Kind::Fold(_) if name == "regr_count" => {
-                let row = self.row_of(chosen.args.clone())?;
-                let pair = super::compare::all_of(
-                    chosen.args.into_iter().map(|arg| arg.expr.is_not_null()).collect(),
-                );
-                self.count_of(Typed::new(plan::case(vec![(pair, row.expr)], None), row.ty), over)
-            }
-            Kind::Fold(_)
-                if chosen.result == Type::Double
-                    && chosen.args.len() == 1
-                    && !over.is_distinct
-                    && over.window.is_none() =>
-            {
-                self.float_variance(name, chosen.args.into_iter().next().expect("it has one"), over)
-            }
-            Kind::Fold(_) => self.fold(chosen, over),
-            Kind::OrderedSet => self.ordered_set(chosen, over),
-            _ => self.of_gathered(chosen, over),
-        }
-    }
-
     /// A column that stands for the call.
     pub(super) fn accumulate(
         &mut self,
@@ -267,7 +108,8 @@ impl Binder<'_> {
         ))
     }
 
-    fn sum(&mut self, name: &str, value: Typed, over: &Over) -> Result<Typed> {
+    pub(super) fn sum(&mut self, name: &str, value: Typed, over: &Over) -> Result<Typed> {
+        let value = if value.ty == Type::Time { self.cast(value, &Type::Interval)? } else { value };
         let (own, is_whole) = (value.ty.clone(), value.shown == Shown::BigInt);
         let added_as = match &own {
             Type::SmallInt | Type::Int | Type::BigInt if over.window.is_some() => {
@@ -323,7 +165,7 @@ impl Binder<'_> {
         }))
     }
 
-    fn average(&mut self, value: Typed, over: &Over) -> Result<Typed> {
+    pub(super) fn average(&mut self, value: Typed, over: &Over) -> Result<Typed> {
         let value = self.once(value);
         let counted = match self.as_decimal(&value) {
             Some((digits, _)) => digits,
@@ -414,7 +256,7 @@ impl Binder<'_> {
         Ok((1..).zip(types).map(arranged).collect())
     }
 
-    fn of_gathered(
+    pub(super) fn of_gathered(
         &mut self,
         Chosen { function, args, result }: Chosen,
         over: &Over,
@@ -431,7 +273,7 @@ impl Binder<'_> {
         ))
     }
 
-    fn fold(&mut self, chosen: Chosen, over: &Over) -> Result<Typed> {
+    pub(super) fn fold(&mut self, chosen: Chosen, over: &Over) -> Result<Typed> {
         if over.is_distinct || over.slides() {
             return self.of_gathered(chosen, over);
         }
@@ -443,24 +285,20 @@ impl Binder<'_> {
         Ok(Typed::new(self.accumulate(function, args, chosen.result.arrow(), over), chosen.result))
     }
 
-    /// DataFusion's is many times quicker than a fold. It takes one NaN or infinity to have no
-    /// variance, which adding none of the sum puts right.
-    fn float_variance(&mut self, name: &str, value: Typed, over: &Over) -> Result<Typed> {
-        let (value, function) = (
-            self.once(value),
-            if name.ends_with("_pop") { var_pop_udaf() } else { var_samp_udaf() },
-        );
-        let variance = Typed::new(
-            self.accumulate(function, vec![value.expr.clone()], DataType::Float64, over),
-            Type::Double,
-        );
-        let sum = self.again(&value).and_then(|value| self.sum(name, value, over))?;
-        let none = self.call("*", vec![sum, Typed::int(0)])?;
-        let variance = self.call("+", vec![variance, none])?;
+    pub(super) fn float_variance(
+        &mut self,
+        name: &str,
+        value: Typed,
+        over: &Over,
+    ) -> Result<Typed> {
+        let function = if name.ends_with("_pop") { &POPULATION_VARIANCE } else { &SAMPLE_VARIANCE };
+        let column =
+            self.accumulate(Arc::clone(function), vec![value.expr], DataType::Float64, over);
+        let variance = Typed::new(column, Type::Double);
         if name.starts_with("stddev") { self.call("sqrt", vec![variance]) } else { Ok(variance) }
     }
 
-    fn ordered_set(
+    pub(super) fn ordered_set(
         &mut self,
         Chosen { function, mut args, result }: Chosen,
         over: &Over,
@@ -474,7 +312,7 @@ impl Binder<'_> {
         Ok(self.apply(Chosen { function, args, result }))
     }
 
-    fn library_aggregate_call(
+    pub(super) fn library_aggregate_call(
         &mut self,
         function: Arc<AggregateUDF>,
         mut values: Vec<Typed>,

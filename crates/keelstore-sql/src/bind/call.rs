@@ -22,7 +22,7 @@ use crate::parse::identifier;
 use crate::types::Type;
 
 /// What the binder itself makes of a call, each with its line in the reference.
-pub(crate) const SPECIAL_FORMS: [(&str, &str); 13] = [
+pub(crate) const SPECIAL_FORMS: [(&str, &str); 14] = [
     (
         "coalesce nvl ifnull",
         "The first argument that is not NULL. Those after it are not computed.",
@@ -30,6 +30,7 @@ pub(crate) const SPECIAL_FORMS: [(&str, &str); 13] = [
     ("nullif", "NULL if its two arguments are equal, and otherwise the first."),
     ("greatest least", "The extreme of the arguments that are not NULL."),
     ("pg_typeof", "The type of its argument."),
+    ("make_map", "A map of its arguments, which are keys and values in turn."),
     (
         "count",
         "An aggregate: the rows with `*`, and otherwise the values that are not NULL. It is a BIGINT.",
@@ -239,6 +240,12 @@ impl Binder<'_> {
                     now.clone(),
                     &TypeName { size: Some((places, 0)), ..named_type(now.ty) },
                 );
+            }
+            ("make_map", pairs @ [_, _, ..]) if pairs.len().is_multiple_of(2) => {
+                let every_other = |first| pairs.iter().skip(first).step_by(2).cloned().collect();
+                let keys = self.call("make_array", every_other(0))?;
+                let values = self.call("make_array", every_other(1))?;
+                return self.call("map", vec![keys, values]);
             }
             ("to_date", [_]) => {
                 return self.cast_as_written(args.values.remove(0), &named_type(Type::Date));

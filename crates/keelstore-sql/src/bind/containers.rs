@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::{
     self, AccessExpr, FunctionArg, FunctionArgExpr, FunctionArguments, Subscript,
 };
-use keelstore_core::{Result, SqlState};
+use keelstore_core::{Error, Result, SqlState};
 
 use super::expr::{idents, unparenthesized};
 use super::type_name::TypeName;
@@ -49,8 +49,9 @@ impl Binder<'_> {
 
     pub(super) fn check_element(ty: &Type) -> Result<()> {
         if ty.dimensions() >= DIMENSIONS_MAX {
-            return Err(SqlState::ProgramLimitExceeded
-                .error(format!("an array has at most {DIMENSIONS_MAX} dimensions")));
+            return Err(Error::past_limit(format!(
+                "an array has at most {DIMENSIONS_MAX} dimensions"
+            )));
         }
         Ok(())
     }

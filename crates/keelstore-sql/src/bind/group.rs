@@ -10,6 +10,7 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast::{
     self, FunctionArg, FunctionArgExpr, FunctionArguments, GroupByExpr,
 };
+use datafusion::sql::sqlparser::tokenizer::Span;
 use keelstore_core::{Error, Result, SqlState};
 
 use super::call::Written;
@@ -18,7 +19,7 @@ use super::expr::unparenthesized;
 use super::scope::Place;
 use super::select::Terms;
 use super::steps::in_order;
-use super::{Binder, Typed, check_width, refuse};
+use super::{Binder, Typed, check_width, located, refuse};
 use crate::exec::ANY_VALUE;
 use crate::parse::GROUPING_SETS;
 use crate::plan;
@@ -40,7 +41,7 @@ pub(super) struct Grouping {
 }
 
 fn too_many(what: &str, limit: usize) -> Error {
-    SqlState::ProgramLimitExceeded.error(format!("GROUP BY is past the limit of {limit} {what}"))
+    Error::past_limit(format!("GROUP BY is past the limit of {limit} {what}"))
 }
 
 /// The parser gives ROLLUP, CUBE and GROUPING SETS as calls.
@@ -329,8 +330,9 @@ impl Binder<'_> {
                 .map_or("*", |output| &output.label)
                 .to_owned(),
         };
-        Err(SqlState::GroupingError
-            .error(format!("column {name:?} must be in GROUP BY, or in an aggregate")))
+        let error = SqlState::GroupingError
+            .error(format!("column {name:?} must be in GROUP BY, or in an aggregate"));
+        Err(located(error, || self.frame().mentions.get(column).copied().unwrap_or(Span::empty())))
     }
 
     /// Where equal values can differ, as 1.0 and 1.00 do, a group shows any one of them.

@@ -61,7 +61,7 @@ fn arrow_form(ty: &Type, leaf: &impl Fn(&Type) -> Option<DataType>) -> DataType 
     let nested = |name: &str, ty: &Type| {
         let field = ty
             .column_type()
-            .filter(|it| *it == ColumnType::Json)
+            .filter(ColumnType::is_json)
             .map_or_else(|| ty.nested_field(name), |it| it.field(name));
         let form = arrow_form(ty, leaf);
         field.with_data_type(if form == ty.arrow() {

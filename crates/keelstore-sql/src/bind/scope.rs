@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use datafusion::common::Column;
 use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast::{Ident, TableAlias};
+use datafusion::sql::sqlparser::tokenizer::Span;
 use keelstore_core::{Error, Result, SqlState};
 
 use super::hint::with_hint;
@@ -73,6 +74,8 @@ pub(super) struct Frame {
     pub windows: HashMap<String, NamedWindow>,
     /// The columns of its windows and sets, so that each is computed once.
     pub computed: HashMap<Expr, Column>,
+    /// Where each column is first named outside an aggregate, for the error if it is not grouped.
+    pub mentions: HashMap<Column, Span>,
 }
 
 impl Scope {
@@ -166,6 +169,7 @@ impl Binder<'_> {
             groupings: Vec::new(),
             windows: HashMap::new(),
             computed: HashMap::new(),
+            mentions: HashMap::new(),
         });
         let bound = bind(self);
         self.frames.pop();
@@ -326,6 +330,14 @@ impl Binder<'_> {
     }
 
     pub(super) fn column(&mut self, parts: &[Ident]) -> Result<Typed> {
+        let (value, frame) = (self.look_up_column(parts)?, self.frame());
+        if let Some(column) = value.expr.try_as_col().filter(|_| frame.place.takes_aggregates) {
+            frame.mentions.entry(column.clone()).or_insert(parts[0].span);
+        }
+        Ok(value)
+    }
+
+    fn look_up_column(&mut self, parts: &[Ident]) -> Result<Typed> {
         let [first, rest @ ..] = parts else { return Err(Error::bug("a name has no part")) };
         let path: Vec<_> = parts.iter().map(identifier).collect();
         let Some((name, table)) = path.split_last().filter(|_| !rest.is_empty()) else {

@@ -294,8 +294,9 @@ impl Binder<'_> {
         } else if self.open_views.iter().any(|outer| outer == name) {
             return Err(SqlState::InvalidRecursion.error("it depends on itself"));
         } else if self.open_views.len() == VIEW_DEPTH_MAX {
-            return Err(SqlState::ProgramLimitExceeded
-                .error(format!("views nest past the limit of {VIEW_DEPTH_MAX}")));
+            return Err(Error::past_limit(format!(
+                "views nest past the limit of {VIEW_DEPTH_MAX}"
+            )));
         }
         let ast::Statement::Query(query) = *stored_query(text)? else {
             return Err(Error::bug("a view is no query"));

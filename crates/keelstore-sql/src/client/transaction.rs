@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use keelstore_core::{Error, ErrorKind, Events, Keys, Micros, Result, TableId};
+use keelstore_core::{Error, ErrorKind, Events, Keys, Result, TableId, WriteTime};
 use keelstore_engine::{Table, Write, commit_together};
 use parking_lot::Mutex;
 
@@ -47,7 +47,7 @@ pub(crate) struct Transaction {
     /// Those that have events.
     pub held: HeldTables,
     /// The value of `DEFAULT now()`.
-    pub now: Micros,
+    pub now: WriteTime,
     /// Counts the batches of events.
     pub pushes: u64,
     /// Each with the count at the time.
@@ -57,7 +57,7 @@ pub(crate) struct Transaction {
 impl Transaction {
     pub fn new(may_hold: bool) -> Self {
         let (writes, held, savepoints) = Default::default();
-        let (block, now) = (Block::None, Micros(0));
+        let (block, now) = (Block::None, WriteTime::default());
         Self {
             block,
             is_read_only: None,
@@ -99,7 +99,7 @@ impl Transaction {
     }
 
     /// Call it before a statement's first events. `now` is that statement's.
-    pub async fn open(&mut self, table: &Arc<Table>, now: Micros) -> Result<()> {
+    pub async fn open(&mut self, table: &Arc<Table>, now: WriteTime) -> Result<()> {
         if self.held.is_empty() {
             self.now = now;
         }

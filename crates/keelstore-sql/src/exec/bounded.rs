@@ -12,7 +12,7 @@ use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
 };
-use keelstore_core::SqlState;
+use keelstore_core::Error;
 
 use crate::error::to_datafusion;
 
@@ -99,7 +99,7 @@ fn invoke(
     let too_large = || {
         let cause =
             format!("{} would pass the limit of 256 MiB for one batch of rows", function.name());
-        Err(to_datafusion(SqlState::ProgramLimitExceeded.error(cause)))
+        Err(to_datafusion(Error::past_limit(cause)))
     };
     let arguments = call.args.iter().map(Argument::new).collect::<Result<Vec<_>>>()?;
     let (mut starts, mut bytes, mut sizes) = (vec![0], 0.0, Vec::new());

@@ -16,7 +16,7 @@ use futures::TryStreamExt;
 use keelstore_core::{Error, ErrorKind, Result};
 use tokio::sync::OnceCell;
 
-use super::optimize::fold_constants;
+use super::evaluate::fold_constants;
 use crate::error::{from_datafusion, to_datafusion};
 use crate::names::Names;
 use crate::plan;

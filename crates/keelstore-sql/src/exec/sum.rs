@@ -6,6 +6,7 @@
 
 mod integers;
 
+pub(super) use integers::counted;
 pub(crate) use integers::{PARTIAL_SUM, total};
 
 use std::sync::{Arc, LazyLock};

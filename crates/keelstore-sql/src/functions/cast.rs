@@ -44,8 +44,6 @@ pub(crate) fn from_text<'a>(text: &'a str, to: &Type, context: &Context) -> Resu
             Ok(time::from_text(text, to, context)?.into())
         }
         Type::Interval => Ok(time::interval_from_text(text, None)?.into()),
-        Type::Json => as_input(text),
-        Type::Jsonb => Ok(json::normalized(as_input(text)?.text())?.into()),
         Type::Reg(object) => Ok(context.catalog().find(*object, text)?.into()),
         Type::Array(_) => arrays::from_text(text, to, context),
         Type::Record(_) | Type::Foreign(_) => {

@@ -10,7 +10,7 @@ use arrow::datatypes::{Float64Type, Int64Type};
 use keelstore_core::{Result, SqlState};
 
 use super::{Call, Operand, Registry};
-use crate::types::{Datum, Rounding, Type, compare, sort_key};
+use crate::types::{Datum, Rounding, Type, compare, float_key, float_of_key, sort_key};
 
 /// A NUMERIC is kept as its key and two more bytes.
 fn numeric_keys(call: &Call, operands: &[Operand]) -> Option<ArrayRef> {
@@ -93,18 +93,9 @@ fn first_given(_: &Call, operands: &[Operand]) -> Option<ArrayRef> {
     })
 }
 
-/// Integers that are in the order of the floats, with NaN last and one zero. It is its own inverse.
-fn float_order(bits: i64) -> i64 {
-    bits ^ ((bits >> 63) as u64 >> 1) as i64
-}
-
-fn ordered(value: f64) -> i64 {
-    float_order(if value.is_nan() { f64::NAN } else { value + 0.0 }.to_bits() as i64)
-}
-
 fn all_ordered(_: &Call, operands: &[Operand]) -> Option<ArrayRef> {
     let values = cast(&operands[0].array, &Type::Double.arrow()).ok()?;
-    Some(Arc::new(values.as_primitive::<Float64Type>().unary::<_, Int64Type>(ordered)))
+    Some(Arc::new(values.as_primitive::<Float64Type>().unary::<_, Int64Type>(float_key)))
 }
 
 /// It needs only the lengths, whatever the elements are.
@@ -152,8 +143,8 @@ pub(super) fn register(r: &mut Registry) {
         .takes_nulls().kernel(first_given).total();
     // Unlike an array, it may hold arrays of different lengths.
     r.add("$list(variadic any) -> any", "", |_, a| Ok(a.iter().map(Datum::borrowed).collect())).takes_nulls().total();
-    r.add("$ordered(float8) -> int8", "", |_, a| Ok(ordered(a[0].float()).into())).kernel(all_ordered).total();
-    r.add("$unordered(int8) -> float8", "", |_, a| Ok(f64::from_bits(float_order(a[0].int()) as u64).into())).total();
+    r.add("$ordered(float8) -> int8", "", |_, a| Ok(float_key(a[0].float()).into())).kernel(all_ordered).total();
+    r.add("$unordered(int8) -> float8", "", |_, a| Ok(float_of_key(a[0].int()).into())).total();
     r.add("$row_count(int8, bool) -> int8", "", |_, a| match (a[0].int(), a[1].bool()) {
         (..0, true) => Err(SqlState::InvalidRowCountInOffset.error("OFFSET must not be negative")),
         (..0, false) => Err(SqlState::InvalidRowCountInLimit.error("LIMIT must not be negative")),

@@ -11,8 +11,9 @@ use keelstore_core::Result;
 
 use super::{Call, Registry};
 use crate::types::{Datum, Type};
+use node::normalized;
+pub(crate) use node::sort_key;
 use node::{Node, member, number};
-pub(crate) use node::{normalized, sort_key};
 
 /// What a cast to a number or a boolean starts from.
 pub(super) fn scalar(text: &str, to: &Type) -> Result<Datum<'static>> {

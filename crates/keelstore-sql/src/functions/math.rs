@@ -8,7 +8,7 @@ use keelstore_core::{Result, SqlState};
 
 use super::arithmetic::{checked_float, decimal_result, negate, same_type};
 use super::{Call, Operand, Registry, invalid_argument};
-use crate::types::{DECIMAL_DIGITS_MAX, Datum, Numeric, Rounding, Type};
+use crate::types::{DECIMAL_DIGITS_MAX, Datum, Numeric, Rounding, Type, compare};
 
 fn rounding(call: &Call) -> Rounding {
     match call.function.name {
@@ -149,6 +149,22 @@ fn factorial(count: i64) -> Result<Datum<'static>> {
     }
 }
 
+fn bucket_among(call: &Call, args: &[Datum]) -> Result<Datum<'static>> {
+    let bounds = args[1].list();
+    if bounds.iter().any(Datum::is_null) {
+        return Err(SqlState::NullValueNotAllowed.error("the bounds of width_bucket hold a NULL"));
+    }
+    let (mut low, mut high) = (0, bounds.len());
+    while low < high {
+        let middle = low.midpoint(high);
+        match compare(&args[0], &bounds[middle], &call.args[0])?.is_lt() {
+            true => high = middle,
+            false => low = middle + 1,
+        }
+    }
+    Ok(low.into())
+}
+
 fn width_bucket(args: &[Datum]) -> Result<Datum<'static>> {
     let float =
         |it: &Datum| if let Datum::Float(value) = it { *value } else { it.numeric().to_float() };
@@ -214,6 +230,8 @@ pub(super) fn register(r: &mut Registry) {
         |_, a| Ok(a[0].numeric().trimmed().into()));
     r.add("width_bucket(T, low T, high T, count int) -> int for numeric, float8",
         "The number of a histogram's bucket.", |_, a| width_bucket(a));
+    r.add("width_bucket(anyelement, bounds anyarray) -> int",
+        "The number of the ascending bounds that the value has reached.", |c, a| bucket_among(c, a));
     r.add("random() -> float8", "From 0 up to 1.", |_, _| Ok(fastrand::f64().into())).volatile().total();
     r.add("gen_random_uuid() -> uuid", "A UUID of version 4.", |_, _| random_uuid()).volatile();
 }

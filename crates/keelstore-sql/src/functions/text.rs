@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, Int32Array};
-use keelstore_core::{Result, SqlState};
+use keelstore_core::{Error, Result, SqlState};
 
 use super::cast::to_text;
 use super::{Call, Operand, Registry, invalid_argument};
@@ -150,8 +150,7 @@ fn concatenate(call: &Call, args: &[Datum]) -> Result<Datum<'static>> {
 
 fn chr(code: i64) -> Result<Datum<'static>> {
     let letter = u32::try_from(code).ok().filter(|&code| code > 0).and_then(char::from_u32);
-    let refusal =
-        || SqlState::ProgramLimitExceeded.error(format!("no text has the character {code}"));
+    let refusal = || Error::past_limit(format!("no text has the character {code}"));
     Ok(letter.ok_or_else(refusal)?.to_string().into())
 }
 

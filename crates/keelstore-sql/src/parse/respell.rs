@@ -10,7 +10,7 @@ pub(super) const IS_DISTINCT: &str = "IS DISTINCT FROM";
 pub(super) const IS_NOT_DISTINCT: &str = "IS NOT DISTINCT FROM";
 
 /// Clauses that the parser would call a syntax error, by their first words.
-const UNSUPPORTED: [(&str, &str); 10] = [
+const UNSUPPORTED: [(&str, &str); 16] = [
     ("FOR NO KEY UPDATE", "FOR UPDATE"),
     ("FOR KEY SHARE", "FOR SHARE"),
     ("EXCLUDE CURRENT ROW", "EXCLUDE in a window's frame"),
@@ -21,6 +21,12 @@ const UNSUPPORTED: [(&str, &str); 10] = [
     ("SEARCH BREADTH FIRST", "SEARCH in a recursive query"),
     ("GROUP BY DISTINCT", "GROUP BY DISTINCT"),
     ("VARIADIC", "VARIADIC"),
+    ("XMLELEMENT (", "XML"),
+    ("XMLEXISTS (", "XML"),
+    ("XMLPARSE (", "XML"),
+    ("XMLPI (", "XML"),
+    ("XMLROOT (", "XML"),
+    ("XMLSERIALIZE (", "XML"),
 ];
 
 /// Whether the tokens start with these words and marks, which spaces separate.
@@ -126,6 +132,11 @@ fn replacement(last: &Token, next: &[TokenWithSpan]) -> Result<Option<(usize, Ve
                 ) =>
             {
                 (1, words("AS record"))
+            }
+            None if is("SET") && is_name(1) && *nth(2) == Token::LBracket => {
+                return Err(Error::unsupported(
+                    "SET of an element is not supported; assign the whole column",
+                ));
             }
             None if is("ISNULL") && !is("ISNULL (") => (1, words("IS NULL")),
             None if is("LIKE") && is_quantifier(1) => (1, vec![Token::DoubleTilde]),

@@ -1,12 +1,12 @@
 //! The statements: what each holds, what it asks for, and the words that start it.
 
 use datafusion::sql::sqlparser::ast;
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, Result, TextPosition};
 use keelstore_formats::postgres::CopyFormat;
 
 use super::{
     AlterTable, Alteration, ClientStatement, CopiesStatement, CreateTable, Options, Selection,
-    UserStatement, Words, stored_query, syntax,
+    UserStatement, Words, position_of, stored_query, syntax,
 };
 use crate::Action;
 
@@ -45,6 +45,8 @@ pub(crate) enum Statement {
     CreateView {
         name: String,
         query: String,
+        /// Where the query starts in the statement.
+        start: Option<TextPosition>,
         or_replace: bool,
     },
     DropView {
@@ -209,7 +211,8 @@ impl Words<'_> {
     fn create_view(&mut self, or_replace: bool) -> Result<Statement> {
         let name = self.table()?;
         self.require("AS")?;
-        Ok(Statement::CreateView { name, query: self.query_text()?, or_replace })
+        let start = position_of(self.0.peek_token_ref().span.start);
+        Ok(Statement::CreateView { name, query: self.query_text()?, start, or_replace })
     }
 
     /// The columns of a table or a view, which must exist.

@@ -42,7 +42,8 @@ pub(crate) fn column_type(sql: &DataType) -> Result<ColumnType> {
             T::Timestamp
         }
         S::Timestamp(None | Some(6), _) => T::TimestampTz,
-        S::JSON | S::JSONB => T::Json,
+        S::JSON => T::Json,
+        S::JSONB => T::Jsonb,
         S::Array(ArrayElemTypeDef::SquareBracket(element, _)) => {
             T::Array(Box::new(column_type(element)?))
         }

@@ -139,11 +139,13 @@ impl Sql {
             Statement::DropTable { name, if_exists, cascade } => {
                 unless(if_exists, ErrorKind::NotFound, engine.drop_table(&name, cascade).await)
             }
-            Statement::CreateView { name, query, or_replace } => {
-                planner()
-                    .binder()
-                    .view_columns(&name, &query, Presentation::Text)
-                    .map_err(unplaced)?;
+            Statement::CreateView { name, query, start, or_replace } => {
+                let columns = planner().binder().view_columns(&name, &query, Presentation::Text);
+                columns.map_err(|mut error| {
+                    error.position =
+                        error.position.zip(start).map(|(own, start)| own.counted_from(start));
+                    error
+                })?;
                 engine.create_view(&name, query, or_replace).await
             }
             Statement::DropView { name, if_exists } => {
@@ -175,12 +177,6 @@ impl Sql {
         empties.into_iter().for_each(|table| transaction.forget(table.id()));
         Ok(Effect::Done)
     }
-}
-
-/// A view is bound from its own text, where places are not those of the statement.
-fn unplaced(mut error: keelstore_core::Error) -> keelstore_core::Error {
-    error.position = None;
-    error
 }
 
 async fn written(running: &Running, transaction: &mut Transaction, rows: usize) -> Result<Effect> {

@@ -24,8 +24,9 @@ const RESULT_BYTES_MAX: usize = 256 << 20;
 pub(crate) fn check_size(bytes: usize) -> Result<()> {
     match bytes {
         ..=RESULT_BYTES_MAX => Ok(()),
-        _ => Err(SqlState::ProgramLimitExceeded
-            .error("a function would pass the limit of 256 MiB for one batch of rows")),
+        _ => Err(Error::past_limit(
+            "a function would pass the limit of 256 MiB for one batch of rows",
+        )),
     }
 }
 

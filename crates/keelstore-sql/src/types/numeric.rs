@@ -43,13 +43,52 @@ pub(super) fn rounded_quotient(dividend: &BigInt, divisor: &BigInt) -> BigInt {
 
 /// The power of ten of the first digit.
 pub(super) fn magnitude(value: &BigDecimal) -> i64 {
-    if value.is_zero() { 0 } else { value.digits() as i64 - value.fractional_digit_count() - 1 }
+    match small(value) {
+        Some((0, _)) => 0,
+        Some((digits, scale)) => i64::from(digits.unsigned_abs().ilog10()) - scale,
+        None => value.digits() as i64 - value.fractional_digit_count() - 1,
+    }
 }
 
 /// The place and the value of the first digit to the base 10,000, in which PostgreSQL counts.
-fn leading_group(value: &BigDecimal) -> (i64, BigInt) {
+fn leading_group(value: &BigDecimal) -> (i64, u128) {
     let weight = magnitude(value).div_euclid(4);
-    (weight, value.with_scale(-4 * weight).into_bigint_and_scale().0.abs())
+    let group = match small(value) {
+        Some((digits, scale)) if scale + 4 * weight >= 0 => {
+            digits.unsigned_abs() / 10_u128.saturating_pow((scale + 4 * weight) as u32)
+        }
+        _ => {
+            let (digits, _) = value.with_scale(-4 * weight).into_bigint_and_scale();
+            digits.magnitude().to_u128().expect("it has four digits")
+        }
+    };
+    (weight, group)
+}
+
+/// The digits and the scale, if the digits fit 128 bits. Those are computed on with no allocation.
+fn small(value: &BigDecimal) -> Option<(i128, i64)> {
+    let (digits, scale) = value.as_bigint_and_scale();
+    Some((digits.to_i128()?, scale))
+}
+
+/// `None` if the product, or a negative exponent, does not fit.
+fn times_power_of_ten(digits: i128, exponent: i64) -> Option<i128> {
+    digits.checked_mul(10_i128.checked_pow(exponent.try_into().ok()?)?)
+}
+
+fn small_sum(a: &BigDecimal, b: &BigDecimal) -> Option<BigDecimal> {
+    let ((a, a_scale), (b, b_scale)) = (small(a)?, small(b)?);
+    let scale = a_scale.max(b_scale);
+    let (a, b) = (times_power_of_ten(a, scale - a_scale)?, times_power_of_ten(b, scale - b_scale)?);
+    Some(BigDecimal::new(a.checked_add(b)?.into(), scale))
+}
+
+/// With a half rounded away from zero. The divisor is not zero.
+fn small_quotient(a: &BigDecimal, b: &BigDecimal, places: i64) -> Option<BigDecimal> {
+    let ((a, a_scale), (b, b_scale)) = (small(a)?, small(b)?);
+    let dividend = times_power_of_ten(a, places + b_scale - a_scale)?.unsigned_abs();
+    let nearest = i128::try_from((dividend + b.unsigned_abs() / 2) / b.unsigned_abs()).ok()?;
+    Some(BigDecimal::new(if (a < 0) == (b < 0) { nearest } else { -nearest }.into(), places))
 }
 
 impl From<i64> for Numeric {
@@ -196,6 +235,9 @@ impl Numeric {
     }
 
     pub fn add(&self, other: &Self) -> Self {
+        if let Some(sum) = self.finite().zip(other.finite()).and_then(|(a, b)| small_sum(a, b)) {
+            return Self::Finite(sum);
+        }
         match self.aligned(other) {
             Some((a, b, scale)) => Self::Finite(BigDecimal::new(a + b, scale)),
             None => self.as_floats(other, |a, b| a + b),
@@ -228,6 +270,10 @@ impl Numeric {
     /// The quotient rounded to so many places.
     pub fn divide_to(&self, other: &Self, places: i64) -> Result<Self> {
         self.check_divisor(other)?;
+        let finite = self.finite().zip(other.finite());
+        if let Some(quotient) = finite.and_then(|(a, b)| small_quotient(a, b, places)) {
+            return Ok(Self::Finite(quotient));
+        }
         Ok(match self.aligned(other) {
             Some((a, b, _)) => {
                 Self::of_parts(rounded_quotient(&(a * power_of_ten(places)), &b), places)

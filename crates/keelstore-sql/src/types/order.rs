@@ -7,10 +7,18 @@ use keelstore_core::Result;
 use super::{Datum, Type};
 use crate::functions::json;
 
-/// Zero has no sign, and NaN is the greatest.
-fn float_key(value: f64) -> u64 {
-    let bits = if value.is_nan() { f64::NAN } else { value + 0.0 }.to_bits();
-    if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }
+/// Flips all but the sign of a negative number. It is its own inverse.
+fn flip_negative(bits: i64) -> i64 {
+    bits ^ ((bits >> 63) as u64 >> 1) as i64
+}
+
+/// An integer that is ordered as the float is. Zero has no sign, and NaN is the greatest.
+pub(crate) fn float_key(value: f64) -> i64 {
+    flip_negative(if value.is_nan() { f64::NAN } else { value + 0.0 }.to_bits() as i64)
+}
+
+pub(crate) fn float_of_key(key: i64) -> f64 {
+    f64::from_bits(flip_negative(key) as u64)
 }
 
 /// Adds bytes that compare as the value does. No key is the start of another, so keys can be joined.
@@ -20,7 +28,7 @@ pub(crate) fn sort_key(datum: &Datum, ty: &Type, out: &mut Vec<u8>) -> Result<()
         Datum::Null => {}
         Datum::Bool(value) => out.push((*value).into()),
         Datum::Int(value) => out.extend((value ^ i64::MIN).to_be_bytes()),
-        Datum::Float(value) => out.extend(float_key(*value).to_be_bytes()),
+        Datum::Float(value) => out.extend((float_key(*value) ^ i64::MIN).to_be_bytes()),
         Datum::Numeric(value) => value.write_key(out),
         Datum::Interval(value) => out.extend((value.length() ^ i128::MIN).to_be_bytes()),
         Datum::Text(text) if ty.is_json() => json::sort_key(text, out)?,

@@ -8,11 +8,10 @@ use datafusion::sql::sqlparser::ast::{
 use keelstore_core::{Error, Op, Result};
 use keelstore_engine::Table;
 
-use super::{Writer, targets, values};
+use super::{Writer, target_table, targets, values};
 use crate::bind::{Binder, Plan, Target, refuse};
 use crate::client::Transaction;
 use crate::names::Names;
-use crate::parse::table_name;
 use crate::query::Planner;
 
 fn keyed_table(planner: &Planner, from: &TableWithJoins) -> Result<Arc<Table>> {
@@ -20,7 +19,7 @@ fn keyed_table(planner: &Planner, from: &TableWithJoins) -> Result<Arc<Table>> {
     else {
         return Err(Error::invalid("UPDATE and DELETE take one table"));
     };
-    let table = planner.names.table_named(&table_name(name)?)?;
+    let table = target_table(planner, name)?;
     if !table.schema().is_keyed() {
         let name = table.name();
         return Err(Error::invalid(format!(

@@ -21,6 +21,9 @@ pub struct Load {
     running: Running,
     transaction: OwnedMutexGuard<Transaction>,
     table: Arc<Table>,
+    context: Context,
+    /// Whether the rows are those of COPY, and not of Flight.
+    is_copy: bool,
     records: u64,
 }
 
@@ -29,11 +32,13 @@ impl Load {
         running: Running,
         mut transaction: OwnedMutexGuard<Transaction>,
         table: &str,
+        is_copy: bool,
     ) -> Result<Self> {
         let engine = &running.client.engine;
         let table = engine.table(table)?;
-        running.unless_stopped(transaction.open(&table, engine.now())).await?;
-        Ok(Self { running, transaction, table, records: 0 })
+        let context = Context { zone: running.client.zone(), now: engine.now().0, catalog: None };
+        running.unless_stopped(transaction.open(&table, context.write_time())).await?;
+        Ok(Self { running, transaction, table, context, is_copy, records: 0 })
     }
 
     /// With no names, all of them.
@@ -54,12 +59,11 @@ impl Load {
 
     /// Its fields match the table's columns by name, as in any input.
     pub async fn push(&mut self, batch: RecordBatch) -> Result<()> {
-        let Self { running, transaction, table, records } = self;
-        let (schema, now, zone) = (table.schema().clone(), transaction.now, running.client.zone());
-        let is_copy = running.client.presentation() == crate::Presentation::Postgres;
+        let Self { running, transaction, table, context, is_copy, records } = self;
+        let (schema, now) = (table.schema().clone(), transaction.now);
+        let (context, is_copy) = (context.clone(), *is_copy);
         let decode = move || {
-            let batch =
-                in_utc(batch, &schema, &Context { zone, now: now.0, catalog: None }, is_copy)?;
+            let batch = in_utc(batch, &schema, &context, is_copy)?;
             let (options, mut batches) = (InputOptions::default(), Vec::new());
             let mut sink = |events| {
                 batches.push(events);

@@ -7,7 +7,7 @@ use arrow::datatypes::Schema;
 use bytes::Bytes;
 use keelstore_core::limits::STATEMENT_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind};
-use keelstore_formats::postgres::{Type, binary_as_text, column_type, field_type};
+use keelstore_formats::postgres::{TYPES, Type, binary_as_text, field_type};
 use keelstore_sql::{Action, Effect, Outcome, Param, Prepared};
 use parking_lot::Mutex;
 use pgwire::messages::data::{NoData, ParameterDescription};
@@ -153,8 +153,7 @@ impl Connection<'_> {
                 .into());
         }
         // The types that we lack are read as a literal would be.
-        let is_known =
-            |ty: Type| column_type(&ty).is_some() || [Type::TIME, Type::INTERVAL].contains(&ty);
+        let is_known = |ty: Type| TYPES.iter().any(|(own, array, _)| ty == *own || ty == *array);
         let known = |oid| if Type::from_oid(oid).is_some_and(is_known) { oid } else { 0 };
         let (mut prepared, mut oids) = (None, type_oids.into_iter().map(known).collect());
         let before = texts.places.first().map_or("", |place| &texts.text[..place.start]).to_owned();

@@ -131,7 +131,7 @@ def settled(expr, kind):
     """The same for all values that are equal."""
     forms = {
         "numeric": "round({}, 3)",
-        "interval": "justify_interval(extract(epoch FROM {}) * INTERVAL '1s')",
+        "interval": "justify_interval(extract(epoch FROM {}) % 1000000000 * INTERVAL '1s')",
         "float8": "({} + 0)",
     }
     return forms.get(kind, "{}").format(expr)

@@ -3,20 +3,17 @@
 REFERENCE_URL and KEELSTORE_PG_URL name the two servers.
 """
 
-import json
 import math
 import os
 import re
 from dataclasses import dataclass, field
-from decimal import Decimal
 
 import psycopg
 from psycopg.pq import DiagnosticField, ExecStatus
 
 FLOATS = {700, 701}
-JSON = {114, 3802}
-# Keelstore has one type of text and one of JSON, and keeps the types of `sum` that it always had.
-ALIKE = [{18, 19, 25, 1042, 1043}, {1002, 1003, 1009, 1014, 1015}, JSON, {199, 3807}, {23, 26}]
+# Keelstore has one type of text, and keeps the types of `sum` that it always had.
+ALIKE = [{18, 19, 25, 1042, 1043}, {1002, 1003, 1009, 1014, 1015}, {23, 26}]
 SUMS = {(1700, 20), (700, 701)}
 
 
@@ -52,23 +49,15 @@ def is_ordered(sql):
     return re.search(r"\border\s+by\b", outer, re.IGNORECASE) is not None
 
 
-def json_value(text):
-    return repr(
-        json.loads(
-            text, parse_float=Decimal, object_pairs_hook=lambda pairs: sorted(dict(pairs).items())
-        )
-    )
-
-
 def comparable(row, types):
-    """Floats are added in any order, and a JSON column gives back the text that it was given."""
+    """Floats are added in any order."""
 
     def cell(text, oid):
         if text is None:
             return (0, "")
         if oid in FLOATS and math.isfinite(float(text)):
             return (2, float(text))
-        return (1, json_value(text) if oid in JSON else text)
+        return (1, text)
 
     return [cell(text, oid) for text, oid in zip(row, types, strict=True)]
 

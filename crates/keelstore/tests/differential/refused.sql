@@ -12,3 +12,5 @@ SELECT B'101' -- bit strings
 SELECT '10.0.0.1'::inet -- inet
 SELECT TIMETZ '12:00+02' -- TIMETZ
 WITH RECURSIVE t (n) AS (SELECT 1 UNION ALL SELECT n FROM t) CYCLE n SET seen USING path SELECT n FROM t -- CYCLE
+SELECT xmlelement(name a) -- XML
+UPDATE customers SET tags[1] = 'a' WHERE false -- element

@@ -65,6 +65,7 @@ def on_both(pair, look):
         "SELECT id FROM orders WHERE status IN ($1, $2) AND $3 AND weight BETWEEN $4 AND $5",
         "INSERT INTO orders (id, amount, items) VALUES ($1, $2, $3)",
         "UPDATE orders SET qty = qty + $1, due = $2 WHERE id = $3",
+        "SELECT id FROM customers WHERE profile @> $1 AND now() - signed_up > ALL($2)",
     ],
 )
 def test_parameters_are_described_alike(pair, sql):
@@ -83,6 +84,13 @@ def test_parameters_are_described_alike(pair, sql):
         "SELECT 1; SELECT 'é' FROM missing",
         "SELECT id FROM orders WHERE qty = 1 OR missing(id)",
         "DELETE FROM orders; SELECT 1 ) 2",
+        "SELECT sum(qty), 1 + qty FROM orders GROUP BY status",
+        "SELECT id FROM orders WHERE",
+        "INSERT INTO missing VALUES (1)",
+        "INSERT INTO orders (id, missing) VALUES (1, 2)",
+        "UPDATE orders SET missing = 1",
+        "CREATE VIEW v AS SELECT missing FROM orders",
+        "CREATE VIEW v AS SELECT id,\n  missing FROM orders",
     ],
 )
 def test_an_error_has_its_position_and_a_syntax_error_runs_nothing(pair, sql):
@@ -109,3 +117,25 @@ def test_writes_read_times_in_the_zone_that_the_client_connected_with(pair):
             return rows
 
     assert written(os.environ["KEELSTORE_PG_URL"]) == written(os.environ["REFERENCE_URL"]) != []
+
+
+def test_a_default_of_now_is_the_time_on_the_writers_clock(pair):
+    pair.ours.execute(
+        """CREATE TABLE clocks (id INT PRIMARY KEY, n INT, at TIMESTAMPTZ DEFAULT now(),
+        clock TIMESTAMP DEFAULT now(), day DATE DEFAULT current_date) WITH (upsert = 'partial')"""
+    )
+    # At any hour, one of the first two has another date than Greenwich.
+    zones = ["Pacific/Kiritimati", "Pacific/Pago_Pago", "Asia/Kolkata"]
+    for id, zone in enumerate(zones):
+        pair.ours.execute(f"SET TIME ZONE '{zone}'")
+        pair.ours.execute(f"INSERT INTO clocks (id) VALUES ({id})")
+        with pair.ours.cursor().copy("COPY clocks (id) FROM STDIN") as copy:
+            copy.write(f"{id + 10}\n")
+    pair.run("SET TIME ZONE 'UTC'")
+    pair.ours.execute("INSERT INTO clocks (id, n) SELECT id, 1 FROM clocks")
+    for id, zone in enumerate(zones):
+        local = f"at AT TIME ZONE '{zone}'"
+        right = f"clock = {local} AND day = ({local})::DATE AND now() - at BETWEEN '0' AND '1h'"
+        answer = ask(pair.ours, f"SELECT {right} FROM clocks WHERE id % 10 = {id}")
+        assert answer.rows == [("t",), ("t",)], zone
+    pair.ours.execute("DROP TABLE clocks")

@@ -25,7 +25,7 @@ use tokio::sync::mpsc::Sender;
 use super::{Apply, ApplyKind};
 use crate::error::from_datafusion;
 use crate::exec::dependent::join_numbered;
-use crate::exec::optimize::fold_constants;
+use crate::exec::evaluate::fold_constants;
 use crate::exec::shared::with_schema;
 use crate::exec::{self, Batches};
 use crate::names::Names;

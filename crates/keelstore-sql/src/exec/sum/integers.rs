@@ -63,7 +63,7 @@ pub(super) struct Sums {
 }
 
 /// The rows that are not NULL and pass the filter; `None` for all.
-fn counted(values: &dyn Array, filter: Option<&BooleanArray>) -> Option<NullBuffer> {
+pub(crate) fn counted(values: &dyn Array, filter: Option<&BooleanArray>) -> Option<NullBuffer> {
     let passed = filter.map(|filter| match filter.nulls() {
         Some(_) => prep_null_mask_filter(filter).values().clone().into(),
         None => filter.values().clone().into(),

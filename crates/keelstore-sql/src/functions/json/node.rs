@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use jiter::{Jiter, JiterError, Peek};
-use keelstore_core::limits::NESTING_MAX;
 use keelstore_core::{Error, Result, SqlState};
+use keelstore_formats::jsonb_text;
 
 use crate::functions::invalid_argument;
 use crate::types::{Numeric, Type, check_size};
@@ -153,18 +153,10 @@ pub(super) fn number(digits: &str) -> Result<Numeric> {
 }
 
 /// The text that JSONB has for a value.
-pub(crate) fn normalized(text: &str) -> Result<String> {
-    fn at_depth(text: &str, depth: usize) -> Result<String> {
-        if depth > NESTING_MAX {
-            let cause = format!("the JSON is nested past the limit of {NESTING_MAX} levels");
-            return Err(SqlState::ProgramLimitExceeded.error(cause));
-        }
-        Ok(match Node::by_value(text)? {
-            Node::Number(digits) if digits.contains(['e', 'E', '-']) => number(digits)?.to_string(),
-            node => node.map(|value| at_depth(value, depth + 1))?.write((", ", ": ")),
-        })
-    }
-    at_depth(text, 0)
+pub(super) fn normalized(text: &str) -> Result<String> {
+    let text = jsonb_text(text)?;
+    check_size(text.len())?;
+    Ok(text)
 }
 
 /// JSONB's order: by kind, then by size, then by the members.

@@ -162,7 +162,7 @@ impl Pattern {
         self.lay_out(
             &digits,
             &fraction,
-            places > 0 || whole.contains('#'),
+            places > 0 && value.finite().is_some() || whole.contains('#'),
             is_negative,
             rounded.to_integer(),
         )

@@ -25,7 +25,7 @@ SELECT id, amount / qty, amount * discount, amount * weight, round(amount / 7, 3
 SELECT avg(qty), avg(amount), avg(weight), avg(id), sum(qty), sum(id), sum(amount), sum(weight), sum(DISTINCT qty), avg(DISTINCT amount) FROM orders
 SELECT variance(qty), stddev(amount), var_pop(weight), corr(qty, weight), regr_slope(amount, qty), regr_count(qty, weight) FROM orders
 SELECT percentile_disc(0.5) WITHIN GROUP (ORDER BY amount), percentile_cont(ARRAY[0.25, 0.5]) WITHIN GROUP (ORDER BY qty DESC), mode() WITHIN GROUP (ORDER BY status) FROM orders
-SELECT status, sum(CASE WHEN qty > 2 THEN amount ELSE 0 END), avg(coalesce(discount, 0)), sum(coalesce(amount, 1.5)), max(coalesce(discount, 0)) FROM orders GROUP BY 1
+SELECT status, sum(CASE WHEN qty > 2 THEN amount ELSE 0 END), avg(coalesce(discount, 0)), sum(coalesce(amount, 1.5)), max(coalesce(discount, -1)) FROM orders GROUP BY 1
 SELECT width_bucket(amount, 0, 1000, 4), width_bucket(weight, 0, 10, 5) FROM orders
 SELECT 2.5::int, 3.5::int, 2.5::float8::int, (-2.5)::int, '12'::int, 1.005::numeric(4,2), 'NaN'::numeric, 1e20::float8::numeric, 0.1::real::float8
 SELECT 100::numeric(3,1)
@@ -46,3 +46,10 @@ SELECT pg_typeof(1), pg_typeof(1.0), pg_typeof(1 / 2.0), pg_typeof(sum(id)), pg_
 SELECT round(5, 1), trunc(7, 1), log(2, 8), qty::numeric IN (0.25, 2.0), qty::numeric(9,3) FROM orders
 SELECT customer_id, stddev(weight), var_pop(weight), stddev_pop(weight), variance(weight) FILTER (WHERE qty > 1) FROM orders GROUP BY 1
 SELECT var_pop(x), stddev(x), var_samp(x) FILTER (WHERE x > 1) FROM (VALUES ('Infinity'::float8), (1)) v (x)
+SELECT var_pop(x) = 2.5, var_samp(x)::text FROM unnest('{100000003,100000004,100000006,100000007}'::float8[]) x
+SELECT g, var_pop(x), stddev(x), variance(x) FILTER (WHERE x > 1) FROM (VALUES (1, 1.5::float8), (1, 4), (1, NULL), (2, 'NaN'), (3, 'Infinity'), (3, 1), (4, NULL), (5, 2)) t (g, x) GROUP BY g
+SELECT variance(x) FROM unnest('{1e200,-1e200}'::float8[]) x
+SELECT x, width_bucket(x, ARRAY[1, 3, 3, 7]), width_bucket(x::text, ARRAY['2', '5']), width_bucket(x, '{}'::int[]) FROM generate_series(0, 8) x
+SELECT width_bucket(1, ARRAY[1, NULL])
+SELECT a / b, a + b FROM unnest('{0,0.00,1,-2,0.0003,9999.9,10000,1e19,-99999999999999999999999999999999999999,170141183460469231731687303715884105727,1e-38}'::numeric[]) a, unnest('{1,-3,0.07,2,1e20,1e-20,170141183460469231731687303715884105727}'::numeric[]) b
+SELECT to_char(v::float4, 'MI9999999999.99'), to_char(v::float8, 'MI9999999999.99'), to_char(v::numeric, '9999999999.99'), to_char(v::numeric, '99.99') FROM unnest('{Infinity,-Infinity,NaN}'::text[]) v

@@ -43,3 +43,5 @@ SET TIME ZONE INTERVAL '+05:30' HOUR TO MINUTE
 SELECT TIMESTAMPTZ '2024-01-01 00:00+00', current_setting('TimeZone')
 SET timezone = 'Mars/Olympus'
 SELECT to_char(DATE '2024-01-02', 'DD Mon "100%s"')
+SELECT t AT TIME ZONE 'MSK', t::timestamptz AT TIME ZONE 'msk', t AT TIME ZONE 'MSD', t AT TIME ZONE 'SGT' FROM unnest('{1900-01-01,1975-01-01,2005-07-01,2011-03-26 22:59:59,2011-03-26 23:00,2011-03-27 02:30,2012-01-01,2014-10-26 01:30,2024-07-01}'::timestamp[]) t
+SELECT sum(t), avg(t) FROM unnest('{10:00,23:30}'::time[]) t

@@ -49,3 +49,16 @@ SELECT trim(name), trim(LEADING FROM name), trim(TRAILING 'ey ' FROM name), init
 SELECT name FROM customers ORDER BY name::text COLLATE "C"
 SELECT 'a '::char(3) = 'a', 'abc'::varchar(2), 'a'::char(3) || '|', true::text, 1.0::float8::text, 'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11'::uuid, 'y'::bool, sha256('a')
 SELECT concat_ws('-', NULL, 1, 2.50, DATE '2024-01-01'), 'n' || NULL, quote_literal('it''s'), E'\t\u00e9', $$a'b$$, U&'\0041'
+
+-- A JSONB column has one text for each value, however the value arrives.
+CREATE TABLE documents (id INT PRIMARY KEY, written JSON, parsed JSONB, many JSONB[], fallback JSONB DEFAULT '{"b":1,"a":2}')
+INSERT INTO documents VALUES (1, '{"bb":1,  "a":[1e2,{"y":0,"x":-0.0}]}', '{"bb":1,  "a":[1e2,{"y":0,"x":-0.0}],"bb":"\u00e9\n\/"}', ARRAY['{"b":1,"a":2}'::jsonb])
+INSERT INTO documents (id, written, parsed) SELECT 2, parsed, written FROM documents
+UPDATE documents SET many = '{"[1,2]",null}' WHERE id = 2
+SELECT *, parsed::text, parsed ->> 'a', written ->> 'a', length(parsed::text), pg_typeof(parsed)::text FROM documents ORDER BY id
+SELECT column_name::text, data_type::text FROM information_schema.columns WHERE table_name = 'documents' ORDER BY ordinal_position
+INSERT INTO documents (id, parsed) VALUES (3, '{"a":}')
+DROP TABLE documents
+SELECT '[1e0, 1.50e1, 1.5e3, 15e-1, 15e-4, -1.20E+1, 0e5, -0e-2, 0.001e2, 0.001e5, -0, 100e-2, 1e1000]'::jsonb
+SELECT '[[], {}, [[]], {"": {}}, "\u0001\t\"\\"]'::jsonb, ' 1 '::jsonb, '"a"'::jsonb, 'null'::jsonb
+SELECT '[1] 2'::jsonb

@@ -17,8 +17,14 @@ use super::{all, create, schema};
 
 pub fn entry(id: u64, file: Option<FileName>) -> Entry {
     let inline = if file.is_some() { Vec::new() } else { id.to_le_bytes().into() };
-    let action =
-        Action::Events(Payload { events: 2, now: Micros(1), bytes: 0, file, ranges: Vec::new() });
+    let action = Action::Events(Payload {
+        events: 2,
+        now: Micros(1),
+        utc_offset_seconds: 0,
+        bytes: 0,
+        file,
+        ranges: Vec::new(),
+    });
     Entry { id, action, inline: inline.into() }
 }
 

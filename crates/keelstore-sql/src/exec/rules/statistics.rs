@@ -11,7 +11,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
 
 #[derive(Debug, Default)]
-pub(crate) struct AggregateStatistics(aggregate_statistics::AggregateStatistics);
+pub(super) struct AggregateStatistics(aggregate_statistics::AggregateStatistics);
 
 fn aggregates(plan: &Arc<dyn ExecutionPlan>) -> usize {
     usize::from(plan.is::<AggregateExec>())

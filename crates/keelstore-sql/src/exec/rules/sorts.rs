@@ -14,7 +14,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 
 #[derive(Debug)]
-pub(crate) struct MendSorts;
+pub(super) struct MendSorts;
 
 impl PhysicalOptimizerRule for MendSorts {
     fn name(&self) -> &str {

@@ -1,0 +1,72 @@
+//! Computes expressions outside any plan: constants, and those of a source's transform.
+
+use std::sync::{Arc, LazyLock};
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::{BinaryExpr, Expr, lit};
+use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
+use datafusion::physical_plan::ColumnarValue;
+use keelstore_core::{Error, Result};
+
+use super::call::{call_of, invoke};
+use super::short_circuit::guard;
+use crate::error::from_datafusion;
+
+/// An expression that is computed outside any plan.
+pub(crate) fn for_one_batch(expr: Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
+    static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
+        let mut properties = ExecutionProps::new();
+        properties.mark_start_execution(crate::session::config().options().clone());
+        properties
+    });
+    create_physical_expr(&guard(expr), schema, &PROPERTIES, &PhysicalPlanningContext::default())
+        .map_err(from_datafusion)
+}
+
+/// The value of an expression that names no column.
+pub(crate) fn evaluate_constant(expr: &Expr) -> Result<ScalarValue> {
+    let literal = |arg: &Expr| arg.as_literal().cloned().map(ColumnarValue::Scalar);
+    let of_literals = call_of(expr)
+        .and_then(|(call, args)| Some((call, args.iter().map(literal).collect::<Option<_>>()?)));
+    let value = match (expr.as_literal(), of_literals) {
+        (Some(value), _) => return Ok(value.clone()),
+        (_, Some((call, args))) => invoke(call, args, 1),
+        _ => {
+            let (schema, options) =
+                (DFSchema::empty(), RecordBatchOptions::new().with_row_count(Some(1)));
+            let row =
+                RecordBatch::try_new_with_options(schema.inner().clone(), Vec::new(), &options)?;
+            let physical = for_one_batch(expr.clone(), &schema)?;
+            keelstore_formats::catching(|| physical.evaluate(&row)).map_err(Error::invalid)?
+        }
+    };
+    match value.map_err(from_datafusion)? {
+        ColumnarValue::Scalar(value) => Ok(value),
+        ColumnarValue::Array(array) => {
+            ScalarValue::try_from_array(&array, 0).map_err(from_datafusion)
+        }
+    }
+}
+
+/// Computes the parts that have become constant. One that fails stays, and fails if a row needs it.
+pub(super) fn fold_constants(expr: Expr) -> Expr {
+    let fold = |node: Expr| {
+        let is_foldable = match (&node, call_of(&node)) {
+            (_, Some((call, args))) => {
+                !call.function.is_volatile && args.iter().all(|arg| arg.as_literal().is_some())
+            }
+            (Expr::BinaryExpr(BinaryExpr { left, right, .. }), _) => {
+                left.as_literal().and(right.as_literal()).is_some()
+            }
+            (Expr::Cast(cast), _) => cast.expr.as_literal().is_some(),
+            _ => false,
+        };
+        let value = is_foldable.then(|| evaluate_constant(&node).ok()).flatten();
+        Ok(value.map_or(Transformed::no(node), |value| Transformed::yes(lit(value))))
+    };
+    expr.transform_up(fold).expect("it keeps what fails").data
+}

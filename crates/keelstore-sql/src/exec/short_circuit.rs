@@ -1,0 +1,56 @@
+//! Rewrites AND, OR and filters so that what can fail is computed only for the rows that need it.
+
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::expr::Case;
+use datafusion::logical_expr::utils::split_conjunction_owned;
+use datafusion::logical_expr::{BinaryExpr, Expr, Operator, lit};
+
+use super::call::can_fail;
+use crate::plan;
+
+/// A term that can fail is computed only for the rows that have passed the terms before it.
+pub(super) fn guard_filter(predicate: Expr) -> Expr {
+    let (fallible, safe): (Vec<_>, _) =
+        split_conjunction_owned(predicate).into_iter().map(guard).map(opaque).partition(can_fail);
+    let then = |passed: Expr, next: Expr| plan::case(vec![(passed, next)], Some(lit(false)));
+    let terms = plan::balanced(safe, Expr::and).into_iter().chain(fallible).collect();
+    plan::balanced(terms, then).expect("a filter has a term")
+}
+
+/// DataFusion takes the sides of a filter's `=` for one value from there on. Where one is computed
+/// from the other, it then no longer knows the order of what it has sorted.
+fn opaque(term: Expr) -> Expr {
+    let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) = &term else { return term };
+    if left.column_refs().is_disjoint(&right.column_refs()) { term } else { term.is_true() }
+}
+
+/// DataFusion computes both sides of AND and OR for every row, and `n <> 0 AND 1 / n > 0` would fail.
+pub(super) fn guard(expr: Expr) -> Expr {
+    let guard = |node: Expr| {
+        let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) =
+            node
+        else {
+            return Ok(Transformed::no(node));
+        };
+        let (decides, joined) =
+            (op == Operator::Or, |a, b| Expr::BinaryExpr(BinaryExpr::new(a, op, b)));
+        if !can_fail(&right) {
+            return Ok(Transformed::yes(joined(left, right)));
+        }
+        // One side is written twice. That is the smaller one, so that nesting does not double it all.
+        Ok(Transformed::yes(if plan::size(&left) <= plan::size(&right) && !left.is_volatile() {
+            let is_open =
+                if decides { left.clone().is_not_true() } else { left.clone().is_not_false() };
+            joined(left, plan::case(vec![(is_open, *right)], None).into())
+        } else {
+            let branches = vec![
+                (lit(decides).into(), lit(decides).into()),
+                (lit(!decides).into(), right.clone()),
+            ];
+            let if_null = joined(lit(ScalarValue::Boolean(None)).into(), right);
+            Expr::Case(Case::new(Some(left), branches, Some(if_null.into())))
+        }))
+    };
+    expr.transform_up(guard).expect("it cannot fail").data
+}
