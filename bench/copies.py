@@ -112,6 +112,6 @@ def round_ms(run: Run, keys: int) -> tuple[float, float]:
 
 def rounds(run: Run) -> None:
     small, large = round_ms(run, run.keys), round_ms(run, 10 * run.keys)
-    for nth, what in enumerate(["A round of 1,000", "`changes` with 1,000"]):
+    for nth, what in enumerate(["A delta of 1,000", "`changes` with 1,000"]):
         label = f"{what}, ten times the rows"
         run.report.targets.append(Target(label, " ms", large[nth], "once", small[nth], 1.5))

@@ -43,7 +43,7 @@ def report_room(run: Run, label: str, server: Keelstore) -> None:
     sizes = {f"{name}, MB": megabytes(server.folder, pattern) for name, pattern in files.items()}
     [[flushed]] = server.query("SELECT coalesce(sum(rows)::BIGINT, 0) FROM system.segments")
     figures = {"Peak memory, MB": server.peak_bytes / 1e6, "Rows in segments": flushed, **sizes}
-    run.report.add_row("Room", label, figures)
+    run.report.add_row("Space", label, figures)
 
 
 def restart(server: Keelstore, workload: Workload) -> float:

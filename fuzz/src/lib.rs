@@ -1,10 +1,11 @@
-//! What the decoders' targets share: a table with every type, and what must hold of any input.
+//! Shared code for the decoders' fuzz targets: a table with every type, and the properties that
+//! must hold for any input.
 
 use std::sync::{Arc, LazyLock};
 
 use keelstore_core::{
-    Column, ColumnId, ColumnType, Digest, Error, ErrorKind, Events, MergeRule, Micros, Position,
-    Result, Schema, Shard, Stamped, TableDefinition, Upsert, WriteTime,
+    Column, ColumnId, ColumnType, CommittedBatch, Digest, Error, ErrorKind, Events, MergeRule,
+    Micros, Position, Result, Schema, Shard, TableDefinition, Upsert, WriteTime,
 };
 use keelstore_formats::{
     Decoder, Epoch, InputOptions, OnError, Report, UnknownFields, event_as_json,
@@ -62,14 +63,14 @@ pub fn options(bits: u8) -> InputOptions {
     }
 }
 
-/// Whatever the input, an error is its sender's.
+/// Asserts that an error blames the input. No input may cause any other kind of error.
 pub fn expect_senders_error(error: &Error) {
     assert!(matches!(error.kind, ErrorKind::Invalid | ErrorKind::TooLarge), "{error:?}");
 }
 
-/// Decodes, then merges and shows every event, none of which may fail. Gives the number of events
-/// and of rejects, unless the input is refused whole.
-pub fn decode_and_fold(
+/// Decodes the input, then applies and formats every event, neither of which may fail. Returns the
+/// numbers of events and rejects, or `None` if the whole input is refused.
+pub fn decode_and_apply(
     options: &InputOptions,
     decode: impl FnOnce(Decoder) -> Result<Report>,
 ) -> Option<(u64, usize)> {
@@ -78,10 +79,11 @@ pub fn decode_and_fold(
         event_as_json(&SCHEMA, &batch).expect("an event can be shown");
         events += batch.len() as u64;
         for (_, ordinals) in batch.route(&SCHEMA, 0) {
-            let numbered = batch.share(&SCHEMA, ordinals).expect("events can be split");
+            let numbered = batch.shard_events(&SCHEMA, ordinals).expect("events can be split");
             numbered.to_batch(&SCHEMA).expect("events can be logged");
-            let stamped = Stamped { position: Position(events), committed_at: Micros(0), numbered };
-            shard.fold(vec![stamped]).expect("no checked event makes the fold fail");
+            let stamped =
+                CommittedBatch { position: Position(events), committed_at: Micros(0), numbered };
+            shard.apply(vec![stamped]).expect("no checked event makes the shard fail");
         }
         Ok(())
     };

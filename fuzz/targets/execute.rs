@@ -4,22 +4,24 @@
 #![no_main]
 
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
+use keelstore_catalog::{Offsets, Registry, RemoteServer, TopicAddress};
 use keelstore_core::{Error, ErrorKind, Micros, Result};
-use keelstore_engine::world::{
-    Archive, Location, Locations, Offsets, Registry, Server, Servers, Streams, Topic, TopicAddress,
-    TopicReader, TopicState,
+use keelstore_engine::{
+    Archive, Engine, Location, Locations, RemoteServers, Settings, Streams, Table, Topic,
+    TopicReader, TopicState, local,
 };
-use keelstore_engine::{Engine, Settings, Table, local};
 use keelstore_formats::{Encoder, OutputFormat};
 use keelstore_sql::{Client, Params, Sql, SqlTransforms, split};
 use tokio::runtime::Runtime;
 
-/// A script can name any broker, file and server, and none may be reached.
+use std::time::Duration;
+
+/// A stub for every external service. A script can name any broker, file or server, and must not
+/// reach any of them.
 struct Nowhere;
 
 #[async_trait]
@@ -48,8 +50,8 @@ impl Locations for Nowhere {
 }
 
 #[async_trait]
-impl Servers for Nowhere {
-    async fn ask(&self, _: &Server, _: Vec<u8>) -> Result<Bytes> {
+impl RemoteServers for Nowhere {
+    async fn ask(&self, _: &RemoteServer, _: Vec<u8>) -> Result<Bytes> {
         down()
     }
 }
@@ -91,7 +93,7 @@ static SERVER: LazyLock<(Runtime, Arc<Engine>, Sql)> = LazyLock::new(|| {
     (runtime, engine, sql)
 });
 
-/// The first rows, as JSON.
+/// Runs a statement, and returns its first rows as JSON.
 async fn run(sql: &Sql, statement: &str) -> Result<Vec<u8>> {
     let client = Client::for_request(&SERVER.1, None);
     let rows = sql.execute(&client, statement, Params::NONE).await?.into_rows()?;
@@ -102,7 +104,8 @@ async fn run(sql: &Sql, statement: &str) -> Result<Vec<u8>> {
     encoder.finish()
 }
 
-/// Without the ids, which alterations change. As text, because NaN does not equal itself.
+/// Describes a table's definition for comparison. Column ids are omitted because alterations change
+/// them. The result is text because NaN does not equal itself.
 fn declared(table: &Table) -> String {
     let schema = table.schema();
     let columns = schema.columns.iter().map(|c| (&c.name, &c.ty, c.not_null, &c.default, c.merge));

@@ -4,14 +4,14 @@
 #![no_main]
 
 use keelstore_formats::{Cutting, Format, KeyFormat, Message, MessageOptions, Piece, cut};
-use keelstore_fuzz::{column_names, decode_and_fold, expect_senders_error, options};
+use keelstore_fuzz::{column_names, decode_and_apply, expect_senders_error, options};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&choice, input)) = data.split_first() else { return };
     let options = options(choice);
     let Some(&format) = [Format::Ndjson, Format::Json, Format::Csv].get(usize::from(choice >> 6))
     else {
-        // A line is a value, or after `!` a tombstone's key.
+        // Each line is a message's value, or a tombstone's key if the line starts with `!`.
         let messages = input.split(|&byte| byte == b'\n').map(|line| match line {
             [b'!', key @ ..] => Message { key: Some(key), ..Message::default() },
             value => Message { value: Some(value), ..Message::default() },
@@ -20,14 +20,14 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         let (messages, key_format): (Vec<_>, _) = (messages.collect(), Some(key_format));
         for is_debezium in [false, true] {
             let reading = MessageOptions { key_format, is_debezium, ..MessageOptions::default() };
-            decode_and_fold(&options, |decoder| {
+            decode_and_apply(&options, |decoder| {
                 decoder.decode_messages(&messages, reading, &Default::default())
             });
         }
         return;
     };
     let decode = |Piece { format, bytes }| {
-        decode_and_fold(&options, |decoder| decoder.decode(format, &bytes.into()))
+        decode_and_apply(&options, |decoder| decoder.decode(format, &bytes.into()))
     };
     let (whole, mut in_pieces) = (decode(Piece { format, bytes: input.to_vec() }), Some((0, 0)));
     let mut sink = |piece: Piece| {

@@ -1,4 +1,4 @@
-//! Fills a topic, and reads it with the library and the settings of a source.
+//! Fills a Kafka topic, and reads it with the same library and settings that a source uses.
 
 use std::io::{BufRead, Read};
 use std::time::{Duration, Instant, SystemTime};
@@ -15,7 +15,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
-#[path = "../../../crates/keelstore/src/kafka/settings.rs"]
+#[path = "../../../crates/keelstore/src/connectors/kafka/settings.rs"]
 mod settings;
 
 const PARTITIONS: i32 = 4;
@@ -36,7 +36,7 @@ pub fn create(brokers: &str, topic: &str) -> Result<Duration> {
     Ok(started.elapsed())
 }
 
-/// The records of an Arrow stream, as Avro whose schema has the id 1.
+/// Encodes the rows of an Arrow stream as Avro records with the schema id 1.
 fn avro_records(input: impl Read) -> Result<impl Iterator<Item = Result<Vec<u8>>>> {
     let batches = StreamReader::try_new(input, None)?;
     let builder = WriterBuilder::new(batches.schema().as_ref().clone());
@@ -49,8 +49,8 @@ fn avro_records(input: impl Read) -> Result<impl Iterator<Item = Result<Vec<u8>>
     Ok(batches.map(encode).flat_map(|records| records.unwrap_or_else(|error| vec![Err(error)])))
 }
 
-/// Probe number `n` is a row with the key `-n`, whose `paid` is the time in microseconds. The
-/// last has the `quantity` 1.
+/// Sends standard input to a topic. With a `rate`, it also sends latency probes: probe `n` is a row
+/// with the key `-n` and the time in microseconds in `paid`. The last probe has `quantity` 1.
 pub fn produce(brokers: &str, topic: &str, rate: Option<f64>, avro: bool) -> Result<Duration> {
     let producer: BaseProducer = config(brokers).set("enable.idempotence", "true").create()?;
     producer.client().fetch_metadata(Some(topic), WAIT)?;
@@ -105,7 +105,8 @@ pub fn read(brokers: &str, topic: &str, records: u64) -> Result<Duration> {
     }
     consumer.assign(&partitions)?;
     for _ in 0..records {
-        // A poll that may wait reads the clock, which takes longer than one that finds a record.
+        // Poll without a timeout first: a poll that may wait reads the clock, which takes longer
+        // than fetching a record that is already there.
         let record = consumer.poll(Duration::ZERO).or_else(|| consumer.poll(WAIT));
         std::hint::black_box(record.context("the topic has too few records")??.payload());
     }

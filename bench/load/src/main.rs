@@ -1,4 +1,4 @@
-//! The benchmark's clients that Python is too slow for. Each prints the seconds that it took.
+//! The benchmark clients for which Python is too slow. Each prints the seconds that it took.
 
 mod kafka;
 mod rows;

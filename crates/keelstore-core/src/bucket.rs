@@ -4,12 +4,10 @@ use arrow::array::{Array, AsArray, Int64Array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Date32Type, Int64Type};
 use chrono::{DateTime, Datelike};
-use serde::{Deserialize, Serialize};
 
 use crate::{ColumnId, MICROS_PER_DAY, MICROS_RANGE, Micros};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grain {
     Hour,
     Day,
@@ -17,7 +15,7 @@ pub enum Grain {
     Year,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PartitionBy {
     pub grain: Grain,
     pub column: ColumnId,
@@ -27,7 +25,7 @@ impl Grain {
     pub const BY_NAME: [(&str, Self); 4] =
         [("hour", Self::Hour), ("day", Self::Day), ("month", Self::Month), ("year", Self::Year)];
 
-    /// When the bucket that holds this time begins.
+    /// Returns the start of the bucket that contains `time`.
     pub fn start(self, time: Micros) -> Micros {
         let time = time.0.clamp(*MICROS_RANGE.start(), *MICROS_RANGE.end());
         let date = || DateTime::from_timestamp_micros(time).expect("it is in range");
@@ -40,7 +38,7 @@ impl Grain {
         Micros((time.div_euclid(MICROS_PER_DAY) - i64::from(days_before)) * MICROS_PER_DAY)
     }
 
-    /// When the next one begins.
+    /// Returns the start of the bucket after the one that contains `time`.
     pub fn end(self, time: Micros) -> Micros {
         let longest = match self {
             Self::Hour => MICROS_PER_DAY / 24,
@@ -55,7 +53,7 @@ impl Grain {
     }
 }
 
-/// A column of dates or timestamps, as microseconds.
+/// Converts a column of dates or timestamps to microseconds since 1970.
 pub(crate) fn micros(times: &dyn Array) -> Int64Array {
     match times.as_primitive_opt::<Date32Type>() {
         Some(days) => days.unary(|days| i64::from(days).wrapping_mul(MICROS_PER_DAY)),

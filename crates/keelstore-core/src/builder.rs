@@ -68,7 +68,7 @@ impl ColumnBuilder {
         Self::of_arrow(ty.arrow())
     }
 
-    /// A whole column at once.
+    /// Builds a whole column from `values`.
     pub fn collect<'a>(ty: &ColumnType, values: impl IntoIterator<Item = Value<'a>>) -> ArrayRef {
         let mut builder = Self::new(ty);
         for value in values {

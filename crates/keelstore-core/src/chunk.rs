@@ -1,6 +1,7 @@
 //! A chunk: up to 32,768 stored rows in columns, never changed once made.
 
 mod stored;
+pub(crate) mod versions;
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
@@ -14,17 +15,19 @@ pub use stored::Layout;
 
 use crate::bucket::micros;
 use crate::gather::{Pick, gather, gather_blanked};
-use crate::versions::CellVersions;
-use crate::{Coded, Keys, Micros, Position, Result, Schema, plain, size};
+use crate::{DictionaryText, Keys, Micros, Position, Result, Schema, plain, size};
+use versions::CellVersions;
 
 pub(crate) const CHUNK_ROW_BITS: u32 = 15;
 pub(crate) const CHUNK_ROWS_MAX: usize = 1 << CHUNK_ROW_BITS;
-/// Bounds the sum of a chunk's row sizes, far below where Arrow's 32-bit offsets end.
+/// The limit on the sum of a chunk's row sizes. It is far below what Arrow's 32-bit offsets can
+/// address.
 pub(crate) const CHUNK_BYTES_MAX: usize = 64 << 20;
-/// Up to here a chunk's bound on its rows' sizes stands in for each row's own size.
+/// If a chunk's `size_bound` is at most this, the bound is used as the size of every row, so that
+/// no row has to be measured.
 const SMALL_ROW_BYTES: usize = CHUNK_BYTES_MAX / CHUNK_ROWS_MAX / 2;
 
-/// What a row remembers of its key's highest delete.
+/// The delete with the highest version that a row's key has received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Delete {
     pub version: i64,
@@ -34,14 +37,16 @@ pub(crate) struct Delete {
 /// The hidden columns of a chunk in which some key has been deleted.
 #[derive(Clone, Debug)]
 pub(crate) struct Deletes {
-    /// Set where the key has not come back: the row is a tombstone.
+    /// A bit is set if the key has not been written again since its delete, so the row is a
+    /// tombstone.
     pub tombstones: BooleanBuffer,
     pub versions: Int64Array,
     pub times: Int64Array,
 }
 
 impl Deletes {
-    /// From each row's tombstone flag and highest delete. `None` if no row has either.
+    /// Builds the columns from each row's tombstone flag and highest delete. Returns `None` if no
+    /// row has a delete.
     pub fn collect(rows: impl Iterator<Item = (bool, Option<Delete>)> + Clone) -> Option<Self> {
         rows.clone().any(|(_, delete)| delete.is_some()).then(|| Self {
             tombstones: rows.clone().map(|(tombstone, _)| tombstone).collect(),
@@ -60,12 +65,13 @@ impl Deletes {
 pub struct Chunk {
     pub(crate) columns: Vec<ArrayRef>,
     pub(crate) versions: CellVersions,
-    /// With the ordinal, names the event that last changed the row, and so the row itself.
+    /// The log position of the event that last changed each row. A position and an ordinal together
+    /// identify that event, and so the row.
     pub(crate) positions: ScalarBuffer<u64>,
     pub(crate) ordinals: ScalarBuffer<u32>,
     pub(crate) deletes: Option<Deletes>,
     pub(crate) keys: Keys,
-    /// No row is larger.
+    /// An upper bound on the size of any row in the chunk.
     pub(crate) size_bound: usize,
     ranges: Vec<OnceLock<ArrayRef>>,
     newest: OnceLock<Position>,
@@ -99,7 +105,7 @@ impl Chunk {
         let column = |column: usize| {
             let sources: Vec<_> =
                 chunks.iter().map(|chunk| chunk.columns[column].as_ref()).collect();
-            Ok(schema.narrowed(
+            Ok(schema.reduce_bit_width(
                 column,
                 gather_blanked(&schema.columns[column].ty.arrow(), &sources, picks)?,
             ))
@@ -121,7 +127,7 @@ impl Chunk {
         ))
     }
 
-    /// A copy in the most compact form, which shares no memory with this one.
+    /// Returns a copy of the chunk in the most compact encodings. It shares no memory with `self`.
     pub fn repacked(&self, schema: &Schema) -> Result<Self> {
         Self::gather(
             schema,
@@ -130,7 +136,7 @@ impl Chunk {
         )
     }
 
-    /// The same rows under a later schema. It copies none.
+    /// Returns the chunk under the later schema `to`. No row is copied.
     pub(crate) fn altered(&self, from: &Schema, to: &Schema) -> Self {
         let old: HashMap<_, _> = from.columns.iter().map(|c| c.id).zip(&self.columns).collect();
         let column = |index: usize| match old.get(&to.columns[index].id) {
@@ -147,7 +153,8 @@ impl Chunk {
         )
     }
 
-    /// The same rows as those of another table's entry, numbered from `ordinal`.
+    /// Relabels rows from another table as rows of the log entry at `position`, with ordinals that
+    /// start at `ordinal`.
     pub(crate) fn placed_at(self, position: Position, ordinal: u32) -> Self {
         Self {
             positions: vec![position.0; self.rows()].into(),
@@ -157,7 +164,8 @@ impl Chunk {
         }
     }
 
-    /// The rows that lie before a cut-off of retention. A tombstone lies nowhere.
+    /// Returns a bitmap of the rows whose time is before the retention cut-off. Tombstones have no
+    /// time, so they are never included.
     pub(crate) fn rows_before(&self, schema: &Schema, cut_off: Micros) -> BooleanBuffer {
         let column = schema.time_column().expect("retention needs partition_by");
         let is_before = |time: Option<i64>| time.is_some_and(|time| time < cut_off.0);
@@ -177,12 +185,12 @@ impl Chunk {
         self.positions.len()
     }
 
-    /// In any of its forms; see [`crate::plain`].
+    /// Returns a column, which may have any encoding. [`crate::plain`] decodes it.
     pub fn column(&self, column: usize) -> &ArrayRef {
         &self.columns[column]
     }
 
-    /// For each row, that of the entry which last changed it.
+    /// Returns, for each row, the position of the log entry that last changed it.
     pub fn positions(&self) -> &[u64] {
         &self.positions
     }
@@ -207,7 +215,8 @@ impl Chunk {
         Some(Delete { version: deletes.versions.value(row), committed_at })
     }
 
-    /// At least the row's size, and exactly that once it could matter.
+    /// Returns an upper bound on the row's size. The bound is exact if the chunk may contain rows
+    /// large enough to matter.
     #[inline]
     pub(crate) fn row_size_bound(&self, row: usize) -> usize {
         if self.size_bound <= SMALL_ROW_BYTES {
@@ -223,12 +232,13 @@ impl Chunk {
         (size_of::<Self>() + hidden + columns + versions) as u64
     }
 
-    /// The column's least and greatest values, dead rows included, as two rows of the plain type
-    /// `ty`. They are found on first use, so columns that no query filters on cost nothing.
+    /// Returns the column's zone map: its minimum and maximum, dead rows included, as two rows of
+    /// the plain type `ty`. It is computed on first use, so columns that no query filters on cost
+    /// nothing.
     pub fn range(&self, column: usize, ty: &DataType) -> &ArrayRef {
         self.ranges[column].get_or_init(|| {
             let array = self.columns[column].as_ref();
-            let array = Coded::of(array).map_or(array, |coded| coded.values);
+            let array = DictionaryText::of(array).map_or(array, |encoded| encoded.values);
             let compare = make_comparator(array, array, SortOptions::default())
                 .expect("every stored type has an order");
             let mut rows = (0..array.len()).filter(|&row| array.is_valid(row));

@@ -1,8 +1,8 @@
 //! The digest: a sum of one hash per row, hidden state included.
 //!
-//! A sum ignores order and where rows lie, so it is the same before and after a flush, and a
-//! checkpoint can subtract the rows that died instead of reading those that did not. It is stored
-//! format: `docs/format.md` defines it.
+//! A sum does not depend on the order or location of rows. So a flush does not change the digest,
+//! and a checkpoint can subtract the rows that died instead of reading all live rows. The digest is
+//! part of the storage format: `docs/format.md` defines it.
 
 use std::fmt;
 use std::iter::Sum;
@@ -11,13 +11,12 @@ use std::ops::{Add, Sub};
 use arrow::array::{Array, ArrayData, AsArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{ArrowNativeType, DataType};
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Chunk, Coded, Schema};
+use crate::{Chunk, DictionaryText, Schema};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Digest(u64);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Digest(pub u64);
 
 /// SplitMix64's finaliser.
 #[inline]
@@ -28,7 +27,7 @@ fn mix(mut x: u64) -> u64 {
 }
 
 impl Digest {
-    /// Of the chunk's rows that are set in `rows`.
+    /// Computes the digest of the chunk's rows whose bits are set in `rows`.
     pub fn of(schema: &Schema, chunk: &Chunk, rows: &BooleanBuffer) -> Self {
         let rows: Vec<usize> = rows.set_indices().collect();
         let identity = |&row: &usize| {
@@ -54,7 +53,8 @@ impl Digest {
     }
 }
 
-/// Calls `visit` with the index in `rows` and a 64-bit stand-in of each cell that is not NULL.
+/// Calls `visit` for each non-NULL cell in `rows`, with its index in `rows` and a 64-bit word that
+/// represents its value.
 fn visit_words(array: &dyn Array, rows: &[usize], visit: &mut impl FnMut(usize, u64)) {
     macro_rules! each {
         (|$row:ident| $word:expr) => {{
@@ -79,9 +79,9 @@ fn visit_words(array: &dyn Array, rows: &[usize], visit: &mut impl FnMut(usize, 
         DataType::Boolean => each!(|row| u64::from(array.as_boolean().value(row))),
         DataType::Utf8View => bytes!(array.as_string_view()),
         DataType::Dictionary(..) => {
-            let coded = Coded::of(array).expect("only text is coded");
-            let words = coded.table(|code| xxh3_64(coded.values.value(code).as_bytes()));
-            each!(|row| words[usize::from(coded.codes.value(row))]);
+            let encoded = DictionaryText::of(array).expect("only text is dictionary-encoded");
+            let words = encoded.table(|code| xxh3_64(encoded.values.value(code).as_bytes()));
+            each!(|row| words[usize::from(encoded.codes.value(row))]);
         }
         DataType::BinaryView => bytes!(array.as_binary_view()),
         DataType::Utf8 => bytes!(array.as_string::<i32>()),

@@ -1,39 +1,42 @@
-//! Errors, sorted by what the caller should do next.
+//! Errors, classified by what the caller should do next.
+
+mod sql_state;
 
 use std::fmt;
 
 use arrow::error::ArrowError;
 use serde::{Deserialize, Serialize};
 
-use crate::SqlState;
+pub use sql_state::SqlState;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ErrorKind {
-    /// The input is wrong. Mend it.
+    /// The input is wrong. Fix it.
     Invalid,
     /// The input is past a documented limit. Send less.
     TooLarge,
     NotFound,
     AlreadyExists,
-    /// Nobody is logged in, or that user is no more.
+    /// The caller is not logged in, or the user no longer exists.
     Unauthenticated,
-    /// The user's role does not allow it.
+    /// The user's role does not allow the operation.
     Forbidden,
-    /// Someone stopped it, or its time ran out. It wrote no rows.
+    /// The operation was cancelled or timed out. It wrote no rows.
     Cancelled,
-    /// A condition no longer holds. Read again, then decide.
+    /// A precondition no longer holds. Read the state again, then decide.
     Conflict,
-    /// The table has another name or other columns by now. Nothing happened; look it up again.
+    /// The table was renamed or its columns changed. Nothing happened; look the table up again.
     Outdated,
     /// Back-pressure. Nothing happened; retry later.
     Busy,
-    /// A part of the world failed. Nothing happened; retry later.
+    /// Something that the server depends on has failed. Nothing happened; retry later.
     Unavailable,
-    /// It may or may not have happened. Only the same request, sent again, can settle it.
+    /// The request may or may not have taken effect. Only resending the same request can resolve
+    /// that.
     OutcomeUnknown,
-    /// Memory or disk is used up. An operator must make room.
+    /// Memory or disk is used up. An operator must free or add capacity.
     Exhausted,
     /// Stored data is damaged, or newer than this program.
     Corrupt,
@@ -44,13 +47,13 @@ pub enum ErrorKind {
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
-    /// `None` stands for the general code of the kind.
+    /// The SQLSTATE code. `None` means the default code for `kind`.
     pub state: Option<SqlState>,
     /// Where the cause is in the statement's text.
     pub position: Option<TextPosition>,
 }
 
-/// Lines and characters are counted from 1.
+/// A position in a statement's text. Lines and characters are counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TextPosition {
     pub line: u32,
@@ -58,7 +61,8 @@ pub struct TextPosition {
 }
 
 impl TextPosition {
-    /// Turns a position in a part of a text into one in the whole, where that part has this `start`.
+    /// Converts a position within a fragment to a position within the whole text. `start` is where
+    /// the fragment begins.
     pub fn counted_from(self, start: Self) -> Self {
         let column = if self.line == 1 { start.column + self.column - 1 } else { self.column };
         Self { line: start.line + self.line - 1, column }
@@ -80,7 +84,8 @@ impl Error {
         Self { state: Some(state), ..self }
     }
 
-    /// Sets the code, unless the error has one already.
+    /// Sets the SQLSTATE code of an [`ErrorKind::Invalid`] error that has none yet. Other errors
+    /// are returned unchanged.
     pub fn or_state(self, state: SqlState) -> Self {
         let is_general = self.state.is_none() && self.kind == ErrorKind::Invalid;
         if is_general { self.with_state(state) } else { self }
@@ -161,7 +166,7 @@ impl Error {
         Self::bug(text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("panic"))
     }
 
-    /// Says where the error happened.
+    /// Prefixes the message with the place where the error happened.
     pub fn at(mut self, place: impl fmt::Display) -> Self {
         self.message = format!("{place}: {}", self.message);
         self
@@ -180,7 +185,8 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// Kernels only see checked data. Readers of users' or stored bytes map their errors themselves.
+/// An Arrow error counts as a bug, because Arrow's kernels only see validated data. Code that reads
+/// user input or stored bytes must map its Arrow errors itself.
 impl From<ArrowError> for Error {
     fn from(error: ArrowError) -> Self {
         Self::bug(error.to_string())

@@ -1,7 +1,7 @@
-//! Events in columns: what a writer makes, the log stores and a shard folds.
+//! Events in columnar form. Writers produce them, the log stores them and shards apply them.
 
 mod draft;
-mod numbered;
+mod shard_events;
 
 use std::ops::Range;
 
@@ -9,21 +9,21 @@ use arrow::array::{Array, ArrayRef, BooleanBufferBuilder};
 use arrow::buffer::BooleanBuffer;
 
 pub use draft::{Draft, Violation};
-pub use numbered::Numbered;
+pub use shard_events::ShardEvents;
 
 use crate::gather::{Pick, gather};
-use crate::{Keys, Result, Schema, WriteTime, size};
+use crate::{Column, ColumnDefault, ColumnType, Keys, Result, Schema, WriteTime, size};
 
-/// What an event asks for. The numbers are stored format.
+/// The operation that an event performs. The numbers are part of the storage format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     Upsert = 0,
     Delete = 1,
     /// SQL's UPDATE: sets the given columns of an existing row, whatever their rules.
     Assign = 2,
-    /// A delete that is never late, and holds nothing back afterwards.
+    /// A delete that applies whatever the row's version, and does not block later events.
     Purge = 3,
-    /// An upsert that needs a stored row, and keeps its cells where fields are absent.
+    /// An upsert that requires an existing row. Absent fields keep their stored values.
     Patch = 4,
 }
 
@@ -40,10 +40,12 @@ impl Op {
     }
 }
 
-/// One column of some events. Absent is not NULL, so it has a bitmap of its own.
+/// One column of a batch of events. An absent field differs from NULL, so presence has its own
+/// bitmap.
 #[derive(Clone, Debug)]
 pub struct Given {
-    /// NULL wherever the field is absent. Once events are joined or split, it may have any form.
+    /// The values, with NULL wherever the field is absent. After events are concatenated or split,
+    /// the array may have any encoding.
     pub values: ArrayRef,
     /// Which events have the field. `None` means all of them.
     pub present: Option<BooleanBuffer>,
@@ -60,8 +62,8 @@ impl Given {
     }
 }
 
-/// Events that have passed their table's checks, so that folding them cannot fail.
-/// They come from a [`Draft`].
+/// Events that have passed their table's checks, so that applying them cannot fail. They are made
+/// from a [`Draft`].
 #[derive(Clone, Debug)]
 pub struct Events {
     ops: Vec<Op>,
@@ -92,6 +94,23 @@ impl Events {
         self.now
     }
 
+    /// The value of `now()` to log with these events. It has the writer's time zone only if some event
+    /// leaves a TIMESTAMP or a DATE to `DEFAULT now()`, as only a newer format can store a zone.
+    pub fn now_if_used(&self, schema: &Schema) -> WriteTime {
+        let uses_zone = |(index, column): (usize, &Column)| {
+            column.default == Some(ColumnDefault::Now)
+                && column.ty != ColumnType::TimestampTz
+                && self.column(index).is_none_or(|given| {
+                    given.present.as_ref().is_some_and(|it| it.count_set_bits() < it.len())
+                })
+        };
+        if schema.columns.iter().enumerate().any(uses_zone) {
+            self.now
+        } else {
+            WriteTime::utc(self.now.instant)
+        }
+    }
+
     fn arrays(&self) -> impl Iterator<Item = &dyn Array> {
         self.columns.iter().flatten().map(|given| given.values.as_ref())
     }
@@ -105,7 +124,7 @@ impl Events {
         size::total(self.arrays())
     }
 
-    /// No event is larger than this.
+    /// Returns an upper bound on the size of any one event.
     pub fn size_bound(&self) -> usize {
         size::row_size_bound(self.arrays(), 0..self.len())
     }
@@ -115,7 +134,7 @@ impl Events {
         Keys::new(schema.key_columns().iter().map(column))
     }
 
-    /// A view of some of the events; it copies no column.
+    /// Returns a range of the events without copying their columns.
     pub fn slice(&self, range: Range<usize>) -> Self {
         let slice = |given: &Given| Given {
             values: given.values.slice(range.start, range.len()),
@@ -125,7 +144,7 @@ impl Events {
         Self { ops: self.ops[range].to_vec(), columns, now: self.now }
     }
 
-    /// A copy of the chosen events that shares no memory with these.
+    /// Returns a copy of the chosen events that shares no memory with `self`.
     pub(crate) fn take(&self, rows: &[u32]) -> Result<Self> {
         let picks: Vec<_> = rows.iter().map(|&row| Pick::new(0, row as usize)).collect();
         self.select(rows, |array| gather(array.data_type(), &[array], &picks))
@@ -149,7 +168,7 @@ impl Events {
         })
     }
 
-    /// Joins the events of several writes. The result's `now` is the first one's.
+    /// Concatenates the events of several writes. The result takes its `now` from the first write.
     pub fn concat(pieces: &[&Self]) -> Result<Self> {
         if let [only] = pieces {
             return Ok((*only).clone());

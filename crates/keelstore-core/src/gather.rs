@@ -1,7 +1,7 @@
 //! Copies chosen cells into a new column that shares no memory with its sources.
 //!
-//! Arrow's kernels would copy a long text's view but not its bytes, so that one live row kept a
-//! whole dead chunk in memory. They also cannot mix the forms of a column.
+//! Arrow's kernels would copy a long text's view but not its bytes, so that one live row would keep
+//! a whole dead chunk in memory. They also cannot mix different encodings of a column.
 
 mod fixed;
 mod text;
@@ -26,7 +26,7 @@ pub(crate) struct Pick {
 }
 
 impl Pick {
-    /// Gives NULL.
+    /// A pick that produces NULL.
     pub const NONE: Self = Self { source: u32::MAX, row: 0 };
 
     #[inline]
@@ -44,15 +44,17 @@ impl Pick {
         self.row as usize
     }
 
-    /// Its item of a list that has one for each source, and then one for `NONE`.
+    /// Returns the item of `list` for this pick's source. `list` has one item for each source, and
+    /// a last one for `NONE`.
     #[inline]
     fn of<T>(self, list: &[T]) -> &T {
         &list[self.source().min(list.len() - 1)]
     }
 }
 
-/// `ty` is that of any form of the column. Text with few distinct values comes out
-/// [coded](crate::Coded), and integers no wider than their sources.
+/// Copies the picked cells into a new array. `ty` may be the type of any encoding of the column.
+/// Text with few distinct values comes out [dictionary-encoded](crate::DictionaryText), and
+/// integers come out no wider than their sources.
 pub(crate) fn gather(ty: &DataType, sources: &[&dyn Array], picks: &[Pick]) -> Result<ArrayRef> {
     Ok(match ty {
         DataType::Int16 => fixed::gather::<Int16Type>(ty, sources, picks),
@@ -79,7 +81,8 @@ pub(crate) fn gather(ty: &DataType, sources: &[&dyn Array], picks: &[Pick]) -> R
     })
 }
 
-/// Likewise, and leaves behind whatever lies under a NULL: it may be a value that must be erased.
+/// Like [`gather`], but does not copy the bytes under a NULL, because they may be a value that must
+/// be erased.
 pub(crate) fn gather_blanked(
     ty: &DataType,
     sources: &[&dyn Array],
@@ -93,7 +96,7 @@ pub(crate) fn gather_blanked(
     gather(ty, sources, &picks.iter().enumerate().map(pick).collect::<Vec<_>>())
 }
 
-/// Text never does, once it is gathered.
+/// Whether a NULL cell still has a value underneath it. Gathered text never does.
 fn hides_values(array: &ArrayRef) -> bool {
     let Some(nulls) = array.nulls() else { return false };
     let (rows, data) = (!nulls.inner(), array.to_data());
@@ -118,7 +121,8 @@ fn nulls(sources: &[&dyn Array], picks: &[Pick]) -> Option<NullBuffer> {
     {
         return None;
     }
-    // Each source's bits, their offset, and a mask that maps all rows to one bit if that will do.
+    // For each source: its validity bits, their offset, and a row mask. For a source without NULLs,
+    // the mask maps every row to one constant bit.
     let bits = sources.map(|nulls| match nulls {
         Some(nulls) if nulls.null_count() > 0 => (nulls.validity(), nulls.offset(), usize::MAX),
         _ => (&[1][..], 0, 0),
@@ -135,8 +139,8 @@ fn nulls(sources: &[&dyn Array], picks: &[Pick]) -> Option<NullBuffer> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::form::{is_form_of, narrowed};
-    use crate::{Coded, ColumnBuilder, ColumnType, Value, plain};
+    use crate::encoding::{is_encoding_of, reduce_bit_width};
+    use crate::{ColumnBuilder, ColumnType, DictionaryText, Value, plain};
 
     #[test]
     fn integers_keep_their_values_whatever_the_widths_of_their_sources() {
@@ -151,13 +155,14 @@ mod tests {
             let mut source = |_| {
                 let end = random.choice(ends).map(|end| Value::Integer(*end)).unwrap();
                 let values = [Value::Null, if random.u8(..4) == 0 { Value::Null } else { end }];
-                (narrowed(ColumnBuilder::collect(&ty, values.clone())), values)
+                (reduce_bit_width(ColumnBuilder::collect(&ty, values.clone())), values)
             };
             let sources: Vec<_> = (0..3).map(&mut source).collect();
             let arrays: Vec<&dyn Array> = sources.iter().map(|(array, _)| array.as_ref()).collect();
             let picks: Vec<_> = (0..6).map(|nth| Pick::new(nth / 2, nth % 2)).collect();
-            let gathered = narrowed(gather(arrays[0].data_type(), &arrays, &picks).unwrap());
-            assert!(is_form_of(&gathered, &ty.arrow()));
+            let gathered =
+                reduce_bit_width(gather(arrays[0].data_type(), &arrays, &picks).unwrap());
+            assert!(is_encoding_of(&gathered, &ty.arrow()));
             let expected = sources.iter().flat_map(|(_, values)| values.clone());
             assert_eq!(&plain(&gathered, &ty.arrow()), &ColumnBuilder::collect(&ty, expected));
             forms.insert(gathered.data_type().clone());
@@ -167,20 +172,20 @@ mod tests {
 
     #[test]
     fn a_long_value_is_not_coded_however_often_it_comes() {
-        for bytes in [Coded::VALUE_BYTES_MAX, Coded::VALUE_BYTES_MAX + 1] {
+        for bytes in [DictionaryText::VALUE_BYTES_MAX, DictionaryText::VALUE_BYTES_MAX + 1] {
             let text =
                 ColumnBuilder::collect(&ColumnType::Text, [Value::Text("x".repeat(bytes).into())]);
             let gathered = gather(&DataType::Utf8View, &[&text], &[Pick::new(0, 0); 100]).unwrap();
             assert_eq!(
                 gathered.get_buffer_memory_size() >= 100 * bytes,
-                bytes > Coded::VALUE_BYTES_MAX
+                bytes > DictionaryText::VALUE_BYTES_MAX
             );
         }
     }
 
     #[test]
-    fn text_keeps_its_values_whichever_sources_are_coded() {
-        let (mut coded, mut as_views) = (0, 0);
+    fn text_keeps_its_values_whichever_sources_are_dictionary_encoded() {
+        let (mut encoded, mut as_views) = (0, 0);
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut arrays = Vec::new();
@@ -193,7 +198,7 @@ mod tests {
                 let array = ColumnBuilder::collect(&ColumnType::Text, (0..1000).map(&mut value));
                 arrays.push(array.slice(3, 997));
             }
-            // What one round gathers is a source of the next.
+            // Each iteration's output becomes a source for the next.
             for _ in 0..6 {
                 let sources: Vec<&dyn Array> = arrays.iter().map(AsRef::as_ref).collect();
                 let (first, len) = (random.usize(..sources.len()), random.usize(1..1500));
@@ -213,18 +218,18 @@ mod tests {
                     assert_eq!(Value::at(&gathered, row), expected, "seed {seed}");
                     assert_eq!(Value::at(&decoded, row), expected, "seed {seed}");
                 }
-                match Coded::of(&gathered) {
-                    Some(Coded { values, .. }) => {
+                match DictionaryText::of(&gathered) {
+                    Some(DictionaryText { values, .. }) => {
                         let used: std::collections::BTreeSet<_> =
                             decoded.as_string_view().iter().flatten().collect();
                         assert!(values.iter().flatten().eq(used), "seed {seed}");
-                        coded += 1;
+                        encoded += 1;
                     }
                     None => as_views += 1,
                 }
                 arrays.push(gathered);
             }
         }
-        assert!(coded > 100 && as_views > 100);
+        assert!(encoded > 100 && as_views > 100);
     }
 }

@@ -1,4 +1,4 @@
-//! Numbers with types. No id is ever reused.
+//! Typed ids, log positions and times. No id is ever reused.
 
 use serde::{Deserialize, Serialize};
 

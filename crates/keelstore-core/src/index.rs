@@ -14,7 +14,7 @@ use crate::chunk::{CHUNK_ROW_BITS, CHUNK_ROWS_MAX};
 pub(crate) struct Address(u32);
 
 impl Address {
-    /// The last slot is left out, so that no entry looks empty.
+    /// The number of usable slots. The last slot is excluded, so that no real entry equals `EMPTY`.
     pub const SLOTS_MAX: usize = (1 << (32 - CHUNK_ROW_BITS)) - 1;
 
     #[inline]
@@ -39,12 +39,12 @@ struct Entry {
     address: Address,
 }
 
-/// The most that a key takes in an index.
+/// The maximum number of bytes that one key takes in the index.
 pub const INDEX_BYTES_PER_KEY: usize = 15;
 
 const EMPTY: Entry = Entry { tag: u32::MAX, address: Address(u32::MAX) };
 
-/// What a probe gives.
+/// The result of an index probe.
 #[derive(Clone, Copy)]
 pub(crate) struct Found {
     entry: usize,
@@ -86,9 +86,9 @@ impl KeyIndex {
         if at + 1 == self.entries.len() { 0 } else { at + 1 }
     }
 
-    /// Pulls the entries of the next hashes into the cache, once in a while. Call it before the
-    /// probe of each. Its loads are independent, so their misses overlap; those of probes, which
-    /// branch on each, would not.
+    /// Prefetches the entries for the next block of hashes. Call it before probing `hashes[next]`;
+    /// it only acts at the start of a block. Its loads are independent, so their cache misses
+    /// overlap. The probes' misses would not, because a probe branches on each load.
     #[inline]
     pub fn warm(&self, hashes: &[u64], next: usize) {
         const BLOCK: usize = 128;
@@ -117,14 +117,14 @@ impl KeyIndex {
         self.locate(hash, matches).map_or(Found::NOTHING, found)
     }
 
-    /// Points an entry at another row. No key may have come or gone since it was found.
+    /// Points an entry at another row. No key may have been inserted or removed since the probe.
     #[inline]
     pub fn repoint_found(&mut self, found: Found, to: Address) {
         let old = std::mem::replace(&mut self.entries[found.entry].address, to);
         assert!(old == found.address);
     }
 
-    /// Points the entry that `matches` at another row, and gives the address that it had.
+    /// Points the entry that `matches` at another row, and returns its previous address.
     #[inline]
     pub fn repoint(
         &mut self,
@@ -136,14 +136,14 @@ impl KeyIndex {
         Some(std::mem::replace(&mut self.entries[at].address, to))
     }
 
-    /// Makes room for `more` keys.
+    /// Reserves capacity for `more` keys.
     pub fn reserve(&mut self, more: usize) {
         if (self.len + more) * 5 > self.entries.len() * 4 {
             self.resize_for(self.len + more);
         }
     }
 
-    /// Gives memory back after removals.
+    /// Releases memory after removals.
     pub fn shrink(&mut self) {
         if self.len * 2 < self.entries.len() {
             self.resize_for(self.len);
@@ -167,7 +167,7 @@ impl KeyIndex {
         self.entries[at] = entry;
     }
 
-    /// Adds a key that is not there, for which room has been reserved.
+    /// Adds a key that is not in the index yet. Capacity for it must have been reserved.
     #[inline]
     pub fn insert(&mut self, hash: u64, address: Address) {
         self.len += 1;

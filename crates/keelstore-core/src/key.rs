@@ -1,7 +1,7 @@
 //! Keys: their encoding, their hash, and the shard that owns each hash.
 //!
-//! The encoding and the hash are stored format. Each column is the byte 0 for NULL; or the byte 1,
-//! then the value in little-endian order: 8 bytes for a boolean, integer, date or
+//! The encoding and the hash are part of the storage format. Each column is the byte 0 for NULL; or
+//! the byte 1, then the value in little-endian order: 8 bytes for a boolean, integer, date or
 //! timestamp; 16 for a decimal; a 4-byte length and the bytes for text, BYTEA and UUID.
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray, FixedSizeBinaryArray};
@@ -9,16 +9,15 @@ use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Int16Type, Int32Type, Int64Type, TimestampMicrosecondType,
 };
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Coded, ShardId};
+use crate::{DictionaryText, ShardId};
 
 /// The key columns of some rows, typed once so that comparing two rows needs no downcast.
 #[derive(Clone, Debug)]
 pub struct Keys {
     columns: Vec<KeyColumn>,
-    /// For each column; empty if none has a NULL.
+    /// The null bitmap of each column. The list is empty if no column has a NULL.
     nulls: Vec<Option<NullBuffer>>,
     len: usize,
 }
@@ -34,7 +33,7 @@ enum KeyColumn {
     Uuid(FixedSizeBinaryArray),
 }
 
-/// Bytes, or text that may be coded.
+/// A key column of bytes or text. Text may be dictionary-encoded.
 #[derive(Clone, Debug)]
 struct Texts {
     values: BinaryViewArray,
@@ -43,8 +42,8 @@ struct Texts {
 
 impl Texts {
     fn new(array: &dyn Array) -> Self {
-        let (values, codes): (&dyn Array, _) = match Coded::of(array) {
-            Some(Coded { codes, values }) => (values, Some(codes.values().clone())),
+        let (values, codes): (&dyn Array, _) = match DictionaryText::of(array) {
+            Some(DictionaryText { codes, values }) => (values, Some(codes.values().clone())),
             None => (array, None),
         };
         let text = values.as_string_view_opt().map(|text| text.clone().to_binary_view());
@@ -119,7 +118,8 @@ impl Keys {
 
     pub(crate) fn hashes_of(&self, rows: impl Iterator<Item = usize>) -> Vec<u64> {
         if let ([KeyColumn::Int64(values)], []) = (&self.columns[..], &self.nulls[..]) {
-            // The same bytes as below, but a fixed length lets the hash be inlined.
+            // This hashes the same bytes as the general path below, but the fixed length lets the
+            // hash be inlined.
             let hash = |row: usize| {
                 let mut encoded = [1; 9];
                 encoded[1..].copy_from_slice(&values[row].to_le_bytes());
@@ -141,7 +141,7 @@ impl Keys {
         rows.map(hash).collect()
     }
 
-    /// Something of a row's key, to be read so that it is in the cache when it is compared.
+    /// Reads part of a row's key, to prefetch it into the CPU cache before it is compared.
     #[inline]
     pub(crate) fn touch(&self, row: usize) -> u64 {
         match &self.columns[0] {
@@ -183,7 +183,7 @@ impl Keys {
 }
 
 /// The key hashes that one shard owns, both ends included.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HashRange {
     pub first: u64,
     pub last: u64,

@@ -1,7 +1,7 @@
-//! Merges a batch of events with the rows that their keys hold, and gives the new rows.
+//! Merges a batch of events with the existing rows of their keys, and returns the new rows.
 //!
-//! The result equals applying the events one at a time, and nothing is changed here, so a batch
-//! that cannot be merged whole can be tried again in pieces.
+//! The result equals applying the events one at a time. Merging does not modify the shard, so a
+//! batch that cannot be merged whole can be tried again in pieces.
 //!
 //! 1. `steps` walks the events once and decides, from versions, deletes and times, what each does.
 //! 2. `by_age`, `by_value`, `sum`, `lists` and `sketches` then apply those steps to one column at a
@@ -24,20 +24,20 @@ use crate::chunk::CHUNK_BYTES_MAX;
 use crate::gather::{Pick, gather};
 use crate::limits::ROW_BYTES_MAX;
 use crate::{
-    Chunk, ColumnBuilder, Error, Events, MergeRule, Micros, Numbered, Position, Result, Schema,
+    Chunk, ColumnBuilder, Error, Events, MergeRule, Micros, Position, Result, Schema, ShardEvents,
     ShardState, WriteTime, plain, size,
 };
 use steps::Decided;
 
-/// One shard's events of one log entry.
+/// A shard batch (one shard's events of a log entry), with the entry's position and commit time.
 #[derive(Clone, Debug)]
-pub struct Stamped {
+pub struct CommittedBatch {
     pub position: Position,
     pub committed_at: Micros,
-    pub numbered: Numbered,
+    pub numbered: ShardEvents,
 }
 
-impl Stamped {
+impl CommittedBatch {
     pub(crate) fn len(&self) -> usize {
         self.numbered.events.len()
     }
@@ -47,9 +47,9 @@ impl Stamped {
     }
 }
 
-/// The events of consecutive entries, joined.
+/// The events of consecutive log entries, concatenated.
 pub(crate) struct Batch<'a> {
-    entries: &'a [Stamped],
+    entries: &'a [CommittedBatch],
     pub events: Events,
     /// For each event, the index of its entry.
     entry_of: Vec<u32>,
@@ -57,7 +57,7 @@ pub(crate) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(entries: &'a [Stamped]) -> Result<Self> {
+    pub fn new(entries: &'a [CommittedBatch]) -> Result<Self> {
         let pieces: Vec<_> = entries.iter().map(|entry| &entry.numbered.events).collect();
         let (mut entry_of, mut ordinals) = (Vec::new(), Vec::new());
         for (index, entry) in entries.iter().enumerate() {
@@ -67,13 +67,13 @@ impl<'a> Batch<'a> {
         Ok(Self { entries, events: Events::concat(&pieces)?, entry_of, ordinals })
     }
 
-    fn entry(&self, event: usize) -> &Stamped {
+    fn entry(&self, event: usize) -> &CommittedBatch {
         &self.entries[self.entry_of[event] as usize]
     }
 }
 
-/// What a shard holds for the distinct keys of a batch.
-pub(crate) struct Held<'a> {
+/// The shard's existing rows for the distinct keys of a batch.
+pub(crate) struct ExistingRows<'a> {
     /// For each event, the number of its key.
     pub key_of: Vec<u32>,
     /// For each key, its row in `chunks`, or `Pick::NONE`. The new rows come in this order.
@@ -82,7 +82,7 @@ pub(crate) struct Held<'a> {
     pub state: ShardState,
 }
 
-impl Held<'_> {
+impl ExistingRows<'_> {
     fn sources(&self, column: usize) -> Vec<&dyn Array> {
         self.chunks.iter().map(|chunk| chunk.columns[column].as_ref()).collect()
     }
@@ -99,8 +99,8 @@ pub(crate) struct Merged {
 
 /// Why a batch was not merged.
 pub(crate) enum Refusal {
-    /// An event cannot be applied. For a single event this is the reason to reject it; several must
-    /// be tried in pieces.
+    /// An event would exceed a limit. If the batch is a single event, this is the reason to reject
+    /// it. A larger batch must be split and retried.
     Limit(String),
     Failed(Error),
 }
@@ -111,24 +111,24 @@ impl<E: Into<Error>> From<E> for Refusal {
     }
 }
 
-/// What the merge of one column works from.
+/// The inputs that the merge of each column needs.
 struct Work<'a> {
     schema: &'a Schema,
     batch: &'a Batch<'a>,
-    held: &'a Held<'a>,
+    existing: &'a ExistingRows<'a>,
     decided: Decided,
 }
 
 impl Work<'_> {
-    /// The column as it was, with a cell for each new row, and as the events give it. Both are
-    /// plain.
+    /// Returns the column's old values (one for each new row) and its values in the events. Both
+    /// arrays are plain-encoded.
     fn old_and_given(&self, column: usize) -> Result<(ArrayRef, ArrayRef)> {
         let ty = self.schema.columns[column].ty.arrow();
-        let old = gather(&ty, &self.held.sources(column), &self.decided.old)?;
+        let old = gather(&ty, &self.existing.sources(column), &self.decided.old)?;
         Ok((plain(&old, &ty), plain(&self.given(column), &ty)))
     }
 
-    /// The column as the events give it.
+    /// Returns the column's values in the events, or all NULLs if no event has the field.
     fn given(&self, column: usize) -> ArrayRef {
         let events = &self.batch.events;
         let absent = || new_null_array(&self.schema.columns[column].ty.arrow(), events.len());
@@ -140,15 +140,19 @@ impl Work<'_> {
     }
 }
 
-pub(crate) fn merge(schema: &Schema, batch: &Batch, held: &Held) -> Result<Merged, Refusal> {
+pub(crate) fn merge(
+    schema: &Schema,
+    batch: &Batch,
+    existing: &ExistingRows,
+) -> Result<Merged, Refusal> {
     if batch.events.len() > 1 {
-        check_room(schema, batch, held)?;
+        check_capacity(schema, batch, existing)?;
     }
-    let decided = steps::decide(schema, batch, held)?;
+    let decided = steps::decide(schema, batch, existing)?;
     if decided.keys.is_empty() {
         return Ok(Merged { chunk: None, keys: Vec::new(), dropped: decided.dropped });
     }
-    let work = Work { schema, batch, held, decided };
+    let work = Work { schema, batch, existing, decided };
     let last_events = &work.decided.last_events;
     let (mut by_age, cell_versions) = by_age::merge(&work)?;
     let mut columns = Vec::new();
@@ -158,7 +162,7 @@ pub(crate) fn merge(schema: &Schema, batch: &Batch, held: &Held) -> Result<Merge
         } else if schema.version_column() == Some(index) {
             cast(&work.decided.versions, &column.ty.arrow())?
         } else {
-            schema.narrowed(
+            schema.reduce_bit_width(
                 index,
                 match schema.rule(index) {
                     MergeRule::Sum => sum::merge(&work, index)?,
@@ -186,9 +190,9 @@ pub(crate) fn merge(schema: &Schema, batch: &Batch, held: &Held) -> Result<Merge
     Ok(Merged { chunk: Some(chunk), keys, dropped })
 }
 
-/// Refuses a batch in which some row could pass the size limit, if only between two events, or
-/// whose rows could overfill a chunk.
-fn check_room(schema: &Schema, batch: &Batch, held: &Held) -> Result<(), Refusal> {
+/// Refuses a batch in which a row could exceed the size limit, even temporarily between two events,
+/// or whose rows might not fit in one chunk.
+fn check_capacity(schema: &Schema, batch: &Batch, existing: &ExistingRows) -> Result<(), Refusal> {
     let defaults: usize = (schema.columns.iter().filter(|column| column.default.is_some()))
         .map(|column| {
             let default =
@@ -196,19 +200,21 @@ fn check_room(schema: &Schema, batch: &Batch, held: &Held) -> Result<(), Refusal
             size::row_size_bound([default.as_ref()].into_iter(), 0..1)
         })
         .sum();
-    let largest = defaults + held.chunks.iter().map(|chunk| chunk.size_bound).max().unwrap_or(0);
+    let largest =
+        defaults + existing.chunks.iter().map(|chunk| chunk.size_bound).max().unwrap_or(0);
     let given = batch.events.size_bound() * batch.events.len();
-    // A union of sketches can be some times as large as they are together.
+    // The union of sketches can be several times larger than the sum of their sizes.
     let has_sketches = schema.columns.iter().any(|column| column.merge == Some(MergeRule::Hll));
     let row_bytes_max = ROW_BYTES_MAX / if has_sketches { 4 } else { 1 };
-    if largest + given <= row_bytes_max && largest * held.rows.len() + given <= CHUNK_BYTES_MAX {
+    if largest + given <= row_bytes_max && largest * existing.rows.len() + given <= CHUNK_BYTES_MAX
+    {
         return Ok(());
     }
     let stored = |pick: &Pick| {
-        held.chunks.get(pick.source()).map_or(0, |chunk| chunk.row_size_bound(pick.row()))
+        existing.chunks.get(pick.source()).map_or(0, |chunk| chunk.row_size_bound(pick.row()))
     };
-    let mut bounds: Vec<_> = held.rows.iter().map(|row| defaults + stored(row)).collect();
-    for (&key, size) in held.key_of.iter().zip(batch.events.sizes()) {
+    let mut bounds: Vec<_> = existing.rows.iter().map(|row| defaults + stored(row)).collect();
+    for (&key, size) in existing.key_of.iter().zip(batch.events.sizes()) {
         bounds[key as usize] += size;
     }
     if bounds.iter().any(|&bound| bound > row_bytes_max)
@@ -217,4 +223,14 @@ fn check_room(schema: &Schema, batch: &Batch, held: &Held) -> Result<(), Refusal
         return Err(Refusal::Limit("the batch is too large".to_owned()));
     }
     Ok(())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Action {
+    /// Begin a row that inherits nothing, then merge the event into it.
+    Start,
+    Merge,
+    Assign,
+    /// Leave a tombstone.
+    Clear,
 }

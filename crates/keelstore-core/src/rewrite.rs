@@ -9,25 +9,25 @@ use crate::chunk::{CHUNK_BYTES_MAX, CHUNK_ROWS_MAX};
 use crate::gather::Pick;
 use crate::{Chunk, Layout, Part, Result, Schema};
 
-/// Makes one chunk at a time, so a large rewrite needs little memory.
+/// A rewrite in progress. It produces one chunk at a time, so a large rewrite needs little memory.
 pub struct Rewrite {
     schema: Arc<Schema>,
     parts: VecDeque<Part>,
     window: Window,
     rows_max: usize,
     bytes_max: usize,
-    /// Rows are put in the table's order this many bytes at a time; with 0, not at all.
+    /// Rows are sorted in windows of this many bytes. 0 disables sorting.
     ordered_bytes: u64,
 }
 
-/// The rows that come next, in their order.
+/// The next rows to copy, in output order.
 #[derive(Default)]
 struct Window {
     chunks: Vec<Arc<Chunk>>,
     picks: Vec<Pick>,
-    /// The first that is not yet copied.
+    /// The index of the first pick that has not been copied yet.
     next: usize,
-    /// The picks with which a new chunk must begin.
+    /// The indexes in `picks` at which a new chunk must begin.
     cuts: VecDeque<usize>,
 }
 
@@ -38,14 +38,14 @@ impl Rewrite {
         Self { schema, parts, window: Window::default(), rows_max, bytes_max, ordered_bytes: 0 }
     }
 
-    /// Makes smaller chunks than it could.
+    /// Lowers the limits on the rows and bytes of each new chunk.
     pub fn with_limits(mut self, rows_max: usize, bytes_max: usize) -> Self {
         self.bytes_max = bytes_max.clamp(1, CHUNK_BYTES_MAX);
         self.rows_max = rows_max.clamp(1, CHUNK_ROWS_MAX);
         self
     }
 
-    /// Follows `partition_by` and `sort_by`, for about this many bytes of rows at a time.
+    /// Sorts the output by `partition_by` and `sort_by`, in windows of about `bytes` bytes.
     pub fn in_order(mut self, bytes: u64) -> Self {
         if self.schema.time_column().is_some() || !self.schema.sort_columns().is_empty() {
             self.ordered_bytes = bytes;
@@ -61,7 +61,7 @@ impl Rewrite {
         self.parts.is_empty() && self.window.picks.is_empty()
     }
 
-    /// One that suits every chunk still to come.
+    /// Returns a layout that can store every chunk that the rewrite has yet to produce.
     pub fn layout(&self) -> Layout {
         let chunks = self.parts.iter().map(|part| &part.chunk).chain(&self.window.chunks);
         Layout::common(&self.schema, chunks.map(AsRef::as_ref))

@@ -10,13 +10,11 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use arrow::array::ArrayRef;
-use serde::{Deserialize, Serialize};
 
-use crate::{ColumnId, ColumnType, MICROS_PER_DAY, Micros, PartitionBy, Result, Value, form};
+use crate::{ColumnId, ColumnType, MICROS_PER_DAY, Micros, PartitionBy, Result, Value, encoding};
 
 /// What a later event does to the row that its key already has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Upsert {
     /// There is no key: every event is another row.
     None,
@@ -26,15 +24,13 @@ pub enum Upsert {
 }
 
 /// What a partial table does with an event whose version is below the row's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Late {
     Merge,
     Drop,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MergeRule {
     LastNonNull,
     Last,
@@ -81,8 +77,7 @@ impl fmt::Display for MergeRule {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq)]
 pub enum ColumnDefault {
     Constant(Value<'static>),
     /// The time of the write.
@@ -93,7 +88,8 @@ pub enum ColumnDefault {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WriteTime {
     pub instant: Micros,
-    /// How far the writer's time zone is east of Greenwich. A TIMESTAMP or a DATE gets the local time.
+    /// The writer's time zone, in seconds east of Greenwich. A TIMESTAMP or DATE column gets the
+    /// local time.
     pub utc_offset_seconds: i32,
 }
 
@@ -107,17 +103,16 @@ impl WriteTime {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Column {
     pub id: ColumnId,
     pub name: String,
-    #[serde(rename = "type")]
     pub ty: ColumnType,
     pub not_null: bool,
     pub default: Option<ColumnDefault>,
-    /// As declared. [`Schema::rule`] gives the rule in force.
+    /// The merge rule as declared. [`Schema::rule`] returns the effective rule.
     pub merge: Option<MergeRule>,
-    /// Of a column that was added: what the rows hold that were there before it.
+    /// If the column was added later, the value that it has in the rows that already existed.
     pub earlier: Option<Value<'static>>,
 }
 
@@ -134,7 +129,7 @@ impl Column {
         }
     }
 
-    /// What the column holds when a write at `now` does not give it.
+    /// Returns the column's value when a write at `now` omits it.
     pub fn default_value(&self, now: WriteTime) -> Value<'static> {
         match (&self.default, &self.ty) {
             (None, _) => Value::Null,
@@ -147,14 +142,14 @@ impl Column {
         }
     }
 
-    /// The column's name in stored data, which a rename leaves alone.
+    /// The column's name in stored data. Renaming the column does not change it.
     pub(crate) fn stored_name(&self) -> String {
         format!("c{}", self.id)
     }
 }
 
 /// A table as it was declared. This is what the catalog stores.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TableDefinition {
     pub columns: Vec<Column>,
     pub key: Vec<ColumnId>,
@@ -162,7 +157,7 @@ pub struct TableDefinition {
     pub upsert: Upsert,
     pub late: Late,
     pub shards: u32,
-    /// Of each shard, on distinct nodes.
+    /// The number of replicas of each shard, each on a different node.
     pub replicas: u32,
     pub tombstone_ttl: Duration,
     /// The key's columns may be NULL, and one NULL equals another.
@@ -170,16 +165,16 @@ pub struct TableDefinition {
     pub partition_by: Option<PartitionBy>,
     pub sort_by: Vec<ColumnId>,
     pub retention: Option<Duration>,
-    /// It takes no writes, and nothing in it expires.
+    /// The table accepts no writes, and nothing in it expires.
     pub read_only: bool,
-    /// Counts its alterations.
+    /// The number of times that the table has been altered.
     pub revision: u64,
-    /// No column that was dropped had a higher id.
+    /// An upper bound on the ids of dropped columns, so that those ids are not reused.
     pub dropped_id_max: ColumnId,
 }
 
 impl TableDefinition {
-    /// With no key, and the default of every option.
+    /// Returns a definition with no key and with every option at its default.
     pub fn new(columns: Vec<Column>) -> Self {
         Self {
             columns,
@@ -202,17 +197,16 @@ impl TableDefinition {
 }
 
 /// A definition that has passed every check. Columns are addressed by their index.
-#[derive(Deserialize)]
-#[serde(try_from = "TableDefinition")]
 pub struct Schema {
     definition: TableDefinition,
     key_columns: Vec<usize>,
     version_column: Option<usize>,
     time_column: Option<usize>,
     sort_columns: Vec<usize>,
-    /// The longest array yet of each added column's earlier value. Chunks share slices of it.
+    /// For each added column, the longest array of its `earlier` value built so far. Chunks share
+    /// slices of it.
     earlier: Mutex<BTreeMap<usize, ArrayRef>>,
-    /// Those that `LAST`, `LAST_NON_NULL` or `FIRST` merges.
+    /// The columns whose merge rule is `LAST`, `LAST_NON_NULL` or `FIRST`.
     columns_by_age: Vec<usize>,
     fixed_row_bytes: u64,
 }
@@ -240,7 +234,7 @@ impl Schema {
             .collect();
         let widths =
             schema.columns.iter().map(|column| column.ty.arrow().primitive_width().unwrap_or(16));
-        // With its cell versions, its position and its ordinal.
+        // A row also stores its cell versions (8 bytes each), position and ordinal (12 bytes).
         schema.fixed_row_bytes =
             (widths.sum::<usize>() + 8 * schema.versioned_columns().len() + 12) as u64;
         Ok(schema)
@@ -258,7 +252,7 @@ impl Schema {
         self.version_column
     }
 
-    /// That of `partition_by`.
+    /// Returns the index of the `partition_by` column.
     pub fn time_column(&self) -> Option<usize> {
         self.time_column
     }
@@ -267,7 +261,7 @@ impl Schema {
         &self.sort_columns
     }
 
-    /// Where retention cuts off at this time.
+    /// Returns the retention cut-off as of `now`, or `None` if the table has no retention.
     pub fn cut_off(&self, now: Micros) -> Option<Micros> {
         Some(self.partition_by?.grain.start(now.before(self.retention?)))
     }
@@ -276,13 +270,13 @@ impl Schema {
         !self.key_columns.is_empty()
     }
 
-    /// Whether the column is in the key or is the version. Those say which event this is, and
-    /// are never merged.
+    /// Whether the column is in the key or is the version. Such columns identify an event and are
+    /// never merged.
     pub fn identifies(&self, column: usize) -> bool {
         self.key_columns.contains(&column) || self.version_column == Some(column)
     }
 
-    /// Whether an event that comes twice counts twice.
+    /// Whether applying an event twice has a different result from applying it once.
     pub fn counts_repeats(&self) -> bool {
         let adds = |column: &Column| column.merge.is_some_and(MergeRule::counts_repeats);
         !self.is_keyed() || self.columns.iter().any(adds)
@@ -293,12 +287,14 @@ impl Schema {
         self.columns.iter().any(|column| column.default == Some(ColumnDefault::Now))
     }
 
-    /// A column in the smallest form that it may have.
-    pub(crate) fn narrowed(&self, column: usize, array: ArrayRef) -> ArrayRef {
-        if self.identifies(column) { array } else { form::narrowed(array) }
+    /// Reduces the bit width of an integer column. Key and version columns must stay plain, so they
+    /// are returned unchanged.
+    pub(crate) fn reduce_bit_width(&self, column: usize, array: ArrayRef) -> ArrayRef {
+        if self.identifies(column) { array } else { encoding::reduce_bit_width(array) }
     }
 
-    /// Other kinds of table start a fresh row with each event, on which `LAST` stores it as given.
+    /// Returns the column's effective merge rule. Tables that are not `partial` use `LAST`: each
+    /// event starts a fresh row there, and `LAST` stores its values unchanged.
     pub fn rule(&self, column: usize) -> MergeRule {
         match self.upsert {
             Upsert::Partial => self.columns[column].merge.unwrap_or(MergeRule::LastNonNull),
@@ -306,7 +302,8 @@ impl Schema {
         }
     }
 
-    /// The memory that a stored row takes besides its long values, if nothing is coded or shared.
+    /// The memory that a stored row takes besides its long values, if nothing is dictionary-encoded
+    /// or shared.
     pub fn fixed_row_bytes(&self) -> u64 {
         self.fixed_row_bytes
     }
@@ -331,27 +328,13 @@ impl Schema {
     }
 }
 
-impl TryFrom<TableDefinition> for Schema {
-    type Error = crate::Error;
-
-    fn try_from(definition: TableDefinition) -> Result<Self> {
-        Self::new(definition)
-    }
-}
-
-impl Serialize for Schema {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.definition.serialize(serializer)
-    }
-}
-
 impl fmt::Debug for Schema {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.definition.fmt(f)
     }
 }
 
-/// Of two schemas of one table.
+/// Compares only the revisions, so both schemas must belong to the same table.
 impl PartialEq for Schema {
     fn eq(&self, other: &Self) -> bool {
         self.revision == other.revision

@@ -4,25 +4,25 @@
 //! - Rows never change. An update appends a new row and clears the old one's live bit.
 //! - The state is a function of the log alone: no clock, no random number, no I/O.
 //!
-//! `fold` applies events and copied rows, `remove` what takes rows away, and `adopt` moves rows to
-//! other chunks without changing any.
+//! `apply` applies events and copied rows, `remove` handles TRUNCATE, expiry and retention, and
+//! `adopt` moves rows to other chunks without changing any.
 
 mod adopt;
-mod fold;
+mod apply;
 mod remove;
 mod slots;
-mod state;
 
 use std::sync::Arc;
 
 use crate::gather::Pick;
 use crate::index::{Address, Found, KeyIndex};
-use crate::{Chunk, Events, Home, Keys, Micros, Part, Position, Result, Schema, Snapshot};
+use crate::{
+    Chunk, Events, Home, Keys, Micros, Part, Position, Result, Schema, ShardState, Snapshot,
+};
 use remove::Removal;
 use slots::Slots;
-pub use state::{CutOffs, Lifted, ShardState};
 
-/// A committed event that changed nothing, because its row could not hold the result.
+/// A committed event that changed nothing, because the merged row would have exceeded a limit.
 #[derive(Clone, Debug)]
 pub struct Rejected {
     pub position: Position,
@@ -36,14 +36,14 @@ pub struct Shard {
     state: ShardState,
     slots: Slots,
     index: KeyIndex,
-    /// No delete that still counts was committed before this.
+    /// A lower bound on the commit times of the deletes that have not expired.
     oldest_delete: Option<Micros>,
-    /// Those since the last checkpoint.
+    /// The removals since the last checkpoint.
     removals: Vec<Removal>,
 }
 
 impl Shard {
-    /// Builds a shard from a checkpoint's parts; from none, an empty one.
+    /// Builds a shard from a checkpoint's parts. With no parts, the shard is empty.
     pub fn load(schema: Arc<Schema>, state: ShardState, parts: Vec<Part>) -> Self {
         let (slots, index) = Default::default();
         let mut shard =
@@ -79,7 +79,7 @@ impl Shard {
         self.state.position = position;
     }
 
-    /// Copies only the bitmaps that changed since the last snapshot.
+    /// Takes a snapshot. Only the bitmaps that changed since the last snapshot are copied.
     pub fn snapshot(&mut self) -> Snapshot {
         Snapshot { schema: self.schema.clone(), state: self.state, parts: self.slots.parts() }
     }
@@ -89,7 +89,7 @@ impl Shard {
         self.slots.memory_bytes()
     }
 
-    /// The bytes and the number of all its rows, dead ones included, wherever they lie.
+    /// Returns the size and number of all rows, dead ones included, in memory and in segments.
     pub fn bytes_and_rows(&self) -> (u64, u64) {
         self.slots.bytes_and_rows()
     }
@@ -107,7 +107,8 @@ impl Shard {
         self.oldest_delete
     }
 
-    /// The current rows of those keys that this shard has, each once. It scans nothing.
+    /// Returns the current row of each of `keys` that this shard has, without duplicates. It uses
+    /// the key index and scans nothing.
     pub fn look_up(&self, keys: &Keys) -> Result<Vec<Part>> {
         let found = self.probe(keys, &keys.hashes(), |key| key);
         let mut found: Vec<_> = found.iter().filter_map(|(_, found)| found.address()).collect();
@@ -121,11 +122,11 @@ impl Shard {
         found.chunk_by(|a, b| a.slot() == b.slot()).map(part).collect()
     }
 
-    /// Gives the number of each hashed key with its live row. `row_of` says where in `keys` the nth
-    /// of them is.
+    /// Looks keys up in the index. Returns each key's index in `hashes` with its live row. `row_of`
+    /// maps an index in `hashes` to a row of `keys`.
     ///
-    /// They come grouped by chunk. Whatever reads the rows in that order touches few pages at a
-    /// time, and a miss in the page tables costs several in the cache.
+    /// The results are grouped by chunk, so that reading the rows in that order touches few pages
+    /// at a time. That matters because a TLB miss costs several cache misses.
     fn probe(
         &self,
         keys: &Keys,
@@ -154,7 +155,7 @@ impl Shard {
         found
     }
 
-    /// A counting sort, with the keys that have no row last.
+    /// Sorts probe results by slot with a counting sort. Keys that have no row come last.
     fn by_slot(&self, found: &[(u32, Found)]) -> Vec<(u32, Found)> {
         let slot = |found: Found| found.address().map_or(self.slots.end(), Address::slot);
         let mut next = vec![0; self.slots.end() + 2];

@@ -6,7 +6,7 @@ use std::ops::Range;
 use arrow::array::{Array, AsArray, ListArray};
 use arrow::datatypes::DataType;
 
-use crate::Coded;
+use crate::DictionaryText;
 
 const ELEMENT_BYTES: usize = 16;
 
@@ -24,8 +24,8 @@ fn visit_cells(array: &dyn Array, rows: Range<usize>, mut visit: impl FnMut(usiz
             return;
         }
         DataType::Dictionary(..) => {
-            let coded = Coded::of(array).expect("only text is coded");
-            let (codes, views) = (coded.codes, coded.values.views());
+            let encoded = DictionaryText::of(array).expect("only text is dictionary-encoded");
+            let (codes, views) = (encoded.codes, encoded.values.views());
             for row in rows.filter(|&row| codes.is_valid(row)) {
                 visit(row, views[usize::from(codes.value(row))] as u32 as usize);
             }
@@ -70,15 +70,16 @@ pub(crate) fn total<'a>(columns: impl Iterator<Item = &'a dyn Array>) -> usize {
     total
 }
 
-/// The sum of each column's largest cell among `rows`: exact for one row, a bound for several.
+/// Sums each column's largest cell among `rows`. That is the exact size of one row, and an upper
+/// bound for several.
 pub(crate) fn row_size_bound<'a>(
     columns: impl Iterator<Item = &'a dyn Array>,
     rows: Range<usize>,
 ) -> usize {
     let largest = |array| {
         let mut largest = 0;
-        let (array, rows): (&dyn Array, _) = match Coded::of(array) {
-            Some(Coded { values, .. }) if rows.len() > 1 => (values, 0..values.len()),
+        let (array, rows): (&dyn Array, _) = match DictionaryText::of(array) {
+            Some(DictionaryText { values, .. }) if rows.len() > 1 => (values, 0..values.len()),
             _ => (array, rows.clone()),
         };
         visit_cells(array, rows, |_, bytes| largest = largest.max(bytes));

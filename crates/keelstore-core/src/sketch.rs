@@ -1,8 +1,9 @@
 //! Distinct-count sketches in the HLL format of Apache DataSketches.
 //!
-//! The library hashes, reads and estimates. Its union's bytes depend on the order of its inputs,
-//! which a table's must not, so ours is here and has one spelling for each content: the sorted
-//! coupons while the format allows so few, and then a byte for each register.
+//! The library does the hashing, parsing and estimation. The union is implemented here, because the
+//! bytes of the library's union depend on the order of its inputs, and a table's must not. Equal
+//! content always has the same bytes: sorted coupons while there are few enough for the format, and
+//! then one byte for each register.
 
 use std::fmt::Display;
 use std::hash::Hash;
@@ -14,7 +15,7 @@ use crate::Value;
 
 /// 4,096 registers, for a standard error of 1.6%.
 const DEFAULT_LG_K: u8 = 12;
-/// A coupon is a register's value above this many bits of its number.
+/// A coupon has the register's number in this many low bits, and the register's value above them.
 const SLOT_BITS: u32 = 26;
 const REGISTER_MAX: u8 = 63;
 const REGISTERS_AT: usize = 40;
@@ -39,8 +40,8 @@ impl Default for Sketch {
 }
 
 impl Sketch {
-    /// Of one value, hashed as the Java and C++ libraries hash a long, a double or bytes. Like them
-    /// it leaves out empty text.
+    /// Returns the sketch of one value, hashed as the Java and C++ libraries hash a long, a double
+    /// or bytes. Like them, it ignores empty text.
     pub fn of(value: &Value) -> Self {
         fn of_hashed(value: impl Hash) -> Sketch {
             let mut sketch = HllSketch::new(DEFAULT_LG_K, HllType::Hll8).expect("it is in range");
@@ -60,7 +61,8 @@ impl Sketch {
 
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let refuse = |cause: &dyn Display| format!("it is not a DataSketches HLL sketch: {cause}");
-        // The library adds four bits to this least register of an HLL_4, and checks no sum.
+        // The library adds a 4-bit value to this minimum register of an HLL_4 sketch, and does not
+        // check the sum.
         if matches!(bytes, [10, _, _, _, _, _, least, ..] if *least > REGISTER_MAX - 15) {
             return Err(refuse(&"its registers are too large"));
         }
@@ -96,7 +98,7 @@ impl Sketch {
         matches!(&self.content, Content::Coupons(coupons) if coupons.is_empty())
     }
 
-    /// Makes it the union with another, at the lower of their precisions.
+    /// Merges `other` into this sketch, at the lower of their two precisions.
     pub fn add(&mut self, other: &Self) {
         match (self.is_empty(), other.is_empty()) {
             (true, false) => return other.clone_into(self),
@@ -140,8 +142,8 @@ impl Sketch {
         const EMPTY: u8 = 4;
         const COMPACT: u8 = 8;
         const OUT_OF_ORDER: u8 = 16;
-        // Its words of preamble, the format's version, the family, and at the end the mode of
-        // HLL_8.
+        // The header has the number of preamble words, the format version and the family. Its last
+        // byte has the mode and the type HLL_8.
         let header = |words, lg_table, flags, count, mode: u8| {
             vec![words, 1, 7, self.lg_k, lg_table, COMPACT | flags, count, 8 | mode]
         };
@@ -171,7 +173,7 @@ impl Sketch {
         }
     }
 
-    /// About how many distinct values it has seen.
+    /// Estimates the number of distinct values that the sketch has seen.
     pub fn count(&self) -> i64 {
         let sketch = HllSketch::deserialize(&self.to_bytes()).expect("it is in the format");
         sketch.estimate().round() as i64
@@ -186,7 +188,8 @@ impl Sketch {
 }
 
 impl Content {
-    /// `registers` may be fewer than its own.
+    /// Raises each of `registers` to at least this sketch's value for it. There may be fewer
+    /// `registers` than this sketch has.
     fn raise(&self, registers: &mut [u8]) {
         match self {
             Self::Coupons(coupons) => {

@@ -6,7 +6,7 @@ use arrow::buffer::BooleanBuffer;
 
 use crate::{Chunk, Schema, SegmentId, ShardState};
 
-/// Where a chunk's bytes lie.
+/// Where a chunk is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Home {
     Memory,
@@ -31,7 +31,7 @@ impl Home {
 pub struct Part {
     pub chunk: Arc<Chunk>,
     pub home: Home,
-    /// Tombstones are live rows too.
+    /// The live-row bitmap. Tombstones count as live rows.
     pub live: BooleanBuffer,
     pub live_rows: usize,
 }
@@ -72,7 +72,7 @@ impl Part {
 pub struct Snapshot {
     pub schema: Arc<Schema>,
     pub state: ShardState,
-    /// Roughly oldest first.
+    /// The shard's chunks, roughly oldest first.
     pub parts: Arc<[Part]>,
 }
 

@@ -6,7 +6,6 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, TimeUnit};
-use serde::{Deserialize, Serialize};
 
 pub const MICROS_PER_DAY: i64 = 86_400_000_000;
 /// The years 1 to 9999, as days since 1970.
@@ -21,8 +20,7 @@ const JSON_EXTENSION: &str = "arrow.json";
 /// Arrow has one extension type for all JSON. A field with this key holds JSONB.
 const JSONB_MARK: &str = "keelstore:jsonb";
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum ColumnType {
     Boolean,
     SmallInt,
@@ -42,7 +40,7 @@ pub enum ColumnType {
     TimestampTz,
     /// JSON as it was written.
     Json,
-    /// JSON with its keys sorted and its spacing even.
+    /// JSON with sorted keys and normalized spacing.
     Jsonb,
     Array(Box<ColumnType>),
 }
@@ -64,19 +62,20 @@ impl ColumnType {
             Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
             Self::TimestampTz => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
             Self::Array(element) => {
-                // Not views: a gathered list of views would keep its sources' buffers alive.
+                // Elements are not views, because a gathered list of views would keep its sources'
+                // buffers alive.
                 let element = match element.arrow() {
                     DataType::Utf8View => DataType::Utf8,
                     DataType::BinaryView => DataType::Binary,
                     other => other,
                 };
-                // The name is stored, so it must not follow Arrow's default.
+                // The field name is stored in files, so it must not change with Arrow's default.
                 DataType::List(Arc::new(Field::new("item", element, true)))
             }
         }
     }
 
-    /// A nullable field of this type. Its metadata tells JSON from text.
+    /// A nullable field of this type. Its metadata distinguishes JSON from text.
     pub fn field(&self, name: &str) -> Field {
         let field = Field::new(name, self.arrow(), true);
         let (key, json) = match self {

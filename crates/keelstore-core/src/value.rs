@@ -7,19 +7,17 @@ use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
     Int64Type, TimestampMicrosecondType, UInt8Type, UInt16Type, UInt32Type,
 };
-use serde::{Deserialize, Serialize};
 
-use crate::Coded;
+use crate::DictionaryText;
 
 /// A value that fits its column's type. The column says what the number means.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Value<'a> {
     Null,
     Boolean(bool),
     /// An integer, a date's days or a timestamp's microseconds.
     Integer(i64),
-    Float(#[serde(with = "float_bits")] f64),
+    Float(f64),
     /// The digits, without the decimal point.
     Decimal(i128),
     /// Text or JSON.
@@ -30,7 +28,7 @@ pub enum Value<'a> {
 }
 
 impl<'a> Value<'a> {
-    /// Reads a cell of a column, in any of its forms.
+    /// Reads a cell of a column, in any encoding.
     pub fn at(array: &'a dyn Array, row: usize) -> Self {
         if array.is_null(row) {
             return Self::Null;
@@ -54,7 +52,8 @@ impl<'a> Value<'a> {
             }
             DataType::Utf8View => Self::Text(array.as_string_view().value(row).into()),
             DataType::Dictionary(..) => {
-                let Coded { codes, values } = Coded::of(array).expect("only text is coded");
+                let DictionaryText { codes, values } =
+                    DictionaryText::of(array).expect("only text is dictionary-encoded");
                 Self::Text(values.value(codes.value(row).into()).into())
             }
             DataType::Utf8 => Self::Text(array.as_string::<i32>().value(row).into()),
@@ -83,18 +82,5 @@ impl<'a> Value<'a> {
             Self::Bytes(value) => Value::Bytes(value.into_owned().into()),
             Self::List(items) => Value::List(items.into_iter().map(Self::into_owned).collect()),
         }
-    }
-}
-
-/// JSON has no NaN or infinity, so a stored float is its bits.
-mod float_bits {
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    pub fn serialize<S: Serializer>(value: &f64, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_u64(value.to_bits())
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
-        u64::deserialize(deserializer).map(f64::from_bits)
     }
 }

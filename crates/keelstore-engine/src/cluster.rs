@@ -1,181 +1,281 @@
-//! What a node knows of its cluster. It learns all of it from the catalog.
+//! Computes the next placement from the current one and the states of the nodes.
 //!
-//! - The `placement` says which nodes hold each shard and run each source.
-//! - Each node rewrites its `record` twice a tick. One whose record stands still is taken for dead.
-//!
-//! Both only save work. Two nodes that write one shard's checkpoints, or read one source, waste
-//! theirs; a replica that nobody should use any more still gives right answers.
+//! - A shard's replicas are on distinct nodes.
+//! - Replica counts of any two nodes differ by at most one, for each table and in total.
+//! - A replica moves only to restore that balance, and one that is not loaded yet moves first.
+//! - A replica is dropped only once all those that stay are serving.
 
-mod placement;
-mod plan;
-mod record;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::time::Duration;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
-use keelstore_core::{Error, Micros, ShardId, TableId};
-use parking_lot::Mutex;
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until};
+use keelstore_catalog::{Placement, ReplicaAssignment};
+use keelstore_core::{Error, Result, ShardId, SourceId, TableId};
 
-pub use placement::{Holder, Move, Placement};
-pub(crate) use plan::{Demand, Liveness, moves, plan};
-pub use record::{NodeRecord, Progress};
-
-use crate::Settings;
-use crate::node::Node;
-use crate::world::Member;
-
-/// What one machine calls its one node.
-pub(crate) const LOCAL: &str = "local";
-
-pub(crate) struct Cluster {
-    pub member: Member,
-    /// Tells this process from others of its name.
-    pub process: u64,
-    view: Mutex<Arc<View>>,
-    changed: Notify,
-    /// This node has something to tell the others before its next beat is due.
-    pub news: Notify,
-    /// When each node last failed a read.
-    pub failures: Mutex<BTreeMap<String, Instant>>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Liveness {
+    Live,
+    /// The node is not responding, but may be restarting. It keeps the shards that another node
+    /// also serves.
+    Silent,
+    Gone,
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct View {
-    /// Of the definitions that the placement came with.
-    pub revision: u64,
-    pub placement: Arc<Placement>,
-    pub nodes: BTreeMap<String, Seen>,
-    /// When the records were read.
-    pub seen_at: Option<Instant>,
+/// The tables and sources to place, and the nodes to place them on.
+pub(crate) struct PlacementInput<'a> {
+    /// Each table's id, number of shards, and number of replicas.
+    pub tables: Vec<(TableId, usize, usize)>,
+    pub sources: Vec<SourceId>,
+    pub nodes: BTreeMap<String, Liveness>,
+    pub serves: &'a dyn Fn(&str, TableId, ShardId) -> bool,
 }
 
-#[derive(Clone)]
-pub(crate) struct Seen {
-    pub record: Arc<NodeRecord>,
-    /// For how long the record has stood still, while the catalog answered.
-    pub silence: Duration,
-    pub is_live: bool,
-}
-
-impl View {
-    pub fn live(&self, node: &str) -> Option<&NodeRecord> {
-        self.nodes.get(node).filter(|seen| seen.is_live).map(|seen| &*seen.record)
-    }
-
-    pub fn live_nodes(&self) -> impl Iterator<Item = &NodeRecord> {
-        self.nodes.values().filter(|seen| seen.is_live).map(|seen| &*seen.record)
-    }
-
-    /// How far each live node is with a table.
-    pub fn progress(&self, table: TableId) -> impl Iterator<Item = (&NodeRecord, &Progress)> {
-        self.live_nodes().filter_map(move |node| Some((node, node.tables.get(&table)?)))
-    }
-
-    pub fn serves(&self, node: &str, table: TableId, shard: ShardId) -> bool {
-        let progress = self.live(node).and_then(|node| node.tables.get(&table));
-        progress.is_some_and(|progress| progress.serving.contains(&shard))
-    }
-
-    /// The replica that writes a shard's checkpoints.
-    pub fn preferred(&self, table: TableId, shard: ShardId) -> Option<&str> {
-        let holders = self.placement.holders(table, shard);
-        // From another one for each shard, so that the work is shared.
-        let in_turn = holders.iter().cycle().skip(shard.0 as usize).take(holders.len());
-        let live = in_turn.filter(|holder| self.live(&holder.node).is_some());
-        let best = live.min_by_key(|h| (!self.serves(&h.node, table, shard), h.is_leaving));
-        best.map(|holder| holder.node.as_str())
+impl PlacementInput<'_> {
+    fn liveness(&self, node: &str) -> Liveness {
+        self.nodes.get(node).copied().unwrap_or(Liveness::Gone)
     }
 }
 
-impl Node {
-    /// `None` on one machine.
-    pub fn view(&self) -> Option<Arc<View>> {
-        self.cluster.as_ref().map(Cluster::view)
-    }
+/// For each node that can take replicas, the number of its replicas that are not leaving.
+type Loads = BTreeMap<String, usize>;
 
-    pub fn catalog_is_silent(&self) -> Error {
-        Error::unavailable(format!("{} does not answer", self.world.catalog.name()))
-    }
+/// One table's placement, while it is being planned.
+struct Table<'a> {
+    id: TableId,
+    replicas: usize,
+    shards: Vec<Vec<ReplicaAssignment>>,
+    loads: Loads,
+    input: &'a PlacementInput<'a>,
 }
 
-impl Cluster {
-    pub fn new(member: Member, process: u64) -> Self {
-        let (view, changed, news, failures) = Default::default();
-        Self { member, process, view, changed, news, failures }
+fn staying(assignments: &[ReplicaAssignment]) -> impl Iterator<Item = &String> {
+    assignments
+        .iter()
+        .filter(|assignment| !assignment.is_leaving)
+        .map(|assignment| &assignment.node)
+}
+
+fn holds(assignments: &[ReplicaAssignment], node: &str) -> bool {
+    assignments.iter().any(|assignment| assignment.node == node)
+}
+
+/// Returns the most and the least loaded node, if a move would bring their loads closer. `tie`
+/// decides between equal loads.
+fn uneven(loads: &Loads, tie: &Loads) -> Option<(String, String)> {
+    let key = |(node, load): &(&String, &usize)| (**load, tie[*node]);
+    let (from, to) = (loads.iter().max_by_key(key)?, loads.iter().min_by_key(key)?);
+    (*from.1 > to.1 + 1).then(|| (from.0.clone(), to.0.clone()))
+}
+
+impl Table<'_> {
+    fn serves(&self, node: &str, shard: usize) -> bool {
+        (self.input.serves)(node, self.id, ShardId(shard as u32))
     }
 
-    pub fn view(&self) -> Arc<View> {
-        self.view.lock().clone()
+    fn count(&mut self, node: &str, change: isize, totals: &mut Loads) {
+        for load in [self.loads.get_mut(node), totals.get_mut(node)].into_iter().flatten() {
+            *load = load.strict_add_signed(change);
+        }
     }
 
-    pub fn set_placement(&self, revision: u64, placement: Placement) {
-        let mut view = self.view.lock();
-        let view = Arc::make_mut(&mut view);
-        (view.revision, view.placement) = (revision, Arc::new(placement));
+    fn stay(&mut self, shard: usize, node: &str, totals: &mut Loads) {
+        match self.shards[shard].iter_mut().find(|assignment| assignment.node == node) {
+            Some(assignment) => assignment.is_leaving = false,
+            None => self.shards[shard]
+                .push(ReplicaAssignment { node: node.to_owned(), is_leaving: false }),
+        }
+        self.count(node, 1, totals);
     }
 
-    /// Takes in every node's record.
-    pub fn see(&self, records: Vec<NodeRecord>, now: Micros, settings: &Settings) {
-        let mut view = self.view.lock();
-        let view = Arc::make_mut(&mut view);
-        // While the catalog was away, nobody could beat.
-        let watched = view.seen_at.replace(Instant::now()).map(|last| last.elapsed());
-        let watched = watched.unwrap_or_default().min(settings.tick);
-        let see = |record: NodeRecord| {
-            let silence = match view.nodes.get(&record.name) {
-                Some(last) if last.record.is_same_beat(&record) => last.silence + watched,
-                Some(_) => Duration::ZERO,
-                // Two clocks are only a hint, so this much cannot cost a node its shards.
-                None => {
-                    let micros = now.0.saturating_sub(record.at.0).max(0) as u64;
-                    Duration::from_micros(micros).min(settings.lease())
-                }
-            };
-            let is_live = silence < settings.lease();
-            match (view.nodes.get(&record.name).map(|last| last.is_live), is_live) {
-                (Some(true), false) => {
-                    tracing::warn!(node = record.name, "a node is taken for dead")
-                }
-                (None | Some(false), true) => tracing::info!(node = record.name, "a node is live"),
-                _ => {}
+    fn leave(&mut self, shard: usize, node: &str, totals: &mut Loads) {
+        let assignment = self.shards[shard].iter_mut().find(|assignment| assignment.node == node);
+        assignment.expect("it was staying").is_leaving = true;
+        self.count(node, -1, totals);
+    }
+
+    /// Adds or removes replicas until each shard has the wanted number, or no node is left.
+    fn fill(&mut self, totals: &mut Loads) {
+        for shard in 0..self.shards.len() {
+            while staying(&self.shards[shard]).count() > self.replicas {
+                let worst = staying(&self.shards[shard]).max_by_key(|node| {
+                    (!self.serves(node, shard), self.loads.get(*node), totals.get(*node))
+                });
+                self.leave(shard, &worst.expect("there are some").clone(), totals);
             }
-            (record.name.clone(), Seen { record: Arc::new(record), silence, is_live })
+            while staying(&self.shards[shard]).count() < self.replicas {
+                let assignments = &self.shards[shard];
+                let free =
+                    self.loads.iter().filter(|(node, _)| !staying(assignments).any(|n| n == *node));
+                let best = free
+                    .min_by_key(|(node, load)| (!holds(assignments, node), **load, totals[*node]));
+                let Some((node, _)) = best else { break };
+                self.stay(shard, &node.clone(), totals);
+            }
+        }
+    }
+
+    /// Returns the cost and the index of the shard that is cheapest to move. `from` must have more
+    /// replicas than `to`.
+    fn cheapest(&self, from: &str, to: &str) -> Option<(u8, usize)> {
+        let stays_on =
+            |assignments: &[ReplicaAssignment], node: &str| staying(assignments).any(|n| n == node);
+        let shards = self.shards.iter().enumerate();
+        let movable = shards
+            .filter(|(_, assignments)| stays_on(assignments, from) && !stays_on(assignments, to));
+        let cost = |(shard, assignments): (usize, &Vec<ReplicaAssignment>)| {
+            (u8::from(!holds(assignments, to)) + u8::from(self.serves(from, shard)), shard)
         };
-        view.nodes = records.into_iter().map(see).collect();
-        self.changed.notify_waiters();
+        movable.map(cost).min()
     }
 
-    /// Whether this node does what only one need do: plan, trim logs and sweep the store.
-    pub fn is_steward(&self) -> bool {
-        self.view().live_nodes().next().is_some_and(|first| first.name == self.member.name)
+    fn move_one(&mut self, from: &str, to: &str, totals: &mut Loads) {
+        let (_, shard) = self.cheapest(from, to).expect("one has more than the other");
+        self.leave(shard, from, totals);
+        self.stay(shard, to, totals);
     }
 
-    /// Returns once the catalog has not answered for this long. Until it does, no node is taken for
-    /// dead, and a transaction whose outcome is unknown stays so.
-    pub async fn cut_off_for(&self, span: Duration) {
-        let started = Instant::now();
-        let due = || self.view().seen_at.map_or(started, |seen| seen.max(started)) + span;
-        while Instant::now() < due() {
-            sleep_until(due()).await;
+    fn drop_replaced(&mut self, before: &Placement) {
+        for shard in 0..self.shards.len() {
+            let serving = staying(&self.shards[shard]).filter(|node| self.serves(node, shard));
+            let is_replaced = serving.count() >= self.replicas;
+            let before = before.assignments(self.id, ShardId(shard as u32));
+            self.shards[shard].retain(|h| !h.is_leaving || !is_replaced && holds(before, &h.node));
         }
     }
+}
 
-    /// Returns once one of these nodes is taken for dead, or has been started anew.
-    pub async fn lost(&self, nodes: &BTreeSet<String>) -> Error {
-        let process = |node: &str| self.view().live(node).map(|record| record.process);
-        let others = nodes.iter().filter(|node| **node != self.member.name);
-        let before: Vec<_> = others.map(|node| (node, process(node))).collect();
-        loop {
-            self.changed.notified().await;
-            let is_lost = |(node, was): &&(&String, Option<u64>)| {
-                process(node).is_none_or(|now| was.is_some_and(|was| was != now))
+/// Computes the next placement. The result keeps the revision of `before`.
+pub(crate) fn plan(before: &Placement, input: &PlacementInput) -> Placement {
+    let mut draining = before.draining.clone();
+    draining.retain(|node| input.nodes.contains_key(node));
+    let live = || input.nodes.keys().filter(|node| input.liveness(node) == Liveness::Live);
+    // If every live node is draining, use them anyway: serving matters more than draining.
+    let is_all_draining = live().all(|node| draining.contains(node));
+    let targets = live().filter(|node| is_all_draining || !draining.contains(*node));
+    let none: Loads = targets.map(|node| (node.clone(), 0)).collect();
+
+    let (mut totals, mut tables) = (none.clone(), Vec::new());
+    for &(id, shards, replicas) in &input.tables {
+        let shards = before.tables.get(&id).cloned().unwrap_or_else(|| vec![Vec::new(); shards]);
+        let mut table = Table { id, replicas, shards: Vec::new(), loads: none.clone(), input };
+        for mut assignments in shards {
+            assignments.retain(|assignment| input.liveness(&assignment.node) != Liveness::Gone);
+            let is_unserved = assignments.iter().all(|h| input.liveness(&h.node) != Liveness::Live);
+            for assignment in &mut assignments {
+                assignment.is_leaving |= is_unserved || draining.contains(&assignment.node);
+            }
+            staying(&assignments).for_each(|node| table.count(node, 1, &mut totals));
+            table.shards.push(assignments);
+        }
+        tables.push(table);
+    }
+    for table in &mut tables {
+        table.fill(&mut totals);
+        while let Some((from, to)) = uneven(&table.loads, &totals) {
+            table.move_one(&from, &to, &mut totals);
+        }
+    }
+    while let Some((from, to)) = uneven(&totals, &none) {
+        let fuller = tables.iter_mut().filter(|table| table.loads[&from] > table.loads[&to]);
+        let table = fuller.min_by_key(|table| (table.cheapest(&from, &to), Reverse(table.id)));
+        table.expect("one has more than the other").move_one(&from, &to, &mut totals);
+    }
+    tables.iter_mut().for_each(|table| table.drop_replaced(before));
+    Placement {
+        revision: before.revision,
+        sources: place_sources(before, input, none),
+        tables: tables.into_iter().map(|table| (table.id, table.shards)).collect(),
+        draining,
+    }
+}
+
+fn place_sources(
+    before: &Placement,
+    input: &PlacementInput,
+    mut loads: Loads,
+) -> BTreeMap<SourceId, String> {
+    let mut sources = before.sources.clone();
+    sources.retain(|source, node| input.sources.contains(source) && loads.contains_key(node));
+    let count = |loads: &mut Loads, node: &String, change| {
+        loads.entry(node.clone()).and_modify(|load| *load = load.strict_add_signed(change));
+    };
+    sources.values().for_each(|node| count(&mut loads, node, 1));
+    for source in &input.sources {
+        let emptiest = loads.iter().min_by_key(|(_, load)| **load).map(|(node, _)| node.clone());
+        if let Some(node) = emptiest.filter(|_| !sources.contains_key(source)) {
+            count(&mut loads, &node, 1);
+            sources.insert(*source, node);
+        }
+    }
+    while let Some((from, to)) = uneven(&loads, &loads) {
+        count(&mut loads, &from, -1);
+        count(&mut loads, &to, 1);
+        *sources.values_mut().rfind(|node| **node == from).expect("it has some") = to;
+    }
+    sources
+}
+
+/// The moves that `after` starts, or still waits for.
+pub(crate) fn moves(
+    before: &Placement,
+    after: &Placement,
+    input: &PlacementInput,
+) -> Vec<ReplicaMove> {
+    let mut moves = Vec::new();
+    for (&table, shards) in &after.tables {
+        for (shard, assignments) in (0..).map(ShardId).zip(shards) {
+            let old = before.assignments(table, shard).iter().map(|assignment| &assignment.node);
+            let mut from =
+                old.filter(|node| !staying(assignments).any(|stays| stays == *node)).cloned();
+            let is_loading = |node: &&String| {
+                input.liveness(node) == Liveness::Live && !(input.serves)(node, table, shard)
             };
-            if let Some((node, _)) = before.iter().find(is_lost) {
-                return Error::unavailable(format!("node {node:?} has stopped answering"));
+            let mut to = staying(assignments).filter(is_loading).cloned();
+            while let (from @ Some(_), to) | (from, to @ Some(_)) = (from.next(), to.next()) {
+                moves.push(ReplicaMove { table, shard, from, to });
             }
         }
     }
+    moves
+}
+
+/// A replica that is being moved. `from` is `None` if it is only added, and `to` is `None` if it is
+/// only dropped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReplicaMove {
+    pub table: TableId,
+    pub shard: ShardId,
+    pub from: Option<String>,
+    pub to: Option<String>,
+}
+
+/// Starts or stops draining a node. A node may drain only if enough others are left for every
+/// replica.
+pub(crate) fn set_draining(
+    placement: &mut Placement,
+    node: &str,
+    drains: bool,
+    input: &PlacementInput,
+) -> Result<()> {
+    if !input.nodes.contains_key(node) {
+        return Err(Error::not_found("node", node));
+    } else if !drains {
+        placement.draining.remove(node);
+        return Ok(());
+    }
+    placement.draining.insert(node.to_owned());
+    let is_left = |(name, liveness): &(&String, &Liveness)| {
+        **liveness == Liveness::Live && !placement.draining.contains(*name)
+    };
+    let left = input.nodes.iter().filter(is_left).count();
+    let needed = input.tables.iter().map(|(.., replicas)| *replicas).max().unwrap_or(1);
+    if left < needed {
+        return Err(Error::invalid(format!(
+            "draining node {node:?} would leave {left} of the {needed} nodes that are needed; \
+                 add a node, or lower replicas"
+        )));
+    }
+    Ok(())
 }

@@ -1,68 +1,48 @@
-//! The path of a row, from a checked event to a checkpoint and back after a restart.
+//! The path of a row, from a checked event to a query's snapshot.
 //!
-//! - A table is a pure function of its `log`.
-//! - A progress marker commits in the same `catalog` transaction as the data that it covers.
+//! - A table is a pure function of its log.
+//! - A progress marker commits in the same catalog transaction as the data that it covers.
 //!
-//! Writers and each `source` append to the log. One task for each table does the `fold` and
-//! answers reads. A `checkpoint` writes `segment`s, after which `collect` deletes what is no longer
-//! needed. In a `cluster` the shards lie on several nodes, and a `read` pins them at one position.
-//! A `round` is what has changed since a position, for a `replication` or a `backup`.
-//! All I/O, time and chance come from the [`World`].
+//! The modules are layers, and each imports only from those before it:
+//!
+//! 1. `runtime`: settings, the memory budget, admission control, and a node's view of its cluster.
+//! 2. `wal`: a write is encoded, stored, and committed to its table's write-ahead log.
+//! 3. `apply`: each table's applier merges the log into its shards, and schedules checkpoints.
+//! 4. `read`: a query pins a snapshot of every shard at one log position, on one or more nodes.
+//! 5. `table`: a table under one name and schema, as writers and readers see it.
+//! 6. `source`, `replication`, `cluster` and `maintenance`, which do not import each other.
+//! 7. `api`: the [`Engine`], which runs whatever the catalog defines, and [`local`], which builds
+//!    its [`World`] on a real machine.
+//!
+//! All I/O, time and randomness come from the [`World`], so the simulator runs this same code.
 
-mod backup;
-mod batches;
-mod body;
-pub mod catalog;
-mod checkpoint;
+mod api;
+mod apply;
 mod cluster;
-mod collect;
-mod engine;
-mod figures;
-mod files;
-mod fold;
-mod health;
 pub mod local;
-pub mod log;
-mod memory;
-mod node;
+mod maintenance;
 mod read;
 mod replication;
-mod round;
-mod seal;
-mod segment;
-mod settings;
+mod runtime;
 mod source;
-mod statements;
 mod table;
-mod users;
-mod vacuum;
-pub mod world;
+mod wal;
 
-pub use backup::BackedUp;
-pub use checkpoint::{Checkpoint, Contents, SegmentRecord};
-pub use cluster::{Holder, Move, NodeRecord, Placement, Progress};
-pub use engine::{
-    Attempts, CopyOptions, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus,
+pub use api::{
+    Attempts, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus, ReplicationOptions,
 };
-pub use figures::{Counts, Figures};
-pub use files::FileName;
-pub use fold::{Reading, ShardReading};
-pub use log::{Write, commit_together};
-pub use memory::{Memory, Reservation, Use};
+pub use apply::{ShardSnapshot, TableSnapshot};
+pub use cluster::ReplicaMove;
 pub use read::{
-    Answer, Ask, KeyColumns, Piece, Pinned, SegmentStatus, ShardCheck, ShardStatus, to_keys,
+    KeyColumns, NodePin, PinnedRead, ReplicaCheck, SegmentStatus, ShardStatus, to_keys,
 };
-pub use replication::{
-    ReplicationDefinition, ReplicationState, ReplicationStatus, Takeover, Upstream,
+pub use replication::{BackupSummary, ReplicationStatus};
+pub use runtime::{
+    Archive, Fetched, Listed, Location, Locations, Member, Memory, MemoryUse, PartitionBounds,
+    PeerReply, Peers, Pieces, RemoteServers, Reservation, RunningStatement, Settings,
+    StatementCanceller, StatementStatus, Streams, TableCounters, TableMetrics, Topic, TopicReader,
+    TopicRecord, TopicState, Transforms, Upload, World,
 };
-pub use round::{CarriedFiles, CarriedSource, Lineage, Round};
-pub use seal::FORMAT_VERSION;
-pub use settings::Settings;
-pub use source::{
-    InputColumn, Origin, PartitionStatus, Preview, Previewed, ResetTo, SourceDefinition,
-    SourceState, SourceStatus, Start, Stop, TransformDefinition,
-};
-pub use statements::{RunningStatement, StatementStatus, Stopper};
+pub use source::{PartitionStatus, Preview, PreviewRow, ResetTo, SourceStatus};
 pub use table::Table;
-pub use users::{Role, User, Users};
-pub use world::World;
+pub use wal::{Write, commit_together, decode_shard_events};

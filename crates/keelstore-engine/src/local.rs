@@ -1,27 +1,20 @@
-//! What the machine gives the world: its clock, its threads and a data folder. Unless it is a node
-//! of a cluster, the catalog and the store are in that folder too.
+//! Builds a [`World`] from the real machine: its clock, its threads and a data folder. Outside a
+//! cluster, the catalog and the store are in that folder too.
 
 #![expect(clippy::disallowed_methods, reason = "this is where the real world is handed in")]
 
-mod cache;
-mod direct;
-mod folder;
-mod store;
-
-pub use folder::create_durably;
-
-use std::fs::{File, TryLockError};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use keelstore_core::{Error, Micros, Result};
+use keelstore_catalog::{Catalog, NewCatalog, SqliteCatalog};
+use keelstore_core::{Clock, Error, Micros, Pool, Random, Result};
+use keelstore_storage::{LocalCache, LocalStore, Store, create_durably, sync_folder};
 use parking_lot::Mutex;
 
-use crate::catalog::{Catalog, SqliteCatalog};
-use crate::world::{
-    Clock, Locations, Member, Pool, Random, Servers, Store, Streams, Transforms, World,
-};
+use crate::runtime::{Locations, Member, RemoteServers, Streams, Transforms, World};
+
+use std::fs::{File, TryLockError};
 
 /// Keeps other processes out of a data folder until it is dropped, or the process dies.
 pub struct FolderLock(#[expect(dead_code, reason = "the lock lasts while it is open")] File);
@@ -40,10 +33,10 @@ pub fn open(
     streams: Arc<dyn Streams>,
     locations: Arc<dyn Locations>,
     transforms: Arc<dyn Transforms>,
-    servers: Arc<dyn Servers>,
+    servers: Arc<dyn RemoteServers>,
 ) -> Result<(World, FolderLock)> {
     let failed = |error| Error::unavailable(format!("cannot use {}: {error}", data.display()));
-    folder::create_durably(data).map_err(failed)?;
+    create_durably(data).map_err(failed)?;
     let lock = File::create(data.join("lock")).map_err(failed)?;
     match lock.try_lock() {
         Ok(()) => {}
@@ -60,17 +53,18 @@ pub fn open(
         Some(Shared { catalog, store, member }) => (catalog, store, Some(member)),
         None => {
             let path = data.join("catalog.sqlite");
-            let catalog = SqliteCatalog::open(Some(&path), pool.clone(), random.next())?;
-            let store = store::LocalStore::new(data.join("store"), pool.clone());
+            let catalog =
+                SqliteCatalog::open(Some(&path), pool.clone(), NewCatalog::new(random.next()))?;
+            let store = LocalStore::new(data.join("store"), pool.clone());
             (Arc::new(catalog) as _, Arc::new(store) as _, None)
         }
     };
-    folder::sync(data).map_err(failed)?;
+    sync_folder(data).map_err(failed)?;
     let world = World {
         catalog,
         store,
         member,
-        cache: Arc::new(cache::LocalCache::new(data.join("cache")).map_err(failed)?),
+        cache: Arc::new(LocalCache::new(data.join("cache")).map_err(failed)?),
         streams,
         locations,
         transforms,

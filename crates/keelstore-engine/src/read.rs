@@ -1,68 +1,74 @@
 //! A read: one replica of every shard, all at one position, wherever they are.
 //!
 //! The position ends a commit, and is no older than any write acknowledged before the read began.
-//! Each node that takes part keeps its snapshots under the read's **pin**, until the reader lets go
-//! or dies. A node that fails is passed over and the read starts again, so none is ever partial.
+//! Each node that takes part keeps its snapshots under the read's **pin**, until the reader
+//! releases it or dies. If a node fails, the read starts again and skips that node, so a read is
+//! never partial.
 //!
-//! `ask` is what nodes say to each other, and `answer` what they do about it.
+//! `protocol` defines the requests between nodes, and `respond` answers them. Besides pins, a node
+//! keeps export `leases` for the replications and backups that read a table over a longer time.
 
-mod answer;
-mod ask;
 mod check;
 mod choose;
+mod erase;
+mod handle;
+mod leases;
 mod pins;
+mod protocol;
+mod respond;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
+use keelstore_catalog::ExportedSource;
 use keelstore_core::{Error, ErrorKind, Position, Result, ShardId, ShardState};
 use tokio::time::{Instant, sleep, timeout};
 
-pub(crate) use answer::answer;
-pub use answer::to_keys;
-pub use ask::{Answer, Ask, KeyColumns, SegmentStatus, ShardStatus};
-pub use check::ShardCheck;
+pub use check::ReplicaCheck;
 pub(crate) use check::check;
-pub(crate) use choose::Prefer;
-pub(crate) use pins::Pins;
+pub(crate) use choose::ReplicaPreference;
+pub(crate) use erase::wait_for;
+pub(crate) use handle::{NodeRegistries, TableHandle};
+pub use protocol::{KeyColumns, SegmentStatus, ShardStatus};
+pub(crate) use protocol::{NodeRequest, PeerRequest, PeerResponse, RequestTarget, TableRequest};
+pub(crate) use respond::respond;
+pub use respond::to_keys;
 
-use crate::body::Body;
-use crate::{CarriedSource, Reading};
-use ask::Taken;
-pub(crate) use ask::{About, NodeQuestion, Question};
+use crate::apply::TableSnapshot;
+use protocol::SnapshotTaken;
 
 /// The shards to ask each node for.
 type Choice = BTreeMap<String, Vec<ShardId>>;
 
-/// A table at one position. Dropping it lets go of the snapshots.
-pub struct Pinned {
+/// A table pinned at one position. Dropping it releases the snapshots.
+pub struct PinnedRead {
     pub pin: u64,
     pub position: Position,
-    /// Of the table's schema at that position.
+    /// The revision of the table's schema at `position`.
     pub(crate) revision: u64,
-    /// What all the shards have alike, and the highest of their horizons.
+    /// The state that all shards have in common, with the highest of their horizons.
     pub(crate) state: ShardState,
-    pub pieces: Vec<Piece>,
-    table: Arc<Body>,
+    pub nodes: Vec<NodePin>,
+    table: Arc<TableHandle>,
 }
 
 /// What one node has pinned.
 #[derive(Clone, Debug)]
-pub struct Piece {
+pub struct NodePin {
     pub node: String,
     pub address: String,
     pub shards: Vec<ShardId>,
-    /// The visible ones. Not counted on the reader's own node.
+    /// The number of visible rows. `None` on the reader's own node, where they are not counted.
     pub rows: Option<u64>,
-    /// Of the keys that were looked up, tombstones included.
+    /// How many of the keys that were looked up were found, tombstones included.
     pub found: u64,
 }
 
-impl Pinned {
-    /// This node's piece, if it has one.
-    pub fn own(&self) -> Option<Arc<Reading>> {
-        self.table.node.pins.get(self.pin).ok()
+impl PinnedRead {
+    /// Returns the snapshots that this node has pinned for the read, if any.
+    pub fn own(&self) -> Option<Arc<TableSnapshot>> {
+        self.table.pins.get(self.pin).ok()
     }
 
     pub fn horizon(&self) -> Position {
@@ -71,52 +77,62 @@ impl Pinned {
 
     /// The sizes and the segments of each shard.
     pub async fn describe(&self) -> Result<Vec<ShardStatus>> {
-        let describe = async |piece: &Piece| {
-            ask(&self.table, &piece.node, self.pin, Question::Describe).await?.described()
+        let describe = async |node_pin: &NodePin| {
+            ask(&self.table, &node_pin.node, self.pin, TableRequest::Describe).await?.described()
         };
-        let mut shards = try_join_all(self.pieces.iter().map(describe)).await?.concat();
+        let mut shards = try_join_all(self.nodes.iter().map(describe)).await?.concat();
         shards.sort_by_key(|status| status.shard);
         Ok(shards)
     }
 }
 
-impl Drop for Pinned {
+impl Drop for PinnedRead {
     fn drop(&mut self) {
         let node = &self.table.node;
-        answer::release(&self.table, self.pin);
-        let others = self.pieces.iter().filter(|piece| piece.node != node.name());
-        let release = |piece: &Piece| {
-            let (node, table, pin) = (piece.node.clone(), self.table.id, self.pin);
-            let about = About::Table { table, revision: 0, pin, question: Question::Release };
-            (piece.address.clone(), Ask { node, about })
+        respond::release(&self.table, self.pin);
+        let others = self.nodes.iter().filter(|node_pin| node_pin.node != node.name());
+        let release = |node_pin: &NodePin| {
+            let (node, table, pin) = (node_pin.node.clone(), self.table.id, self.pin);
+            let target =
+                RequestTarget::Table { table, revision: 0, pin, request: TableRequest::Release };
+            (node_pin.address.clone(), PeerRequest { node, target })
         };
-        node.pins.close(self.pin, others.map(release));
+        self.table.pins.close(self.pin, others.map(release));
     }
 }
 
-/// Gives up when the node is taken for dead. A node that fails is the last choice for a while.
-pub(crate) async fn ask(table: &Body, node: &str, pin: u64, question: Question) -> Result<Answer> {
-    let Some(cluster) = &table.node.cluster else { return answer(table, pin, question).await };
+/// Sends a request to one node, and gives up if that node is considered dead. After a failure,
+/// reads choose that node last for a while.
+pub(crate) async fn ask(
+    table: &TableHandle,
+    node: &str,
+    pin: u64,
+    request: TableRequest,
+) -> Result<PeerResponse> {
+    let Some(cluster) = &table.node.cluster else { return respond(table, pin, request).await };
     let (view, settings) = (cluster.view(), &table.node.settings);
-    let patience = match question {
-        Question::Hold { .. } | Question::Withdraw { .. } => settings.tick,
-        Question::Read { .. } | Question::Describe | Question::Offer { .. } => {
+    let wait_max = match request {
+        TableRequest::Pause { .. } | TableRequest::Withdraw { .. } => settings.tick,
+        TableRequest::Read { .. } | TableRequest::Describe | TableRequest::Lease { .. } => {
             settings.read_wait_max
         }
         _ => std::time::Duration::MAX,
     };
     let asked = async {
         if node == table.node.name() {
-            return answer(table, pin, question).await;
+            return respond(table, pin, request).await;
         }
         let seen = view.nodes.get(node).ok_or_else(|| Error::unavailable("it is not known yet"))?;
-        let about = About::Table { table: table.id, revision: view.revision, pin, question };
-        cluster.member.peers.ask(&seen.record.address, Ask { node: node.to_owned(), about }).await
+        let target =
+            RequestTarget::Table { table: table.id, revision: view.revision, pin, request };
+        PeerRequest { node: node.to_owned(), target }
+            .send(&*cluster.member.peers, &seen.record.address)
+            .await
     };
     let nodes = [node.to_owned()].into();
     let answer = tokio::select! {
         biased;
-        answer = timeout(patience, asked) => {
+        answer = timeout(wait_max, asked) => {
             let answer = answer.unwrap_or_else(|_| Err(Error::unavailable("it does not answer in time")));
             answer.map_err(|error| error.at(format_args!("node {node:?}")))
         }
@@ -129,8 +145,12 @@ pub(crate) async fn ask(table: &Body, node: &str, pin: u64, question: Question) 
     answer
 }
 
-/// In a cluster, tries again for a while: another replica, or one that has loaded by then.
-pub(crate) async fn persist<T, F>(table: &Body, mut attempt: impl FnMut() -> F) -> Result<T>
+/// Runs `attempt`. In a cluster, retries it for up to `read_wait_max`, because another replica may
+/// succeed, or one may finish loading by then.
+pub(crate) async fn with_retries<T, F>(
+    table: &TableHandle,
+    mut attempt: impl FnMut() -> F,
+) -> Result<T>
 where
     F: Future<Output = Result<T>>,
 {
@@ -152,45 +172,49 @@ where
     }
 }
 
-/// With `keys`, each node also looks those up.
+/// Pins one replica of every shard at one position. With `keys`, each node also looks those keys
+/// up.
 pub(crate) async fn pin(
-    table: &Arc<Body>,
-    prefer: Prefer,
+    table: &Arc<TableHandle>,
+    prefer: ReplicaPreference,
     keys: Option<KeyColumns>,
-) -> Result<Pinned> {
+) -> Result<PinnedRead> {
     let head = table.head().await?;
     let attempt = || async {
         pin_on(table, choose::one_each(table, prefer)?, head, keys.clone(), false).await
     };
-    persist(table, attempt).await
+    with_retries(table, attempt).await
 }
 
-/// A read together with how far the table's sources had read at its position. The catalog knows
-/// that only of the log's end, so the folds are held back while it is asked.
-pub(crate) async fn pin_with_sources(table: &Arc<Body>) -> Result<(Pinned, Vec<CarriedSource>)> {
+/// Pins the table, and returns its sources' cursors as of the pinned position. The catalog has
+/// cursors only for the end of the log, so the appliers are paused while it is queried.
+pub(crate) async fn pin_with_sources(
+    table: &Arc<TableHandle>,
+) -> Result<(PinnedRead, Vec<ExportedSource>)> {
     table.wait_until_loaded().await?;
     let attempt = || async {
-        let mut pinned = open(table, choose::one_each(table, Prefer::Near)?, Position(0))?;
-        hold(&mut pinned).await?;
-        let carried = table.node.world.catalog.carried(table.id).await;
-        let carried = carried.map_err(|error| table.explain(error))?;
-        pinned.position = carried.head;
-        Ok((take(pinned, true, None, false).await?, carried.sources))
+        let mut pinned =
+            open(table, choose::one_each(table, ReplicaPreference::Near)?, Position(0))?;
+        pause(&mut pinned).await?;
+        let exported_sources = table.node.world.catalog.exported_sources(table.id).await;
+        let exported_sources = exported_sources.map_err(|error| table.explain(error))?;
+        pinned.position = exported_sources.head;
+        Ok((take(pinned, true, None, false).await?, exported_sources.sources))
     };
-    persist(table, attempt).await
+    with_retries(table, attempt).await
 }
 
 async fn pin_on(
-    table: &Arc<Body>,
+    table: &Arc<TableHandle>,
     choice: Choice,
     head: Position,
     keys: Option<KeyColumns>,
     check_index: bool,
-) -> Result<Pinned> {
+) -> Result<PinnedRead> {
     let mut pinned = open(table, choice, head)?;
-    let is_exact = pinned.pieces.iter().any(|piece| piece.node != table.node.name());
+    let is_exact = pinned.nodes.iter().any(|node_pin| node_pin.node != table.node.name());
     if is_exact {
-        hold(&mut pinned).await?;
+        pause(&mut pinned).await?;
         if pinned.position > head {
             tracing::debug!("a replica is ahead of a read");
         }
@@ -198,9 +222,9 @@ async fn pin_on(
     take(pinned, is_exact, keys, check_index).await
 }
 
-fn open(table: &Arc<Body>, choice: Choice, position: Position) -> Result<Pinned> {
+fn open(table: &Arc<TableHandle>, choice: Choice, position: Position) -> Result<PinnedRead> {
     let (node, view) = (&table.node, table.node.view());
-    let piece = |(name, shards): (String, _)| {
+    let node_pin = |(name, shards): (String, _)| {
         let address = match view.as_ref().map(|view| view.nodes.get(&name)) {
             None => String::new(),
             Some(Some(seen)) => seen.record.address.clone(),
@@ -209,44 +233,47 @@ fn open(table: &Arc<Body>, choice: Choice, position: Position) -> Result<Pinned>
                 return Err(Error::unavailable(format!("node {name:?} is not known yet")));
             }
         };
-        Ok(Piece { node: name, address, shards, rows: None, found: 0 })
+        Ok(NodePin { node: name, address, shards, rows: None, found: 0 })
     };
-    let (pin, pieces) = (node.world.random.next(), choice.into_iter().map(piece));
-    let pieces = pieces.collect::<Result<_>>()?;
-    node.pins.open(pin);
+    let (pin, nodes) = (node.world.random.next(), choice.into_iter().map(node_pin));
+    let nodes = nodes.collect::<Result<_>>()?;
+    table.pins.open(pin);
     let (revision, state) = Default::default();
-    Ok(Pinned { pin, position, revision, state, pieces, table: table.clone() })
+    Ok(PinnedRead { pin, position, revision, state, nodes, table: table.clone() })
 }
 
-/// Stops each node's fold, and moves the read's position to the furthest.
-async fn hold(pinned: &mut Pinned) -> Result<()> {
+/// Pauses each node's applier, and moves the read's position to the furthest of their positions.
+async fn pause(pinned: &mut PinnedRead) -> Result<()> {
     let (table, pin, head) = (&pinned.table, pinned.pin, pinned.position);
-    let hold = async |piece: &Piece| {
-        let shards = piece.shards.clone();
-        ask(table, &piece.node, pin, Question::Hold { shards, head }).await?.held()
+    let pause = async |node_pin: &NodePin| {
+        let shards = node_pin.shards.clone();
+        ask(table, &node_pin.node, pin, TableRequest::Pause { shards, head }).await?.paused()
     };
-    let held = try_join_all(pinned.pieces.iter().map(hold)).await?;
-    pinned.position = held.into_iter().fold(head, Position::max);
+    let paused = try_join_all(pinned.nodes.iter().map(pause)).await?;
+    pinned.position = paused.into_iter().fold(head, Position::max);
     Ok(())
 }
 
-/// Has each node take its snapshots.
+/// Asks each node to take its snapshots.
 async fn take(
-    mut pinned: Pinned,
+    mut pinned: PinnedRead,
     is_exact: bool,
     keys: Option<KeyColumns>,
     check_index: bool,
-) -> Result<Pinned> {
+) -> Result<PinnedRead> {
     let (table, pin, position) = (&pinned.table, pinned.pin, pinned.position);
-    let read = async |piece: &Piece| {
-        let (shards, keys, counts) =
-            (piece.shards.clone(), keys.clone(), piece.node != table.node.name());
-        let question = Question::Read { shards, position, is_exact, keys, check_index, counts };
-        ask(table, &piece.node, pin, question).await?.read()
+    let read = async |node_pin: &NodePin| {
+        let (shards, keys, counts_rows) =
+            (node_pin.shards.clone(), keys.clone(), node_pin.node != table.node.name());
+        let request =
+            TableRequest::Read { shards, position, is_exact, keys, check_index, counts_rows };
+        ask(table, &node_pin.node, pin, request).await?.read()
     };
-    let answers = try_join_all(pinned.pieces.iter().map(read)).await?;
-    for (piece, Taken { state, revision, rows, found }) in pinned.pieces.iter_mut().zip(answers) {
-        (pinned.position, pinned.revision, piece.rows, piece.found) =
+    let answers = try_join_all(pinned.nodes.iter().map(read)).await?;
+    for (node_pin, SnapshotTaken { state, revision, rows, found }) in
+        pinned.nodes.iter_mut().zip(answers)
+    {
+        (pinned.position, pinned.revision, node_pin.rows, node_pin.found) =
             (state.position, revision, rows, found);
         pinned.state = ShardState { horizon: state.horizon.max(pinned.state.horizon), ..state };
     }
@@ -254,13 +281,14 @@ async fn take(
 }
 
 /// Returns once every write acknowledged before this call is in a checkpoint.
-pub(crate) async fn checkpoint(table: &Arc<Body>, compact: bool) -> Result<()> {
+pub(crate) async fn checkpoint(table: &Arc<TableHandle>, compact: bool) -> Result<()> {
     let head = table.head().await?;
     let on_node = async |(node, shards): (String, _)| {
-        ask(table, &node, 0, Question::Checkpoint { shards, head, compact }).await
+        ask(table, &node, 0, TableRequest::Checkpoint { shards, head, compact }).await
     };
     let attempt = || async {
-        try_join_all(choose::one_each(table, Prefer::Writer)?.into_iter().map(on_node)).await
+        try_join_all(choose::one_each(table, ReplicaPreference::Writer)?.into_iter().map(on_node))
+            .await
     };
-    persist(table, attempt).await.map(drop)
+    with_retries(table, attempt).await.map(drop)
 }

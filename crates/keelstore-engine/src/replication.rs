@@ -1,69 +1,45 @@
-//! Replications: each keeps a table as a copy of another deployment's, or fills it from a backup.
+//! Replications: each keeps a replica table in step with a table of another deployment, or fills a
+//! table from a backup.
 //!
-//! - One commit makes a whole round visible, and moves the cursor. So the copy is always a state
-//!   that its source once had, however often either side dies, and even if two nodes copy at a
-//!   time.
+//! - One commit makes a whole delta visible, and moves the cursor. So the replica table is always
+//!   in a state that its source once had, however often either side dies, and even if two nodes run
+//!   the replication at the same time.
 //! - A split is finished by the transaction that records its staged rows.
-//! - A table that is to replace another, or is being restored, has a name of its own until it is
-//!   whole.
+//! - A table that is to replace another, or is being restored, has a temporary name until it is
+//!   complete.
 //!
-//! The `link` gives rounds, and `copy` applies them.
+//! On the source, `export` makes snapshot deltas, and `serve` sends them to other deployments. A
+//! `backup` keeps them as files, listed in its `manifest`. On the replica, `upstream` fetches
+//! deltas from either, and `install` commits them.
 
-mod copy;
+mod backup;
 mod end;
-mod link;
+mod export;
+mod install;
+mod manifest;
+mod protocol;
+mod serve;
+mod upstream;
 
 use std::sync::Arc;
 
-use keelstore_core::{ErrorKind, Micros, Position, Result, TableId};
+use keelstore_catalog::{
+    CatalogChange, ExportedSource, ReplicationRecord, ReplicationState, Upstream,
+};
+use keelstore_core::{ErrorKind, Micros, Position, Result};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
+pub use backup::BackupSummary;
+pub(crate) use backup::back_up;
 pub(crate) use end::ending;
-pub(crate) use link::describe;
+pub(crate) use serve::serve_request;
+pub(crate) use upstream::describe;
 
-use crate::catalog::{Change, ReplicationRecord};
-use crate::node::Node;
-use crate::world::Server;
-use crate::{CarriedSource, Lineage, Table};
-use link::Link;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ReplicationDefinition {
-    pub upstream: Upstream,
-    pub lineage: Lineage,
-    /// Random. The source keeps one round for it.
-    pub reader: u64,
-    /// `None` once its table has its name.
-    pub takeover: Option<Takeover>,
-    /// It is not to make its table writable: a restore was asked so, or PROMOTE has done that once.
-    pub stays_read_only: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Upstream {
-    Table { server: Server, table: String },
-    Backup { url: String },
-}
-
-/// The name that a table gets once it is whole, and the table that is then dropped, if it has that.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Takeover {
-    pub name: String,
-    pub replaces: Option<TableId>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ReplicationState {
-    Running,
-    Paused,
-    Failed(String),
-    Promoted,
-}
+use crate::runtime::NodeContext;
+use crate::table::Table;
+use upstream::UpstreamClient;
 
 #[derive(Clone, Debug)]
 pub struct ReplicationStatus {
@@ -71,25 +47,25 @@ pub struct ReplicationStatus {
     pub table: String,
     pub upstream: Upstream,
     pub state: ReplicationState,
-    /// It is working on a round that has the whole table.
+    /// Whether the replication is working on a delta that contains the whole table.
     pub is_copying: bool,
-    /// Where it is running.
+    /// The node that runs the replication.
     pub node: Option<String>,
-    /// What it is waiting out.
+    /// The error that the replication is retrying, if any.
     pub outage: Option<String>,
-    /// `None` until the first round is visible.
+    /// The position reached in the source's log. `None` until the first delta is visible.
     pub source_position: Option<Position>,
-    /// The copy has all that its source had acknowledged by then.
+    /// The replica table has every write that its source had acknowledged by this time.
     pub current_at: Option<Micros>,
-    /// Of the round that is being staged: how many are finished, and how many it has.
+    /// The finished and the total number of splits in the delta that is being staged.
     pub splits: Option<(u64, u64)>,
     pub fresh_copies: u64,
     pub fresh_copy_cause: Option<String>,
-    pub sources: Vec<CarriedSource>,
+    pub sources: Vec<ExportedSource>,
 }
 
 impl ReplicationStatus {
-    /// `None` until the first round is visible, and once it is promoted.
+    /// The replication lag. `None` until the first delta is visible, and after promotion.
     pub fn lag_seconds(&self, now: Micros) -> Option<f64> {
         let at = self.current_at.filter(|_| self.state != ReplicationState::Promoted)?;
         Some((now.0.saturating_sub(at.0).max(0) / 1000) as f64 / 1000.0)
@@ -100,15 +76,17 @@ impl ReplicationStatus {
 pub(crate) struct Replication {
     pub record: ReplicationRecord,
     pub table: Arc<Table>,
-    /// `None` unless it is running, and has been placed.
+    /// The node that runs the replication. `None` unless it is running and has been placed.
     runs_on: Option<String>,
     outage: Mutex<Option<String>>,
-    /// Later than the cursor's, when rounds have brought nothing.
+    /// When the source last had nothing new. Empty deltas are not always committed, so this can be
+    /// later than the time in the cursor.
     current_at: Mutex<Option<Micros>>,
 }
 
 impl Replication {
-    /// Starts copying, if it is running here. That ends when the set is dropped.
+    /// Starts the replication's task, if it is placed on this node. The task ends when the returned
+    /// set is dropped.
     pub fn start(
         record: ReplicationRecord,
         table: Arc<Table>,
@@ -136,25 +114,26 @@ impl Replication {
         *self.current_at.lock()
     }
 
-    fn node(&self) -> &Node {
-        &self.table.body.node
+    fn node(&self) -> &NodeContext {
+        &self.table.handle.node
     }
 
-    /// Each step starts from the catalog's cursor, so nothing outlives an error.
+    /// Runs the replication. Each step starts from the catalog's cursor, so no state survives an
+    /// error.
     async fn run(self: Arc<Self>) {
         let (node, name) = (self.node(), &self.record.name);
-        let link = Link::new(&node.world, &self.record.definition);
+        let upstream = UpstreamClient::new(&node.world, &self.record.definition);
         loop {
             let (started, tick) = (Instant::now(), node.settings.tick);
-            let Err(error) = self.step(&link).await else {
+            let Err(error) = self.step(&upstream).await else {
                 *self.outage.lock() = None;
-                sleep_until(started + link.interval(tick)).await;
+                sleep_until(started + upstream.interval(tick)).await;
                 continue;
             };
             match error.kind {
-                // It or its table has changed, or an earlier commit of ours has landed.
+                // The replication or its table has changed, or an earlier commit of ours succeeded.
                 ErrorKind::Conflict | ErrorKind::Outdated | ErrorKind::NotFound => {
-                    node.changed.notify_one()
+                    node.definitions_changed.notify_one()
                 }
                 ErrorKind::Invalid | ErrorKind::AlreadyExists | ErrorKind::Bug => {
                     tracing::error!(
@@ -163,9 +142,9 @@ impl Replication {
                         "a replication has failed"
                     );
                     let state = ReplicationState::Failed(error.message);
-                    // If this is lost, the next step ends in the same way.
+                    // If this change is lost, the next step fails in the same way and repeats it.
                     let failed = ReplicationRecord { state, ..self.record.clone() };
-                    let _ = self.change(Change::AlterReplication(failed)).await;
+                    let _ = self.change(CatalogChange::AlterReplication(failed)).await;
                 }
                 _ => {
                     if self.outage.lock().replace(error.message.clone()).is_none() {
@@ -181,25 +160,26 @@ impl Replication {
         }
     }
 
-    async fn step(&self, link: &Link<'_>) -> Result<()> {
+    async fn step(&self, upstream: &UpstreamClient<'_>) -> Result<()> {
         let catalog = &*self.node().world.catalog;
         let (cursor, _) = catalog.replication_cursor(self.record.id).await?;
         let is_restore = matches!(self.record.definition.upstream, Upstream::Backup { .. });
-        let is_whole = cursor.shown.as_ref().is_some_and(|shown| shown.is_last || !is_restore);
+        let is_whole =
+            cursor.applied.as_ref().is_some_and(|applied| applied.is_last || !is_restore);
         if is_whole && self.record.definition.takeover.is_some() {
-            // Readers of that name should not have to wait for the fold.
+            // Wait for the applier now, so that readers need not wait once the table has its name.
             self.table.inspect().await?;
             self.change(end::takeover(catalog, &self.record).await?).await
         } else if is_whole && is_restore {
             self.change(ending(catalog, &self.record, true).await?).await
         } else {
-            self.copy(link, cursor).await
+            self.copy(upstream, cursor).await
         }
     }
 
-    async fn change(&self, change: Change) -> Result<()> {
+    async fn change(&self, change: CatalogChange) -> Result<()> {
         let changed = self.node().world.catalog.change(change).await;
-        self.node().changed.notify_one();
+        self.node().definitions_changed.notify_one();
         changed
     }
 
@@ -211,23 +191,23 @@ impl Replication {
         let elsewhere = elsewhere.and_then(|name| view.as_ref()?.live(name));
         let current_at =
             self.current_at().or(elsewhere.and_then(|it| it.current_at.get(&id).copied()));
-        let (shown, staging) = (cursor.shown, cursor.staging);
+        let (applied, staging) = (cursor.applied, cursor.staging);
         Ok(ReplicationStatus {
             name: self.record.name.clone(),
-            table: self.table.body.name(),
+            table: self.table.handle.name(),
             upstream: self.record.definition.upstream.clone(),
             state: self.record.state.clone(),
-            is_copying: shown.is_none()
+            is_copying: applied.is_none()
                 || self.record.definition.takeover.is_some()
-                || staging.as_ref().is_some_and(|round| round.is_whole()),
+                || staging.as_ref().is_some_and(|delta| delta.is_whole()),
             node: self.runs_on.clone(),
             outage: self.outage().or_else(|| elsewhere?.outages.get(&id).cloned()),
-            source_position: shown.as_ref().map(|shown| shown.position),
-            current_at: current_at.max(shown.as_ref().map(|shown| shown.asked_at)),
-            splits: staging.map(|round| (staged, round.splits.len() as u64)),
+            source_position: applied.as_ref().map(|applied| applied.position),
+            current_at: current_at.max(applied.as_ref().map(|applied| applied.asked_at)),
+            splits: staging.map(|delta| (staged, delta.splits.len() as u64)),
             fresh_copies: cursor.fresh_copies,
             fresh_copy_cause: cursor.fresh_copy_cause,
-            sources: shown.map(|shown| shown.sources).unwrap_or_default(),
+            sources: applied.map(|applied| applied.sources).unwrap_or_default(),
         })
     }
 }

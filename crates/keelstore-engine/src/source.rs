@@ -8,7 +8,6 @@
 mod commit;
 mod consume;
 mod decode;
-mod definition;
 mod files;
 mod position;
 mod preview;
@@ -17,52 +16,41 @@ mod topic;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use keelstore_catalog::{
+    CatalogChange, ExportedSource, Origin, SourceCursor, SourceRecord, SourceState, Stop,
+};
 use keelstore_core::{ErrorKind, Result};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-pub use definition::{InputColumn, Origin, SourceDefinition, Start, Stop, TransformDefinition};
 pub use position::ResetTo;
 pub(crate) use position::{first_cursor, prepare, reset};
-pub use preview::{Preview, Previewed};
+pub use preview::{Preview, PreviewRow};
 
-use crate::catalog::{Change, SourceCursor, SourceRecord};
-use crate::node::Node;
-use crate::world::Topic;
-use crate::{CarriedSource, Table};
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum SourceState {
-    Running,
-    Paused,
-    /// With the cause, and the statement that resumes it.
-    Failed(String),
-    /// It has reached its `stop`.
-    Finished,
-}
+use crate::runtime::{NodeContext, Topic};
+use crate::table::Table;
 
 #[derive(Clone, Debug)]
 pub struct SourceStatus {
     pub name: String,
     pub table: String,
     pub state: SourceState,
-    /// Where it is running.
+    /// The node that runs the source.
     pub node: Option<String>,
-    /// What a running source is waiting out.
+    /// The error that a running source is retrying, if any.
     pub outage: Option<String>,
     pub unknown_fields: BTreeMap<String, u64>,
     pub partitions: Vec<PartitionStatus>,
 }
 
-/// A source of files has one of these, with no partition, and counts files.
+/// A source's progress in one partition. A source of files has one status, with no partition, that
+/// counts files instead of records.
 #[derive(Clone, Copy, Debug)]
 pub struct PartitionStatus {
     pub partition: Option<i32>,
     pub next_offset: i64,
-    /// `None` while the broker or the store does not answer.
+    /// The number of unread records or files. `None` while the broker or the store does not answer.
     pub lag: Option<i64>,
 }
 
@@ -70,17 +58,18 @@ pub struct PartitionStatus {
 pub(crate) struct Source {
     pub record: SourceRecord,
     pub table: Arc<Table>,
-    /// `None` unless it is running, and has been placed.
+    /// The node that runs the source. `None` unless it is running and has been placed.
     runs_on: Option<String>,
-    /// `None` for files.
+    /// The topic to read. `None` for a source of files.
     topic: Option<Arc<dyn Topic>>,
     outage: Mutex<Option<String>>,
 }
 
 impl SourceStatus {
-    /// Of one that a copy holds for the day that it is promoted. No broker is asked.
-    pub(crate) fn of_carried(source: CarriedSource, table: String) -> Self {
-        let CarriedSource { name, definition, cursor, .. } = source;
+    /// Returns the status of a source that a replica table keeps until it is promoted. No broker is
+    /// contacted.
+    pub(crate) fn of_carried(source: ExportedSource, table: String) -> Self {
+        let ExportedSource { name, definition, cursor, .. } = source;
         let partitions = match definition.origin {
             Origin::Topic { .. } => topic::statuses(&cursor, None, &Stop::Never),
             Origin::Files { .. } => vec![PartitionStatus::of_files(&cursor, None)],
@@ -97,13 +86,14 @@ impl PartitionStatus {
 }
 
 impl Source {
-    /// Starts reading, if the source is running here. That ends when the set is dropped.
+    /// Starts reading, if the source is placed on this node. The task ends when the returned set is
+    /// dropped.
     pub fn start(
         record: SourceRecord,
         table: Arc<Table>,
         node: Option<String>,
     ) -> (Arc<Self>, JoinSet<()>) {
-        let topic = record.definition.topic(&table.body.node.world);
+        let topic = topic::open_topic(&table.handle.node.world, &record.definition);
         let source =
             Arc::new(Self { record, table, runs_on: node, topic, outage: Mutex::default() });
         let mut tasks = JoinSet::new();
@@ -121,25 +111,26 @@ impl Source {
             && self.runs_on == *node
     }
 
-    /// What it is waiting out on this node.
+    /// The error that the source is retrying on this node, if any.
     pub fn outage(&self) -> Option<String> {
         self.outage.lock().clone()
     }
 
-    fn node(&self) -> &Node {
-        &self.table.body.node
+    fn node(&self) -> &NodeContext {
+        &self.table.handle.node
     }
 
     async fn cursor(&self) -> Result<SourceCursor> {
         self.node().world.catalog.source_cursor(self.record.id).await
     }
 
-    /// The start of a statement that alters it.
+    /// Returns `ALTER SOURCE "name"`, for the advice in error messages.
     fn alter(&self) -> String {
         format!("ALTER SOURCE \"{}\"", self.record.name.replace('"', "\"\""))
     }
 
-    /// Nothing outlives an error, so none can skip a record.
+    /// Runs the source. After an error it restarts from the catalog's cursor and keeps no other
+    /// state, so no error can skip a record.
     async fn run(self: Arc<Self>) {
         let name = &self.record.name;
         loop {
@@ -150,7 +141,7 @@ impl Source {
             let state = match ended {
                 Ok(()) => Some(SourceState::Finished),
                 Err(error) => match error.kind {
-                    // The source or its table has changed, or an earlier commit of ours has landed.
+                    // The source or its table has changed, or an earlier commit of ours succeeded.
                     ErrorKind::Conflict | ErrorKind::Outdated | ErrorKind::NotFound => None,
                     ErrorKind::Invalid | ErrorKind::TooLarge | ErrorKind::Bug => {
                         tracing::error!(
@@ -172,10 +163,11 @@ impl Source {
                     }
                 },
             };
-            // If this is lost, the next attempt ends in the same way.
+            // If this change of state is lost, the next attempt ends in the same way and repeats
+            // it.
             if let Some(state) = state {
                 let ended =
-                    Change::AlterSource(SourceRecord { state, ..self.record.clone() }, None);
+                    CatalogChange::AlterSource(SourceRecord { state, ..self.record.clone() }, None);
                 if self.node().world.catalog.change(ended).await.is_ok() {
                     return;
                 }
@@ -189,22 +181,23 @@ impl Source {
         if cause.contains(&alter) {
             cause
         } else {
-            format!("{cause}. Once that is mended: {alter} RESUME")
+            format!("{cause}. Once that is fixed: {alter} RESUME")
         }
     }
 
-    /// Asks afresh, so that a lag of 0 means that everything produced so far is in.
+    /// Returns the source's status. It queries the broker or the store each time, so a lag of 0
+    /// means that everything produced so far is committed.
     pub async fn status(&self) -> Result<SourceStatus> {
         let elsewhere = || {
             let node = self.runs_on.as_ref().filter(|node| *node != self.node().name())?;
             self.node().view()?.live(node)?.outages.get(&self.record.id).cloned()
         };
         let (cursor, outage) = (self.cursor().await?, self.outage().or_else(elsewhere));
-        // During an outage the answer would not come.
-        let patience = self.node().settings.tick * if outage.is_some() { 0 } else { 2 };
+        // During an outage, do not wait: the answer would not come.
+        let wait_max = self.node().settings.tick * if outage.is_some() { 0 } else { 2 };
         let partitions = match &self.topic {
             Some(topic) => {
-                let state = timeout(patience, topic.state()).await.ok().and_then(Result::ok);
+                let state = timeout(wait_max, topic.state()).await.ok().and_then(Result::ok);
                 let stop = match self.record.state {
                     SourceState::Finished => &Stop::Offsets(cursor.offsets.clone()),
                     _ => &self.record.definition.stop,
@@ -212,7 +205,7 @@ impl Source {
                 topic::statuses(&cursor, state, stop)
             }
             None => {
-                let unread = timeout(patience, files::unread(self)).await.ok().and_then(Result::ok);
+                let unread = timeout(wait_max, files::unread(self)).await.ok().and_then(Result::ok);
                 vec![PartitionStatus::of_files(
                     &cursor,
                     unread.map(|(_, files)| files.len() as i64),
@@ -221,7 +214,7 @@ impl Source {
         };
         Ok(SourceStatus {
             name: self.record.name.clone(),
-            table: self.table.body.name(),
+            table: self.table.handle.name(),
             state: self.record.state.clone(),
             node: self.runs_on.clone(),
             outage,

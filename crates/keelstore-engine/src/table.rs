@@ -1,31 +1,32 @@
 //! A table under one name and one schema, as its writers and readers see it.
 //!
-//! Once either has changed, a write fails as outdated, and so does a read of other columns. The
-//! caller then looks the table up again.
+//! Once the name or the schema has changed, a write fails as outdated. A read also fails as
+//! outdated if the schema has changed. The caller then looks the table up again.
 
 use std::sync::Arc;
 
+use keelstore_catalog::{AppendOutcome, LogAction, Receipt, WriterCursor};
 use keelstore_core::{Error, Result, Schema, SqlState, TableId};
 
-use crate::backup::back_up;
-use crate::body::Body;
-use crate::catalog::{Cursor, Outcome, Receipt};
-use crate::log::Action;
-use crate::read::{self, Prefer};
-use crate::vacuum::vacuum;
-use crate::{BackedUp, KeyColumns, Pinned, ShardCheck, Write};
+use crate::read::{self, KeyColumns, PinnedRead, ReplicaCheck, ReplicaPreference, TableHandle};
+use crate::runtime::TableMetrics;
+use crate::wal::Write;
 
 pub struct Table {
-    pub(crate) body: Arc<Body>,
+    pub(crate) handle: Arc<TableHandle>,
     pub(crate) name: String,
     pub(crate) schema: Arc<Schema>,
-    /// The replication that fills it, or that is to replace it.
-    pub(crate) copied_by: Option<String>,
+    /// The name of the replication that fills this table, or that will replace it.
+    pub(crate) replicated_by: Option<String>,
 }
 
 impl Table {
+    pub fn metrics(&self) -> TableMetrics {
+        self.handle.metrics()
+    }
+
     pub fn id(&self) -> TableId {
-        self.body.id
+        self.handle.id
     }
 
     pub fn name(&self) -> &str {
@@ -36,17 +37,18 @@ impl Table {
         &self.schema
     }
 
-    /// Begins a write, once there is room for one.
+    /// Begins a write, once admission control allows it.
     pub async fn begin(&self) -> Result<Write> {
         self.check_writable()?;
-        self.wait_for_room().await?;
+        self.wait_for_admission().await?;
         Ok(self.write())
     }
 
-    /// A write that was begun before the table became read-only fails as outdated.
+    /// Fails if the table is read-only. A write that began before the table became read-only passes
+    /// this check, but its commit fails as outdated.
     pub(crate) fn check_writable(&self) -> Result<()> {
         let name = &self.name;
-        match &self.copied_by {
+        match &self.replicated_by {
             None if !self.schema.read_only => Ok(()),
             Some(replication) => Err(SqlState::ReadOnlyTransaction.error(format!(
                 "table {name:?} is read-only until replication {replication:?} is promoted"
@@ -57,12 +59,13 @@ impl Table {
         }
     }
 
-    /// Until its first round a copy is empty, which must not replace another's rows or a backup.
+    /// Fails if this is a replica table that has not received its first delta. It is still empty,
+    /// and must not replace the rows of another replica table or of a backup.
     pub(crate) async fn check_filled(&self) -> Result<()> {
-        match &self.copied_by {
-            Some(replication) if self.body.head().await?.0 == 0 => {
+        match &self.replicated_by {
+            Some(replication) if self.handle.head().await?.0 == 0 => {
                 Err(Error::unavailable(format!(
-                    "table {:?} still waits for the first round of replication {replication:?}",
+                    "table {:?} still waits for the first delta of replication {replication:?}",
                     self.name
                 )))
             }
@@ -71,65 +74,58 @@ impl Table {
     }
 
     fn write(&self) -> Write {
-        Write::new(self.body.clone(), self.schema.clone(), Some(self.name.clone()))
+        Write::new(self.handle.wal(), self.schema.clone(), Some(self.name.clone()))
     }
 
-    pub async fn wait_for_room(&self) -> Result<()> {
-        self.body.wait_for_room().await
+    pub async fn wait_for_admission(&self) -> Result<()> {
+        self.handle.wait_for_admission().await
     }
 
-    /// The first answer to a write with this idempotency key, if there was one. A commit checks the
-    /// key itself; this is for a retry that fails before it gets that far.
+    /// Returns the result of the first write with this idempotency key, if there was one. A commit
+    /// checks the key itself, so this is for a retry that fails before it reaches the commit.
     pub async fn first_answer(&self, key: &str, request: u128) -> Result<Option<Result<Receipt>>> {
-        let catalog = &self.body.node.world.catalog;
-        Ok(catalog.known_key(self.id(), key.to_owned(), request).await?.map(Outcome::answer))
+        let catalog = &self.handle.node.world.catalog;
+        Ok(catalog
+            .idempotent_outcome(self.id(), key.to_owned(), request)
+            .await?
+            .map(AppendOutcome::answer))
     }
 
     pub async fn truncate(&self) -> Result<()> {
         self.check_writable()?;
-        self.log(vec![Action::Truncate]).await
+        self.log(vec![LogAction::Truncate]).await
     }
 
-    pub(crate) async fn log(&self, actions: Vec<Action>) -> Result<()> {
+    pub(crate) async fn log(&self, actions: Vec<LogAction>) -> Result<()> {
         let write = actions.into_iter().fold(self.write(), Write::starting_with);
-        write.commit(Cursor::None, Vec::new()).await.map(drop)
+        write.commit(WriterCursor::None, Vec::new()).await.map(drop)
     }
 
-    /// All shards at one position, which includes every write acknowledged before this call.
-    /// With `keys`, also the rows of those keys at that position.
-    pub async fn read(&self, keys: Option<KeyColumns>) -> Result<Pinned> {
-        let pinned = read::pin(&self.body, Prefer::Near, keys).await?;
+    /// Pins all shards at one position, which includes every write acknowledged before this call.
+    /// With `keys`, also looks up the rows of those keys at that position.
+    pub async fn read(&self, keys: Option<KeyColumns>) -> Result<PinnedRead> {
+        let pinned = read::pin(&self.handle, ReplicaPreference::Near, keys).await?;
         if pinned.revision != self.schema.revision { Err(Error::outdated()) } else { Ok(pinned) }
     }
 
-    /// The same in whatever schema, on the replicas that have the newest checkpoints.
-    pub async fn inspect(&self) -> Result<Pinned> {
-        read::pin(&self.body, Prefer::Writer, None).await
+    /// Like [`Self::read`], but accepts any schema, and uses the replicas that have the newest
+    /// checkpoints.
+    pub async fn inspect(&self) -> Result<PinnedRead> {
+        read::pin(&self.handle, ReplicaPreference::Writer, None).await
     }
 
     /// Returns once every write acknowledged before this call is in a checkpoint.
     pub async fn flush(&self) -> Result<()> {
-        read::checkpoint(&self.body, false).await
+        read::checkpoint(&self.handle, false).await
     }
 
     /// Flushes, and also rewrites the segments that have dead rows or are small.
     pub async fn compact(&self) -> Result<()> {
-        read::checkpoint(&self.body, true).await
-    }
-
-    /// Returns once no row that was deleted before this call is left in any file or cache.
-    pub async fn vacuum(&self, removes_rejects: bool) -> Result<()> {
-        vacuum(self, removes_rejects).await.map_err(|error| self.body.explain(error))
-    }
-
-    /// The backup then has every write acknowledged before this call.
-    pub async fn back_up(&self, url: &str) -> Result<BackedUp> {
-        self.check_filled().await?;
-        back_up(&self.body, url).await
+        read::checkpoint(&self.handle, true).await
     }
 
     /// Computes each replica's digest from its rows, and checks its index and its stored files.
-    pub async fn check(&self) -> Result<Vec<ShardCheck>> {
-        read::check(&self.body).await
+    pub async fn check(&self) -> Result<Vec<ReplicaCheck>> {
+        read::check(&self.handle).await
     }
 }

@@ -1,4 +1,4 @@
-//! gzip and zstd around any format.
+//! gzip and zstd decompression, for input in any format.
 
 use std::io::{self, Read};
 
@@ -11,7 +11,7 @@ pub enum Compression {
 }
 
 impl Compression {
-    /// From the first bytes of a file.
+    /// Detects the compression from the first bytes of a file.
     pub fn detect(start: &[u8]) -> Option<Self> {
         match start {
             [0x1f, 0x8b, ..] => Some(Self::Gzip),
@@ -35,7 +35,7 @@ pub fn request_too_large() -> Error {
     )
 }
 
-/// Decompresses a request's body; `None` if that would pass `bytes_max`.
+/// Decompresses a request's body. Returns `None` if the result would exceed `bytes_max`.
 pub fn decompress(
     compression: Compression,
     body: &[u8],

@@ -1,5 +1,5 @@
-//! Gives an input value its column's type, or says why it does not fit. Nothing is clipped,
-//! guessed or made NULL.
+//! Converts an input value to its column's type, or says why it does not fit. No value is
+//! truncated, guessed or replaced with NULL.
 
 mod array;
 mod json;
@@ -24,16 +24,17 @@ pub use jsonb::jsonb_text;
 pub(crate) use list::json_items;
 pub(crate) use local::{Local, Marks, has_two_meanings, iso_time, plain_number};
 
-use crate::Epoch;
+use crate::{Epoch, excerpt};
 
 /// A value as the input spelled it.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Raw<'a> {
     Null,
     Boolean(bool),
-    /// A number's own digits, so that none is lost in a float.
+    /// A number as its original digits, so that no precision is lost by going through a float.
     Number(Cow<'a, str>),
-    /// A number from SQL, which rounds to an integer column where one from a file is refused.
+    /// A number from SQL. For an integer column its fraction is rounded, whereas a fraction from a
+    /// file is refused.
     SqlNumber(Cow<'a, str>),
     Text(Cow<'a, str>),
     Bytes(&'a [u8]),
@@ -49,7 +50,7 @@ type Converted<'a> = Result<Value<'a>, Cause>;
 /// Why a value does not fit.
 pub(crate) struct Cause {
     pub text: Cow<'static, str>,
-    /// `None` is a value that cannot be read at all.
+    /// The SQLSTATE code. `None` means that the value cannot be parsed at all.
     state: Option<SqlState>,
 }
 
@@ -76,7 +77,7 @@ pub fn convert_value<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Result
     })
 }
 
-/// The error names the value, the type and the cause.
+/// Converts an input value to the type `ty`. The error names the value, the type and the cause.
 #[inline]
 pub fn convert<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Result<Value<'a>, String> {
     to_type(raw, ty, epoch).map_err(|cause| describe(raw, ty, &cause.text))
@@ -141,14 +142,6 @@ fn boolean(text: &str) -> Converted<'static> {
         "true" | "t" | "yes" | "y" | "on" | "1" | "1.0" => Ok(Value::Boolean(true)),
         "false" | "f" | "no" | "n" | "off" | "0" | "0.0" => Ok(Value::Boolean(false)),
         _ => Err("expected true or false".into()),
-    }
-}
-
-/// The start of a long text, for a message.
-pub fn excerpt(text: &str) -> Cow<'_, str> {
-    match text.char_indices().nth(80) {
-        Some((end, _)) => format!("{}…", &text[..end]).into(),
-        None => text.into(),
     }
 }
 

@@ -15,7 +15,7 @@ pub(crate) struct CsvRecords<'i> {
     input: &'i [u8],
     at: usize,
     reader: Reader,
-    /// The header has a space after every delimiter.
+    /// Whether the header has a space after every delimiter.
     is_spaced: bool,
     pub cells: Vec<&'i [u8]>,
 }
@@ -31,13 +31,13 @@ impl<'i> CsvRecords<'i> {
         self.at
     }
 
-    /// The next record, without its line end. Blank lines are passed over.
+    /// Returns the next record, without its line ending. Blank lines are skipped.
     pub fn next_record(&mut self) -> Option<&'i [u8]> {
         self.cells.clear();
         let blank = self.input[self.at..].iter().take_while(|byte| b"\r\n".contains(byte)).count();
         let record_start = self.at + blank;
         let mut cell_start = record_start;
-        // Only the boundaries are wanted: most cells can be used where they lie.
+        // Only the cell boundaries are needed, because most cells can be borrowed from the input.
         let mut unused = [0; 512];
         loop {
             let (result, read, _) = self.reader.read_field(&self.input[self.at..], &mut unused);
@@ -58,7 +58,7 @@ impl<'i> CsvRecords<'i> {
         }
     }
 
-    /// The next record that has something in a cell, or a quote. Others are passed over.
+    /// Returns the next record that has a non-blank or quoted cell. Other records are skipped.
     pub fn next_filled(&mut self) -> Option<&'i [u8]> {
         loop {
             let record = self.next_record()?;
@@ -98,7 +98,8 @@ pub(crate) fn unquote(cell: &[u8]) -> Result<(Cow<'_, str>, bool), String> {
     }
 }
 
-/// `None` for NULL. `null` is its other spelling.
+/// Returns a cell's text, or `None` for NULL. An unquoted cell is NULL if it is empty or equals
+/// `null`.
 #[inline]
 pub(crate) fn value<'i>(
     cell: &'i [u8],
@@ -106,4 +107,12 @@ pub(crate) fn value<'i>(
 ) -> Result<Option<Cow<'i, str>>, String> {
     let (text, is_quoted) = unquote(cell)?;
     Ok(Some(text).filter(|text| is_quoted || !text.is_empty() && null != Some(text)))
+}
+
+/// The error message for a cell under a column that has no name in the header.
+pub(crate) fn nameless_cell(nth: usize) -> String {
+    format!(
+        "cell {} has no name in the header; the option unknown_fields = 'ignore' leaves it out",
+        nth + 1
+    )
 }

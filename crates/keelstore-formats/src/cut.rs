@@ -16,6 +16,7 @@ use serde_json::value::RawValue;
 use crate::csv::Layout;
 use crate::detect::{open, peek};
 use crate::guard::guarded;
+use crate::json_lines::is_not_in_lines;
 use crate::parquet::{BATCH_ROWS, open_parquet};
 use crate::plain_size::Allowance;
 use crate::{Format, InputOptions};
@@ -23,10 +24,10 @@ use crate::{Format, InputOptions};
 /// What is known of a file before it is opened.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Cutting {
-    /// Without one, the file's name and its first bytes decide.
+    /// The file's format. If `None`, it is detected from the file's name and first bytes.
     pub format: Option<Format>,
     pub options: InputOptions,
-    /// The names by which a CSV header is found.
+    /// The table's column names, which are used to find a CSV header.
     pub columns: Vec<String>,
 }
 
@@ -43,8 +44,8 @@ fn unreadable(error: impl std::fmt::Display) -> Error {
     Error::invalid(error.to_string())
 }
 
-/// Gives `sink` pieces of about `piece_bytes`. Formats that are read from their end are first
-/// copied to the empty file that `scratch` opens.
+/// Cuts the input into pieces of about `piece_bytes`, and passes each to `sink`. Formats that are
+/// read from their end are first copied to the empty file that `scratch` opens.
 pub fn cut(
     name: &str,
     input: impl Read,
@@ -53,7 +54,7 @@ pub fn cut(
     scratch: impl FnOnce() -> io::Result<File>,
     sink: Sink,
 ) -> Result<()> {
-    let (format, input) = open(name, input, cutting)?;
+    let (format, input) = open(name, input, cutting.format, cutting.options.encoding.as_deref())?;
     let (head, mut input) = peek(input)?;
     let mut start = Vec::new();
     fill(&mut input, &mut start, piece_bytes)?;
@@ -64,12 +65,12 @@ pub fn cut(
     }
     let input = Cursor::new(start).chain(input);
     match format {
-        Format::Ndjson => cut_lines(None, input, piece_bytes, sink),
+        Format::Ndjson if !is_not_in_lines(&head) => cut_lines(None, input, piece_bytes, sink),
         Format::Csv => {
             let names = cutting.columns.iter().map(String::as_str);
             cut_lines(Some(Layout::find(&head, &cutting.options, names)), input, piece_bytes, sink)
         }
-        Format::Json => cut_json(BufReader::new(input), piece_bytes, sink),
+        Format::Json | Format::Ndjson => cut_json(BufReader::new(input), piece_bytes, sink),
         Format::Arrow if !is_arrow_file => {
             let reader = guarded("Arrow", || StreamReader::try_new_buffered(input, None))?;
             cut_batches("Arrow", reader, piece_bytes, sink)
@@ -86,7 +87,8 @@ pub fn cut(
     }
 }
 
-/// A disk that fails is not the input's fault.
+/// Copies the input to a scratch file. A disk failure is reported as `Unavailable`, because it is
+/// not the input's fault.
 fn copy(input: impl Read, scratch: impl FnOnce() -> io::Result<File>) -> Result<File> {
     let failed = |error| Error::unavailable(format!("cannot write a temporary file: {error}"));
     let (mut input, mut file) =
@@ -104,7 +106,8 @@ fn fill(input: impl Read, buffer: &mut Vec<u8>, len: usize) -> Result<()> {
     Ok(())
 }
 
-/// Each piece of CSV starts with all that the file has down to its header.
+/// Cuts NDJSON or CSV at record boundaries. Each piece of CSV repeats the start of the file, up to
+/// and including the header.
 fn cut_lines(
     csv: Option<Layout>,
     mut input: impl Read,

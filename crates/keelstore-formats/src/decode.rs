@@ -1,8 +1,8 @@
 //! Reads records into batches of checked events.
 //!
-//! Each record becomes one event or one reject, unless a filter or an option passes over it.
-//! With `on_error = 'stop'` decoding ends at
-//! the first reject, and the sink has then received exactly the events before it.
+//! Each record becomes one event or one reject, unless a filter or an option skips it. With
+//! `on_error = 'stop'` decoding ends at the first reject, and the sink has then received exactly
+//! the events before it.
 
 mod avro;
 mod columnar;
@@ -27,14 +27,13 @@ use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, Events, Result, Schema, SqlState, WriteTime};
 
 pub use avro::{AvroSchema, AvroSchemas};
-pub(crate) use csv::nameless_cell;
-pub use fields::{loose_name, op_named};
+pub use fields::op_named;
 pub use ipc::{IpcReader, declared_bytes};
 pub(crate) use json::JsonRecords;
 pub use messages::Message;
 
 use crate::convert::Local;
-use crate::detect::is_not_in_lines;
+use crate::json_lines::is_not_in_lines;
 use crate::{Format, InputOptions, OnError, Transform, text, unpack_parquet};
 use fields::{Columns, Fields};
 
@@ -57,14 +56,16 @@ pub struct Reject {
 pub struct Report {
     pub records: u64,
     pub events: u64,
-    /// The index of each event's record, if that was asked for.
+    /// The index of each event's record, if [`Decoder::with_origins`] asked for it.
     pub origins: Vec<u64>,
-    /// The last record that empties the table came after this many batches.
+    /// The number of batches before the last record that truncates the table, if there is such a
+    /// record.
     pub truncated_after: Option<usize>,
     pub rejects: Vec<Reject>,
     /// How often each field that matches no column was ignored.
     pub unknown_fields: BTreeMap<String, u64>,
-    /// It ended at [`Decoder::with_rejects_max`], and may have left records unread.
+    /// Whether decoding stopped at [`Decoder::with_rejects_max`], and so may have left records
+    /// unread.
     pub is_cut_short: bool,
     reject_bytes: usize,
 }
@@ -83,7 +84,7 @@ impl Report {
         Ok(())
     }
 
-    /// Takes in the report on the next part of the same input.
+    /// Adds the report for the next part of the same input.
     pub fn append(&mut self, next: Self) -> Result<()> {
         let before = self.records;
         self.records += next.records;
@@ -98,7 +99,7 @@ impl Report {
     }
 }
 
-/// Cuts an input into at most `count` parts that can be decoded side by side.
+/// Cuts an input into at most `count` parts that can be decoded in parallel.
 pub fn parts(format: Format, options: &InputOptions, mut input: Bytes, count: usize) -> Vec<Bytes> {
     const PART_BYTES_MIN: usize = 256 << 10;
     let (count, mut parts) = (count.min(input.len() / PART_BYTES_MIN), Vec::new());
@@ -117,13 +118,14 @@ pub fn parts(format: Format, options: &InputOptions, mut input: Bytes, count: us
 pub struct Decoder<'a> {
     table: &'a Schema,
     transform: Option<&'a dyn Transform>,
-    /// Those of the transform, or else of the table.
+    /// The columns that records are read into: the transform's inputs, or else the table's columns.
     columns: Columns<'a>,
     options: &'a InputOptions,
     now: WriteTime,
     sink: &'a mut dyn FnMut(Events) -> Result<()>,
     fields: Fields<'a>,
-    /// What the transform reads of it, for all records.
+    /// The message metadata that the transform reads, as one array per item that covers all
+    /// records.
     metadata: Vec<ArrayRef>,
     skipped: u64,
     rejects_max: usize,
@@ -173,12 +175,12 @@ impl<'a> Decoder<'a> {
         }
     }
 
-    /// Passes over the input's first records, good or bad.
+    /// Skips the first `records` records of the input, valid or not.
     pub fn skipping(self, records: u64) -> Self {
         Self { skipped: records, ..self }
     }
 
-    /// Ends after the batch that reaches so many rejects.
+    /// Stops decoding after the batch in which the number of rejects reaches `rejects_max`.
     pub fn with_rejects_max(self, rejects_max: usize) -> Self {
         Self { rejects_max, ..self }
     }
@@ -187,9 +189,11 @@ impl<'a> Decoder<'a> {
         Self { tells_origins, ..self }
     }
 
-    /// An error means that the input as a whole is unreadable, whatever `on_error` says.
+    /// Decodes a whole input. An error means that the input as a whole is unreadable, whatever
+    /// `on_error` says.
     ///
-    /// A server must not pass Parquet, but call [`unpack_parquet`] in a process of its own.
+    /// A server must not pass Parquet here, because a damaged file can abort the process. It must
+    /// call [`unpack_parquet`] in a separate process instead.
     pub fn decode(mut self, format: Format, input: &Bytes) -> Result<Report> {
         let options = self.options;
         let text = || text::of(input, options.encoding.as_deref());

@@ -1,18 +1,20 @@
-//! Tells a user's file's compression and format, by its name and its first bytes.
+//! Detects a file's compression and, unless it is declared, its format, from the file's name and
+//! first bytes.
 
 use std::io::{Cursor, Read};
 
-use jiter::Jiter;
 use keelstore_core::{Error, Result};
 
 use crate::csv::LOOK_BYTES;
-use crate::{Compression, Cutting, Format, text};
+use crate::json_lines::first_line;
+use crate::{Compression, Format, text};
 
-/// Gives the file decompressed, and text as UTF-8.
+/// Returns the file's format and a reader that decompresses it and converts text to UTF-8.
 pub(crate) fn open<'a>(
     name: &str,
     input: impl Read + 'a,
-    Cutting { format: given, options, .. }: &Cutting,
+    given: Option<Format>,
+    encoding: Option<&str>,
 ) -> Result<(Format, Box<dyn Read + 'a>)> {
     let (start, mut input) = peek(input)?;
     if let Some(compression) = Compression::detect(&start) {
@@ -26,16 +28,11 @@ pub(crate) fn open<'a>(
     {
         return Ok((format, input));
     }
-    let (start, input) = peek(text::reader(&start, input, options.encoding.as_deref())?)?;
-    let format = match (*given, text_format(extension, &start)) {
-        (Some(Format::Json), found @ Format::Ndjson) | (None, found) => found,
-        (Some(given), _) => given,
-    };
-    let is_whole = format == Format::Ndjson && is_not_in_lines(&start);
-    Ok((if is_whole { Format::Json } else { format }, input))
+    let (start, input) = peek(text::reader(&start, input, encoding)?)?;
+    Ok((given.unwrap_or_else(|| text_format(extension, &start)), input))
 }
 
-/// Gives an input's first bytes, and the whole input again.
+/// Returns an input's first bytes, and a reader that still yields the whole input.
 pub(crate) fn peek<'a>(mut input: impl Read + 'a) -> Result<(Vec<u8>, Box<dyn Read + 'a>)> {
     let mut start = Vec::new();
     let read = (&mut input).take(2 * LOOK_BYTES as u64).read_to_end(&mut start);
@@ -62,33 +59,15 @@ fn binary_format(extension: Option<&str>, start: &[u8]) -> Result<Option<Format>
     }
 }
 
-fn first_line(text: &[u8]) -> &[u8] {
-    let text = text.trim_ascii_start();
-    text[..memchr::memchr2(b'\n', b'\r', text).unwrap_or(text.len())].trim_ascii_end()
-}
-
 fn text_format(extension: Option<&str>, start: &[u8]) -> Format {
     match (extension, first_line(start)) {
         (Some("csv" | "tsv"), _) => Format::Csv,
         (Some("ndjson" | "jsonl"), _) => Format::Ndjson,
-        // One object a line is read by lines, so that a malformed one costs only itself.
+        // Read one object per line as NDJSON, so that a malformed line loses only its own record.
         (_, line @ [b'{', ..]) if serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok() => {
             Format::Ndjson
         }
         (Some("json"), _) | (_, [b'{' | b'[', ..]) => Format::Json,
         _ => Format::Csv,
-    }
-}
-
-/// Whether what was given as NDJSON is an array of records, or has its first over several lines.
-pub(crate) fn is_not_in_lines(text: &[u8]) -> bool {
-    match (text.trim_ascii_start(), first_line(text)) {
-        ([b'[', rest @ ..], _) => matches!(rest.trim_ascii_start(), [b'{' | b']', ..]),
-        (_, [b'{', .., b'}']) => false,
-        (text @ [b'{', ..], line) => {
-            let mut parser = Jiter::new(text).with_allow_inf_nan();
-            parser.next_skip().is_ok() && parser.current_index() > line.len()
-        }
-        _ => false,
     }
 }

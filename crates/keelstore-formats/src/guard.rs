@@ -1,5 +1,5 @@
-//! The readers of Arrow and Parquet can panic on a damaged file, and SQL's functions on an odd
-//! value. That is the sender's error.
+//! Catches panics in libraries. The Arrow and Parquet readers can panic on a damaged file, and SQL
+//! functions on an unusual value. Such a panic is reported as an error in the input.
 
 use std::cell::Cell;
 use std::fmt::Display;
@@ -11,7 +11,8 @@ thread_local! {
     static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs a step of a binary format's reader.
+/// Runs one step of a binary format's reader, and turns an error or a panic into an invalid-input
+/// error.
 pub(crate) fn guarded<T, E: Display>(
     format: &str,
     read: impl FnOnce() -> Result<T, E>,
@@ -28,7 +29,8 @@ pub fn catching<T>(run: impl FnOnce() -> T) -> Result<T, String> {
     result.map_err(|panic| Error::from_panic(&*panic).message)
 }
 
-/// Keeps those panics from the process's panic hook, and so out of its log. Call it once.
+/// Keeps the panics that [`catching`] catches from reaching the process's panic hook, and so out of
+/// the log. Call it once.
 pub fn silence_reader_panics() {
     let hook = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {

@@ -11,8 +11,9 @@ use keelstore_core::limits::COLUMNS_MAX;
 use keelstore_core::{ColumnType, Error, Result};
 
 use crate::convert::{JsonReader, Marks};
+use crate::csv::nameless_cell;
 use crate::csv::{self, Layout};
-use crate::decode::{JsonRecords, nameless_cell};
+use crate::decode::JsonRecords;
 use crate::guard::guarded;
 use crate::{Cutting, Format, Piece, Raw, UnknownFields, loose_name};
 use values::Values;
@@ -20,9 +21,9 @@ use values::Values;
 pub struct Inference<'c> {
     cutting: &'c Cutting,
     columns: Vec<(String, Values)>,
-    /// By each spelling of a name.
+    /// The index in `columns` for each spelling of a field name.
     places: HashMap<String, usize>,
-    /// As delimiters.
+    /// Whether any CSV input used semicolons as its delimiter. `has_commas` does that for commas.
     has_semicolons: bool,
     has_commas: bool,
 }
@@ -54,7 +55,8 @@ impl<'c> Inference<'c> {
         Ok(place)
     }
 
-    /// Takes in a piece from [`cut`](crate::cut). A malformed record is left for the load to name.
+    /// Examines a piece from [`cut`](crate::cut). A malformed record is left for the load to
+    /// report.
     pub fn add(&mut self, Piece { format, bytes }: &Piece) -> Result<()> {
         match format {
             Format::Csv => self.add_csv(bytes),
@@ -93,7 +95,7 @@ impl<'c> Inference<'c> {
         if let (None, Some(rival)) = (options.delimiter, layout.rival(text)) {
             let [one, other] = [layout.delimiter, rival].map(char::from);
             return Err(Error::invalid(format!(
-                "either {one:?} or {other:?} may part its cells; the option delimiter says which"
+                "either {one:?} or {other:?} may separate its cells; the option delimiter says which"
             )));
         }
         self.has_semicolons |= layout.delimiter == b';';
@@ -142,7 +144,8 @@ impl<'c> Inference<'c> {
         Ok(())
     }
 
-    /// In the order of their first fields, each with the narrowest type that loses nothing.
+    /// Returns the columns in order of first appearance, each with the narrowest type that loses no
+    /// data.
     pub fn columns(self) -> Result<Vec<(String, ColumnType)>> {
         let mut marks = Marks::default();
         self.columns.iter().filter_map(|(_, values)| values.marks()).for_each(|it| marks.add(it));
@@ -152,7 +155,7 @@ impl<'c> Inference<'c> {
             && (marks.point || self.has_commas)
         {
             return Err(Error::invalid(format!(
-                "column {name:?}: its commas may part fractions or a list; the option decimal = \
+                "column {name:?}: its commas may separate fractions or a list; the option decimal = \
                  'comma' makes it numbers, and 'point' text"
             )));
         }

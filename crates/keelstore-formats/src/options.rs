@@ -71,11 +71,12 @@ impl Epoch {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MessageOptions {
     pub is_avro: bool,
-    /// `None` for that of the values.
+    /// The format of message keys. `None` means the same format as the values.
     pub key_format: Option<KeyFormat>,
     pub is_debezium: bool,
     pub ignores_deletes: bool,
-    /// Whether PostgreSQL's `infinity` becomes the last time there is, or is refused.
+    /// Whether PostgreSQL's `infinity` is clamped to the last supported time. Otherwise it is
+    /// refused.
     pub clamps_infinity: bool,
 }
 
@@ -89,7 +90,7 @@ impl MessageOptions {
     }
 }
 
-/// How a stream record's key is read, for the deletes that have nothing else.
+/// How a message's key is read. Deletes that have only a key need this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyFormat {
@@ -98,7 +99,7 @@ pub enum KeyFormat {
     Text,
 }
 
-/// What parts a number's fraction from the rest. The other may part its thousands.
+/// The mark between a number's whole part and its fraction. The other mark may separate thousands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DecimalMark {
@@ -106,7 +107,7 @@ pub enum DecimalMark {
     Comma,
 }
 
-/// Of a date like 03/04/2026.
+/// The order of day and month in a date like 03/04/2026.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DateOrder {
@@ -118,23 +119,25 @@ pub enum DateOrder {
 pub struct InputOptions {
     pub on_error: OnError,
     pub unknown_fields: UnknownFields,
-    /// Debezium needs it said; elsewhere it has a default.
+    /// The unit of numeric timestamps. Debezium input needs it to be explicit; other input has a
+    /// default.
     pub epoch: Option<Epoch>,
-    /// CSV's other spelling of NULL.
+    /// A spelling of NULL in CSV, besides the empty cell.
     pub null: Option<String>,
-    /// Without one of these four, the input must show which it is.
+    /// The decimal mark. If this or any of the next three options is unset, it is detected from the
+    /// input.
     pub decimal: Option<DecimalMark>,
     pub date_order: Option<DateOrder>,
     pub encoding: Option<String>,
     pub delimiter: Option<u8>,
-    /// Of CSV, above its header.
+    /// The number of lines above the CSV header.
     pub skip_lines: Option<u16>,
 }
 
 pub struct InputOption {
     pub name: &'static str,
     pub about: &'static str,
-    /// A topic's records do not take it.
+    /// Whether the option applies only to files, and not to a topic's records.
     pub is_for_files: bool,
 }
 
@@ -155,12 +158,15 @@ impl InputOptions {
         option("decimal", "point or comma: the mark before a fraction, as in 1,234"),
         option("date_order", "dmy or mdy: the order in a date like 03/04/2026"),
         for_files("encoding", "The encoding of text without a byte-order mark [default: utf-8]"),
-        for_files("delimiter", "What parts CSV's cells: one character, or tab [default: found]"),
+        for_files(
+            "delimiter",
+            "What separates CSV's cells: one character, or tab [default: found]",
+        ),
         for_files("skip_lines", "How many lines lie above CSV's header [default: found]"),
         for_files("null", "Another spelling of NULL in CSV, besides the empty cell"),
     ];
 
-    /// Sets an option by name. Gives `false` if there is none of that name.
+    /// Sets an option by name. Returns `false` if there is none of that name.
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool> {
         let refuse =
             |takes| Error::invalid(format!("{name} cannot be {value:?}; it takes {takes}"));

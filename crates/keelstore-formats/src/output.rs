@@ -1,15 +1,11 @@
 //! Writes a query's result, a batch at a time.
 
-mod shown;
-
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use arrow::ipc::writer::StreamWriter;
 use keelstore_core::{ColumnType, Events, Result, Schema};
 
-pub(crate) use shown::without_unused_bytes;
-use shown::write_string;
-pub use shown::{Shown, without_unused_views};
+use crate::shown::{self, Shown, without_unused_bytes, write_string};
 
 use crate::Format;
 use crate::plain_size::Allowance;
@@ -58,8 +54,8 @@ pub fn type_name(field: &Field) -> String {
     }
 }
 
-/// How many of a batch's rows to write at once. They can share their bytes, and be far larger once
-/// they are written out.
+/// Returns how many of a batch's rows to write at once. Rows can share bytes in memory, and so be
+/// far larger once they are written out.
 fn first_step(batch: &RecordBatch) -> usize {
     let mut rows = batch.num_rows();
     while rows > 1 && Allowance(STEP_BYTES_MAX).spend_rows(&batch.slice(0, rows)).is_none() {
@@ -109,7 +105,7 @@ impl Encoder {
         Ok(Self { format, schema, text, arrow, has_rows: false })
     }
 
-    /// Writes the first rows of a batch, and gives the rest.
+    /// Writes the first rows of a batch, and returns the rest.
     pub fn write_some(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
         let rows = first_step(batch);
         self.write(&batch.slice(0, rows))?;
@@ -154,7 +150,7 @@ impl Encoder {
         }
     }
 
-    /// Gives the last bytes, which mark the result as whole where the format can.
+    /// Returns the remaining bytes, including the end marker if the format has one.
     pub fn finish(mut self) -> Result<Vec<u8>> {
         if let Some(writer) = &mut self.arrow {
             writer.finish()?;
@@ -165,7 +161,7 @@ impl Encoder {
     }
 }
 
-/// NULL is an empty cell, and empty text is `""`, as on input.
+/// Writes one CSV row. As on input, NULL is an empty cell and empty text is `""`.
 fn write_csv_row(
     cells: impl Iterator<Item = Result<Option<String>>>,
     out: &mut String,

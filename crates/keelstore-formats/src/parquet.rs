@@ -21,8 +21,8 @@ use parquet::file::reader::ChunkReader;
 
 use crate::compression::request_too_large;
 use crate::guard::guarded;
-use crate::output::without_unused_bytes;
 use crate::plain_size::Allowance;
+use crate::shown::without_unused_bytes;
 
 pub(crate) const BATCH_ROWS: usize = 8192;
 
@@ -70,12 +70,12 @@ fn in_micros(field: &FieldRef, is_int96: &mut impl Iterator<Item = bool>) -> Fie
 /// Writes a request's Parquet file as an Arrow stream.
 ///
 /// The library allocates whatever a file claims to need, and recurses as deep as its schema. So a
-/// damaged file can end the process, and no guard in it can prevent that.
+/// damaged file can abort the process, and no guard inside that process can prevent it.
 pub fn unpack_parquet(input: Bytes, out: impl Write) -> Result<()> {
     let builder = guarded("Parquet", || open_parquet(input))?;
     let chunks = builder.metadata().row_groups().iter().flat_map(|group| group.columns());
     let bytes = chunks.map(|chunk| chunk.uncompressed_size() as u64).fold(0, u64::saturating_add);
-    // Runs take no room, so the number of rows needs its own bound.
+    // Run-length encoded rows take almost no bytes, so the number of rows needs its own limit.
     let rows = builder.metadata().file_metadata().num_rows() as u64;
     if bytes.max(rows) > REQUEST_BYTES_MAX as u64 {
         return Err(request_too_large());
@@ -85,7 +85,8 @@ pub fn unpack_parquet(input: Bytes, out: impl Write) -> Result<()> {
     let mut allowance = Allowance(REQUEST_BYTES_MAX as u64);
     while let Some(batch) = guarded("Parquet", || reader.next().transpose())? {
         allowance.spend_rows(&batch).ok_or_else(request_too_large)?;
-        // Views point into whole pages, which every batch would carry again.
+        // Views point into whole Parquet pages, which would otherwise be written again with every
+        // batch.
         let batch = without_unused_bytes(&batch)?;
         guarded("Parquet", || stream.write(&batch))?;
     }
@@ -102,13 +103,13 @@ fn unwritable(error: ParquetError) -> Error {
 impl ParquetEncoder {
     pub fn new(schema: SchemaRef) -> Result<Self> {
         let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
-        // Readers then take text as text, and not as the views that it lies in here.
+        // Omit the Arrow schema, so that readers see ordinary text columns and not Arrow views.
         let options =
             ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
         ArrowWriter::try_new_with_options(Vec::new(), schema, options).map(Self).map_err(unwritable)
     }
 
-    /// Gives the bytes that are ready.
+    /// Writes a batch, and returns the output bytes that are ready so far.
     pub fn write(&mut self, batch: &RecordBatch) -> Result<Vec<u8>> {
         const ROW_GROUP_BYTES: usize = 32 << 20;
         self.0.write(batch).map_err(unwritable)?;

@@ -18,7 +18,7 @@ pub fn plain_bytes(batch: &RecordBatch) -> usize {
     allowance.spend_rows(batch).map_or(MOST, |()| MOST - allowance.0) as usize
 }
 
-/// The bytes that are left. Its methods give `None` once they run out.
+/// A budget of bytes. Its methods return `None` once the budget runs out.
 pub(crate) struct Allowance(pub u64);
 
 impl Allowance {
@@ -28,7 +28,8 @@ impl Allowance {
         batch.columns().iter().try_for_each(|column| self.spend(column, 0..column.len()))
     }
 
-    /// Spends what converting a batch can make. That also unpacks values to which no row refers.
+    /// Spends the size that converting a batch can produce. Conversion also unpacks values that no
+    /// row refers to, so those count too.
     pub fn spend_all(&mut self, batch: &RecordBatch) -> Option<()> {
         let mut unreferenced = Self(self.0);
         self.spend_rows(batch)?;
@@ -94,7 +95,7 @@ impl Allowance {
             }
             A::ListView(_) => self.spend_list_views(array.as_list_view::<i32>(), rows),
             A::LargeListView(_) => self.spend_list_views(array.as_list_view::<i64>(), rows),
-            // It is read as JSON, which repeats the names.
+            // A struct is read as JSON, which repeats the field names in every row.
             A::Struct(fields) => {
                 fields.iter().zip(array.as_struct().columns()).try_for_each(|(field, column)| {
                     self.take(rows.len().checked_mul(field.name().len())?)?;

@@ -1,6 +1,7 @@
 //! Values and rows as PostgreSQL's protocol carries them.
 //!
-//! What comes in, in text or in binary, becomes text, and then meets its column as any input does.
+//! Incoming values, in text or in binary, become text and are then converted to their column's type
+//! like any other input.
 
 mod binary;
 mod cells;
@@ -17,18 +18,20 @@ pub use postgres_types::Type;
 
 pub use binary::binary_as_text;
 pub use cells::Cells;
-pub use cells::{float_text, interval_text, time_of_day_text, timestamp_text, zoned_text};
+pub use cells::{float_text, timestamp_text, zoned_text};
 pub use copy::{CopyFormat, CopyStyle};
 pub use copy_in::CopyReader;
 
-/// From 1970 to 2000, where PostgreSQL starts to count.
+pub use crate::interval::{interval_text, time_of_day_text};
+
+/// The days from 1970 to 2000, which is PostgreSQL's epoch.
 const EPOCH_DAYS: i64 = 10_957;
 const EPOCH_MICROS: i64 = EPOCH_DAYS * keelstore_core::MICROS_PER_DAY;
 
 const ANY_DECIMAL: ColumnType = ColumnType::Decimal { precision: 38, scale: 0 };
 
-/// Each type that values travel as, with its array type and our type for it. Of several for one of
-/// ours, the first is the one that results have.
+/// Each supported PostgreSQL type, with its array type and the matching column type. If several map
+/// to one column type, query results use the first.
 pub const TYPES: [(Type, Type, Option<ColumnType>); 22] = [
     (Type::BOOL, Type::BOOL_ARRAY, Some(ColumnType::Boolean)),
     (Type::INT2, Type::INT2_ARRAY, Some(ColumnType::SmallInt)),
@@ -65,7 +68,7 @@ fn element_of(ty: &Type) -> Option<&Type> {
 pub fn wire_type(ty: &ColumnType) -> Type {
     match ty {
         ColumnType::Decimal { .. } => Type::NUMERIC,
-        // An array has one dimension, so one of arrays travels as JSON.
+        // Arrays have one dimension, so an array of arrays is sent as JSON.
         ColumnType::Array(element) => array_of(&wire_type(element))
             .filter(|_| !matches!(**element, ColumnType::Array(_)))
             .unwrap_or(Type::JSON),
@@ -76,7 +79,8 @@ pub fn wire_type(ty: &ColumnType) -> Type {
     }
 }
 
-/// A DECIMAL's precision and scale mean nothing here.
+/// Returns the column type for a PostgreSQL type. A DECIMAL's precision and scale in the result are
+/// only placeholders.
 pub fn column_type(ty: &Type) -> Option<ColumnType> {
     match element_of(ty) {
         Some(element) => Some(ColumnType::Array(Box::new(column_type(element)?))),
@@ -84,10 +88,10 @@ pub fn column_type(ty: &Type) -> Option<ColumnType> {
     }
 }
 
-/// The key, in a field's metadata, of the number of a type that Arrow has no counterpart of.
+/// The field metadata key for the OID of a PostgreSQL type that Arrow has no counterpart for.
 const WIRE_TYPE: &str = "keelstore:postgres_type";
 
-/// Marks a result's column as being of a type that its Arrow type does not tell.
+/// Marks a result column with a PostgreSQL type that its Arrow type does not imply.
 pub fn with_wire_type(mut field: Field, ty: &Type) -> Field {
     field.metadata_mut().insert(WIRE_TYPE.to_owned(), ty.oid().to_string());
     field
@@ -97,7 +101,7 @@ pub(crate) fn marked_type(field: &Field) -> Option<Type> {
     Type::from_oid(field.metadata().get(WIRE_TYPE)?.parse().ok()?)
 }
 
-/// That of a result's column.
+/// Returns the PostgreSQL type of a result column.
 pub fn field_type(field: &Field) -> Type {
     use DataType as A;
     if let Some(marked) = marked_type(field) {
@@ -118,7 +122,7 @@ pub fn field_type(field: &Field) -> Type {
     }
 }
 
-/// The bytes of a binary value, or -1 if they vary.
+/// Returns the size in bytes of the type's binary values, or -1 if it varies.
 pub fn type_length(ty: &Type) -> i16 {
     match *ty {
         Type::BOOL | Type::CHAR => 1,
@@ -130,7 +134,8 @@ pub fn type_length(ty: &Type) -> i16 {
     }
 }
 
-/// A DECIMAL's precision and scale as one number, and otherwise -1.
+/// Returns PostgreSQL's type modifier: a DECIMAL's precision and scale packed into one number, or
+/// -1 for other types.
 pub fn type_modifier(ty: &ColumnType) -> i32 {
     match ty {
         ColumnType::Decimal { precision, scale } => {
@@ -141,7 +146,7 @@ pub fn type_modifier(ty: &ColumnType) -> i32 {
     }
 }
 
-/// An array as text. NULL is `None`.
+/// Formats an array in PostgreSQL's text form. An item that is `None` is written as NULL.
 pub fn array_text<T: AsRef<str>>(items: impl IntoIterator<Item = Option<T>>) -> String {
     let mut out = String::from("{");
     for (index, item) in items.into_iter().enumerate() {

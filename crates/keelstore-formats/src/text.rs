@@ -1,16 +1,18 @@
-//! Users' text as UTF-8. A byte-order mark says what else it is, or the option `encoding` does.
+//! Converts users' text to UTF-8. A byte-order mark or the `encoding` option says which encoding it
+//! has.
 
 use std::borrow::Cow;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
-use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, Result};
 
 use crate::request_too_large;
 
 pub(crate) fn encoding_named(name: &str) -> Result<&'static Encoding> {
-    // The web reads these as windows-1252, but what claims to be ASCII and is not is mostly UTF-8.
+    // The web standard treats these labels as windows-1252, but text that is wrongly labelled as
+    // ASCII is usually UTF-8.
     if ["ascii", "us-ascii"].iter().any(|it| name.eq_ignore_ascii_case(it)) {
         return Ok(UTF_8);
     }
@@ -22,41 +24,27 @@ pub(crate) fn encoding_named(name: &str) -> Result<&'static Encoding> {
     })
 }
 
-/// Its last character may be cut short.
-fn shows_utf8(start: &[u8]) -> bool {
-    match str::from_utf8(start) {
-        Ok(text) => !text.is_ascii(),
-        Err(error) => error.error_len().is_none() && !start[..error.valid_up_to()].is_ascii(),
-    }
-}
-
-/// The encoding of an input that starts so, and the length of its byte-order mark.
+/// The encoding that the input's byte-order mark or the option names, and the length of that mark.
 fn encoding_of(start: &[u8], given: Option<&str>) -> Result<(&'static Encoding, usize)> {
-    Ok(match (start, Encoding::for_bom(start), given) {
-        ([0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..], ..) => {
-            return Err(Error::invalid("the input is UTF-32; save it as UTF-8"));
-        }
-        (_, Some(marked), _) => marked,
-        (_, _, Some(given)) => match encoding_named(given)? {
-            // Any bytes are valid in these, so nothing else would show the mistake.
-            named if named.is_single_byte() && shows_utf8(start) => {
-                let name = named.name();
-                return Err(Error::invalid(format!(
-                    "the input reads as UTF-8, which {name} would garble; leave out its encoding"
-                )));
-            }
-            named => (named, 0),
-        },
-        ([1..=0xFF, 0, 1..=0xFF, 0, ..], ..) => (UTF_16LE, 0),
-        ([0, 1..=0xFF, 0, 1..=0xFF, ..], ..) => (UTF_16BE, 0),
-        _ => (UTF_8, 0),
-    })
+    let named = given.map_or(Ok(UTF_8), encoding_named)?;
+    let (encoding, mark) = Encoding::for_bom(start).unwrap_or((named, 0));
+    // No format starts with NULs, and a later error would not name this cause.
+    let (text, _) = encoding.decode_without_bom_handling(&start[mark..start.len().min(mark + 256)]);
+    let first_line = text.split(['\r', '\n']).next().unwrap_or_default();
+    if first_line.matches('\0').count() > 1 || text.chars().take(2).any(|char| char == '\0') {
+        return Err(Error::invalid(
+            "the input has NUL bytes, as UTF-16 and UTF-32 do; give the option encoding, \
+             as in 'utf-16le' or 'utf-16be', or save it as UTF-8",
+        ));
+    }
+    Ok((encoding, mark))
 }
 
-/// Fails at what its encoding does not allow, where the library's readers would replace it.
+/// A reader that converts text to UTF-8. It fails on invalid bytes, which the library's own readers
+/// would replace.
 struct Transcoded<R> {
     input: BufReader<R>,
-    /// `None` after the end.
+    /// `None` once the input has ended.
     decoder: Option<Decoder>,
     bytes_read: u64,
     decoded: Cursor<Vec<u8>>,
@@ -87,8 +75,8 @@ impl<R: Read> Read for Transcoded<R> {
     }
 }
 
-/// `start` is the input's first bytes. UTF-8 passes unchecked, so that a bad byte in it costs only
-/// its own record.
+/// Returns a reader that converts the input to UTF-8. `start` is the input's first bytes. UTF-8
+/// input is not validated here, so that an invalid byte loses only its own record.
 pub(crate) fn reader<'a>(
     start: &[u8],
     mut input: impl Read + 'a,
@@ -111,7 +99,7 @@ pub(crate) fn is_utf8(input: &[u8], given: Option<&str>) -> bool {
     encoding_of(input, given).is_ok_and(|(encoding, _)| encoding == UTF_8)
 }
 
-/// A request's whole body.
+/// Converts a request's whole body to UTF-8.
 pub(crate) fn of<'i>(input: &'i [u8], given: Option<&str>) -> Result<Cow<'i, [u8]>> {
     let (encoding, mark) = encoding_of(input, given)?;
     if encoding == UTF_8 {
@@ -134,4 +122,12 @@ pub(crate) fn utf8(bytes: &[u8]) -> Result<&str, String> {
             error.valid_up_to() + 1
         )
     })
+}
+
+/// The start of a long text, for a message.
+pub fn excerpt(text: &str) -> Cow<'_, str> {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("{}…", &text[..end]).into(),
+        None => text.into(),
+    }
 }

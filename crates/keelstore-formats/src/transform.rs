@@ -1,4 +1,4 @@
-//! What lies between a source's records and its table's events, when they have other columns.
+//! The interface that turns a source's records into its table's events, when their columns differ.
 
 use keelstore_core::{Column, ColumnType, Draft, Micros, Result, Violation};
 
@@ -8,14 +8,15 @@ pub trait Transform: Send + Sync {
     fn inputs(&self) -> &Inputs;
     /// The inputs that a column of the table is computed from.
     fn reads(&self, column: usize) -> &[usize];
-    /// `records` has a column for each input, and then for each piece of metadata. Each record's fate
-    /// is its own: it depends on no other. `bare` lists, in order, the deletes that have no version.
+    /// Transforms records into events. `records` has a column for each input, and then one for each
+    /// metadata item. The outcome for a record must not depend on any other record. `bare` lists,
+    /// in order, the deletes that have no version.
     fn apply(&self, records: &Draft, bare: &[u32], now: Micros) -> Result<Transformed>;
 }
 
 pub struct Inputs {
     pub columns: Vec<Column>,
-    /// One for each column.
+    /// The timestamp unit of each column, if it has its own.
     pub epochs: Vec<Option<Epoch>>,
     /// The columns that the table's key is computed from.
     pub key: Vec<usize>,
@@ -43,10 +44,11 @@ impl Metadata {
 }
 
 pub struct Transformed {
-    /// In the table's columns.
+    /// The events, in the table's columns.
     pub draft: Draft,
-    /// For each of its events, in order, the record that it came from.
+    /// For each event of `draft`, in order, the record that it came from.
     pub origins: Vec<u32>,
-    /// Of records. Those that are in neither list were filtered out.
+    /// The records that failed, by record index. Records that are neither here nor in `origins`
+    /// were filtered out.
     pub violations: Vec<Violation>,
 }

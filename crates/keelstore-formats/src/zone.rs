@@ -10,7 +10,7 @@ use keelstore_core::{Result, SqlState};
 
 const SECOND: i64 = 1_000_000;
 
-/// The common abbreviations, with the minutes east that PostgreSQL gives each by default.
+/// The common abbreviations, each with PostgreSQL's default offset in minutes east of Greenwich.
 #[rustfmt::skip]
 const ABBREVIATIONS: [(&str, i32); 49] = [
     ("UTC", 0), ("UT", 0), ("UCT", 0), ("GMT", 0), ("Z", 0), ("ZULU", 0), ("WET", 0),
@@ -23,7 +23,8 @@ const ABBREVIATIONS: [(&str, i32); 49] = [
     ("MST", -420), ("PDT", -420), ("PST", -480), ("AKDT", -480), ("AKST", -540), ("HST", -600),
 ];
 
-/// The abbreviations that have meant several offsets, each with the zone that tells which.
+/// The abbreviations whose offset has changed over time, each with the zone whose rules decide the
+/// offset.
 const CHANGED_ABBREVIATIONS: [(&str, &str); 2] =
     [("MSK", "Europe/Moscow"), ("SGT", "Asia/Singapore")];
 
@@ -73,7 +74,8 @@ pub fn offset_text(offset: i32) -> String {
     }
 }
 
-/// The library's range ends a day before ours, and no zone changes its offset on that day.
+/// Converts microseconds to the library's timestamp, clamped to its range. That range ends a day
+/// before ours, but no zone changes its offset on that day.
 fn instant(micros: i64) -> Timestamp {
     let (first, last) = (Timestamp::MIN.as_second(), Timestamp::MAX.as_second());
     Timestamp::from_second(micros.div_euclid(SECOND).clamp(first, last)).expect("it is in range")
@@ -87,8 +89,8 @@ fn offset_of_clock(rules: &TimeZone, local: i64) -> i32 {
     }
 }
 
-/// What an abbreviation last meant in a zone, or else what it first came to mean. If the zone's rules
-/// never use it, it is the zone's own offset.
+/// Returns the offset that an abbreviation last had in a zone as of `utc`, or else the first offset
+/// that it had later. If the zone never uses the abbreviation, returns the zone's own offset.
 fn abbreviation_offset(rules: &TimeZone, abbreviation: &str, utc: i64) -> i32 {
     let mut changes =
         rules.preceding(instant(utc.saturating_add(SECOND))).chain(rules.following(instant(utc)));
@@ -117,7 +119,8 @@ impl Zone {
         Some(Self { name: rules.iana_name()?.into(), rules: Rules::Named(rules) })
     }
 
-    /// In POSIX's form, such as `UTC+2` or `+02:00`, a positive offset is west of Greenwich.
+    /// Parses a POSIX zone such as `UTC+2` or `+02:00`, in which a positive offset is west of
+    /// Greenwich.
     fn posix(text: &str) -> Option<Self> {
         let (abbreviation, rest) = match text.strip_prefix('<') {
             Some(rest) => rest.split_once('>')?,
@@ -129,7 +132,7 @@ impl Zone {
 
     fn or_unknown(found: Option<Self>, text: &str) -> Result<Self> {
         found.ok_or_else(|| {
-            let (name, advice) = (crate::convert::excerpt(text), "write it like 'Europe/Paris'");
+            let (name, advice) = (crate::excerpt(text), "write it like 'Europe/Paris'");
             SqlState::InvalidParameterValue
                 .error(format!("time zone {name:?} is unknown; {advice}"))
         })
@@ -165,7 +168,7 @@ impl Zone {
         Self::or_unknown(hours(label).map(Self::of_offset).or_else(|| Self::named(label)), label)
     }
 
-    /// What `SHOW TIME ZONE` gives. [`Self::of_setting`] reads it back.
+    /// Returns the name that `SHOW TIME ZONE` shows. [`Self::of_setting`] reads it back.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -179,7 +182,7 @@ impl Zone {
         }
     }
 
-    /// `None` if the offset depends on the date.
+    /// Returns the zone's constant offset, or `None` if the offset depends on the date.
     pub fn fixed_offset(&self) -> Option<i32> {
         if let Rules::Fixed { offset, .. } = self.rules { Some(offset) } else { None }
     }
@@ -204,8 +207,9 @@ impl Zone {
         utc.saturating_add(i64::from(self.offset_at(utc)) * SECOND)
     }
 
-    /// As in PostgreSQL, a time that the clocks skipped has the offset from before the change, and
-    /// a time that they showed twice has the offset from after it.
+    /// Converts a local time to UTC. As in PostgreSQL, a time that the clocks skipped has the
+    /// offset from before the change, and a time that they showed twice has the offset from after
+    /// it.
     pub fn to_utc(&self, local: i64) -> i64 {
         let offset = match &self.rules {
             Rules::Fixed { offset, .. } => *offset,

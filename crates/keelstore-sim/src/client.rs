@@ -1,10 +1,10 @@
-//! A user of one node. The oracle hears what it asks, and judges what it is told.
+//! A simulated user of one node. It reports each request to the oracle, which checks the answer.
 
 use std::sync::Arc;
 
+use keelstore_catalog::{Catalog, Receipt, RejectRecord, WriterCursor};
 use keelstore_core::{ErrorKind, Part, Position, Result, Schema, TableDefinition, TableId, Value};
-use keelstore_engine::catalog::{Catalog, Cursor, Receipt, RejectRecord};
-use keelstore_engine::{Engine, Pinned, Reading};
+use keelstore_engine::{Engine, PinnedRead, TableSnapshot};
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
 use crate::oracle::History;
@@ -26,9 +26,9 @@ const REFUSALS: [&str; 7] = [
 pub struct Request {
     pub table: String,
     pub events: Vec<Event>,
-    /// The columns that their fields are for, if not the table's own.
+    /// The schema that the events' fields follow, if it is not the table's own.
     pub shape: Option<Arc<Schema>>,
-    /// How many events its decoder gives at a time.
+    /// How many events the request's decoder returns in each batch.
     pub batch_events: usize,
     /// An idempotency key, and the request's hash.
     pub key: Option<(String, u128)>,
@@ -58,8 +58,10 @@ impl Client {
         MutexGuard::map(self.process.sim.oracle.lock(), |oracle| oracle.table(table))
     }
 
-    /// No fault damages a durable file, and no client asks for anything invalid. It cannot know how
-    /// many nodes count as live, though, nor whether a table is read-only or a copy just now.
+    /// Traces an answer, and panics on an error that should be impossible: no fault damages a
+    /// durable file, and no client sends an invalid request. Some refusals are allowed, because a
+    /// client cannot know how many nodes count as live, or whether a table is currently read-only
+    /// or a replica table.
     pub(crate) fn told<T>(&self, what: &str, answer: Result<T>) -> Result<T> {
         note(|| format!("p{} answers {what}: {:?}", self.process.id, answer.as_ref().err()));
         if let Err(error) = &answer {
@@ -74,12 +76,12 @@ impl Client {
                 && !is_refused;
             assert!(!is_wrong, "{what} fails as {:?}: {error}", error.kind);
             reach_if(error.kind == Busy, Rare::WriterTurnedAway);
-            reach_if(error.kind == Exhausted, Rare::UpsertRefusedForRoom);
+            reach_if(error.kind == Exhausted, Rare::UpsertRefusedForCapacity);
         }
         answer
     }
 
-    /// Takes the steps of the HTTP route.
+    /// Writes a request with the same steps as the HTTP route.
     pub async fn write(&self, request: Arc<Request>) -> Result<Receipt> {
         let mut attempts = self.engine.attempts();
         loop {
@@ -110,10 +112,10 @@ impl Client {
         let answer = match (stage.await, request.key.clone()) {
             (Ok(write), None) => {
                 sim.oracle.lock().write_queued(self.process.id, tag);
-                write.commit(Cursor::None, rejects).await
+                write.commit(WriterCursor::None, rejects).await
             }
             (Ok(write), Some((key, request))) => {
-                write.commit(Cursor::Key { key, request }, rejects).await
+                write.commit(WriterCursor::Key { key, request }, rejects).await
             }
             (Err(error), None) => Err(error),
             (Err(error), Some((key, request))) => {
@@ -127,9 +129,9 @@ impl Client {
         answer
     }
 
-    /// Reads the whole table, and looks up the keys of `probes`. A key's columns come first, and
-    /// stay.
-    pub async fn read(&self, table: &str, probes: &[Event]) -> Result<Reading> {
+    /// Reads the whole table, and looks up the keys of `probes`. The key columns come first in a
+    /// table, and keep their positions when it is altered.
+    pub async fn read(&self, table: &str, probes: &[Event]) -> Result<TableSnapshot> {
         let table = self.engine.table(table)?;
         let (schema, promised) = (table.schema(), self.history(table.id()).promised());
         let probes = if schema.is_keyed() { probes } else { &[] };
@@ -140,27 +142,27 @@ impl Client {
         let keys =
             (!probes.is_empty()).then(|| schema.key_columns().iter().map(key_column).collect());
         let pinned = self.told("a read", table.read(keys).await)?;
-        let (reading, processes) = self.gather(&pinned)?;
+        let (snapshot, processes) = self.gather(&pinned)?;
         reach_if(self.process.was_frozen(), Rare::ReadOnANodeThatWoke);
-        reach_if(pinned.pieces.len() > 1, Rare::ReadAcrossNodes);
-        self.history(table.id()).judge(&reading, promised, probes, &processes);
-        Ok(reading)
+        reach_if(pinned.nodes.len() > 1, Rare::ReadAcrossNodes);
+        self.history(table.id()).judge(&snapshot, promised, probes, &processes);
+        Ok(snapshot)
     }
 
-    /// What a query would scan, and the process that holds each shard of it.
-    fn gather(&self, pinned: &Pinned) -> Result<(Reading, Vec<u32>)> {
+    /// Returns the snapshot that a query would scan, and the process that holds each of its shards.
+    fn gather(&self, pinned: &PinnedRead) -> Result<(TableSnapshot, Vec<u32>)> {
         let (mut shards, mut found, mut schemas) = (Vec::new(), Vec::new(), Vec::new());
-        for piece in &pinned.pieces {
+        for piece in &pinned.nodes {
             let (process, engine) = match &self.process.name {
                 Some(name) if *name != piece.node => self.process.sim.dial(&piece.address)?,
                 _ => (self.process.clone(), self.engine.clone()),
             };
-            let reading = engine.pinned(pinned.pin)?;
-            let rows = reading.parts().map(|part| part.visible_rows() as u64).sum();
+            let snapshot = engine.pinned(pinned.pin)?;
+            let rows = snapshot.parts().map(|part| part.visible_rows() as u64).sum();
             assert_eq!(piece.rows.unwrap_or(rows), rows, "a node miscounts its rows");
-            shards.extend(reading.shards.iter().map(|shard| (shard.clone(), process.id)));
-            found.extend_from_slice(&reading.found);
-            schemas.push(reading.schema.clone());
+            shards.extend(snapshot.shards.iter().map(|shard| (shard.clone(), process.id)));
+            found.extend_from_slice(&snapshot.found);
+            schemas.push(snapshot.schema.clone());
         }
         schemas.dedup();
         let [schema] = schemas.try_into().expect("the nodes read under one schema");
@@ -168,7 +170,7 @@ impl Client {
         let ids = shards.iter().map(|(shard, _)| shard.checkpoint.shard.0);
         assert!(ids.eq(0..schema.shards), "a read does not have each shard once");
         let (shards, processes) = shards.into_iter().unzip();
-        Ok((Reading { position: pinned.position, schema, shards, found }, processes))
+        Ok((TableSnapshot { position: pinned.position, schema, shards, found }, processes))
     }
 
     pub async fn flush(&self, table: &str, compact: bool) -> Result<()> {
@@ -183,7 +185,8 @@ impl Client {
         Ok(())
     }
 
-    /// The files that it must erase are those of the log so far, and the segments with dead rows.
+    /// Runs VACUUM, and checks that it erased the files of the log so far and the segments that had
+    /// dead rows.
     pub async fn vacuum(&self, table: &str) -> Result<()> {
         let (table, sim) = (self.engine.table(table)?, &self.process.sim);
         let state = at_once(sim.catalog.table_state(table.id()))?;
@@ -191,7 +194,7 @@ impl Client {
         let segments = segments.filter(|it| it.live_rows < it.rows).map(|segment| segment.file);
         let log = at_once(sim.catalog.read_log(table.id(), Position(0)))?;
         let doomed: Vec<_> = segments.chain(log.iter().filter_map(|it| it.entry.file())).collect();
-        self.told("VACUUM", table.vacuum(false).await)?;
+        self.told("VACUUM", self.engine.vacuum(&table, false).await)?;
         reach_if(!doomed.is_empty(), Rare::VacuumErasedFiles);
         for file in doomed {
             assert!(!sim.store.lock().contains_key(&file.to_string()), "VACUUM leaves {file}");
@@ -206,12 +209,12 @@ impl Client {
         Ok(())
     }
 
-    /// To a place that has the table's name and its id.
+    /// Backs a table up to a location named after the table's name and id.
     pub async fn back_up(&self, name: &str) -> Result<()> {
         let table = self.engine.table(name)?;
         let (promised, url) =
             (self.history(table.id()).promised(), format!("{name}-{}", table.id()));
-        let done = self.told("BACKUP", table.back_up(&url).await)?;
+        let done = self.told("BACKUP", self.engine.back_up(&table, &url).await)?;
         assert!(done.position >= promised, "a backup lacks {promised}, which was acknowledged");
         let files = self.process.sim.backups.list(&url);
         let numbers = files.iter().filter_map(|path| Some(path.split_once('.')?.0));
@@ -250,7 +253,8 @@ impl Client {
         Ok(())
     }
 
-    /// Whoever has seen a source's offsets expects the records below them in every later read.
+    /// Reads a source's status. Once a client has seen a source's offsets, every later read must
+    /// include the records below them.
     pub async fn look_at_source(&self, name: &str) -> Result<()> {
         let named = || self.process.sim.oracle.lock().source_named(name);
         let before = named();

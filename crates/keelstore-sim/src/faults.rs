@@ -1,4 +1,4 @@
-//! What can happen to a call, and the dice that decide it.
+//! The faults that a call can meet, and the random choice between them.
 
 use std::time::Duration;
 
@@ -6,33 +6,33 @@ use fastrand::Rng;
 
 use crate::workload::pick;
 
-/// What a process asks of its world.
+/// The kinds of call that a process makes to the simulated world.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {
     Commit,
-    Publish,
-    /// Any other transaction that writes.
-    Change,
+    CheckpointCommit,
+    /// A catalog transaction that writes, other than the two kinds of commit.
+    CatalogChange,
     ReadCatalog,
-    Beat,
+    Heartbeat,
     Put,
     Get,
     Delete,
     List,
     Fetch,
-    /// Any other question to a broker.
+    /// A request to a broker, other than a fetch.
     AskBroker,
     AskPeer,
-    /// Another deployment.
+    /// A request to another deployment.
     AskServer,
-    /// Work for the pool.
+    /// A job for the thread pool.
     Job,
 }
 
 impl Call {
-    /// Whether it needs room on the disk.
+    /// Whether the call needs free disk space.
     pub(crate) fn writes(self) -> bool {
-        matches!(self, Self::Commit | Self::Publish | Self::Change | Self::Put)
+        matches!(self, Self::Commit | Self::CheckpointCommit | Self::CatalogChange | Self::Put)
     }
 }
 
@@ -54,17 +54,17 @@ pub(crate) enum Fault {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
     Answered,
-    /// An error, and no effect.
+    /// The call fails, and has no effect.
     Refused,
-    /// The effect, and then an error.
+    /// The call takes effect, but the caller gets an error.
     AnswerLost,
-    /// An error that leaves the outcome open, and no effect.
+    /// The caller gets an error that leaves the outcome unknown, and the call has no effect.
     Lost,
-    /// That error, and the effect afterwards.
+    /// The caller gets an error that leaves the outcome unknown, and the call takes effect later.
     Late,
 }
 
-/// What befalls a process, or its machine, during a call.
+/// A fault that hits a process, or its machine, during a call.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Blow {
     Crash,
@@ -74,7 +74,7 @@ pub(crate) enum Blow {
     Partition(Cut, Duration),
 }
 
-/// What a process cannot reach.
+/// What a network partition stops a process from reaching.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cut {
     Peers,
@@ -96,7 +96,7 @@ impl Cut {
     pub(crate) fn stops(self, call: Call) -> bool {
         use Call::*;
         match call {
-            Commit | Publish | Change | ReadCatalog | Beat => {
+            Commit | CheckpointCommit | CatalogChange | ReadCatalog | Heartbeat => {
                 matches!(self, Self::Catalog | Self::Everything)
             }
             Put | Get | Delete | List => matches!(self, Self::Store | Self::Everything),
@@ -126,7 +126,8 @@ pub(crate) struct Journey {
     pub blow: Option<(Moment, Blow)>,
 }
 
-/// Turns that other tasks get. Timers count whole milliseconds, so yields order what is quicker.
+/// A delay during which other tasks run. Timers count whole milliseconds, so shorter delays are
+/// expressed as a number of yields.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Lag {
     millis: u64,
@@ -153,7 +154,7 @@ const LAG_MILLIS_MAX: u64 = 20_000;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Faults {
     pub on: Vec<Fault>,
-    /// Of a thousand calls that write, how many meet a fault.
+    /// How many of every thousand writing calls meet a fault.
     pub per_mille: u32,
 }
 
@@ -172,19 +173,21 @@ impl Faults {
             Reorder,
             Partition,
         ];
-        // A few kinds at a time get deeper than all at once, which would drown each other.
+        // Enable only some kinds of fault. With all of them at once they mask each other, and the
+        // run reaches fewer deep states.
         let of_four = pick(random, &[0, 1, 1, 1, 2, 2, 2, 3, 3, 4]);
         let on = all.into_iter().filter(|_| random.u8(..4) < of_four).collect();
         Self { on, per_mille: pick(random, &[30, 80, 200]) }
     }
 
-    /// Most calls only read or compute, and would take most of the faults.
+    /// Draws the fault for one call, if any. Calls that only read or compute fail ten times less
+    /// often: they are the majority, and would otherwise take most of the faults.
     fn draw(&self, random: &mut Rng, writes: bool) -> Option<Fault> {
         let strikes = random.u32(..if writes { 1000 } else { 10_000 }) < self.per_mille;
         random.choice(&self.on).copied().filter(|_| strikes)
     }
 
-    /// Whether a step on the local cache fails.
+    /// Whether an operation on the local cache fails.
     pub fn fails_cache(&self, random: &mut Rng) -> bool {
         matches!(self.draw(random, false), Some(Fault::ErrorBefore | Fault::ErrorAfter))
     }
@@ -194,7 +197,7 @@ impl Faults {
             millis: pick(random, &[0, 0, 0, 0, 1, 1, 3]),
             yields: pick(random, &[0, 0, 1, 3]),
         };
-        // As often milliseconds as seconds.
+        // The random shift makes delays of milliseconds as likely as delays of seconds.
         let long = |random: &mut Rng| Lag {
             millis: random.u64(1..=LAG_MILLIS_MAX) >> random.u8(..12),
             yields: 0,

@@ -1,4 +1,5 @@
-//! What a table holds, applied one event at a time, and sharing no merge code with the engine.
+//! The reference model of a table. It applies one event at a time, and shares no merge code with
+//! the engine.
 
 mod cell;
 
@@ -19,12 +20,13 @@ pub type Row = Vec<Value<'static>>;
 #[derive(Clone, Debug)]
 pub struct Event {
     pub op: Op,
-    /// One for each column; `None` is an absent field.
+    /// One field for each column. `None` is an absent field.
     pub fields: Vec<Option<Value<'static>>>,
 }
 
 impl Event {
-    /// Its fields are for the columns of `from`. Like a decoder, this matches them by name.
+    /// Converts an event from the columns of `from` to those of `to`. Like a decoder, it matches
+    /// the columns by name.
     pub(crate) fn onto(&self, from: &Schema, to: &Schema) -> Self {
         let field = |column: &Column| self.fields[from.column_named(&column.name)?].clone();
         Self { op: self.op, fields: to.columns.iter().map(field).collect() }
@@ -40,7 +42,7 @@ struct Live {
 #[derive(Clone, Debug, Default)]
 struct Key {
     row: Option<Live>,
-    /// The highest delete, and when it was committed.
+    /// The highest version of any delete of this key, and when that delete was committed.
     delete: Option<(i64, Micros)>,
 }
 
@@ -59,7 +61,7 @@ impl Model {
         Self { schema, keys: BTreeMap::new(), events: 0, cut_off: None, dropped: 0, rejected: 0 }
     }
 
-    /// Takes all that another table holds, which has the same columns.
+    /// Replaces this model's contents with those of `source`, which must have the same columns.
     pub(crate) fn copy(&mut self, source: &Self) {
         (self.keys, self.events, self.cut_off) =
             (source.keys.clone(), source.events, source.cut_off);
@@ -98,7 +100,7 @@ impl Model {
         self.keys.values().flat_map(|key| &key.row).any(|row| is_before(&self.schema, row, time))
     }
 
-    /// Ends the deletes committed before this time.
+    /// Expires the tombstones that were committed before this time.
     pub fn expire(&mut self, before: Micros) {
         for key in self.keys.values_mut() {
             key.delete.take_if(|(_, at)| *at < before);
@@ -109,7 +111,7 @@ impl Model {
         self.keys.values().any(|key| key.delete.is_some())
     }
 
-    /// `now` is the value of `DEFAULT now()`.
+    /// Applies one event. `now` is the value of `DEFAULT now()`.
     pub fn apply(&mut self, event: &Event, now: Micros, committed_at: Micros) {
         let schema = self.schema.clone();
         self.events += 1;
@@ -128,17 +130,17 @@ impl Model {
             _ => None,
         });
         let key = self.keys.entry(name).or_default();
-        let held = key.row.as_ref().map(|row| row.version);
-        let version = match (event.op, given, held) {
+        let stored = key.row.as_ref().map(|row| row.version);
+        let version = match (event.op, given, stored) {
             (Op::Upsert | Op::Patch, given, _) => given.unwrap_or(0),
             (Op::Delete, Some(given), _) => given,
-            (_, _, Some(held)) => held,
+            (_, _, Some(stored)) => stored,
             (_, _, None) => return,
         };
-        let is_late = held.is_some_and(|held| version < held);
+        let is_late = stored.is_some_and(|stored| version < stored);
         let merges_late =
             is_upsert && schema.upsert == Upsert::Partial && schema.late == Late::Merge;
-        let is_repeat = is_upsert && schema.upsert == Upsert::First && held.is_some();
+        let is_repeat = is_upsert && schema.upsert == Upsert::First && stored.is_some();
         if key.delete.is_some_and(|(deleted, _)| version < deleted)
             || is_late && !merges_late
             || is_repeat
@@ -149,7 +151,7 @@ impl Model {
         if event.op == Op::Delete {
             *key = Key { row: None, delete: Some((version, committed_at)) };
             return;
-        } else if event.op == Op::Patch && held.is_none() {
+        } else if event.op == Op::Patch && stored.is_none() {
             self.rejected += 1;
             return;
         }
@@ -164,13 +166,13 @@ impl Model {
             match (event.op, field.clone()) {
                 (_, None) => {}
                 (Op::Assign, Some(base)) => {
-                    *cell = Cell { base, base_version: Some(version), offered: Vec::new() }
+                    *cell = Cell { base, base_version: Some(version), updates: Vec::new() }
                 }
-                (_, Some(value)) => cell.offered.push((version, value)),
+                (_, Some(value)) => cell.updates.push((version, value)),
             }
         }
         let is_too_old = self.cut_off.is_some_and(|cut_off| is_before(&schema, &row, cut_off));
-        reach_if(is_too_old && held.is_some(), Rare::UpdateDroppedAsTooOld);
+        reach_if(is_too_old && stored.is_some(), Rare::UpdateDroppedAsTooOld);
         match evaluate(&schema, &row) {
             _ if is_too_old => self.dropped += 1,
             Some(_) => key.row = Some(row),
@@ -178,7 +180,7 @@ impl Model {
         }
     }
 
-    /// In no particular order.
+    /// Returns the live rows, in no particular order.
     pub fn rows(&self) -> Vec<Row> {
         let rows = self.keys.values().filter_map(|key| key.row.as_ref());
         rows.map(|row| evaluate(&self.schema, row).expect("it was checked when it changed"))
@@ -186,7 +188,7 @@ impl Model {
     }
 }
 
-/// `None` if a SUM overflows.
+/// Computes a row's values from its cells. Returns `None` if a SUM overflows.
 fn evaluate(schema: &Schema, row: &Live) -> Option<Row> {
     (0..schema.columns.len()).map(|column| evaluate_column(schema, row, column)).collect()
 }
@@ -198,7 +200,7 @@ fn evaluate_column(schema: &Schema, row: &Live, index: usize) -> Option<Value<'s
         Upsert::Partial => {
             cell::evaluate(column.merge.unwrap_or(MergeRule::LastNonNull), &column.ty, cell)
         }
-        _ => Some(cell.offered.last().map_or(&cell.base, |(_, value)| value).clone()),
+        _ => Some(cell.updates.last().map_or(&cell.base, |(_, value)| value).clone()),
     }
 }
 

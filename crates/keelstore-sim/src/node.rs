@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{Client, Files, Process, Sim};
 
-/// Dropping it is a crash.
+/// A running engine. Dropping the node simulates a crash.
 pub struct Node {
     pub process: Arc<Process>,
     engine: Arc<OnceLock<Arc<Engine>>>,
@@ -17,17 +17,19 @@ pub struct Node {
 }
 
 impl Node {
-    /// Starts on a machine with this cache. If the engine cannot open, it is started again.
+    /// Starts a standalone node on a machine with this cache. If the engine cannot open, it is
+    /// started again.
     pub fn start(sim: &Arc<Sim>, cache: Arc<Files>, settings: Settings) -> Self {
         Self::run(Process::new(sim.clone(), None, cache), settings)
     }
 
-    /// Likewise, as a node of a cluster.
+    /// Starts a node as [`Node::start`] does, but as a member of a cluster.
     pub fn join(sim: &Arc<Sim>, name: &str, cache: Arc<Files>, settings: Settings) -> Self {
         Self::run(Process::new(sim.clone(), Some(name.to_owned()), cache), settings)
     }
 
     fn run(process: Arc<Process>, settings: Settings) -> Self {
+        let settings = Settings { newest_format: process.newest_format, ..settings };
         let (engine, mut tasks) = (Arc::new(OnceLock::new()), JoinSet::new());
         let (opened, this) = (engine.clone(), process.clone());
         tasks.spawn(async move {
@@ -47,7 +49,7 @@ impl Node {
         Self { process, engine, tasks }
     }
 
-    /// `None` until the engine has opened.
+    /// Returns a client of this node, or `None` until the engine has opened.
     pub fn client(&self) -> Option<Client> {
         Some(Client { engine: self.engine.get()?.clone(), process: self.process.clone() })
     }
@@ -62,7 +64,7 @@ impl Node {
         self.tasks.spawn(request);
     }
 
-    /// Whether the store, and its cache, hold only files that the catalog names.
+    /// Whether the store and this node's cache hold only files that the catalog refers to.
     pub fn has_no_orphans(&self) -> bool {
         let named = self.process.sim.oracle.lock().named_files();
         let is_named = |path: &String| named.contains(path.trim_end_matches(".cache"));
@@ -82,10 +84,10 @@ impl Drop for Node {
     }
 }
 
-/// Panics unless it holds within twenty minutes of simulated time.
-pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+/// Waits until a condition is true. Panics after twenty minutes of simulated time.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let started = Instant::now();
-    while !holds().await {
+    while !condition().await {
         assert!(started.elapsed() < Duration::from_mins(20), "it never comes true that {what}");
         sleep(Duration::from_millis(1) + started.elapsed() / 4).await;
     }

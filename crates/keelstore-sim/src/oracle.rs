@@ -1,7 +1,7 @@
-//! Knows what has happened, and panics when an answer or a stored thing contradicts it.
+//! The oracle records what has happened, and panics when an answer or stored data contradicts it.
 //!
-//! From the engine it takes only the order of the log, read at the instant that a commit lands.
-//! What an entry must hold it knows from the client or the stream that sent it.
+//! It takes only the order of the log from the engine, and reads that at the instant when a commit
+//! takes effect. It knows what each entry must contain from the client or stream that sent it.
 
 mod copy;
 mod feed;
@@ -11,10 +11,10 @@ mod writes;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
+use keelstore_catalog::{Catalog, CatalogChange, Checkpoint, LogAction, LogEntry};
 use keelstore_core::{Micros, Position, SourceId, TableId};
-use keelstore_engine::Checkpoint;
-use keelstore_engine::catalog::{Catalog, Change};
-use keelstore_engine::log::{Action, LogEntry};
+
+pub(crate) use history::History;
 
 use crate::run::{reach, reach_if};
 use crate::world::at_once;
@@ -22,18 +22,18 @@ use crate::{Rare, Sim};
 use copy::Copy;
 use feed::{Feed, Unread};
 use history::Effect;
-pub(crate) use history::History;
 use writes::Attempt;
 
 #[derive(Default)]
 pub(crate) struct Oracle {
-    /// Dropped ones too.
+    /// The history of every table, including dropped tables.
     tables: BTreeMap<TableId, History>,
-    /// An attempt's index is its events' `now()`, by which its entries are known in the log.
+    /// Every attempt to write. An attempt's index is used as `now()` for its events, which
+    /// identifies its entries in the log.
     attempts: Vec<Attempt>,
-    /// The attempts that could share an entry, as they were handed to each process's table.
+    /// The attempts that could share a log entry, by process and table, in the order of submission.
     queues: BTreeMap<(u32, TableId), Vec<Micros>>,
-    /// What each name was ever given to hold.
+    /// The contents that were written under each file name, including files deleted since.
     pub files: BTreeMap<String, Bytes>,
     pub clock_has_jumped: bool,
 }
@@ -86,22 +86,22 @@ impl Oracle {
         self.table(table).named = named;
     }
 
-    pub fn definitions_changed(&mut self, sim: &Sim, change: &Change) {
-        reach_if(matches!(change, Change::RenameTables(_)), Rare::TablesSwapped);
-        reach_if(matches!(change, Change::DropSource { .. }), Rare::SourceDropped);
+    pub fn definitions_changed(&mut self, sim: &Sim, change: &CatalogChange) {
+        reach_if(matches!(change, CatalogChange::RenameTables(_)), Rare::TablesSwapped);
+        reach_if(matches!(change, CatalogChange::DropSource { .. }), Rare::SourceDropped);
         let all = sim.definitions();
         for (id, history) in self.live_tables() {
             history.is_dropped = all.tables.iter().all(|table| table.id != id);
             let is_named = matches!(change,
-                Change::DropTable { name, .. } | Change::TakeOver { name, replaces: Some(_), .. }
+                CatalogChange::DropTable { name, .. } | CatalogChange::TakeOver { name, replaces: Some(_), .. }
                 if *name == history.name);
             assert_eq!(history.is_dropped, is_named, "the wrong table is dropped");
-            if let Change::RenameTables(renames) = change
+            if let CatalogChange::RenameTables(renames) = change
                 && let Some((.., to)) = renames.iter().find(|(_, from, _)| *from == history.name)
             {
                 (history.name, history.was_renamed) = (to.clone(), true);
             }
-            if let Change::TakeOver { replication, name, replaces } = change
+            if let CatalogChange::TakeOver { replication, name, replaces } = change
                 && replication.table == id
             {
                 assert!(history.copy.as_ref().is_some_and(|copy| copy.position.is_some()));
@@ -119,12 +119,13 @@ impl Oracle {
         }
         for record in all.replications.iter().filter(|record| record.owns_its_table()) {
             let copy = self.table(record.table).copy.get_or_insert_with(|| Copy::new(record));
-            if matches!(change, Change::AlterReplication(altered) if altered.id == record.id) {
+            if matches!(change, CatalogChange::AlterReplication(altered) if altered.id == record.id)
+            {
                 copy.expect_good_cause(sim, &record.state);
             }
         }
         let mut ended = None;
-        if let Change::EndReplication { replication, sources, .. } = change {
+        if let CatalogChange::EndReplication { replication, sources, .. } = change {
             ended = self.table(replication.table).copy.take();
             assert_eq!(sources.len(), ended.as_ref().map_or(0, |copy| copy.offsets.len()));
             self.check_named_files(sim, replication.table);
@@ -134,7 +135,9 @@ impl Oracle {
             let (head, feeds) = (history.head(), &mut history.feeds);
             match (feeds.iter_mut().find(|feed| feed.source == source.id), change) {
                 (None, _) => feeds.push(Feed::new(sim, &source, ended.as_ref())),
-                (Some(feed), Change::AlterSource(altered, reset)) if altered.id == source.id => {
+                (Some(feed), CatalogChange::AlterSource(altered, reset))
+                    if altered.id == source.id =>
+                {
                     feed.definition_changed(sim, reset.as_ref(), head)
                 }
                 _ => {}
@@ -143,15 +146,15 @@ impl Oracle {
         }
     }
 
-    /// The source that has this name now, and its table.
+    /// Returns the source that currently has this name, and its table.
     pub fn source_named(&mut self, name: &str) -> Option<(SourceId, TableId)> {
         self.live_tables().find_map(|(id, history)| {
             history.feeds.iter().find(|feed| feed.name == name).map(|feed| (feed.source, id))
         })
     }
 
-    /// Takes in what a commit has appended, and gives whether that was anything. `now` is the time
-    /// on its writer's clock.
+    /// Records the entries that a commit appended, and returns whether there were any. `now` is the
+    /// time on the writer's clock.
     pub fn committed(&mut self, sim: &Sim, table: TableId, now: Micros) -> bool {
         let clock_has_jumped = self.clock_has_jumped;
         let history = self.table(table);
@@ -168,27 +171,27 @@ impl Oracle {
             let schema = self.table(table).schema.clone();
             let is_a_copy = self.table(table).copy.is_some() && schema.read_only;
             let effects = match &placed.entry.action {
-                Action::Put(_) | Action::Follow(_) => {
-                    assert!(self.table(table).copy.is_some(), "a round lands after its end");
+                LogAction::Put(_) | LogAction::SetCutOffs(_) => {
+                    assert!(self.table(table).copy.is_some(), "a delta lands after its end");
                     vec![Effect::Copied]
                 }
-                Action::Truncate if is_a_copy => vec![Effect::Copied],
-                Action::Alter(schema) => vec![Effect::Alter(schema.clone())],
-                &Action::Retain { from } => {
+                LogAction::Truncate if is_a_copy => vec![Effect::Copied],
+                LogAction::Alter(schema) => vec![Effect::Alter(schema.clone())],
+                &LogAction::Retain { from } => {
                     let cut_off = schema.cut_off(now).expect("rows expire with no retention");
                     assert!(from <= cut_off || clock_has_jumped, "rows expire before their time");
                     vec![Effect::Retain { from }]
                 }
-                Action::Truncate => vec![Effect::Truncate],
-                &Action::Expire { before } => {
+                LogAction::Truncate => vec![Effect::Truncate],
+                &LogAction::Expire { before } => {
                     let is_due = before <= now.before(schema.tombstone_ttl);
                     assert!(is_due || clock_has_jumped, "deletes expire before their time");
                     vec![Effect::Expire { before }]
                 }
-                Action::Events(payload) if (payload.now.0 as usize) < self.attempts.len() => {
+                LogAction::Events(payload) if (payload.now.0 as usize) < self.attempts.len() => {
                     self.land(table, payload.now, entries)
                 }
-                Action::Events(payload) => {
+                LogAction::Events(payload) => {
                     let events = unread.take(sim, &schema, payload, &placed.entry.inline);
                     vec![Effect::Events { events, now: payload.now }]
                 }

@@ -1,12 +1,12 @@
-//! What a seed decides before its run begins.
+//! The choices that a seed makes before its run begins: tables, settings and faults.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use keelstore_catalog::{Origin, SourceDefinition, TopicAddress};
 use keelstore_core::{Op, Schema, TableDefinition};
-use keelstore_engine::world::TopicAddress;
-use keelstore_engine::{Origin, Settings, SourceDefinition};
+use keelstore_engine::Settings;
 use keelstore_formats::OnError;
 
 use crate::faults::Faults;
@@ -15,7 +15,7 @@ use crate::{Event, Slot, Topics, Workload};
 
 pub(crate) struct Plan {
     pub tables: Vec<TablePlan>,
-    /// Its tables are alike, so that each can take the other's writes.
+    /// Whether the run swaps its tables. They are then alike, so each accepts the other's writes.
     pub swaps: bool,
     pub settings: Settings,
     pub faults: Faults,
@@ -26,17 +26,18 @@ pub(crate) struct Plan {
 
 pub(crate) struct TablePlan {
     pub name: String,
-    /// As it is created.
+    /// The schema that the table is created with.
     pub schema: Arc<Schema>,
-    /// The fields of its events. If the table is to be altered, they are more than its columns.
+    /// The fields of the table's events. If the table will be altered, there are more fields than
+    /// columns.
     pub shape: Arc<Schema>,
-    /// It has the table's name, and so has its topic or its folder.
+    /// The table's source. The source, and its topic or folder, are named after the table.
     pub source: Option<SourceDefinition>,
     workload: Workload,
     partitions: usize,
 }
 
-/// Reads JSON from the start of a topic.
+/// Defines a source that reads JSON from the start of a topic.
 pub fn source_of(topic: &str, on_error: OnError) -> SourceDefinition {
     let (brokers, settings, messages, registry) = Default::default();
     let address = TopicAddress { brokers, topic: topic.to_owned(), settings };
@@ -70,7 +71,7 @@ impl Plan {
         }
     }
 
-    /// For a second deployment, whose one table is like the first of these.
+    /// Makes the plan of a follower deployment, whose only table is like this plan's first table.
     pub fn follower(&mut self, random: &mut Rng) -> Self {
         let (like, is_a_cluster) = (&mut self.tables[0], random.u8(..3) == 0);
         let definition = TableDefinition { replicas: 1, ..like.schema.definition().clone() };
@@ -86,7 +87,7 @@ impl Plan {
     }
 }
 
-/// Thresholds so low that a few hundred events meet them.
+/// Chooses settings with thresholds so low that a few hundred events reach them.
 fn settings(r: &mut Rng) -> Settings {
     Settings {
         memory_bytes: pick(r, &[256 << 10, 4 << 30, 4 << 30]),
@@ -101,12 +102,13 @@ fn settings(r: &mut Rng) -> Settings {
         chunk_rows_max: pick(r, &[7, 16, 1000]),
         segment_rows_max: pick(r, &[20, 60, 10_000]),
         small_segments_max: pick(r, &[2, 3, 8]),
-        offer_kept: Duration::from_secs(pick(r, &[3, 30])),
+        export_lease_ttl: Duration::from_secs(pick(r, &[3, 30])),
         sweep_interval: Duration::from_secs(pick(r, &[1, 5])),
-        pulse_interval: Duration::from_millis(pick(r, &[200, 1000, 1000])),
+        catalog_poll_interval: Duration::from_millis(pick(r, &[200, 1000, 1000])),
         read_wait_max: Duration::from_secs(pick(r, &[2, 15])),
         absence_max: Duration::from_secs(pick(r, &[4, 20])),
-        // These end by the clock, so a jump may end them at any time.
+        // Rejects and idempotency keys are kept forever. They expire by the clock, so a clock jump
+        // could otherwise remove them at any time.
         rejects_kept: Duration::MAX,
         idempotency_keys_kept: Duration::MAX,
         ..Settings::default()

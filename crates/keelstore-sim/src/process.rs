@@ -1,8 +1,8 @@
-//! One life of a server process, and the way that its calls take to the world.
+//! A simulated server process, from its start to its crash, and how its calls reach the world.
 //!
-//! A call's effect is a task of its own, so it lands even if its caller has given up or died. A
-//! frozen process sends nothing and hears nothing until it wakes; a dead one never again. Its
-//! timers still run, but nothing that it does can be seen from outside.
+//! A call's effect runs in its own task, so it happens even if the caller has given up or died. A
+//! frozen process sends and receives nothing until it wakes, and a dead process never does again.
+//! Their timers still run, but nothing that they do is visible from outside.
 
 mod backups;
 mod cache;
@@ -17,33 +17,35 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use keelstore_core::{Error, ErrorKind, Micros, Result, Schema};
-use keelstore_engine::world::{Clock, Member, Pool, Random, Transforms};
-use keelstore_engine::{Engine, SourceDefinition, World};
+use keelstore_catalog::{FormatVersion, SourceDefinition};
+use keelstore_core::{Clock, Error, ErrorKind, Micros, Pool, Random, Result, Schema};
+use keelstore_engine::{Engine, Member, Transforms, World};
 use keelstore_formats::Transform;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::breakpoint::Breakpoints;
 use crate::faults::{Blow, Journey, Moment};
-use crate::hold::Holds;
 use crate::run::{note, reach_if};
 use crate::world::EPOCH;
-use crate::{Call, Cut, Fate, Files, Hold, Rare, Sim};
+use crate::{Breakpoint, Call, Cut, Fate, Files, Rare, Sim};
 
 pub struct Process {
     pub(crate) id: u32,
     pub(crate) sim: Arc<Sim>,
-    /// As a node of a cluster. It is also its address.
+    /// The node's name, if the process is part of a cluster. The name is also its address.
     pub name: Option<String>,
+    /// The newest format version that this process's binary supports.
+    pub newest_format: FormatVersion,
     pub(crate) engine: OnceLock<Weak<Engine>>,
-    /// What it is answering other nodes.
+    /// The tasks that are answering requests from other nodes.
     answers: Mutex<JoinSet<()>>,
-    /// Its machine's, which the next process there inherits.
+    /// The machine's cache, which the next process on that machine inherits.
     pub cache: Arc<Files>,
     this: Weak<Self>,
-    holds: Holds,
-    /// Each call that brings a blow holds a clone.
+    breakpoints: Breakpoints,
+    /// Counts the calls in flight that will inject a `Blow`: each holds a clone.
     blows: Arc<()>,
     state: Mutex<State>,
 }
@@ -59,12 +61,24 @@ struct State {
 
 impl Process {
     pub(crate) fn new(sim: Arc<Sim>, name: Option<String>, cache: Arc<Files>) -> Arc<Self> {
-        let (id, (engine, answers, holds, blows, state)) =
+        let (id, (engine, answers, breakpoints, blows, state)) =
             (sim.next_process_id(), Default::default());
         note(|| format!("p{id} starts as {name:?}"));
         let process = Arc::new_cyclic(|this| {
-            let this = this.clone();
-            Self { id, sim, name, engine, answers, cache, this, holds, blows, state }
+            let (this, newest_format) = (this.clone(), sim.installed());
+            Self {
+                id,
+                sim,
+                name,
+                newest_format,
+                engine,
+                answers,
+                cache,
+                this,
+                breakpoints,
+                blows,
+                state,
+            }
         });
         let listening = process.name.iter().map(|name| (name.clone(), process.this.clone()));
         process.sim.addresses.lock().extend(listening);
@@ -93,9 +107,9 @@ impl Process {
         }
     }
 
-    /// Holds its next call of this kind, which then meets this fate.
-    pub fn hold(&self, call: Call, fate: Fate) -> Hold {
-        self.holds.add(call, fate)
+    /// Sets a breakpoint on the process's next call of this kind, which then ends with `fate`.
+    pub fn break_at(&self, call: Call, fate: Fate) -> Breakpoint {
+        self.breakpoints.add(call, fate)
     }
 
     pub fn crash(&self) {
@@ -121,7 +135,7 @@ impl Process {
         self.state.lock().clock_offset_micros += micros;
     }
 
-    /// From now on its clock shows the time at which the run began.
+    /// Stops the process's clock: from now on it shows the time at which the run began.
     pub fn stop_clock(&self) {
         self.state.lock().clock_is_stopped = true;
     }
@@ -134,7 +148,8 @@ impl Process {
         self.state.lock().frozen_until.filter(|until| *until > Instant::now())
     }
 
-    /// Whether it runs, and no call that is under way will crash or freeze it.
+    /// Whether the process is neither frozen nor partitioned, and no call in flight will crash or
+    /// freeze it.
     pub(crate) fn is_calm(&self) -> bool {
         self.frozen_until().is_none() && self.cut().is_none() && Arc::strong_count(&self.blows) == 1
     }
@@ -152,7 +167,7 @@ impl Process {
         }
     }
 
-    /// Deals the journey's blow if this is its moment, and goes on once the process runs.
+    /// Injects the call's `Blow` if it is due at this moment, then waits until the process runs.
     async fn pass(&self, moment: Moment, journey: &Journey) {
         if let Some((_, blow)) = journey.blow.filter(|(at, _)| *at == moment) {
             note(|| format!("p{} {blow:?} {moment:?}", self.id));
@@ -167,7 +182,8 @@ impl Process {
         self.running().await;
     }
 
-    /// `doubt` is the kind of error that leaves open whether the call took effect.
+    /// Makes one call to the world, with its delays and faults. `doubt` is the kind of error to
+    /// return when the caller cannot know whether the call took effect.
     async fn call<T: Send + 'static>(
         &self,
         call: Call,
@@ -176,8 +192,8 @@ impl Process {
         effect: impl FnOnce(&Sim) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.running().await;
-        let (mut journey, held) = (self.sim.journey(call), self.holds.take(call));
-        journey.fate = held.as_ref().map_or(journey.fate, |held| held.fate);
+        let (mut journey, paused) = (self.sim.journey(call), self.breakpoints.take(call));
+        journey.fate = paused.as_ref().map_or(journey.fate, |paused| paused.fate);
         let _blow = journey.blow.map(|_| self.blows.clone());
         self.pass(Moment::BeforeSending, &journey).await;
 
@@ -189,8 +205,8 @@ impl Process {
         let (this, fate) = (self.this(), journey.fate);
         let landing = tokio::spawn(async move {
             journey.out.pass().await;
-            if let Some(held) = held {
-                held.wait().await;
+            if let Some(paused) = paused {
+                paused.wait().await;
             }
             let result = match fate {
                 Fate::Refused | Fate::Lost => Err(Error::unavailable("the call failed")),
@@ -217,7 +233,7 @@ impl Process {
         reach_if(call == Call::Commit && fate == Fate::Late, Rare::CommitLandedAfterItsTimeout);
         let rare = match call {
             Call::Commit => Rare::CommitLandedAfterItsCallerDied,
-            Call::Publish => Rare::CheckpointLandedAfterItsCallerDied,
+            Call::CheckpointCommit => Rare::CheckpointLandedAfterItsCallerDied,
             Call::Put => Rare::FileLandedAfterItsCallerDied,
             _ => return,
         };
@@ -249,16 +265,17 @@ impl Random for Process {
     }
 }
 
-/// Each job is a task that starts after a seeded lag, so jobs overtake each other as threads do.
+/// Each job is a task that starts after a seeded delay, so jobs overtake each other as threads do.
 impl Pool for Process {
     fn spawn(&self, job: Box<dyn FnOnce() + Send>) {
         let (this, journey) = (self.this(), self.sim.journey(Call::Job));
-        let (held, blow) = (self.holds.take(Call::Job), journey.blow.map(|_| self.blows.clone()));
+        let (paused, blow) =
+            (self.breakpoints.take(Call::Job), journey.blow.map(|_| self.blows.clone()));
         tokio::spawn(async move {
             let _blow = blow;
             journey.out.pass().await;
-            if let Some(held) = held {
-                held.wait().await;
+            if let Some(paused) = paused {
+                paused.wait().await;
             }
             this.pass(Moment::BeforeSending, &journey).await;
             job();

@@ -1,4 +1,5 @@
-//! The paths that a run seldom takes. A search that never reaches one proves nothing about it.
+//! The code paths that a run seldom takes. They are counted, because a search that never reaches a
+//! path proves nothing about it.
 
 macro_rules! rare {
     ($($(#[$doc:meta])* $name:ident $(= $line:literal)?,)*) => {
@@ -10,7 +11,7 @@ macro_rules! rare {
         impl Rare {
             pub const ALL: &[Self] = &[$(Self::$name),*];
 
-            /// The path that a line of the engine's log stands for.
+            /// Returns the rare path that a message in the engine's log indicates.
             pub(crate) fn logged_as(message: &str) -> Option<Self> {
                 match message {
                     $($($line => Some(Self::$name),)?)*
@@ -22,7 +23,7 @@ macro_rules! rare {
 }
 
 rare! {
-    // In the world.
+    // Paths in the simulated world.
     CommitLandedAfterItsTimeout,
     CommitLandedAfterItsCallerDied,
     CheckpointLandedAfterItsCallerDied,
@@ -32,11 +33,12 @@ rare! {
     WriteMetAFullDisk,
     PartitionsReordered,
     MessageHeldByAPartition,
+    FormatUpgraded,
     NodeWiped,
     NodeLostForGood,
     TwoProcessesShareAName,
 
-    // In the catalog.
+    // Paths in the catalog.
     CommitShared,
     EntryShared,
     CommitOfSeveralEntries,
@@ -58,13 +60,13 @@ rare! {
     SourceReset,
     SourceDropped,
     FileReadInPart,
-    StagedRoundShown,
+    StagedDeltaShown,
     ReplicationLostItsSource,
     TableReplacedByACopy,
     OffsetsCarriedOver,
     BackupRestored,
 
-    // In the engine.
+    // Paths in the engine. Those with a string are recognised by that log message.
     CommitSentAgain = "a commit's outcome is unknown; sending it again",
     CheckpointFailed = "a checkpoint failed",
     CacheRebuilt = "rebuilding a segment's cached copy",
@@ -74,7 +76,7 @@ rare! {
     ReplicaFellBehindTheLog = "the checkpoints have been replaced; loading them",
     SegmentsCompacted = "compacting segments",
     RowChangedDuringItsFlush = "rows changed while their checkpoint was written",
-    EventRejectedByTheFold,
+    EventRejectedByTheApplier,
     RowsOutlivedTheRetention,
     UpdateDroppedAsTooOld,
     DeletePurged,
@@ -83,14 +85,14 @@ rare! {
     ReplicasJoinedOthers = "replicas join those that serve",
     ReadStartedAgain = "a read starts again",
     ReplicaAheadOfARead = "a replica is ahead of a read",
-    RoundResumed = "a round goes on where it stopped",
-    RoundLost = "a round is no longer to be had",
+    DeltaResumed = "a delta resumes where it stopped",
+    DeltaLost = "a delta is no longer available",
     CopiedAfresh = "the whole table is copied again",
     ReplicationWaitedOutAnOutage = "a replication is retrying",
 
-    // As clients see it.
+    // Paths that clients observe.
     WriterTurnedAway,
-    UpsertRefusedForRoom,
+    UpsertRefusedForCapacity,
     UnansweredWriteLanded,
     UnansweredWriteLost,
     FirstAnswerLookedUp,

@@ -1,7 +1,7 @@
 //! One run: a runtime in paused time, its trace, and the first thing that went wrong.
 //!
-//! A run has its thread to itself, so its record is that thread's. The engine's log and every panic
-//! go there too, also the panics that the engine catches and survives.
+//! A run has its own thread, so its record is thread-local. The record also receives the engine's
+//! log and every panic, including those that the engine catches and survives.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -22,15 +22,15 @@ use crate::{Rare, Sim};
 const DURATION_MAX: Duration = Duration::from_hours(2);
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Outcome {
+pub struct RunOutcome {
     pub failure: Option<String>,
     pub reached: BTreeMap<Rare, u64>,
-    /// Up to the failure. Empty unless it was asked for.
+    /// The trace up to the failure. It is empty unless tracing was requested.
     pub trace: Vec<String>,
 }
 
 struct Record {
-    outcome: Outcome,
+    outcome: RunOutcome,
     is_traced: bool,
     started: Instant,
     on_failure: Option<oneshot::Sender<()>>,
@@ -64,7 +64,7 @@ pub(crate) fn reach_if(is_reached: bool, rare: Rare) {
     });
 }
 
-/// Gives whether this thread has a run to fail.
+/// Fails the current run, unless it has failed already. Returns whether this thread has a run.
 fn fail(failure: String) -> bool {
     RECORD.with_borrow_mut(|record| {
         let Some(record) = record else { return false };
@@ -105,14 +105,14 @@ fn listen() {
 }
 
 /// Runs a script in a new world, until it ends or anything panics.
-pub fn simulate(seed: u64, is_traced: bool, script: impl AsyncFnOnce(Arc<Sim>)) -> Outcome {
+pub fn simulate(seed: u64, is_traced: bool, script: impl AsyncFnOnce(Arc<Sim>)) -> RunOutcome {
     static LISTEN: Once = Once::new();
     LISTEN.call_once(listen);
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.enable_time().start_paused(true).build().expect("it needs no resource");
     let run = async {
         let (on_failure, failed) = oneshot::channel();
-        let (outcome, started) = (Outcome::default(), Instant::now());
+        let (outcome, started) = (RunOutcome::default(), Instant::now());
         RECORD.set(Some(Record { outcome, is_traced, started, on_failure: Some(on_failure) }));
         tokio::select! {
             biased;

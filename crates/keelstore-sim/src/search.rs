@@ -1,9 +1,10 @@
-//! The random run: clients, producers and an operator at work while the faults strike.
+//! The random run: clients, producers and an operator work while faults are injected.
 
 mod cluster;
 mod follower;
 mod operator;
 mod recovery;
+mod upgrade;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +12,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use keelstore_catalog::SourceState;
 use keelstore_core::Result;
-use keelstore_engine::SourceState;
 use tokio::time::{sleep, timeout};
 
 use crate::faults::Fault;
@@ -22,7 +23,7 @@ use crate::workload::pick;
 use crate::{Client, Cut, Files, Node, Rare, Request, Sim};
 use operator::{alter, create, reset, set_read_only, set_state};
 
-/// Outside a cluster, frozen nodes and their successors run side by side, up to this many.
+/// Without a cluster, frozen nodes run beside their successors. This limits their total number.
 const NODES_MAX: usize = 3;
 
 type Operation = BoxFuture<'static, Result<()>>;
@@ -34,21 +35,21 @@ struct Search {
     nodes: Vec<Node>,
     /// The writes with an idempotency key, any of which may be sent again at any time.
     keyed: Vec<Arc<Request>>,
-    /// How many names nodes have been given.
+    /// How many node names have been handed out.
     names: u32,
 }
 
-/// The other seeds run one machine.
+/// Whether a seed runs a cluster. The other seeds run one machine.
 pub fn is_a_cluster(seed: u64) -> bool {
     seed % 2 == 1
 }
 
-/// Whether a second deployment copies the first one's table.
+/// Whether a seed has a follower: a second deployment that replicates a table of the first.
 pub fn has_a_follower(seed: u64) -> bool {
     (seed / 2).is_multiple_of(3)
 }
 
-/// The script of every seed.
+/// The script that every seed of the random search runs.
 pub async fn search(sim: Arc<Sim>) {
     let mut random = sim.random.lock().fork();
     let plan = Plan::choose(&mut random, is_a_cluster(sim.seed));
@@ -79,13 +80,14 @@ impl Search {
         search
     }
 
-    /// On a new machine.
+    /// Starts a node on a new machine.
     fn add_node(&mut self) -> &Node {
         let (sim, settings) = (&self.sim, self.plan.settings.clone());
         self.names += 1;
         self.nodes.push_mut(match self.plan.nodes {
             None => Node::start(sim, Arc::default(), settings),
-            // The first in order is the steward, and that should not always be the oldest.
+            // The node whose name sorts first is the leader. A random first letter keeps that from
+            // always being the oldest node.
             Some(_) => {
                 let name = format!("{}{}", self.random.lowercase(), self.names);
                 Node::join(sim, &name, Arc::default(), settings)
@@ -96,6 +98,7 @@ impl Search {
     async fn step(&mut self) {
         let millis = pick(&mut self.random, &[0, 0, 0, 1, 1, 2, 4, 8, 20, 50, 300, 1100]);
         sleep(Duration::from_millis(millis)).await;
+        self.advance_upgrade();
         self.supervise();
         if self.plan.nodes.is_some() {
             self.change_nodes();
@@ -114,7 +117,7 @@ impl Search {
         self.nodes[node].serve(timeout(Duration::from_millis(patience), operation).map(drop));
     }
 
-    /// Mostly one that runs, if any does.
+    /// Chooses a random node, usually one that is not frozen if there is any.
     fn choose_node(&mut self) -> usize {
         let mut nodes: Vec<_> = (0..self.nodes.len()).collect();
         self.random.shuffle(&mut nodes);
@@ -123,10 +126,10 @@ impl Search {
         *nodes.iter().find(runs).unwrap_or(&nodes[0])
     }
 
-    /// Restarts a node that has crashed, and gives one that is frozen a successor.
+    /// Restarts crashed nodes, and starts a successor for a frozen node.
     fn supervise(&mut self) {
         let Self { sim, random, plan, nodes, .. } = self;
-        // Calls are not the only moments at which a process can die or freeze.
+        // A process can also crash or freeze between calls.
         for fault in [Fault::Crash, Fault::Freeze, Fault::Partition] {
             if plan.faults.on.contains(&fault) && random.u8(..60) == 0 {
                 let process = &nodes[random.usize(..nodes.len())].process;
@@ -202,7 +205,7 @@ impl Search {
                 let request = pick(&mut self.random, recent);
                 Box::pin(async move { client.write(request).await.and(read.await) })
             }
-            // Enough single events in a row that their chunks are packed.
+            // Write enough single events in a row that the engine packs their chunks.
             100 => {
                 let writes: Vec<_> =
                     (0..20).map(|_| self.write(client.clone(), table, 1)).collect();
@@ -233,7 +236,8 @@ impl Search {
     }
 }
 
-/// The cache is never synced, so after a crash any file of it may be gone, short or garbled.
+/// Damages a cache as a crash can. The cache is never synced, so any of its files may be missing,
+/// truncated or corrupt afterwards.
 fn tear(cache: &Files, random: &mut Rng) {
     cache.lock().retain(|_, bytes| {
         let (at, mut garbled) = (random.usize(..=bytes.len()), bytes.to_vec());

@@ -10,12 +10,12 @@ use crate::{Rare, search, simulate};
 pub struct Summary {
     /// The lowest seed that fails, and why. The seeds after it may not have run.
     pub failure: Option<(u64, String)>,
-    /// How many seeds reached each rare path, and how often in all.
+    /// For each rare path, the number of seeds that reached it and the total number of times.
     pub reached: BTreeMap<Rare, (u64, u64)>,
 }
 
 impl Summary {
-    /// The failure, with the command that replays it.
+    /// Describes the failure, if there is one, with the command that replays it.
     pub fn report(&self) -> Option<String> {
         let (seed, failure) = self.failure.as_ref()?;
         Some(format!(

@@ -1,5 +1,5 @@
-//! Random tables and events. Few keys, few versions and values at the ends of their types make
-//! ties, late events and overflows common.
+//! Random tables and events. There are few keys and few versions, and values lie at the limits of
+//! their types, so ties, late events and overflows are common.
 
 mod alter;
 mod values;
@@ -20,12 +20,12 @@ pub struct Workload {
     pub definition: TableDefinition,
     /// Each key column has at most this many values.
     key_values: u8,
-    /// And each other column this many. Few make text coded.
+    /// Each non-key column has at most this many values. With few, text is dictionary-encoded.
     cell_values: u8,
-    /// So many neighbouring columns are given or left out together, and so share their cell
-    /// versions.
+    /// This many neighbouring columns are present or absent together in an event, so that they
+    /// share their cell versions.
     together: usize,
-    /// Versions drift upwards from here.
+    /// The current version, which drifts upwards as events are generated.
     version: i64,
 }
 
@@ -112,7 +112,7 @@ impl Workload {
         Self { key_values, cell_values, together, random, definition, version: -20 }
     }
 
-    /// For another table that is like this one.
+    /// Returns a workload for another table with the same schema, with its own random numbers.
     pub(crate) fn twin(&mut self) -> Self {
         Self { random: self.random.fork(), ..self.clone() }
     }
@@ -155,7 +155,7 @@ impl Workload {
     }
 }
 
-/// The engine's form of some valid events.
+/// Converts valid model events to the engine's `Events`.
 pub fn to_events(schema: &Schema, events: &[Event], now: Micros) -> Events {
     let given = |(index, column): (usize, &Column)| {
         let fields = || events.iter().map(|event| &event.fields[index]);

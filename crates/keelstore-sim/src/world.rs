@@ -1,5 +1,5 @@
-//! What outlasts any process: the real catalog on in-memory SQLite, the store, the streams, the
-//! disk's free space and the true time.
+//! The state that outlives any process: the real catalog on in-memory SQLite, the store, the
+//! streams, the disk's free space and the true time.
 
 mod topics;
 
@@ -11,9 +11,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use futures::FutureExt;
-use keelstore_core::Micros;
-use keelstore_engine::catalog::{Catalog, Definitions, SqliteCatalog};
-use keelstore_engine::world::Pool;
+use keelstore_catalog::{Catalog, Definitions, FormatVersion, NewCatalog, SqliteCatalog};
+use keelstore_core::{Micros, Pool};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
@@ -24,9 +23,9 @@ use crate::oracle::Oracle;
 use crate::run::reach_if;
 use crate::{Call, Process, Rare};
 
-/// When every run starts: early in 2027.
+/// The time at which every run starts: early in 2027.
 pub(crate) const EPOCH: Micros = Micros(1_800_000_000_000_000);
-/// A run that makes more calls than this is going round in circles.
+/// A run that makes more calls than this is stuck in a loop.
 const CALLS_MAX: u32 = 2_000_000;
 
 #[derive(Default)]
@@ -46,22 +45,24 @@ impl Files {
 pub struct Sim {
     pub(crate) seed: u64,
     pub catalog: SqliteCatalog,
+    /// The newest format version that the installed binary supports. New processes run that binary.
+    installed: Mutex<FormatVersion>,
     pub store: Files,
-    /// These two are shared with any other deployment.
+    /// `topics` and `backups` are shared with any other deployment.
     pub topics: Arc<Topics>,
     pub backups: Arc<Files>,
     /// The deployment that this one's replications reach, whatever their URLs.
     pub(crate) upstream: Option<Arc<Self>>,
-    /// Those that have been started, some of which are dead.
+    /// Every process that has been started, including dead ones.
     pub(crate) processes: Mutex<Vec<Weak<Process>>>,
-    /// The last process that has listened at each.
+    /// For each address, the last process that listened on it.
     pub(crate) addresses: Mutex<BTreeMap<String, Weak<Process>>>,
     pub(crate) oracle: Mutex<Oracle>,
     pub(crate) random: Mutex<Rng>,
     faults: Mutex<Faults>,
     disk: Mutex<Disk>,
     started: Instant,
-    /// By when every call sent so far will have taken effect.
+    /// The time by which every call sent so far will have taken effect.
     last_landing: Mutex<Instant>,
     last_process_id: Arc<AtomicU32>,
     calls: AtomicU32,
@@ -84,35 +85,47 @@ impl Pool for Inline {
     }
 }
 
-/// The result of a call straight to the catalog, which runs inline and never waits.
+/// Returns the result of a direct call to the catalog, which runs inline and never waits.
 pub(crate) fn at_once<T>(call: impl Future<Output = T>) -> T {
     tokio::task::unconstrained(call).now_or_never().expect("the catalog runs inline")
 }
 
+/// Whether a seed's first deployment starts with the first release's format, and is upgraded later.
+pub fn starts_in_the_first_format(seed: u64) -> bool {
+    seed / 6 % 2 == 1
+}
+
 impl Sim {
-    /// It has no faults until it is given some.
+    /// Creates the world for a seed. It injects no faults until `set_faults` is called.
     pub(crate) fn new(seed: u64) -> Arc<Self> {
-        Arc::new(Self::alone(seed, Rng::with_seed(seed)))
+        Arc::new(Self::alone(seed, Rng::with_seed(seed), starts_in_the_first_format(seed)))
     }
 
-    /// A second deployment, which can copy from this one.
+    /// Creates a second deployment, which can replicate from this one.
     pub fn follower(self: &Arc<Self>) -> Arc<Self> {
-        let random = self.random.lock().fork();
+        let mut random = self.random.lock().fork();
+        let is_old = random.u8(..3) == 0;
         Arc::new(Self {
             topics: self.topics.clone(),
             backups: self.backups.clone(),
             upstream: Some(self.clone()),
             last_process_id: self.last_process_id.clone(),
             started: self.started,
-            ..Self::alone(self.seed, random)
+            ..Self::alone(self.seed, random, is_old)
         })
     }
 
-    fn alone(seed: u64, mut random: Rng) -> Self {
+    fn alone(seed: u64, mut random: Rng, is_old: bool) -> Self {
+        let version = if is_old { FormatVersion::V1 } else { FormatVersion::NEWEST };
         let started = Instant::now();
-        let catalog = SqliteCatalog::open(None, Arc::new(Inline), random.u64(..));
+        let catalog = SqliteCatalog::open(
+            None,
+            Arc::new(Inline),
+            NewCatalog { identity: random.u64(..), version },
+        );
         Self {
             seed,
+            installed: Mutex::new(version),
             addresses: Mutex::default(),
             catalog: catalog.expect("memory does not fail"),
             store: Files::default(),
@@ -128,6 +141,26 @@ impl Sim {
             last_landing: Mutex::new(started),
             last_process_id: Arc::default(),
             calls: AtomicU32::new(0),
+        }
+    }
+
+    pub fn installed(&self) -> FormatVersion {
+        *self.installed.lock()
+    }
+
+    /// Installs a binary: processes that start from now on support formats up to `newest`.
+    pub fn install(&self, newest: FormatVersion) {
+        *self.installed.lock() = newest;
+    }
+
+    /// Panics if these bytes are an envelope that some node of this deployment could not read.
+    pub(crate) fn check_version(&self, bytes: &[u8]) {
+        if let Some(version) = bytes.strip_prefix(b"KEEL").and_then(|rest| rest.get(4)) {
+            let allowed = self.catalog.write_version();
+            assert!(
+                u64::from(*version) <= allowed.number(),
+                "format {version} was written under {allowed}"
+            );
         }
     }
 
@@ -150,7 +183,7 @@ impl Sim {
         *last = (Instant::now() + after).max(*last);
     }
 
-    /// Waits until the calls sent so far have landed, and the disk has room.
+    /// Waits until the calls sent so far have taken effect, and the disk has free space.
     pub(crate) async fn calm_down(&self) {
         let calm_at = self.disk.lock().full_until.max(*self.last_landing.lock());
         tokio::time::sleep_until(calm_at + Duration::from_millis(2)).await;
@@ -176,7 +209,7 @@ impl Sim {
         self.disk.lock().free_bytes = bytes;
     }
 
-    /// Something else takes all the free space, for a while.
+    /// Fills the disk for `span`, as another program might.
     pub(crate) fn fill_disk(&self, span: Duration) {
         self.disk.lock().full_until = Instant::now() + span;
     }

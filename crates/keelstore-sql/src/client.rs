@@ -1,26 +1,28 @@
-//! Whom statements run for: a user, some settings, and a transaction.
+//! The client that statements run for: its user, its settings and its transaction.
 
 mod running;
 mod settings;
-mod statements;
 mod transaction;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelstore_catalog::Role;
 use keelstore_core::{Error, ErrorKind, Result};
-use keelstore_engine::{Engine, Role, Stopper};
+use keelstore_engine::{Engine, StatementCanceller};
 use keelstore_formats::Zone;
 use parking_lot::Mutex;
 
-use crate::{Action, Presentation};
 pub(crate) use running::Running;
 pub(crate) use settings::Settings;
-pub(crate) use statements::{run, show};
+pub use settings::setting_set_by;
 pub use transaction::Block;
-pub(crate) use transaction::{HeldKeys, HeldTables, Transaction};
+pub(crate) use transaction::Transaction;
 
-/// A user who has shown the password.
+use crate::common::action::Action;
+use crate::common::presentation::Presentation;
+
+/// A user who has authenticated with a password.
 #[derive(Clone, Debug)]
 pub struct Login {
     pub name: String,
@@ -29,37 +31,38 @@ pub struct Login {
 
 pub struct Client {
     pub(crate) engine: Arc<Engine>,
-    /// `None` may do anything while there are no users, and nothing once there are.
+    /// `None` for an anonymous client, which may do anything while no users exist, and nothing once
+    /// any do.
     login: Option<Login>,
     pub(crate) settings: Mutex<Settings>,
-    /// Locked while a statement starts, and for as long as one writes.
+    /// Locked while a statement starts, and for the whole of a statement that writes.
     pub(crate) transaction: Arc<tokio::sync::Mutex<Transaction>>,
-    /// Of the statement whose result is awaited.
-    stopper: Mutex<Option<Stopper>>,
-    is_connection: bool,
+    /// Cancels the statement whose result the client is waiting for.
+    canceller: Mutex<Option<StatementCanceller>>,
+    pub(crate) is_connection: bool,
     presentation: Mutex<Presentation>,
 }
 
 impl Client {
-    /// For one request, whose statement commits by itself.
+    /// Creates a client for a single request, whose statement autocommits.
     pub fn for_request(engine: &Arc<Engine>, login: Option<Login>) -> Arc<Self> {
         Self::new(engine, login, false)
     }
 
-    /// For a connection, whose writes are held until COMMIT or [`Self::sync`].
+    /// Creates a client for a connection, whose writes are buffered until COMMIT or [`Self::sync`].
     pub fn for_connection(engine: &Arc<Engine>, login: Option<Login>) -> Arc<Self> {
         Self::new(engine, login, true)
     }
 
     fn new(engine: &Arc<Engine>, login: Option<Login>, is_connection: bool) -> Arc<Self> {
         let transaction = Arc::new(Transaction::new(is_connection).into());
-        let (engine, settings, stopper) = (engine.clone(), Mutex::default(), Mutex::default());
+        let (engine, settings, canceller) = (engine.clone(), Mutex::default(), Mutex::default());
         Arc::new(Self {
             engine,
             login,
             settings,
             transaction,
-            stopper,
+            canceller,
             is_connection,
             presentation: Mutex::default(),
         })
@@ -69,8 +72,8 @@ impl Client {
         self.login.as_ref().map(|login| login.name.as_str())
     }
 
-    /// The one check of rights. It looks the user up each time, so a change takes effect on
-    /// connections that are open.
+    /// Checks that the user's role allows `action`. This is the only permission check. It looks the
+    /// user up each time, so a change to the user also takes effect on open connections.
     pub fn authorize(&self, action: Action) -> Result<()> {
         let (users, needed) = (self.engine.users(), action.role());
         let refusal = |cause: String| Err(Error::new(ErrorKind::Unauthenticated, cause));
@@ -105,25 +108,26 @@ impl Client {
         *self.presentation.lock()
     }
 
-    /// The settings that PostgreSQL's protocol tells a client of, with their values.
+    /// Returns the settings that PostgreSQL's protocol reports to a client, with their values.
     pub fn reported_settings(&self) -> Vec<(&'static str, String)> {
         self.settings.lock().reported()
     }
 
-    /// Counts the changes to the settings.
+    /// Returns a counter that increases whenever a setting changes.
     pub fn settings_revision(&self) -> u64 {
         self.settings.lock().revision
     }
 
-    /// How long to wait for a client that is idle, or that is in the middle of something.
+    /// Returns how long to wait for this client: the idle timeout if `is_idle`, and otherwise the
+    /// timeout for a client that stalls in the middle of a statement or transaction.
     pub fn patience(&self, is_idle: bool) -> Duration {
         self.settings.lock().patience(is_idle)
     }
 
-    /// Stops the statement that it runs, if any.
+    /// Cancels the client's running statement, if there is one.
     pub fn cancel(&self) {
-        if let Some(stopper) = &*self.stopper.lock() {
-            stopper.stop("by its client");
+        if let Some(canceller) = &*self.canceller.lock() {
+            canceller.stop("by its client");
         }
     }
 
@@ -131,7 +135,8 @@ impl Client {
         self.transaction.lock().await.block
     }
 
-    /// Call it after every error. It discards the held writes, or fails the block that has them.
+    /// Must be called after every error. Outside a transaction block it discards the buffered
+    /// writes. Inside one it marks the block as failed.
     pub async fn fail(&self) {
         let mut transaction = self.transaction.lock().await;
         if transaction.block == Block::None {
@@ -140,13 +145,13 @@ impl Client {
         transaction.fail();
     }
 
-    /// Says whether [`Self::sync`] follows the next statement. If so, that one commits by itself,
-    /// and can start again if its table is altered meanwhile.
+    /// Records whether [`Self::sync`] follows the next statement. If so, that statement
+    /// autocommits, and can be retried if its table is altered while it runs.
     pub async fn set_last(&self, is_last: bool) {
         self.transaction.lock().await.is_last = is_last;
     }
 
-    /// Commits the writes that are held outside a block.
+    /// Commits the buffered writes, unless a transaction block is in progress.
     pub async fn sync(&self) -> Result<()> {
         let mut transaction = self.transaction.lock().await;
         if transaction.block != Block::None {

@@ -1,23 +1,32 @@
 //! Runs the binder's plans on DataFusion.
 //!
-//! A subquery that names no outer column is an `init_plan`: it runs first, and its value becomes a
-//! constant. The plan then goes through `optimize`. A correlated subquery that the binder could not
-//! make a join of runs in `apply`. `call` and `fold` put the registry's functions into plans.
+//! An uncorrelated subquery is an `init_plan`: it runs first, and its value becomes a constant. The
+//! plan then goes through `optimize`. A correlated subquery that the binder could not rewrite as a
+//! join runs in `apply`. `call` and `fold` wrap the registry's scalar functions and aggregates so
+//! that plans can contain them.
 
 mod any_value;
 mod apply;
 mod bounded;
 mod call;
+mod config;
 mod dependent;
+pub(crate) mod distributed;
 mod evaluate;
 mod fold;
 mod hll_merge;
 mod init_plan;
+pub(crate) mod memory;
 mod optimize;
+pub(crate) mod peers;
+pub(crate) mod plan;
 mod pushed;
 mod rules;
+pub(crate) mod scan;
+pub(crate) mod setup;
 mod shared;
 mod short_circuit;
+pub(crate) mod statement;
 mod sum;
 mod variance;
 
@@ -33,11 +42,7 @@ use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use keelstore_core::Result;
 
-use crate::cluster::Cluster;
-use crate::error::from_datafusion;
-use crate::names::Names;
 pub(crate) use any_value::ANY_VALUE;
-pub(crate) use apply::{Apply, ApplyKind};
 pub(crate) use call::{call_expr, call_of, can_fail, portable_function};
 pub(crate) use dependent::{inner_join_lateral, pull_up};
 pub(crate) use evaluate::{evaluate_constant, for_one_batch};
@@ -48,9 +53,14 @@ pub(crate) use shared::{shared_rows, with_schema};
 pub(crate) use sum::{PARTIAL_SUM, SUM, total};
 pub(crate) use variance::{POPULATION_VARIANCE, SAMPLE_VARIANCE};
 
+use crate::common::error::from_datafusion;
+use peers::Cluster;
+use statement::StatementContext;
+
 pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
 
-/// Another node finds a plan's functions by their names.
+/// Registers Keelstore's functions in the session. A node that receives a plan looks up the plan's
+/// functions by name.
 pub(crate) fn register(state: &mut SessionState) -> datafusion::common::Result<()> {
     datafusion_functions_json::register_all(state)?;
     bounded::register(state)?;
@@ -61,24 +71,33 @@ pub(crate) fn register(state: &mut SessionState) -> datafusion::common::Result<(
     Ok(())
 }
 
-/// The batches have the plan's types, but not always its names.
-pub(crate) fn run(names: &Arc<Names>, plan: LogicalPlan) -> BoxFuture<'_, Result<Batches>> {
-    let session = &names.session;
+/// Optimizes and executes `plan`. The batches have the plan's column types, but not always its
+/// column names.
+pub(crate) fn run(
+    statement: &Arc<StatementContext>,
+    plan: LogicalPlan,
+) -> BoxFuture<'_, Result<Batches>> {
+    let session = &statement.session;
     async move {
         let cluster = session.config().get_extension::<Cluster>();
-        let plan =
-            optimize::optimize(init_plan::resolve(names, plan).await?, session, cluster.is_some())?;
-        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![apply::planner(names)]);
+        let plan = optimize::optimize(
+            init_plan::resolve(statement, plan).await?,
+            session,
+            cluster.is_some(),
+        )?;
+        let planner =
+            DefaultPhysicalPlanner::with_extension_planners(vec![apply::planner(statement)]);
         let physical =
             planner.create_physical_plan(&plan, &**session).await.map_err(from_datafusion)?;
         let batches = match cluster {
             None => execute_stream(physical, session.task_ctx()),
             Some(cluster) => cluster.execute(physical).await,
         };
-        // Other nodes keep their rows only while the names hold the tables' pins.
-        let names = names.clone();
+        // The stream keeps the statement's context alive. The context owns the tables' pins, and
+        // other nodes keep their snapshots only while those pins exist.
+        let statement = statement.clone();
         let keep = move |_: &_| {
-            let _held = &names;
+            let _pins = &statement;
         };
         Ok(batches.map_err(from_datafusion)?.map_err(from_datafusion).inspect(keep).boxed())
     }

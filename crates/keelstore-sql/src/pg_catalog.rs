@@ -1,9 +1,8 @@
 //! The schemas `pg_catalog` and `information_schema`, through which tools list what exists.
 //!
-//! `tables` has their columns and their views, `rows` what is in the tables, `objects` the numbers by
-//! which rows name each other, and `functions` what tools call on those numbers.
+//! `tables` declares their tables and views, `rows` produces the tables' contents, and `objects`
+//! assigns the OIDs by which rows refer to each other.
 
-mod functions;
 mod objects;
 mod rows;
 mod tables;
@@ -16,60 +15,54 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{MemTable, Session, TableProvider};
-use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use keelstore_core::Result;
 use parking_lot::Mutex;
 
-use crate::client::HeldTables;
-use crate::error::to_datafusion;
-use crate::names::{Found, Names};
-use crate::{Client, Relation};
-pub(crate) use functions::register;
+use crate::client::Client;
+use crate::common::error::to_datafusion;
+use crate::planner::names::{Found, Relation};
 use objects::Objects;
-pub(crate) use tables::declared_type;
 use tables::{TABLES, Table, VIEWS};
 
-/// What one statement knows of the server. Each part is made when it is first needed.
+/// The system catalog as one statement sees it. Each part is built when it is first needed.
 pub(crate) struct Catalog {
     client: Arc<Client>,
-    session: Arc<SessionState>,
     defined: Arc<keelstore_engine::Names>,
+    inventory: Box<dyn Inventory>,
     objects: OnceLock<Objects>,
     relations: OnceLock<Vec<Relation>>,
     rows: Mutex<HashMap<&'static str, RecordBatch>>,
 }
 
+/// Lists the relations of the other schemas. The `session` layer implements it.
+pub(crate) trait Inventory: Send + Sync {
+    fn system_tables(&self) -> Vec<&'static str>;
+    /// Lists the relations, which binds every view. The binder must never call this, because a view
+    /// may itself refer to the catalog's tables.
+    fn relations(&self) -> Vec<Relation>;
+}
+
 impl Catalog {
     pub fn new(
         client: Arc<Client>,
-        session: Arc<SessionState>,
         defined: Arc<keelstore_engine::Names>,
+        inventory: Box<dyn Inventory>,
     ) -> Self {
-        Self {
-            client,
-            session,
-            defined,
-            objects: OnceLock::new(),
-            relations: OnceLock::new(),
-            rows: Mutex::default(),
-        }
+        let (objects, relations, rows) = Default::default();
+        Self { client, defined, inventory, objects, relations, rows }
     }
 
     fn objects(&self) -> &Objects {
-        self.objects.get_or_init(|| Objects::new(&self.client, &self.defined))
+        self.objects.get_or_init(|| Objects::new(&self.defined, &self.inventory.system_tables()))
     }
 
-    /// This binds every view. Binding never asks for it, as a view may name the catalog's tables.
     fn relations(&self) -> &[Relation] {
-        self.relations.get_or_init(|| {
-            Names::of(&self.client, &self.session, self.defined.clone(), HeldTables::new())
-                .relations()
-        })
+        self.relations.get_or_init(|| self.inventory.relations())
     }
 
-    /// A table or a view of one of the two schemas.
+    /// Finds a table or a view in `pg_catalog` or `information_schema`.
     pub fn relation(self: &Arc<Self>, schema: &str, name: &str) -> Option<Found> {
         let name = if schema == "pg_catalog" && !name.contains('.') {
             name.to_owned()

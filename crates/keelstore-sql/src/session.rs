@@ -1,68 +1,101 @@
-//! Sets DataFusion up: its options, its functions, and no way to a file.
+//! The crate's entry point: takes a client's statement from its text to its outcome.
+//!
+//! `run` checks that the statement is allowed, and hands it to the layer that does its work.
+//! `prepare` describes a statement before it runs, and `look_up` answers a point lookup without
+//! planning.
+
+pub(crate) mod client_statements;
+pub(crate) mod latency;
+pub(crate) mod look_up;
+pub(crate) mod name_sources;
+pub(crate) mod outcome;
+pub(crate) mod prepare;
+pub(crate) mod run;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use datafusion::common::Result;
-use datafusion::execution::object_store::ObjectStoreUrl;
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::prelude::SessionConfig;
+use datafusion::execution::SessionState;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion_distributed::Worker;
+use keelstore_core::Result;
 use keelstore_engine::Engine;
 
-use crate::exec;
-use crate::memory::{ChargeWindows, QueryMemory};
-use crate::scan::AggregateInScans;
+use crate::client::Client;
+use crate::common::action::Action;
+use crate::common::error::from_datafusion;
+use crate::exec::distributed::Channels;
+use crate::exec::peers::Cluster;
+use crate::exec::scan::buffered::BufferedTables;
+use crate::exec::setup;
+use crate::parser::{self, Params, Statement};
+use crate::pg_catalog::Inventory;
+use crate::planner::names::Relation;
+use crate::planner::query::Planner;
+use name_sources::NameSources;
 
-/// With no budget.
-pub(crate) fn bare() -> Result<SessionState> {
-    finish(SessionStateBuilder::new().with_config(config()), RuntimeEnvBuilder::new())
+/// The approximate memory that one token takes while its statement is parsed and planned.
+const BYTES_PER_TOKEN: usize = 500;
+
+/// The number of tokens that need no memory reservation, so that an ordinary statement, such as an
+/// INSERT of a few thousand rows, runs even while others have reserved all the memory.
+const FREE_TOKENS: usize = 50_000;
+
+pub struct Sql {
+    engine: Arc<Engine>,
+    session: Arc<SessionState>,
+    cluster: Option<Arc<Cluster>>,
 }
 
-pub(crate) fn config() -> SessionConfig {
-    let mut config = SessionConfig::new().with_create_default_catalog_and_schema(false);
-    let options = config.options_mut();
-    options.execution.time_zone = Some("UTC".to_owned());
-    // It would shuffle the rows of VALUES or of a function, whose order people rely on. A table's scan
-    // has partitions of its own.
-    options.optimizer.enable_round_robin_repartition = false;
-    // The check compares metadata too, which marks JSON and does not follow every expression.
-    options.execution.skip_physical_aggregate_schema_check = true;
-    config
-}
+impl Sql {
+    /// Queries that outgrow their memory spill into the directory `spill`. `channels` is set only
+    /// on a node of a cluster.
+    pub fn new(
+        engine: Arc<Engine>,
+        spill: &Path,
+        channels: Option<Arc<dyn Channels>>,
+    ) -> Result<Self> {
+        let mut session = setup::build(&engine, spill).map_err(from_datafusion)?;
+        let cluster = channels.map(|channels| Cluster::join(&mut session, &engine, channels));
+        let cluster = cluster.transpose().map_err(from_datafusion)?;
+        Ok(Self { session: Arc::new(session), engine, cluster })
+    }
 
-pub(crate) fn build(engine: &Engine, spill: &Path) -> Result<SessionState> {
-    let mut config = config()
-        // Operators hold several batches each, so a small budget needs small ones.
-        .with_batch_size((engine.memory().limit() >> 16).clamp(256, 8192) as usize)
-        .with_target_partitions(engine.world().pool.parallelism());
-    let options = config.options_mut();
-    let per_sort = engine.memory().limit() as usize / 64;
-    options.execution.sort_spill_reservation_bytes = per_sort.min(10 << 20);
+    /// Returns the worker that serves requests from the other nodes' [`Channels`].
+    pub fn worker(&self) -> Option<Worker> {
+        self.cluster.as_ref().map(|cluster| cluster.worker.clone())
+    }
 
-    let runtime = RuntimeEnvBuilder::new()
-        .with_memory_pool(Arc::new(QueryMemory::new(engine)))
-        .with_temp_file_path(spill)
-        // Left alone, a sort merges as many of its files as fit, and starves what reads from it.
-        .with_max_spill_merge_fan_in((engine.memory().limit() >> 27).clamp(2, 64) as usize);
-    let builder = SessionStateBuilder::new()
-        .with_config(config)
-        .with_physical_optimizer_rules(exec::physical_rules())
-        .with_physical_optimizer_rule(Arc::new(AggregateInScans))
-        .with_physical_optimizer_rule(Arc::new(ChargeWindows));
-    finish(builder, runtime)
-}
+    /// The tables, views and system tables.
+    pub async fn relations(&self, client: &Arc<Client>) -> Result<Vec<Relation>> {
+        self.engine.refresh().await?;
+        client.authorize(Action::Query)?;
+        Ok(self.sources(client).relations())
+    }
 
-fn finish(builder: SessionStateBuilder, runtime: RuntimeEnvBuilder) -> Result<SessionState> {
-    // With no store and no table factory, no statement can name a file, whatever is let through.
-    let runtime = runtime.build_arc()?;
-    runtime.deregister_object_store(ObjectStoreUrl::local_filesystem().as_ref())?;
-    let mut builder = builder.with_runtime_env(runtime).with_default_features();
-    *builder.table_factories() = None;
-    *builder.file_formats() = None;
-    let mut state = builder.build();
-    exec::register(&mut state)?;
-    // DataFusion's functions see the options only after this. Its own `now()` is never called.
-    state.mark_start_execution();
-    Ok(state)
+    /// Parses a statement. Also returns its number of parameters, and a memory reservation that the
+    /// caller must keep while the statement is planned.
+    fn parse(&self, sql: &str, params: Params) -> Result<(Statement, usize, MemoryReservation)> {
+        let memory = MemoryConsumer::new("the statement's text")
+            .register(&self.session.runtime_env().memory_pool);
+        let admit = |tokens: usize| {
+            memory
+                .try_resize(tokens.saturating_sub(FREE_TOKENS) * BYTES_PER_TOKEN)
+                .map_err(from_datafusion)
+        };
+        let (statement, params) = parser::parse(sql, params, admit)?;
+        Ok((statement, params, memory))
+    }
+
+    fn planner(&self, client: &Arc<Client>, buffered: BufferedTables) -> Planner {
+        self.sources(client).planner(buffered)
+    }
+
+    fn sources(&self, client: &Arc<Client>) -> NameSources {
+        NameSources {
+            client: client.clone(),
+            session: self.session.clone(),
+            defined: self.engine.names(),
+        }
+    }
 }

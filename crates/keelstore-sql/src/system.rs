@@ -11,7 +11,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
-
 use datafusion::catalog::TableProvider;
 use datafusion::catalog::streaming::StreamingTable;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -23,11 +22,13 @@ use keelstore_core::ColumnType::{BigInt, Boolean, Int, Json, Text, TimestampTz};
 use keelstore_core::{Result, TableId, Value};
 use keelstore_engine::Engine;
 
-use crate::error::{from_datafusion, to_datafusion};
-use crate::rows::{self, Columns, text};
-use crate::{Action, Client};
 pub(crate) use nodes::{CHECK_COLUMNS, REBALANCE_COLUMNS, check, rebalance};
 pub(crate) use queries::cancel;
+
+use crate::client::Client;
+use crate::common::action::Action;
+use crate::common::error::{from_datafusion, to_datafusion};
+use crate::common::rows::{self, Columns, text};
 
 type Page = Vec<Vec<Value<'static>>>;
 type Pages = BoxStream<'static, Result<Page>>;
@@ -130,6 +131,8 @@ static DEFINITIONS: [Definition; 10] = [
             ("version", Text),
             ("address", Text),
             ("replicas", BigInt),
+            ("newest_format", BigInt),
+            ("write_format", BigInt),
         ],
         needs: Action::Query,
         read: |client| stream::once(nodes::node_rows(client.engine.clone())).boxed(),
@@ -172,7 +175,7 @@ static DEFINITIONS: [Definition; 10] = [
     },
 ];
 
-/// Those that the client may read, each with its columns.
+/// Lists the system tables that the client may read, each with its columns.
 pub(crate) fn list(client: &Client) -> impl Iterator<Item = (&'static str, SchemaRef)> {
     let allowed = DEFINITIONS.iter().filter(|it| client.authorize(it.needs).is_ok());
     allowed.map(|definition| (definition.name, rows::schema(definition.columns)))
@@ -199,7 +202,7 @@ async fn reject_rows(engine: Arc<Engine>, after: u64) -> Result<Option<(Page, u6
     Ok(Some((rows.collect(), last)))
 }
 
-/// `None` if there is none of this name.
+/// Opens the system table `name`, or returns `None` if there is no such table.
 pub(crate) fn table(client: &Arc<Client>, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
     let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) else {
         return Ok(None);

@@ -3,6 +3,7 @@
 mod client;
 mod demo;
 mod load;
+mod print;
 mod serve;
 mod shell;
 mod sql;
@@ -10,14 +11,14 @@ mod table;
 
 pub use demo::Demo;
 pub use load::Load;
-pub use serve::{NodeOptions, Serve, ServerOptions};
+pub use serve::Serve;
 pub use sql::Sql;
 
 pub fn print_error(error: &anyhow::Error) {
     eprintln!("error: {}", printable(&format!("{error:#}")));
 }
 
-/// Stored text must not drive the terminal, so its control characters are spelled out.
+/// Escapes control characters, so that stored text cannot send commands to the terminal.
 fn printable(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
     for char in text.chars() {

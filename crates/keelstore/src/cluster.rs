@@ -1,33 +1,37 @@
 //! What makes a server a node of a cluster: the catalog, the store, and a port for its peers.
 //!
-//! `dial` calls the other nodes and `listen` answers them. Both sides give `proof` of the secret.
+//! `dial` calls the other nodes, and `listen` answers them. Both use `proof` to show that they know
+//! the cluster's secret.
 
 mod dial;
 mod listen;
+pub mod options;
 mod proof;
+mod protocol;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use futures::future::join_all;
-use keelstore_engine::catalog::{Catalog, PostgresCatalog};
+use keelstore_catalog::{Catalog, NewCatalog, PostgresCatalog};
+use keelstore_engine::Member;
 use keelstore_engine::local::Shared;
-use keelstore_engine::world::{Member, Store};
 use keelstore_sql::Channels;
+use keelstore_storage::Store;
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::bucket::Bucket;
-use crate::cli::NodeOptions;
-use crate::services::Services;
-use crate::tls::{Identity, Trust};
+use crate::connectors::bucket::Bucket;
+use crate::platform::tls::{Identity, Trust};
+use crate::serving::services::Services;
 use dial::{Dialler, Greeting};
+use options::NodeOptions;
 use proof::Secret;
 
 const SECRET: &str = "KEELSTORE_CLUSTER_SECRET";
 
-/// A node that has all it needs, and that the others do not know of yet.
+/// A node that is ready to join, but that the other nodes do not know about yet.
 pub struct Joining {
     catalog: Arc<PostgresCatalog>,
     store: Arc<Bucket>,
@@ -54,12 +58,14 @@ pub async fn prepare(
     let (host, _) = peer.rsplit_once(':').expect("it has a port");
     let address = format!("{host}:{}", listener.local_addr()?.port());
 
-    let catalog = Arc::new(PostgresCatalog::open(&options.catalog, fastrand::u64(..)).await?);
+    let new = NewCatalog::new(fastrand::u64(..));
+    let catalog = Arc::new(PostgresCatalog::open(&options.catalog, new).await?);
     let secret = Secret::new(secret.as_encoded_bytes(), catalog.identity());
     let dialler =
         Arc::new(Dialler::new(secret.clone(), identity.map(|_| trust.client()).transpose()?)?);
     let mut others = catalog.nodes().await?;
-    // The first node has marked the store. With a second, the files would end up in two places.
+    // The first node wrote a marker file to the store. Refuse a store without it, or the cluster's
+    // files would end up in two places.
     if !others.is_empty() && store.list("catalog").await?.is_empty() {
         bail!(
             "{} belongs to another store: {} lacks the file catalog/{:016x}",
@@ -73,7 +79,8 @@ pub async fn prepare(
     let is_welcome = greetings.iter().any(|greeting| matches!(greeting, Greeting::From(_)));
     for (other, greeting) in others.iter().zip(greetings) {
         match greeting {
-            // Beside a node that agrees, this is another cluster's, at a dead node's address.
+            // A refusal matters only if no node accepted us. Otherwise it comes from a node of
+            // another cluster, which has taken over a dead node's address.
             Greeting::Refused if !is_welcome => {
                 bail!("node {:?} at {} has another {SECRET}", other.name, other.address)
             }

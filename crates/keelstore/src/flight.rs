@@ -1,8 +1,8 @@
 //! The port for Arrow Flight SQL.
 //!
-//! The server keeps nothing between calls. A prepared statement's handle is its text and its
-//! parameters, and so is a query's ticket. Whatever is no query runs when it is asked for, and its
-//! ticket holds its result, so that fetching it twice does not run it twice.
+//! The server keeps no state between calls. A prepared statement's handle contains its text and its
+//! parameters, and so does a query's ticket. Any other statement runs as soon as it is requested,
+//! and its ticket contains the result, so fetching it twice does not run it twice.
 
 mod batches;
 mod body;
@@ -19,20 +19,29 @@ use axum::response::IntoResponse;
 use axum::{Extension, Router};
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind};
+use keelstore_sql::Login;
 use tokio_rustls::TlsAcceptor;
 use tonic::{Code, Status};
 use tower::ServiceExt;
 
-use crate::port::{Caller, HttpPort};
-use crate::services::Services;
-use service::Flight;
+use crate::serving::port::{Caller, HttpPort};
+use crate::serving::services::Services;
 
-/// Wide enough that a batch seldom waits for its acknowledgement.
+/// The context of one Flight call.
+pub struct Flight {
+    pub services: Services,
+    pub login: Option<Login>,
+    /// The value of the `timezone` header.
+    pub zone: Option<String>,
+}
+
+/// The HTTP/2 flow-control window. It is large, so a batch seldom waits for an acknowledgement.
 const WINDOW_BYTES: u32 = 8 << 20;
 
 pub fn port(services: Services, tls: Option<TlsAcceptor>) -> HttpPort {
     let serve = async move |Extension(Caller(from)), request: Request| {
-        // A web page can send a POST here without asking, but none of this type.
+        // A web page can send a POST here without a CORS preflight, but not with gRPC's content
+        // type.
         let kind = request.headers().get(CONTENT_TYPE).map(|kind| kind.as_bytes());
         if request.version() != Version::HTTP_2
             || !kind.is_some_and(|it| it.starts_with(b"application/grpc"))
@@ -78,7 +87,7 @@ fn status(error: Error) -> Status {
         K::Corrupt => Code::DataLoss,
         K::Bug => Code::Internal,
     };
-    // It travels in a header, and clients take only some KiB of those.
+    // Truncate the message: it travels in a header, and clients accept only a few KiB of headers.
     let mut status = Status::new(code, &error.message[..error.message.floor_char_boundary(2000)]);
     status
         .metadata_mut()

@@ -2,13 +2,15 @@
 
 mod body;
 mod console;
-mod copies;
 mod failure;
 mod guard;
 mod metrics;
 mod openapi;
+mod replication;
 mod rows;
 mod sql;
+
+pub use rows::WriteResponse;
 
 use axum::extract::State;
 use axum::handler::Handler;
@@ -18,16 +20,16 @@ use axum::{Json, Router, middleware};
 use keelstore_sql::Action;
 use serde_json::{Value, json};
 
-use crate::services::Services;
-pub use copies::{COPY_MEDIA_TYPE, COPY_ROUTE};
+use crate::connectors::deployments::COPY_ROUTE;
+use crate::serving::services::Services;
 use failure::Failure;
 
 struct Route {
     method: Method,
     path: &'static str,
-    /// As clients that are made from `/openapi.json` call it.
+    /// The route's OpenAPI `operationId`, by which clients generated from `/openapi.json` call it.
     name: &'static str,
-    /// What its caller must be allowed. With `None` it is open to all.
+    /// The action that the caller must be allowed to perform. `None` makes the route public.
     needs: Option<Action>,
     handle: fn(MethodFilter) -> MethodRouter<Services>,
     describe: fn() -> Value,
@@ -55,7 +57,7 @@ static ROUTES: [Route; 9] = [
         path: COPY_ROUTE,
         name: "replication",
         needs: Some(Action::Replicate),
-        handle: |method| on(method, copies::serve),
+        handle: |method| on(method, replication::serve),
         describe: openapi::replication,
     },
     Route {

@@ -1,30 +1,31 @@
-//! The `keelstore` binary: the command line, the ports for HTTP, PostgreSQL's protocol and Flight
-//! SQL, and the clients of Kafka, of files, of a cluster and of other deployments.
+//! The `keelstore` binary.
+//!
+//! The modules are layers, and each imports only from those before it:
+//!
+//! 1. `platform`: blocking calls, child processes and TLS.
+//! 2. `auth`, which finds out who a client is, and `connectors`, which reach other systems.
+//! 3. `serving`: what all ports share.
+//! 4. The ports `pg`, `http`, `flight` and `cluster`, which do not import each other.
+//! 5. `server`: one process with all its ports.
+//! 6. `cli`: the commands.
 
-mod blocking;
-mod bucket;
-mod child;
+mod auth;
 mod cli;
 mod cluster;
-mod deployments;
-mod files;
+mod connectors;
 mod flight;
 mod http;
-mod ingest;
-mod kafka;
-mod log;
-mod login;
 mod pg;
-mod port;
+mod platform;
 mod server;
-mod services;
-mod tls;
-mod unpack;
+mod serving;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use connectors::{files, unpack};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -56,7 +57,7 @@ enum Command {
 }
 
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
-    // The library would offer the hidden commands too.
+    // Leave out the hidden commands, which `clap_complete` would otherwise offer too.
     let all = Arguments::command();
     let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
     let mut shown =
@@ -80,7 +81,7 @@ fn main() -> ExitCode {
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
-        // The reader of our output, such as `head`, has all that it wants.
+        // A broken pipe means that the reader of our output, such as `head`, has all that it wants.
         Err(error)
             if error
                 .downcast_ref()

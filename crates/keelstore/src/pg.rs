@@ -1,14 +1,11 @@
 //! The port for PostgreSQL's clients.
 //!
-//! `pgwire` has the messages. Its own server would buffer one of a GiB for anyone, so `wire` frames
-//! and bounds them. A connection goes through `start`, and then its `connection` takes simple queries
-//! and `extended` ones, sends their `results`, and reads what `copy` brings.
+//! The `pgwire` crate provides the message types. Its own server would buffer a 1 GiB message for
+//! any client, so `wire` frames the messages and limits their size. `start` logs a client in. Then
+//! `connection` serves simple and `extended` queries, sends their `results`, and handles `copy`.
 
 mod connection;
-mod copy;
-mod extended;
 mod failure;
-mod results;
 mod start;
 mod wire;
 
@@ -23,12 +20,12 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::port::{self, START_TIME_MAX};
-use crate::services::Services;
+use crate::serving::port::{self, START_TIME_MAX};
+use crate::serving::services::Services;
 use connection::Connection;
 use wire::Wire;
 
-/// What a client shows, on another connection, to cancel its statement.
+/// The secret that a client sends, on another connection, to cancel its statement.
 type CancelKey = [u8; 8];
 
 struct Port {
@@ -38,7 +35,7 @@ struct Port {
     clients: Mutex<HashMap<CancelKey, Arc<Client>>>,
 }
 
-/// A client can be cancelled until this is dropped.
+/// A client's registration under its cancel key. The client can be cancelled until this is dropped.
 struct Listed<'a>(&'a Port, CancelKey);
 
 impl Drop for Listed<'_> {

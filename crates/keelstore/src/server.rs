@@ -1,5 +1,8 @@
 //! A server process: opens the data folder, serves its ports, and stops on a signal.
 
+pub mod log;
+pub mod options;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,26 +18,28 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{NodeOptions, ServerOptions};
+use crate::auth::{ADMIN_PASSWORD, Logins, set_admin};
+use crate::cluster::options::NodeOptions;
 use crate::cluster::{self, Joining};
-use crate::deployments::OtherServers;
-use crate::files::{Files, Folder};
-use crate::kafka::Kafka;
-use crate::login::{ADMIN_PASSWORD, Logins, set_admin};
-use crate::port::{self, HttpPort};
-use crate::services::Services;
-use crate::tls::{Identity, Trust};
+use crate::connectors::deployments::OtherServers;
+use crate::connectors::files::{Files, Folder};
+use crate::connectors::kafka::Kafka;
+use crate::platform::tls::{Identity, Trust};
+use crate::serving::port::{self, HttpPort};
+use crate::serving::services::Services;
 use crate::{flight, http, pg};
+use options::ServerOptions;
 
 /// Requests get this long to finish after a signal. Cutting one off loses nothing acknowledged.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(4);
-/// And then tasks this long, and threads as long again.
+/// After the requests, tasks get this long to stop, and then threads get this long too.
 const STOP_DEADLINE: Duration = Duration::from_secs(1);
-/// Address space, not memory. Planning recurses over expressions as deep as the limits allow.
+/// A thread's stack size, which reserves address space and not memory. Planning recurses over
+/// expressions as deeply as the limits allow.
 const STACK_BYTES: usize = 128 << 20;
 
-/// Huge pages speed up the merge's random reads, but keep some hundred MiB of freed memory
-/// resident.
+/// The smallest memory budget at which huge pages are used. They speed up the merge's random reads,
+/// but keep a few hundred MiB of freed memory resident.
 const HUGE_PAGES_BUDGET_MIN: u64 = 4 << 30;
 
 fn refuse_huge_pages() {
@@ -73,7 +78,7 @@ pub fn run(
     let result = runtime.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        // First, so that a node which cannot serve never joins.
+        // Bind the ports first, so that a node which cannot serve never joins the cluster.
         let for_http = port::bind(options.http, "--http").await?;
         let for_pg = port::bind(options.pg, "--pg").await?;
         let for_flight = port::bind(options.flight, "--flight").await?;
@@ -112,13 +117,15 @@ pub fn run(
         tracing::info!("stopped");
         result
     });
-    // Its tasks end with the process. One that was ended here could look finished to another node.
+    // Leak the statement runtime, so that its tasks end with the process. A task that was cancelled
+    // here could look finished to another node.
     std::mem::forget(statements);
     runtime.shutdown_timeout(STOP_DEADLINE);
     result
 }
 
-/// The admin's password, if one is given. Without one, only users make it safe to leave loopback.
+/// Returns the admin's password, if one is set. Without one, the server may listen beyond loopback
+/// only if users exist already.
 async fn admin_password(options: &ServerOptions, world: &World) -> Result<Option<String>> {
     let password = std::env::var_os(ADMIN_PASSWORD).map(|given| given.into_string()).transpose();
     let password = password.map_err(|_| anyhow!("{ADMIN_PASSWORD} is not UTF-8"))?;
@@ -154,7 +161,7 @@ async fn open(
         Arc::new(SqlTransforms::default()),
         Arc::new(OtherServers::new(trust)),
     )?;
-    // Held until the process ends: a thread that missed the deadline may still be writing.
+    // Hold the lock until the process ends: a thread that missed the deadline may still be writing.
     std::mem::forget(lock);
     let _ = std::fs::remove_dir_all(&spill);
     std::fs::create_dir_all(&spill)

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array, UInt64Array};
 use arrow::datatypes::{DataType, Field, Int64Type, SchemaRef, UInt32Type, UInt64Type};
 
+use super::versions::{CellVersions, Groups};
 use super::{CHUNK_ROWS_MAX, Chunk, Deletes};
-use crate::form::is_form_of;
-use crate::versions::{CellVersions, Groups};
+use crate::encoding::is_encoding_of;
 use crate::{Column, Error, Result, Schema, plain};
 
-/// The columns in which some chunks are stored.
+/// The Arrow columns, visible and hidden, in which one or more chunks are stored.
 pub struct Layout {
     pub schema: SchemaRef,
     groups: Groups,
@@ -19,14 +19,14 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// One that suits any rows of these chunks. Its columns are plain.
+    /// Returns a layout that can store any rows of these chunks. Its columns are plain-encoded.
     pub fn common<'a>(schema: &Schema, chunks: impl Iterator<Item = &'a Chunk> + Clone) -> Self {
         let types = schema.columns.iter().map(|column| column.ty.arrow());
         let groups = Groups::common(schema, chunks.clone().map(|chunk| &chunk.versions.groups));
         Self::new(schema, types, groups, chunks.into_iter().any(Chunk::has_deletes))
     }
 
-    /// The chunk's own, in which nothing has to be converted.
+    /// Returns the chunk's own layout, so that storing the chunk converts nothing.
     pub fn of(schema: &Schema, chunk: &Chunk) -> Self {
         let types = chunk.columns.iter().map(|array| array.data_type().clone());
         Self::new(schema, types, chunk.versions.groups.clone(), chunk.has_deletes())
@@ -79,7 +79,7 @@ impl Chunk {
         Ok(RecordBatch::try_new(layout.schema.clone(), columns)?)
     }
 
-    /// The batch may have been stored under an earlier schema.
+    /// Rebuilds a chunk from a batch, which may have been stored under an earlier schema.
     pub fn from_batch(schema: &Schema, batch: &RecordBatch) -> Result<Self> {
         Self::of_stored(schema, batch)
             .ok_or_else(|| Error::corrupt("its columns are not those of this table's rows"))
@@ -93,7 +93,7 @@ impl Chunk {
             Some(&array) if schema.identifies(index) && array.data_type().is_unsigned_integer() => {
                 None
             }
-            Some(&array) => is_form_of(array, &column.ty.arrow()).then(|| array.clone()),
+            Some(&array) => is_encoding_of(array, &column.ty.arrow()).then(|| array.clone()),
             None => schema.earlier(index, rows),
         };
         let columns = schema.columns.iter().enumerate().map(column).collect::<Option<_>>()?;

@@ -15,7 +15,7 @@ use crate::{
 /// Decoded events whose values have their columns' types, but which are not yet checked.
 pub struct Draft {
     pub ops: Vec<Op>,
-    /// One for each column of the table.
+    /// One item for each column of the table; `None` where no event has the field.
     pub columns: Vec<Option<Given>>,
 }
 
@@ -38,17 +38,18 @@ impl Violation {
 }
 
 impl Draft {
-    /// The chosen events. Long values stay shared: the copy is made later, in entries of bounded
-    /// size.
+    /// Keeps only the chosen events. Long values are still shared with the original: they are
+    /// copied later, into log entries of bounded size.
     pub fn select(self, events: &[u32]) -> Result<Self> {
         let all = Events { ops: self.ops, columns: self.columns, now: WriteTime::default() };
         let Events { ops, columns, .. } = all.choose(events)?;
         Ok(Self { ops, columns })
     }
 
-    /// A patch keeps the stored cell of any absent field. In a `full` table it is to keep only the
-    /// `unchanged` ones, each an event and a column in that order, so the others get their
-    /// defaults.
+    /// Fills in defaults so that patches to a `full` table keep only the `unchanged` cells.
+    ///
+    /// A patch keeps the stored value of every absent field, so any other absent field must be set
+    /// to its default. `unchanged` is a sorted list of (event, column) pairs.
     pub fn keep_only(
         &mut self,
         schema: &Schema,
@@ -74,8 +75,8 @@ impl Draft {
         Ok(())
     }
 
-    /// Gives the events that may be written, and one violation for each of the others, in order.
-    /// `known` holds what the decoder found wrong already.
+    /// Returns the valid events, and one violation for each invalid event, in order. `known`
+    /// contains the violations that the decoder has already found.
     pub fn check(
         self,
         schema: &Schema,
@@ -134,8 +135,8 @@ impl Events {
     }
 }
 
-/// The key and the version get their defaults here, because routing and ordering need them.
-/// Other columns get theirs in the fold, which knows whether the row is new.
+/// Returns a key or version column with its defaults filled in, because routing and ordering need
+/// them. Other columns get their defaults in the applier, which knows whether the row is new.
 fn identifying(schema: &Schema, events: &Events, index: usize) -> Result<ArrayRef> {
     let (column, given) = (&schema.columns[index], events.column(index));
     if let Some(given) = given.filter(|g| column.default.is_none() || g.values.null_count() == 0) {

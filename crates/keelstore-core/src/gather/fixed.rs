@@ -20,14 +20,15 @@ pub(super) fn gather<T: ArrowPrimitiveType>(
     sources: &[&dyn Array],
     picks: &[Pick],
 ) -> ArrayRef {
-    // Each source's values, and a mask that maps all its rows to one zero if it has none.
+    // For each source: its values and a row mask. For an all-NULL source, the mask maps every row
+    // to a single zero.
     let zero = (&[T::Native::default()][..], 0);
     let values = sources.iter().map(|array| match has_values(*array) {
         true => (&array.as_primitive::<T>().values()[..], usize::MAX),
         false => zero,
     });
     let values: Vec<_> = values.chain([zero]).collect();
-    // No load waits for another, so their cache misses overlap.
+    // The loads are independent of each other, so their cache misses overlap.
     let value = |pick: &Pick| {
         let (values, mask) = pick.of(&values);
         values[pick.row() & mask]
@@ -36,7 +37,7 @@ pub(super) fn gather<T: ArrowPrimitiveType>(
     Arc::new(array.with_data_type(ty.clone()))
 }
 
-/// The result has the widest of the sources' forms, or with no source the type `ty`.
+/// Gathers integers into the widest type among the sources, or into `ty` if no source has a value.
 pub(super) fn integers(ty: &DataType, sources: &[&dyn Array], picks: &[Pick]) -> ArrayRef {
     let forms = sources.iter().filter(|array| has_values(**array)).map(|array| array.data_type());
     match forms.max_by_key(|form| form.primitive_width()).unwrap_or(ty) {

@@ -1,4 +1,5 @@
-//! Gathers text and bytes: as codes if there are few distinct values, and otherwise as views.
+//! Gathers text and bytes. Text with few distinct values is dictionary-encoded; everything else
+//! becomes Arrow views.
 
 use std::sync::Arc;
 
@@ -10,14 +11,14 @@ use arrow::datatypes::{ByteViewType, StringViewType};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Pick;
-use crate::Coded;
+use crate::DictionaryText;
 
-/// A longer value lies outside its view.
+/// The longest value that an Arrow view stores inline. Longer values are in a data buffer.
 const INLINE_BYTES_MAX: u32 = 12;
 
 #[derive(Clone, Copy)]
 pub(super) struct Source<'a> {
-    /// Of the rows, or with `codes` of the dictionary.
+    /// One view for each row, or for each dictionary value if `codes` is set.
     views: &'a [u128],
     buffers: &'a [Buffer],
     codes: Option<&'a [u8]>,
@@ -30,8 +31,8 @@ impl<'a> Source<'a> {
     }
 
     fn of_text(array: &'a dyn Array) -> Self {
-        match Coded::of(array) {
-            Some(Coded { codes, values }) => {
+        match DictionaryText::of(array) {
+            Some(DictionaryText { codes, values }) => {
                 Self { codes: Some(codes.values()), ..Self::plain(values) }
             }
             None => Self::plain(array.as_string_view()),
@@ -52,7 +53,8 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Runs `$body` with the index of each cell that is not NULL. A closure would not be inlined twice.
+/// Runs `$body` with the index of each cell that is not NULL. This is a macro because a closure
+/// would not be inlined into both loops.
 macro_rules! for_each_valid {
     ($index:ident in $len:expr, $nulls:expr, $body:block) => {
         match $nulls {
@@ -74,7 +76,7 @@ pub(super) fn gather(
     let found = copy::<StringViewType>(&sources, &firsts, None);
     let mut order: Vec<usize> = (0..found.len()).collect();
     order.sort_unstable_by_key(|&code| found.value(code));
-    let mut sorted_code = [0; Coded::VALUES_MAX];
+    let mut sorted_code = [0; DictionaryText::VALUES_MAX];
     (0..=u8::MAX).zip(&order).for_each(|(sorted, &code)| sorted_code[code] = sorted);
     codes.iter_mut().for_each(|code| *code = sorted_code[usize::from(*code)]);
     let order: Vec<_> = order.into_iter().map(|code| Pick::new(0, code)).collect();
@@ -85,7 +87,7 @@ pub(super) fn gather(
     })
 }
 
-/// `T` must be the type of every source.
+/// Copies the picked cells into a new view array. `T` must be the type of every source.
 pub(super) fn copy<T: ByteViewType>(
     sources: &[Source],
     picks: &[Pick],
@@ -104,7 +106,8 @@ pub(super) fn copy<T: ByteViewType>(
     let mut bytes = Vec::with_capacity(long.iter().map(|value| value.len()).sum());
     assert!(i32::try_from(bytes.capacity()).is_ok(), "entries and chunks are bounded");
     for block in long.chunks(64) {
-        // These loads miss the cache together. The copies, which branch, would one at a time.
+        // Prefetch the block, so that its cache misses overlap. The copies below branch, so they
+        // would miss one at a time.
         std::hint::black_box(
             block.iter().fold(0, |all, value| all ^ value[0] ^ value[value.len() - 1]),
         );
@@ -112,7 +115,7 @@ pub(super) fn copy<T: ByteViewType>(
     }
     let mut offset = 0;
     for view in views.iter_mut().filter(|view| is_long(**view)) {
-        // Its length and its prefix stay.
+        // Keep the view's length and prefix, and point it into the new buffer.
         *view = u128::from(*view as u64) | u128::from(offset) << 96;
         offset += *view as u32;
     }
@@ -122,11 +125,11 @@ pub(super) fn copy<T: ByteViewType>(
     unsafe { GenericByteViewArray::new_unchecked(views.into(), buffers, nulls) }
 }
 
-const PLACES: usize = 4 * Coded::VALUES_MAX;
+const PLACES: usize = 4 * DictionaryText::VALUES_MAX;
 
-/// Numbers distinct values in the order in which they come.
+/// Assigns a number to each distinct value, in order of first appearance.
 struct Numbering<'a> {
-    /// Open-addressed: a value's number plus one.
+    /// An open-addressed hash table. Each slot has a value's number plus one, or 0 if it is empty.
     table: [u16; PLACES],
     /// Each value's view, or for a long one its length and its bytes.
     values: Vec<(u128, &'a [u8])>,
@@ -146,7 +149,7 @@ impl<'a> Numbering<'a> {
         folded.wrapping_mul(0xbf58_476d_1ce4_e5b9)
     }
 
-    /// [`Self::number`] for plain text, with a short cut for a short value that has come before.
+    /// [`Self::number`] for plain text, with a fast path for a short value that was seen before.
     #[inline(always)]
     fn number_again(&mut self, source: &Source<'a>, pick: Pick) -> Option<u8> {
         let view = source.views[pick.row()];
@@ -157,12 +160,13 @@ impl<'a> Numbering<'a> {
         }
     }
 
-    /// `None` if it is too long, or one value too many.
+    /// Returns the number of the picked value, assigning one if the value is new. Returns `None` if
+    /// the value is too long or the dictionary is full.
     fn number(&mut self, source: &Source<'a>, pick: Pick) -> Option<u8> {
         let view = source.views[source.place(pick.row())];
         let (view, bytes, hash) = match view as u32 {
             ..=INLINE_BYTES_MAX => (view, &[][..], Self::hash_of_short(view)),
-            length if length as usize > Coded::VALUE_BYTES_MAX => return None,
+            length if length as usize > DictionaryText::VALUE_BYTES_MAX => return None,
             length => (length.into(), source.bytes(view), xxh3_64(source.bytes(view))),
         };
         let mut at = Self::home(hash);
@@ -183,18 +187,20 @@ impl<'a> Numbering<'a> {
     }
 }
 
-/// Gives each cell's code and each code's first cell, unless there are too many distinct values.
+/// Dictionary-encodes the picked cells. Returns each cell's code and each code's first cell, or
+/// `None` if a value is too long or there are too many distinct values.
 fn code(
     sources: &[Source],
     picks: &[Pick],
     nulls: &Option<NullBuffer>,
 ) -> Option<(Vec<u8>, Vec<Pick>)> {
     const UNKNOWN: u16 = u16::MAX;
-    let values_max = Some(Coded::VALUES_MAX.min(picks.len() / 2)).filter(|&most| most > 0)?;
+    let values_max =
+        Some(DictionaryText::VALUES_MAX.min(picks.len() / 2)).filter(|&most| most > 0)?;
     let (table, values, firsts) = ([0; _], Vec::new(), Vec::new());
     let mut numbering = Numbering { table, values, firsts, values_max };
-    // From the sources' codes to the new ones. Most have the dictionary of the one before, since
-    // dictionaries are sorted, and then share their part of this.
+    // `recoded` maps the sources' codes to the new codes. Dictionaries are sorted, so most sources
+    // have the same dictionary as the previous source and share its range of `recoded`.
     let (mut recoded, mut last) = (Vec::new(), None::<&Source>);
     let mut starts = Vec::with_capacity(sources.len());
     for source in sources {

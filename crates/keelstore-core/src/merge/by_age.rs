@@ -3,8 +3,9 @@
 //! They only decide where each cell comes from, once for all the columns that the same events set
 //! and that share their cell versions. A gather then copies each column's winners.
 //!
-//! A NULL cell version means that no event set the cell. Any event beats such a `LAST` cell, which
-//! holds its default or nothing. None beats such a `FIRST` cell with a value: UPDATE assigned it.
+//! A NULL cell version means that no event set the cell. Under `LAST`, such a cell contains its
+//! default or NULL, and any event replaces it. Under `FIRST`, such a cell with a value was assigned
+//! by UPDATE, and only another UPDATE replaces it.
 
 use std::hint::select_unpredictable;
 
@@ -12,23 +13,25 @@ use arrow::array::{Array, ArrayRef, Int64Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::datatypes::DataType;
 
-use super::Work;
-use super::steps::{Action, Step};
+use super::steps::Step;
+use super::{Action, Work};
+use crate::chunk::versions::{CellVersions, Groups};
 use crate::gather::{Pick, gather};
-use crate::versions::{CellVersions, Groups};
 use crate::{ColumnBuilder, MergeRule, Op, Result};
 
-/// Gives the columns that have one of these rules, each at its index, and their cell versions.
+/// Merges the columns that have one of these rules. Returns them by column index, with their cell
+/// versions.
 pub(super) fn merge(work: &Work) -> Result<(Vec<Option<ArrayRef>>, CellVersions)> {
     let (schema, ops) = (work.schema, work.batch.events.ops());
     let columns = schema.columns_by_age();
     let assigns = BooleanBuffer::collect_bool(ops.len(), |event| ops[event] == Op::Assign);
     let setters: Vec<_> = columns.iter().map(|&column| setters(work, column, &assigns)).collect();
     let stored =
-        Groups::common(schema, work.held.chunks.iter().map(|chunk| &chunk.versions.groups));
+        Groups::common(schema, work.existing.chunks.iter().map(|chunk| &chunk.versions.groups));
     let is_versioned = !schema.versioned_columns().is_empty();
     let groups = Groups::by(columns.iter().enumerate().map(|(nth, &column)| {
-        // What FIRST does depends on the column's own values.
+        // The outcome of FIRST depends on the column's own values, so each such column is a group
+        // of its own.
         let alone = (schema.rule(column) == MergeRule::First).then_some(nth);
         (alone, is_versioned.then(|| stored.of(nth)), &setters[nth])
     }));
@@ -41,7 +44,7 @@ pub(super) fn merge(work: &Work) -> Result<(Vec<Option<ArrayRef>>, CellVersions)
         let given = Int64Array::new(given, is_first.then(|| NullBuffer::new(!&assigns)));
         let mut ages: Vec<&Int64Array> = Vec::new();
         if is_versioned {
-            ages.extend(work.held.chunks.iter().map(|chunk| chunk.versions.of(nth)));
+            ages.extend(work.existing.chunks.iter().map(|chunk| chunk.versions.of(nth)));
             ages.push(&given);
         }
         let age = |pick: Pick| {
@@ -50,7 +53,7 @@ pub(super) fn merge(work: &Work) -> Result<(Vec<Option<ArrayRef>>, CellVersions)
         };
         let version = |step: &Step| Some(given.values()[step.event as usize]);
         let picks = if is_first {
-            let (old, new) = (work.held.sources(column), work.given(column));
+            let (old, new) = (work.existing.sources(column), work.given(column));
             let sources = [&old[..], &[&new]].concat();
             let is_set =
                 |pick: Pick| sources.get(pick.source()).is_some_and(|s| s.is_valid(pick.row()));
@@ -58,11 +61,11 @@ pub(super) fn merge(work: &Work) -> Result<(Vec<Option<ArrayRef>>, CellVersions)
                 step.action == Action::Assign || !is_set(cell) || version(step) < age(cell)
             })
         } else {
-            // No cell is newer than its row, so only a late event has to look.
+            // No cell is newer than its row, so only a late event needs to compare cell versions.
             choose(work, &setters[nth], |step, cell| !step.is_late || version(step) >= age(cell))
         };
 
-        let from_defaults = work.held.chunks.len() + 1;
+        let from_defaults = work.existing.chunks.len() + 1;
         let without_defaults =
             |&pick: &Pick| if pick.source() == from_defaults { Pick::NONE } else { pick };
         let plain_picks: Vec<_> = picks.iter().map(without_defaults).collect();
@@ -95,10 +98,11 @@ fn setters(work: &Work, column: usize, assigns: &BooleanBuffer) -> Vec<u64> {
     bits.bit_chunks().iter_padded().take(bits.len().div_ceil(64)).collect()
 }
 
-/// The sources are the held chunks, then the events, then a default for each entry. `beats` says
-/// whether a step that sets a cell replaces the one that is there.
+/// Picks the winning cell for each new row. The sources are the existing chunks, then the events,
+/// then one default for each log entry. `beats` says whether a step that sets a cell replaces the
+/// current one.
 fn choose(work: &Work, setters: &[u64], beats: impl Fn(&Step, Pick) -> bool) -> Vec<Pick> {
-    let from_events = work.held.chunks.len();
+    let from_events = work.existing.chunks.len();
     let mut picks = work.decided.old.clone();
     for step in &work.decided.steps {
         let (cell, event) = (&mut picks[step.row as usize], step.event as usize);
@@ -118,10 +122,10 @@ fn choose(work: &Work, setters: &[u64], beats: impl Fn(&Step, Pick) -> bool) -> 
     picks
 }
 
-/// `plain_picks` are `picks` with NULL in the place of a default.
+/// Gathers a column's winning cells. `plain_picks` is `picks` with NULL in place of each default.
 fn copy(work: &Work, index: usize, picks: &[Pick], plain_picks: &[Pick]) -> Result<ArrayRef> {
     let (column, given) = (&work.schema.columns[index], work.given(index));
-    let mut sources = work.held.sources(index);
+    let mut sources = work.existing.sources(index);
     sources.push(&given);
     if column.default.is_none() {
         return gather(&column.ty.arrow(), &sources, plain_picks);

@@ -5,8 +5,7 @@ use std::cmp::Ordering;
 use arrow::array::{Array, ArrayRef, make_comparator};
 use arrow::compute::SortOptions;
 
-use super::Work;
-use super::steps::Action;
+use super::{Action, Work};
 use crate::gather::{Pick, gather};
 use crate::{MergeRule, Result};
 

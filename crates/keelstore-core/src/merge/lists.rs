@@ -8,19 +8,19 @@ use arrow::buffer::OffsetBuffer;
 use arrow::compute::{SortOptions, concat, take};
 use arrow::datatypes::DataType;
 
-use super::Work;
-use super::steps::Action;
+use super::{Action, Work};
 use crate::{MergeRule, Result};
 
 /// A row's list, as ranges of one array that holds the old elements and then the given ones.
 #[derive(Clone, Default)]
 struct Pieces {
     ranges: Vec<Range<u32>>,
-    /// An event added to it. A list that UPDATE assigned stays as written until then.
+    /// Whether an event has added to the list. Until then, a list that UPDATE assigned stays
+    /// exactly as written.
     merged: bool,
 }
 
-/// The elements that the list's rows use; a slice's `values` hold more.
+/// Returns only the elements that the list's rows use. The `values` of a sliced list contain more.
 fn elements(list: &ListArray) -> ArrayRef {
     let offsets = list.value_offsets();
     list.values().slice(offsets[0] as usize, (offsets[list.len()] - offsets[0]) as usize)

@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BinaryViewArray};
 
-use super::Work;
-use super::steps::Action;
+use super::{Action, Work};
 use crate::{Error, Result, Sketch};
 
 enum Cell<'a> {
-    /// As it was stored or assigned.
+    /// The bytes as they were stored or assigned, not parsed.
     Bytes(Option<&'a [u8]>),
     Merged(Sketch),
 }

@@ -8,29 +8,19 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 
 use super::times::Times;
-use super::{Batch, Held, Refusal};
+use super::{Action, Batch, ExistingRows, Refusal};
 use crate::chunk::{Delete, Deletes};
 use crate::gather::{Pick, gather};
 use crate::{Late, Op, Result, Schema, Upsert};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Action {
-    /// Begin a row that inherits nothing, then merge the event into it.
-    Start,
-    Merge,
-    Assign,
-    /// Leave a tombstone.
-    Clear,
-}
 
 /// An event that has an effect.
 #[derive(Clone, Copy)]
 pub(super) struct Step {
     pub event: u32,
-    /// The new row that it works on.
+    /// The index of the new row that the event changes.
     pub row: u32,
     pub action: Action,
-    /// Its version is below the row's.
+    /// Whether the event's version is below the row's.
     pub is_late: bool,
 }
 
@@ -38,9 +28,9 @@ pub(super) struct Step {
 #[derive(Clone, Copy)]
 struct State {
     version: i64,
-    /// Not when there is no row, or only a tombstone.
+    /// False if the key has no row, or only a tombstone.
     exists: bool,
-    /// The last event that changed it, or `UNCHANGED`.
+    /// The last event that changed the key, or `UNCHANGED`.
     last_event: u32,
 }
 
@@ -49,17 +39,18 @@ const NO_ROW: &str = "it leaves out an unchanged value, and there is no stored r
  PostgreSQL sends every value of a table with REPLICA IDENTITY FULL";
 
 pub(super) struct Decided {
-    /// In log order.
+    /// The events that have an effect, in log order.
     pub steps: Vec<Step>,
     /// For each event that is a step, the version of the cells that it sets.
     pub event_versions: ScalarBuffer<i64>,
     pub dropped: u64,
 
-    /// The rest has an item for each new row, which is each key that changed.
+    /// The numbers of the keys that changed. Each gets one new row, and this field and those after
+    /// it have one item for each new row.
     pub keys: Vec<u32>,
     pub old: Vec<Pick>,
     pub last_events: Vec<Pick>,
-    /// NULL for a tombstone.
+    /// The version of each new row, or NULL for a tombstone.
     pub versions: Int64Array,
     pub deletes: Option<Deletes>,
 }
@@ -75,47 +66,53 @@ fn widen(versions: &dyn Array) -> Result<Int64Array> {
     Ok(cast(versions, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
 }
 
-/// The state of each key before the batch. Its deletes are left empty if none can matter.
+/// Returns each key's state and highest delete before the batch. The list of deletes is empty if no
+/// delete can affect the result.
 fn stored(
     schema: &Schema,
     batch: &Batch,
-    held: &Held,
+    existing: &ExistingRows,
 ) -> Result<(Vec<State>, Vec<Option<Delete>>)> {
     let versions = match schema.version_column() {
         Some(column) => {
             let ty = schema.columns[column].ty.arrow();
-            widen(&gather(&ty, &held.sources(column), &held.rows)?)?.values().clone()
+            widen(&gather(&ty, &existing.sources(column), &existing.rows)?)?.values().clone()
         }
-        None => vec![0; held.rows.len()].into(),
+        None => vec![0; existing.rows.len()].into(),
     };
     let state =
         |(&old, &version)| State { version, exists: old != Pick::NONE, last_event: UNCHANGED };
-    let mut states: Vec<_> = held.rows.iter().zip(&versions).map(state).collect();
+    let mut states: Vec<_> = existing.rows.iter().zip(&versions).map(state).collect();
     let mut deletes = Vec::new();
     if batch.events.ops().iter().any(|op| op.removes())
-        || held.chunks.iter().any(|chunk| chunk.has_deletes())
+        || existing.chunks.iter().any(|chunk| chunk.has_deletes())
     {
-        for (state, old) in states.iter_mut().zip(&held.rows) {
-            let chunk = held.chunks.get(old.source());
+        for (state, old) in states.iter_mut().zip(&existing.rows) {
+            let chunk = existing.chunks.get(old.source());
             state.exists &= !chunk.is_some_and(|chunk| chunk.is_tombstone(old.row()));
             let delete = chunk.and_then(|chunk| chunk.delete(old.row()));
-            deletes.push(
-                delete.filter(|delete| delete.committed_at >= held.state.cut_offs.expired_before),
-            );
+            deletes
+                .push(delete.filter(|delete| {
+                    delete.committed_at >= existing.state.cut_offs.expired_before
+                }));
         }
     }
     Ok((states, deletes))
 }
 
-pub(super) fn decide(schema: &Schema, batch: &Batch, held: &Held) -> Result<Decided, Refusal> {
+pub(super) fn decide(
+    schema: &Schema,
+    batch: &Batch,
+    existing: &ExistingRows,
+) -> Result<Decided, Refusal> {
     let given =
         |column| widen(&batch.events.column(column).expect("checked events have it").values);
     let given = schema.version_column().map(given).transpose()?;
-    let (mut states, mut deletes) = stored(schema, batch, held)?;
+    let (mut states, mut deletes) = stored(schema, batch, existing)?;
     let (mut steps, mut dropped) = (Vec::with_capacity(batch.events.len()), 0);
-    let mut times = Times::new(schema, batch, held)?;
+    let mut times = Times::new(schema, batch, existing)?;
     let mut event_versions = vec![0; batch.events.len()];
-    for (event, (&op, &key)) in batch.events.ops().iter().zip(&held.key_of).enumerate() {
+    for (event, (&op, &key)) in batch.events.ops().iter().zip(&existing.key_of).enumerate() {
         let state = &mut states[key as usize];
         let (row, delete) = (state.exists.then_some(state.version), deletes.get_mut(key as usize));
         let version = given.as_ref().filter(|given| given.is_valid(event));
@@ -161,7 +158,7 @@ pub(super) fn decide(schema: &Schema, batch: &Batch, held: &Held) -> Result<Deci
         steps,
         event_versions: event_versions.into(),
         dropped,
-        old: keys.iter().map(|&key| held.rows[key as usize]).collect(),
+        old: keys.iter().map(|&key| existing.rows[key as usize]).collect(),
         last_events: rows.clone().map(|row| Pick::new(0, row.last_event as usize)).collect(),
         versions: Int64Array::new(rows.map(|row| row.version).collect(), nulls),
         deletes,
@@ -169,7 +166,8 @@ pub(super) fn decide(schema: &Schema, batch: &Batch, held: &Held) -> Result<Deci
     })
 }
 
-/// `row` and `deleted` are the versions of the key's row and of its highest delete.
+/// Decides what one event does. `row` is the version of the key's row, and `deleted` is the version
+/// of its highest delete.
 #[inline]
 fn judge(
     schema: &Schema,
@@ -180,7 +178,8 @@ fn judge(
 ) -> Verdict {
     let version = match op {
         Op::Upsert | Op::Patch => Some(version.unwrap_or(0)),
-        // Its tombstone shows that the row went, and holds no event back.
+        // The tombstone records that the row was removed. It has the lowest version, so it blocks
+        // no later event.
         Op::Purge if row.or(deleted).is_some() => return Verdict::Do(Action::Clear, i64::MIN),
         Op::Purge => None,
         Op::Delete => version.or(row),

@@ -7,12 +7,12 @@ use arrow::datatypes::{
     ArrowPrimitiveType, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
 };
 
-use super::steps::Action;
-use super::{Refusal, Work};
+use super::{Action, Refusal, Work};
 use crate::{ColumnBuilder, ColumnType, WriteTime};
 
-/// A float overflows when finite numbers give an infinite one. Every NaN is stored as the same
-/// NaN, because processors disagree on the sign of one that they make.
+/// Adds two floats, or returns `None` on overflow, which is when finite inputs have an infinite
+/// sum. Every NaN is stored as the same NaN, because processors disagree on the sign of a NaN that
+/// they produce.
 macro_rules! add_floats {
     ($float:ty) => {
         |a: $float, b: $float| {

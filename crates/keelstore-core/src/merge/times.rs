@@ -1,10 +1,10 @@
-//! Follows each key's cell in the column of `partition_by` from event to event, to find those whose
-//! merged row would lie before the retention's cut-off. It must agree with the rules' own modules.
+//! Tracks each key's value in the `partition_by` column from event to event, to find the events
+//! whose merged row would be before the retention cut-off. This logic must agree with the modules
+//! that implement the merge rules.
 
 use arrow::array::{Array, Int64Array};
 
-use super::steps::Action;
-use super::{Batch, Held};
+use super::{Action, Batch, ExistingRows};
 use crate::bucket::micros;
 use crate::gather::{Pick, gather};
 use crate::{ColumnBuilder, MergeRule, Result, Schema, WriteTime};
@@ -19,11 +19,11 @@ pub(super) struct Times<'a> {
     batch: &'a Batch<'a>,
     column: usize,
     rule: MergeRule,
-    /// UPDATE cannot assign the key or the version.
+    /// False if the time column is in the key or is the version, which UPDATE cannot assign.
     is_assignable: bool,
     cut_off: i64,
     given: Option<Int64Array>,
-    /// For each entry.
+    /// The column's default value for each log entry.
     defaults: Int64Array,
     cells: Vec<Cell>,
 }
@@ -33,9 +33,14 @@ fn at(array: &Int64Array, row: usize) -> Option<i64> {
 }
 
 impl<'a> Times<'a> {
-    /// `None` if no event brings a time before the cut-off. No stored row has one.
-    pub fn new(schema: &Schema, batch: &'a Batch<'a>, held: &Held) -> Result<Option<Self>> {
-        let cut_off = held.state.cut_offs.retained_from.0;
+    /// Returns `None` if no event has a time before the cut-off. No stored row has such a time, so
+    /// there is then nothing to check.
+    pub fn new(
+        schema: &Schema,
+        batch: &'a Batch<'a>,
+        existing: &ExistingRows,
+    ) -> Result<Option<Self>> {
+        let cut_off = existing.state.cut_offs.retained_from.0;
         let Some(column) = schema.time_column().filter(|_| cut_off > i64::MIN) else {
             return Ok(None);
         };
@@ -48,23 +53,24 @@ impl<'a> Times<'a> {
             return Ok(None);
         }
 
-        let times = micros(&gather(&declared.ty.arrow(), &held.sources(column), &held.rows)?);
+        let times =
+            micros(&gather(&declared.ty.arrow(), &existing.sources(column), &existing.rows)?);
         let version = |row: &Pick| {
-            let versions = &held.chunks.get(row.source())?.versions;
+            let versions = &existing.chunks.get(row.source())?.versions;
             at(versions.of(schema.cell_versions_of(column)?), row.row())
         };
-        let cells = times.iter().zip(&held.rows);
+        let cells = times.iter().zip(&existing.rows);
         let cells = cells.map(|(time, row)| Cell { time, version: version(row) }).collect();
         let is_assignable = !schema.identifies(column);
         let (rule, defaults) = match is_assignable {
             true => (schema.rule(column), defaults),
-            // The events have those defaults already.
+            // The events already have the defaults of key and version columns filled in.
             false => (MergeRule::Max, Int64Array::new_null(defaults.len())),
         };
         Ok(Some(Self { batch, column, rule, is_assignable, cut_off, given, defaults, cells }))
     }
 
-    /// Takes the step in, unless its row would then lie before the cut-off.
+    /// Records the step and returns true, unless its row would then be before the cut-off.
     pub fn admit(&mut self, key: usize, event: usize, action: Action, version: i64) -> bool {
         let old = match action {
             Action::Clear => return true,

@@ -1,4 +1,4 @@
-//! Orders rows by time bucket and then by `sort_by`, and gives buckets chunks of their own.
+//! Sorts rows by time bucket and then by `sort_by`. Each time bucket gets its own chunks.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::bucket::micros;
 use crate::gather::gather;
 use crate::{Micros, Result, Schema, plain};
 
-/// Of more buckets than this, neighbours share a chunk until it has [`SHARED_ROWS`].
+/// With more buckets than this, neighbouring buckets share a chunk of up to [`SHARED_ROWS`] rows.
 const SEPARATE_BUCKETS_MAX: usize = 256;
 const SHARED_ROWS: usize = 1024;
 
@@ -39,7 +39,7 @@ pub(super) fn arrange(schema: &Schema, window: &mut Window) -> Result<()> {
     Ok(())
 }
 
-/// `buckets` has the number of rows of each.
+/// Returns the row offsets at which new chunks begin. `buckets` has the row count of each bucket.
 fn cuts(buckets: &[usize]) -> VecDeque<usize> {
     let shared = if buckets.len() > SEPARATE_BUCKETS_MAX { SHARED_ROWS } else { 0 };
     let (mut cuts, mut start, mut end) = (VecDeque::new(), 0, 0);

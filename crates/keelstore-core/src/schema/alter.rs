@@ -6,9 +6,11 @@ use super::{Column, Schema, TableDefinition};
 use crate::gather::{Pick, gather};
 use crate::{ColumnBuilder, ColumnId, Error, Result, SqlState, Value, WriteTime, size};
 
-/// Every stored row gets the value at once, and none can be refused.
+/// The maximum size of a new column's default. Every stored row gets the value at once, and no row
+/// can be refused for becoming too large.
 const EARLIER_BYTES_MAX: usize = 1024;
-/// Rows share a text, but each has an array's elements for itself.
+/// The maximum number of elements in a new column's default. Rows share the bytes of a text value,
+/// but each row has its own copy of an array's elements.
 const EARLIER_ELEMENTS_MAX: usize = 16;
 
 impl TableDefinition {
@@ -17,7 +19,7 @@ impl TableDefinition {
         column.map(|column| column.id).ok_or_else(|| Error::not_found("column", name))
     }
 
-    /// The highest that any column has ever had.
+    /// Returns the highest id that any column has ever had.
     fn last_id(&self) -> ColumnId {
         self.columns.iter().map(|column| column.id).fold(self.dropped_id_max, Ord::max)
     }
@@ -26,7 +28,7 @@ impl TableDefinition {
         self.id_of(name).map_or(Ok(()), |_| Err(Error::already_exists("column", name)))
     }
 
-    /// The column gets a new id, and existing rows its default as of `now`.
+    /// Adds a column under a new id. Existing rows get its default, evaluated at `now`.
     pub fn add_column(&mut self, mut column: Column, now: WriteTime) -> Result<()> {
         self.check_free(&column.name)?;
         let earlier = column.default_value(now);
@@ -74,7 +76,8 @@ impl TableDefinition {
         Ok(())
     }
 
-    /// For a new table that is like this one.
+    /// Returns a definition for a new, writable table like this one, with no history of
+    /// alterations.
     pub fn afresh(&self) -> Self {
         let columns = self.columns.iter().map(|column| Column { earlier: None, ..column.clone() });
         Self { columns: columns.collect(), read_only: false, revision: 0, ..self.clone() }
@@ -82,7 +85,8 @@ impl TableDefinition {
 }
 
 impl Schema {
-    /// Whether alterations could have made `later` of this one, so that its rows are rows of that.
+    /// Whether `later` could result from altering this schema, so that rows stored under this
+    /// schema are valid under `later`.
     pub fn leads_to(&self, later: &Self) -> bool {
         let fixed = |s: &Self| {
             (s.key.clone(), s.version, s.upsert, s.late, s.nulls_not_distinct, s.partition_by)
@@ -98,12 +102,14 @@ impl Schema {
         fixed(self) == fixed(later) && later.columns.iter().all(follows)
     }
 
-    /// The cells of so many rows that were stored before the column was added, if it was.
+    /// Returns the column's cells for `rows` rows that were stored before the column was added.
+    /// Returns `None` if the column has always existed.
     pub(crate) fn earlier(&self, index: usize, rows: usize) -> Option<ArrayRef> {
         let column = &self.columns[index];
         let (value, mut all) = (column.earlier.as_ref()?, self.earlier.lock().ok()?);
         if all.get(&index).is_none_or(|array| array.len() < rows) {
-            let one = self.narrowed(index, ColumnBuilder::collect(&column.ty, [value.clone()]));
+            let one =
+                self.reduce_bit_width(index, ColumnBuilder::collect(&column.ty, [value.clone()]));
             let picks = vec![Pick::new(0, 0); rows.next_power_of_two()];
             all.insert(index, gather(one.data_type(), &[&one], &picks).ok()?);
         }

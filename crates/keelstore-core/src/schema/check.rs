@@ -133,7 +133,8 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
     Ok(())
 }
 
-/// A definition can come from another server or a backup, where no parser of ours has typed it.
+/// Whether `value` has the type `ty`. This needs checking because a definition can come from
+/// another server or a backup, without passing through our parser.
 fn is_of(value: &Value, ty: &ColumnType) -> bool {
     use ColumnType as T;
     match (value, ty) {

@@ -1,7 +1,7 @@
 //! Moves rows to other chunks: into a checkpoint's segments, or from many small chunks into one.
 //!
-//! A copy takes a row's place only if it has the row's position and ordinal. Its key, its version
-//! and its place in a file prove nothing: the key may have changed since the copy was made.
+//! A copy replaces a row only if it has the row's position and ordinal. A matching key, version or
+//! file offset is not enough, because the key may have been written again since the copy was made.
 
 use std::sync::Arc;
 
@@ -11,16 +11,18 @@ use super::Shard;
 use crate::index::Address;
 use crate::{Chunk, Home, Part, Position, Result, Rewrite, Schema, SegmentId};
 
-/// Chunks with fewer rows than one of these are packed once there are [`SMALL_CHUNKS_MAX`] of
-/// them. Two tiers keep a stream of single rows from copying a large chunk again and again.
+/// The row limits of two size tiers. Chunks below a limit are packed together once there are
+/// [`SMALL_CHUNKS_MAX`] of them. Two tiers keep a stream of single-row writes from copying a large
+/// chunk again and again.
 const SMALL_CHUNK_ROWS: [usize; 2] = [64, 4096];
 const SMALL_CHUNKS_MAX: usize = 16;
 const SMALL_CHUNK_BYTES: u64 = 2 << 20;
 
 impl Shard {
     /// Switches to a checkpoint at `position`, which this shard has reached or passed. `listed`
-    /// names all its segments, and `added` holds the chunks of those that are new, in its `schema`.
-    /// Gives how many of their rows have changed since, and so are dead from the start.
+    /// names all the checkpoint's segments, and `added` contains the chunks of the new ones, in the
+    /// checkpoint's `schema`. Returns how many added rows have changed since the checkpoint, and so
+    /// are dead from the start.
     pub fn adopt(
         &mut self,
         position: Position,
@@ -67,8 +69,8 @@ impl Shard {
         outdated
     }
 
-    /// Adds a chunk of copied rows with keys, live where the original still was, and kills those.
-    /// Gives how many copies are dead.
+    /// Adds a chunk of copied rows to a keyed shard. If a row's original is still live, the copy
+    /// becomes live and the original dies. Returns the number of copies that are dead.
     fn move_rows_to(&mut self, chunk: Arc<Chunk>, home: Home) -> usize {
         let (slot, hashes) = (self.slots.next(), chunk.keys.hashes());
         let mut originals = Vec::with_capacity(chunk.rows());

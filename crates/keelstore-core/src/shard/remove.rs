@@ -1,14 +1,15 @@
-//! What removes rows without trace, and so raises the horizon: TRUNCATE, expiry and retention.
+//! TRUNCATE, tombstone expiry and retention. They remove rows without leaving tombstones, and so
+//! raise the shard's horizon.
 
 use super::Shard;
 use crate::index::Address;
 use crate::{CutOffs, Micros, Position};
 
-/// A removal from a table without a key, which a checkpoint under way may have missed.
+/// A removal from a table without a key, which a checkpoint in progress may have missed.
 #[derive(Clone, Copy)]
 pub(super) struct Removal {
     pub position: Position,
-    /// `None` for all rows.
+    /// Rows before this time were removed. `None` means that all rows were.
     pub before: Option<Micros>,
 }
 
@@ -20,7 +21,7 @@ impl Shard {
         self.note_removal(Removal { position, before: None });
     }
 
-    /// Ends the deletes that were committed before `before`, and forgets their tombstones.
+    /// Expires the deletes that were committed before `before`, and drops their tombstones.
     pub fn expire(&mut self, before: Micros) {
         self.state.cut_offs.expired_before = self.state.cut_offs.expired_before.max(before);
         for slot in self.slots_with_deletes() {
@@ -35,7 +36,8 @@ impl Shard {
         self.oldest_delete = self.find_oldest_delete();
     }
 
-    /// Applies the cut-off at `position`: forgets the rows before it, and takes no more of them.
+    /// Applies the retention cut-off logged at `position`: drops the rows before `from`, and
+    /// accepts no more such rows.
     pub fn retain(&mut self, position: Position, from: Micros) {
         self.state.cut_offs.retained_from = self.state.cut_offs.retained_from.max(from);
         for slot in self.slots.in_use().collect::<Vec<_>>() {
@@ -48,7 +50,7 @@ impl Shard {
         self.note_removal(Removal { position, before: Some(from) });
     }
 
-    /// Gives a copy exactly the cut-offs of its source.
+    /// Sets a replica table's cut-offs to exactly those of its source table.
     pub fn follow(&mut self, position: Position, to: CutOffs) {
         if to.expired_before > self.state.cut_offs.expired_before {
             self.expire(to.expired_before);

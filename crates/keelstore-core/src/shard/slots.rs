@@ -1,4 +1,5 @@
-//! A shard's chunks with their live-row bitmaps, each in a numbered slot that addresses name.
+//! A shard's chunks with their live-row bitmaps, each in a numbered slot that row addresses refer
+//! to.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,7 +16,8 @@ struct Slot {
     home: Home,
     live: Vec<u8>,
     live_rows: usize,
-    /// The copy of `live` that snapshots share. It is current while it has as many live rows.
+    /// The copy of `live` that snapshots share. It is up to date if its live-row count equals
+    /// `live_rows`.
     shared: Part,
 }
 
@@ -25,10 +27,10 @@ pub(super) struct Slots {
     free: Vec<usize>,
     in_memory: BTreeSet<usize>,
     memory_bytes: u64,
-    /// Of all chunks, wherever they lie.
+    /// The size of all chunks, in memory and in segments.
     bytes: u64,
     rows: u64,
-    /// The last snapshot's parts, until something changes.
+    /// The last snapshot's parts, cached until something changes.
     parts: Option<Arc<[Part]>>,
 }
 
@@ -42,7 +44,7 @@ impl Slots {
         self.slots.len() - self.free.len()
     }
 
-    /// Every slot's number is below this.
+    /// Returns an exclusive upper bound on the slot numbers.
     pub fn end(&self) -> usize {
         self.slots.len()
     }
@@ -106,7 +108,7 @@ impl Slots {
         number
     }
 
-    /// Gives every chunk a later schema. Addresses stay as they are.
+    /// Converts every chunk to the later schema `to`. Row addresses do not change.
     pub fn alter(&mut self, from: &Schema, to: &Schema) {
         for number in self.in_use().collect::<Vec<_>>() {
             let part = self.part(number).altered(from, to);
@@ -115,7 +117,7 @@ impl Slots {
         }
     }
 
-    /// Drops a chunk, and gives the number of live rows that it still had.
+    /// Drops a chunk, and returns the number of live rows that it still had.
     pub fn remove(&mut self, number: usize) -> usize {
         let slot = self.slots[number].take().expect("the slot is in use");
         let bytes = slot.chunk.memory_bytes();
@@ -129,8 +131,8 @@ impl Slots {
         slot.live_rows
     }
 
-    /// Clears a row's live bit. A chunk in memory goes with its last row; a segment's stays until
-    /// a checkpoint no longer lists it.
+    /// Clears a row's live bit. An in-memory chunk is dropped when its last row dies. A segment's
+    /// chunk stays until a checkpoint no longer lists the segment.
     #[inline]
     pub fn kill(&mut self, address: Address) {
         let slot = self.slots[address.slot()].as_mut().expect("the slot is in use");

@@ -9,38 +9,38 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::Ask;
-use crate::Reading;
-use crate::cluster::View;
+use super::protocol::PeerRequest;
+use crate::apply::TableSnapshot;
+use crate::runtime::ClusterView;
 
 #[derive(Default)]
 pub(crate) struct Pins {
-    /// Each with the time at which it was taken.
-    kept: Mutex<BTreeMap<u64, (Arc<Reading>, Instant)>>,
+    /// The snapshots by pin, each with the time at which it was taken.
+    kept: Mutex<BTreeMap<u64, (Arc<TableSnapshot>, Instant)>>,
     open: Mutex<BTreeSet<u64>>,
-    /// The releases to send, each with its address.
-    outbox: Mutex<Vec<(String, Ask)>>,
+    /// The release requests to send, each with the address of its node.
+    outbox: Mutex<Vec<(String, PeerRequest)>>,
     posted: Notify,
 }
 
 impl Pins {
-    pub fn insert(&self, pin: u64, reading: Reading) {
-        self.kept.lock().insert(pin, (Arc::new(reading), Instant::now()));
+    pub fn insert(&self, pin: u64, snapshot: TableSnapshot) {
+        self.kept.lock().insert(pin, (Arc::new(snapshot), Instant::now()));
     }
 
-    pub fn get(&self, pin: u64) -> Result<Arc<Reading>> {
-        let reading = self.kept.lock().get(&pin).map(|(reading, _)| reading.clone());
-        reading.ok_or_else(|| Error::unavailable("the query's snapshot has expired; run it again"))
+    pub fn get(&self, pin: u64) -> Result<Arc<TableSnapshot>> {
+        let snapshot = self.kept.lock().get(&pin).map(|(snapshot, _)| snapshot.clone());
+        snapshot.ok_or_else(|| Error::unavailable("the query's snapshot has expired; run it again"))
     }
 
     pub fn remove(&self, pin: u64) {
-        // Its chunks are freed after the lock is.
+        // Bind the snapshot, so that its chunks are freed after the lock is released.
         let _reading = self.kept.lock().remove(&pin);
     }
 
-    /// Lets go of those whose release was lost, or whose reader is dead. One that is younger than
-    /// `grace` may not be in its reader's record yet.
-    pub fn expire(&self, view: &View, grace: Duration) {
+    /// Drops the snapshots whose release request was lost, or whose reader is dead. A pin younger
+    /// than `grace` is kept, because it may not be in its reader's heartbeat yet.
+    pub fn expire(&self, view: &ClusterView, grace: Duration) {
         let own = self.opened();
         let is_open =
             |pin| own.contains(&pin) || view.live_nodes().any(|node| node.pins.contains(&pin));
@@ -59,7 +59,7 @@ impl Pins {
         self.open.lock().clone()
     }
 
-    pub fn close(&self, pin: u64, releases: impl Iterator<Item = (String, Ask)>) {
+    pub fn close(&self, pin: u64, releases: impl Iterator<Item = (String, PeerRequest)>) {
         self.open.lock().remove(&pin);
         for release in releases {
             self.outbox.lock().push(release);
@@ -67,7 +67,7 @@ impl Pins {
         }
     }
 
-    pub async fn next_releases(&self) -> Vec<(String, Ask)> {
+    pub async fn next_releases(&self) -> Vec<(String, PeerRequest)> {
         self.posted.notified().await;
         std::mem::take(&mut *self.outbox.lock())
     }

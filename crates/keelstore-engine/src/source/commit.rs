@@ -1,13 +1,12 @@
 //! Commits a source's events and rejects with its cursor.
 
+use keelstore_catalog::{LogAction, RejectRecord, SourceCursor, SourceRecord, WriterCursor};
 use keelstore_core::{Error, Result};
 use keelstore_formats::{OnError, Report};
 
 use super::Source;
 use super::decode::Decoded;
-use crate::Write;
-use crate::catalog::{Cursor, RejectRecord, SourceCursor, SourceRecord};
-use crate::log::Action;
+use crate::wal::Write;
 
 /// A cursor names at most this many ignored fields.
 const UNKNOWN_FIELDS_MAX: usize = 64;
@@ -19,8 +18,9 @@ impl Source {
         report.rejects.first().filter(|_| stops).map(|reject| reject.index)
     }
 
-    /// `next` must end before any record at which it [stops](Self::stops_at). The events before
-    /// that are committed, and then it is the error. `place` says where a record lies.
+    /// Commits decoded records with the cursor `next`. If a bad record [stops](Self::stops_at) the
+    /// source, `next` must end before it: the earlier events are committed, and then that record's
+    /// error is returned. `place` describes where a record is, for messages.
     pub(super) async fn commit(
         &self,
         mut next: SourceCursor,
@@ -32,7 +32,7 @@ impl Source {
         let failure = self.stops_at(&report).map(|index| {
             let (alter, bad) = (self.alter(), report.rejects.remove(0));
             Error::invalid(format!(
-                "{}: {}. To pass over such records: {alter} SET (on_error = 'skip'); {alter} RESUME",
+                "{}: {}. To skip such records: {alter} SET (on_error = 'skip'); {alter} RESUME",
                 place(index),
                 bad.error
             ))
@@ -53,18 +53,18 @@ impl Source {
         let rejects = rejects.collect();
 
         let table = &self.table;
-        table.wait_for_room().await?;
-        // It has no name: a source stays with its rows, whatever they are called.
-        let mut write = Write::new(table.body.clone(), table.schema.clone(), None);
+        table.wait_for_admission().await?;
+        // The write checks no table name, because a source follows its table through a rename.
+        let mut write = Write::new(table.handle.wal(), table.schema.clone(), None);
         if let Some(before) = report.truncated_after {
             batches.drain(..before);
-            write = write.starting_with(Action::Truncate);
+            write = write.starting_with(LogAction::Truncate);
         }
         write.push(batches).await?;
         next.sequence += 1;
         let SourceRecord { id, generation, .. } = self.record;
         write
-            .commit(Cursor::Source { id, generation, next: next.clone(), finished }, rejects)
+            .commit(WriterCursor::Source { id, generation, next: next.clone(), finished }, rejects)
             .await?;
         *self.outage.lock() = None;
         failure.map_or(Ok(next), Err)

@@ -1,21 +1,22 @@
-//! Reads a topic. It fetches, decodes and commits side by side, each a batch ahead of the next.
+//! Reads a topic. Fetching, decoding and committing run as a pipeline, each stage one batch ahead
+//! of the next.
 
 use futures::future::{join, try_join};
+use keelstore_catalog::{Offsets, SourceCursor, Stop};
 use keelstore_core::{Micros, Result};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::time::sleep;
 
+use super::Source;
 use super::decode::{Decoded, Decoding};
 use super::topic::{advance, check_id, follow};
-use super::{Source, Stop};
-use crate::catalog::SourceCursor;
-use crate::world::{Fetched, Offsets, Record, Topic, TopicReader};
+use crate::runtime::{Fetched, Topic, TopicReader, TopicRecord};
 
 /// Where the source stops in each partition, as far as that is known.
 pub(super) struct Ends {
     offsets: Offsets,
-    /// The first record from this time on ends its partition.
+    /// A partition ends at its first record with this timestamp or a later one.
     time: Option<Micros>,
 }
 
@@ -24,7 +25,7 @@ impl Ends {
         Ok(match source.record.definition.stop {
             Stop::Never | Stop::Latest => Self { offsets: Offsets::new(), time: None },
             Stop::Offsets(ref ends) => {
-                // A partition that came later had nothing.
+                // A partition that was added after the ends were chosen has nothing to read.
                 Self {
                     offsets: at.iter().chain(ends).map(|(&p, &end)| (p, end)).collect(),
                     time: None,
@@ -85,15 +86,15 @@ pub(super) async fn consume(source: &Source, topic: &dyn Topic) -> Result<()> {
         let decoding = decode(topic, &mut decoding, fetched, decodes);
         let ahead = async { Ok(join(fetching, decoding).await.0) };
         try_join(commit_all(source, &committed, decoded), ahead).await?.1?;
-        // Records can be ahead of the clock, and only reading has found those ends.
+        // Records can have timestamps ahead of the clock, and then only reading finds the ends.
         if ends.are_reached(&committed.lock().offsets) {
             return Ok(());
         }
     }
 }
 
-/// Returns after `until`, or once the topic no longer seems to match the cursor. Only a look with
-/// no commit under way can tell what has happened.
+/// Returns after `until`, or once the topic no longer seems to match the cursor. The caller then
+/// checks again, because the comparison is reliable only while no commit is in progress.
 async fn watch(
     source: &Source,
     topic: &dyn Topic,
@@ -110,7 +111,8 @@ async fn watch(
     Ok(())
 }
 
-/// An error takes its turn behind the batches before it, here and in `decode`.
+/// Fetches batches and sends them to `next`. Here and in `decode`, an error goes through the same
+/// queue, so the batches before it are still committed.
 async fn fetch(
     source: &Source,
     mut reader: Box<dyn TopicReader>,
@@ -119,15 +121,17 @@ async fn fetch(
     next: Sender<Result<Fetched>>,
 ) {
     let mut at = committed.lock().offsets.clone();
-    // Room first, so that a batch takes in all that has arrived by then.
+    // Wait for space in the queue before fetching, so that the batch includes everything that has
+    // arrived by then.
     while !ends.are_reached(&at)
-        && let Ok(room) = next.reserve().await
+        && let Ok(permit) = next.reserve().await
     {
         let mut fetched = reader.fetch().await;
         if let Ok(fetched) = &mut fetched {
             ends.trim(fetched);
             if fetched.offsets.iter().all(|(partition, to)| at.get(partition) >= Some(to)) {
-                // While a later step is at work, an outage may be its.
+                // Clear the outage only if all fetched records are committed. Otherwise it may
+                // belong to a later stage.
                 if at == committed.lock().offsets {
                     *source.outage.lock() = None;
                 }
@@ -135,14 +139,15 @@ async fn fetch(
             }
             advance(&mut at, &fetched.offsets);
         }
-        room.send(fetched);
+        permit.send(fetched);
     }
 }
 
 struct Batch {
     fetched: Fetched,
     decoded: Decoded,
-    /// As it was after the fetch: a recreated topic can hand out other records at the same offsets.
+    /// The topic's id, read after the fetch: a recreated topic can return other records at the same
+    /// offsets.
     topic_id: Option<String>,
 }
 
@@ -152,7 +157,7 @@ async fn decode(
     mut all: Receiver<Result<Fetched>>,
     next: Sender<Result<Batch>>,
 ) {
-    while let Ok(room) = next.reserve().await
+    while let Ok(permit) = next.reserve().await
         && let Some(fetched) = all.recv().await
     {
         let batch = async {
@@ -160,11 +165,11 @@ async fn decode(
                 try_join(decoding.messages(fetched?), topic.id()).await?;
             Ok(Batch { fetched, decoded, topic_id })
         };
-        room.send(batch.await);
+        permit.send(batch.await);
     }
 }
 
-pub(super) fn place(record: &Record) -> String {
+pub(super) fn place(record: &TopicRecord) -> String {
     format!("partition {}, offset {}", record.partition, record.offset)
 }
 

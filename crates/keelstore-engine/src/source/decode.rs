@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use keelstore_catalog::Origin;
 use keelstore_core::{Error, ErrorKind, Events, Micros, Result, WriteTime};
 use keelstore_formats::{
     AvroSchema, AvroSchemas, Decoder, InputOptions, Message, OnError, Piece, Report, Transform,
 };
 
-use super::{Origin, Source};
-use crate::world::{Fetched, Record};
+use super::Source;
+use crate::runtime::{Fetched, TopicRecord};
 
-/// Past this many they are fetched again.
+/// The most Avro schemas to cache. Beyond this, the cache is cleared and they are fetched again.
 const SCHEMAS_KEPT_MAX: usize = 1024;
 /// A piece of a file can have more bad records than one transaction should take.
 const REJECTS_PER_COMMIT: usize = 50_000;
@@ -34,12 +35,14 @@ pub(super) struct Decoding<'a> {
 
 fn messages(fetched: &Fetched) -> impl Iterator<Item = Message<'_>> {
     let bytes = |range: &Option<Range<usize>>| Some(&fetched.bytes[range.clone()?]);
-    fetched.records.iter().map(move |Record { partition, offset, timestamp, key, value }| Message {
-        key: bytes(key),
-        value: bytes(value),
-        partition: *partition,
-        offset: *offset,
-        timestamp: *timestamp,
+    fetched.records.iter().map(move |TopicRecord { partition, offset, timestamp, key, value }| {
+        Message {
+            key: bytes(key),
+            value: bytes(value),
+            partition: *partition,
+            offset: *offset,
+            timestamp: *timestamp,
+        }
     })
 }
 
@@ -56,18 +59,18 @@ impl<'a> Decoding<'a> {
                 ))
             })?);
         }
-        // A file's pieces are UTF-8 already.
+        // A file's pieces have already been converted to UTF-8.
         let options = InputOptions { encoding: None, ..definition.input.clone() };
         Ok(Self { source, options, transform, schemas: AvroSchemas::new(), is_preview: false })
     }
 
-    /// It then goes on past bad records, and says which record each event came from.
+    /// Makes the decoder continue past bad records, and report which record each event came from.
     pub fn for_preview(mut self) -> Self {
         (self.options.on_error, self.is_preview) = (OnError::Skip, true);
         self
     }
 
-    /// The job starts at once.
+    /// Runs `decode` in the pool. The job starts at once, before the future is polled.
     fn run<T, F>(&self, decode: F) -> impl Future<Output = Result<(T, Decoded)>> + use<T, F>
     where
         T: Send + 'static,
@@ -94,7 +97,7 @@ impl<'a> Decoding<'a> {
         })
     }
 
-    /// Gives the records back without their bytes.
+    /// Decodes a topic's records. Also returns the records themselves, without their bytes.
     pub async fn messages(&mut self, mut fetched: Fetched) -> Result<(Fetched, Decoded)> {
         let Origin::Topic { messages: options, registry, .. } =
             &self.source.record.definition.origin
@@ -108,7 +111,7 @@ impl<'a> Decoding<'a> {
         if self.schemas.len() > SCHEMAS_KEPT_MAX {
             self.schemas.clear();
         }
-        // One that was missing may have come since.
+        // Forget failed lookups: a schema that was missing may have been registered since.
         self.schemas.retain(|_, schema| schema.is_ok());
         ids.retain(|id| !self.schemas.contains_key(id));
         for id in ids {
@@ -129,7 +132,7 @@ impl<'a> Decoding<'a> {
         .await
     }
 
-    /// The first `skipped` records give neither events nor rejects.
+    /// Decodes a piece of a file. The first `skipped` records produce neither events nor rejects.
     pub async fn piece(&self, piece: Piece, skipped: u64) -> Result<Decoded> {
         let decode = move |decoder: Decoder| {
             let decoder = decoder.skipping(skipped).with_rejects_max(REJECTS_PER_COMMIT);

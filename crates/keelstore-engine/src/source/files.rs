@@ -1,21 +1,22 @@
 //! Reads a folder's files, one at a time and in the order of their paths.
 //!
-//! A file commits piece by piece, with the number of its records that are in. So it can be larger
-//! than memory, and other writers get their turns. Its last commit lists it as read, for good.
+//! A file commits piece by piece, with the number of its records committed so far. So a file can be
+//! larger than memory, and other writers get their turns. Its last commit lists it permanently as
+//! read.
 
 use std::sync::Arc;
 
 use futures::future::join;
+use keelstore_catalog::{FileProgress, Origin, SourceCursor, Start, Stop};
 use keelstore_core::{Error, ErrorKind, Result, SqlState};
 use keelstore_formats::{Cutting, OnError, Piece, Reject};
 use tokio::time::sleep;
 
+use super::Source;
 use super::decode::{Decoded, Decoding};
-use super::{Origin, Source, Start, Stop};
-use crate::catalog::{FileProgress, SourceCursor};
-use crate::world::{Listed, Location};
+use crate::runtime::{Listed, Location};
 
-/// Between two listings that found nothing.
+/// How many ticks to wait after a listing that found no new file.
 const LOOK_TICKS: u32 = 2;
 
 pub(super) struct Folder<'a> {
@@ -30,7 +31,7 @@ impl Folder<'_> {
     }
 }
 
-/// In the order in which they are to be read, after any that the source is in.
+/// Lists the unread files, sorted by path. The caller finishes any partly read file first.
 pub(super) async fn unread(source: &Source) -> Result<(Folder<'_>, Vec<Listed>)> {
     let (world, definition) = (&source.node().world, &source.record.definition);
     let Origin::Files { url, format } = &definition.origin else { unreachable!("it has no topic") };
@@ -52,10 +53,11 @@ pub(super) async fn unread(source: &Source) -> Result<(Folder<'_>, Vec<Listed>)>
     Ok((folder, files))
 }
 
-/// Returns at the source's `stop`.
+/// Reads files until the source reaches its `stop`.
 pub(super) async fn read_all(source: &Source) -> Result<()> {
     let decoding = Decoding::new(source).await?;
-    // Before the list of the files that are done: a commit in between then fences this reader.
+    // Read the cursor before the list of finished files, so that a commit in between fences this
+    // reader.
     let mut cursor = source.cursor().await?;
     loop {
         let is_last_look = match source.record.definition.stop {
@@ -139,7 +141,8 @@ async fn read(
             cursor.file = (records > 0).then_some(FileProgress { path, version, records });
             cursor = source.commit(cursor, None, decoded, place).await?;
             applied = records;
-            // With one piece unfolded at most, live writes never queue behind many.
+            // Wait until this piece is applied, so that other writes never queue behind many
+            // pieces.
             source.table.inspect().await?;
         }
         if begun.is_none() {
@@ -148,7 +151,8 @@ async fn read(
     }
 }
 
-/// At a file that cannot be read on. With `on_error = 'skip'` it is a reject, and counts as read.
+/// Handles a file whose remainder cannot be read. With `on_error = 'skip'`, the file becomes a
+/// reject and counts as read.
 async fn give_up(
     source: &Source,
     folder: &Folder<'_>,

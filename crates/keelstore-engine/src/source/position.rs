@@ -1,14 +1,15 @@
-//! Checks a source before the catalog hears of it, and fixes the places that it names by words or
-//! times. Only those need the broker.
+//! Validates a source before it is written to the catalog, and resolves the positions that it gives
+//! as keywords or times. Only that resolution needs the broker.
 
 use std::sync::Arc;
 
+use keelstore_catalog::{
+    CursorReset, Offsets, Origin, SourceCursor, SourceDefinition, Start, Stop,
+};
 use keelstore_core::{Error, Micros, Result, Schema};
 
-use super::{Origin, SourceDefinition, Start, Stop};
-use crate::World;
-use crate::catalog::{Reset, SourceCursor};
-use crate::world::{Offsets, Topic, TopicState};
+use super::topic::open_topic;
+use crate::runtime::{Topic, TopicState, World};
 
 #[derive(Clone, Debug)]
 pub enum ResetTo {
@@ -28,7 +29,7 @@ pub(crate) async fn prepare(
     if source.transform.is_some() {
         world.transforms.compile(source, table).await?;
     }
-    if let Some(topic) = source.topic(world).filter(|_| source.stop == Stop::Latest) {
+    if let Some(topic) = open_topic(world, source).filter(|_| source.stop == Stop::Latest) {
         source.stop = Stop::Offsets(ends(&topic.state().await?));
     }
     Ok(())
@@ -52,12 +53,13 @@ fn fixed_for_files(start: Start, now: Micros) -> Start {
     if start == Start::Latest { Start::At(now) } else { start }
 }
 
-/// `Earliest` needs no broker: a partition that the cursor does not know starts there anyway.
+/// Returns a new source's cursor. `Earliest` needs no broker, because a partition that is missing
+/// from the cursor starts at its earliest offset anyway.
 pub(crate) async fn first_cursor(
     world: &World,
     source: &mut SourceDefinition,
 ) -> Result<SourceCursor> {
-    let Some(topic) = source.topic(world).filter(|_| source.start != Start::Earliest) else {
+    let Some(topic) = open_topic(world, source).filter(|_| source.start != Start::Earliest) else {
         source.start = fixed_for_files(source.start, world.clock.now());
         return Ok(SourceCursor::default());
     };
@@ -66,16 +68,17 @@ pub(crate) async fn first_cursor(
     Ok(SourceCursor { topic_id: state.id, offsets, ..SourceCursor::default() })
 }
 
-/// A source that stops at the latest offsets then stops at those of now.
+/// Resolves the target of a reset. If the source stops at the latest offsets, its stop moves to the
+/// offsets that are latest now.
 pub(crate) async fn reset(
     world: &World,
     source: &mut SourceDefinition,
     to: ResetTo,
-) -> Result<Reset> {
-    let Some(topic) = source.topic(world) else {
+) -> Result<CursorReset> {
+    let Some(topic) = open_topic(world, source) else {
         let ResetTo::Start(start) = to else { return Err(Error::invalid("files have no offsets")) };
         source.start = fixed_for_files(start, world.clock.now());
-        return Ok(Reset { forgets_files: start != Start::Latest, ..Reset::default() });
+        return Ok(CursorReset { forgets_files: start != Start::Latest, ..CursorReset::default() });
     };
     let state = topic.state().await?;
     let offsets = match to {
@@ -90,7 +93,7 @@ pub(crate) async fn reset(
     if let Stop::Offsets(stop) = &mut source.stop {
         *stop = ends(&state);
     }
-    Ok(Reset { topic_id: state.id, offsets, ..Reset::default() })
+    Ok(CursorReset { topic_id: state.id, offsets, ..CursorReset::default() })
 }
 
 fn check_offset(topic: &TopicState, partition: i32, offset: i64) -> Result<()> {

@@ -10,23 +10,23 @@ use super::consume::{Ends, place};
 use super::decode::{Decoded, Decoding};
 use super::files::unread;
 use super::topic::{advance, follow};
-use crate::world::Topic;
+use crate::runtime::Topic;
 
-/// After this long it shows what it has.
+/// After this many ticks, a preview returns the rows that it has so far.
 const PATIENCE_TICKS: u32 = 20;
 
 pub struct Preview {
     pub schema: Arc<Schema>,
-    pub rows: Vec<Previewed>,
+    pub rows: Vec<PreviewRow>,
 }
 
-pub struct Previewed {
+pub struct PreviewRow {
     pub origin: String,
-    /// One event, or why there is none.
+    /// One event, or the reason why the record was rejected.
     pub event: Result<Events, String>,
 }
 
-fn add(rows: &mut Vec<Previewed>, limit: usize, decoded: Decoded, place: impl Fn(u64) -> String) {
+fn add(rows: &mut Vec<PreviewRow>, limit: usize, decoded: Decoded, place: impl Fn(u64) -> String) {
     let events =
         decoded.batches.iter().flat_map(|all| (0..all.len()).map(|nth| all.slice(nth..nth + 1)));
     let mut all: Vec<_> =
@@ -34,19 +34,19 @@ fn add(rows: &mut Vec<Previewed>, limit: usize, decoded: Decoded, place: impl Fn
     all.extend(decoded.report.rejects.into_iter().map(|reject| (reject.index, Err(reject.error))));
     all.sort_by_key(|(index, _)| *index);
     all.truncate(limit - rows.len());
-    rows.extend(all.into_iter().map(|(index, event)| Previewed { origin: place(index), event }));
+    rows.extend(all.into_iter().map(|(index, event)| PreviewRow { origin: place(index), event }));
 }
 
 impl Source {
     pub(crate) async fn preview(&self, limit: usize) -> Result<Preview> {
         let (decoding, mut rows) = (Decoding::new(self).await?.for_preview(), Vec::new());
-        let reading = async {
+        let read = async {
             match &self.topic {
                 Some(topic) => self.preview_topic(&**topic, decoding, &mut rows, limit).await,
                 None => self.preview_files(decoding, &mut rows, limit).await,
             }
         };
-        timeout(self.node().settings.tick * PATIENCE_TICKS, reading).await.unwrap_or(Ok(()))?;
+        timeout(self.node().settings.tick * PATIENCE_TICKS, read).await.unwrap_or(Ok(()))?;
         Ok(Preview { schema: self.table.schema.clone(), rows })
     }
 
@@ -54,7 +54,7 @@ impl Source {
         &self,
         topic: &dyn Topic,
         mut decoding: Decoding<'_>,
-        rows: &mut Vec<Previewed>,
+        rows: &mut Vec<PreviewRow>,
         limit: usize,
     ) -> Result<()> {
         let (cursor, state) = (self.cursor().await?, topic.state().await?);
@@ -76,7 +76,7 @@ impl Source {
     async fn preview_files(
         &self,
         decoding: Decoding<'_>,
-        rows: &mut Vec<Previewed>,
+        rows: &mut Vec<PreviewRow>,
         limit: usize,
     ) -> Result<()> {
         let (begun, (folder, mut files)) = (self.cursor().await?.file, unread(self).await?);

@@ -1,10 +1,12 @@
-//! Holds a source's cursor against what its topic has now.
+//! Compares a source's cursor with the current state of its topic.
 
+use std::sync::Arc;
+
+use keelstore_catalog::{Offsets, Origin, SourceCursor, SourceDefinition, Stop};
 use keelstore_core::{Error, Result};
 
-use super::{PartitionStatus, Source, Stop};
-use crate::catalog::SourceCursor;
-use crate::world::{Offsets, PartitionBounds, TopicState};
+use super::{PartitionStatus, Source};
+use crate::runtime::{PartitionBounds, Topic, TopicState, World};
 
 pub(super) fn check_id(source: &Source, cursor: &SourceCursor, id: &Option<String>) -> Result<()> {
     if cursor.is_of_another_topic(id) {
@@ -17,7 +19,7 @@ pub(super) fn check_id(source: &Source, cursor: &SourceCursor, id: &Option<Strin
     Ok(())
 }
 
-/// Gives the cursor with any new partitions added. Fails if going on would pass over records.
+/// Returns the cursor with any new partitions added. Fails if continuing would skip records.
 pub(super) fn follow(
     source: &Source,
     cursor: &SourceCursor,
@@ -73,4 +75,12 @@ pub(super) fn statuses(
         PartitionStatus { partition: Some(partition), next_offset, lag }
     };
     offsets.into_iter().map(status).collect()
+}
+
+/// Returns `None` for a source of files.
+pub(super) fn open_topic(world: &World, source: &SourceDefinition) -> Option<Arc<dyn Topic>> {
+    match &source.origin {
+        Origin::Topic { address, .. } => Some(world.streams.topic(address)),
+        Origin::Files { .. } => None,
+    }
 }

@@ -1,5 +1,6 @@
-//! Converts a whole Arrow column. Where a kernel gives exactly what [`convert_value`] would, it is used;
-//! any other column, and any with a value that does not fit, goes a cell at a time.
+//! Converts a whole Arrow column. An Arrow kernel is used where its result is exactly that of
+//! [`convert_value`]. Other columns, and columns with a value that does not fit, are converted one
+//! cell at a time.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -32,7 +33,7 @@ pub fn convert_column(
     Ok((Given::everywhere(values), violations))
 }
 
-/// Gives the array as `ty`, with NULL and a violation for each value that does not fit.
+/// Converts the array to `ty`, with NULL and a violation for each value that does not fit.
 /// `from_sql` lets fractions round to integers, as an assignment does in PostgreSQL.
 pub fn convert_array(
     array: &ArrayRef,

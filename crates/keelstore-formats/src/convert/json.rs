@@ -17,11 +17,11 @@ pub(crate) struct JsonReader<'a> {
 
 impl<'a> JsonReader<'a> {
     pub fn new(text: &'a str) -> Self {
-        // Python and others write NaN and Infinity bare.
+        // Python and others write NaN and Infinity without quotes.
         Self { text, jiter: Jiter::new(text.as_bytes()).with_allow_inf_nan() }
     }
 
-    /// Passes over the value at `peek`, and gives its text.
+    /// Skips the value at `peek`, and returns its text.
     pub fn skip(&mut self, peek: Peek) -> Result<&'a str, JiterError> {
         let start = self.jiter.current_index();
         self.jiter.known_skip(peek)?;

@@ -1,5 +1,5 @@
-//! The one text that JSONB has for a value, as in PostgreSQL: an object keeps the last member of each
-//! name, shorter names come first, numbers have no exponent, and the spacing is even.
+//! The canonical text of a JSONB value, as in PostgreSQL: an object keeps the last member of each
+//! name, shorter names come first, numbers have no exponent, and spacing is normalized.
 
 use std::iter::repeat_n;
 
@@ -10,7 +10,8 @@ use keelstore_core::{Error, SqlState};
 use super::json::TOO_DEEP;
 use super::{Cause, describe_json_error};
 
-/// A number is written out in full, so a few bytes of input could otherwise become very many.
+/// The largest exponent allowed. Numbers are written out in full, so without a limit a few bytes of
+/// input could become very many.
 const EXPONENT_MAX: i64 = 1000;
 const EXPONENT_TOO_LARGE: &str = "a number's exponent is past the limit of 1,000";
 
@@ -103,7 +104,8 @@ fn write_string(text: &str, out: &mut String) {
     out.push_str(&serde_json::to_string(text).expect("any text is a JSON string"));
 }
 
-/// Moves the point by the exponent. Every digit that then lies after the point is kept.
+/// Writes a number without its exponent, by moving the decimal point. Every digit that ends up
+/// after the point is kept.
 fn write_number(number: &str, out: &mut String) -> Result<(), Refusal> {
     let unsigned = number.trim_start_matches('-');
     let (significand, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));

@@ -1,6 +1,7 @@
 //! Values as people write them in CSV and JSON: `1.234,5`, `4 Mar 2026 1:30 PM`.
 //!
-//! Each is respelled, and then read as any other. One with two meanings is refused by name.
+//! Each value is rewritten in the standard spelling and then converted as usual. An ambiguous value
+//! is refused with an error that names it.
 
 mod dates;
 mod numbers;
@@ -16,13 +17,14 @@ pub(crate) use numbers::{Marks, has_two_meanings, plain_number};
 pub(crate) struct Local {
     pub decimal: Option<DecimalMark>,
     pub date_order: Option<DateOrder>,
-    /// Only for CSV, where `1.234` is judged beside the other numbers. Elsewhere, to take `1,5`
-    /// would be to misread that one.
+    /// Whether decimal commas are detected without the `decimal` option. This is set only for CSV,
+    /// where `1.234` is interpreted from the file's other numbers. In other formats, accepting
+    /// `1,5` would mean misreading `1.234`.
     pub finds_commas: bool,
 }
 
 impl Local {
-    /// [`super::convert`], with these spellings too.
+    /// Like [`super::convert`], but also accepts local spellings.
     #[inline]
     pub fn convert<'a>(
         self,

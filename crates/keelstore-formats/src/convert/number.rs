@@ -36,10 +36,10 @@ pub(super) fn convert(text: &str, ty: &ColumnType, round_to_integer: bool) -> Co
 fn float(text: &str, parsed: Option<f64>) -> Converted<'static> {
     let value = parsed.ok_or(NOT_A_NUMBER)?;
     if value.is_nan() {
-        // One NaN, the positive one, which sorts last.
+        // Store every NaN as the positive NaN, which sorts last.
         return Ok(Value::Float(f64::NAN));
     }
-    // The parser gives infinity or zero for what the type cannot hold.
+    // The parser returns infinity or zero for a number that is out of the type's range.
     let significand = text.bytes().take_while(|byte| !byte.eq_ignore_ascii_case(&b'e'));
     if (value.is_infinite() || value == 0.0)
         && significand.clone().any(|b| matches!(b, b'1'..=b'9'))
@@ -51,7 +51,7 @@ fn float(text: &str, parsed: Option<f64>) -> Converted<'static> {
 
 pub(super) struct Scaled {
     pub digits: i128,
-    /// Nothing was rounded away.
+    /// Whether no nonzero digit was lost to rounding.
     pub exact: bool,
 }
 

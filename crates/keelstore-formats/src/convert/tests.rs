@@ -7,7 +7,7 @@ use keelstore_core::{ColumnBuilder, Value};
 use super::{Raw, convert, convert_array};
 use crate::{Epoch, Shown};
 
-/// The text as a column of that type would show it, or the error.
+/// Converts the text to `ty` and formats it again, or returns the error message.
 fn read(text: &str, ty: &ColumnType) -> String {
     match convert(&Raw::Text(text.into()), ty, Epoch::Millis) {
         Ok(value) => {

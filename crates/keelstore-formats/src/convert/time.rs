@@ -49,7 +49,8 @@ fn parse(text: &str) -> Option<DateTime<Utc>> {
     if let Ok(time) = string_to_datetime(&Utc, text) {
         return Some(time);
     }
-    // What Arrow's parser leaves out: no seconds, a decimal comma, and the form without separators.
+    // Try the spellings that Arrow's parser does not accept: no seconds, a decimal comma, and no
+    // separators.
     let text = text.replacen(',', ".", 1).replacen('T', " ", 1);
     let text = text.strip_suffix(" UTC").unwrap_or(&text);
     ["%Y-%m-%d %H:%M", "%Y-%m-%d %H:%M:%S%.f", "%Y%m%d %H%M%S%.f"].iter().find_map(|format| {

@@ -1,4 +1,5 @@
-//! Text with offsets as views of the same bytes. Arrow's cast branches on each value's length.
+//! Converts text with offsets to views of the same bytes. Arrow's cast is not used, because it
+//! branches on each value's length.
 
 use arrow::array::{Array, StringArray, StringViewArray, make_view};
 

@@ -1,8 +1,8 @@
 //! Finds a CSV file's delimiter and its header.
 //!
 //! The header is the record that names the most of the table's columns, under whichever delimiter.
-//! Only what can be a title is passed over above it, so no record is lost in silence: otherwise the
-//! first record is the header, and its names are refused.
+//! Records above it are skipped only if they look like titles, so that no data is silently lost.
+//! Otherwise the first record is taken as the header, and its names are refused.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -12,7 +12,8 @@ use keelstore_core::{Error, Result};
 use super::{CsvRecords, unquote};
 use crate::{InputOptions, loose_name};
 
-/// Nothing past these decides, so every piece of a file finds what the first one did.
+/// Detection looks at no more than this many bytes and `LOOK_RECORDS` records, so every piece of a
+/// file gets the same layout as the first.
 pub(crate) const LOOK_BYTES: usize = 1 << 20;
 const LOOK_RECORDS: usize = 30;
 const DELIMITERS: [u8; 4] = *b",\t;|";
@@ -24,21 +25,21 @@ pub(crate) struct Layout {
     start: usize,
 }
 
-/// A record, as one delimiter would cut it.
+/// A possible header: one record, split with one of the possible delimiters.
 struct Candidate {
     layout: Layout,
     cells: usize,
     filled: usize,
     /// How many of its cells name a column.
     named: usize,
-    /// Its filled cells come first, and it does not open with a number.
+    /// Whether its non-empty cells all come first, and its first cell is not a number.
     may_be_a_title: bool,
     opens_with_a_number: bool,
     has_a_number: bool,
     is_above_a_blank: bool,
 }
 
-/// Whether a blank or an empty row follows the record that ends this start of the text.
+/// Whether the record that ends at offset `end` is followed by a blank line or an empty row.
 fn is_above_a_blank(text: &[u8], end: usize, delimiter: u8) -> bool {
     let rest = &text[text[..end].trim_ascii_end().len()..];
     let gap = rest.iter().take_while(|byte| byte.is_ascii_whitespace() || **byte == delimiter);
@@ -76,7 +77,8 @@ fn candidates(
     std::iter::from_fn(next).take(LOOK_RECORDS)
 }
 
-/// Where no name is known: the first record that heads others of its own width.
+/// Finds the header when no cell names a column: it is the first record that is followed mostly by
+/// records of the same width.
 fn by_shape(records: &[Candidate]) -> Option<&Candidate> {
     let heads = |(nth, record): &(usize, &Candidate)| {
         let below = &records[nth + 1..];
@@ -105,7 +107,7 @@ impl Layout {
     ) -> Self {
         let mut start = (0..options.skip_lines.unwrap_or(0)).fold(0, |at, _| after_line(text, at));
         let mut given = options.delimiter;
-        // As Excel writes it.
+        // Excel declares the delimiter in a line such as `sep=;`.
         if let [b's', b'e', b'p', b'=', own @ (b'\t' | b' '..=b'~'), b'\r' | b'\n', ..] =
             text[start..]
         {
@@ -130,7 +132,8 @@ impl Layout {
         let best = best.or_else(|| readings.iter().filter_map(|it| by_shape(it)).min_by_key(rank));
         let Some(best) = best else { return Self { delimiter: given.unwrap_or(b','), start } };
         let is_a_title = |it: &Candidate| {
-            // With no name to go by, it could be a header that lacks one.
+            // If no column name matched, a shorter record could be a header with a missing name, so
+            // it counts as a title only if it stands apart.
             let stands_apart = it.is_above_a_blank || 2 * it.filled < best.filled;
             it.filled < best.filled
                 && if best.named > 0 {
@@ -143,7 +146,8 @@ impl Layout {
         own.find(|it| !is_a_title(it)).unwrap_or(best).layout
     }
 
-    /// Another delimiter that cuts the header and the first records alike.
+    /// Returns another delimiter that also splits the header and the first records into equal
+    /// numbers of cells, if there is one.
     pub fn rival(self, text: &[u8]) -> Option<u8> {
         let (names, mut others) = (HashSet::new(), DELIMITERS.into_iter());
         others.find(|&delimiter| {
@@ -161,7 +165,7 @@ impl Layout {
         records
     }
 
-    /// An input with no record has none.
+    /// Returns the names in the header. The list is empty if the input has no records.
     pub fn header(self, text: &[u8]) -> Result<Vec<String>> {
         let name = |cell: &&[u8]| match unquote(cell.trim_ascii())? {
             (name, true) => Ok(name.into_owned()),

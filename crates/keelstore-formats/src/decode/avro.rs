@@ -1,4 +1,4 @@
-//! Avro in Confluent's framing: a zero byte, the id of the schema in four, and the record.
+//! Avro in Confluent's framing: a zero byte, a four-byte schema id, and the record.
 //!
 //! Each record is read with its writer's schema, and its fields then match columns by name, like
 //! JSON's. The records of each schema are decoded together, into columns.
@@ -21,7 +21,7 @@ use crate::Shown;
 use crate::guard::guarded;
 use crate::output::row_as_json;
 
-/// By id. The records of one that is an error are rejected with that.
+/// Writer schemas by id. If a schema is an error, its records are rejected with that error.
 pub type AvroSchemas = BTreeMap<u32, Result<Arc<AvroSchema>, String>>;
 
 /// Bounds the cells that are decoded at a time, and so the memory.
@@ -39,7 +39,7 @@ pub(super) struct Records<'a> {
 }
 
 impl<'a> Records<'a> {
-    /// Decodes the first of the payloads: at least one, and as many as it may.
+    /// Decodes a prefix of the payloads: at least one, and more until `CELLS_MAX` is reached.
     pub fn decode<'i>(
         schemas: &'a AvroSchemas,
         payloads: impl Iterator<Item = Option<&'i [u8]>>,
@@ -73,7 +73,8 @@ impl<'a> Records<'a> {
         records
     }
 
-    /// After an error the library's decoder holds half a row, so each half is tried with a new one.
+    /// Decodes payloads that share a schema. On an error, each half is retried with a new decoder
+    /// to find the bad records, because a failed decoder still contains a partial row.
     fn add(&mut self, schema: &'a AvroSchema, payloads: &[(usize, &[u8])]) {
         match (guarded("Avro", || decode_all(schema, payloads)), payloads) {
             (Ok(batch), _) => {
@@ -93,7 +94,7 @@ impl<'a> Records<'a> {
         self.places.len()
     }
 
-    /// A record as JSON, and any other value as its text.
+    /// Formats the `nth` value as text: a record as JSON, and any other value as plain text.
     pub fn as_text(&self, nth: usize) -> Result<Option<String>, String> {
         let (batch, row) = self.places[nth].clone()?;
         let (schema, batch) = &self.batches[batch];

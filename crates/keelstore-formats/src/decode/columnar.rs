@@ -10,7 +10,7 @@ use crate::output::row_as_json;
 use crate::{RawCells, convert_column};
 
 impl Decoder<'_> {
-    /// Gives whether to go on.
+    /// Decodes one record batch. Returns whether decoding should continue.
     pub(super) fn add_batch(&mut self, batch: &RecordBatch) -> Result<bool> {
         let names = batch.schema_ref().fields().iter().map(|field| field.name().as_str());
         let targets = self.fields.targets(names)?;

@@ -9,23 +9,18 @@ use super::Decoder;
 use super::fields::Target;
 use super::rows::Rows;
 use crate::convert::{Marks, describe, has_two_meanings};
-use crate::csv::{self, Layout};
+use crate::csv::{self, Layout, nameless_cell};
 use crate::{Raw, UnknownFields};
 
 /// What reading any one record of an input needs.
 struct Sheet<'t, F> {
-    /// `None` under a header with no name, as a trailing delimiter or an empty column leaves it.
+    /// The target of each CSV column. It is `None` if the header cell is empty, as after a trailing
+    /// delimiter or above an empty column.
     targets: &'t [Option<Target>],
-    /// Only a number with two meanings makes it worth a second pass over the input.
+    /// The decimal marks that the input uses. Finding them takes a second pass, so it is done only
+    /// when an ambiguous number appears.
     marks: LazyCell<Marks, F>,
     delimiter: u8,
-}
-
-pub(crate) fn nameless_cell(nth: usize) -> String {
-    format!(
-        "cell {} has no name in the header; the option unknown_fields = 'ignore' leaves it out",
-        nth + 1
-    )
 }
 
 fn trimmed<'t>(text: &Cow<'t, str>) -> Cow<'t, str> {
@@ -74,7 +69,7 @@ impl Decoder<'_> {
         let is_known =
             |name| matches!(self.fields.target(name), Ok(Target::Column(_) | Target::Op));
         if !names.is_empty() && !named().any(is_known) {
-            let first = crate::convert::excerpt(&names[0]);
+            let first = crate::excerpt(&names[0]);
             return Err(Error::invalid(format!(
                 "no CSV header names the table's columns, and the first field is {first:?}; the \
                  options delimiter and skip_lines say what parts its cells and where it is"
@@ -118,7 +113,9 @@ impl Decoder<'_> {
                         && self.options.decimal.is_none()
                         && has_two_meanings(text.trim()) =>
                 {
-                    // Semicolons are for where the comma is taken, and 1.000 is no usual integer.
+                    // Do not assume a decimal point if the delimiter is a semicolon, which suggests
+                    // decimal commas, or in an integer column, where 1.000 is an unusual way to
+                    // write 1.
                     let expects_points = sheet.delimiter != b';' && !ty.is_integer();
                     match sheet.marks.settle(trimmed(&text), expects_points) {
                         Ok(plain) => Raw::Number(plain),

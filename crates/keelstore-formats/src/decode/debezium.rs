@@ -8,21 +8,23 @@ use keelstore_core::ColumnType;
 use super::Decoder;
 use super::logical::{Logical, Reading};
 use super::rows::Rows;
-use crate::MessageOptions;
-use crate::convert::{JsonReader, describe_json_error, excerpt};
+use crate::convert::{JsonReader, describe_json_error};
+use crate::{MessageOptions, excerpt};
 
-/// By field name. `None` where there is no schema.
+/// Logical types by field name, or `None` if the message has no schema.
 pub(super) type Logicals<'a> = Option<&'a HashMap<String, Logical>>;
 
-/// Takes wrappers off. Each repeats a long schema, which is read only when it is not the last one.
+/// Removes the `schema` and `payload` wrapper from messages. Every message repeats a long schema,
+/// which is parsed only if it differs from the previous one.
 #[derive(Default)]
 pub(super) struct Wrappers {
-    /// All that came before the last payload.
+    /// The text before the payload in the last wrapper, used to recognize a repeated schema.
     start: Option<String>,
     logicals: HashMap<String, Logical>,
 }
 
-/// The text of the object's fields with these names, unless they are null; and how many it has.
+/// Returns the text of the named fields of a JSON object (`None` if absent or null), and the
+/// object's total number of fields.
 fn fields<'a, const N: usize>(
     text: &'a str,
     names: [&str; N],
@@ -52,7 +54,7 @@ impl Wrappers {
         if let Some(payload) = known.and_then(|rest| rest.strip_suffix('}')) {
             return Ok((Some(&self.logicals), payload));
         }
-        // Most have no wrapper, and are spared a reading.
+        // Most messages have no wrapper, so avoid parsing them here.
         if !text.contains("\"payload\"") {
             return Ok((None, text));
         }
@@ -88,7 +90,8 @@ impl Decoder<'_> {
         self.debezium_row(rows, logicals, row.ok_or_else(|| no_row(name))?, reading)
     }
 
-    /// Gives the field that holds the event's row, if it has one, and how to read that.
+    /// Handles a change event's `op`. Returns the name of the field that contains the row and how
+    /// to read it, or `None` if the event has no row to read.
     pub(super) fn debezium_op(
         &self,
         rows: &mut Rows,
@@ -98,7 +101,8 @@ impl Decoder<'_> {
         let op = op.ok_or("it has no \"op\", so it is not in Debezium's envelope")?;
         match op {
             "r" => return Ok(Some(("after", Reading::row(options)))),
-            // A change of the key is a delete and a `c`, which lacks the same values as a `u`.
+            // A key change arrives as a delete and a `c`, and that `c` omits unchanged values just
+            // as a `u` does.
             "c" | "u" => return Ok(Some(("after", Reading::change(options)))),
             "d" | "t" if options.ignores_deletes => rows.pass_over(),
             "d" => {
@@ -107,7 +111,7 @@ impl Decoder<'_> {
                 return Ok(Some(("before", Reading::key(options))));
             }
             "t" => rows.truncate(),
-            // A message of logical decoding, which is about no row.
+            // A logical decoding message, which does not concern any row.
             "m" => rows.pass_over(),
             _ => return Err(format!("its \"op\" is {:?}, and not r, c, u, d or t", excerpt(op))),
         }
@@ -126,7 +130,7 @@ impl Decoder<'_> {
         while let Some(field) = next {
             field.clone_into(&mut name);
             let peek = reader.jiter.peek().map_err(describe_json_error)?;
-            // As text, since a JSON column comes as a string.
+            // Read the value as text, because Debezium sends a JSON column as a string.
             let raw = reader.value(peek, &ColumnType::Text).map_err(describe_json_error)?;
             let target = self.fields.target(&name);
             if let Some(column) = self.column_to_read(&name, target, reading)? {

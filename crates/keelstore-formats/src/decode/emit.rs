@@ -12,22 +12,23 @@ use crate::{OnError, Transform, Transformed};
 #[derive(Default)]
 pub(super) struct Notes {
     pub violations: Vec<Violation>,
-    pub passed_over: Vec<u32>,
-    /// The deletes that have a key and nothing else.
+    pub left_out: Vec<u32>,
+    /// The delete records that have only a key.
     pub bare: Vec<u32>,
-    /// The cells that patches leave as they are, each a record and a column.
+    /// The cells that patches leave unchanged, as (record, column) pairs.
     pub unchanged: Vec<(u32, usize)>,
 }
 
 impl Decoder<'_> {
-    /// `draft` has an event for each record, and `record` gives a record's text.
+    /// Filters, transforms and checks a batch, and passes it to the sink. `draft` has an event for
+    /// each record, and `record` returns a record's text.
     pub(super) fn emit(
         &mut self,
         mut draft: Draft,
         notes: Notes,
         record: impl Fn(usize) -> String,
     ) -> Result<()> {
-        let Notes { mut violations, passed_over, bare, unchanged } = notes;
+        let Notes { mut violations, left_out, bare, unchanged } = notes;
         let (first, len) = (self.report.records, draft.ops.len());
         self.report.records += len as u64;
         let metadata = self.metadata.iter().map(|all| all.slice(first as usize, len));
@@ -44,15 +45,15 @@ impl Decoder<'_> {
             }
         }
 
-        // For each event of the draft, its record.
+        // `origins` maps each event of the draft to its record.
         let skipped = self.skipped.saturating_sub(first).min(len as u64) as usize;
         let mut origins: Vec<u32> = (skipped as u32..len as u32).collect();
         violations.retain(|bad| bad.event >= skipped);
         self.fields.count_header(origins.len() as u64);
-        if origins.len() < len || !violations.is_empty() || !passed_over.is_empty() {
+        if origins.len() < len || !violations.is_empty() || !left_out.is_empty() {
             let mut is_out = vec![false; len];
             violations.iter().for_each(|bad| is_out[bad.event] = true);
-            passed_over.iter().for_each(|&record| is_out[record as usize] = true);
+            left_out.iter().for_each(|&record| is_out[record as usize] = true);
             origins.retain(|&record| !is_out[record as usize]);
             draft = draft.select(&origins)?;
         }

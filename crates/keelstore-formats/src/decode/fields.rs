@@ -4,21 +4,21 @@ use std::collections::{BTreeMap, HashMap};
 
 use keelstore_core::{Column, ColumnType, Error, Op, Result};
 
-use crate::convert::{Local, excerpt};
-use crate::{Epoch, Raw, UnknownFields};
+use crate::convert::Local;
+use crate::{Epoch, Raw, UnknownFields, excerpt, loose_name};
 
-/// Ignored fields past this many distinct names are counted under one.
+/// Ignored fields are counted under at most this many distinct names. Any others share one count.
 const IGNORED_NAMES_MAX: usize = 64;
 
-/// What records are read into.
+/// The columns that records are read into.
 #[derive(Clone, Copy)]
 pub(super) struct Columns<'a> {
     pub all: &'a [Column],
-    /// Each column's own unit, if there are any, and the unit of the others.
+    /// Each column's own timestamp unit; the slice may be empty. Columns without one use `epoch`.
     pub epochs: &'a [Option<Epoch>],
     pub epoch: Option<Epoch>,
     pub local: Local,
-    /// Those that a delete needs.
+    /// The key columns, which a delete must provide.
     pub key: &'a [usize],
 }
 
@@ -52,16 +52,12 @@ pub(super) struct Fields<'a> {
     columns: &'a [Column],
     unknown: UnknownFields,
     exact: HashMap<&'a str, usize>,
-    /// By [`loose_name`]; `None` where several columns share that.
+    /// Column indexes by [`loose_name`]. The value is `None` if several columns have the same loose
+    /// name.
     loose: Option<HashMap<String, Option<usize>>>,
     ignored: BTreeMap<String, u64>,
     /// The ignored names of the last header or schema, which every record after it has.
     in_header: Vec<String>,
-}
-
-/// Names that differ only in case, in outer spaces, or in spaces for underscores, have one of these.
-pub fn loose_name(name: &str) -> String {
-    name.split_whitespace().collect::<Vec<_>>().join("_").to_lowercase()
 }
 
 impl<'a> Fields<'a> {
@@ -148,7 +144,7 @@ fn count(ignored: &mut BTreeMap<String, u64>, name: &str, times: u64) {
     }
 }
 
-/// Reads the field `_op`.
+/// Parses the value of the `_op` field.
 pub fn op_named(raw: &Raw) -> Result<Op, String> {
     match raw {
         Raw::Null => Ok(Op::Upsert),

@@ -39,8 +39,8 @@ impl Decoder<'_> {
     }
 }
 
-/// Reads a stream whose messages come one by one, each as its header and its body. The limit of a
-/// request holds for each batch with the dictionaries before it.
+/// Reads a stream whose messages come one by one, each as its header and its body. The request size
+/// limit applies to each batch together with the dictionaries before it.
 #[derive(Default)]
 pub struct IpcReader {
     decoder: StreamDecoder,
@@ -64,7 +64,8 @@ impl IpcReader {
             self.dictionary_bytes = bytes;
         }
         let length = Bytes::copy_from_slice(&(header.len() as u32).to_le_bytes());
-        // The decoder ends a message with no body only when it sees more, such as the next's mark.
+        // The decoder only finishes a message with no body when it sees more input, so append the
+        // next message's continuation marker.
         let mark = Bytes::from_static(&[0xff; 4]);
         let mut found = None;
         for piece in [length, header, body, mark] {
@@ -80,8 +81,9 @@ impl IpcReader {
     }
 }
 
-/// The size that the stream's messages claim after decompression; `None` if it is cut short or
-/// is no stream. The reader allocates whatever a message claims, so this comes first.
+/// Returns the decompressed size that the stream's messages declare, or `None` if the input is
+/// truncated or is not a stream. Call this before decoding, because the reader allocates whatever a
+/// message declares.
 pub fn declared_bytes(mut input: &[u8]) -> Option<u64> {
     let mut total = 0_u64;
     while !input.is_empty() {
@@ -108,7 +110,7 @@ fn message_bytes(message: Message, body: &[u8], total: u64) -> Option<u64> {
     let Some(batch) = message.header_as_record_batch().or_else(dictionary) else {
         return Some(total);
     };
-    // Buffers can overlap, and each may be copied.
+    // Sum the buffers' sizes, because buffers can overlap and each may be copied.
     let mut bytes = 0_u64;
     for buffer in batch.buffers()? {
         let content = body
@@ -118,14 +120,14 @@ fn message_bytes(message: Message, body: &[u8], total: u64) -> Option<u64> {
             bytes += content.len() as u64;
             continue;
         };
-        // A negative length means that it is not compressed after all.
+        // A negative length means that this buffer is not compressed.
         let (claimed, packed) = content.split_first_chunk()?;
         let claimed = u64::try_from(i64::from_le_bytes(*claimed)).ok();
         bytes = bytes.saturating_add(claimed.unwrap_or(0).max(packed.len() as u64));
         if total.saturating_add(bytes) > REQUEST_BYTES_MAX as u64 {
             return Some(u64::MAX);
         }
-        // The reader would inflate LZ4 past what was claimed.
+        // Verify the declared length, because the reader would decompress LZ4 past it.
         if let Some(claimed) = claimed.filter(|_| compression.codec() == CompressionType::LZ4_FRAME)
         {
             let mut plain = lz4_flex::frame::FrameDecoder::new(packed).take(claimed + 1);

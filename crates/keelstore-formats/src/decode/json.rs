@@ -10,16 +10,16 @@ use super::spellings::{Cell, Field, Spellings};
 use crate::convert::{JsonReader, describe_json_error};
 use crate::text::utf8;
 
-/// What the records so far have taught.
+/// State carried over from earlier records, to read later ones faster.
 #[derive(Default)]
 pub(super) struct Earlier<'i> {
     records: usize,
     spellings: Spellings,
-    /// Only its room is kept.
+    /// A scratch buffer. Only its capacity is reused between records.
     cells: Vec<(usize, Cell<'i>)>,
 }
 
-/// The records of an array, one alone, or several of either in a row.
+/// Iterates over JSON records. The input is a sequence of single records or arrays of records.
 pub(crate) struct JsonRecords<'i> {
     reader: JsonReader<'i>,
     len: usize,
@@ -100,7 +100,8 @@ impl<'s> Decoder<'s> {
         *records += 1;
         cells.clear();
         if spellings.read(self.columns.all, text, cells).is_none() {
-            // A write of one record has nothing to gain from learning.
+            // Learn spellings only from the second record on, because a write of one record gains
+            // nothing from them.
             return self.parse_object(rows, (*records > 1).then_some(spellings), text);
         }
         for (field, cell) in cells {

@@ -17,24 +17,25 @@ use crate::{Epoch, MessageOptions, Raw, convert};
 
 /// What Debezium sends for a large value that an update has not changed.
 const PLACEHOLDER: &str = "__debezium_unavailable_value";
-/// And in an array of UUIDs: the name-based one of those bytes.
+/// The placeholder in an array of UUIDs: the name-based UUID of the bytes of `PLACEHOLDER`.
 const PLACEHOLDER_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 /// A timestamp this far from 1970, in whatever unit, is `infinity` or `-infinity`.
 const INFINITE_TICKS: u64 = 9_223_372_036_000_000_000;
-/// PostgreSQL's last date. The infinite ones come out further off, on either side.
+/// PostgreSQL's last date, in days. Infinite dates arrive as larger magnitudes, positive or
+/// negative.
 const FINITE_DAYS_MAX: u64 = 2_145_042_905;
-/// And their text has a year past this one.
+/// PostgreSQL's last year. The text of an infinite date has a later year.
 const FINITE_YEAR_MAX: u64 = 5_874_897;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Logical {
     /// There is no schema.
     Unknown,
-    /// It means what it says.
+    /// The value has no logical type, and is read as it is.
     Plain,
-    /// Base64 in JSON.
+    /// Bytes, which JSON carries as base64.
     Bytes,
-    /// Such bytes, which hold the digits.
+    /// A decimal, whose unscaled digits are carried as bytes.
     Decimal {
         scale: i32,
     },
@@ -61,7 +62,8 @@ impl Logical {
         })
     }
 
-    /// Of the row's fields in an envelope's schema, or of a key's.
+    /// Returns the logical type of each field in a Kafka Connect schema: the row's fields for an
+    /// envelope, or the key's fields for a key.
     pub fn of_connect_fields(schema: &Json) -> HashMap<String, Self> {
         fn fields(schema: &Json) -> impl Iterator<Item = (&str, &Json)> {
             let all = schema["fields"].as_array().into_iter().flatten();
@@ -83,7 +85,8 @@ impl Logical {
         }
     }
 
-    /// Avro's own logical types are the reader's business.
+    /// Returns the Kafka Connect logical type of an Avro type. The Avro reader handles Avro's own
+    /// logical types.
     pub fn of_avro(ty: &Json) -> Self {
         match ty {
             Json::Array(branches) => {
@@ -115,7 +118,7 @@ impl Decoder<'_> {
             Ok(Target::Column(column)) if !reading.is_key || self.columns.key.contains(&column) => {
                 Some(column)
             }
-            // The rest of a deleted row may be made up.
+            // Ignore a deleted row's other fields, because their values may not be real.
             _ if reading.is_key => None,
             target => {
                 target?;
@@ -207,7 +210,7 @@ impl Reading {
                     && year.parse().is_ok_and(|year: u64| year > FINITE_YEAR_MAX);
                 match text.strip_suffix('Z') {
                     _ if is_far || year == "infinity" => self.infinity(!text.starts_with('-'), ty),
-                    // As `time.precision.mode=isostring` writes a date.
+                    // This is how `time.precision.mode=isostring` writes a date.
                     Some(date) if !date.contains('T') => as_is(&Raw::Text(date.to_owned().into())),
                     _ => as_is(raw),
                 }
@@ -298,7 +301,7 @@ fn is_placeholder(raw: &Raw, ty: &ColumnType) -> bool {
         Raw::Text(text) => text == PLACEHOLDER,
         Raw::Bytes(bytes) => *bytes == PLACEHOLDER.as_bytes(),
         Raw::Json(text) if text.len() > 16 * PLACEHOLDER.len() => false,
-        // An hstore.
+        // A PostgreSQL hstore value, whose placeholder is an entry of the map.
         Raw::Json(text) if text.starts_with('{') => {
             serde_json::from_str::<HashMap<&str, &str>>(text)
                 .is_ok_and(|map| map.get(PLACEHOLDER) == Some(&PLACEHOLDER))
@@ -324,7 +327,8 @@ fn base64(raw: &Raw, text: &str) -> Result<Vec<u8>, String> {
     BASE64_STANDARD.decode(text).map_err(|_| format!("{raw} is not base64"))
 }
 
-/// The digits of `{"scale": 2, "value": "BAg="}`. From Avro the bytes are in hexadecimal.
+/// Converts a variable-scale decimal such as `{"scale": 2, "value": "BAg="}` to decimal text. If it
+/// came from Avro, the bytes are hexadecimal instead of base64.
 fn variable_decimal(text: &str) -> Option<String> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
@@ -340,7 +344,7 @@ fn variable_decimal(text: &str) -> Option<String> {
     decimal(&bytes, scale)
 }
 
-/// Of a big-endian two's complement.
+/// Formats a big-endian two's complement integer as a decimal with this scale.
 fn decimal(bytes: &[u8], scale: i32) -> Option<String> {
     let mut wide = [if *bytes.first()? < 0x80 { 0 } else { 0xff }; 32];
     wide[32_usize.checked_sub(bytes.len())?..].copy_from_slice(bytes);

@@ -16,7 +16,7 @@ use crate::convert::JsonReader;
 use crate::text::utf8;
 use crate::{KeyFormat, MessageOptions, Metadata, Raw};
 
-/// One with a key and no value is a delete.
+/// One message of a stream. A message with a key and no value is a delete.
 #[derive(Clone, Copy, Default)]
 pub struct Message<'i> {
     pub key: Option<&'i [u8]>,
@@ -58,7 +58,7 @@ impl Decoder<'_> {
         'all: while !rest.is_empty() {
             let (first, some, as_avro);
             first = messages.len() - rest.len();
-            // The value, or else the key.
+            // Whether the message's payload is Avro. The payload is the value, or else the key.
             let payload = |message: &Message<'_>| match message.value {
                 Some(_) => options.is_avro,
                 None => has_avro_keys,
@@ -85,7 +85,8 @@ impl Decoder<'_> {
                             rows.pass_over();
                             Ok(())
                         }
-                        // It follows the delete of a row that has no primary key.
+                        // Debezium sends this empty tombstone after deleting a row that has no
+                        // primary key.
                         (None, None, _) if options.is_debezium => {
                             rows.pass_over();
                             Ok(())
@@ -99,7 +100,8 @@ impl Decoder<'_> {
                                 Some(avro) => avro.key(this, rows, nth, options)?,
                                 None => this.key(rows, &mut wrappers[1], utf8(key)?, options)?,
                             }
-                            // Debezium has sent the delete itself before, with the whole old row.
+                            // If the key is incomplete, skip the tombstone: Debezium has already
+                            // sent the delete, with the whole old row.
                             match options.is_debezium && !rows.has_key() {
                                 true => rows.pass_over(),
                                 false => rows.set_bare_delete(),
@@ -125,11 +127,11 @@ impl Decoder<'_> {
         if self.table.is_keyed() {
             return Ok(());
         }
-        let advice = "the option deletes = 'ignore' passes over them";
+        let advice = "the option deletes = 'ignore' skips them";
         Err(format!("a table without a PRIMARY KEY takes no deletes; {advice}"))
     }
 
-    /// The column that a key of one value is for.
+    /// Returns the table's only key column, for a message key that is a single value.
     pub(super) fn only_key_column(&self) -> Result<usize, String> {
         match self.columns.key {
             &[column] => Ok(column),
@@ -144,7 +146,8 @@ impl Decoder<'_> {
         key: &str,
         options: MessageOptions,
     ) -> Result<(), String> {
-        // A transform may make the table's key from the record's.
+        // There may be no key columns to fill, because a transform can compute the table's key from
+        // the message's key.
         if self.columns.key.is_empty() {
             return Ok(());
         }

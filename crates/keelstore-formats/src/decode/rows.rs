@@ -14,7 +14,7 @@ use crate::{OnError, Raw};
 const BATCH_INPUT_BYTES_MAX: usize = 32 << 20;
 const BATCH_CELLS_MAX: usize = 4 << 20;
 
-/// A column that some record of the batch has given. Its absent cells are filled in late, so a
+/// A column that at least one record of the batch has set. Absent cells are padded lazily, so a
 /// record costs only the fields that it has.
 struct Filling {
     values: ColumnBuilder,
@@ -31,7 +31,8 @@ impl Filling {
     }
 }
 
-/// A batch in the making. A bad record keeps its place, half filled, until the check removes it.
+/// A batch that is being built. An invalid record stays in it, partly filled, until the check
+/// removes it.
 pub(super) struct Rows<'s, 'i> {
     inputs: Columns<'s>,
     columns: Vec<Option<Filling>>,
@@ -39,7 +40,7 @@ pub(super) struct Rows<'s, 'i> {
     records: Vec<&'i [u8]>,
     input_bytes: usize,
     notes: Notes,
-    /// The last record empties the table.
+    /// Whether the last record truncates the table.
     truncates: bool,
 }
 
@@ -58,9 +59,9 @@ impl<'s, 'i> Rows<'s, 'i> {
         self.ops.len() as u32 - 1
     }
 
-    /// The current record gives no event.
+    /// Skips the current record, so that it produces no event.
     pub fn pass_over(&mut self) {
-        self.notes.passed_over.push(self.current());
+        self.notes.left_out.push(self.current());
     }
 
     pub fn truncate(&mut self) {
@@ -68,13 +69,13 @@ impl<'s, 'i> Rows<'s, 'i> {
         self.truncates = true;
     }
 
-    /// The current record is a delete with no version.
+    /// Marks the current record as a delete with no version.
     pub fn set_bare_delete(&mut self) {
         self.set_op(Op::Delete);
         self.notes.bare.push(self.current());
     }
 
-    /// The current record leaves the stored cell as it is.
+    /// Marks the current record as a patch that keeps the stored value of `column`.
     pub fn set_unchanged(&mut self, column: usize) {
         self.set_op(Op::Patch);
         self.notes.unchanged.push((self.current(), column));
@@ -85,12 +86,12 @@ impl<'s, 'i> Rows<'s, 'i> {
         self.inputs.key.iter().all(|&column| self.columns[column].as_ref().is_some_and(is_set))
     }
 
-    /// Gives the current record a field.
+    /// Sets a field of the current record.
     #[inline]
     pub fn set(&mut self, target: Target, raw: &Raw) -> Result<(), String> {
         match target {
             Target::Column(index) => match (raw, &self.inputs.all[index].ty) {
-                // The commonest, and nothing is converted.
+                // Fast path for the most common case, which needs no conversion.
                 (Raw::Text(text), ColumnType::Text) => {
                     self.set_value(index, &Value::Text(Cow::Borrowed(text)))
                 }
@@ -109,7 +110,7 @@ impl<'s, 'i> Rows<'s, 'i> {
         format!("column {:?}: {cause}", self.inputs.all[index].name)
     }
 
-    /// The value must fit the column.
+    /// Sets a cell of the current record. The value must already fit the column's type.
     #[inline]
     pub fn set_value(&mut self, index: usize, value: &Value) -> Result<(), String> {
         let filling = self.columns[index].get_or_insert_with(|| Filling {
@@ -133,7 +134,7 @@ impl<'s, 'i> Rows<'s, 'i> {
 }
 
 impl<'s> Decoder<'s> {
-    /// Adds one record, whose fields `fill` sets. Gives whether to go on.
+    /// Adds one record, whose fields `fill` sets. Returns whether decoding should continue.
     #[inline]
     pub(super) fn add_record<'i>(
         &mut self,

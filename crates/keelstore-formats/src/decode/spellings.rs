@@ -1,8 +1,8 @@
-//! Reads a JSON object that is spelled like earlier ones without parsing its names.
+//! A fast path for JSON objects that are spelled like earlier ones. It does not parse field names.
 //!
-//! A *lead* is all that lies between one value and the next, such as `,"price":`. The parser has
-//! checked each once, and from then on comparing bytes is enough. Anything unfamiliar, and any
-//! error, leaves the record to the parser.
+//! A *lead* is the text between one value and the next, such as `,"price":`. The full parser
+//! validates each lead once, and from then on comparing bytes is enough. On anything unfamiliar, or
+//! any error, the record falls back to the full parser.
 
 use std::collections::HashMap;
 
@@ -17,7 +17,7 @@ const LEADS_AFTER_A_FIELD_MAX: usize = 16;
 const LEAD_BYTES_MAX: usize = 300;
 
 pub(super) enum Cell<'i> {
-    /// It fits its column.
+    /// An integer that is known to fit its column.
     Integer(i64),
     Other(Raw<'i>),
 }
@@ -31,12 +31,14 @@ pub(super) struct Field {
 pub(super) struct Spellings {
     pub fields: Vec<Field>,
     numbers: HashMap<String, usize>,
-    /// At a record's start, and then after each field: the leads seen, with the fields that they name.
+    /// The known leads, each with the field that it names. Item 0 is for the start of a record, and
+    /// item `n + 1` is for what follows field `n`.
     leads: Vec<Vec<(Box<[u8]>, usize)>>,
 }
 
 impl Spellings {
-    /// Remembers a lead that follows the field `after`, and gives the number of the one it names.
+    /// Remembers a lead that follows the field `after`. Returns the number of the field that the
+    /// lead names, or `None` if a limit is reached.
     pub fn learn(
         &mut self,
         after: Option<usize>,
@@ -63,7 +65,8 @@ impl Spellings {
         Some(number)
     }
 
-    /// Lists the record's cells with the numbers of their fields, if it is familiar.
+    /// Appends the record's cells to `cells`, each with its field number. Returns `None` if the
+    /// record needs the full parser.
     #[inline]
     pub fn read<'i>(
         &self,
@@ -110,7 +113,7 @@ fn integer(rest: &str, ty: &ColumnType) -> Option<(Cell<'static>, usize)> {
     (is_plain && value <= greatest).then(|| (Cell::Integer(signed()), sign + len))
 }
 
-/// A string with no escape, found eight bytes at a time.
+/// Reads a string that has no escapes, scanning eight bytes at a time.
 #[inline]
 fn plain_text<'i>(rest: &'i str, ty: &ColumnType) -> Option<(Cell<'i>, usize)> {
     const ONES: u64 = u64::MAX / 255;
@@ -120,7 +123,7 @@ fn plain_text<'i>(rest: &'i str, ty: &ColumnType) -> Option<(Cell<'i>, usize)> {
     let (words, tail) = inside.as_bytes().as_chunks();
     let in_words = words.iter().enumerate().find_map(|(nth, word)| {
         let word = u64::from_le_bytes(*word);
-        // The lowest mark is exact, and only it is used.
+        // Only the lowest set bit of `marks` is reliable, and only that bit is used.
         let marks = below(word, b' ') | equal(word, b'"') | equal(word, b'\\');
         (marks != 0).then(|| 8 * nth + marks.trailing_zeros() as usize / 8)
     });

@@ -141,7 +141,7 @@ fn damaged_input_is_the_callers_error() {
     for (format, input) in samples() {
         for _ in 0..300 {
             let mut damaged = input.clone();
-            // The ends hold the binary formats' descriptions of themselves.
+            // Damage the start or the end, where the binary formats keep their metadata.
             let from_end = random.usize(..400);
             let at = if random.bool() { from_end } else { input.len() - 1 - from_end };
             damaged[at] = random.u8(..);

@@ -5,9 +5,10 @@ use keelstore_core::ColumnType;
 use crate::convert::{Marks, has_two_meanings, iso_time, plain_number};
 use crate::{DecimalMark, Epoch, InputOptions, Raw, convert};
 
-/// Past this, fractions are measurements and not amounts.
+/// Numbers with more decimal places than this are taken for measurements (floats), not amounts
+/// (decimals).
 const DECIMAL_SCALE_MAX: usize = 9;
-/// As many as a float is ever written with.
+/// The most significant digits that a float is ever written with.
 const FLOAT_DIGITS_MAX: usize = 17;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +28,7 @@ struct Digits {
     fraction: usize,
     significant: usize,
     is_past_bigint: bool,
-    /// One has an exponent, or is not finite.
+    /// Whether any value has an exponent or is not finite.
     is_float: bool,
 }
 
@@ -49,7 +50,7 @@ impl Digits {
         match self.whole + scale {
             _ if self.is_float || scale > DECIMAL_SCALE_MAX && fits_a_float => ColumnType::Double,
             _ if scale == 0 && !self.is_past_bigint => ColumnType::BigInt,
-            // With room for the larger values of later files.
+            // Use a generous precision, because later files may have larger values.
             0..=14 => ColumnType::Decimal { precision: 18, scale: scale as u8 },
             15..=38 => ColumnType::Decimal { precision: 38, scale: scale as u8 },
             _ => ColumnType::Text,
@@ -59,20 +60,23 @@ impl Digits {
 
 #[derive(Default)]
 pub(super) struct Values {
-    /// By a format that has types.
+    /// The type declared by a file in a typed format, such as Parquet.
     declared: Option<ColumnType>,
-    /// By a later file, if that differs.
+    /// A conflicting type declared by a later file.
     also_declared: Option<ColumnType>,
     kind: Option<Kind>,
-    /// Without one, NO may be a country.
+    /// Whether any value is certainly a boolean. Otherwise `NO` could be a country code.
     has_a_sure_boolean: bool,
     digits: Digits,
-    /// Like 192.168.100.101 or 555 123 456, which only a fraction shows to be among numbers.
+    /// Whether any value has digit groups, like 192.168.100.101 or 555 123 456. Such a field counts
+    /// as numeric only if some value has a fraction.
     has_groups: bool,
     marks: Marks,
-    /// A number with two meanings for each mark, which only the others can settle.
+    /// One example of an ambiguous number for each mark (point and comma). Only the other numbers
+    /// can resolve them.
     open_numbers: Vec<String>,
-    /// Why a date that can only be one has no certain value.
+    /// The error for the first value that is certainly a date, but whose day and month are
+    /// ambiguous.
     open_date: Option<String>,
 }
 
@@ -131,7 +135,8 @@ impl Values {
     }
 
     fn see_number(&mut self, text: &str, given: Option<DecimalMark>) -> bool {
-        // A number would lose the plus of a telephone number, and the zeros of a code.
+        // Not a number: converting it would lose the plus sign of a telephone number, or the
+        // leading zeros of a code.
         if matches!(text.as_bytes(), [b'+', ..] | [b'0', b'0'..=b'9' | b' ', ..]) {
             return false;
         } else if given.is_none() && has_two_meanings(text) {
@@ -148,7 +153,7 @@ impl Values {
         self.marks.see(text);
         self.has_groups |= given.is_none() && text.contains(['.', ' ']) && !plain.contains('.');
         self.digits.see(&plain);
-        // As 12E34 is more likely a code.
+        // Text like 12E34 is more likely a code than a number.
         !plain.contains(['e', 'E']) || text.contains(['.', ',', '-', '+'])
     }
 
@@ -183,7 +188,7 @@ impl Values {
         (self.kind == Some(Kind::Number) && !self.may_be_codes()).then_some(self.marks)
     }
 
-    /// `marks` are those of all the fields that are numbers.
+    /// Returns the inferred type. `marks` are the decimal marks seen in all numeric fields.
     pub fn ty(mut self, marks: Marks, expects_points: bool) -> Result<ColumnType, String> {
         let (may_be_codes, differ) = (self.may_be_codes(), "so make the table with CREATE TABLE");
         let places = self.digits.fraction.max(if self.open_numbers.is_empty() { 0 } else { 3 });

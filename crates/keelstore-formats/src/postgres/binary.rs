@@ -6,12 +6,13 @@ use std::error::Error;
 use keelstore_core::MICROS_PER_DAY;
 use postgres_protocol::types as wire;
 
-use super::cells::{time_of_day_text, timestamp_text};
+use super::cells::timestamp_text;
 use super::{EPOCH_DAYS, EPOCH_MICROS, Type, array_text, element_of, numeric};
+use crate::interval::time_of_day_text;
 
 type Read<'a> = Result<Cow<'a, str>, Box<dyn Error + Send + Sync>>;
 
-/// The same value in a spelling that input accepts.
+/// Converts a binary value to text, in a spelling that the input conversion accepts.
 pub fn binary_as_text<'a>(ty: &Type, bytes: &'a [u8]) -> Result<Cow<'a, str>, String> {
     read(ty, bytes).map_err(|cause| format!("it is not a valid {} in binary: {cause}", ty.name()))
 }

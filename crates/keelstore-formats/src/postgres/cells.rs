@@ -14,6 +14,7 @@ use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, MICROS_RANGE, Result, Va
 use super::{
     EPOCH_DAYS, EPOCH_MICROS, Type, array_text, column_type, element_of, field_type, numeric,
 };
+use crate::interval::{interval_text, time_of_day_text};
 use crate::{Epoch, Shown, Zone, convert_array, offset_text};
 
 /// A column of any Arrow type, ready to be written as its [`field_type`].
@@ -26,7 +27,7 @@ pub struct Cells {
 }
 
 enum Kind {
-    /// As a table would hold it.
+    /// Values in a representation that a table could store.
     Stored(ArrayRef),
     /// Decimals, and whatever travels as text.
     Shown(Shown),
@@ -98,7 +99,7 @@ impl Cells {
         Ok(Self { nulls: array.logical_nulls(), ty, kind, zone })
     }
 
-    /// `None` for NULL.
+    /// Returns a cell in PostgreSQL's text format, or `None` for NULL.
     pub(super) fn text(&self, row: usize) -> Result<Option<Cow<'_, str>>> {
         if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
             return Ok(None);
@@ -208,7 +209,8 @@ impl Cells {
     }
 }
 
-/// The shortest that reads back the same, with an exponent if that is below -4 or reaches `digits`.
+/// Returns the shortest text that parses back to the same float. It uses an exponent if the
+/// exponent is below -4 or at least `digits`.
 pub fn float_text(value: impl Display + LowerExp, digits: i32) -> String {
     let scientific = format!("{value:e}");
     match scientific.split_once('e').map(|(left, right)| (left, right.parse::<i32>())) {
@@ -220,39 +222,15 @@ pub fn float_text(value: impl Display + LowerExp, digits: i32) -> String {
     }
 }
 
-/// `None` outside the years 1 to 9999.
+/// Formats a timestamp without a zone. Returns `None` outside the years 1 to 9999.
 pub fn timestamp_text(micros: i64) -> Option<String> {
     let time =
         DateTime::from_timestamp_micros(micros).filter(|_| MICROS_RANGE.contains(&micros))?;
     Some(format!("{} {}", time.date_naive(), time_of_day_text(micros.rem_euclid(MICROS_PER_DAY))))
 }
 
-/// `None` where the zone's clock is outside the years 1 to 9999.
+/// Formats a timestamp as local time in `zone`, with its offset. Returns `None` if the local time
+/// is outside the years 1 to 9999.
 pub fn zoned_text(micros: i64, zone: &Zone) -> Option<String> {
     Some(timestamp_text(zone.to_local(micros))? + &offset_text(zone.offset_at(micros)))
-}
-
-pub fn time_of_day_text(micros: i64) -> String {
-    let (sign, micros) = (if micros < 0 { "-" } else { "" }, micros.unsigned_abs());
-    let (seconds, fraction) = (micros / 1_000_000, micros % 1_000_000);
-    let (hours, minutes) = (seconds / 3600, seconds / 60 % 60);
-    let text = format!("{sign}{hours:02}:{minutes:02}:{:02}.{fraction:06}", seconds % 60);
-    text.trim_end_matches('0').trim_end_matches('.').to_owned()
-}
-
-pub fn interval_text(months: i32, days: i32, micros: i64) -> String {
-    // After a negative part, a positive one shows its sign.
-    let (mut parts, mut plus) = (Vec::new(), "");
-    for (count, unit) in [(months / 12, "year"), (months % 12, "mon"), (days, "day")] {
-        if count != 0 {
-            let (sign, plural) =
-                (if count > 0 { plus } else { "" }, if count == 1 { "" } else { "s" });
-            parts.push(format!("{sign}{count} {unit}{plural}"));
-            plus = if count < 0 { "+" } else { "" };
-        }
-    }
-    if micros != 0 || parts.is_empty() {
-        parts.push(format!("{}{}", if micros > 0 { plus } else { "" }, time_of_day_text(micros)));
-    }
-    parts.join(" ")
 }

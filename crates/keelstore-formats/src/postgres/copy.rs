@@ -10,7 +10,7 @@ use super::Cells;
 use crate::choose;
 
 pub(super) const SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
-/// A line of its own that ends the data.
+/// The end-of-data marker, which stands on a line of its own.
 pub(super) const END_MARK: &str = "\\.";
 /// In the text format each letter, after a backslash, stands for its byte.
 pub(super) const ESCAPES: [(u8, u8); 6] =
@@ -34,7 +34,7 @@ pub struct CopyFormat {
 }
 
 impl CopyFormat {
-    /// From COPY's options, with their names in lower case.
+    /// Builds the format from COPY's options, whose names must be in lower case.
     pub fn new(options: &[(String, String)]) -> Result<Self> {
         const NAMES: [&str; 7] =
             ["format", "delimiter", "null", "header", "quote", "escape", "encoding"];

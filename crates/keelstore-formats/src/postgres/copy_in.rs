@@ -1,4 +1,5 @@
-//! Reads what a client sends after COPY … FROM STDIN, which may be cut anywhere, as columns of text.
+//! Reads the data of COPY … FROM STDIN into text columns. The client may split the data into
+//! messages at any byte.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -14,11 +15,11 @@ use super::{CopyFormat, CopyStyle, Type, binary_as_text, wire_type};
 const BATCH_CELLS_MAX: usize = 1 << 20;
 const BATCH_BYTES_MAX: usize = 16 << 20;
 
-/// NULL is `None`.
+/// The cells of one record. A NULL cell is `None`.
 type Record<'a> = Vec<Option<Cow<'a, [u8]>>>;
 
 enum Found {
-    /// With this many bytes.
+    /// A complete record of this many bytes.
     Record(usize),
     /// The mark that ends the data.
     End,
@@ -67,8 +68,9 @@ impl CopyReader {
         self.input.len()
     }
 
-    /// Some of the whole records so far, or `None` if there are none. With `is_last`, nothing more
-    /// will be added.
+    /// Returns a batch of the complete records received so far, or `None` if there are none. The
+    /// batch is limited in size, so more may remain. `is_last` means that no more input will be
+    /// added.
     pub fn next_batch(&mut self, is_last: bool) -> Result<Option<RecordBatch>> {
         let mut input = std::mem::take(&mut self.input);
         if is_last
@@ -94,7 +96,7 @@ impl CopyReader {
             && ((self.records - first) as usize * builders.len()) < BATCH_CELLS_MAX
         {
             if self.has_ended && rest.trim_ascii_start().is_empty() {
-                // The mark's line end, which may come in a later message.
+                // This is the end marker's line ending, which may arrive in a later message.
                 *rest = &[];
                 break;
             } else if self.has_ended {
@@ -119,7 +121,7 @@ impl CopyReader {
                 Found::Incomplete if is_last => {
                     return Err(Error::invalid("it is cut short, or a quote is never closed"));
                 }
-                // As text, a byte can take two.
+                // Allow twice the row limit, because one byte can take two in text form.
                 Found::Incomplete if rest.len() > 2 * ROW_BYTES_MAX => {
                     return Err(Error::too_large("it is past the record limit of 16 MiB"));
                 }
@@ -138,7 +140,7 @@ impl CopyReader {
         Ok((self.records > first).then(batch).transpose()?)
     }
 
-    /// Gives the bytes of its text.
+    /// Appends one record to the builders, and returns the size of its text in bytes.
     fn append(&self, cells: &Record, builders: &mut [StringViewBuilder]) -> Result<usize> {
         let (count, width, mut bytes) = (cells.len(), builders.len(), 0);
         if count != width {
@@ -158,7 +160,8 @@ impl CopyReader {
         Ok(bytes)
     }
 
-    /// A line of nothing but delimiters must not take memory without a bound.
+    /// Adds a cell to a record. The number of cells is limited, so that a line of only delimiters
+    /// cannot take unbounded memory.
     fn push<'a>(&self, cells: &mut Record<'a>, cell: Option<Cow<'a, [u8]>>) -> Result<()> {
         let width = self.columns.len();
         if cells.len() == width + keelstore_core::limits::COLUMNS_MAX {
@@ -203,10 +206,11 @@ impl CopyReader {
     ) -> Result<Found> {
         let (mut start, mut at, mut cell, mut room) = (0, 0, Vec::new(), [0; 512]);
         self.csv.reset();
-        // Otherwise it would take a byte-order mark off each record.
+        // Feed the reader a newline first. Otherwise it would strip a byte-order mark from each
+        // record.
         self.csv.read_field(b"\n", &mut room);
         while at < input.len() {
-            // The library would pass over a blank line, which is a record of one empty cell.
+            // The library would skip a blank line, which is a record of one empty cell.
             let (result, read, written) = match input[0] {
                 b'\r' | b'\n' => (ReadFieldResult::Field { record_end: true }, 1, 0),
                 _ => self.csv.read_field(&input[at..], &mut room),
@@ -249,7 +253,7 @@ impl CopyReader {
     }
 }
 
-/// The signature, flags, and an extension with its length.
+/// Reads the binary format's header: the signature, the flags, and an extension with its length.
 fn binary_header(input: &[u8]) -> Result<Found> {
     let Some((header, rest)) = input.split_first_chunk::<19>() else {
         return Ok(Found::Incomplete);

@@ -31,7 +31,8 @@ pub(super) fn read(bytes: &[u8]) -> Option<String> {
     let words: Vec<u16> = pairs.iter().copied().map(u16::from_be_bytes).collect();
     let (&[count, weight, sign, scale], groups) = words.split_first_chunk()?;
     let (weight, scale) = (i32::from(weight as i16), usize::from(scale));
-    // Ten bytes could stand for a hundred thousand digits, and a DOUBLE PRECISION has some hundred.
+    // Limit the weight and scale, because ten bytes could otherwise expand to a hundred thousand
+    // digits. A DOUBLE PRECISION needs only a few hundred.
     let is_sound = groups.len() == usize::from(count) && groups.iter().all(|&group| group < 10_000);
     (is_sound && weight <= 100 && scale <= 400).then_some(())?;
     let sign = match sign {

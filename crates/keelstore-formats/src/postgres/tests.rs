@@ -1,4 +1,5 @@
-//! Real clients check the spellings against a real PostgreSQL. These check what they seldom send.
+//! Other tests use real clients to compare the formats with a real PostgreSQL. These tests cover
+//! input that clients seldom send.
 
 use arrow::array::{AsArray, RecordBatch};
 use bytes::BytesMut;
@@ -59,7 +60,7 @@ fn what_copy_writes_it_reads_back_wherever_it_is_cut() {
         format.write_end(&mut out);
         assert_eq!(read(format, width, &out, random.usize(1..30)), Ok(rows), "{seed}: {out:?}");
 
-        // Damage may be refused or read, and never panics.
+        // Damaged input may be refused or accepted, but must never cause a panic.
         let at = random.usize(..out.len());
         out[at] = random.u8(..);
         let _ = read(format, width, &out[..random.usize(at..=out.len())], 7);

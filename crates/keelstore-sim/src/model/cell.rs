@@ -1,4 +1,5 @@
-//! A cell keeps every value that it was offered, and its rule is evaluated over that history.
+//! A cell of the model keeps every value written to it, and evaluates its merge rule over that
+//! history.
 
 use std::cmp::Ordering;
 
@@ -6,48 +7,50 @@ use keelstore_core::{ColumnType, MergeRule, Sketch, Value};
 
 #[derive(Clone, Debug)]
 pub(super) struct Cell {
-    /// Its default, or what UPDATE last assigned.
+    /// The column's default, or the value that UPDATE last assigned.
     pub base: Value<'static>,
-    /// The row's version at that UPDATE.
+    /// The row's version when UPDATE assigned `base`.
     pub base_version: Option<i64>,
-    /// Since then, in log order, with their versions.
-    pub offered: Vec<(i64, Value<'static>)>,
+    /// The values written since `base` was set, in log order, each with its version.
+    pub updates: Vec<(i64, Value<'static>)>,
 }
 
 impl Cell {
     pub fn new(base: Value<'static>) -> Self {
-        Self { base, base_version: None, offered: Vec::new() }
+        Self { base, base_version: None, updates: Vec::new() }
     }
 }
 
-/// `None` if a SUM overflows.
+/// Computes a cell's value under a merge rule. Returns `None` if a SUM overflows.
 pub(super) fn evaluate(rule: MergeRule, ty: &ColumnType, cell: &Cell) -> Option<Value<'static>> {
     let is_null = |value: &Value| *value == Value::Null;
-    let offered =
-        cell.offered.iter().filter(|(_, value)| rule == MergeRule::Last || !is_null(value));
+    let updates =
+        cell.updates.iter().filter(|(_, value)| rule == MergeRule::Last || !is_null(value));
     let values = || {
         std::iter::once(&cell.base)
-            .chain(offered.clone().map(|(_, value)| value))
+            .chain(updates.clone().map(|(_, value)| value))
             .filter(|v| !is_null(v))
     };
     let chosen = match rule {
-        // Of equals, `max_by_key` gives the last and `min_by_key` the first: log order.
+        // On a tie, `max_by_key` returns the last item and `min_by_key` the first, so log order
+        // decides between equal versions.
         MergeRule::Last | MergeRule::LastNonNull => {
-            let offered = offered.map(|(version, value)| (Some(*version), value));
-            let all = std::iter::once((cell.base_version, &cell.base)).chain(offered);
+            let updates = updates.map(|(version, value)| (Some(*version), value));
+            let all = std::iter::once((cell.base_version, &cell.base)).chain(updates);
             all.max_by_key(|(version, _)| *version).map(|(_, value)| value)
         }
         MergeRule::First if !is_null(&cell.base) => Some(&cell.base),
-        MergeRule::First => offered.min_by_key(|(version, _)| *version).map(|(_, value)| value),
+        MergeRule::First => updates.min_by_key(|(version, _)| *version).map(|(_, value)| value),
         MergeRule::Min => values().min_by(|a, b| compare(a, b)),
         MergeRule::Max => values().max_by(|a, b| compare(a, b)),
         MergeRule::Sum => return values().try_fold(Value::Null, |sum, value| add(&sum, value, ty)),
         MergeRule::Union | MergeRule::Append | MergeRule::Hll
-            if offered.clone().next().is_none() =>
+            if updates.clone().next().is_none() =>
         {
             Some(&cell.base)
         }
-        // The union itself is held to the library's where it is defined.
+        // The model reuses the engine's `Sketch`. Its union is checked against the DataSketches
+        // library by a test in `keelstore-core/src/sketch.rs`.
         MergeRule::Hll => {
             let mut union = Sketch::default();
             for value in values() {

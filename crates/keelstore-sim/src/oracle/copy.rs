@@ -1,12 +1,11 @@
-//! Holds a copy to its source. Whatever a round's entries hold, the copy must then be what the
-//! source's model was at the round's position, and carry the offsets that its sources had there.
+//! Checks a replica table against its source table. Whatever a delta's entries contain, the replica
+//! table must then equal the source's model at the delta's position. It must also carry the offsets
+//! that the source table's sources had at that position.
 
 use std::collections::BTreeMap;
 
+use keelstore_catalog::{Catalog, Offsets, ReplicationRecord, ReplicationState};
 use keelstore_core::{Position, Schema, SourceId, TableDefinition, TableId};
-use keelstore_engine::ReplicationState;
-use keelstore_engine::catalog::{Catalog, ReplicationRecord};
-use keelstore_engine::world::Offsets;
 
 use super::feed::{offsets_of, topic_of};
 use super::history::expect_rows;
@@ -20,13 +19,13 @@ pub(crate) struct Copy {
     source: TableId,
     pub position: Option<Position>,
     staged: u64,
-    /// By topic.
+    /// The source offsets that the replica table carries, by topic.
     pub(super) offsets: BTreeMap<String, Offsets>,
 }
 
 impl Copy {
     pub(super) fn new(record: &ReplicationRecord) -> Self {
-        let (source, offsets) = (record.definition.lineage.table, BTreeMap::new());
+        let (source, offsets) = (record.definition.identity.table, BTreeMap::new());
         Self {
             replication: record.id,
             table: record.table,
@@ -37,20 +36,21 @@ impl Copy {
         }
     }
 
-    /// After a commit, by which the copy has this schema. Gives what it must hold, if that is new.
+    /// Checks the replica table after a commit, which left it with this schema. Returns the model
+    /// that it must now equal, or `None` if it has not reached a new position.
     pub(super) fn follow(&mut self, sim: &Sim, schema: &Schema) -> Option<Model> {
         let cursor = at_once(sim.catalog.replication_cursor(self.replication));
         let (cursor, staged) = cursor.expect("the replication exists");
         let was_staged = std::mem::replace(&mut self.staged, staged) > 1;
-        let shown = cursor.shown?;
+        let shown = cursor.applied?;
         let mut upstream = sim.upstream.as_ref().expect("it is a follower").oracle.lock();
         let source = upstream.table(self.source);
         self.offsets.clear();
-        for carried in &shown.sources {
-            let topic = topic_of(&carried.definition);
-            let files = sim.catalog.carried_files(self.table, &carried.list, 0, u32::MAX.into());
+        for exported in &shown.sources {
+            let topic = topic_of(&exported.definition);
+            let files = sim.catalog.exported_files(self.table, &exported.list, 0, u32::MAX.into());
             let files = at_once(files).expect("memory does not fail");
-            let offsets = offsets_of(sim, &topic, carried.cursor.clone(), &files);
+            let offsets = offsets_of(sim, &topic, exported.cursor.clone(), &files);
             source.expect_offsets(shown.position, &topic, &offsets);
             self.offsets.insert(topic, offsets);
         }
@@ -59,7 +59,7 @@ impl Copy {
         if before == self.position {
             return None;
         }
-        reach_if(was_staged, Rare::StagedRoundShown);
+        reach_if(was_staged, Rare::StagedDeltaShown);
         assert!(source.ends_a_commit(shown.position), "a copy is from within a commit");
         let model = source.model_at(shown.position).clone();
         let shared = |schema: &Schema| {
@@ -79,12 +79,13 @@ impl Copy {
         Some(model)
     }
 
-    /// A round that appends nothing must have had nothing to change.
+    /// Checks that a delta which appended no entries had nothing to change.
     pub(super) fn expect_same(own: &Model, source: &Model) {
-        expect_rows("a copy that a round left alone", &own.rows(), &source.rows());
+        expect_rows("a replica table that a delta left alone", &own.rows(), &source.rows());
     }
 
-    /// No fault is a reason to give up.
+    /// Checks that a replication failed only because its source table is gone or a name is taken.
+    /// An injected fault is never a reason to give up.
     pub(super) fn expect_good_cause(&self, sim: &Sim, state: &ReplicationState) {
         let ReplicationState::Failed(cause) = state else { return };
         let mut upstream = sim.upstream.as_ref().expect("it is a follower").oracle.lock();

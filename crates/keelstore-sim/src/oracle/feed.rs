@@ -1,13 +1,14 @@
-//! Holds a source's entries to its offsets: a commit has exactly the records that it passes.
+//! Checks a source's log entries against its offsets: a commit must contain exactly the records
+//! that it moves the offsets past.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
+use keelstore_catalog::{
+    Catalog, CursorReset, Offsets, Origin, Payload, SourceCursor, SourceDefinition, SourceRecord,
+};
 use keelstore_core::{Op, Position, Schema, SourceId, Value};
-use keelstore_engine::catalog::{Catalog, Reset, SourceCursor, SourceRecord};
-use keelstore_engine::log::{Payload, decode_share};
-use keelstore_engine::world::Offsets;
-use keelstore_engine::{Origin, SourceDefinition};
+use keelstore_engine::decode_shard_events;
 
 use super::Copy;
 use crate::run::{reach, reach_if};
@@ -19,19 +20,22 @@ pub(crate) struct Feed {
     pub name: String,
     pub(super) topic: String,
     pub(super) offsets: Offsets,
-    /// Where the log ended when the offsets first had each sum.
+    /// For each sum of the offsets, the end of the log when the source first reached that sum.
     positions: BTreeMap<i64, Position>,
 }
 
-/// The records that a commit's offsets have passed, and that its entries have yet to show.
+/// The records that a commit moved the offsets past, and that have not been found in its entries
+/// yet.
 pub(super) struct Unread {
     partitions: Vec<Vec<String>>,
-    /// How many of each partition's have been shown. Equal events leave several possibilities.
+    /// How many records of each partition have been found. Identical events can make that
+    /// ambiguous, so every possibility is kept.
     taken: BTreeSet<Vec<usize>>,
     pub bad_records: u64,
 }
 
-/// Text, because NaN does not equal itself. To a delete, NULL and absent are the same.
+/// Formats an event for comparison, as text because NaN does not equal itself. In a delete, a NULL
+/// field counts as absent.
 fn as_text(mut event: Event) -> String {
     for field in event.fields.iter_mut().filter(|_| event.op == Op::Delete) {
         field.take_if(|value| *value == Value::Null);
@@ -46,7 +50,7 @@ pub(super) fn topic_of(source: &SourceDefinition) -> String {
     }
 }
 
-/// `done` are the files that it has read.
+/// Converts a source's cursor to offsets. `done` holds the files that the source has finished.
 pub(super) fn offsets_of(
     sim: &Sim,
     topic: &str,
@@ -63,7 +67,8 @@ pub(super) fn offsets_of(
 }
 
 impl Feed {
-    /// One that was carried here goes on from the offsets that its copy had.
+    /// Starts tracking a source. One that was taken over from a replication continues from the
+    /// offsets that the replica table carried.
     pub(super) fn new(sim: &Sim, source: &SourceRecord, copy: Option<&Copy>) -> Self {
         let topic = topic_of(&source.definition);
         let offsets = copy.map(|copy| copy.offsets[&topic].clone()).unwrap_or_default();
@@ -80,8 +85,14 @@ impl Feed {
         offsets_of(sim, &self.topic, cursor, &done)
     }
 
-    /// Only a reset moves the offsets, and only to where it says.
-    pub(super) fn definition_changed(&mut self, sim: &Sim, reset: Option<&Reset>, head: Position) {
+    /// Checks a change of the source's definition: only a reset may move the offsets, and only to
+    /// the place that it names.
+    pub(super) fn definition_changed(
+        &mut self,
+        sim: &Sim,
+        reset: Option<&CursorReset>,
+        head: Position,
+    ) {
         if let Some(reset) = reset {
             reach(Rare::SourceReset);
             let before = self.offsets.clone();
@@ -98,7 +109,8 @@ impl Feed {
         self.positions.entry(self.offsets.values().sum()).or_insert(head);
     }
 
-    /// The position from which the records below offsets with this sum are in the table.
+    /// Returns the first log position at which the table has all records below the offsets with
+    /// this sum.
     pub fn position_of(&self, offsets_sum: i64) -> Position {
         *self.positions.get(&offsets_sum).expect("a source shows offsets that it never had")
     }
@@ -112,7 +124,8 @@ impl Feed {
 }
 
 impl Unread {
-    /// Advances the feeds of a table, which had this schema when the commit began.
+    /// Advances a table's feeds to their stored offsets, and collects the records in between.
+    /// `schema` is the table's schema when the commit began.
     pub fn new(sim: &Sim, schema: &Schema, feeds: &mut [Feed]) -> Self {
         let (mut partitions, mut bad_records) = (Vec::new(), 0);
         for feed in feeds {
@@ -137,7 +150,7 @@ impl Unread {
         Self { taken: BTreeSet::from([vec![0; partitions.len()]]), partitions, bad_records }
     }
 
-    /// Reads an entry to learn how it interleaves the partitions.
+    /// Decodes a log entry to learn how it interleaves the partitions, and returns its events.
     pub fn take(
         &mut self,
         sim: &Sim,
@@ -179,7 +192,7 @@ fn decode(sim: &Sim, schema: &Schema, payload: &Payload, inline: &Bytes) -> Vec<
     let mut by_ordinal = BTreeMap::new();
     for range in &payload.ranges {
         let bytes = range.bytes.start as usize..range.bytes.end as usize;
-        let share = decode_share(
+        let share = decode_shard_events(
             schema,
             &stored.as_ref().unwrap_or(inline).slice(bytes),
             payload.write_time(),

@@ -1,12 +1,11 @@
-//! All that has happened to one table, and what it must hold at each position.
+//! The history of one table, and what the table must contain at each log position.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use keelstore_catalog::{Checkpoint, LogEntry, Offsets};
 use keelstore_core::{Digest, Micros, Position, Schema, ShardId, TableDefinition};
-use keelstore_engine::log::LogEntry;
-use keelstore_engine::world::Offsets;
-use keelstore_engine::{Checkpoint, Reading};
+use keelstore_engine::TableSnapshot;
 
 use super::{Copy, Feed};
 use crate::run::{reach, reach_if};
@@ -25,32 +24,32 @@ pub(super) enum Effect {
         from: Micros,
     },
     Alter(Arc<Schema>),
-    /// A part of a round. Only the whole is known.
+    /// A part of a replication delta. The oracle knows only the result of the whole delta.
     Copied,
 }
 
 struct Logged {
     effect: Effect,
     committed_at: Micros,
-    /// If it ends a round: what the table then holds.
+    /// If this entry ends a delta, the contents that the table must then have.
     copy_of: Option<Model>,
 }
 
 pub(crate) struct History {
     pub name: String,
-    /// At the log's end, and at its start.
+    /// The schema at the end of the log. `first_schema` is the one at its start.
     pub schema: Arc<Schema>,
     first_schema: Arc<Schema>,
     pub(super) is_dropped: bool,
     pub(super) was_renamed: bool,
-    /// While it is one.
+    /// The replication state, while the table is a replica table.
     pub copy: Option<Copy>,
-    /// Each topic with all the offsets that its source had while the log ended at a position.
+    /// Every set of offsets that each topic's source has had, with the end of the log at that time.
     offsets: BTreeSet<(Position, String, Offsets)>,
     pub(super) named: BTreeSet<String>,
-    /// Where the write with each idempotency key, and its request's hash, ended.
+    /// The last position of each write that had an idempotency key, by key and request hash.
     pub(super) keys: BTreeMap<(String, u128), Position>,
-    /// The records that writers and sources have skipped.
+    /// The number of records that writers and sources have skipped.
     pub(super) rejects: u64,
     pub feeds: Vec<Feed>,
     log: Vec<Logged>,
@@ -59,14 +58,15 @@ pub(crate) struct History {
     promised: Position,
     truncates_sent: usize,
     checkpoints: BTreeMap<ShardId, Position>,
-    /// Each with the process that first showed it; none for a checkpoint or a check.
+    /// Each shard's digest by position, with the process that first reported it. The process is
+    /// `None` if the digest came from a checkpoint or a check.
     digests: BTreeMap<(Position, ShardId), (Digest, Option<u32>)>,
     model: (Position, Model),
 }
 
 /// Panics with the first row that only one side has.
 pub(super) fn expect_rows(what: &str, found: &[Row], expected: &[Row]) {
-    // As text, because NaN does not equal itself.
+    // Rows are compared as text, because NaN does not equal itself.
     let mut surplus = BTreeMap::<String, i64>::new();
     for (rows, sign) in [(found, 1), (expected, -1)] {
         rows.iter().for_each(|row| *surplus.entry(format!("{row:?}")).or_default() += sign);
@@ -145,7 +145,7 @@ impl History {
         self.commit_ends.contains(&position)
     }
 
-    /// After a commit to a copy, which may have appended entries.
+    /// Updates the history after a commit to a replica table, which may have appended entries.
     pub(super) fn follow_copy(&mut self, sim: &Sim, has_entries: bool) {
         let Some(model) = self.copy.as_mut().and_then(|copy| copy.follow(sim, &self.schema)) else {
             return;
@@ -188,7 +188,7 @@ impl History {
         placed.filter(|(_, logged)| matches!(logged.effect, Effect::Truncate)).map(|(at, _)| at)
     }
 
-    /// Gives the log's end, which the TRUNCATE must come after.
+    /// Records that a TRUNCATE was sent. Returns the end of the log, which it must come after.
     pub fn truncate_sent(&mut self) -> Position {
         self.truncates_sent += 1;
         self.head()
@@ -237,23 +237,24 @@ impl History {
         model
     }
 
-    /// What `system.rejects` must list once the whole log is flushed.
+    /// The number of rows that `system.rejects` must list once the whole log is flushed.
     pub fn expected_rejects(&mut self) -> u64 {
-        let by_the_fold = self.model_at(self.head()).rejected;
-        reach_if(by_the_fold > 0, Rare::EventRejectedByTheFold);
-        self.rejects + by_the_fold
+        let by_the_applier = self.model_at(self.head()).rejected;
+        reach_if(by_the_applier > 0, Rare::EventRejectedByTheApplier);
+        self.rejects + by_the_applier
     }
 
-    /// Judges a read that began when `promised` had been, and that looked up the keys of `probes`.
-    /// `processes` has the one that served each shard.
+    /// Checks the snapshot that a read returned. `promised` is the newest position that had been
+    /// acknowledged when the read began, `probes` has the keys that it looked up, and `processes`
+    /// has the process that served each shard.
     pub fn judge(
         &mut self,
-        reading: &Reading,
+        snapshot: &TableSnapshot,
         promised: Position,
         probes: &[Event],
         processes: &[u32],
     ) {
-        let (schema, position) = (reading.schema.clone(), reading.position);
+        let (schema, position) = (snapshot.schema.clone(), snapshot.position);
         assert!(position >= promised, "a read is at {position}, after {promised} was acknowledged");
         assert!(self.commit_ends.contains(&position), "a read is at {position}, within a commit");
         self.promise(position);
@@ -261,14 +262,14 @@ impl History {
         let model = self.model_at(position);
         assert_eq!(schema, model.schema, "the read at {position} has the wrong schema");
         let (mut rows, dropped) = (model.rows(), model.dropped);
-        expect_rows(&format!("the read at {position}"), &rows_of(&schema, reading.parts()), &rows);
+        expect_rows(&format!("the read at {position}"), &rows_of(&schema, snapshot.parts()), &rows);
         let has_key = |row: &Row, probe: &Event| {
             schema.key_columns().iter().all(|&c| probe.fields[c].as_ref() == Some(&row[c]))
         };
         rows.retain(|row| probes.iter().any(|probe| has_key(row, probe)));
-        expect_rows("a look-up", &rows_of(&schema, reading.found.iter()), &rows);
+        expect_rows("a look-up", &rows_of(&schema, snapshot.found.iter()), &rows);
 
-        let snapshots = || reading.shards.iter().map(|shard| &shard.snapshot);
+        let snapshots = || snapshot.shards.iter().map(|shard| &shard.snapshot);
         let counted: u64 = snapshots().map(|snapshot| snapshot.state.dropped_events).sum();
         assert_eq!(counted, dropped, "the count of dropped events is wrong");
         for (shard, snapshot) in (0..).map(ShardId).zip(snapshots()) {

@@ -1,37 +1,37 @@
-//! Holds clients' writes to the log: each lands whole and at most once, and its answer is true.
+//! Checks clients' writes against the log: each is committed atomically and at most once, and its
+//! answer is true.
 
 use std::sync::Arc;
 
+use keelstore_catalog::{LogAction, LogEntry, Receipt};
 use keelstore_core::{Error, ErrorKind, Micros, Position, TableId};
 use keelstore_engine::Table;
-use keelstore_engine::catalog::Receipt;
-use keelstore_engine::log::{Action, LogEntry};
 
 use super::Oracle;
 use super::history::Effect;
 use crate::run::{reach, reach_if};
 use crate::{Rare, Request};
 
-/// One sending of a client's request.
+/// One attempt to send a client's request.
 pub(super) struct Attempt {
     table: TableId,
-    /// Its events are for the columns that the table had at this revision.
+    /// The request. Its events follow the columns that the table had at `revision`.
     request: Arc<Request>,
     revision: u64,
-    /// The position of its last entry.
+    /// The position of the attempt's last log entry, once it is committed.
     landed: Option<Position>,
-    answer: Option<Answer>,
+    answer: Option<PeerResponse>,
 }
 
 #[derive(PartialEq)]
-enum Answer {
+enum PeerResponse {
     Acknowledged,
     Refused,
 }
 
 impl Oracle {
-    /// The effects of a client's write, whose entries must be the first of `entries`. A write of
-    /// one entry may share it with those that came next.
+    /// Records that the write `tag` was committed, and returns its effects. Its entries must be the
+    /// first of `entries`. A write with one entry may share it with the writes queued after it.
     pub(super) fn land(
         &mut self,
         table: TableId,
@@ -52,7 +52,7 @@ impl Oracle {
         let (mut rest, mut effects) = (&events[..], Vec::new());
         while !rest.is_empty() {
             let events = match entries.get(effects.len()).map(|placed| &placed.entry.action) {
-                Some(Action::Events(payload)) if payload.now == tag => {
+                Some(LogAction::Events(payload)) if payload.now == tag => {
                     rest.split_off(..payload.events as usize)
                 }
                 _ => None,
@@ -84,14 +84,14 @@ impl Oracle {
         }
     }
 
-    /// Gives the attempt's tag.
+    /// Records a new attempt to write, and returns the tag that identifies it in the log.
     pub fn write_sent(&mut self, table: &Table, request: Arc<Request>) -> Micros {
         let (table, revision) = (table.id(), table.schema().revision);
         self.attempts.push(Attempt { table, request, revision, landed: None, answer: None });
         Micros(self.attempts.len() as i64 - 1)
     }
 
-    /// A write with no idempotency key is about to commit.
+    /// Records that a write with no idempotency key is about to commit.
     pub fn write_queued(&mut self, process: u32, tag: Micros) {
         let attempt = &self.attempts[tag.0 as usize];
         if attempt.request.rejects == 0 {
@@ -104,7 +104,7 @@ impl Oracle {
         let history = self.tables.get_mut(&attempt.table).expect("the catalog has had this table");
         match answer {
             Ok(receipt) => {
-                attempt.answer = Some(Answer::Acknowledged);
+                attempt.answer = Some(PeerResponse::Acknowledged);
                 let Request { key, events, rejects, .. } = &*attempt.request;
                 let first = key.as_ref().and_then(|key| history.keys.get(key).copied());
                 let position = attempt.landed.or(first);
@@ -115,13 +115,13 @@ impl Oracle {
             }
             Err(error) if error.kind == ErrorKind::OutcomeUnknown => {}
             Err(error) => {
-                attempt.answer = Some(Answer::Refused);
+                attempt.answer = Some(PeerResponse::Refused);
                 assert!(attempt.landed.is_none(), "write {tag} landed, but was refused: {error}");
             }
         }
     }
 
-    /// Once nothing more can land.
+    /// Counts the unanswered writes as lost or committed. Call it once no call is in flight.
     pub fn count_unanswered(&self) {
         for attempt in self.attempts.iter().filter(|attempt| attempt.answer.is_none()) {
             reach(

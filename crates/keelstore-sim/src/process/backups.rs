@@ -1,4 +1,5 @@
-//! A backup's folder, as one process sees it. After every step its latest manifest must be whole.
+//! A backup's folder, as one process sees it. After every operation, the latest manifest must
+//! describe a complete backup.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use keelstore_core::ErrorKind::Unavailable;
 use keelstore_core::Result;
-use keelstore_engine::world::Archive;
+use keelstore_engine::Archive;
 
 use super::Process;
 use crate::{Call, Sim};

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelstore_engine::world::Cache;
+use keelstore_storage::Cache;
 
 use super::Process;
 

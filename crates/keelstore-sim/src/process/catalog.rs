@@ -1,16 +1,16 @@
-//! The catalog, as one process sees it. The oracle hears of each transaction as it lands.
+//! The catalog, as one process sees it. Each transaction is reported to the oracle as it commits.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
-use keelstore_core::{Error, ErrorKind, Position, Result, SourceId, TableId};
-use keelstore_engine::catalog::{
-    Carried, Catalog, Change, Commit, Committed, Definitions, Entry, Forget, LogEntry, NamedFiles,
-    Outcome, Publish, Pulse, RejectRecord, ReplicationCursor, SourceCursor, TableState,
+use keelstore_catalog::{
+    AppendOutcome, Catalog, CatalogChange, CatalogHeads, CheckpointCommit, Commit, CommitResult,
+    Definitions, Entry, ExpiryLimits, FileName, FormatVersion, LogEntry, NodeRecord,
+    ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState,
 };
-use keelstore_engine::{FileName, NodeRecord};
+use keelstore_core::{Error, ErrorKind, Position, Result, SourceId, TableId};
 
 use super::Process;
 use crate::run::{reach, reach_if};
@@ -40,7 +40,7 @@ impl Process {
     }
 }
 
-fn count_commit(result: &Result<Committed>, appended: bool) {
+fn count_commit(result: &Result<CommitResult>, appended: bool) {
     let outcomes = match result {
         Ok(committed) => &committed.outcomes,
         Err(error) => {
@@ -50,14 +50,14 @@ fn count_commit(result: &Result<Committed>, appended: bool) {
     reach_if(outcomes.len() > 1, Rare::CommitShared);
     for outcome in outcomes {
         match outcome {
-            Outcome::Applied(receipt) => {
+            AppendOutcome::Applied(receipt) => {
                 reach_if(receipt.rows > 0 && !appended, Rare::CommitRepeated)
             }
-            Outcome::Repeated(_) => reach(Rare::KeyRepeated),
-            Outcome::Outdated => reach(Rare::WriteOutdated),
-            Outcome::Fenced => reach(Rare::SourceFenced),
-            Outcome::Stalled => reach(Rare::StalledWriteRefused),
-            Outcome::KeyReused => {}
+            AppendOutcome::Repeated(_) => reach(Rare::KeyRepeated),
+            AppendOutcome::Outdated => reach(Rare::WriteOutdated),
+            AppendOutcome::Fenced => reach(Rare::SourceFenced),
+            AppendOutcome::StaleEpoch => reach(Rare::StalledWriteRefused),
+            AppendOutcome::KeyReused => {}
         }
     }
 }
@@ -72,22 +72,40 @@ impl Catalog for Process {
         self.sim.catalog.name()
     }
 
+    fn write_version(&self) -> FormatVersion {
+        self.sim.catalog.write_version()
+    }
+
+    async fn upgrade(&self, to: FormatVersion) -> Result<()> {
+        let upgrade = move |sim: &Sim| {
+            reach_if(sim.catalog.write_version() < to, Rare::FormatUpgraded);
+            // Crash the old processes. This models PostgreSQL, where an old node that was presumed
+            // dead can no longer commit anything.
+            let processes: Vec<_> = sim.processes.lock().iter().filter_map(Weak::upgrade).collect();
+            processes.iter().filter(|process| process.newest_format < to).for_each(|it| it.crash());
+            at_once(sim.catalog.upgrade(to))
+        };
+        self.write(Call::CatalogChange, "upgrade", upgrade).await
+    }
+
     async fn definitions(&self, known: Option<u64>) -> Result<Option<Definitions>> {
         self.read("definitions", move |catalog| at_once(catalog.definitions(known))).await
     }
 
-    async fn change(&self, change: Change) -> Result<()> {
+    async fn change(&self, change: CatalogChange) -> Result<()> {
         let change = move |sim: &Sim| {
             at_once(sim.catalog.change(change.clone()))?;
             sim.oracle.lock().definitions_changed(sim, &change);
             Ok(())
         };
-        self.write(Call::Change, "definitions", change).await
+        self.write(Call::CatalogChange, "definitions", change).await
     }
 
-    async fn commit(&self, commit: Arc<Commit>) -> Result<Committed> {
+    async fn commit(&self, commit: Arc<Commit>) -> Result<CommitResult> {
         let about = (commit.table, commit.sequence);
         let commit = move |sim: &Sim| {
+            let entries = commit.appends.iter().flat_map(|append| &append.entries);
+            entries.for_each(|entry| sim.check_version(&entry.inline));
             let result = at_once(sim.catalog.commit(commit.clone()));
             count_commit(&result, sim.oracle.lock().committed(sim, commit.table, commit.now));
             result
@@ -95,7 +113,7 @@ impl Catalog for Process {
         self.write(Call::Commit, about, commit).await
     }
 
-    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<Committed>> {
+    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<CommitResult>> {
         let about = (commits[0].table, commits[0].sequence);
         let commit = move |sim: &Sim| {
             let result = at_once(sim.catalog.commit_together(commits.clone()));
@@ -111,25 +129,26 @@ impl Catalog for Process {
         self.read("head", move |catalog| at_once(catalog.head(table))).await
     }
 
-    async fn pulse(&self) -> Result<Pulse> {
-        self.read("pulse", |catalog| at_once(catalog.pulse())).await
+    async fn heads(&self) -> Result<CatalogHeads> {
+        self.read("heads", |catalog| at_once(catalog.heads())).await
     }
 
     async fn read_log(&self, table: TableId, after: Position) -> Result<Vec<LogEntry>> {
-        // A page may end anywhere, also within a commit.
+        // Cut the page at a random length: a page may end anywhere, even within a commit.
         let len = 1 << self.sim.random.lock().u8(..8);
         let mut page = self.read("log", move |c| at_once(c.read_log(table, after))).await?;
         page.truncate(len);
         Ok(page)
     }
 
-    async fn known_key(
+    async fn idempotent_outcome(
         &self,
         table: TableId,
         key: String,
         request: u128,
-    ) -> Result<Option<Outcome>> {
-        self.read("key", move |catalog| at_once(catalog.known_key(table, key, request))).await
+    ) -> Result<Option<AppendOutcome>> {
+        self.read("key", move |catalog| at_once(catalog.idempotent_outcome(table, key, request)))
+            .await
     }
 
     async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor> {
@@ -140,11 +159,11 @@ impl Catalog for Process {
         self.read("files", move |catalog| at_once(catalog.source_files(source))).await
     }
 
-    async fn carried(&self, table: TableId) -> Result<Carried> {
-        self.read("sources", move |catalog| at_once(catalog.carried(table))).await
+    async fn exported_sources(&self, table: TableId) -> Result<SourcesAtHead> {
+        self.read("sources", move |catalog| at_once(catalog.exported_sources(table))).await
     }
 
-    async fn carried_files(
+    async fn exported_files(
         &self,
         table: TableId,
         list: &str,
@@ -152,12 +171,13 @@ impl Catalog for Process {
         to: u64,
     ) -> Result<BTreeSet<String>> {
         let list = list.to_owned();
-        self.read("files", move |catalog| at_once(catalog.carried_files(table, &list, from, to)))
+        self.read("files", move |catalog| at_once(catalog.exported_files(table, &list, from, to)))
             .await
     }
 
     async fn replication_cursor(&self, id: SourceId) -> Result<(ReplicationCursor, u64)> {
-        self.read("round", move |catalog| at_once(catalog.replication_cursor(id))).await
+        self.read("replication cursor", move |catalog| at_once(catalog.replication_cursor(id)))
+            .await
     }
 
     async fn staged(&self, id: SourceId) -> Result<BTreeMap<u32, Entry>> {
@@ -168,7 +188,7 @@ impl Catalog for Process {
         self.read("checkpoints", move |catalog| at_once(catalog.table_state(table))).await
     }
 
-    async fn publish(&self, table: TableId, publish: Arc<Publish>) -> Result<Position> {
+    async fn publish(&self, table: TableId, publish: Arc<CheckpointCommit>) -> Result<Position> {
         let about = (table, publish.checkpoint.shard, publish.checkpoint.end.position);
         let publish = move |sim: &Sim| {
             let result = at_once(sim.catalog.publish(table, publish.clone()));
@@ -183,7 +203,7 @@ impl Catalog for Process {
             }
             result
         };
-        self.write(Call::Publish, about, publish).await
+        self.write(Call::CheckpointCommit, about, publish).await
     }
 
     async fn trim_log(&self, table: TableId, through: Position) -> Result<Vec<FileName>> {
@@ -192,27 +212,30 @@ impl Catalog for Process {
             sim.oracle.lock().check_named_files(sim, table);
             Ok(files)
         };
-        self.write(Call::Change, ("trim", table, through), trim).await
+        self.write(Call::CatalogChange, ("trim", table, through), trim).await
     }
 
-    async fn raise_epoch(&self, table: TableId, epoch: u64) -> Result<NamedFiles> {
+    async fn raise_epoch(&self, table: TableId, epoch: u64) -> Result<ReferencedFiles> {
         let raise = move |sim: &Sim| at_once(sim.catalog.raise_epoch(table, epoch));
-        self.write(Call::Change, ("epoch", table, epoch), raise).await
+        self.write(Call::CatalogChange, ("epoch", table, epoch), raise).await
     }
 
-    async fn forget(&self, forget: Forget) -> Result<()> {
-        self.write(Call::Change, "forget", move |sim| at_once(sim.catalog.forget(forget))).await
+    async fn expire(&self, expire: ExpiryLimits) -> Result<()> {
+        self.write(Call::CatalogChange, "forget", move |sim| at_once(sim.catalog.expire(expire)))
+            .await
     }
 
     async fn scrub(&self, rejects_of: Option<TableId>) -> Result<()> {
-        self.write(Call::Change, "scrub", move |sim| at_once(sim.catalog.scrub(rejects_of))).await
+        self.write(Call::CatalogChange, "scrub", move |sim| at_once(sim.catalog.scrub(rejects_of)))
+            .await
     }
 
     async fn rejects(&self, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>> {
         self.read("rejects", move |catalog| at_once(catalog.rejects(after))).await
     }
 
-    async fn beat(&self, node: Arc<NodeRecord>) -> Result<Vec<NodeRecord>> {
-        self.write(Call::Beat, node.beat, move |sim| at_once(sim.catalog.beat(node))).await
+    async fn heartbeat(&self, node: Arc<NodeRecord>) -> Result<Vec<NodeRecord>> {
+        self.write(Call::Heartbeat, node.heartbeat, move |sim| at_once(sim.catalog.heartbeat(node)))
+            .await
     }
 }

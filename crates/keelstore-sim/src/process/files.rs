@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use keelstore_core::ErrorKind::Unavailable;
 use keelstore_core::{Micros, Result};
-use keelstore_engine::world::{Archive, Listed, Location, Locations, Pieces, Upload};
+use keelstore_engine::{Archive, Listed, Location, Locations, Pieces, Upload};
 use keelstore_formats::{Cutting, Format, Piece};
 
 use super::Process;
@@ -30,7 +30,8 @@ impl Locations for Process {
 
 #[async_trait]
 impl Location for Folder {
-    /// A file's name is its partition's number, and its version the number of its records.
+    /// Lists one file for each partition. The file's name is the partition's number, and its
+    /// version is the number of records.
     async fn list(&self) -> Result<Vec<Listed>> {
         let name = self.name.clone();
         let list = move |sim: &Sim| Ok(sim.topics.state(&name).partitions);
@@ -62,7 +63,7 @@ struct Reader {
 
 #[async_trait]
 impl Pieces for Reader {
-    /// Each reading cuts the file in other places.
+    /// Returns a piece of random length, so each pass over a file cuts it in different places.
     async fn next(&mut self) -> Result<Option<Piece>> {
         let len = |sim: &Sim| Ok(sim.random.lock().usize(1..6));
         let len = self.process.call(Call::Fetch, Unavailable, "a piece", len).await?;

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use keelstore_catalog::RemoteServer;
 use keelstore_core::{Error, ErrorKind, Result};
-use keelstore_engine::world::{Peers, Server, Servers};
-use keelstore_engine::{Answer, Ask, Engine};
+use keelstore_engine::{Engine, PeerReply, Peers, RemoteServers};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
@@ -32,12 +32,13 @@ fn refused() -> Error {
 }
 
 impl Sim {
-    /// Whoever listens there now.
+    /// Connects to the process that currently listens at `address`.
     pub(crate) fn dial(&self, address: &str) -> Result<Listener> {
         self.addresses.lock().get(address).and_then(listener).ok_or_else(refused)
     }
 
-    /// As through a load balancer. A process that has a successor has lost its port.
+    /// Connects to a random live process, as a load balancer would. A process that has a successor
+    /// is left out, because it has lost its port.
     fn dial_any(&self) -> Result<Listener> {
         let all = self.processes.lock().iter().filter_map(listener).collect::<Vec<_>>();
         let by_name: BTreeMap<_, _> = all.into_iter().map(|it| (it.0.name.clone(), it)).collect();
@@ -52,7 +53,8 @@ impl Process {
             || self.sim.addresses.lock().values().any(|listener| listener.ptr_eq(&self.this))
     }
 
-    /// As on a TCP connection, what is sent into a partition arrives once that has healed.
+    /// Waits until `other` is reachable. As with TCP, a message sent during a network partition
+    /// arrives once the partition has healed.
     async fn get_through_to(&self, other: &Self) {
         let is_hidden = |from: &Self, to: &Self| from.cut().is_some_and(|cut| cut.hides(to.id));
         while is_hidden(self, other) || is_hidden(other, self) {
@@ -62,7 +64,7 @@ impl Process {
         other.running().await;
     }
 
-    /// `answer` runs in the process that is dialled, and dies with it.
+    /// Sends one request to another process. `answer` runs in that process, and dies with it.
     async fn exchange<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         &self,
         call: Call,
@@ -93,19 +95,20 @@ impl Process {
 
 #[async_trait]
 impl Peers for Process {
-    async fn ask(&self, address: &str, ask: Ask) -> Result<Answer> {
-        let (about, address) = ((address.to_owned(), ask.clone()), address.to_owned());
-        let answer = async move |engine: Arc<Engine>| engine.answer(ask).await;
+    async fn ask(&self, address: &str, request: Vec<u8>) -> Result<PeerReply> {
+        let about = format!("{address} {}", String::from_utf8_lossy(&request));
+        let address = address.to_owned();
+        let answer = async move |engine: Arc<Engine>| Ok(engine.serve_peer(&request).await);
         self.exchange(Call::AskPeer, about, move |sim| sim.dial(&address), answer).await
     }
 }
 
 #[async_trait]
-impl Servers for Process {
-    async fn ask(&self, _: &Server, request: Vec<u8>) -> Result<Bytes> {
+impl RemoteServers for Process {
+    async fn ask(&self, _: &RemoteServer, request: Vec<u8>) -> Result<Bytes> {
         let about = String::from_utf8_lossy(&request[16..request.len() - 8]).into_owned();
         let dial = |sim: &Sim| sim.upstream.as_ref().expect("it is a follower").dial_any();
-        let answer = async move |engine: Arc<Engine>| engine.serve_copy(&request).await;
+        let answer = async move |engine: Arc<Engine>| engine.serve_replication(&request).await;
         let answer =
             timeout(SERVER_WAIT_MAX, self.exchange(Call::AskServer, about, dial, answer)).await;
         answer.unwrap_or_else(|_| Err(Error::unavailable("it does not answer")))

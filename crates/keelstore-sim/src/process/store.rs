@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use keelstore_core::ErrorKind::Unavailable;
 use keelstore_core::{Error, Result};
-use keelstore_engine::world::Store;
+use keelstore_storage::Store;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Process;
@@ -20,6 +20,7 @@ impl Store for Process {
         let about = (path.clone(), xxh3_64(&whole));
         let put = move |sim: &Sim| {
             let is_torn = sim.meets_full_disk() || this.is_dead() && sim.random.lock().bool();
+            sim.check_version(&whole);
             sim.oracle.lock().file_put(&path, &whole);
             let len = if is_torn { sim.random.lock().usize(..=whole.len()) } else { whole.len() };
             sim.store.lock().insert(path, whole.slice(..len));

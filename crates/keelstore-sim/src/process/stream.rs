@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use keelstore_catalog::{Offsets, Registry, TopicAddress};
 use keelstore_core::ErrorKind::Unavailable;
 use keelstore_core::{Micros, Result};
-use keelstore_engine::world::{
-    Fetched, Offsets, Registry, Streams, Topic, TopicAddress, TopicReader, TopicState,
-};
+use keelstore_engine::{Fetched, Streams, Topic, TopicReader, TopicState};
 
 use super::Process;
 use crate::{Call, Sim};

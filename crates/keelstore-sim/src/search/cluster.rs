@@ -1,4 +1,4 @@
-//! What befalls a cluster's nodes, what its operator does, and where that must end.
+//! Node failures and operator actions in a cluster, and the state that the cluster must end in.
 
 use keelstore_core::{Schema, TableDefinition};
 use keelstore_engine::{NodeState, ReplicaState};
@@ -16,7 +16,7 @@ fn name_of(node: &Node) -> String {
 }
 
 impl Search {
-    /// A node comes back with its disk, or without, or never.
+    /// Handles the dead nodes: each comes back with its disk, comes back without it, or is lost.
     pub(super) fn replace_the_dead(&mut self) {
         let dead: Vec<_> = self.nodes.extract_if(.., |node| node.process.is_dead()).collect();
         for node in dead {
@@ -42,7 +42,7 @@ impl Search {
         match self.random.u8(..80) {
             _ if self.nodes.len() >= NODES_MAX => {}
             0 | 1 => _ = self.add_node(),
-            // A supervisor takes a node for dead, and starts it again on another machine.
+            // A supervisor presumes that a node is dead, and starts it again on another machine.
             2 if self.plan.faults.on.contains(&Fault::Freeze) => {
                 reach(Rare::TwoProcessesShareAName);
                 let (cache, settings) = (Default::default(), self.plan.settings.clone());
@@ -66,8 +66,9 @@ impl Search {
         })
     }
 
-    /// Ends the older of two processes with one name, and leaves enough nodes to create any table.
-    pub(super) async fn mend_cluster(&mut self) {
+    /// Stops the older of any two processes with the same name, and adds nodes until there are
+    /// enough to create any table.
+    pub(super) async fn repair_cluster(&mut self) {
         let Some(first_nodes) = self.plan.nodes else { return };
         self.nodes.retain(|node| node.process.has_its_address());
         while self.nodes.len() < first_nodes as usize {
@@ -84,7 +85,8 @@ impl Search {
         }
     }
 
-    /// Every shard has its replicas, evenly spread and on no node that is dead or draining.
+    /// Waits until every shard has its replicas, evenly spread, and none is on a dead or draining
+    /// node.
     pub(super) async fn expect_placed(&self, clients: &[Client]) {
         let engine = &clients[0].engine;
         let is_placed = async || {
@@ -93,7 +95,8 @@ impl Search {
             let live: Vec<_> = nodes.iter().filter(|node| node.state == NodeState::Live).collect();
             let loads = || live.iter().map(|node| node.replicas);
             let names = engine.names();
-            // A node that drains keeps what it has of a table for which the others are too few.
+            // A draining node keeps its replicas of a table if too few other nodes are live to take
+            // them.
             for table in names.tables.values().filter(|it| it.schema().replicas > live.len() as u32)
             {
                 replicas.retain(|r| r.table != table.id() || !r.is_leaving);

@@ -1,11 +1,10 @@
-//! A second deployment, with faults of its own, that copies the first one's table `a`. Its operator
-//! pauses, promotes and drops the replication, copies again and restores backups. A table that has
-//! been promoted is used like any other, so the model shows whether it merges as its source would.
+//! The follower: a second deployment, with its own faults, that replicates the first one's table
+//! `a`. Its operator pauses, promotes, drops and recreates the replication, and restores backups. A
+//! promoted table is used like any other, so the model shows whether it merges as its source would.
 
+use keelstore_catalog::{Catalog, RemoteServer, ReplicationState, Upstream};
 use keelstore_core::{ErrorKind, Result};
-use keelstore_engine::catalog::Catalog;
-use keelstore_engine::world::Server;
-use keelstore_engine::{CopyOptions, ReplicationState, Upstream};
+use keelstore_engine::ReplicationOptions;
 
 use super::{Operation, Search};
 use crate::run::{note, reach};
@@ -16,10 +15,10 @@ use crate::{Client, Rare, eventually};
 const TABLE: &str = "a";
 const NAME: &str = "copy";
 
-/// In the place of any table and replication that there are.
-async fn replicate(client: Client, options: CopyOptions) -> Result<()> {
+/// Creates the replication, after dropping any existing table and replication.
+async fn replicate(client: Client, options: ReplicationOptions) -> Result<()> {
     drop_all(&client).await?;
-    let server = Server { url: "upstream".to_owned(), user: None, password: None };
+    let server = RemoteServer { url: "upstream".to_owned(), user: None, password: None };
     let upstream = Upstream::Table { server, table: TABLE.to_owned() };
     let created = client.engine.create_replication(NAME, TABLE, upstream, options).await;
     client.told("CREATE REPLICATION", created)
@@ -32,7 +31,7 @@ async fn drop_all(client: &Client) -> Result<()> {
     Ok(())
 }
 
-async fn restore(client: Client, url: String, options: CopyOptions) -> Result<()> {
+async fn restore(client: Client, url: String, options: ReplicationOptions) -> Result<()> {
     drop_all(&client).await?;
     match client.told("DROP TABLE", client.engine.drop_table(TABLE, true).await) {
         Err(error) if error.kind != ErrorKind::NotFound => Err(error),
@@ -56,7 +55,7 @@ impl Search {
     pub(super) async fn run_with_a_follower(&mut self) {
         let mut random = self.random.fork();
         let plan = self.plan.follower(&mut random);
-        // The later it comes, the larger is its first copy.
+        // The later the follower starts, the more rows its initial copy has.
         for _ in 0..pick(&mut random, &[0, 10, 30]) {
             self.step().await;
         }
@@ -70,10 +69,11 @@ impl Search {
 
         let (source, copy) =
             (self.stop_faults().await.remove(0), follower.stop_faults().await.remove(0));
-        self.mend_tables(&source).await;
+        self.repair_tables(&source).await;
         follower.catch_up(&copy, self).await;
         eventually("the copy is promoted", async || promote(copy.clone()).await.is_ok()).await;
-        // The copy's deletes have the times of the source's clock.
+        // The replica table's tombstones have timestamps from the source's clock, so a jump of that
+        // clock affects the follower too.
         follower.sim.oracle.lock().clock_has_jumped |= self.sim.oracle.lock().clock_has_jumped;
         drop((source, copy));
 
@@ -89,7 +89,8 @@ impl Search {
         follower.recover().await;
     }
 
-    /// With no fault, a replication that runs must reach its source's head.
+    /// Waits until the replication reaches the head of its source table, as a running one must when
+    /// there are no faults.
     async fn catch_up(&mut self, client: &Client, source: &Self) {
         let options = self.copy_options();
         eventually("the copy catches up", async || {
@@ -103,8 +104,8 @@ impl Search {
                     .map(|(_, it)| it.head())
             };
             let head =
-                record.as_ref().and_then(|record| is_current(record.definition.lineage.table));
-            // Its table may need a name that has been taken.
+                record.as_ref().and_then(|record| is_current(record.definition.identity.table));
+            // Replace a replication that failed with a rename pending: the name may be taken.
             let record = record.filter(|it| {
                 it.definition.takeover.is_none() || !matches!(it.state, ReplicationState::Failed(_))
             });
@@ -118,24 +119,26 @@ impl Search {
             let position =
                 self.sim.oracle.lock().table(record.table).copy.as_ref().and_then(|it| it.position);
             let cursor = at_once(self.sim.catalog.replication_cursor(record.id)).ok();
-            let carried =
-                cursor.and_then(|(cursor, _)| cursor.shown).map(|shown| shown.sources.len());
-            let feeds = source.sim.oracle.lock().table(record.definition.lineage.table).feeds.len();
+            let exported_sources =
+                cursor.and_then(|(cursor, _)| cursor.applied).map(|shown| shown.sources.len());
+            let feeds =
+                source.sim.oracle.lock().table(record.definition.identity.table).feeds.len();
             position == head
-                && carried == Some(feeds)
+                && exported_sources == Some(feeds)
                 && record.definition.takeover.is_none()
                 && client.read(TABLE, &[]).await.is_ok()
         })
         .await;
     }
 
-    fn copy_options(&mut self) -> CopyOptions {
+    fn copy_options(&mut self) -> ReplicationOptions {
         let shards = pick(&mut self.random, &[None, Some(1), Some(2), Some(5)]);
         let replicas = self.plan.nodes.map(|nodes| self.random.u32(1..=nodes.min(2)));
-        CopyOptions { shards, replicas, resync: true, ..CopyOptions::default() }
+        ReplicationOptions { shards, replicas, resync: true, ..ReplicationOptions::default() }
     }
 
-    /// `None` for whatever a user would do to any table.
+    /// Chooses an operation that is specific to a follower. `None` means that the caller should
+    /// choose an ordinary table operation.
     pub(super) fn follower_operation(&mut self, client: &Client) -> Option<Operation> {
         self.sim.upstream.as_ref()?;
         let all = self.sim.definitions();

@@ -1,8 +1,9 @@
 //! What an operator does to tables and sources.
 
 use fastrand::Rng;
+use keelstore_catalog::{SourceState, Start};
 use keelstore_core::{ErrorKind, Result, TableDefinition};
-use keelstore_engine::{ResetTo, SourceState, Start};
+use keelstore_engine::ResetTo;
 use keelstore_formats::OnError;
 
 use super::Operation;
@@ -11,7 +12,7 @@ use crate::run::reach;
 use crate::workload::altered;
 use crate::{Client, Rare};
 
-/// Creates whatever is missing of a table and its source.
+/// Creates a table and its source, unless they exist already.
 pub(super) fn create(client: Client, table: &TablePlan) -> Operation {
     let (name, schema, source) = (table.name.clone(), table.schema.clone(), table.source.clone());
     let may_exist = |result: Result<()>| match result {
@@ -27,7 +28,8 @@ pub(super) fn create(client: Client, table: &TablePlan) -> Operation {
     })
 }
 
-/// Resuming also makes the source pass over the record that may have stopped it.
+/// Sets a source's state. A failed source is also told to skip bad records, since one of those may
+/// have stopped it.
 pub(super) async fn set_state(client: Client, source: String, next: SourceState) -> Result<()> {
     let altered = client.engine.alter_source(&source, |definition, state| {
         if let SourceState::Failed(_) = std::mem::replace(state, next) {

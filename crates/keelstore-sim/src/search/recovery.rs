@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use keelstore_catalog::{Catalog, SourceState};
 use keelstore_core::Position;
-use keelstore_engine::SourceState;
-use keelstore_engine::catalog::Catalog;
 
 use super::{Search, create, set_read_only, set_state};
 use crate::faults::Faults;
@@ -16,7 +15,7 @@ use crate::{Client, Node, eventually};
 impl Search {
     pub(super) async fn recover(mut self) {
         let clients = self.stop_faults().await;
-        self.mend_tables(&clients[0]).await;
+        self.repair_tables(&clients[0]).await;
         self.expect_placed(&clients).await;
         self.expect_rest().await;
 
@@ -24,7 +23,7 @@ impl Search {
             for table in 0..self.plan.tables.len() {
                 let name = self.plan.tables[table].name.clone();
                 eventually("each node reads and writes", async || {
-                    // An ALTER whose outcome was unknown can still have landed.
+                    // An ALTER whose outcome was unknown may still have made the table read-only.
                     let _ = set_read_only(client.clone(), name.clone(), false).await;
                     client.read(&name, &[]).await.is_ok()
                         && self.write(client.clone(), table, 3).await.is_ok()
@@ -36,11 +35,11 @@ impl Search {
         self.start_afresh().await;
     }
 
-    pub(super) async fn mend_tables(&self, client: &Client) {
+    pub(super) async fn repair_tables(&self, client: &Client) {
         for table in &self.plan.tables {
-            let mend = async || {
+            let repair = async || {
                 client.engine.refresh().await?;
-                // After a swap, its source feeds another.
+                // Make every table writable: after a swap, this table's source feeds another table.
                 for any in &self.plan.tables {
                     let _ = set_read_only(client.clone(), any.name.clone(), false).await;
                 }
@@ -50,7 +49,7 @@ impl Search {
                 }
                 client.engine.table(&table.name)?.begin().await.map(drop)
             };
-            // A source may stop at a bad record after it is resumed, and need that once more.
+            // A resumed source may stop at a bad record, and then has to be resumed again.
             let sources_are_done = || {
                 let mut oracle = self.sim.oracle.lock();
                 let mut feeds = oracle.live_tables().flat_map(|(_, history)| &history.feeds);
@@ -58,13 +57,13 @@ impl Search {
             };
             eventually("the table exists, and its source has read everything", async || {
                 let is_done = sources_are_done();
-                mend().await.is_ok() && is_done && sources_are_done()
+                repair().await.is_ok() && is_done && sources_are_done()
             })
             .await;
         }
     }
 
-    /// Gives a client of each node that is left.
+    /// Stops injecting faults, and returns a client of each remaining node.
     pub(super) async fn stop_faults(&mut self) -> Vec<Client> {
         note(|| "the faults stop".to_owned());
         self.plan.faults = Faults::default();
@@ -76,11 +75,12 @@ impl Search {
         })
         .await;
         self.sim.calm_down().await;
-        self.mend_cluster().await;
+        self.repair_cluster().await;
         join_all(self.nodes.iter().map(Node::connect)).await
     }
 
-    /// With no request to prompt it, the log is flushed, deletes and rows expire, and orphans go.
+    /// Checks that background work finishes without any request: the log is flushed, tombstones and
+    /// rows expire, and orphan files are deleted.
     async fn expect_rest(&self) {
         let oracle = || self.sim.oracle.lock();
         eventually("deletes and rows expire, and the whole log is flushed and gone", async || {

@@ -8,13 +8,14 @@ use keelstore_core::{Column, ColumnId, ColumnType, Micros, Schema, TableDefiniti
 use super::pick;
 use crate::world::EPOCH;
 
-/// Chooses the options that can be altered.
+/// Chooses random values for the table options that ALTER can change.
 pub(super) fn set_options(random: &mut Rng, table: &mut TableDefinition) {
     table.tombstone_ttl = pick(random, &[Duration::from_secs(2), Duration::from_hours(48)]);
     let can_sort = |column: &&Column| !matches!(column.ty, ColumnType::Json | ColumnType::Array(_));
     let sorted = table.columns.iter().filter(can_sort).filter(|_| random.u8(..12) == 0);
     table.sort_by = sorted.map(|column| column.id).collect();
-    // The workload's times lie around the start of 1970, which the cut-off passes during the run.
+    // The workload's timestamps lie around the start of 1970. The retention is chosen so that its
+    // cut-off passes them during the run.
     let days_after = pick(random, &[0, 0, 0, 3]);
     let retention = Duration::from_micros(EPOCH.0 as u64) + Duration::from_secs(random.u64(..8))
         - Duration::from_hours(24 * days_after);
@@ -22,7 +23,8 @@ pub(super) fn set_options(random: &mut Rng, table: &mut TableDefinition) {
         Some(retention).filter(|_| table.partition_by.is_some() && random.u8(..4) > 0);
 }
 
-/// The table with a spare beside each column that is merged: alike, but for the name.
+/// Returns the table with a spare column for each merged column. A spare differs only in its name
+/// and id.
 pub(crate) fn with_spares(table: &Schema) -> TableDefinition {
     let mut all = table.definition().clone();
     for (_, column) in table.columns.iter().enumerate().filter(|(c, _)| !table.identifies(*c)) {
@@ -32,12 +34,13 @@ pub(crate) fn with_spares(table: &Schema) -> TableDefinition {
     all
 }
 
-/// And of a spare, that of its column.
+/// Maps a column's name to the name of its spare, and a spare's name back to its column's.
 fn spare_name(name: &str) -> String {
     name.strip_suffix('x').map_or_else(|| format!("{name}x"), str::to_owned)
 }
 
-/// The table after a few edits, with only columns that `shape` has. `now` dates their defaults.
+/// Returns the table after a few random edits, using only columns that `shape` has. `now` is the
+/// time at which the defaults of added columns are evaluated.
 pub(crate) fn altered(
     random: &mut Rng,
     table: &Schema,

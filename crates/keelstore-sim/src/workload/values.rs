@@ -1,4 +1,4 @@
-//! The types, and a few telling values of each.
+//! The column types, and a few values of each that are likely to expose bugs.
 
 use keelstore_core::{Column, ColumnType, MergeRule, Sketch, Value};
 
@@ -36,9 +36,9 @@ pub(super) fn value(ty: &ColumnType, nth: u8) -> Value<'static> {
             .copied()
             .unwrap_or(f64::from(nth) / 4.0)
     };
-    // Integers that are narrow in each way.
+    // Scale the integers so that each reduced bit width occurs.
     let width = if nth < 12 { 1 } else { 1 << (nth % 3 * 8) };
-    // Long ones do not fit in a view, and share its prefix.
+    // A long string is not inlined in an Arrow view, and all long strings share the view's prefix.
     let text = if nth % 3 == 1 {
         format!("a longer text {nth}")
     } else {

@@ -1,12 +1,14 @@
-//! Partitioned streams in memory. A folder of files is one too, with a partition for each file.
+//! Partitioned streams in memory. A folder of files is modelled as a stream too, with one partition
+//! for each file.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use keelstore_catalog::Offsets;
 use keelstore_core::{Op, Schema};
-use keelstore_engine::world::{Fetched, Offsets, PartitionBounds, Record, TopicState};
+use keelstore_engine::{Fetched, PartitionBounds, TopicRecord, TopicState};
 use keelstore_formats::event_as_json;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -15,7 +17,7 @@ use crate::run::reach_if;
 use crate::workload::pick;
 use crate::{Event, Rare, to_events};
 
-/// What lies at one offset.
+/// The content of one offset in a partition.
 #[derive(Clone, Debug)]
 pub enum Slot {
     Event {
@@ -23,7 +25,7 @@ pub enum Slot {
         shape: Arc<Schema>,
         json: String,
     },
-    /// A record that no table can take.
+    /// A record that no table accepts.
     Bad,
     /// A transaction's marker, or an aborted record.
     Gap,
@@ -73,12 +75,12 @@ impl Topics {
         Self { state: Mutex::new(state), produced: Notify::new() }
     }
 
-    /// Makes each new reader get the partitions in another order than the last.
+    /// Makes each new reader get the partitions in a different order from the previous reader.
     pub fn set_reordering(&self, reorders: bool) {
         self.state.lock().reorders = reorders;
     }
 
-    /// The topic and the partition come into being if need be.
+    /// Appends to a partition, creating the topic and the partition if they do not exist.
     pub fn produce(&self, topic: &str, partition: usize, slot: Slot) {
         let mut state = self.state.lock();
         let partitions = &mut state.streams.entry(topic.to_owned()).or_default().partitions;
@@ -126,7 +128,7 @@ impl Topics {
                     let start = fetched.bytes.len();
                     fetched.bytes.extend(value.as_bytes());
                     let value = Some(start..fetched.bytes.len());
-                    fetched.records.push(Record {
+                    fetched.records.push(TopicRecord {
                         partition,
                         offset: *offset,
                         timestamp: None,

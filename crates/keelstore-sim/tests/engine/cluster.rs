@@ -1,11 +1,11 @@
-//! What a cluster promises beyond right answers: how soon it gives them, and at what cost.
+//! What a cluster promises beyond correct answers: how soon it answers, and at what cost.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelstore_catalog::Catalog;
 use keelstore_core::{ErrorKind, Position, Schema, TableDefinition};
 use keelstore_engine::Settings;
-use keelstore_engine::catalog::Catalog;
 use keelstore_sim::{Call, Cut, Fate, Node, eventually};
 use tokio::time::{Instant, sleep};
 
@@ -78,7 +78,7 @@ fn replicas_share_one_checkpoint() {
         fill(&nodes[2]).await;
         for node in &nodes {
             let segments =
-                async || node.reading().await.unwrap().shards[0].checkpoint.segments.len();
+                async || node.snapshot().await.unwrap().shards[0].checkpoint.segments.len();
             eventually("it has the segment", async || segments().await == 1).await;
         }
         assert_eq!(sim.files_ever_put(".parquet"), 1);
@@ -109,8 +109,8 @@ fn a_node_that_joins_takes_its_share_and_nothing_else_moves() {
         let joined = Node::join(&sim, "d", Arc::default(), quick());
         let moves = joined.connect().await.engine.rebalance(true).await.unwrap();
         assert_eq!(moves.iter().map(|it| it.to.as_deref().unwrap()).collect::<Vec<_>>(), ["d"; 3]);
-        let held = async || a.settled().await.iter().filter(|node| *node == "d").count();
-        eventually("it has its share", async || held().await == 3).await;
+        let count = async || a.settled().await.iter().filter(|node| *node == "d").count();
+        eventually("it has its share", async || count().await == 3).await;
         assert_eq!(a.client.engine.rebalance(true).await.unwrap(), []);
     });
 }
@@ -125,7 +125,7 @@ fn the_files_that_a_node_is_loading_stay_until_it_has_them() {
             old.checkpoints().await[0].segments[0].file.to_string()
         };
         let first = rewrite().await;
-        let mut segment = new.node.process.hold(Call::Get, Fate::Answered);
+        let mut segment = new.node.process.break_at(Call::Get, Fate::Answered);
         old.client.engine.drain_node("a", true).await.unwrap();
         segment.arrived().await;
         assert_ne!(rewrite().await, first);
@@ -136,7 +136,8 @@ fn the_files_that_a_node_is_loading_stay_until_it_has_them() {
     });
 }
 
-/// Short of memory, a load flushes, and waits until it has a checkpoint.
+/// A node that runs short of memory while it loads shards flushes, and waits for a checkpoint. That
+/// wait must end even if one of the shards has moved to another node.
 #[test]
 fn a_load_ends_although_one_of_its_shards_has_left() {
     with_seeds(2, async |sim| {
@@ -150,15 +151,15 @@ fn a_load_ends_although_one_of_its_shards_has_left() {
             Node::join(&sim, name, Arc::default(), Settings { memory_bytes, ..quick() })
         };
         let b = join("b", 16 << 10);
-        let mut segment = b.process.hold(Call::Get, Fate::Answered);
+        let mut segment = b.process.break_at(Call::Get, Fate::Answered);
         segment.arrived().await;
-        let held = async || {
+        let count = async || {
             let replicas = a.client.engine.replicas().await.unwrap();
             replicas.iter().filter(|replica| replica.node == "b").count()
         };
-        assert_eq!(held().await, 2);
+        assert_eq!(count().await, 2);
         let _others = ["c", "d"].map(|name| join(name, 1 << 30));
-        eventually("one has left", async || held().await == 1).await;
+        eventually("one has left", async || count().await == 1).await;
         a.table.flush().await.unwrap();
         drop(segment);
         sleep(Duration::from_secs(2)).await;
@@ -174,13 +175,14 @@ fn a_read_goes_on_while_each_node_loads_what_the_other_serves() {
         let [a, b] = Harness::cluster(&sim, spread(2, 1), ["a", "b"]).await;
         fill(&a).await;
         a.table.flush().await.unwrap();
-        let mut segments = [&a, &b].map(|it| it.node.process.hold(Call::Get, Fate::Answered));
+        let mut segments = [&a, &b].map(|it| it.node.process.break_at(Call::Get, Fate::Answered));
         let edit = |table: &Schema| TableDefinition { replicas: 2, ..table.definition().clone() };
         a.client.alter("t", edit).await.unwrap();
         for segment in &mut segments {
             segment.arrived().await;
         }
-        // It asks the replicas that are loading too, and so marks their nodes as failing.
+        // The check also asks the replicas that are still loading, and so marks their nodes as
+        // failing.
         assert_eq!(a.table.check().await.unwrap().len(), 4);
         assert_eq!(a.judged_rows().await.len(), 40);
     });
@@ -202,8 +204,8 @@ fn a_large_payload_travels_compressed() {
 fn a_read_knows_the_address_of_a_node_that_has_only_just_joined() {
     with_seeds(4, async |sim| {
         let [a] = Harness::cluster(&sim, spread(2, 1), ["a"]).await;
-        let mut beat = a.node.process.hold(Call::Beat, Fate::Answered);
-        beat.arrived().await;
+        let mut heartbeat = a.node.process.break_at(Call::Heartbeat, Fate::Answered);
+        heartbeat.arrived().await;
         let b = Node::join(&sim, "b", Arc::default(), quick());
         let engine = b.connect().await.engine;
         eventually("it has a shard to itself", async || {
@@ -213,9 +215,9 @@ fn a_read_knows_the_address_of_a_node_that_has_only_just_joined() {
         a.client.engine.refresh().await.unwrap();
         let (pinned, ()) = tokio::join!(a.table.read(None), async move {
             sleep(Duration::from_millis(200)).await;
-            drop(beat);
+            drop(heartbeat);
         });
-        let pieces = &pinned.unwrap().pieces;
+        let pieces = &pinned.unwrap().nodes;
         assert_eq!(Vec::from_iter(pieces.iter().map(|piece| &piece.address)), ["a", "b"]);
     });
 }

@@ -1,15 +1,15 @@
-//! Damaged files give an error that names them, never a wrong answer.
+//! A damaged file causes an error that names it, never a wrong answer.
 
 use std::sync::Arc;
 
+use keelstore_catalog::{NewCatalog, SqliteCatalog};
 use keelstore_core::ErrorKind;
-use keelstore_engine::catalog::SqliteCatalog;
 use keelstore_engine::{Engine, Settings};
 use keelstore_sim::{Sim, eventually};
 
 use crate::harness::{Harness, bump, counters, quick, scripted};
 
-/// A table with a segment, a file of bitmaps and a payload.
+/// Creates a table that has a segment, a bitmap file and a payload file.
 async fn with_every_kind_of_file(sim: &Arc<Sim>) -> Harness {
     let harness = Harness::new(sim, counters(), Settings { inline_bytes_max: 0, ..quick() }).await;
     for keys in [0..10, 0..1] {
@@ -69,7 +69,7 @@ fn a_check_finds_damage_that_the_cache_hides() {
     scripted(async |sim| {
         let harness = with_every_kind_of_file(&sim).await;
         let segment =
-            harness.reading().await.unwrap().shards[0].checkpoint.segments[0].file.to_string();
+            harness.snapshot().await.unwrap().shards[0].checkpoint.segments[0].file.to_string();
         sim.store.lock().entry(segment.clone()).and_modify(|bytes| *bytes = flip_a_bit(bytes));
         assert!(harness.checks().await[0].problem.as_ref().unwrap().contains(&segment));
     });
@@ -80,7 +80,8 @@ fn a_store_is_not_opened_with_another_catalog() {
     scripted(async |sim| {
         let harness = with_every_kind_of_file(&sim).await;
         let mut world = harness.node.process.world();
-        world.catalog = Arc::new(SqliteCatalog::open(None, world.pool.clone(), 2).unwrap());
+        world.catalog =
+            Arc::new(SqliteCatalog::open(None, world.pool.clone(), NewCatalog::new(2)).unwrap());
         let error = Engine::open(world, quick()).await.err().unwrap();
         assert!(error.message.contains("the store belongs to"), "{error}");
     });

@@ -1,4 +1,4 @@
-//! The key hash and the digest are stored format: these numbers may never change.
+//! The key hash and the digest are part of the stored format, so these numbers must never change.
 
 use std::cell::RefCell;
 

@@ -4,15 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use keelstore_catalog::{Catalog, Checkpoint, Receipt};
 use keelstore_core::{
     Column, ColumnId, ColumnType, Digest, MergeRule, Op, Position, Result, TableDefinition, Upsert,
     Value,
 };
-use keelstore_engine::catalog::{Catalog, Receipt};
-use keelstore_engine::{
-    Checkpoint, Contents, Reading, ReplicaState, ReplicaStatus, Settings, Table,
-};
+use keelstore_engine::{ReplicaState, ReplicaStatus, Settings, Table, TableSnapshot};
 use keelstore_sim::{Client, Event, Node, Request, Row, Sim, eventually, rows_of, simulate};
+use keelstore_storage::checkpoint::CheckResult;
 
 pub struct Harness {
     pub sim: Arc<Sim>,
@@ -25,7 +24,8 @@ pub fn scripted(script: impl AsyncFn(Arc<Sim>)) {
     with_seeds(1, script);
 }
 
-/// Each seed gives the calls that the script does not hold other lags.
+/// Runs a script once for each seed. The seed varies the delays of the calls that the script does
+/// not pause with a breakpoint.
 pub fn with_seeds(seeds: u64, script: impl AsyncFn(Arc<Sim>)) {
     for seed in 0..seeds {
         if let Some(failure) = simulate(seed, false, &script).failure {
@@ -55,7 +55,7 @@ pub fn counters() -> TableDefinition {
     }
 }
 
-/// Adds 1 to a key of [`counters`].
+/// Returns an event that adds 1 to a key of [`counters`].
 pub fn bump(key: i64) -> Event {
     Event { op: Op::Upsert, fields: vec![Some(Value::Integer(key)), Some(Value::Integer(1)), None] }
 }
@@ -77,11 +77,11 @@ impl Harness {
         let node = Node::start(sim, Arc::default(), settings);
         node.connect().await.engine.create_table("t", definition).await.unwrap();
         let harness = Self::on(sim, node).await;
-        harness.table.wait_for_room().await.unwrap();
+        harness.table.wait_for_admission().await.unwrap();
         harness
     }
 
-    /// A cluster of these nodes, once they all serve their replicas.
+    /// Starts a cluster with these nodes, and waits until they all serve their replicas.
     pub async fn cluster<const N: usize>(
         sim: &Arc<Sim>,
         definition: TableDefinition,
@@ -98,7 +98,7 @@ impl Harness {
         harnesses.try_into().ok().unwrap()
     }
 
-    /// Waits until no replica is on its way, and gives the node of each.
+    /// Waits until no replica is loading or leaving, and returns the node of each replica.
     pub async fn settled(&self) -> Vec<String> {
         let replicas = async || self.client.engine.replicas().await.unwrap();
         let stays =
@@ -112,12 +112,12 @@ impl Harness {
         Self { sim: sim.clone(), table: client.engine.table("t").unwrap(), client, node }
     }
 
-    /// A node on another machine. This one goes on as it was.
+    /// Starts a node on another machine, and leaves this node as it is.
     pub fn successor(&self) -> Node {
         Node::start(&self.sim, Arc::default(), self.client.engine.settings().clone())
     }
 
-    /// Crashes, and starts again on the same machine.
+    /// Crashes the node, and starts it again on the same machine.
     pub async fn restart(&mut self) {
         self.node.process.crash();
         let settings = self.client.engine.settings().clone();
@@ -129,21 +129,23 @@ impl Harness {
         self.client.write(request(events, None)).await
     }
 
-    /// The oracle does not judge it: the model knows no damage and no limit of size.
-    pub async fn reading(&self) -> Result<Arc<Reading>> {
+    /// Reads a snapshot without the oracle's check, because the model knows nothing of damage or
+    /// size limits.
+    pub async fn snapshot(&self) -> Result<Arc<TableSnapshot>> {
         Ok(self.table.read(None).await?.own().expect("this node holds every shard"))
     }
 
     pub async fn rows(&self) -> Result<Vec<Row>> {
-        Ok(rows_of(self.table.schema(), self.reading().await?.parts()))
+        Ok(rows_of(self.table.schema(), self.snapshot().await?.parts()))
     }
 
-    /// The rows, once the oracle has held them to the model and to every digest seen so far.
+    /// Returns the rows, after the oracle has checked them against the model and every digest seen
+    /// so far.
     pub async fn judged_rows(&self) -> Vec<Row> {
         rows_of(self.table.schema(), self.client.read("t", &[]).await.unwrap().parts())
     }
 
-    pub async fn checks(&self) -> Vec<Contents> {
+    pub async fn checks(&self) -> Vec<CheckResult> {
         let checks = self.table.check().await.unwrap();
         checks.into_iter().map(|check| check.contents.expect("it serves")).collect()
     }

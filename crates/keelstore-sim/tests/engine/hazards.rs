@@ -1,35 +1,37 @@
-//! The interleavings that lost or garbled data in other systems. `hazards/` has a patch for each
-//! that puts the fault into the engine, and `scripts/hazards` shows that these tests then fail.
+//! The interleavings that lost or corrupted data in other systems. For each, this crate's
+//! `hazards/` folder has a patch that puts the bug into the engine, and `scripts/hazards` shows
+//! that the test then fails.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelstore_catalog::SourceState;
 use keelstore_core::{Column, ColumnId, Op, Position, TableDefinition, Value};
-use keelstore_engine::{Settings, SourceState};
+use keelstore_engine::Settings;
 use keelstore_formats::OnError;
 use keelstore_sim::{Call, Event, Fate, Sim, Slot, eventually, source_of};
 use tokio::time::sleep;
 
-use crate::copies::{KEYS, first_round, half_copied, status};
 use crate::harness::{Harness, bump, counters, quick, with_seeds};
+use crate::replication::{KEYS, first_delta, half_copied, status};
 
-/// A checkpoint starts while an acknowledged entry is logged but not yet folded. If it claimed that
-/// entry, recovery would skip it.
+/// A checkpoint starts while an acknowledged entry is logged but not yet applied. If the checkpoint
+/// claimed to include that entry, recovery would skip it.
 #[test]
 fn flush_marker() {
     with_seeds(8, async |sim| {
         let settings = Settings { flush_log_entries: 1, ..quick() };
         let mut harness = Harness::new(&sim, counters(), settings).await;
         let process = harness.node.process.clone();
-        let mut fold = process.hold(Call::Job, Fate::Answered);
+        let mut applier = process.break_at(Call::Job, Fate::Answered);
         harness.write(&[bump(1)]).await.unwrap();
-        fold.arrived().await;
+        applier.arrived().await;
         harness.write(&[bump(2)]).await.unwrap();
 
-        // The first checkpoint lands, and the process dies before the second does.
-        drop(process.hold(Call::Publish, Fate::Answered));
-        let mut second = process.hold(Call::Publish, Fate::Answered);
-        drop(fold);
+        // The first checkpoint commits, and the process dies before the second does.
+        drop(process.break_at(Call::CheckpointCommit, Fate::Answered));
+        let mut second = process.break_at(Call::CheckpointCommit, Fate::Answered);
+        drop(applier);
         second.arrived().await;
         let claimed = harness.checkpoints().await[0].end.position;
         harness.restart().await;
@@ -39,8 +41,8 @@ fn flush_marker() {
     });
 }
 
-/// A row is updated, at an equal version, while its flush is being written. If the file's copy then
-/// took its place, the next update would merge with the older row, and only on this replica.
+/// A row is updated, at an equal version, while it is being flushed. If the flushed row then
+/// replaced the updated one, the next update would merge with the older row, on this replica only.
 #[test]
 fn segment_swap() {
     with_seeds(8, async |sim| swap_on_the_writer(sim).await);
@@ -54,7 +56,7 @@ fn versioned() -> TableDefinition {
     definition
 }
 
-/// Always to one key, and at one version.
+/// Returns an event that adds `n`, always to the same key and at the same version.
 fn add(n: i64) -> [Event; 1] {
     let [key, n, ts] = [1, n, 5].map(|number| Some(Value::Integer(number)));
     [Event { op: Op::Upsert, fields: vec![key, n, None, ts] }]
@@ -64,7 +66,7 @@ async fn swap_on_the_writer(sim: Arc<Sim>) {
     let harness = Harness::new(&sim, versioned(), quick()).await;
     harness.write(&add(1)).await.unwrap();
 
-    let mut segment = harness.node.process.hold(Call::Put, Fate::Answered);
+    let mut segment = harness.node.process.break_at(Call::Put, Fate::Answered);
     let (flushed, ()) = tokio::join!(harness.table.flush(), async {
         segment.arrived().await;
         harness.write(&add(10)).await.unwrap();
@@ -81,19 +83,20 @@ async fn swap_on_the_writer(sim: Arc<Sim>) {
     assert_eq!(harness.checkpoints().await[0].end.position, Position(1));
 }
 
-/// The writer has swapped before the update comes, so only the other replica is at risk.
+/// The writer has swapped in the new segment before the update arrives, so only the other replica
+/// is at risk.
 async fn swap_on_a_replica_that_adopts(sim: Arc<Sim>) {
     let definition = TableDefinition { replicas: 2, ..versioned() };
     let [writer, adopter] = Harness::cluster(&sim, definition, ["a", "b"]).await;
     writer.write(&add(1)).await.unwrap();
 
-    let mut segment = adopter.node.process.hold(Call::Get, Fate::Answered);
+    let mut segment = adopter.node.process.break_at(Call::Get, Fate::Answered);
     writer.table.flush().await.unwrap();
     segment.arrived().await;
     writer.write(&add(10)).await.unwrap();
     adopter.judged_rows().await;
     drop(segment);
-    let segments = async || adopter.reading().await.unwrap().shards[0].checkpoint.segments.len();
+    let segments = async || adopter.snapshot().await.unwrap().shards[0].checkpoint.segments.len();
     eventually("it adopts the checkpoint", async || segments().await == 1).await;
     writer.write(&add(100)).await.unwrap();
 
@@ -103,8 +106,9 @@ async fn swap_on_a_replica_that_adopts(sim: Arc<Sim>) {
     writer.client.check("t").await.unwrap();
 }
 
-/// A row is updated while its segment is on the way to its new node. If that node folded the update
-/// before it had the segment, the update would merge with nothing, and be flushed like that.
+/// A row is updated while its segment is moving to a new node. If that node applied the update
+/// before it had the segment, the update would merge with nothing, and that result would be
+/// flushed.
 #[test]
 fn rebalance_merge() {
     with_seeds(8, async |sim| {
@@ -113,7 +117,7 @@ fn rebalance_merge() {
         old.write(&add(1)).await.unwrap();
         old.table.flush().await.unwrap();
 
-        let mut segment = new.node.process.hold(Call::Get, Fate::Answered);
+        let mut segment = new.node.process.break_at(Call::Get, Fate::Answered);
         old.client.engine.drain_node("a", true).await.unwrap();
         segment.arrived().await;
         // However long the move takes, writes and reads go on.
@@ -129,8 +133,9 @@ fn rebalance_merge() {
     });
 }
 
-/// A source dies with its payload stored and its commit under way, and its successor reads the
-/// partitions in another order. If a name depended on the attempt before, the two would collide.
+/// A source dies with its payload stored and its commit in flight, and its successor reads the
+/// partitions in another order. If a file name depended on the previous attempt, the two attempts
+/// would collide.
 #[test]
 fn reordered_retry() {
     with_seeds(4, async |sim| retry_in_another_order(sim, true).await);
@@ -152,18 +157,19 @@ async fn retry_in_another_order(sim: Arc<Sim>, first_attempt_wins: bool) {
     produce(1, "b");
 
     // A new source's first commit only records its partitions.
-    drop(harness.node.process.hold(Call::Commit, Fate::Answered));
-    let mut first = harness.node.process.hold(Call::Commit, Fate::Answered);
+    drop(harness.node.process.break_at(Call::Commit, Fate::Answered));
+    let mut first = harness.node.process.break_at(Call::Commit, Fate::Answered);
     let source = source_of("in", OnError::Stop);
     harness.client.engine.create_source("in", "t", source, SourceState::Running).await.unwrap();
     first.arrived().await;
     harness.node.process.crash();
 
     let successor = harness.successor();
-    // Its sweep would raise the epoch, which alone would part the two attempts' names.
-    drop(successor.process.hold(Call::List, Fate::Answered));
-    let sweep = successor.process.hold(Call::List, Fate::Answered);
-    let mut retry = successor.process.hold(Call::Commit, Fate::Answered);
+    // Pause the successor's orphan sweep. It would raise the epoch, which alone would give the two
+    // attempts different file names.
+    drop(successor.process.break_at(Call::List, Fate::Answered));
+    let sweep = successor.process.break_at(Call::List, Fate::Answered);
+    let mut retry = successor.process.break_at(Call::Commit, Fate::Answered);
     retry.arrived().await;
     drop(sweep);
     let successor = Harness::on(&sim, successor).await;
@@ -179,8 +185,8 @@ async fn retry_in_another_order(sim: Arc<Sim>, first_attempt_wins: bool) {
     successor.expect_no_garbage().await;
 }
 
-/// A copy dies with some splits finished and their round not yet visible. If a split counted as
-/// finished before its rows were durable, its successor would skip them for good.
+/// A follower dies when some splits are finished but their delta is not yet visible. If a split
+/// counted as finished before its rows were durable, the successor would skip those rows forever.
 #[test]
 fn finished_split() {
     with_seeds(8, async |sim| {
@@ -188,7 +194,7 @@ fn finished_split() {
         source.write(&[bump(0)]).await.unwrap();
         copy.restart().await;
         drop(next);
-        assert_eq!(first_round(&copy).await, KEYS);
+        assert_eq!(first_delta(&copy).await, KEYS);
         assert_eq!(status(&copy).await.fresh_copies, 0, "it went on where it had stopped");
     });
 }

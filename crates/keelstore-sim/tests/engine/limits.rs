@@ -1,11 +1,11 @@
-//! What the engine does at the edges of memory, disk, time and size.
+//! How the engine behaves at the limits of memory, disk, time and size.
 
 use std::time::Duration;
 
 use futures::future::join_all;
+use keelstore_catalog::Catalog;
 use keelstore_core::{ErrorKind, Op, Value};
-use keelstore_engine::catalog::Catalog;
-use keelstore_engine::{Settings, Use};
+use keelstore_engine::{MemoryUse, Settings};
 use keelstore_sim::{Event, eventually};
 
 use crate::harness::{Harness, bump, counters, quick, request, scripted};
@@ -43,7 +43,7 @@ fn writers_wait_for_memory_and_then_get_a_retryable_error() {
     scripted(async |sim| {
         let settings = Settings { write_wait_max: Duration::from_millis(200), ..quick() };
         let harness = Harness::new(&sim, counters(), settings).await;
-        let mut hog = harness.client.engine.memory().reservation(Use::Writes);
+        let mut hog = harness.client.engine.memory().reservation(MemoryUse::Writes);
         hog.resize(harness.client.engine.memory().limit());
         assert_eq!(harness.write(&[bump(1)]).await.unwrap_err().kind, ErrorKind::Busy);
 
@@ -67,7 +67,7 @@ fn a_small_budget_forces_flushes_and_then_refuses_upserts_but_not_deletes() {
             assert!(keys < 100_000, "the index alone is past the budget");
         };
         assert_eq!(refusal.kind, ErrorKind::Exhausted, "{refusal}");
-        assert!(!harness.reading().await.unwrap().shards[0].checkpoint.segments.is_empty());
+        assert!(!harness.snapshot().await.unwrap().shards[0].checkpoint.segments.is_empty());
 
         harness.write(&[delete(0)]).await.unwrap();
         assert_eq!(harness.rows().await.unwrap().len() as i64, keys - 1);
@@ -120,7 +120,7 @@ fn segments_and_dead_rows_stay_bounded_without_being_asked() {
                 .chain((0..round * 10).step_by(7 + round as usize % 5));
             harness.write(&keys.map(bump).collect::<Vec<_>>()).await.unwrap();
             harness.table.flush().await.unwrap();
-            let shard = harness.reading().await.unwrap().shards[0].clone();
+            let shard = harness.snapshot().await.unwrap().shards[0].clone();
             let stored: u64 = shard.checkpoint.segments.iter().map(|segment| segment.rows).sum();
             assert!(shard.checkpoint.segments.len() <= 8);
             assert!(stored < 2 * shard.snapshot.visible_rows() as u64);
@@ -201,10 +201,11 @@ fn small_updates_of_large_rows_stay_within_the_budget() {
 
         // These few bytes make 8 MB of new rows.
         harness.write(&(0..2000).map(bump).collect::<Vec<_>>()).await.unwrap();
-        let shard = harness.reading().await.unwrap().shards[0].clone();
+        let shard = harness.snapshot().await.unwrap().shards[0].clone();
         assert!(shard.memory_bytes < 2 << 20, "{} bytes", shard.memory_bytes);
 
-        // So do small writes side by side, which would otherwise share one entry.
+        // Concurrent small writes also expand into many bytes of rows, so they must not share one
+        // log entry as they otherwise would.
         let writes: Vec<Vec<_>> =
             (0..40).map(|nth| (20 * nth..20 * nth + 20).map(bump).collect()).collect();
         let receipts = join_all(writes.iter().map(|events| harness.write(events))).await;
@@ -222,7 +223,7 @@ fn a_compaction_waits_for_disk_and_a_truncation_frees_it_at_once() {
     scripted(async |sim| {
         let harness = Harness::new(&sim, counters(), quick()).await;
         let segments =
-            async || harness.reading().await.unwrap().shards[0].checkpoint.segments.clone();
+            async || harness.snapshot().await.unwrap().shards[0].checkpoint.segments.clone();
         harness.write(&(0..100).map(bump).collect::<Vec<_>>()).await.unwrap();
         harness.table.flush().await.unwrap();
         let first = segments().await.remove(0).file;

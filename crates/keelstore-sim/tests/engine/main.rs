@@ -1,11 +1,12 @@
 //! The engine in the simulator: the random search, and scripts that force one case each.
 
 mod cluster;
-mod copies;
 mod damage;
 mod format;
 mod harness;
 mod hazards;
 mod limits;
 mod races;
+mod replication;
 mod search;
+mod upgrade;

@@ -1,4 +1,4 @@
-//! Interleavings of two processes, or of one and its clock.
+//! Races between two processes, or between a process and its clock.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ fn a_node_that_wakes_reads_and_flushes_what_its_successor_acknowledged() {
 fn a_commit_that_lands_after_its_successor_has_loaded_is_folded_unasked() {
     with_seeds(8, async |sim| {
         let mut harness = Harness::new(&sim, counters(), quick()).await;
-        let mut commit = harness.node.process.hold(Call::Commit, Fate::Answered);
+        let mut commit = harness.node.process.break_at(Call::Commit, Fate::Answered);
         let client = harness.client.clone();
         harness.node.serve(async move { drop(client.write(request(&[bump(1)], None)).await) });
         commit.arrived().await;
@@ -78,9 +78,9 @@ fn an_expiry_from_a_clock_that_was_ahead_does_not_end_later_deletes() {
         let (upsert, delete) = (|key| [bump(key)], |key| [Event { op: Op::Delete, ..bump(key) }]);
         harness.write(&[upsert(1), delete(1)].concat()).await.unwrap();
 
-        // The expiry is asked for while the clock is a day ahead, and commits once it is right
-        // again.
-        let (mut commit, events) = (process.hold(Call::Commit, Fate::Answered), upsert(2));
+        // The expiry is requested while the clock is a day ahead, and commits after the clock has
+        // been corrected.
+        let (mut commit, events) = (process.break_at(Call::Commit, Fate::Answered), upsert(2));
         let (written, ()) = tokio::join!(harness.write(&events), async {
             commit.arrived().await;
             process.move_clock(86_400_000_000);
@@ -92,8 +92,8 @@ fn an_expiry_from_a_clock_that_was_ahead_does_not_end_later_deletes() {
         written.unwrap();
         harness.write(&delete(2)).await.unwrap();
 
-        let reading = harness.client.read("t", &[]).await.unwrap();
-        let state = reading.shards[0].snapshot.state;
+        let snapshot = harness.client.read("t", &[]).await.unwrap();
+        let state = snapshot.shards[0].snapshot.state;
         assert_eq!(state.position, Position(4), "the expiry is in the log");
         assert!(
             state.cut_offs.expired_before <= harness.client.engine.now(),
@@ -109,7 +109,7 @@ fn a_drop_that_a_swap_overtakes_takes_neither_table() {
         let engine = &harness.client.engine;
         engine.create_table("u", counters()).await.unwrap();
         let other = Harness::on(&sim, harness.successor()).await;
-        let mut change = harness.node.process.hold(Call::Change, Fate::Answered);
+        let mut change = harness.node.process.break_at(Call::CatalogChange, Fate::Answered);
         let (dropped, ()) = tokio::join!(engine.drop_table("u", false), async {
             change.arrived().await;
             other.client.engine.swap_tables("t", "u").await.unwrap();

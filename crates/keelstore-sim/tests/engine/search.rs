@@ -15,7 +15,7 @@ fn five_hundred_seeds_keep_every_guarantee_and_reach_every_rare_path() {
 fn a_seed_gives_the_same_trace_twice() {
     let mut traces = Vec::new();
     for seed in 0..12 {
-        // On another thread, whose hash maps have other keys.
+        // Repeat the run on another thread, where hash maps have different random keys.
         let second = std::thread::spawn(move || simulate(seed, true, search));
         let (first, second) = (simulate(seed, true, search), second.join().unwrap());
         let difference = first.trace.iter().zip(&second.trace).find(|(a, b)| a != b);

@@ -1,4 +1,5 @@
-//! A statement from its start to its last row: listed, timed, and stoppable.
+//! A running statement. From its start to its last row it is listed in `system.queries`, is timed,
+//! and can be cancelled.
 
 use std::sync::Arc;
 
@@ -11,7 +12,9 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Client;
-use crate::{Action, Rows, ended};
+use crate::common::action::Action;
+use crate::common::error::ended;
+use crate::common::rows::Rows;
 
 const SHOWN_BYTES_MAX: usize = 4096;
 
@@ -26,22 +29,23 @@ pub(crate) struct Running {
 impl Running {
     pub fn start(client: &Arc<Client>, action: Action, sql: &str) -> Self {
         let shown = match sql.floor_char_boundary(SHOWN_BYTES_MAX) {
-            _ if action.may_hold_a_password() => format!("{} …", action.name()),
+            _ if action.may_contain_a_password() => format!("{} …", action.name()),
             len if len < sql.len() => format!("{}…", &sql[..len]),
             _ => sql.to_owned(),
         };
         let statement = client.engine.start_statement(client.user_name().map(str::to_owned), shown);
-        *client.stopper.lock() = Some(statement.stopper.clone());
+        *client.canceller.lock() = Some(statement.canceller.clone());
         let deadline = Instant::now().checked_add(client.settings.lock().statement_timeout());
         Self { client: client.clone(), action, statement, deadline, _timer: action.start_timer() }
     }
 
-    /// Drops the work if the statement is stopped first.
+    /// Awaits `work`. If the statement is cancelled or times out first, drops `work` and returns an
+    /// error.
     pub async fn unless_stopped<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let time_out = async {
             if let Some(deadline) = self.deadline {
                 sleep_until(deadline).await;
-                self.statement.stopper.stop("by statement_timeout");
+                self.statement.canceller.stop("by statement_timeout");
             }
             std::future::pending().await
         };
@@ -57,10 +61,10 @@ impl Running {
         self.statement.begin_to_finish()
     }
 
-    /// Has a task of its own run the query, so that it can be stopped, and gives its memory back,
-    /// also while nobody reads.
+    /// Runs the query in its own task, so that it can be cancelled and release its memory even
+    /// while the client is not reading rows.
     pub fn watch(self, Rows { schema, mut batches }: Rows) -> Rows {
-        let ((sender, receiver), stopper) = (mpsc::channel(1), self.statement.stopper.clone());
+        let ((sender, receiver), canceller) = (mpsc::channel(1), self.statement.canceller.clone());
         let run = async move {
             let (client, patience) = (&self.client, self.client.patience(false));
             let pass_on = async {
@@ -70,7 +74,7 @@ impl Running {
                     drop(computing);
                     client.authorize(self.action)?;
                     if timeout(patience, sender.send(batch)).await.is_err() {
-                        stopper.stop("because its client stopped reading");
+                        canceller.stop("because its client stopped reading");
                         return std::future::pending().await;
                     }
                 }

@@ -1,23 +1,27 @@
-//! What SET changes and SHOW shows. Drivers send and ask for many of PostgreSQL's settings. Except for
-//! the time zone, those that would change an answer take only the value that they have.
+//! The session settings behind SET and SHOW. Drivers set and read many of PostgreSQL's settings.
+//! Except for the time zone, a setting that would change query results accepts only its default.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use Takes::{Anything, Flag, Nothing, Only, Span, ZoneName};
 use keelstore_core::{Error, Result};
 use keelstore_formats::{Zone, choose};
 
+use crate::parser::{ClientStatement, INTERVAL_ZONE, Params, Statement, parse};
+use crate::postgres_semantics::functions::time::{Unit, interval_from_text};
+
 enum Takes {
     Nothing,
-    /// Other spellings of its one value, in lower case with no spaces.
+    /// Only the default value is accepted. The list has other spellings of that value, in lower
+    /// case with no spaces.
     Only(&'static [&'static str]),
-    /// It has no effect here.
+    /// Any value is accepted, because the setting has no effect in Keelstore.
     Anything,
     Flag,
     Span,
     ZoneName,
 }
-use Takes::{Anything, Flag, Nothing, Only, Span, ZoneName};
 
 const STATEMENT_TIMEOUT: &str = "statement_timeout";
 const IDLE_TIMEOUT: &str = "idle_session_timeout";
@@ -25,13 +29,14 @@ const STALL_TIMEOUT: &str = "idle_in_transaction_session_timeout";
 const TIME_ZONE: &str = "TimeZone";
 const READ_ONLY: &str = "default_transaction_read_only";
 const ISOLATION: Takes = Only(&["readuncommitted"]);
-/// Clients choose their queries of the catalog by it.
+/// The reported `server_version`. Clients use it to choose which catalog queries to send.
 const VERSION: &str = concat!("15.0 (Keelstore ", env!("CARGO_PKG_VERSION"), ")");
-/// No user can lift it: a client that stalls holds a query's memory, or keeps VACUUM waiting.
+/// The upper limit of the stall timeout. No user can raise it, because a stalled client keeps a
+/// query's memory reserved, or blocks VACUUM.
 const STALL_MAX: Duration = Duration::from_hours(1);
 const VALUE_BYTES_MAX: usize = 1024;
 
-/// Each with its default, and whether the protocol reports it.
+/// Each setting's name, its default, the values it accepts, and whether the protocol reports it.
 const SETTINGS: [(&str, &str, Takes, bool); 27] = [
     ("application_name", "", Anything, true),
     ("bytea_output", "hex", Only(&[]), false),
@@ -70,11 +75,12 @@ const SETTINGS: [(&str, &str, Takes, bool); 27] = [
 #[derive(Default)]
 pub(crate) struct Settings {
     session: BTreeMap<&'static str, String>,
-    /// Until the transaction ends.
+    /// The values of SET LOCAL, which last until the transaction ends.
     local: BTreeMap<&'static str, String>,
-    /// What the client set as it connected, to which RESET returns.
+    /// The values that the client set when it connected. RESET restores them.
     initial: BTreeMap<&'static str, String>,
-    /// As the session's were before this transaction changed one.
+    /// A copy of `session` from before the current transaction first changed a setting, for
+    /// rollback.
     committed: Option<BTreeMap<&'static str, String>>,
     pub revision: u64,
 }
@@ -87,14 +93,15 @@ fn find(name: &str) -> Result<&'static (&'static str, &'static str, Takes, bool)
     })
 }
 
-/// A bare number is milliseconds.
+/// Parses a duration. A number with no unit is in milliseconds.
 fn span(text: &str) -> Option<Duration> {
     let millis = text.trim().parse().ok().map(Duration::from_millis);
     millis.or_else(|| humantime::parse_duration(text.trim()).ok())
 }
 
 impl Settings {
-    /// `None` is its default.
+    /// Changes a setting. A `value` of `None` resets it to its initial value, or else to its
+    /// default.
     pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
         let &(name, default, ref takes, _) = find(name)?;
         let initial = self.initial.get(name).cloned();
@@ -124,7 +131,7 @@ impl Settings {
                 return Err(Error::invalid(format!("{name} cannot be {given:?}; {advice}")));
             }
             Span | Anything => given,
-            ZoneName => zone.insert(Zone::of_setting(given)?).name(),
+            ZoneName => zone.insert(zone_of(given)?).name(),
         };
         self.local.remove(name);
         self.committed.get_or_insert_with(|| self.session.clone());
@@ -139,14 +146,14 @@ impl Settings {
         self.local.clear();
     }
 
-    /// Sets one for the whole of a connection or a request.
+    /// Sets the value that a setting starts with, for a whole connection or request.
     pub fn set_initial(&mut self, name: &str, value: &str) -> Result<()> {
         self.set(name, Some(value), false)?;
         (self.initial, self.committed) = (self.session.clone(), None);
         Ok(())
     }
 
-    /// Takes back what the transaction has set.
+    /// Undoes the changes that the current transaction made to the settings.
     pub fn roll_back(&mut self) {
         if let Some(committed) = self.committed.take() {
             (self.session, self.revision) = (committed, self.revision + 1);
@@ -159,7 +166,7 @@ impl Settings {
         self.revision += std::mem::take(&mut self.local).len() as u64;
     }
 
-    /// Its own spelling of the name, and its value.
+    /// Returns the canonical spelling of the setting's name, and its current value.
     pub fn get(&self, name: &str) -> Result<(&'static str, &str)> {
         let &(name, default, ..) = find(name)?;
         Ok((name, self.local.get(name).or(self.session.get(name)).map_or(default, String::as_str)))
@@ -197,4 +204,37 @@ impl Settings {
     pub fn patience(&self, is_idle: bool) -> Duration {
         if is_idle { self.limit(IDLE_TIMEOUT) } else { self.limit(STALL_TIMEOUT).min(STALL_MAX) }
     }
+}
+
+fn zone_of(given: &str) -> Result<Zone> {
+    let Some(text) = given.strip_prefix(INTERVAL_ZONE) else { return Zone::of_setting(given) };
+    // Unlike in a zone's name, a positive offset is east of Greenwich.
+    let last = if text.contains(':') { Unit::Minute } else { Unit::Hour };
+    let interval = interval_from_text(text, Some((Unit::Hour, last)))?;
+    Zone::of_setting(&(interval.length() as f64 / 3.6e9).to_string())
+}
+
+/// If `sql` sets or resets a setting that a single request can carry, returns the setting's name
+/// and new value. This is for clients that must remember such settings themselves between requests.
+pub fn setting_set_by(sql: &str) -> Option<Result<(&'static str, String)>> {
+    use ClientStatement::{Reset, Set};
+    // Skip parsing other statements: they can be long, and nested deeply enough to overflow a small
+    // stack.
+    if sql.len() > 1024 || !sql.to_ascii_lowercase().contains("time") {
+        return None;
+    }
+    let (name, value) = match parse(sql, Params::NONE, |_| Ok(())).ok()?.0 {
+        Statement::Client(Set { name, value, .. }) => (name, value),
+        Statement::Client(Reset(Some(name))) => (name, None),
+        _ => return None,
+    };
+    let name = ["statement_timeout", "timezone"]
+        .into_iter()
+        .find(|own| own.eq_ignore_ascii_case(&name))?;
+    let mut settings = Settings::default();
+    Some(
+        settings
+            .set(name, value.as_deref(), false)
+            .and_then(|()| Ok((name, settings.get(name)?.1.to_owned()))),
+    )
 }

@@ -1,22 +1,25 @@
-//! The writes that a client holds until they commit together.
+//! A client's transaction: the writes that are buffered until they commit together.
 //!
-//! No query sees them, so one that would have to is refused. An UPDATE or a DELETE that names its
-//! keys reads only those rows, and may run if no held write has any of them.
+//! Queries cannot see buffered writes, so a query that would need to see them is refused. An UPDATE
+//! or a DELETE that names its keys reads only those rows, so it may run if no buffered write has
+//! any of those keys.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use keelstore_core::{Error, ErrorKind, Events, Keys, Result, TableId, WriteTime};
+use keelstore_core::{Error, ErrorKind, Events, Micros, Result, TableId, WriteTime};
 use keelstore_engine::{Table, Write, commit_together};
 use parking_lot::Mutex;
 
 use super::Client;
-use crate::Action;
+use crate::common::action::Action;
+use crate::exec::scan::buffered::{BufferedKeys, BufferedTables};
+use crate::postgres_semantics::functions::Context;
 
 const KEYS_MAX: usize = 1 << 20;
 const SAVEPOINTS_MAX: usize = 10_000;
 
-/// Whether a client is between BEGIN and COMMIT.
+/// The state of a client's transaction block, which lasts from BEGIN to COMMIT or ROLLBACK.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Block {
     None,
@@ -24,61 +27,51 @@ pub enum Block {
     Failed,
 }
 
-/// The hashes of the keys that have held writes; `None` if they are too many to keep.
-pub(crate) struct HeldKeys(Mutex<Option<HashSet<u64>>>);
-
-impl HeldKeys {
-    pub fn may_have_any(&self, keys: &Keys) -> bool {
-        let held = self.0.lock();
-        held.as_ref().is_none_or(|held| keys.hashes().iter().any(|hash| held.contains(hash)))
-    }
-}
-
-pub(crate) type HeldTables = BTreeMap<TableId, Arc<HeldKeys>>;
-
 pub(crate) struct Transaction {
     pub block: Block,
-    /// If the block says so itself.
+    /// Set if the transaction was declared READ ONLY or READ WRITE. Otherwise the session's default
+    /// applies.
     pub is_read_only: Option<bool>,
-    /// Otherwise each statement commits its own writes.
-    may_hold: bool,
+    /// Whether writes may be buffered across statements. If not, each statement commits its own
+    /// writes.
+    may_buffer: bool,
     pub is_last: bool,
     writes: BTreeMap<TableId, (Arc<Table>, Write)>,
-    /// Those that have events.
-    pub held: HeldTables,
+    /// The tables in `writes` that have received events.
+    pub buffered: BufferedTables,
     /// The value of `DEFAULT now()`.
     pub now: WriteTime,
-    /// Counts the batches of events.
+    /// The number of times that `push` has added events.
     pub pushes: u64,
-    /// Each with the count at the time.
+    /// Each savepoint's name, with the value of `pushes` when it was created.
     savepoints: Vec<(String, u64)>,
 }
 
 impl Transaction {
-    pub fn new(may_hold: bool) -> Self {
-        let (writes, held, savepoints) = Default::default();
+    pub fn new(may_buffer: bool) -> Self {
+        let (writes, buffered, savepoints) = Default::default();
         let (block, now) = (Block::None, WriteTime::default());
         Self {
             block,
             is_read_only: None,
-            may_hold,
+            may_buffer,
             is_last: false,
             writes,
-            held,
+            buffered,
             now,
             pushes: 0,
             savepoints,
         }
     }
 
-    /// Whether the present statement's writes wait for a later commit.
-    pub fn holds(&self) -> bool {
-        self.may_hold && (self.block != Block::None || !self.is_last)
+    /// Whether the current statement's writes are buffered until a later commit.
+    pub fn buffers(&self) -> bool {
+        self.may_buffer && (self.block != Block::None || !self.is_last)
     }
 
-    /// One with no events would only keep VACUUM waiting.
+    /// Drops the open writes that have no events, because they would only block VACUUM.
     pub fn drop_empty_writes(&mut self) {
-        self.writes.retain(|table, _| self.held.contains_key(table));
+        self.writes.retain(|table, _| self.buffered.contains_key(table));
     }
 
     pub fn admit(&self, client: &Client, action: Action) -> Result<()> {
@@ -86,7 +79,7 @@ impl Transaction {
         if self.block == Block::Failed && !matches!(action, Commit | Rollback | RollbackTo) {
             return Err(keelstore_core::SqlState::InFailedTransaction
                 .error("the transaction has failed, and takes only ROLLBACK"));
-        } else if action.role() > keelstore_engine::Role::Reader && self.only_reads(client) {
+        } else if action.role() > keelstore_catalog::Role::Reader && self.only_reads(client) {
             let cause = format!("a read-only transaction takes no {}", action.name());
             return Err(Error::new(ErrorKind::Forbidden, cause)
                 .with_state(keelstore_core::SqlState::ReadOnlyTransaction));
@@ -98,12 +91,13 @@ impl Transaction {
         self.is_read_only.unwrap_or_else(|| client.settings.lock().is_read_only())
     }
 
-    /// Call it before a statement's first events. `now` is that statement's.
-    pub async fn open(&mut self, table: &Arc<Table>, now: WriteTime) -> Result<()> {
-        if self.held.is_empty() {
-            self.now = now;
-        }
-        match self.writes.get(&table.id()).filter(|_| self.held.contains_key(&table.id())) {
+    /// Opens a write to `table`. Must be called before a statement pushes its first events. The first
+    /// such statement sets the instant of `DEFAULT now()`, and each has its own time zone.
+    pub async fn open(&mut self, table: &Arc<Table>, statement: &Context) -> Result<()> {
+        let instant =
+            if self.buffered.is_empty() { Micros(statement.now) } else { self.now.instant };
+        self.now = statement.write_time(instant);
+        match self.writes.get(&table.id()).filter(|_| self.buffered.contains_key(&table.id())) {
             None => drop(self.writes.insert(table.id(), (table.clone(), table.begin().await?))),
             Some((first, _))
                 if (first.schema(), first.name()) == (table.schema(), table.name()) => {}
@@ -118,16 +112,16 @@ impl Transaction {
     }
 
     pub async fn push(&mut self, table: TableId, batches: Vec<Events>) -> Result<()> {
-        let holds = self.holds();
+        let buffers = self.buffers();
         let (table, write) = self.writes.get_mut(&table).expect("it was opened");
         if batches.iter().all(Events::is_empty) {
             return Ok(());
         }
         self.pushes += 1;
-        let is_tracked = holds && table.schema().is_keyed();
-        let none_yet = || Arc::new(HeldKeys(Mutex::new(is_tracked.then(HashSet::new))));
-        let HeldKeys(keys) = &**self.held.entry(table.id()).or_insert_with(none_yet);
-        if !holds {
+        let is_tracked = buffers && table.schema().is_keyed();
+        let none_yet = || Arc::new(BufferedKeys(Mutex::new(is_tracked.then(HashSet::new))));
+        let BufferedKeys(keys) = &**self.buffered.entry(table.id()).or_insert_with(none_yet);
+        if !buffers {
             return write.push(batches).await;
         }
         for events in batches {
@@ -135,37 +129,37 @@ impl Transaction {
             if let Some(keys) = &mut *keys.lock() {
                 keys.extend(events.keys(table.schema()).hashes());
             }
-            write.hold(events).await?;
+            write.buffer(events).await?;
         }
         Ok(())
     }
 
-    /// For a table whose rows are all gone.
+    /// Discards the buffered writes to a table that has been truncated or dropped.
     pub fn forget(&mut self, table: TableId) {
         self.writes.remove(&table);
-        self.held.remove(&table);
+        self.buffered.remove(&table);
     }
 
     pub fn discard_writes(&mut self) {
-        (self.writes, self.held, self.pushes) = Default::default();
+        (self.writes, self.buffered, self.pushes) = Default::default();
     }
 
     pub fn roll_back(&mut self) {
-        *self = Self::new(self.may_hold);
+        *self = Self::new(self.may_buffer);
     }
 
     pub fn fail(&mut self) {
         if self.block == Block::None { self.roll_back() } else { self.block = Block::Failed }
     }
 
-    /// It ends the transaction, also if it fails.
+    /// Commits the buffered writes. The transaction ends even if the commit fails.
     pub async fn commit(&mut self, client: &Client) -> Result<()> {
-        let Self { writes, held, .. } = std::mem::replace(self, Self::new(self.may_hold));
-        if held.is_empty() {
+        let Self { writes, buffered, .. } = std::mem::replace(self, Self::new(self.may_buffer));
+        if buffered.is_empty() {
             return Ok(());
         }
         client.authorize(Action::WriteRows)?;
-        let writes = writes.into_iter().filter(|(table, _)| held.contains_key(table));
+        let writes = writes.into_iter().filter(|(table, _)| buffered.contains_key(table));
         commit_together(writes.map(|(_, (_, write))| write).collect()).await
     }
 

@@ -1,4 +1,4 @@
-//! The aggregate that gives the value of a group whose rows all have the same one.
+//! An aggregate that returns the value shared by all rows of a group.
 
 use std::sync::{Arc, LazyLock};
 
@@ -12,9 +12,9 @@ use datafusion::logical_expr::{
 };
 use keelstore_formats::without_unused_views;
 
-use crate::error::to_datafusion;
+use crate::common::error::to_datafusion;
 
-/// It takes no FILTER.
+/// The `$any_value` aggregate. It does not support a FILTER clause.
 pub(crate) static ANY_VALUE: LazyLock<Arc<AggregateUDF>> =
     LazyLock::new(|| Arc::new(AnyValue(Signature::any(1, Volatility::Immutable)).into()));
 
@@ -60,7 +60,8 @@ impl AggregateUDFImpl for AnyValue {
     }
 }
 
-/// A partition with no rows gives NULL, so any other value replaces that.
+/// The accumulator for a single group. A partition with no rows produces NULL, so any non-NULL
+/// value replaces a NULL.
 #[derive(Debug)]
 struct Single(ScalarValue);
 

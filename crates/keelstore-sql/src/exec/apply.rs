@@ -1,22 +1,17 @@
-//! The step that runs a correlated subquery, whatever it holds, for each row of its input.
+//! The physical operator that runs an arbitrary correlated subquery for each row of its input.
 
 mod rounds;
 
-use std::cmp::Ordering;
-use std::collections::{BTreeSet, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::catalog::Session;
+use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Column, DFSchemaRef, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::{
-    Expr, Extension, JoinType, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore,
-    build_join_schema,
-};
+use datafusion::logical_expr::{LogicalPlan, UserDefinedLogicalNode};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::stream::RecordBatchReceiverStream;
 use datafusion::physical_plan::{
@@ -24,126 +19,19 @@ use datafusion::physical_plan::{
     PlanProperties,
 };
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
-use keelstore_core::Error;
 
-use crate::error::{from_datafusion, to_datafusion};
-use crate::names::Names;
-use crate::plan;
+use super::plan::Apply;
+use super::statement::StatementContext;
+use crate::common::error::to_datafusion;
 use rounds::Rounds;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum ApplyKind {
-    /// The subquery gives one row. It runs only for the input rows in which the column is true, if
-    /// there is one, and the others get NULLs.
-    Value(Option<Column>),
-    Inner,
-    /// An input row for which the subquery gives no row gets NULLs.
-    Left,
+pub(super) fn planner(
+    statement: &Arc<StatementContext>,
+) -> Arc<dyn ExtensionPlanner + Send + Sync> {
+    Arc::new(ApplyPlanner(statement.clone()))
 }
 
-/// It has the input's columns, and then the subquery's. The optimizer does not see the subquery,
-/// which is planned when the values of its parameters are known.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Apply {
-    pub input: LogicalPlan,
-    pub subquery: LogicalPlan,
-    pub kind: ApplyKind,
-    /// The input's columns that the subquery reads.
-    parameters: Vec<Column>,
-    /// Those that it reads of queries further out.
-    pub outer_columns: BTreeSet<Column>,
-    schema: DFSchemaRef,
-}
-
-impl Apply {
-    pub fn plan(
-        input: LogicalPlan,
-        subquery: LogicalPlan,
-        kind: ApplyKind,
-    ) -> Result<LogicalPlan, Error> {
-        let (parameters, outer_columns): (Vec<_>, _) = plan::outer_columns(&subquery)
-            .into_iter()
-            .partition(|column| plan::has(&input, column));
-        let schema = Self::schema_of(&input, &subquery).map_err(from_datafusion)?;
-        let apply = Self {
-            input,
-            subquery,
-            kind,
-            parameters,
-            outer_columns: outer_columns.into_iter().collect(),
-            schema,
-        };
-        Ok(LogicalPlan::Extension(Extension { node: Arc::new(apply) }))
-    }
-
-    fn schema_of(input: &LogicalPlan, subquery: &LogicalPlan) -> Result<DFSchemaRef> {
-        build_join_schema(input.schema(), subquery.schema(), &JoinType::Full).map(Arc::new)
-    }
-
-    pub fn of(step: &LogicalPlan) -> Option<&Self> {
-        if let LogicalPlan::Extension(own) = step { own.node.as_any().downcast_ref() } else { None }
-    }
-
-    fn condition(&self) -> Option<&Column> {
-        if let ApplyKind::Value(condition) = &self.kind { condition.as_ref() } else { None }
-    }
-}
-
-/// No plan is ever sorted.
-impl PartialOrd for Apply {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        (self == other).then_some(Ordering::Equal)
-    }
-}
-
-impl UserDefinedLogicalNodeCore for Apply {
-    fn name(&self) -> &str {
-        "Apply"
-    }
-
-    fn inputs(&self) -> Vec<&LogicalPlan> {
-        vec![&self.input]
-    }
-
-    fn schema(&self) -> &DFSchemaRef {
-        &self.schema
-    }
-
-    fn expressions(&self) -> Vec<Expr> {
-        self.parameters.iter().chain(self.condition()).cloned().map(Expr::Column).collect()
-    }
-
-    fn prevent_predicate_push_down_columns(&self) -> HashSet<String> {
-        self.subquery.schema().fields().iter().map(|field| field.name().clone()).collect()
-    }
-
-    fn necessary_children_exprs(&self, output: &[usize]) -> Option<Vec<Vec<usize>>> {
-        Some(vec![
-            output
-                .iter()
-                .copied()
-                .filter(|&index| index < self.input.schema().fields().len())
-                .collect(),
-        ])
-    }
-
-    fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let subquery = self.subquery.display_indent().to_string();
-        let steps: Vec<_> = subquery.lines().map(str::trim_start).collect();
-        write!(f, "Apply: [{}]", steps.join("; "))
-    }
-
-    fn with_exprs_and_inputs(&self, _: Vec<Expr>, mut inputs: Vec<LogicalPlan>) -> Result<Self> {
-        let input = inputs.remove(0);
-        Ok(Self { schema: Self::schema_of(&input, &self.subquery)?, input, ..self.clone() })
-    }
-}
-
-pub(super) fn planner(names: &Arc<Names>) -> Arc<dyn ExtensionPlanner + Send + Sync> {
-    Arc::new(ApplyPlanner(names.clone()))
-}
-
-struct ApplyPlanner(Arc<Names>);
+struct ApplyPlanner(Arc<StatementContext>);
 
 #[async_trait]
 impl ExtensionPlanner for ApplyPlanner {

@@ -1,5 +1,5 @@
-//! Bounds what DataFusion's own functions make. A result is outside the memory budget, and a failed
-//! allocation would end the process.
+//! Limits the size of the results of DataFusion's built-in functions. A result is not charged to
+//! the memory budget, and a failed allocation would abort the process.
 
 use std::sync::Arc;
 
@@ -14,21 +14,21 @@ use datafusion::logical_expr::{
 };
 use keelstore_core::Error;
 
-use crate::error::to_datafusion;
+use crate::common::error::to_datafusion;
 
-/// For one batch.
+/// The maximum size of a function's result for one batch.
 const RESULT_BYTES_MAX: f64 = (256 << 20) as f64;
 
-/// An argument's value in one row. They are floats so that no estimate overflows.
+/// The size of an argument's value in one row. The fields are floats so that no estimate overflows.
 #[derive(Clone, Copy, Default)]
 struct Size {
     bytes: f64,
-    /// An integer's value, a list's elements, or a text's bytes. For NULL it is NaN, as the
-    /// estimate then is.
+    /// An integer's value, a list's length, or a text's length in bytes. It is NaN for NULL, which
+    /// makes the estimate NaN too.
     count: f64,
 }
 
-/// About the most bytes that one row's arguments can make.
+/// Estimates the maximum size in bytes of the result for one row's arguments.
 type Estimate = fn(&[Size]) -> f64;
 
 fn estimate_for(function: &str) -> Option<Estimate> {
@@ -43,7 +43,8 @@ fn estimate_for(function: &str) -> Option<Estimate> {
         "array_repeat" => |a| (16.0 + nth(a, 0).bytes) * nth(a, 1).count,
         "array_resize" => |a| (16.0 + nth(a, 2).bytes) * nth(a, 1).count,
         "array_to_string" => |a| all(a) + nth(a, 0).count * (nth(a, 1).bytes + nth(a, 2).bytes),
-        // As though every fourth place matched: all of them would refuse too much that is small.
+        // Assume that every fourth element matches. Assuming that all match would reject too many
+        // calls whose results are small.
         "array_replace_all" | "array_replace_n" => {
             |a| all(a) + nth(a, 0).count / 4.0 * nth(a, 2).bytes
         }
@@ -59,7 +60,7 @@ fn estimate_for(function: &str) -> Option<Estimate> {
 
 struct Argument {
     counts: Option<Int64Array>,
-    /// Of a value on average, unless the counts are bytes.
+    /// The average size of a value, or `None` if `counts` already contains the sizes in bytes.
     bytes: Option<f64>,
 }
 
@@ -89,8 +90,9 @@ impl Argument {
     }
 }
 
-/// An estimate can be far too high. So rows that might pass the limit together are computed in
-/// runs that cannot, and what those make is measured.
+/// Calls `function`, and fails if its result would exceed the limit. An estimate can be far too
+/// high. So a batch that might exceed the limit is split into slices that cannot, and the actual
+/// sizes of their results are added up.
 fn invoke(
     function: &dyn ScalarUDFImpl,
     estimate: Estimate,
@@ -106,7 +108,8 @@ fn invoke(
     for row in 0..call.number_rows {
         sizes.clear();
         sizes.extend(arguments.iter().map(|argument| argument.at(row)));
-        // A step of zero is for the function itself to refuse.
+        // A step of zero makes the estimate non-finite. Ignore it, so that the function reports the
+        // error itself.
         let more = Some(estimate(&sizes)).filter(|more| more.is_finite()).unwrap_or(0.0).max(0.0);
         if more > RESULT_BYTES_MAX {
             return too_large();
@@ -179,7 +182,7 @@ impl ScalarUDFImpl for Bounded {
         let promised = call.return_field.data_type().clone();
         match estimate_for(self.name()) {
             Some(estimate) => invoke(self.0.inner().as_ref(), estimate, call),
-            // From a column of text, `to_timestamp` leaves out the zone that it has promised.
+            // For a text column, `to_timestamp` omits the time zone of its declared return type.
             None => self.0.invoke_with_args(call)?.cast_to(&promised, None),
         }
     }

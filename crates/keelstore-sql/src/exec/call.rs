@@ -1,4 +1,4 @@
-//! A call of one of the registry's functions, as an expression of DataFusion.
+//! Wraps a call of a registry function as a DataFusion expression.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -14,10 +14,10 @@ use datafusion::logical_expr::{
 use keelstore_formats::Zone;
 use serde::{Deserialize, Serialize};
 
-use crate::error::to_datafusion;
-use crate::functions::{Call, Context, Operand, REGISTRY};
-use crate::plan;
-use crate::types::Type;
+use super::plan;
+use crate::common::error::to_datafusion;
+use crate::postgres_semantics::functions::{Call, Context, Operand, REGISTRY};
+use crate::postgres_semantics::types::Type;
 
 pub(crate) fn call_expr(call: Call, args: Vec<Expr>) -> Expr {
     let volatility =
@@ -28,7 +28,8 @@ pub(crate) fn call_expr(call: Call, args: Vec<Expr>) -> Expr {
         Signature::variadic_any(volatility)
     };
     let name = match call.function.name {
-        "$cast" => format!("as {}", call.result),
+        // A plan names a join key by its text, so casts to different digits must differ in it.
+        "$cast" => format!("as {:?}", call.result),
         name => name.trim_start_matches('$').to_owned(),
     };
     ScalarUDF::from(Bound { result: call.result.arrow(), name, call, signature }).call(args)
@@ -39,7 +40,7 @@ pub(crate) fn call_of(expr: &Expr) -> Option<(&Call, &[Expr])> {
     Some((&own.func.inner().downcast_ref::<Bound>()?.call, &own.args))
 }
 
-/// Whether it may be computed only for the rows that need it.
+/// Whether `expr` can raise an error, and so must be evaluated only for the rows that need it.
 pub(crate) fn can_fail(expr: &Expr) -> bool {
     plan::contains(expr, |node| match call_of(node) {
         Some((call, _)) if call.function.name == "$cast" => {
@@ -64,7 +65,7 @@ fn always_fits(from: &Type, to: &Type) -> bool {
 
 struct Bound {
     call: Call,
-    /// As EXPLAIN shows it.
+    /// The function's name as EXPLAIN shows it.
     name: String,
     result: DataType,
     signature: Signature,
@@ -76,7 +77,7 @@ impl fmt::Debug for Bound {
     }
 }
 
-/// All calls of one statement have the same context.
+/// Equality ignores the context, because all calls in one statement have the same context.
 impl PartialEq for Bound {
     fn eq(&self, Self { call: other, .. }: &Self) -> bool {
         (self.call.function.id, &self.call.args, &self.call.result)
@@ -86,7 +87,8 @@ impl PartialEq for Bound {
 
 impl Eq for Bound {}
 
-/// DataFusion takes two calls for one if their names, their arguments and their hashes are equal.
+/// The hash includes the overload and its types, because DataFusion treats two calls as identical
+/// if their names, arguments and hashes are equal.
 impl Hash for Bound {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.call.function.id, &self.call.args, &self.call.result).hash(state);
@@ -122,7 +124,7 @@ pub(super) fn invoke(call: &Call, args: Vec<ColumnarValue>, rows: usize) -> Resu
         }
     };
     let operands = args.into_iter().map(operand).collect::<Result<Vec<_>>>()?;
-    // The optimizer tries a filter on NULLs of no type, and takes an error for "it cannot tell".
+    // The optimizer evaluates filters on untyped NULLs, and treats an error as "result unknown".
     if operands.iter().any(|operand| operand.array.data_type().is_null()) {
         return internal_err!("an argument of {} has no type", call.function.name);
     } else if call.function.is_volatile || operands.iter().any(|operand| !operand.is_constant) {
@@ -132,8 +134,9 @@ pub(super) fn invoke(call: &Call, args: Vec<ColumnarValue>, rows: usize) -> Resu
     ScalarValue::try_from_array(&value, 0).map(ColumnarValue::Scalar)
 }
 
-/// A call as another node gets it. A plan carries only the names of its functions, so this travels
-/// as a last argument. Nodes of different versions exchange no plans.
+/// The serialized form of a call, for another node. A plan carries only the names of its functions,
+/// so the description is passed as an extra last argument. Nodes of different versions exchange
+/// only scans, whose filters contain no such call.
 #[derive(Serialize, Deserialize)]
 struct Description {
     function: usize,
@@ -143,7 +146,8 @@ struct Description {
     now: i64,
 }
 
-/// `None` if it can be computed only here.
+/// Returns the call's [`Description`] as a literal, or `None` if only this node can evaluate the
+/// call.
 pub(super) fn describe(call: &Call) -> Option<Expr> {
     let is_object = |ty: &Type| ty.has_leaf(&|leaf| matches!(leaf, Type::Reg(_)));
     if call.function.reads_catalog || call.args.iter().chain([&call.result]).any(is_object) {
@@ -176,14 +180,14 @@ pub(super) fn described(value: &ScalarValue) -> Result<Call> {
 }
 
 pub(crate) fn portable_function() -> Arc<ScalarUDF> {
-    // A volatile function is never moved, or taken for another call.
+    // Declared volatile so that the optimizer never moves a call or merges it with another.
     static FUNCTION: LazyLock<Arc<ScalarUDF>> =
         LazyLock::new(|| Arc::new(Portable(Signature::variadic_any(Volatility::Volatile)).into()));
     FUNCTION.clone()
 }
 
-/// Makes a call fit to be sent to other nodes, or else keeps them from taking it for one of
-/// DataFusion's that has its name.
+/// Rewrites a call so that it can be sent to other nodes. A call that cannot be sent is renamed, so
+/// that other nodes do not mistake it for the DataFusion function of the same name.
 pub(super) fn portable(expr: &Expr) -> Option<Expr> {
     let (call, args) = call_of(expr)?;
     let mut args: Vec<_> = args.iter().map(|arg| plan::replace(arg.clone(), portable)).collect();

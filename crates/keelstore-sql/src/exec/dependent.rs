@@ -1,8 +1,9 @@
-//! Turns a plan that names the columns of outer rows into one that takes those rows as an input.
+//! Decorrelation: rewrites a plan that references outer columns into one that takes the outer rows
+//! as an input.
 //!
-//! The outer rows join in at the bottom of the subquery, and pass up through its steps. A step that
-//! works on many rows, such as an aggregate or a limit, must then work on those of each outer row
-//! apart. So it needs the outer rows numbered, which only `apply` has them.
+//! The outer rows are joined in at the bottom of the subquery, and pass up through its operators.
+//! An operator that works on many rows, such as an aggregate or a limit, must then process the rows
+//! of each outer row separately. That requires numbered outer rows, which only `apply` provides.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -15,13 +16,13 @@ use datafusion::logical_expr::{
 };
 use keelstore_core::Result;
 
-use super::{Apply, can_fail};
-use crate::error::from_datafusion;
-use crate::plan;
+use super::can_fail;
+use super::plan::{self, Apply};
+use crate::common::error::from_datafusion;
 
 type Rewritten = Result<Option<LogicalPlan>>;
 
-/// Leaves a function with `None` if a part of the plan could not be rewritten.
+/// Returns `Ok(None)` from the enclosing function if a part of the plan could not be rewritten.
 macro_rules! or_give_up {
     ($rewritten:expr) => {
         match $rewritten {
@@ -31,8 +32,8 @@ macro_rules! or_give_up {
     };
 }
 
-/// Each outer row with each row that `inner` gives for it, if plain joins can do that. The names of
-/// new columns start with `prefix`.
+/// Joins each outer row with each row that `inner` returns for it. Returns `None` if plain joins
+/// cannot do that. The names of new columns start with `prefix`.
 pub(crate) fn inner_join_lateral(
     outer: &LogicalPlan,
     inner: &LogicalPlan,
@@ -41,7 +42,8 @@ pub(crate) fn inner_join_lateral(
     Rewriter { outer, id: None, prefix, made: Cell::new(0) }.join(inner)
 }
 
-/// Likewise for outer rows that `id` numbers, and that are cheap to read again.
+/// Like [`inner_join_lateral`], for outer rows that are numbered by the column `id` and are cheap
+/// to read again.
 pub(super) fn join_numbered(outer: &LogicalPlan, id: &Column, inner: &LogicalPlan) -> Rewritten {
     Rewriter { outer, id: Some(id), prefix: &id.name, made: Cell::new(0) }.join(inner)
 }
@@ -66,12 +68,12 @@ impl Rewriter<'_> {
         exprs.iter().map(|expr| self.lower(expr)).collect()
     }
 
-    /// Whether it may give other rows for another outer row.
+    /// Whether `inner` can return different rows for different outer rows.
     fn varies(&self, inner: &LogicalPlan) -> bool {
         plan::depends_on(inner, self.outer) || plan::is_volatile(inner)
     }
 
-    /// The result has the columns of both.
+    /// Joins the outer rows with `inner`. The result has the columns of both.
     #[recursive::recursive]
     fn join(&self, inner: &LogicalPlan) -> Rewritten {
         if matches!(inner, LogicalPlan::EmptyRelation(empty) if empty.produce_one_row) {
@@ -112,7 +114,8 @@ impl Rewriter<'_> {
                 plan::window(or_give_up!(self.join(&step.input)?), calls.collect())
             }
             (LogicalPlan::Union(step), Some(_)) => {
-                // A union's columns have no qualifier, so only the number passes through it.
+                // A union's columns have no qualifier, so only the outer row's number passes
+                // through the union. The outer columns are joined back afterwards.
                 let (number, mut inputs) = (self.new_column(), Vec::new());
                 for input in &step.inputs {
                     inputs.push(or_give_up!(self.numbered(input, &number)?));
@@ -136,7 +139,8 @@ impl Rewriter<'_> {
         joined.map(Some)
     }
 
-    /// The inner columns, and the outer row's number under another name.
+    /// Joins `inner` with the outer rows, and keeps only the inner columns and the outer row's
+    /// number, renamed to `number`.
     fn numbered(&self, inner: &LogicalPlan, number: &Column) -> Rewritten {
         let id = plan::named(Expr::Column(or_give_up!(self.id).clone()), number);
         plan::project(or_give_up!(self.join(inner)?), [plan::columns(inner), vec![id]].concat())
@@ -181,8 +185,9 @@ impl Rewriter<'_> {
         self.join_groups(step, grouped, self.is_same_row(number.clone()), number).map(Some)
     }
 
-    /// An aggregate whose rows are chosen by `inner = outer` is computed once for all keys. That takes
-    /// in rows that no outer row asks for, so nothing in it may fail.
+    /// Rewrites an aggregate whose input is filtered by `inner = outer` so that it is computed
+    /// once, grouped by those keys. It then also reads rows that no outer row asks for, so none of
+    /// its expressions may be able to fail.
     fn by_equal_keys(&self, step: &Aggregate) -> Rewritten {
         let own = || step.group_expr.iter().chain(&step.aggr_expr);
         let is_unfit = |expr: &Expr| {
@@ -213,8 +218,9 @@ impl Rewriter<'_> {
         self.join_groups(step, grouped, on, or_give_up!(first_key)).map(Some)
     }
 
-    /// With no GROUP BY, an outer row that has no group gets the aggregates of no rows. `key` is NULL
-    /// in no group that matches.
+    /// Joins the outer rows with their groups. Without GROUP BY, an outer row that has no group
+    /// gets the aggregates' values for empty input. `key` is never NULL in a matching group, so a
+    /// NULL there identifies such a row.
     fn join_groups(
         &self,
         step: &Aggregate,
@@ -273,8 +279,9 @@ fn reads(expr: &Expr, outer: &LogicalPlan) -> bool {
     )
 }
 
-/// Takes the conditions that name outer columns out of a plan, so that a join can test them.
-/// `None` if outer columns are named anywhere else, or if other rows could then fail it.
+/// Removes the correlated conditions from `inner` and returns them, so that a join can test them.
+/// Returns `None` if outer columns are referenced anywhere else, or if the rows that are no longer
+/// filtered out could make the plan fail.
 #[recursive::recursive]
 pub(crate) fn pull_up(
     inner: &LogicalPlan,

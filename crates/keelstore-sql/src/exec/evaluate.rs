@@ -1,4 +1,4 @@
-//! Computes expressions outside any plan: constants, and those of a source's transform.
+//! Evaluates expressions outside any plan: constants, and the expressions of a source's transform.
 
 use std::sync::{Arc, LazyLock};
 
@@ -14,20 +14,20 @@ use keelstore_core::{Error, Result};
 
 use super::call::{call_of, invoke};
 use super::short_circuit::guard;
-use crate::error::from_datafusion;
+use crate::common::error::from_datafusion;
 
-/// An expression that is computed outside any plan.
+/// Compiles `expr` for direct evaluation on a batch, outside any plan.
 pub(crate) fn for_one_batch(expr: Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
     static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
         let mut properties = ExecutionProps::new();
-        properties.mark_start_execution(crate::session::config().options().clone());
+        properties.mark_start_execution(super::config::config().options().clone());
         properties
     });
     create_physical_expr(&guard(expr), schema, &PROPERTIES, &PhysicalPlanningContext::default())
         .map_err(from_datafusion)
 }
 
-/// The value of an expression that names no column.
+/// Evaluates an expression that references no column.
 pub(crate) fn evaluate_constant(expr: &Expr) -> Result<ScalarValue> {
     let literal = |arg: &Expr| arg.as_literal().cloned().map(ColumnarValue::Scalar);
     let of_literals = call_of(expr)
@@ -52,7 +52,8 @@ pub(crate) fn evaluate_constant(expr: &Expr) -> Result<ScalarValue> {
     }
 }
 
-/// Computes the parts that have become constant. One that fails stays, and fails if a row needs it.
+/// Folds the subexpressions that have become constant. One that fails is left in place, so it
+/// raises its error only if a row needs it.
 pub(super) fn fold_constants(expr: Expr) -> Expr {
     let fold = |node: Expr| {
         let is_foldable = match (&node, call_of(&node)) {

@@ -1,7 +1,9 @@
-//! The registry's aggregates that keep a small state, as one aggregate of DataFusion.
+//! Runs the registry's aggregates that keep a small state (`Kind::Fold`) as one DataFusion
+//! aggregate.
 //!
-//! DataFusion asks for types when it knows only those of the arguments. So three arguments follow
-//! the call's own: a NULL of the result's type, a NULL of the state's type, and the call's description.
+//! DataFusion asks for the result and state types when it knows only the argument types. So three
+//! extra arguments follow the call's own: a NULL of the result type, a NULL of the state type, and
+//! the call's description.
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
@@ -17,9 +19,9 @@ use datafusion::physical_expr::expressions::Literal;
 use keelstore_core::Error;
 
 use super::call::{describe_without_catalog, described};
-use crate::error::{from_datafusion, to_datafusion};
-use crate::functions::Call;
-use crate::types::{Datum, Reader, Type, array_of};
+use crate::common::error::{from_datafusion, to_datafusion};
+use crate::postgres_semantics::functions::Call;
+use crate::postgres_semantics::types::{Datum, Reader, Type, array_of};
 
 pub(super) static FOLD: LazyLock<Arc<AggregateUDF>> =
     LazyLock::new(|| Arc::new(Fold(Signature::variadic_any(Volatility::Immutable)).into()));
@@ -28,7 +30,7 @@ fn state_type(call: &Call) -> Type {
     Type::row((call.fold().state)(call))
 }
 
-/// The aggregate, and all its arguments.
+/// Returns the DataFusion aggregate for `call` and its arguments, including the three extra ones.
 pub(crate) fn fold_call(
     call: &Call,
     mut args: Vec<Expr>,

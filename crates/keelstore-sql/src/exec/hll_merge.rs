@@ -9,8 +9,8 @@ use datafusion::logical_expr::function::AccumulatorArgs;
 use datafusion::logical_expr::{Accumulator, AggregateUDF, Volatility, create_udaf};
 use keelstore_core::Sketch;
 
-use crate::error::to_datafusion;
-use crate::functions::parse_sketch;
+use crate::common::error::to_datafusion;
+use crate::postgres_semantics::functions::parse_sketch;
 
 pub(super) fn function() -> Arc<AggregateUDF> {
     const BYTES: DataType = DataType::BinaryView;

@@ -1,5 +1,5 @@
-//! A subquery that gives one value and names no outer column. It runs once, before the plan that has
-//! it is optimized, so its value prunes chunks and finds keys as any constant does.
+//! An uncorrelated scalar subquery. It runs once, before the enclosing plan is optimized, so its
+//! value can prune chunks and drive key look-ups like any other constant.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -17,22 +17,23 @@ use keelstore_core::{Error, ErrorKind, Result};
 use tokio::sync::OnceCell;
 
 use super::evaluate::fold_constants;
-use crate::error::{from_datafusion, to_datafusion};
-use crate::names::Names;
-use crate::plan;
+use super::plan;
+use super::statement::StatementContext;
+use crate::common::error::{from_datafusion, to_datafusion};
 
 #[derive(Debug)]
 pub(crate) struct InitPlan {
     name: String,
-    /// It has one row and one column.
+    /// The subquery's plan, which returns one row with one column.
     pub plan: LogicalPlan,
-    /// A user's mistake is kept, and fails the statement only if a row needs the value.
+    /// The cached result. An error caused by the user is cached too, and fails the statement only
+    /// if a row needs the value.
     value: OnceCell<Result<ScalarValue>>,
     signature: Signature,
 }
 
 impl InitPlan {
-    /// `name` is unique in the statement.
+    /// Returns an expression for the subquery's value. `name` must be unique in the statement.
     pub fn expr(name: String, plan: LogicalPlan) -> Expr {
         let signature = Signature::nullary(Volatility::Stable);
         ScalarUDF::from(Self { name, plan, value: OnceCell::new(), signature }).call(Vec::new())
@@ -42,7 +43,8 @@ impl InitPlan {
         if let Expr::ScalarFunction(call) = expr { call.func.inner().downcast_ref() } else { None }
     }
 
-    /// Those that the plan's own expressions name.
+    /// Returns the init plans referenced by the plan's own expressions, in the operators that
+    /// `is_wanted` accepts.
     pub fn all_in(plan: &LogicalPlan, is_wanted: impl Fn(&LogicalPlan) -> bool) -> Vec<Expr> {
         let mut found = Vec::new();
         plan::visit_steps(plan, &mut |step| {
@@ -56,8 +58,8 @@ impl InitPlan {
         found
     }
 
-    async fn run(&self, names: &Arc<Names>) -> Result<ScalarValue> {
-        let mut batches = super::run(names, self.plan.clone()).await?;
+    async fn run(&self, statement: &Arc<StatementContext>) -> Result<ScalarValue> {
+        let mut batches = super::run(statement, self.plan.clone()).await?;
         while let Some(batch) = batches.try_next().await? {
             if batch.num_rows() > 0 {
                 return ScalarValue::try_from_array(batch.column(0), 0).map_err(from_datafusion);
@@ -67,8 +69,12 @@ impl InitPlan {
     }
 }
 
-/// Puts the values in the place of the subqueries. EXPLAIN runs only those that count rows.
-pub(super) async fn resolve(names: &Arc<Names>, plan: LogicalPlan) -> Result<LogicalPlan> {
+/// Runs the plan's init plans and replaces each with its value. EXPLAIN runs only those in LIMIT
+/// and OFFSET.
+pub(super) async fn resolve(
+    statement: &Arc<StatementContext>,
+    plan: LogicalPlan,
+) -> Result<LogicalPlan> {
     let is_explained = matches!(plan, LogicalPlan::Explain(_));
     let all =
         InitPlan::all_in(&plan, |step| !is_explained || matches!(step, LogicalPlan::Limit(_)));
@@ -76,9 +82,10 @@ pub(super) async fn resolve(names: &Arc<Names>, plan: LogicalPlan) -> Result<Log
         return Ok(plan);
     }
     for init in all.iter().filter_map(InitPlan::of) {
-        let run = async || match init.run(names).await {
+        let run = async || match init.run(statement).await {
             Err(error)
-                if error.kind != ErrorKind::Invalid || crate::scan::is_refused_as_held(&error) =>
+                if error.kind != ErrorKind::Invalid
+                    || crate::exec::scan::is_refused_as_buffered(&error) =>
             {
                 Err(error)
             }

@@ -1,4 +1,5 @@
-//! Takes a bound plan to the one that DataFusion runs: through the `rules`, and then `short_circuit`.
+//! Turns a bound plan into the one that DataFusion runs, by applying `rules` and then
+//! `short_circuit`.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,9 +12,8 @@ use keelstore_core::Result;
 use super::call::portable;
 use super::rules::OPTIMIZER;
 use super::short_circuit::{guard, guard_filter};
-use super::{InitPlan, evaluate_constant, pushed};
-use crate::error::{from_datafusion, to_datafusion};
-use crate::plan;
+use super::{InitPlan, evaluate_constant, plan, pushed};
+use crate::common::error::{from_datafusion, to_datafusion};
 
 pub(super) fn optimize(
     plan: LogicalPlan,
@@ -48,7 +48,7 @@ pub(super) fn optimize(
             let expr = if is_filter { guard_filter(expr) } else { guard(expr) };
             Ok(Transformed::yes(if is_in_cluster { plan::replace(expr, portable) } else { expr }))
         };
-        // A scan computes no function.
+        // A scan evaluates no function calls, so its filters need no rewriting.
         if let LogicalPlan::TableScan(_) = step {
             Ok(Transformed::no(step))
         } else {
@@ -58,7 +58,7 @@ pub(super) fn optimize(
     plan.and_then(|plan| plan.transform_up(finish)).map(|it| it.data).map_err(from_datafusion)
 }
 
-/// The text of a plan, and then of each subquery that runs before it.
+/// Returns the text of a plan, followed by that of each init plan that runs before it.
 fn with_subqueries(plan: &LogicalPlan, seen: &mut HashSet<Expr>) -> String {
     let mut text = plan.display_indent().to_string();
     for call in InitPlan::all_in(plan, |_| true) {
@@ -69,7 +69,7 @@ fn with_subqueries(plan: &LogicalPlan, seen: &mut HashSet<Expr>) -> String {
     text
 }
 
-/// DataFusion takes only literals for LIMIT and OFFSET.
+/// Evaluates the LIMIT and OFFSET expressions, because DataFusion accepts only literals there.
 fn evaluate_limits(step: LogicalPlan) -> datafusion::common::Result<Transformed<LogicalPlan>> {
     let count = |expr: Expr| {
         evaluate_constant(&expr).map(|value| Transformed::yes(lit(value))).map_err(to_datafusion)

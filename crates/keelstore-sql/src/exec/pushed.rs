@@ -1,7 +1,7 @@
-//! Refuses a plan whose filters would blow up on their way to the scans.
+//! Rejects a plan whose filters would grow too large when they are pushed down to the scans.
 //!
-//! A filter that passes a projection takes in the expression of each column that it names, as often
-//! as it names it. Through `SELECT n + n AS n` it doubles.
+//! When a filter is pushed through a projection, each column reference in it is replaced by that
+//! column's expression. Through `SELECT n + n AS n` the filter doubles in size.
 
 use std::collections::HashMap;
 
@@ -10,13 +10,13 @@ use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
-use crate::error::to_datafusion;
-use crate::parse::{GROWTH_MAX, too_heavy};
+use crate::common::error::to_datafusion;
+use crate::parser::{GROWTH_MAX, too_heavy};
 
-/// For each computed column, by name, how many nodes it adds to an expression that names it.
+/// For each computed column, by name, the number of nodes that inlining it adds to an expression.
 type Growth<'a> = HashMap<&'a str, u64>;
 
-/// The expression's own nodes, and those that its columns add.
+/// Returns the number of nodes in `expr`, and the number that inlining its columns would add.
 fn size(expr: &Expr, columns: &Growth) -> Result<(u64, u64)> {
     let (mut own, mut added) = (0, 0_u64);
     expr.apply(|node| {
@@ -27,7 +27,8 @@ fn size(expr: &Expr, columns: &Growth) -> Result<(u64, u64)> {
     Ok((own, added))
 }
 
-/// Gives the growth of each of the plan's columns, in order.
+/// Returns the growth of each of the plan's columns, in order. Fails if a filter or join condition
+/// would grow too much.
 #[recursive::recursive]
 pub(super) fn check(plan: &LogicalPlan) -> Result<Vec<u64>> {
     let mut columns = Growth::new();

@@ -1,10 +1,12 @@
-//! The optimizer's rules: those of DataFusion's that keep every answer, some behind a guard.
+//! The optimizer's rules: the DataFusion rules that never change a result, some behind a guard.
 //!
-//! DataFusion's simplifier unwraps casts and merges IN lists wrongly, and its rules for subqueries
-//! lose NULLs, counts and offsets. The binder does that work. A rule is added here only while the
-//! differential tests hold with it.
+//! DataFusion's simplifier unwraps casts and merges IN lists incorrectly, and its subquery rules
+//! lose NULLs, counts and offsets. The binder does that work instead. Add a rule here only if the
+//! differential tests still pass with it.
 
+mod common_subexpressions;
 mod join_order;
+mod projections;
 mod push_down;
 mod sorts;
 mod statistics;
@@ -15,9 +17,11 @@ use datafusion::optimizer::{self as rules, Optimizer};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
+use common_subexpressions::CommonSubexprEliminate;
 use join_order::EliminateCrossJoin;
+use projections::ProjectionPushdown;
 use push_down::PushDownFilter;
-use sorts::MendSorts;
+use sorts::RestoreSorts;
 use statistics::AggregateStatistics;
 
 pub(super) static OPTIMIZER: LazyLock<Optimizer> = LazyLock::new(|| {
@@ -30,23 +34,24 @@ pub(super) static OPTIMIZER: LazyLock<Optimizer> = LazyLock::new(|| {
         Arc::new(rules::eliminate_outer_join::EliminateOuterJoin::new()),
         Arc::new(rules::push_down_limit::PushDownLimit::new()),
         Arc::new(PushDownFilter::default()),
-        Arc::new(rules::common_subexpr_eliminate::CommonSubexprEliminate::new()),
+        Arc::new(CommonSubexprEliminate::default()),
         Arc::new(rules::optimize_projections::OptimizeProjections::new()),
     ])
 });
 
 pub(crate) fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;
-    // These find a filter's columns by name, and so can move it to the wrong side of a join. The
-    // logical plan has its filters where they belong.
+    // The physical filter pushdown rules match columns by name, so they can move a filter to the
+    // wrong side of a join. The logical plan already has its filters in the right places.
     rules.retain(|rule| !rule.name().starts_with("FilterPushdown"));
-    let guarded: Arc<dyn PhysicalOptimizerRule + Send + Sync> =
-        Arc::new(AggregateStatistics::default());
-    rules
-        .iter_mut()
-        .filter(|rule| rule.name() == guarded.name())
-        .for_each(|rule| *rule = guarded.clone());
-    // The last one checks the plan.
-    rules.insert(rules.len() - 1, Arc::new(MendSorts));
+    let guards: [Arc<dyn PhysicalOptimizerRule + Send + Sync>; 2] =
+        [Arc::new(AggregateStatistics::default()), Arc::new(ProjectionPushdown::default())];
+    for rule in &mut rules {
+        if let Some(guard) = guards.iter().find(|guard| guard.name() == rule.name()) {
+            *rule = guard.clone();
+        }
+    }
+    // Insert before the last rule, which validates the plan.
+    rules.insert(rules.len() - 1, Arc::new(RestoreSorts));
     rules
 }

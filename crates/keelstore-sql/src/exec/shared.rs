@@ -1,4 +1,4 @@
-//! A WITH query that is computed once, because computing it again could give other rows.
+//! A WITH query that is computed once, because computing it again could return different rows.
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,16 +19,19 @@ use keelstore_formats::plain_bytes;
 use tokio::sync::Mutex;
 
 use super::Batches;
-use crate::error::{from_datafusion, to_datafusion};
-use crate::names::Names;
+use super::statement::StatementContext;
+use crate::common::error::{from_datafusion, to_datafusion};
 
-pub(crate) fn shared_rows(names: &Arc<Names>, plan: LogicalPlan) -> Result<Arc<dyn TableProvider>> {
+pub(crate) fn shared_rows(
+    statement: &Arc<StatementContext>,
+    plan: LogicalPlan,
+) -> Result<Arc<dyn TableProvider>> {
     let fields =
         plan.schema().fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
     let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
     let memory =
-        MemoryConsumer::new("a WITH query").register(&names.session.runtime_env().memory_pool);
-    let kept = Kept { names: names.clone(), plan, rest: None, batches: Vec::new(), memory };
+        MemoryConsumer::new("a WITH query").register(&statement.session.runtime_env().memory_pool);
+    let kept = Kept { statement: statement.clone(), plan, rest: None, batches: Vec::new(), memory };
     let reader = Shared { schema: schema.clone(), kept: Arc::new(Mutex::new(kept)) };
     Ok(Arc::new(StreamingTable::try_new(schema, vec![Arc::new(reader)]).map_err(from_datafusion)?))
 }
@@ -38,9 +41,9 @@ struct Shared {
     kept: Arc<Mutex<Kept>>,
 }
 
-/// The query runs only as far as some reader has come.
+/// The buffered result of a WITH query. The query runs only as far as its furthest reader has read.
 struct Kept {
-    names: Arc<Names>,
+    statement: Arc<StatementContext>,
     plan: LogicalPlan,
     rest: Option<Batches>,
     batches: Vec<Result<RecordBatch>>,
@@ -51,7 +54,9 @@ impl Kept {
     async fn next(&mut self) -> Result<Option<RecordBatch>> {
         let rest = match &mut self.rest {
             Some(rest) => rest,
-            none => none.insert(super::run(&self.names, self.plan.clone()).await?.fuse().boxed()),
+            none => {
+                none.insert(super::run(&self.statement, self.plan.clone()).await?.fuse().boxed())
+            }
         };
         let Some(batch) = rest.try_next().await? else { return Ok(None) };
         self.memory.try_grow(plain_bytes(&batch)).map_err(from_datafusion)?;
@@ -67,7 +72,7 @@ impl Kept {
     }
 }
 
-/// The same columns, under the names and with the nullability of `schema`.
+/// Returns the columns of `batch` with the names and nullability of `schema`.
 pub(crate) fn with_schema(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
     // The fields inside an array can differ in their metadata.
@@ -102,7 +107,8 @@ impl PartitionStream for Shared {
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let start = (self.kept.clone(), self.schema.clone(), 0);
         let batches = stream::try_unfold(start, |(kept, schema, index)| async move {
-            // A reader that is no longer polled must not keep the lock.
+            // Read in a separate task, so that a reader that is no longer polled cannot keep the
+            // lock.
             let own = kept.clone();
             let read = tokio::spawn(async move { own.lock().await.batch(index).await });
             let Some(batch) = crate::ended(tokio_util::task::AbortOnDropHandle::new(read).await)?

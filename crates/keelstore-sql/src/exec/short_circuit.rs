@@ -1,4 +1,5 @@
-//! Rewrites AND, OR and filters so that what can fail is computed only for the rows that need it.
+//! Rewrites AND, OR and filters so that an expression that can fail is evaluated only for the rows
+//! that need it.
 
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -7,9 +8,10 @@ use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator, lit};
 
 use super::call::can_fail;
-use crate::plan;
+use super::plan;
 
-/// A term that can fail is computed only for the rows that have passed the terms before it.
+/// Rewrites a filter so that a term that can fail is evaluated only for the rows that have passed
+/// the terms before it.
 pub(super) fn guard_filter(predicate: Expr) -> Expr {
     let (fallible, safe): (Vec<_>, _) =
         split_conjunction_owned(predicate).into_iter().map(guard).map(opaque).partition(can_fail);
@@ -18,14 +20,16 @@ pub(super) fn guard_filter(predicate: Expr) -> Expr {
     plan::balanced(terms, then).expect("a filter has a term")
 }
 
-/// DataFusion takes the sides of a filter's `=` for one value from there on. Where one is computed
-/// from the other, it then no longer knows the order of what it has sorted.
+/// Wraps an equality in IS TRUE if its two sides share a column. After a filter on `=`, DataFusion
+/// treats both sides as the same value. If one is computed from the other, DataFusion then loses
+/// track of the sort order.
 fn opaque(term: Expr) -> Expr {
     let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) = &term else { return term };
     if left.column_refs().is_disjoint(&right.column_refs()) { term } else { term.is_true() }
 }
 
-/// DataFusion computes both sides of AND and OR for every row, and `n <> 0 AND 1 / n > 0` would fail.
+/// Makes AND and OR short-circuit. DataFusion evaluates both sides for every row, so
+/// `n <> 0 AND 1 / n > 0` would fail.
 pub(super) fn guard(expr: Expr) -> Expr {
     let guard = |node: Expr| {
         let Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) =
@@ -38,7 +42,8 @@ pub(super) fn guard(expr: Expr) -> Expr {
         if !can_fail(&right) {
             return Ok(Transformed::yes(joined(left, right)));
         }
-        // One side is written twice. That is the smaller one, so that nesting does not double it all.
+        // The rewrite must duplicate one side. Duplicate the smaller one, so that each level of
+        // nesting does not double the whole expression.
         Ok(Transformed::yes(if plan::size(&left) <= plan::size(&right) && !left.is_volatile() {
             let is_open =
                 if decides { left.clone().is_not_true() } else { left.clone().is_not_false() };

@@ -6,9 +6,6 @@
 
 mod integers;
 
-pub(super) use integers::counted;
-pub(crate) use integers::{PARTIAL_SUM, total};
-
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
@@ -24,15 +21,19 @@ use datafusion::logical_expr::{
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::Column;
 
-use crate::error::to_datafusion;
-use crate::types::Type;
+pub(super) use integers::counted;
+pub(crate) use integers::{PARTIAL_SUM, total};
+
+use crate::common::error::to_datafusion;
+use crate::postgres_semantics::types::Type;
 use integers::{Sum, Sums};
 
-/// That of BIGINTs is a [`PARTIAL_SUM`], and takes no window's frame.
+/// The `sum` aggregate. For BIGINT input it returns a [`PARTIAL_SUM`], and does not support window
+/// frames.
 pub(crate) static SUM: LazyLock<Arc<AggregateUDF>> =
     LazyLock::new(|| Arc::new(Checked { inner: sum_udaf() }.into()));
 
-/// The type to add values up in, if theirs could overflow.
+/// Returns a wider type to sum in, if summing in `ty` could overflow.
 fn wide(ty: &DataType) -> Option<DataType> {
     if let DataType::Decimal128(19.., scale) = ty {
         Some(DataType::Decimal256(76, *scale))
@@ -64,7 +65,7 @@ impl Checked {
         *args.expr_fields[0].data_type() == DataType::Int64
     }
 
-    /// The inner function's argument and result, if `input` has to be widened.
+    /// Returns the argument and result fields for the inner function, if `input` must be widened.
     fn wide_fields(&self, input: &Field, result: &Field) -> Option<(FieldRef, FieldRef)> {
         let input = input.clone().with_data_type(wide(input.data_type())?);
         let result = result.clone().with_data_type(match result.data_type() {

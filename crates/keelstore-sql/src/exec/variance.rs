@@ -1,7 +1,8 @@
-//! The variance of floats, for whole groups. The registry's fold gives the same, and is far slower.
+//! The variance of floats, for whole groups. The registry's aggregate returns the same result, but
+//! is far slower.
 //!
 //! Both use the method of Youngs and Cramer, as PostgreSQL does. DataFusion's own variance uses
-//! Welford's, which loses digits that PostgreSQL keeps, and passes over a NaN.
+//! Welford's method, which loses digits that PostgreSQL keeps, and it skips NaN values.
 
 use std::sync::{Arc, LazyLock};
 
@@ -14,8 +15,8 @@ use datafusion::logical_expr::{
 };
 
 use super::sum::counted;
-use crate::error::to_datafusion;
-use crate::types::Type;
+use crate::common::error::to_datafusion;
+use crate::postgres_semantics::types::Type;
 
 pub(crate) static SAMPLE_VARIANCE: LazyLock<Arc<AggregateUDF>> = LazyLock::new(|| function(true));
 pub(crate) static POPULATION_VARIANCE: LazyLock<Arc<AggregateUDF>> =

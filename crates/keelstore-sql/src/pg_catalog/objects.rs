@@ -1,4 +1,4 @@
-//! The number of each relation, constraint, schema and type, and the name for each number.
+//! Maps each relation, constraint, schema and type to its OID, and each OID back to a name.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -8,9 +8,9 @@ use keelstore_formats::postgres;
 
 use super::Catalog;
 use super::tables::{TABLES, VIEWS};
-use crate::define::show_name;
-use crate::types::{Object, Type};
-use crate::{Client, system};
+use crate::parser::show_name;
+use crate::postgres_semantics::functions::catalog::{ServerInfo, format_type};
+use crate::postgres_semantics::types::{Object, Type};
 
 pub(super) const PG_CATALOG: i64 = 11;
 const INFORMATION_SCHEMA: i64 = 12;
@@ -22,17 +22,18 @@ pub(super) const SCHEMAS: [(i64, &str); 4] = [
     (SYSTEM, "system"),
     (PUBLIC, "public"),
 ];
-/// A table's comes from its id, so that it lasts. Its key's constraint and index have the next two.
+/// A table's OID is derived from its id, so that it is stable. The constraint and the index of its
+/// primary key have the next two OIDs.
 const FIRST_TABLE_OID: i64 = 16_384;
-/// What has no id gets one from its name.
+/// An object that has no id gets its OID from a hash of its name.
 const FIRST_HASHED_OID: i64 = 1 << 30;
-/// The schema that stands for "a function that reads a type".
+/// A pseudo-schema for the types' input functions.
 const PROCEDURES: i64 = 0;
 
 pub(super) struct Entry {
     pub schema: i64,
     pub name: String,
-    /// Its whole definition, and then for an index that of each column.
+    /// The object's whole definition, followed for an index by the definition of each column.
     pub definitions: Vec<String>,
 }
 
@@ -46,13 +47,13 @@ pub(super) fn table_oid(table: &keelstore_engine::Table) -> i64 {
     FIRST_TABLE_OID + 4 * table.id().0 as i64
 }
 
-/// The name of the function that reads a type, by which drivers know arrays.
+/// Returns the name of a type's input function, which drivers use to recognize array types.
 pub(super) fn input_function(ty: &postgres::Type) -> String {
     if ty.name().starts_with('_') { "array_in".to_owned() } else { format!("{}in", ty.name()) }
 }
 
 impl Objects {
-    pub fn new(client: &Client, defined: &keelstore_engine::Names) -> Self {
+    pub fn new(defined: &keelstore_engine::Names, system_tables: &[&str]) -> Self {
         let mut objects = Self::default();
         for table in defined.tables.values() {
             let (oid, schema, key_name) =
@@ -75,7 +76,7 @@ impl Objects {
                 objects.add(Some(oid + 2), PUBLIC, &key_name, [vec![whole], columns].concat());
             }
         }
-        // These take a name that a key has too.
+        // Relations are added after keys, so that a relation wins if both have the same name.
         defined.tables.values().for_each(|table| {
             objects.add(Some(table_oid(table)), PUBLIC, table.name(), Vec::new())
         });
@@ -83,7 +84,7 @@ impl Objects {
             .views
             .iter()
             .for_each(|(name, query)| objects.add(None, PUBLIC, name, vec![query.clone()]));
-        system::list(client).for_each(|(name, _)| objects.add(None, SYSTEM, name, Vec::new()));
+        system_tables.iter().for_each(|name| objects.add(None, SYSTEM, name, Vec::new()));
         for name in TABLES.iter().map(|table| table.name).chain(VIEWS.map(|view| view.0)) {
             let (schema, name) = name
                 .split_once('.')
@@ -114,27 +115,10 @@ impl Objects {
 }
 
 impl Entry {
-    /// Whether its name needs no schema.
+    /// Whether the object can be named without its schema.
     pub fn is_visible(&self) -> bool {
         matches!(self.schema, PUBLIC | PG_CATALOG | PROCEDURES)
     }
-}
-
-/// `modifier` is that of `pg_attribute`.
-pub(super) fn format_type(oid: i64, modifier: i64) -> Option<String> {
-    let ty = postgres::Type::from_oid(oid.try_into().ok()?)?;
-    let (name, brackets) =
-        ty.name().strip_prefix('_').map_or((ty.name(), ""), |element| (element, "[]"));
-    let shown = match name {
-        "numeric" if modifier >= 4 => {
-            format!("numeric({},{})", (modifier - 4) >> 16, (modifier - 4) & 0xffff)
-        }
-        "varchar" => "character varying".to_owned(),
-        _ => Type::named(name)
-            .filter(|own| own.wire_type().name() == name)
-            .map_or(name.to_owned(), |own| own.to_string()),
-    };
-    Some(shown + brackets)
 }
 
 fn folded(part: &str) -> String {
@@ -142,9 +126,25 @@ fn folded(part: &str) -> String {
     quoted.map_or_else(|| part.to_ascii_lowercase(), |part| part.replace("\"\"", "\""))
 }
 
-impl Catalog {
-    /// The object that a statement would name so.
-    pub fn find(&self, kind: Object, text: &str) -> Result<i64> {
+impl ServerInfo for Catalog {
+    fn setting(&self, name: &str) -> Result<String> {
+        Ok(self.client.settings.lock().get(name)?.1.to_owned())
+    }
+
+    fn user_name(&self) -> Option<&str> {
+        self.client.user_name()
+    }
+
+    fn definition(&self, oid: i64, part: usize) -> Option<String> {
+        self.objects().by_oid.get(&oid)?.definitions.get(part).cloned()
+    }
+
+    fn is_visible(&self, oid: i64) -> Option<bool> {
+        self.objects().by_oid.get(&oid).map(Entry::is_visible)
+    }
+
+    /// Returns the OID of the object that `text` would name in a statement.
+    fn find(&self, kind: Object, text: &str) -> Result<i64> {
         let text = text.trim();
         let prefixed = text.split_once('.').and_then(|(first, name)| {
             Some((SCHEMAS.iter().find(|it| it.1 == folded(first))?.0, name))
@@ -188,8 +188,8 @@ impl Catalog {
         }
     }
 
-    /// As a cast to text gives it.
-    pub fn name(&self, kind: Object, oid: i64) -> String {
+    /// Returns the object's name, as a cast of its OID to text shows it.
+    fn name(&self, kind: Object, oid: i64) -> String {
         let schema = |oid| SCHEMAS.iter().find(|it| it.0 == oid).map(|it| it.1.to_owned());
         let name = match kind {
             _ if oid == 0 => Some("-".to_owned()),

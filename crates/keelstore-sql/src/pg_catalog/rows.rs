@@ -1,17 +1,19 @@
 //! The rows of the catalog's tables.
 
 use arrow::datatypes::Field;
+use keelstore_catalog::Role;
 use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{ColumnType, Result};
-use keelstore_engine::{Role, Table};
+use keelstore_engine::Table;
 use keelstore_formats::postgres::{TYPES, Type, field_type, type_length, type_modifier};
 
 use super::Catalog;
 use super::objects::{PUBLIC, SCHEMAS, SYSTEM, input_function, table_oid};
 use super::tables::Row;
-use crate::define::show_default;
-use crate::types::Datum;
-use crate::{Action, Relation};
+use crate::common::action::Action;
+use crate::parser::show_default;
+use crate::planner::names::Relation;
+use crate::postgres_semantics::types::Datum;
 
 const TABLE_METHOD: i64 = 2;
 const INDEX_METHOD: i64 = 405;
@@ -58,7 +60,7 @@ pub(super) fn of(catalog: &Catalog, table: &str) -> Result<Vec<Row>> {
 
 fn types(catalog: &Catalog) -> Vec<Row> {
     let row = |ty: &Type, category: &str, element: u32, array: u32| {
-        // Tools take the limit of a name from that type.
+        // Tools derive the maximum identifier length from the length of the type `name`.
         let length =
             if *ty == Type::NAME { NAME_BYTES_MAX as i64 + 1 } else { type_length(ty).into() };
         row! {
@@ -81,7 +83,7 @@ fn types(catalog: &Catalog) -> Vec<Row> {
     TYPES.iter().flat_map(pair).collect()
 }
 
-/// With that of its schema.
+/// Returns the OIDs of the relation and of its schema.
 fn oid_of(catalog: &Catalog, relation: &Relation) -> (Option<i64>, i64) {
     let schema = if relation.schema == "system" { SYSTEM } else { PUBLIC };
     (catalog.objects().oid(schema, &relation.name), schema)
@@ -177,13 +179,13 @@ fn constraint(table: &Table) -> Row {
     row! { oid: oid + 1, conname: format!("{}_pkey", table.name()), conrelid: oid, conindid: oid + 2, conkey: key_numbers(table) }
 }
 
-/// Only an admin sees the other users.
+/// Returns the rows of `pg_roles`. Only an admin sees the other users.
 fn roles(Catalog { client, .. }: &Catalog) -> Vec<Row> {
     let (users, sees_all) = (client.engine.users(), client.authorize(Action::ReadUsers).is_ok());
     let seen = (10_i64..)
         .zip(users.iter())
         .filter(|(_, (name, _))| sees_all || client.user_name() == Some(name));
-    let row = |(oid, (name, user)): (_, (&String, &keelstore_engine::User))| {
+    let row = |(oid, (name, user)): (_, (&String, &keelstore_catalog::User))| {
         row! { oid: oid, rolname: name.as_str(), rolsuper: user.role == Role::Admin, rolcreaterole: user.role == Role::Admin }
     };
     seen.map(row).collect()

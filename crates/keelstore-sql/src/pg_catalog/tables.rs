@@ -1,5 +1,5 @@
-//! The parts of PostgreSQL 15's catalog that tools read. The tables that `rows` does not fill are
-//! of what Keelstore has none of.
+//! The parts of PostgreSQL 15's catalog that tools read. The tables that `rows` leaves empty
+//! describe kinds of object that Keelstore does not have.
 
 use std::sync::{Arc, LazyLock};
 
@@ -7,14 +7,11 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use keelstore_core::Result;
 
-use crate::functions::Context;
-use crate::functions::cast::from_text;
-use crate::types::{Datum, Type, array_of};
+use crate::postgres_semantics::functions::Context;
+use crate::postgres_semantics::functions::cast::from_text;
+use crate::postgres_semantics::types::{CATALOG_TYPE_KEY, Datum, Type, array_of};
 
-/// The key, in a field's metadata, of the name of its type.
-const TYPE_NAME: &str = "keelstore:catalog_type";
-
-/// Each table's columns, with the value of those that are the same in every row.
+/// Each table's columns. A column that is the same in every row is declared with its value.
 const DECLARED: [&str; 31] = [
     "pg_namespace: oid int, nspname text, nspowner int = 10, nspacl text[]",
     "pg_database: oid int = 5, datname text = 'keelstore', datdba int = 10, encoding int = 6, \
@@ -173,7 +170,7 @@ pub(super) const VIEWS: [(&str, &str); 10] = [
     ),
 ];
 
-/// The cells of a row that its table does not fix.
+/// The cells of a row by column name, except for the columns that have a fixed value.
 pub(super) type Row = Vec<(&'static str, Datum<'static>)>;
 
 pub(super) struct Table {
@@ -184,12 +181,6 @@ pub(super) struct Table {
 
 pub(super) static TABLES: LazyLock<[Table; DECLARED.len()]> =
     LazyLock::new(|| DECLARED.map(Table::read));
-
-/// The type of a column of the catalog, and whether it is a vector: an array that counts from 0.
-pub(crate) fn declared_type(field: &Field) -> Option<(Type, bool)> {
-    let name = field.metadata().get(TYPE_NAME)?;
-    Some((Type::named(name)?, name.ends_with("vector")))
-}
 
 impl Table {
     fn read(declared: &'static str) -> Self {
@@ -202,7 +193,7 @@ impl Table {
             let ty = Type::named(type_name).expect("it is a type");
             (
                 Field::new(name, ty.arrow(), true)
-                    .with_metadata([(TYPE_NAME.to_owned(), type_name.to_owned())].into()),
+                    .with_metadata([(CATALOG_TYPE_KEY.to_owned(), type_name.to_owned())].into()),
                 (ty, fixed),
             )
         };

@@ -1,4 +1,4 @@
-//! The rows that tell of nodes and replicas.
+//! The rows that describe nodes and replicas.
 
 use std::sync::Arc;
 
@@ -7,8 +7,7 @@ use keelstore_core::{Result, Value};
 use keelstore_engine::{Engine, NodeState, ReplicaState, Table};
 
 use super::{Page, table_names};
-use crate::Rows;
-use crate::rows::{Columns, count, text};
+use crate::common::rows::{Columns, Rows, count, text};
 
 pub(crate) const REBALANCE_COLUMNS: &Columns =
     &[("table_name", Text), ("shard", Int), ("from_node", Text), ("to_node", Text)];
@@ -23,7 +22,8 @@ pub(crate) const CHECK_COLUMNS: &Columns = &[
 ];
 
 pub(super) async fn node_rows(engine: Arc<Engine>) -> Result<Page> {
-    let rows = engine.nodes().await?.into_iter().map(|node| {
+    let (nodes, write_format) = (engine.nodes().await?, engine.write_version().number());
+    let rows = nodes.into_iter().map(|node| {
         let state = match node.state {
             NodeState::Live => "live",
             NodeState::Draining => "draining",
@@ -31,7 +31,15 @@ pub(super) async fn node_rows(engine: Arc<Engine>) -> Result<Page> {
             NodeState::Dead => "dead",
         };
         let address = if node.address.is_empty() { Value::Null } else { text(node.address) };
-        vec![text(node.name), text(state), text(node.version), address, count(node.replicas)]
+        vec![
+            text(node.name),
+            text(state),
+            text(node.version),
+            address,
+            count(node.replicas),
+            count(node.newest_format.number()),
+            count(write_format),
+        ]
     });
     Ok(rows.collect())
 }

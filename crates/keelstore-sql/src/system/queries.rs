@@ -7,8 +7,9 @@ use keelstore_core::{Error, Result, Value};
 use keelstore_engine::StatementStatus;
 
 use super::Page;
-use crate::rows::{Columns, text};
-use crate::{Action, Client};
+use crate::client::Client;
+use crate::common::action::Action;
+use crate::common::rows::{Columns, text};
 
 pub(super) const COLUMNS: &Columns = &[
     ("id", Text),

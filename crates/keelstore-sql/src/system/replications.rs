@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use keelstore_catalog::{ReplicationState, Upstream};
 use keelstore_core::ColumnType::{BigInt, Double, Text};
 use keelstore_core::{Micros, Result, Value};
-use keelstore_engine::{Engine, ReplicationState, ReplicationStatus, Upstream};
+use keelstore_engine::{Engine, ReplicationStatus};
 
 use super::Page;
-use crate::rows::{Columns, count, text};
+use crate::common::rows::{Columns, count, text};
 
 pub(super) const COLUMNS: &Columns = &[
     ("name", Text),

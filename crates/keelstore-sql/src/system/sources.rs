@@ -1,10 +1,11 @@
 //! `system.sources`
 
+use keelstore_catalog::SourceState;
 use keelstore_core::Value;
-use keelstore_engine::{PartitionStatus, SourceState, SourceStatus};
+use keelstore_engine::{PartitionStatus, SourceStatus};
 
 use super::Page;
-use crate::rows::text;
+use crate::common::rows::text;
 
 pub(super) fn rows(source: &SourceStatus) -> Page {
     let (state, error) = match &source.state {
@@ -15,7 +16,8 @@ pub(super) fn rows(source: &SourceStatus) -> Page {
     };
     let unknown = Some(&source.unknown_fields).filter(|fields| !fields.is_empty());
     let number = |number: Option<i64>| number.map_or(Value::Null, Value::Integer);
-    // Until its broker has answered, a source has no partitions, and one row without one.
+    // A source has no partitions until its broker has answered. It is then shown as one row with a
+    // NULL partition.
     let partitions =
         source.partitions.iter().map(Some).chain(source.partitions.is_empty().then_some(None));
     let row = |partition: Option<&PartitionStatus>| {

@@ -1,4 +1,4 @@
-//! The rows that tell of tables, their columns and their segments.
+//! The rows that describe tables, their columns and their segments.
 
 use std::sync::Arc;
 
@@ -6,8 +6,8 @@ use keelstore_core::{Result, Upsert, Value};
 use keelstore_engine::{Engine, ShardStatus, Table};
 
 use super::Page;
-use crate::define::show_default;
-use crate::rows::{count, text};
+use crate::common::rows::{count, text};
+use crate::parser::show_default;
 
 async fn describe(table: &Table) -> Result<(u64, Vec<ShardStatus>)> {
     let pinned = table.inspect().await?;
@@ -18,7 +18,8 @@ pub(super) fn all(engine: &Engine) -> Vec<Arc<Table>> {
     engine.names().tables.values().cloned().collect()
 }
 
-/// A table that is out of service shows its error, and keeps no other from being listed.
+/// Returns a table's row of `system.tables`. A table that is out of service shows its error, and
+/// does not prevent the others from being listed.
 pub(super) async fn table_row(table: Arc<Table>) -> Result<Page> {
     let mut row = vec![text(table.name())];
     match describe(&table).await {

@@ -1,4 +1,4 @@
-//! The commands' side of HTTP.
+//! The HTTP client that the commands use.
 
 use std::cell::RefCell;
 use std::fmt;
@@ -9,7 +9,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use clap::Args;
-use keelstore_engine::catalog::Receipt;
 use keelstore_formats::{Format, OutputFormat};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::blocking::{self, RequestBuilder, Response};
@@ -18,7 +17,8 @@ use reqwest::redirect::Policy;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::tls::Trust;
+use crate::http::WriteResponse;
+use crate::platform::tls::Trust;
 
 pub const DEFAULT_URL: &str = "http://127.0.0.1:7480";
 const PASSWORD: &str = "KEELSTORE_PASSWORD";
@@ -39,10 +39,10 @@ pub struct Server {
 pub struct Client {
     url: String,
     user: String,
-    /// There is no flag for it, since every process can read those.
+    /// The password has no flag, because every process can read a command line.
     password: Option<String>,
     http: blocking::Client,
-    /// HTTP has no sessions, so this is sent with each statement.
+    /// The session settings. HTTP has no sessions, so they are sent with each statement.
     pub settings: RefCell<serde_json::Map<String, serde_json::Value>>,
 }
 
@@ -54,7 +54,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// The code of a request that got no answer.
+    /// The error code for a request that got no answer.
     const UNREACHABLE: &str = "unreachable";
 
     pub fn is_retryable(&self) -> bool {
@@ -135,7 +135,7 @@ impl Client {
         self.run(sql, &[], format)
     }
 
-    /// A small result's rows.
+    /// Runs a statement whose result is small, and returns all its rows.
     pub fn rows<T: DeserializeOwned>(&self, sql: &str, params: &[&str]) -> Result<Vec<T>> {
         #[derive(Deserialize)]
         struct Answer<T> {
@@ -161,7 +161,7 @@ impl Client {
         (format, body): (Format, Bytes),
         options: &[(&str, String)],
         key: &str,
-    ) -> Result<Receipt, Refusal> {
+    ) -> Result<WriteResponse, Refusal> {
         let url =
             format!("{}/v1/tables/{}/rows", self.url, utf8_percent_encode(table, NON_ALPHANUMERIC));
         let request = self.http.post(url).query(options).header("Idempotency-Key", key);
@@ -170,7 +170,7 @@ impl Client {
     }
 }
 
-/// A result's connection broke.
+/// Returns the error for a connection that broke in the middle of a result.
 pub fn cut_short(cause: impl fmt::Display) -> anyhow::Error {
     anyhow!(
         "the result is incomplete: the query failed part-way, and the server's log says why ({cause})"

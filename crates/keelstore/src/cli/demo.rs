@@ -14,11 +14,10 @@ use keelstore_sql::{Client, Login};
 use serde_json::{Value, json};
 
 use super::client::DEFAULT_URL;
-use super::serve::ServerOptions;
-
-use crate::ingest::Ingest;
 use crate::server;
-use crate::services::Services;
+use crate::server::options::ServerOptions;
+use crate::serving::ingest::Ingest;
+use crate::serving::services::Services;
 
 const TABLE: &str = "CREATE TABLE orders (
   id       BIGINT PRIMARY KEY,
@@ -38,7 +37,7 @@ const QUERIES: [&str; 4] = [
     "SELECT * FROM system.tables",
 ];
 
-/// The console opens on it.
+/// The query that the console shows when it opens.
 const CHART: &str = "SELECT date_trunc('second', placed) AS second, status, sum(total) AS value
 FROM orders
 WHERE placed >= date_trunc('second', now()) - INTERVAL '30 seconds'
@@ -70,7 +69,7 @@ impl Demo {
 }
 
 async fn stream(services: &Services, url: &str, opens_browser: bool) -> Result<()> {
-    // If there is any user yet, it is the admin.
+    // If any user exists at this point, it is the admin.
     let users = services.engine.users();
     let admin = users.iter().next().map(|(name, user)| Login { name: name.clone(), id: user.id });
     let client = Client::for_request(&services.engine, admin);
@@ -99,7 +98,7 @@ async fn stream(services: &Services, url: &str, opens_browser: bool) -> Result<(
     Ok(())
 }
 
-/// Where there is a desktop. If this fails, the address has been printed.
+/// Opens the URL if there is a desktop. A failure is ignored, because the URL has been printed.
 fn open_in_browser(url: &str) {
     let has_desktop =
         ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|it| std::env::var_os(it).is_some());
@@ -109,7 +108,7 @@ fn open_in_browser(url: &str) {
         false => return,
     };
     let mut command = tokio::process::Command::new(opener);
-    // In a group of its own, so that Ctrl-C does not close the browser too.
+    // The browser gets its own process group, so that Ctrl-C does not close it too.
     command
         .arg(url)
         .process_group(0)
@@ -144,12 +143,12 @@ fn introduce(url: &str) -> Result<()> {
 #[derive(Default)]
 struct Shop {
     last_id: u64,
-    /// Events on their way, each with the time in milliseconds at which it arrives.
+    /// The events that have not arrived yet, each with its arrival time in milliseconds.
     travelling: Vec<(i64, Value)>,
 }
 
 impl Shop {
-    /// Takes new orders, and gives the events that have arrived by `now`.
+    /// Takes new orders, and returns the events that have arrived by `now`.
     fn advance(&mut self, now: i64) -> Vec<Value> {
         for _ in 0..ORDERS_PER_TICK {
             self.take_order(now);

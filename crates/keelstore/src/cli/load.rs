@@ -55,7 +55,7 @@ impl Load {
         let format = self.format.as_ref().map(|name| choose("format", name, &Format::BY_NAME));
         let (format, options) = (format.transpose()?, self.flags.options()?);
         let mut cutting = Cutting { format, options, columns: self.key.clone() };
-        // A misspelt name should not be found only after the files before it are in.
+        // Check all file names first, so that a misspelt one is found before anything is loaded.
         let mut inputs =
             self.files.iter().map(|path| Input::new(path)).collect::<Result<Vec<_>>>()?;
         let client = Client::new(&self.server)?;

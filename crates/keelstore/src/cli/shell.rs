@@ -7,8 +7,8 @@ use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
 use super::client::Client;
+use super::print::{Style, print};
 use super::print_error;
-use super::sql::{Style, print};
 
 const HELP: &str =
     "End a statement with ; to run it. \\d lists the tables, \\d NAME shows one, \\q quits.";
@@ -16,7 +16,7 @@ const HELP: &str =
 pub fn run(client: &Client, style: Style) -> Result<()> {
     client.check_health()?;
     let mut editor = DefaultEditor::new()?;
-    // The shell works without its history, so no failure to keep it is reported.
+    // The shell works without its history, so failures to load or save it are not reported.
     let history =
         std::env::home_dir().map(|home| home.join(".keelstore_history")).unwrap_or_default();
     let _ = editor.load_history(&history);

@@ -1,14 +1,14 @@
 //! `keelstore sql`
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::{Args, ValueEnum};
-use keelstore_formats::OutputFormat;
+use clap::Args;
 
-use super::client::{Client, Server, cut_short};
-use super::{shell, table};
+use super::client::{Client, Server};
+use super::print::{Style, print};
+use super::shell;
 
 #[derive(Args)]
 pub struct Sql {
@@ -32,13 +32,6 @@ pub struct Sql {
     format: Style,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Style {
-    Table,
-    Csv,
-    Json,
-}
-
 impl Sql {
     pub fn run(self) -> Result<()> {
         let client = Client::new(&self.server)?;
@@ -60,26 +53,5 @@ impl Sql {
             }
         }
         Ok(())
-    }
-}
-
-/// Runs one statement and prints its result.
-pub fn print(client: &Client, statement: &str, style: Style) -> Result<()> {
-    if let Some((name, value)) = keelstore_sql::setting_set_by(statement).transpose()? {
-        client.settings.borrow_mut().insert(name.to_owned(), value.into());
-        return Ok(());
-    }
-    let mut out = io::stdout().lock();
-    let format = match style {
-        Style::Table => return table::print(client.sql(statement, OutputFormat::Arrow)?, &mut out),
-        Style::Csv => OutputFormat::Csv,
-        Style::Json => OutputFormat::Json,
-    };
-    let (mut result, mut buffer) = (client.sql(statement, format)?, vec![0; 64 << 10]);
-    loop {
-        match result.read(&mut buffer).map_err(cut_short)? {
-            0 => return Ok(out.flush()?),
-            read => out.write_all(&buffer[..read])?,
-        }
     }
 }

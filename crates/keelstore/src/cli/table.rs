@@ -11,10 +11,10 @@ use keelstore_formats::postgres::{Type, field_type};
 use super::client::cut_short;
 use super::printable;
 
-/// Rules above and below the header and at the end, and bars between columns.
+/// The table's style: lines around the header and at the end, and bars between the columns.
 const BORDERS: &str = "||--+-++|    ++++++";
 
-/// `result` is an Arrow stream.
+/// Prints `result`, which is an Arrow stream.
 pub fn print(mut result: impl Read, out: &mut impl Write) -> Result<()> {
     let mut bytes = Vec::new();
     result.read_to_end(&mut bytes).map_err(cut_short)?;

@@ -1,5 +1,5 @@
-//! Calls to other nodes. The engine's questions have connections of their own, so that they never
-//! wait behind a query's rows.
+//! Calls to other nodes. The engine's requests have their own connections, so that they never wait
+//! behind a query's rows.
 
 use std::collections::HashMap;
 use std::io;
@@ -11,8 +11,7 @@ use axum::http::{self, HeaderMap, StatusCode};
 use bytes::Bytes;
 use hyper_util::rt::TokioIo;
 use keelstore_core::{Error, Result};
-use keelstore_engine::world::Peers;
-use keelstore_engine::{Answer, Ask};
+use keelstore_engine::{PeerReply, Peers};
 use keelstore_sql::{BoxCloneSyncChannel, Channels};
 use parking_lot::Mutex;
 use rustls::ClientConfig;
@@ -25,14 +24,12 @@ use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use tower::{ServiceExt, service_fn};
 
-use super::listen::{ASK, GREET, ROWS};
 use super::proof::{Secret, Side};
+use super::protocol::{ASK, GREET, PING_INTERVAL, PING_WAIT_MAX, ROWS};
 
 const CONNECT_WAIT_MAX: Duration = Duration::from_secs(2);
-pub const PING_INTERVAL: Duration = Duration::from_secs(2);
-/// A node that still beats can be cut off from this one.
-pub const PING_WAIT_MAX: Duration = Duration::from_secs(20);
-/// The connection's is so much wider that no stream's unread rows can hold up another's.
+/// The HTTP/2 flow-control window of one stream. The connection's window is much larger, so that
+/// unread rows on one stream cannot block another.
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = (1 << 31) - 1;
 
@@ -41,16 +38,16 @@ const STRANGER: &str = "what answers at its address does not share the cluster's
 pub struct Dialler {
     secret: Secret,
     client: reqwest::Client,
-    /// For the channels.
+    /// The TLS connector for the gRPC channels.
     tls: Option<TlsConnector>,
     channels: Mutex<HashMap<String, Channel>>,
 }
 
 pub enum Greeting {
-    /// A node of this cluster, by name.
+    /// A node of this cluster answered, with this name.
     From(String),
     Refused,
-    /// It and this node cannot agree on TLS, for this reason.
+    /// The other node and this one cannot agree on TLS, for this reason.
     Insecure(String),
     Silence,
 }
@@ -85,7 +82,8 @@ impl Dialler {
         Ok(Self { secret, client: client.build()?, tls, channels: Mutex::default() })
     }
 
-    /// The response's status, and its body if it proves the secret.
+    /// Posts to a node. Returns the response's status, and its body only if the response proves
+    /// that the node knows the secret.
     async fn post(
         &self,
         address: &str,
@@ -145,21 +143,6 @@ impl Dialler {
     }
 }
 
-#[async_trait]
-impl Peers for Dialler {
-    async fn ask(&self, address: &str, ask: Ask) -> Result<Answer> {
-        let ask = serde_json::to_vec(&ask).map_err(|error| Error::bug(error.to_string()))?;
-        let (status, answer) = self.post(address, ASK, ask).await?;
-        let answer = answer.ok_or_else(|| Error::unavailable(STRANGER))?;
-        if status == ROWS {
-            return Ok(Answer::Rows(answer));
-        }
-        serde_json::from_slice(&answer).map_err(|_| {
-            Error::unavailable(format!("it answers {status}: {}", String::from_utf8_lossy(&answer)))
-        })?
-    }
-}
-
 impl Channels for Dialler {
     fn to(&self, address: &str) -> Result<BoxCloneSyncChannel> {
         let (channel, secret, address) =
@@ -173,5 +156,21 @@ impl Channels for Dialler {
                 Ok(if is_proven { response } else { Status::unavailable(STRANGER).into_http() })
             }
         })))
+    }
+}
+
+#[async_trait]
+impl Peers for Dialler {
+    async fn ask(&self, address: &str, request: Vec<u8>) -> Result<PeerReply> {
+        let (status, body) = self.post(address, ASK, request).await?;
+        let body = body.ok_or_else(|| Error::unavailable(STRANGER))?;
+        match status {
+            ROWS => Ok(PeerReply::Rows(body)),
+            StatusCode::OK => Ok(PeerReply::Json(body)),
+            _ => Err(Error::unavailable(format!(
+                "it answers {status}: {}",
+                String::from_utf8_lossy(&body)
+            ))),
+        }
     }
 }

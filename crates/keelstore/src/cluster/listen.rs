@@ -1,27 +1,22 @@
-//! The port for other nodes: the engine's questions as JSON, and queries' tasks over gRPC.
+//! The port for other nodes. It serves the engine's requests as JSON, and query tasks over gRPC.
 
+use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
-use axum::{Json, Router};
 use bytes::Bytes;
-use keelstore_core::Error;
-use keelstore_engine::Answer;
+use keelstore_engine::PeerReply;
 use tokio_rustls::TlsAcceptor;
 use tonic::Status;
 use tower::ServiceExt;
 
-use super::dial::{PING_INTERVAL, PING_WAIT_MAX};
 use super::proof::{Secret, Side};
-use crate::port::HttpPort;
-use crate::services::Services;
-
-pub const ASK: &str = "/peer/v1/ask";
-pub const GREET: &str = "/peer/v1/greet";
-/// Marks an answer that is rows, and not JSON.
-pub const ROWS: StatusCode = StatusCode::CREATED;
+use super::protocol::{ASK, GREET, PING_INTERVAL, PING_WAIT_MAX, ROWS};
+use crate::serving::port::HttpPort;
+use crate::serving::services::Services;
 
 pub fn port(
     secret: Secret,
@@ -43,7 +38,8 @@ pub fn port(
         .layer(middleware::from_fn_with_state((secret, address), authenticate))
         .with_state(services);
     let mut port = HttpPort::new(routes, tls);
-    // Each stage of a query holds a stream while it opens more, so any limit could be a deadlock.
+    // Each stage of a query keeps a stream open while it opens more, so any limit on streams could
+    // cause a deadlock.
     let mut http2 = port.server.http2();
     http2.max_concurrent_streams(None);
     http2.keep_alive_interval(PING_INTERVAL).keep_alive_timeout(PING_WAIT_MAX);
@@ -65,12 +61,8 @@ async fn authenticate(
 }
 
 async fn answer(State(services): State<Services>, ask: Bytes) -> Response {
-    let answer = match serde_json::from_slice(&ask) {
-        Ok(ask) => services.engine.answer(ask).await,
-        Err(error) => Err(Error::unavailable(format!("it does not know the question: {error}"))),
-    };
-    match answer {
-        Ok(Answer::Rows(rows)) => (ROWS, rows).into_response(),
-        answer => Json(answer).into_response(),
+    match services.engine.serve_peer(&ask).await {
+        PeerReply::Rows(rows) => (ROWS, rows).into_response(),
+        PeerReply::Json(json) => ([(CONTENT_TYPE, "application/json")], json).into_response(),
     }
 }

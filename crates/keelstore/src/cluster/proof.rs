@@ -1,8 +1,8 @@
 //! How two nodes show each other that they know the cluster's secret, without sending it.
 //!
-//! A request carries a random number and its HMAC, which holds only for the address that was called.
-//! The response carries another HMAC of that number. Only TLS stops whoever can read or change the
-//! traffic.
+//! A request carries a nonce and its HMAC, which is valid only for the address that was called. The
+//! response carries a different HMAC of the same nonce. This does not stop an attacker who can read
+//! or change the traffic; only TLS does.
 
 use axum::http::{HeaderMap, HeaderValue};
 use ring::hmac::{self, HMAC_SHA256, Key};
@@ -33,7 +33,8 @@ fn given(headers: &HeaderMap) -> Option<([u8; NONCE_BYTES], Vec<u8>)> {
 }
 
 impl Secret {
-    /// Two clusters with one secret still refuse each other.
+    /// Derives the key from the secret and the catalog's identity, so that two clusters with the
+    /// same secret still refuse each other.
     pub fn new(secret: &[u8], catalog: u64) -> Self {
         let own = hmac::sign(&Key::new(HMAC_SHA256, secret), &catalog.to_le_bytes());
         Self(Key::new(HMAC_SHA256, own.as_ref()))
@@ -44,7 +45,7 @@ impl Secret {
         Exchange { key: self.0.clone(), nonce, address: address.to_owned() }
     }
 
-    /// `None` unless the request proves the secret, and was meant for `address`.
+    /// Verifies a request. Returns `None` unless it proves the secret and was meant for `address`.
     pub fn accept(&self, address: &str, request: &HeaderMap) -> Option<Exchange> {
         let exchange =
             Exchange { key: self.0.clone(), nonce: given(request)?.0, address: address.to_owned() };

@@ -1,4 +1,4 @@
-//! Batches on their way in and out.
+//! Converts the record batches that Flight receives and sends.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ use super::status;
 
 pub type Messages = BoxStream<'static, Result<FlightData, Status>>;
 
-/// Without views, which not every client reads.
+/// Returns the schema to send to a client. It has no view types, which some clients cannot read.
 pub fn sent_schema(schema: &Schema) -> SchemaRef {
     fn field(own: &Field) -> Field {
         own.clone().with_data_type(match own.data_type() {
@@ -60,7 +60,7 @@ pub fn encode(Rows { schema, batches }: Rows) -> Messages {
     encoder.build(batches).map_err(Status::from).boxed()
 }
 
-/// What a client sends after a command.
+/// The batches that a client sends after a command.
 pub struct Incoming {
     messages: PeekableFlightDataStream,
     reader: IpcReader,
@@ -72,7 +72,8 @@ impl Incoming {
         Self { messages, reader: IpcReader::default(), engine: engine.clone() }
     }
 
-    /// `None` at the end. A message that is no batch gives none.
+    /// Reads one message. Returns `None` at the end of the stream, and `Some(None)` for a message
+    /// that is not a batch.
     async fn next_message(&mut self) -> Result<Option<Option<RecordBatch>>> {
         let broken = |cause: Status| match cause.code() {
             Code::Unavailable => Error::busy(),
@@ -92,7 +93,7 @@ impl Incoming {
         Ok(Some(batch))
     }
 
-    /// Call it before the first batch.
+    /// Returns the stream's schema. Call this before reading the first batch.
     pub async fn schema(&mut self) -> Result<Option<SchemaRef>> {
         while self.reader.schema().is_none() && self.next_message().await?.is_some() {}
         Ok(self.reader.schema())

@@ -1,5 +1,5 @@
-//! A call's bytes on their way to the library, which would buffer a message whatever the memory
-//! budget, wait for ever, and take a cancelled call for one that has ended well.
+//! Guards a call's body before the gRPC library reads it. On its own, the library would buffer a
+//! message regardless of the memory budget, wait forever, and treat a cancelled call as complete.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use tonic::Status;
 
 use super::status;
 
-/// A flag and a length start each message.
+/// The size of a gRPC message's header: a flag and a length.
 const HEAD_BYTES: usize = 5;
 const WAIT_INSIDE_MAX: Duration = Duration::from_secs(30);
 const WAIT_BETWEEN_MAX: Duration = Duration::from_mins(5);
@@ -24,7 +24,8 @@ struct Metered {
     frames: BodyDataStream,
     engine: Arc<Engine>,
     unread: Bytes,
-    /// Of the present message: its head so far, the bytes that it lacks, and its memory.
+    /// The current message's header, as far as it has arrived. `lacking` counts the message's
+    /// missing bytes, and `memory` is its reservation.
     head: Vec<u8>,
     lacking: usize,
     memory: Option<Reservation>,
@@ -41,7 +42,8 @@ pub fn metered(body: Body, engine: Arc<Engine>) -> Body {
 
 impl Metered {
     async fn next(&mut self) -> Result<Option<Bytes>, Status> {
-        // More is asked for only once the last message has been dealt with.
+        // Release a complete message's memory: the library asks for more bytes only after it has
+        // handled that message.
         self.memory.take_if(|_| self.lacking == 0);
         while self.unread.is_empty() {
             let patience = if self.lacking > 0 { WAIT_INSIDE_MAX } else { WAIT_BETWEEN_MAX };

@@ -5,10 +5,10 @@ use arrow_flight::sql::{CommandStatementIngest, TableExistsOption, TableNotExist
 use keelstore_core::{ColumnType, Error, ErrorKind, Result};
 use keelstore_sql::quoted;
 
+use super::Flight;
 use super::batches::Incoming;
-use super::service::Flight;
 
-/// Of a table with no key.
+/// Returns the CREATE TABLE statement for an Arrow schema. The table has no primary key.
 fn create_statement(table: &str, schema: &Schema) -> Result<String> {
     let columns = schema.fields().iter().map(|field| {
         let (name, arrow) = (field.name(), field.data_type());
@@ -27,7 +27,7 @@ fn create_statement(table: &str, schema: &Schema) -> Result<String> {
 }
 
 impl Flight {
-    /// Gives the number of rows.
+    /// Writes the incoming batches to the command's table, and returns the number of rows.
     pub async fn ingest(
         &self,
         command: CommandStatementIngest,

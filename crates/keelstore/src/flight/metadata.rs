@@ -1,4 +1,5 @@
-//! What tools ask of the server and its tables, each answer in the shape that Flight SQL fixes.
+//! Answers tools' requests for metadata about the server and its tables, in the schemas that Flight
+//! SQL prescribes.
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema};
@@ -10,8 +11,8 @@ use arrow_flight::sql::{
 use keelstore_core::{ColumnBuilder, ColumnType, Error, Result, Value};
 use keelstore_sql::Relation;
 
+use super::Flight;
 use super::batches::sent_schema;
-use super::service::Flight;
 
 const CATALOG: &str = "keelstore";
 const KINDS: [&str; 3] = ["SYSTEM TABLE", "TABLE", "VIEW"];

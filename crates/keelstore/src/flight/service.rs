@@ -1,4 +1,4 @@
-//! The calls of Flight SQL, each handed to what answers it.
+//! Dispatches each Flight SQL call to its handler.
 
 use std::sync::Arc;
 
@@ -10,21 +10,12 @@ use arrow_flight::{
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use keelstore_core::Result;
-use keelstore_sql::{Client, Login, Rows};
+use keelstore_sql::{Client, Rows};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::batches::{Incoming, Messages};
 use super::statements::{Handle, info_with};
-use super::status;
-use crate::services::Services;
-
-/// For one call.
-pub struct Flight {
-    pub services: Services,
-    pub login: Option<Login>,
-    /// The header `timezone`.
-    pub zone: Option<String>,
-}
+use super::{Flight, status};
 
 type Answer<T> = Result<Response<T>, Status>;
 type Asked = Request<FlightDescriptor>;
@@ -64,7 +55,7 @@ impl FlightSqlService for Flight {
         &self,
         _: Request<Streaming<HandshakeRequest>>,
     ) -> Answer<BoxStream<'static, Result<HandshakeResponse, Status>>> {
-        // Clients insist on a token, also where none is needed.
+        // Clients require a token even when authentication is off.
         let token = self.login.as_ref().and_then(|login| self.services.logins.token(login));
         let token = token.unwrap_or_else(|| "none".to_owned());
         let header = format!("Bearer {token}").parse().expect("it is base64");

@@ -18,10 +18,11 @@ use keelstore_sql::{Client, Effect, Param, Rows};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
+use super::Flight;
 use super::batches::{Incoming, Messages, encode, sent_schema};
-use super::service::Flight;
 
-/// What a ticket starts with if it holds a result. One that holds a [`Handle`] starts with a brace.
+/// The first byte of a ticket that holds a result. A ticket that holds a [`Handle`] starts with a
+/// brace.
 const RESULT: u8 = 0;
 
 #[derive(Serialize, Deserialize)]
@@ -50,7 +51,7 @@ fn info(ticket: Bytes) -> FlightInfo {
     FlightInfo::new().with_endpoint(FlightEndpoint::new().with_ticket(Ticket::new(ticket)))
 }
 
-/// Whose ticket holds these rows.
+/// Returns a `FlightInfo` whose ticket contains these rows.
 pub async fn info_with(rows: Rows) -> Result<FlightInfo> {
     let (schema, mut messages, mut ticket) =
         (sent_schema(&rows.schema), encode(rows), vec![RESULT]);
@@ -66,7 +67,7 @@ fn schema_bytes(schema: &Schema) -> Result<Bytes> {
     Ok(IpcMessage::try_from(SchemaAsIpc::new(&sent_schema(schema), &IpcWriteOptions::default()))?.0)
 }
 
-/// Each row's values.
+/// Converts each row of a batch to a list of parameters.
 fn params(batch: &RecordBatch) -> Result<Vec<Vec<Param>>> {
     let columns = Shown::columns(batch.schema_ref(), batch)?;
     let oid = |field: &Field| if field.data_type().is_null() { 0 } else { field_type(field).oid() };
@@ -125,7 +126,7 @@ impl Flight {
         })
     }
 
-    /// Gives the handle that has the parameters.
+    /// Binds the incoming parameters, and returns a new handle that contains them.
     pub async fn bind(&self, mut handle: Handle, mut incoming: Incoming) -> Result<Bytes> {
         let mut rows = 0;
         while let Some(batch) = incoming.next().await? {
@@ -138,7 +139,8 @@ impl Flight {
         Ok(handle.bytes())
     }
 
-    /// Runs it for each row of parameters, or once if it takes none. Their writes commit together.
+    /// Runs a statement once for each row of parameters, or once if it has none. All the writes
+    /// commit together.
     pub async fn update(&self, handle: Handle, mut incoming: Incoming) -> Result<i64> {
         let prepared = self.services.prepare(handle.sql.clone()).await?;
         let client = match prepared.action.changes_rows() {

@@ -15,7 +15,7 @@ use super::Failure;
 
 /// A client that sends nothing for this long gives up its share of the budget.
 const IDLE_MAX: Duration = Duration::from_secs(30);
-/// What a body of unknown length is taken to need.
+/// The memory to reserve for a body of unknown length.
 const UNKNOWN_LENGTH_BYTES: usize = 8 << 20;
 
 pub struct Limit {
@@ -23,7 +23,7 @@ pub struct Limit {
     pub error: fn() -> Error,
 }
 
-/// Gives the body, decompressed, and the memory that it holds.
+/// Returns the decompressed body and its memory reservation.
 pub async fn read(
     engine: &Engine,
     headers: &HeaderMap,
@@ -71,8 +71,8 @@ pub async fn read(
     Ok((bytes.into(), memory))
 }
 
-/// Discards what a client is still sending, for a moment. Most clients read no answer until they
-/// have sent everything, and would see only a broken connection.
+/// Briefly reads and discards what a client is still sending. Most clients read no answer until
+/// they have sent everything, and would otherwise see only a broken connection.
 pub async fn drain(mut frames: axum::body::BodyDataStream) {
     let next_frames = async {
         while let Ok(Some(Ok(_))) = timeout(Duration::from_millis(250), frames.next()).await {}

@@ -1,4 +1,5 @@
-//! The console's files, from inside the binary. They are open to all, and hold no one's data.
+//! Serves the console's files, which are embedded in the binary. They are public, and contain no
+//! user data.
 
 use axum::Json;
 use axum::extract::State;
@@ -51,7 +52,8 @@ const FILES: &[(&str, &[u8])] = files![
     "theme.js"
 ];
 
-/// Should stored text ever reach a page as markup, it can still run nothing and send nothing.
+/// The Content Security Policy. If stored text ever reaches a page as markup, it still cannot run a
+/// script or send anything.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; \
                       img-src 'self' data:; connect-src 'self'; base-uri 'none'; \
                       form-action 'none'; frame-ancestors 'none'";

@@ -1,9 +1,12 @@
 //! Errors as responses: `{"error": {"code", "message"}}`.
 
+use std::sync::LazyLock;
+
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use keelstore_core::{Error, ErrorKind};
+use prometheus::{CounterVec, Opts};
 use serde_json::{Map, Value, json};
 
 pub struct Failure {
@@ -51,7 +54,7 @@ impl From<Error> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        super::metrics::ERRORS.with_label_values(&[self.code]).inc();
+        ERRORS.with_label_values(&[self.code]).inc();
         let mut error = Map::from_iter([
             ("code".to_owned(), json!(self.code)),
             ("message".to_owned(), json!(self.message)),
@@ -68,3 +71,8 @@ impl IntoResponse for Failure {
         response
     }
 }
+
+pub static ERRORS: LazyLock<CounterVec> = LazyLock::new(|| {
+    let options = Opts::new("keelstore_http_errors_total", "Error answers, by their code");
+    CounterVec::new(options, &["code"]).expect("it is valid")
+});

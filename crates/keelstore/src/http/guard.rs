@@ -1,8 +1,9 @@
-//! What every request passes through.
+//! The checks that every HTTP request passes through.
 //!
 //! Listening on loopback keeps other machines out, but not a web page open in the user's browser.
-//! Such a page either calls us across origins, which `Origin` shows, or points a name of its own
-//! at 127.0.0.1, which `Host` shows. With authentication on, the second has no password to send.
+//! Such a page either makes a cross-origin request, which `Origin` reveals, or points its own host
+//! name at 127.0.0.1 (DNS rebinding), which `Host` reveals. With authentication on, the second kind
+//! of page has no password to send.
 
 use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
@@ -18,9 +19,9 @@ use keelstore_core::Error;
 use keelstore_sql::{Action, Client};
 
 use super::{Failure, Services, body};
-use crate::port::Caller;
+use crate::serving::port::Caller;
 
-/// Lets a request through if its user may do `action`, and gives it that user's client.
+/// Lets a request through if its user may perform `action`, and attaches that user's client to it.
 pub async fn admit(
     State((services, action)): State<(Services, Action)>,
     Extension(Caller(from)): Extension<Caller>,
@@ -30,7 +31,7 @@ pub async fn admit(
     let (engine, headers) = (&services.engine, request.headers());
     let admitted = async {
         let client = Client::for_request(engine, services.logins.by_header(from, headers).await?);
-        // Another node may just have raised the role.
+        // Refresh before refusing, because another node may just have given the user a higher role.
         if client.authorize(action).is_err() {
             engine.refresh().await?;
         }
@@ -58,7 +59,7 @@ pub async fn guard(State(services): State<Services>, request: Request, next: Nex
             .await
             .unwrap_or_else(|panic| Failure::from(Error::from_panic(&*panic)).into_response()),
     };
-    // Results hold users' text, which no browser may take for a page.
+    // Results contain users' text, which a browser must never interpret as a page.
     response
         .headers_mut()
         .insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));

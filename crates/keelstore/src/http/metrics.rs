@@ -1,38 +1,35 @@
-//! `GET /metrics`, in Prometheus's text format. `docs/monitoring.md` lists them.
+//! `GET /metrics`, in Prometheus's text format. `docs/monitoring.md` lists the metrics.
 //!
-//! Most are read when they are asked for, so a dropped table or source leaves no series behind.
+//! Most metrics are computed for each scrape, so a dropped table or source leaves no series behind.
 
 use std::collections::BTreeSet;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
 use futures::future::try_join3;
+use keelstore_catalog::{ReplicationState, SourceState};
 use keelstore_core::Error;
-use keelstore_engine::{Engine, Figures, ReplicaState, ReplicationState, SourceState, Use};
+use keelstore_engine::{Engine, MemoryUse, ReplicaState, TableMetrics};
 use keelstore_sql::LATENCIES;
 use prometheus::core::Collector;
 use prometheus::{CounterVec, GaugeVec, Opts, TEXT_FORMAT, TextEncoder};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::time::timeout;
 
+use super::failure::ERRORS;
 use super::{Failure, Services};
 
-/// Under a scrape's usual ten seconds, and over the two that a silent broker is given.
+/// How long a scrape waits for the catalog. This is less than the usual scrape timeout of ten
+/// seconds, and more than the two seconds allowed for an unresponsive broker.
 const CATALOG_WAIT_MAX: Duration = Duration::from_secs(5);
-
-pub static ERRORS: LazyLock<CounterVec> = LazyLock::new(|| {
-    let options = Opts::new("keelstore_http_errors_total", "Error answers, by their code");
-    CounterVec::new(options, &["code"]).expect("it is valid")
-});
 
 #[derive(Default)]
 struct Scrape(Vec<Box<dyn Collector>>);
 
 impl Scrape {
-    /// Gives what sets the value for some labels.
+    /// Registers a gauge, and returns a function that sets its value for given labels.
     fn gauge<const N: usize>(
         &mut self,
         name: &str,
@@ -58,7 +55,8 @@ impl Scrape {
     fn text(self) -> prometheus::Result<String> {
         let mut text = String::new();
         for family in self.0.iter().flat_map(|collector| collector.collect()) {
-            // The encoder refuses one with no series, but a reader should see that it exists.
+            // The encoder refuses a metric with no series, but a reader should still see that it
+            // exists.
             if family.get_metric().is_empty() {
                 text += &format!("# HELP {} {}\n", family.name(), family.help());
             } else {
@@ -78,7 +76,8 @@ pub async fn serve(State(services): State<Services>) -> Result<impl IntoResponse
     Ok(([(header::CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))], text))
 }
 
-/// Every node gives the same, from the catalog.
+/// Adds the metrics of the whole deployment. They come from the catalog, so every node reports the
+/// same values.
 async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
     let all = try_join3(engine.sources(), engine.replications(), engine.replicas());
     let all = timeout(CATALOG_WAIT_MAX, all).await.ok().and_then(Result::ok);
@@ -130,11 +129,11 @@ async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
     }
 }
 
-/// Of this node's own writes and replicas.
+/// Adds the table metrics, which cover only this node's writes and replicas.
 fn of_tables(scrape: &mut Scrape, engine: &Engine) {
-    type Gauge = (&'static str, &'static str, fn(&Figures) -> f64);
+    type Gauge = (&'static str, &'static str, fn(&TableMetrics) -> f64);
     const GAUGES: [Gauge; 6] = [
-        ("keelstore_fold_backlog_bytes", "Committed, and not yet folded", |it| {
+        ("keelstore_fold_backlog_bytes", "Bytes that are committed and not yet applied", |it| {
             it.backlog_bytes as f64
         }),
         ("keelstore_flush_debt_bytes", "Rows in memory", |it| it.unflushed_bytes as f64),
@@ -155,12 +154,12 @@ fn of_tables(scrape: &mut Scrape, engine: &Engine) {
     let help = "Flushes and compactions that have failed";
     let failures = scrape.counter("keelstore_checkpoint_failures_total", ["table"], help);
     for (name, table) in &engine.names().tables {
-        let figures = table.figures();
-        gauges.iter().for_each(|(set, of)| set([name], of(&figures)));
-        events([name, "written"], figures.counts.written);
-        events([name, "rejected"], figures.counts.rejected);
-        events([name, "dropped"], figures.counts.dropped);
-        failures([name], figures.counts.failed_checkpoints);
+        let metrics = table.metrics();
+        gauges.iter().for_each(|(set, of)| set([name], of(&metrics)));
+        events([name, "written"], metrics.counters.written);
+        events([name, "rejected"], metrics.counters.rejected);
+        events([name, "dropped"], metrics.counters.dropped);
+        failures([name], metrics.counters.failed_checkpoints);
     }
 }
 
@@ -169,11 +168,11 @@ fn of_the_process(scrape: &mut Scrape, engine: &Engine) {
     let used =
         scrape.gauge("keelstore_memory_bytes", ["use"], "What the memory budget is used for");
     for (name, by) in [
-        ("rows", Use::Rows),
-        ("index", Use::Index),
-        ("writes", Use::Writes),
-        ("requests", Use::Requests),
-        ("queries", Use::Queries),
+        ("rows", MemoryUse::Rows),
+        ("index", MemoryUse::Index),
+        ("writes", MemoryUse::Writes),
+        ("requests", MemoryUse::Requests),
+        ("queries", MemoryUse::Queries),
     ] {
         used([name], memory.used(by) as f64);
     }

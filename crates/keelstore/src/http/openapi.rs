@@ -4,7 +4,8 @@ use axum::Json;
 use keelstore_formats::{Format, InputOptions, OutputFormat};
 use serde_json::{Map, Value, json};
 
-use super::{COPY_MEDIA_TYPE, ROUTES};
+use super::ROUTES;
+use crate::connectors::deployments::REPLICATION_MEDIA_TYPE;
 
 pub async fn serve() -> Json<Value> {
     let mut paths = Map::new();
@@ -34,7 +35,7 @@ pub async fn serve() -> Json<Value> {
         "components": {
             "securitySchemes": {"basic": {"type": "http", "scheme": "basic"}},
             "responses": {"Error": {
-                "description": "4xx is the caller's to mend; 429 and 503 can be retried.",
+                "description": "4xx is the caller's to fix; 429 and 503 can be retried.",
                 "headers": {"Retry-After": {"description": "With 429 and 503", "schema": string()}},
                 "content": {"application/json": {"schema": error}},
             }},
@@ -46,13 +47,14 @@ fn string() -> Value {
     json!({"type": "string"})
 }
 
-/// All its properties are required.
+/// Returns the JSON Schema of an object in which every property is required.
 fn object(properties: Value) -> Value {
     let names: Vec<_> = properties.as_object().into_iter().flat_map(Map::keys).collect();
     json!({"type": "object", "required": names, "properties": properties})
 }
 
-/// JSON has the schema, and the other media types their own standards.
+/// Describes a body in these media types. Only JSON gets `schema`; the other types are defined by
+/// their own standards.
 fn content<'t>(types: impl IntoIterator<Item = &'t str>, schema: Value) -> Value {
     let of = |name| if name == "application/json" { json!({"schema": schema}) } else { json!({}) };
     types.into_iter().map(|name| (name, of(name))).collect()
@@ -115,10 +117,10 @@ pub fn rows() -> Value {
 }
 
 pub fn replication() -> Value {
-    let sealed = || content([COPY_MEDIA_TYPE], Value::Null);
+    let envelope = || content([REPLICATION_MEDIA_TYPE], Value::Null);
     let mut operation =
-        giving("For another server's replication, and not for clients", "Its answer", sealed());
-    operation["requestBody"] = json!({"required": true, "content": sealed()});
+        giving("For another server's replication, and not for clients", "Its answer", envelope());
+    operation["requestBody"] = json!({"required": true, "content": envelope()});
     operation
 }
 

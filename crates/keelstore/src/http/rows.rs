@@ -5,16 +5,25 @@ use axum::body::Body;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, header};
+use keelstore_catalog::Receipt;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
-use keelstore_core::{Error, Result};
-use keelstore_engine::catalog::Receipt;
+use keelstore_core::{Error, Position, Result};
 use keelstore_formats::{Format, InputOptions, request_too_large};
+use serde::{Deserialize, Serialize};
 
 use super::body::{self, Limit};
 use super::{Failure, Services, content_type};
-use crate::ingest::Ingest;
+use crate::serving::ingest::Ingest;
 
 const IDEMPOTENCY_KEY_BYTES_MAX: usize = 255;
+
+/// The body of the answer to a write.
+#[derive(Serialize, Deserialize)]
+pub struct WriteResponse {
+    pub position: Position,
+    pub rows: u64,
+    pub rejected: u64,
+}
 
 pub async fn write(
     State(services): State<Services>,
@@ -22,8 +31,8 @@ pub async fn write(
     parameters: Result<Query<Vec<(String, String)>>, QueryRejection>,
     headers: HeaderMap,
     body: Body,
-) -> Result<Json<Receipt>, Failure> {
-    // The body comes first: a client that is still sending would not see an early error.
+) -> Result<Json<WriteResponse>, Failure> {
+    // Read the body first: a client that is still sending would not see an early error.
     let limit = Limit { bytes: REQUEST_BYTES_MAX, error: request_too_large };
     let (body, _memory) = body::read(&services.engine, &headers, body, limit).await?;
     let table = table.map_err(|error| Error::invalid(error.body_text()))?;
@@ -50,7 +59,8 @@ pub async fn write(
             .into());
         }
     }
-    Ok(Json(ingest.run(&services, &table).await?))
+    let Receipt { position, rows, rejected } = ingest.run(&services, &table).await?;
+    Ok(Json(WriteResponse { position, rows, rejected }))
 }
 
 fn format(headers: &HeaderMap) -> Result<Format, Failure> {
@@ -66,7 +76,7 @@ fn charset(headers: &HeaderMap) -> Option<&str> {
     let parameters = headers.get(header::CONTENT_TYPE)?.to_str().ok()?.split(';');
     let mut parameters = parameters.filter_map(|parameter| parameter.trim().split_once('='));
     let (_, value) = parameters.find(|(name, _)| name.eq_ignore_ascii_case("charset"))?;
-    // Some clients say so of whatever is not text.
+    // Ignore `charset=binary`, which some clients send for anything that is not text.
     Some(value.trim_matches('"')).filter(|value| *value != "binary")
 }
 

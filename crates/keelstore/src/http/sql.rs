@@ -1,7 +1,8 @@
 //! `POST /v1/sql`
 //!
-//! A result that fails part-way must never look complete. A small one is held back until it is
-//! whole. A large one is sent in chunks, and an error then breaks the connection before the last.
+//! A result that fails part-way must never look complete. A small result is buffered until it is
+//! complete. A large one is sent in chunks, and an error breaks the connection before the last
+//! chunk.
 
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ use serde_json::value::RawValue;
 
 use super::body::{self, Limit};
 use super::{Failure, Services, content_type, media_type};
-use crate::services::planning;
+use crate::serving::services::planning;
 
 const CHUNK_BYTES: usize = 4 << 20;
 
@@ -62,7 +63,7 @@ pub async fn run(
     {
         client.present_as(Presentation::Arrow);
     }
-    // HTTP/1.0 has no chunks, so a broken connection would pass for the end.
+    // HTTP/1.0 has no chunks, so a broken connection would look like the end of the result.
     let is_chunked = version > Version::HTTP_10;
     let sql = services.sql.clone();
     let start = async move {
@@ -92,7 +93,8 @@ pub async fn run(
     Ok(([(header::CONTENT_TYPE, format.content_type())], body).into_response())
 }
 
-/// The client sees only a broken connection, so the log must say why, also of its own error.
+/// Logs an error that occurred after the first rows were sent. The client sees only a broken
+/// connection, so even errors that it caused are logged.
 fn log_failure(error: &Error) {
     use ErrorKind::{Cancelled, Forbidden, Invalid, NotFound, TooLarge, Unauthenticated};
     if matches!(error.kind, Invalid | TooLarge | NotFound | Unauthenticated | Forbidden | Cancelled)
@@ -105,7 +107,8 @@ fn log_failure(error: &Error) {
 
 async fn execute(sql: &Sql, client: &Arc<Client>, body: &[u8]) -> Result<Rows> {
     let request: Request = serde_json::from_slice(body).map_err(|error| {
-        // A string in the wrong place is quoted, and may be a statement with a password.
+        // The parser's message quotes a misplaced string. Remove the quote, because it may be a
+        // statement with a password.
         let error = error.to_string();
         let error = match error.split_once("string \"").zip(error.rsplit_once("\", expected")) {
             Some(((start, _), (_, end))) => format!("{start}string, expected{end}"),
@@ -133,7 +136,8 @@ struct Chunks {
 }
 
 impl Chunks {
-    /// At least `bytes` more of the result and what remains of it, or else its end.
+    /// Encodes at least `bytes` more of the result, or all that is left. Also returns `self` unless
+    /// the result has ended.
     async fn next(mut self, bytes: usize) -> Result<(Vec<u8>, Option<Self>)> {
         while let Some(batch) = match self.begun.take() {
             None => self.rows.batches.try_next().await?,
@@ -148,7 +152,7 @@ impl Chunks {
     }
 }
 
-/// The format that `Accept` weighs highest; of equals, the first.
+/// Returns the format with the highest weight in `Accept`. On a tie, the first one wins.
 fn accepted(headers: &HeaderMap) -> Result<OutputFormat, Failure> {
     let accept = headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or("*/*");
     let offer = |range: &str| {

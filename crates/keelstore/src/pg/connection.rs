@@ -1,4 +1,9 @@
-//! A client that has logged in: its messages one after another, and its simple queries.
+//! The connection of a logged-in client: its message loop and its simple queries.
+
+mod copy;
+mod extended;
+mod kept;
+mod results;
 
 use std::convert::Infallible;
 use std::ops::Range;
@@ -13,11 +18,11 @@ use pgwire::messages::startup::ParameterStatus;
 use tokio::time::timeout;
 
 use super::Port;
-use super::extended::Kept;
 use super::failure::{Failure, Result, violation};
-use super::results::{Form, Reader};
 use super::wire::{Frame, MESSAGE_BYTES_MAX, Wire};
-use crate::services::{SHORT_STATEMENT_BYTES, Services, planning};
+use crate::serving::services::{SHORT_STATEMENT_BYTES, Services, planning};
+use kept::Kept;
+use results::{Form, Reader};
 
 pub struct Connection<'a> {
     port: &'a Port,
@@ -25,11 +30,11 @@ pub struct Connection<'a> {
     pub wire: &'a mut Wire,
     pub client: Arc<Client>,
     pub kept: Kept,
-    /// The settings as the client knows them, and their revision.
+    /// The settings that were last reported to the client, and their revision.
     reported: (Vec<(&'static str, String)>, Option<u64>),
 }
 
-/// A client's text, and where each of its statements is.
+/// The text that a client sent, and the byte range of each statement in it.
 pub struct Statements {
     pub text: String,
     pub places: Vec<Range<usize>>,
@@ -59,7 +64,7 @@ impl Statements {
 pub fn tag(action: Action, rows: u64) -> CommandComplete {
     use Action::*;
     CommandComplete::new(match action {
-        // The zero was once a row's id.
+        // The protocol keeps the zero where PostgreSQL used to report a row's OID.
         Insert => format!("INSERT 0 {rows}"),
         Query | Update | Delete | Purge | CopyIn | CopyOut | CopyToFile => {
             format!("{} {rows}", action.name())
@@ -82,7 +87,8 @@ impl<'a> Connection<'a> {
             let done = match frame.0 {
                 b'X' => return Err(Failure::Gone),
                 b'S' => self.client.sync().await.map_err(Failure::from),
-                // After an error, all up to the next Sync is passed over; so is the rest of a COPY.
+                // After an error, all messages up to the next Sync are skipped, as is the rest of a
+                // COPY.
                 b'Q' | b'P' | b'B' | b'D' | b'E' | b'C' | b'H' if is_skipping => continue,
                 b'd' | b'c' | b'f' => continue,
                 b'Q' => self.simple_query(frame).await,
@@ -135,7 +141,8 @@ impl<'a> Connection<'a> {
         self.wire.flush(self.client.patience(false)).await
     }
 
-    /// Gives whether the client is outside a transaction.
+    /// Reports changed settings and sends ReadyForQuery. Returns whether the client is outside a
+    /// transaction.
     async fn ready(&mut self) -> Result<bool> {
         let revision = Some(self.client.settings_revision());
         if revision != self.reported.1 {
@@ -190,7 +197,7 @@ impl<'a> Connection<'a> {
             return self.wire.send(EmptyQueryResponse::new());
         };
         let text = |place: &Range<usize>| statements.text[place.clone()].to_owned();
-        // Nothing runs if any of them has a syntax error.
+        // Parse all the statements first, so that none runs if any has a syntax error.
         for place in statements.places.iter().filter(|_| last > 0) {
             self.services
                 .prepare(text(place))
@@ -218,7 +225,7 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
-    /// Does all that is left of a statement, and gives the number of its rows.
+    /// Finishes a statement, sending or receiving any rows, and returns its row count.
     pub async fn complete(&mut self, effect: Effect) -> Result<u64> {
         match effect {
             Effect::Done => Ok(0),

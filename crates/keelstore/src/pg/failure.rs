@@ -4,13 +4,13 @@ use keelstore_core::Error;
 use pgwire::messages::response::ErrorResponse;
 
 pub enum Failure {
-    /// Once it has begun, the connection outlives this and the next. The number is that of the
-    /// character at fault.
+    /// An ordinary error, with the position of the character at fault. Once the client has logged
+    /// in, the connection survives this and `ChangedResult`.
     Error(Error, Option<usize>),
     ChangedResult,
-    /// With its SQLSTATE. It ends the connection.
+    /// An error that ends the connection, with its SQLSTATE and its message.
     Fatal(&'static str, String),
-    /// There is nobody left to tell.
+    /// The client has disconnected, so no error can be sent.
     Gone,
 }
 
@@ -28,14 +28,14 @@ impl From<std::io::Error> for Failure {
     }
 }
 
-/// A client that does not keep to the protocol.
+/// Returns the fatal error for a client that violates the protocol.
 pub fn violation(cause: impl Into<String>) -> Failure {
     Failure::Fatal("08P01", cause.into())
 }
 
 impl Failure {
-    /// Gives an error the place that it has in a client's text. `before` is what that has before the
-    /// statement.
+    /// Converts an error's position in `statement` to a position in the client's whole text.
+    /// `before` is the part of that text before the statement.
     pub fn placed(self, before: &str, statement: &str) -> Self {
         match self {
             Self::Error(error, None) => {
@@ -59,7 +59,7 @@ impl Failure {
             Self::Gone => ("08006", "the connection is broken"),
         };
         let mut fields = vec![(b'S', severity), (b'V', severity), (b'C', code), (b'M', message)];
-        // Drivers that see this prepare the statement again.
+        // Drivers that see this routine name prepare the statement again.
         fields
             .extend(matches!(self, Self::ChangedResult).then_some((b'R', "RevalidateCachedQuery")));
         let position = if let Self::Error(_, Some(position)) = self {
@@ -67,7 +67,7 @@ impl Failure {
         } else {
             None
         };
-        // A zero byte would end the field, and start one of the user's choosing.
+        // Escape zero bytes: one would end the field, and start another of the user's choosing.
         ErrorResponse::new(
             fields
                 .iter()

@@ -1,4 +1,4 @@
-//! From connecting to being logged in.
+//! The start of a connection: TLS, the startup message and authentication.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -14,8 +14,8 @@ use ring::rand::{SystemRandom, generate};
 use super::failure::{Failure, Result, violation};
 use super::wire::{FIRST_BYTES_MAX, Frame, Wire};
 use super::{CancelKey, Port};
-use crate::login::{MECHANISM, Scram};
-use crate::port::START_TIME_MAX;
+use crate::auth::{MECHANISM, Scram};
+use crate::serving::port::START_TIME_MAX;
 
 const CANCEL_REQUEST: i32 = 80_877_102;
 
@@ -36,7 +36,8 @@ pub async fn start(port: &Port, wire: &mut Wire, from: IpAddr) -> Result<(Arc<Cl
     client.present_as(Presentation::Postgres);
     for (name, value) in &startup.parameters {
         match name.to_ascii_lowercase().as_str() {
-            // Drivers send their machine's, and then go by what they are told.
+            // These are ignored. Drivers send their machine's values, and then follow what the
+            // server reports.
             "database" | "client_encoding" | "datestyle" => {}
             "options" => set_options(&client, value)?,
             _ => client.set(name, value)?,
@@ -44,14 +45,14 @@ pub async fn start(port: &Port, wire: &mut Wire, from: IpAddr) -> Result<(Arc<Cl
     }
     let mut key: CancelKey =
         generate(&SystemRandom::new()).expect("the system has random numbers").expose();
-    // Its first half is taken for a process's id.
+    // Clients read the first half of the key as a process id, so it must not be negative.
     key[0] &= 0x7f;
     wire.send(Authentication::Ok)?;
     wire.send(BackendKeyData::new((&key[..4]).get_i32(), SecretKey::I32((&key[4..]).get_i32())))?;
     Ok((client, key))
 }
 
-/// The one that starts the connection, once TLS is settled.
+/// Negotiates TLS, and returns the startup packet that follows.
 async fn first_packet(port: &Port, wire: &mut Wire) -> Result<BytesMut> {
     let mut is_secure = false;
     loop {
@@ -65,7 +66,7 @@ async fn first_packet(port: &Port, wire: &mut Wire) -> Result<BytesMut> {
                 wire.output.extend_from_slice(b"N");
                 wire.flush(START_TIME_MAX).await?;
             }
-            // Most clients send it without TLS, whatever their connection has.
+            // Most clients send a cancel request without TLS, even if their connection uses it.
             (CANCEL_REQUEST, _) => {
                 let client = port.clients.lock().get(&packet[4..]).cloned();
                 client.inspect(|client| client.cancel());
@@ -103,7 +104,7 @@ async fn log_in(port: &Port, wire: &mut Wire, from: IpAddr, user: &str) -> Resul
     Ok(login)
 }
 
-/// Like `-c statement_timeout=5s`, where a backslash keeps a space.
+/// Applies the `options` parameter, such as `-c statement_timeout=5s`. A backslash escapes a space.
 fn set_options(client: &Client, options: &str) -> Result<()> {
     for option in options.replace("\\ ", "\0").split_whitespace().filter(|word| *word != "-c") {
         let option = option.trim_start_matches("--").trim_start_matches("-c").replace('\0', " ");

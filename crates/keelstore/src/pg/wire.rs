@@ -1,4 +1,4 @@
-//! A connection's bytes as messages of bounded size.
+//! Splits a connection's bytes into messages of bounded size.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,12 +14,13 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::failure::{Failure, Result, violation};
-use crate::port::{Io, START_TIME_MAX, linger};
+use crate::serving::port::{Io, START_TIME_MAX, linger};
 
-/// Of a client that has not logged in.
+/// The largest message accepted from a client that has not logged in.
 pub const FIRST_BYTES_MAX: usize = 10_000;
 pub const MESSAGE_BYTES_MAX: usize = STATEMENT_BYTES_MAX + (1 << 20);
-/// More than this counts against the memory budget, and must arrive without dawdling.
+/// A message larger than this counts against the memory budget, and must arrive within
+/// `LARGE_MESSAGE_TIME_MAX`.
 const FREE_BYTES: usize = 256 << 10;
 const LARGE_MESSAGE_TIME_MAX: Duration = Duration::from_secs(60);
 const READ_BYTES: usize = 8 << 10;
@@ -29,16 +30,17 @@ pub struct Wire {
     engine: Arc<Engine>,
     input: BytesMut,
     pub output: BytesMut,
-    /// Of the last message, if that was large. It is given back before the client is waited for.
+    /// The reservation for the last message, if it was large. It is released before waiting for the
+    /// client.
     memory: Option<Reservation>,
 }
 
-/// A message's type, and what follows its length.
+/// A message's type byte and its body, which is everything after the length.
 pub struct Frame(pub u8, pub BytesMut);
 
 impl Frame {
-    /// The library's decoders panic on one that is too short, and mend text that is not UTF-8. So
-    /// many `strings` start the message.
+    /// Decodes the message, which starts with `strings` strings. This guards against `pgwire`'s
+    /// decoders, which panic on a short message and silently replace invalid UTF-8.
     pub fn decode<M: Message>(self, strings: usize) -> Result<M> {
         let Self(tag, mut body) = self;
         if body[..].split(|&byte| byte == 0).take(strings).any(|text| str::from_utf8(text).is_err())
@@ -61,7 +63,7 @@ impl Wire {
     }
 
     pub async fn secure(&mut self, tls: &TlsAcceptor) -> Result<()> {
-        // They would pass for what came encrypted.
+        // Bytes received before the handshake would be mistaken for bytes that arrived encrypted.
         if !self.input.is_empty() {
             return Err(violation("bytes follow the request for TLS"));
         }
@@ -82,9 +84,10 @@ impl Wire {
         Ok(())
     }
 
-    /// `head` is 1 if a type comes before the length. Dropping the future loses nothing.
+    /// Reads one message. `head` is 1 if a type byte precedes the length, and otherwise 0. This is
+    /// cancel-safe: dropping the future loses no bytes.
     async fn read(&mut self, head: usize, bytes_max: usize) -> Result<Frame> {
-        // A buffer that has grown is let go.
+        // Free the buffer if it grew for a large message.
         if self.memory.take().is_some() {
             self.input = BytesMut::from(&self.input[..]);
         }
@@ -111,7 +114,7 @@ impl Wire {
         Ok(Frame(body.split_to(head + 4)[0], body))
     }
 
-    /// One of those before logging in, which have no type.
+    /// Reads a startup packet. These come before the login, and have no type byte.
     pub async fn packet(&mut self) -> Result<BytesMut> {
         Ok(self.read(0, FIRST_BYTES_MAX).await?.1)
     }
@@ -125,7 +128,7 @@ impl Wire {
         self.input.first() == Some(&b'S')
     }
 
-    /// Drops the work if the client hangs up first.
+    /// Runs `work`, but drops it if the client hangs up first.
     pub async fn unless_gone<T>(
         &mut self,
         work: impl Future<Output = Result<T, Error>>,
@@ -155,7 +158,7 @@ impl Wire {
         self.output.len() >= FREE_BYTES
     }
 
-    /// Gives up on a client that takes nothing for as long as `patience`.
+    /// Sends the buffered output. Gives up if the client reads nothing for as long as `patience`.
     pub async fn flush(&mut self, patience: Duration) -> Result<()> {
         self.memory.iter_mut().for_each(|memory| memory.resize(0));
         let is_large = self.output.len() > 2 * FREE_BYTES;
@@ -172,7 +175,7 @@ impl Wire {
     pub async fn close(&mut self, failure: &Failure) {
         let patience = Duration::from_secs(1);
         if matches!(failure, Failure::Gone) {
-            // One that has asked to cancel waits for TLS to end properly.
+            // A client that sent a cancel request waits for TLS to shut down properly.
             let _ = timeout(patience, self.stream.shutdown()).await;
         } else if self.send(failure.response("FATAL")).and(self.flush(patience).await).is_ok() {
             linger(&mut self.stream).await;

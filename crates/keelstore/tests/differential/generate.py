@@ -448,6 +448,12 @@ class Generator:
             text = branch(is_limited)
         else:
             text = branch(True) + order
+        has_sets = ("ROLLUP" in text or "CUBE" in text) and "DISTINCT ON" not in text
+        if has_sets and (is_limited or text.endswith(order)):
+            # PostgreSQL 15 does not sort by a key of a grouping set that it finds to be constant.
+            rows = text.removesuffix(order)
+            is_sorted, text = rows != text, f"WITH g AS MATERIALIZED ({rows}) SELECT * FROM g"
+            text += order if is_sorted else ""
         if is_limited:
             text += (
                 f"{order} LIMIT {1 if is_single else self.pick('0135')} OFFSET {self.pick('0012')}"

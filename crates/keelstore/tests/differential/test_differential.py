@@ -131,11 +131,15 @@ def test_a_default_of_now_is_the_time_on_the_writers_clock(pair):
         pair.ours.execute(f"INSERT INTO clocks (id) VALUES ({id})")
         with pair.ours.cursor().copy("COPY clocks (id) FROM STDIN") as copy:
             copy.write(f"{id + 10}\n")
+    with pair.ours.transaction():
+        for id, zone in enumerate(zones):
+            pair.ours.execute(f"SET TIME ZONE '{zone}'")
+            pair.ours.execute(f"INSERT INTO clocks (id) VALUES ({id + 20})")
     pair.run("SET TIME ZONE 'UTC'")
     pair.ours.execute("INSERT INTO clocks (id, n) SELECT id, 1 FROM clocks")
     for id, zone in enumerate(zones):
         local = f"at AT TIME ZONE '{zone}'"
         right = f"clock = {local} AND day = ({local})::DATE AND now() - at BETWEEN '0' AND '1h'"
         answer = ask(pair.ours, f"SELECT {right} FROM clocks WHERE id % 10 = {id}")
-        assert answer.rows == [("t",), ("t",)], zone
+        assert answer.rows == [("t",)] * 3, zone
     pair.ours.execute("DROP TABLE clocks")

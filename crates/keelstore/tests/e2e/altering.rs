@@ -9,8 +9,8 @@ use crate::support::server::{NDJSON, Server, eventually};
 const KEYS: i64 = 50;
 const COUNTERS: &str = "(k BIGINT PRIMARY KEY, n BIGINT MERGE SUM)";
 
-/// Runs the statements while three clients add one to every key of `t`, again and again, and one
-/// calls `read` with the number of writes acknowledged so far. Gives the last such number.
+/// Runs the statements while three clients repeatedly add one to every key of `t`. A fourth calls
+/// `read` with the number of writes acknowledged so far. Returns the final number.
 fn under_load(server: &Server, statements: &[String], read: impl Fn(i64) + Sync) -> i64 {
     let ndjson: String = (0..KEYS).map(|k| format!("{{\"k\":{k},\"n\":1}}\n")).collect();
     let csv = (0..KEYS).fold("n,k".to_owned(), |csv, k| format!("{csv}\n1,{k}"));
@@ -47,7 +47,8 @@ fn under_load(server: &Server, statements: &[String], read: impl Fn(i64) + Sync)
     writes.load(SeqCst)
 }
 
-/// Checks that `source` has every key, all with one count, and that no write is missing from it.
+/// Checks that `source` has every key, that all keys have the same count, and that no write is
+/// missing.
 fn expect_whole(server: &Server, source: &str, writes: i64) {
     let sql = format!(
         "SELECT count(*), (max(n) - min(n))::BIGINT, min(n) >= {writes} \
@@ -132,7 +133,7 @@ fn a_write_starts_over_when_its_table_is_swapped_out_and_dropped() {
             server.sql("DROP TABLE next");
         }
     });
-    // It may have been done before the last swap.
+    // The table may be empty, because the INSERT may have finished before the last swap.
     assert_eq!(server.sql("SELECT count(*) IN (0, 200000) FROM t"), json!([[true]]));
 }
 

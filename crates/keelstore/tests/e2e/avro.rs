@@ -1,4 +1,4 @@
-//! Avro from Confluent's serializer, through the real broker. `mirror.rs` has Debezium's.
+//! Avro from Confluent's serializer, through the real broker. `mirror.rs` tests Debezium's Avro.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ fn record(name: &str, fields: &[(&str, Value)]) -> Value {
     json!({"type": "record", "name": name, "fields": fields})
 }
 
-/// Of events for the table `t`, with these fields besides the key and the version.
+/// Returns the Avro schema of events for the table `t`: the key, the version and these fields.
 fn events(fields: &[(&str, Value)]) -> Value {
     record("shop.Event", &[&[("k", json!("long")), ("ts", json!("int"))], fields].concat())
 }
@@ -35,7 +35,7 @@ impl Topic {
         Self { server, registry: Registry::start(login), broker, name }
     }
 
-    /// A source named `s`. `options` starts with a comma.
+    /// Creates a source named `s`. `options` starts with a comma.
     fn read(&self, into: &str, options: &str, select: &str) {
         self.server.sql(&format!(
             "CREATE SOURCE s INTO {into} WITH (brokers = '{}', topic = '{}', \
@@ -115,7 +115,7 @@ fn every_type_of_avro_has_a_column() {
     wide["precision"] = json!(64);
     let uuid = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11";
     let (millis, micros, time) = (1_500, 1_500_000, "1970-01-01T00:00:01.500Z");
-    // Avro's type, the column's, what is written and what is stored.
+    // Each case has the Avro type, the column type, the value written and the value stored.
     let cases = [
         (json!("boolean"), "BOOLEAN", json!(true), json!(true)),
         (json!("int"), "SMALLINT", json!(-32768), json!(-32768)),
@@ -266,7 +266,8 @@ fn a_registry_is_trusted_by_tls_ca() {
     let (mut topic, certificate) = (Topic::new("avro_tls", &[]), Certificate::new(None));
     let value = topic.one_more(1);
     topic.send([value]);
-    // It is no registry, but any status from it shows that its certificate was taken.
+    // This server is not a registry, but any HTTP status from it shows that its certificate was
+    // accepted.
     let stand_in = certificate.serve();
     topic.registry.url.clone_from(&stand_in.url);
     topic.read_into_t("");
@@ -286,7 +287,7 @@ fn an_outage_of_the_registry_is_retried_and_rejects_nothing() {
     topic.send(values);
     topic.read_into_t(", on_error = 'skip'");
     topic.wait_for_outage("");
-    // The second is from something that stands in the registry's place, and knows no schema.
+    // The 404 imitates some other server at the registry's address, which knows no schemas.
     for status in [503, 404] {
         topic.registry.set_outage(Some(status));
         topic.wait_for_outage(&format!("answers {status}"));
@@ -295,7 +296,7 @@ fn an_outage_of_the_registry_is_retried_and_rejects_nothing() {
     topic.server.wait_for(TOTALS, json!([[2, 2]]));
     topic.server.wait_for("SELECT state, error FROM system.sources", json!([["running", null]]));
 
-    // A schema that it has needs no registry.
+    // A schema that the source has cached needs no registry.
     let value = topic.one_more(3);
     topic.registry.set_outage(Some(503));
     topic.send([value]);
@@ -310,7 +311,7 @@ fn bad_records_among_good_ones_stop_the_source_or_are_skipped() {
     let mut with = |name, ty, value| {
         topic.write("value", &events(&[(name, ty)]), json!({"k": 1, "ts": 1, name: value}))
     };
-    // A field that is empty is one byte: its length, or its place among the symbols.
+    // An empty last field is one byte, its length or its enum index. `ending` replaces that byte.
     let ending = |mut record: Vec<u8>, end: &[u8]| {
         record.pop();
         [&record, end].concat()
@@ -334,7 +335,7 @@ fn bad_records_among_good_ones_stop_the_source_or_are_skipped() {
         (with("next", json!(["null", "shop.Event"]), json!(null)), "holds itself"),
     ];
     let values = bad.iter().flat_map(|(bad, _)| [good.clone(), bad.clone()]);
-    // Before the source starts, so that it decodes them together.
+    // Send the records before the source starts, so that it decodes them in one batch.
     topic.send(values.chain([good.clone()]));
     topic.read_into_t("");
     let (server, error) = (&topic.server, failure(&topic.server));
@@ -357,7 +358,7 @@ fn a_schema_and_its_records_have_their_limits() {
     };
     let nested =
         |levels| (0..levels).fold(json!("int"), |ty, _| json!({"type": "array", "items": ty}));
-    // Each level names the one below twice.
+    // Each level refers twice to the level below it.
     let doubled = |levels| {
         (1..=levels).fold(record("R0", &[("n", json!("int"))]), |below, level| {
             record(&format!("R{level}"), &[("a", below), ("b", json!(format!("R{}", level - 1)))])

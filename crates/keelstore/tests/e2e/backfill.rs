@@ -9,8 +9,8 @@ use serde_json::json;
 use crate::input::parquet;
 use crate::support::broker::{Broker, WAIT, send};
 use crate::support::docs;
-use crate::support::lake::{Lake, SUMS, TOTAL, gzip, padded, serve_with_s3};
-use crate::support::line::Line;
+use crate::support::fault_proxy::FaultProxy;
+use crate::support::file_source::{FileSourceFixture, SUMS, TOTAL, gzip, padded, serve_with_s3};
 use crate::support::s3::{SECRET, Store};
 use crate::support::server::{NDJSON, Server, eventually};
 
@@ -18,7 +18,7 @@ fn total(server: &Server) -> usize {
     server.sql(TOTAL)[0][0].as_u64().unwrap_or(0) as usize
 }
 
-/// Waits until a running source shows what it is waiting out.
+/// Waits until a running source reports an outage, and returns the error.
 fn outage(server: &Server) -> String {
     eventually("the outage is shown", || {
         let source = &server.sql("SELECT state, error FROM system.sources")[0];
@@ -42,35 +42,35 @@ fn each_record_counts_once_through_kills_in_the_middle_of_files() {
         gzip(format!("k,n,pad\n{csv}").as_bytes()),
         parquet(&RecordBatch::try_from_iter(columns).unwrap()),
     ];
-    for mut lake in Lake::both() {
-        lake.server.sql(SUMS);
-        lake.source("in/", "");
+    for mut fixture in FileSourceFixture::both() {
+        fixture.server.sql(SUMS);
+        fixture.source("in/", "");
         let (mut written, mut kills) = (0, [0; 3]);
         while kills.contains(&0) {
             assert!(written < 30, "the kills do not find the server inside a file");
-            lake.put(&format!("in/{written:02}"), files[written % 3].clone());
+            fixture.put(&format!("in/{written:02}"), files[written % 3].clone());
             let mut read = written * KEYS;
             while read < (written + 1) * KEYS {
-                eventually("it moves on", || (total(&lake.server) > read).then_some(()));
-                lake.server.crash_and_restart();
+                eventually("it moves on", || (total(&fixture.server) > read).then_some(()));
+                fixture.server.crash_and_restart();
                 // Only a kill that left a file half read counts.
-                read = total(&lake.server);
+                read = total(&fixture.server);
                 kills[written % 3] += usize::from(!read.is_multiple_of(KEYS));
             }
             written += 1;
         }
-        lake.expect(written, written * KEYS);
-        let sums = lake.server.sql("SELECT count(*), min(n), max(n) FROM t");
+        fixture.expect(written, written * KEYS);
+        let sums = fixture.server.sql("SELECT count(*), min(n), max(n) FROM t");
         assert_eq!(sums, json!([[KEYS, written, written]]));
-        lake.server.expect_sound("t");
+        fixture.server.expect_sound("t");
     }
 }
 
 #[test]
 fn a_file_larger_than_memory_is_read_while_a_stream_and_a_client_write() {
     const ROWS: usize = 48 << 10;
-    let (lake, broker) = (Lake::local(&["--memory", "16MiB"]), Broker::shared());
-    let server = &lake.server;
+    let (fixture, broker) = (FileSourceFixture::local(&["--memory", "16MiB"]), Broker::shared());
+    let server = &fixture.server;
     server.sql(
         "CREATE TABLE t (k BIGINT PRIMARY KEY, n BIGINT MERGE SUM, a TEXT,
                          streamed BIGINT MERGE SUM, posted BIGINT MERGE SUM)",
@@ -92,12 +92,12 @@ fn a_file_larger_than_memory_is_read_while_a_stream_and_a_client_write() {
 
     let text = "x".repeat(1024);
     let csv: String = (0..ROWS).map(|k| format!("{k},1,{k}{text}\n")).collect();
-    lake.put("history.csv", format!("k,n,a\n{csv}"));
-    lake.source("history.csv", ", stop = 'latest'");
+    fixture.put("history.csv", format!("k,n,a\n{csv}"));
+    fixture.source("history.csv", ", stop = 'latest'");
     eventually("the file is begun", || (total(server) > 0).then_some(()));
     write_both();
     assert!(total(server) < ROWS, "the other writers had to wait for the whole file");
-    assert_eq!(lake.outcome(), None);
+    assert_eq!(fixture.outcome(), None);
     let rows = server.sql("SELECT count(*), max(n), min(length(a)) FROM t");
     assert_eq!(rows, json!([[ROWS, 1, 1025]]));
     server.expect_sound("t");
@@ -105,34 +105,34 @@ fn a_file_larger_than_memory_is_read_while_a_stream_and_a_client_write() {
 
 #[test]
 fn an_outage_of_the_store_is_waited_out_and_rejects_nothing() {
-    let line = Line::to(&Store::shared().address);
-    let lake = Lake::on_s3(&line.address);
-    lake.server.sql(SUMS);
-    lake.put("in/a.ndjson", padded(20));
-    line.break_after(0);
-    lake.source("in/", ", stop = 'latest', on_error = 'skip'");
-    assert!(outage(&lake.server).contains("S3"));
-    assert_eq!(lake.server.sql("SELECT lag FROM system.sources"), json!([[null]]));
+    let proxy = FaultProxy::to(&Store::shared().address);
+    let fixture = FileSourceFixture::on_s3(&proxy.address);
+    fixture.server.sql(SUMS);
+    fixture.put("in/a.ndjson", padded(20));
+    proxy.break_after(0);
+    fixture.source("in/", ", stop = 'latest', on_error = 'skip'");
+    assert!(outage(&fixture.server).contains("S3"));
+    assert_eq!(fixture.server.sql("SELECT lag FROM system.sources"), json!([[null]]));
 
-    line.break_after(18 << 20);
-    eventually("the file is begun", || (total(&lake.server) > 0).then_some(()));
-    assert!(outage(&lake.server).contains("S3"));
-    assert!(total(&lake.server) < 20 << 10);
+    proxy.break_after(18 << 20);
+    eventually("the file is begun", || (total(&fixture.server) > 0).then_some(()));
+    assert!(outage(&fixture.server).contains("S3"));
+    assert!(total(&fixture.server) < 20 << 10);
 
-    line.mend();
-    assert_eq!(lake.outcome(), None);
-    lake.expect(1, 20 << 10);
-    assert_eq!(lake.server.sql("SELECT count(*) FROM system.rejects"), json!([[0]]));
+    proxy.restore();
+    assert_eq!(fixture.outcome(), None);
+    fixture.expect(1, 20 << 10);
+    assert_eq!(fixture.server.sql("SELECT count(*) FROM system.rejects"), json!([[0]]));
 }
 
 #[test]
 fn a_missing_folder_or_a_wrong_key_is_shown_and_does_not_pass_for_no_files() {
-    let lake = Lake::local(&[]);
-    lake.server.sql(SUMS);
-    lake.source("later.csv", ", stop = 'latest'");
-    assert!(outage(&lake.server).contains("later.csv"));
-    lake.put("later.csv", "k,n\n1,1\n");
-    lake.expect(1, 1);
+    let fixture = FileSourceFixture::local(&[]);
+    fixture.server.sql(SUMS);
+    fixture.source("later.csv", ", stop = 'latest'");
+    assert!(outage(&fixture.server).contains("later.csv"));
+    fixture.put("later.csv", "k,n\n1,1\n");
+    fixture.expect(1, 1);
 
     let server = serve_with_s3(&Store::shared().address, "a-wrong-secret");
     server.sql(SUMS);

@@ -3,49 +3,50 @@
 use serde_json::json;
 
 use crate::input::{batch, parquet};
-use crate::support::lake::{Lake, SUMS, TOTAL, gzip, padded};
+use crate::support::file_source::{FileSourceFixture, SUMS, TOTAL, gzip, padded};
 use crate::support::programs::stdout;
 
-/// Waits for a failure that names these parts, and gives the statements that it offers.
+/// Waits for a failure whose error contains these parts, and returns the statements that it
+/// suggests.
 #[track_caller]
-fn advice(lake: &Lake, parts: &[&str]) -> String {
-    let error = lake.outcome().expect("the source fails");
+fn advice(fixture: &FileSourceFixture, parts: &[&str]) -> String {
+    let error = fixture.outcome().expect("the source fails");
     assert!(parts.iter().all(|part| error.contains(part)), "{error}");
     error[error.find("ALTER SOURCE").unwrap()..].to_owned()
 }
 
-fn follow(lake: &Lake, advice: &str) {
-    stdout(lake.server.cli(&["sql", "-c", advice]));
+fn follow(fixture: &FileSourceFixture, advice: &str) {
+    stdout(fixture.server.cli(&["sql", "-c", advice]));
 }
 
-fn origins(lake: &Lake) -> serde_json::Value {
-    lake.server.sql("SELECT origin FROM system.rejects ORDER BY origin")
+fn origins(fixture: &FileSourceFixture) -> serde_json::Value {
+    fixture.server.sql("SELECT origin FROM system.rejects ORDER BY origin")
 }
 
 #[test]
 fn a_bad_record_stops_the_source_right_before_it_until_the_advice_is_followed() {
-    let mut lake = Lake::local(&[]);
-    lake.server.sql(SUMS);
-    // In the file's second piece.
-    lake.put("in/a.ndjson", padded(5) + "{\"k\":1,\"n\":\"x\"}\n{\"k\":1,\"n\":10000}\n");
-    lake.put("in/b.csv", "k,n\n1,y\n1,100000\n");
-    lake.source("in/", "");
+    let mut fixture = FileSourceFixture::local(&[]);
+    fixture.server.sql(SUMS);
+    // The bad record is in the file's second piece.
+    fixture.put("in/a.ndjson", padded(5) + "{\"k\":1,\"n\":\"x\"}\n{\"k\":1,\"n\":10000}\n");
+    fixture.put("in/b.csv", "k,n\n1,y\n1,100000\n");
+    fixture.source("in/", "");
     let parts = [r#"file "a.ndjson", record 5121"#, r#"column "n""#, r#""x""#];
-    advice(&lake, &parts);
-    assert_eq!(lake.server.sql(TOTAL), json!([[5120]]));
+    advice(&fixture, &parts);
+    assert_eq!(fixture.server.sql(TOTAL), json!([[5120]]));
 
-    lake.server.crash_and_restart();
-    let preview = lake.server.sql("PREVIEW SOURCE s LIMIT 2");
+    fixture.server.crash_and_restart();
+    let preview = fixture.server.sql("PREVIEW SOURCE s LIMIT 2");
     assert_eq!(preview[0][0], parts[0]);
     assert_eq!(preview[1][3], 10000);
-    lake.server.sql("ALTER SOURCE s RESUME");
-    let advice = advice(&lake, &parts);
-    assert_eq!(origins(&lake), json!([]));
+    fixture.server.sql("ALTER SOURCE s RESUME");
+    let advice = advice(&fixture, &parts);
+    assert_eq!(origins(&fixture), json!([]));
 
-    follow(&lake, &advice);
-    lake.expect(2, 115_120);
+    follow(&fixture, &advice);
+    fixture.expect(2, 115_120);
     assert_eq!(
-        lake.server.sql("SELECT origin, record FROM system.rejects ORDER BY origin"),
+        fixture.server.sql("SELECT origin, record FROM system.rejects ORDER BY origin"),
         json!([
             [r#"source s, file "a.ndjson", record 5121"#, r#"{"k":1,"n":"x"}"#],
             [r#"source s, file "b.csv", record 1"#, "1,y"]
@@ -64,83 +65,83 @@ fn a_damaged_file_can_be_replaced_or_skipped() {
         ("e.json", br#"[{"k": 1, "n": 1000}, {"k""#.to_vec()),
         ("f.csv", b"k~n\n1~1000\n".to_vec()),
     ];
-    for lake in Lake::both() {
-        lake.server.sql(SUMS);
+    for fixture in FileSourceFixture::both() {
+        fixture.server.sql(SUMS);
         for (name, bytes) in &damaged {
-            lake.put(&format!("in/{name}"), bytes.clone());
+            fixture.put(&format!("in/{name}"), bytes.clone());
         }
-        lake.put("in/z.csv", "k,n\n1,10\n");
-        lake.source("in/", "");
-        advice(&lake, &[r#"file "a.parquet""#, "Parquet"]);
+        fixture.put("in/z.csv", "k,n\n1,10\n");
+        fixture.source("in/", "");
+        advice(&fixture, &[r#"file "a.parquet""#, "Parquet"]);
 
-        lake.put("in/a.parquet", parquet(&batch(2.0)));
-        lake.server.sql("ALTER SOURCE s RESUME");
-        let advice = advice(&lake, &[r#"file "b.csv.gz""#]);
-        assert_eq!(lake.server.sql(TOTAL), json!([[6]]));
+        fixture.put("in/a.parquet", parquet(&batch(2.0)));
+        fixture.server.sql("ALTER SOURCE s RESUME");
+        let advice = advice(&fixture, &[r#"file "b.csv.gz""#]);
+        assert_eq!(fixture.server.sql(TOTAL), json!([[6]]));
 
-        follow(&lake, &advice);
-        lake.expect(7, 16);
+        follow(&fixture, &advice);
+        fixture.expect(7, 16);
         let skipped = damaged[1..].iter().map(|(name, _)| [format!("source s, file {name:?}")]);
-        assert_eq!(origins(&lake), json!(skipped.collect::<Vec<_>>()));
+        assert_eq!(origins(&fixture), json!(skipped.collect::<Vec<_>>()));
     }
 }
 
 #[test]
 fn a_file_of_another_kind_is_named_and_gives_no_rows() {
-    let lake = Lake::local(&[]);
-    lake.server.sql("CREATE TABLE t (id BIGINT, name TEXT)");
-    lake.put("a.csv", "id,name\n1,x\n");
-    lake.put("other.parquet", parquet(&batch(2.0)));
+    let fixture = FileSourceFixture::local(&[]);
+    fixture.server.sql("CREATE TABLE t (id BIGINT, name TEXT)");
+    fixture.put("a.csv", "id,name\n1,x\n");
+    fixture.put("other.parquet", parquet(&batch(2.0)));
     let tar = ["-czf", "lake/a.tar.gz", "-C", "lake", "a.csv"];
-    stdout(lake.server.command("tar").args(tar).output().unwrap());
+    stdout(fixture.server.command("tar").args(tar).output().unwrap());
     for (name, why) in [("other.parquet", "none of the"), ("a.tar.gz", "tar archive")] {
-        lake.source(name, ", stop = 'latest'");
-        advice(&lake, &[name, why]);
-        lake.server.sql("DROP SOURCE s");
+        fixture.source(name, ", stop = 'latest'");
+        advice(&fixture, &[name, why]);
+        fixture.server.sql("DROP SOURCE s");
     }
-    assert_eq!(lake.server.sql("SELECT count(*) FROM t"), json!([[0]]));
+    assert_eq!(fixture.server.sql("SELECT count(*) FROM t"), json!([[0]]));
 }
 
 #[test]
 fn a_file_that_changes_while_it_is_half_read_is_not_read_on() {
-    for lake in Lake::both() {
-        lake.server.sql(SUMS);
-        lake.put("in/a.csv", "k,n\n1,1\n1,x\n1,1000\n");
-        lake.put("in/b.csv", "k,n\n1,10\n");
-        lake.source("in/", "");
-        advice(&lake, &["record 2"]);
+    for fixture in FileSourceFixture::both() {
+        fixture.server.sql(SUMS);
+        fixture.put("in/a.csv", "k,n\n1,1\n1,x\n1,1000\n");
+        fixture.put("in/b.csv", "k,n\n1,10\n");
+        fixture.source("in/", "");
+        advice(&fixture, &["record 2"]);
 
-        lake.put("in/a.csv", "k,n\n1,1000\n1,1000\n1,1000\n");
-        lake.server.sql("ALTER SOURCE s RESUME");
-        let advice = advice(&lake, &[r#"file "a.csv""#, "changed", "after 1 record"]);
-        assert_eq!(lake.server.sql(TOTAL), json!([[1]]));
+        fixture.put("in/a.csv", "k,n\n1,1000\n1,1000\n1,1000\n");
+        fixture.server.sql("ALTER SOURCE s RESUME");
+        let advice = advice(&fixture, &[r#"file "a.csv""#, "changed", "after 1 record"]);
+        assert_eq!(fixture.server.sql(TOTAL), json!([[1]]));
 
-        follow(&lake, &advice);
-        lake.expect(2, 11);
-        assert_eq!(origins(&lake), json!([[r#"source s, file "a.csv""#]]));
+        follow(&fixture, &advice);
+        fixture.expect(2, 11);
+        assert_eq!(origins(&fixture), json!([[r#"source s, file "a.csv""#]]));
     }
 }
 
 #[test]
 fn a_half_read_file_that_a_reset_passes_over_still_counts_as_read() {
-    let lake = Lake::local(&[]);
-    lake.server.sql(SUMS);
-    lake.put("in/a.csv", "k,n\n1,1\n1,x\n1,1000\n");
-    lake.source("in/", "");
-    advice(&lake, &["record 2"]);
-    lake.server.sql("ALTER SOURCE s RESET TO LATEST");
-    lake.expect(1, 1);
-    lake.server.try_sql("ALTER SOURCE s RESET TO EARLIEST", json!([])).fails(400, &["FORCE"]);
+    let fixture = FileSourceFixture::local(&[]);
+    fixture.server.sql(SUMS);
+    fixture.put("in/a.csv", "k,n\n1,1\n1,x\n1,1000\n");
+    fixture.source("in/", "");
+    advice(&fixture, &["record 2"]);
+    fixture.server.sql("ALTER SOURCE s RESET TO LATEST");
+    fixture.expect(1, 1);
+    fixture.server.try_sql("ALTER SOURCE s RESET TO EARLIEST", json!([])).fails(400, &["FORCE"]);
 }
 
 #[test]
 fn a_piece_with_more_bad_records_than_one_commit_takes_loses_no_good_one() {
-    let lake = Lake::local(&[]);
-    lake.server.sql(SUMS);
+    let fixture = FileSourceFixture::local(&[]);
+    fixture.server.sql(SUMS);
     let bad = "x\n".repeat(70_000);
-    lake.put("in/a.csv", format!("k,n\n1,1\n{bad}1,10\n{bad}1,100\n"));
-    lake.source("in/", ", on_error = 'skip'");
-    lake.expect(1, 111);
+    fixture.put("in/a.csv", format!("k,n\n1,1\n{bad}1,10\n{bad}1,100\n"));
+    fixture.source("in/", ", on_error = 'skip'");
+    fixture.expect(1, 111);
     let rejects = "SELECT count(*), count(DISTINCT origin) FROM system.rejects";
-    assert_eq!(lake.server.sql(rejects), json!([[140_000, 140_000]]));
+    assert_eq!(fixture.server.sql(rejects), json!([[140_000, 140_000]]));
 }

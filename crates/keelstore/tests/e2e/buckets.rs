@@ -9,7 +9,7 @@ use crate::support::docs;
 use crate::support::server::{Server, eventually};
 use crate::support::sources::run_page;
 
-/// The chunks that a query reads, and those that the table has.
+/// Returns how many chunks a query reads, and how many the table has.
 fn chunks(server: &Server, filter: &str) -> (u64, u64) {
     let plan = server.sql(&format!("EXPLAIN SELECT sum(n) FROM t WHERE {filter}")).to_string();
     let (before, _) = plan.split_once(" chunks").unwrap_or_else(|| panic!("{plan}"));
@@ -36,7 +36,7 @@ fn a_query_on_one_day_reads_only_that_day() {
         "CREATE TABLE t (k INT PRIMARY KEY, at TIMESTAMPTZ, n INT MERGE SUM) \
          WITH (partition_by = 'day(at)', shards = 2)",
     );
-    // Neighbours in the log lie in different days.
+    // Consecutive rows in the log belong to different days.
     let insert = format!(
         "INSERT INTO t SELECT value, to_timestamp({JUNE_15} + value % 30 * 86400 + value), 1 \
          FROM range(3000)"
@@ -107,7 +107,7 @@ fn updates_scattered_over_thousands_of_buckets_make_one_segment_a_shard() {
     server.sql("COMPACT TABLE t");
     for round in 0..3 {
         let before = segments(&server);
-        // 7 shares no factor with 5,000, so each round touches nearly every bucket.
+        // 7 shares no factor with 5,000, so each iteration touches nearly every bucket.
         server.sql(&format!("INSERT INTO t (k, n) SELECT k, 1 FROM t WHERE k % 7 = {round}"));
         server.sql("FLUSH TABLE t");
         assert!(segments(&server) <= before + 2);
@@ -156,7 +156,7 @@ fn a_bucket_expires_as_time_passes_and_stays_gone_across_restarts() {
     let (days, left) = ("SELECT day, sum(n) FROM t GROUP BY day", json!([["2020-06-15", 100]]));
     server.wait_for(days, left.clone());
 
-    // The log has the cut-off, so the clock has no say in a replay.
+    // The cut-off is recorded in the log, so a replay does not depend on the clock.
     server.sql("INSERT INTO t VALUES (1, '2020-06-14', 1)");
     server.sql("ALTER TABLE t SET (retention = '')");
     server.crash_and_restart();

@@ -4,13 +4,15 @@ mod connections;
 mod definitions;
 mod log;
 mod replications;
+mod same_answers;
 
 use std::sync::Arc;
 
 use futures::future::LocalBoxFuture;
-use keelstore_core::{Column, ColumnId, ColumnType, Schema, TableDefinition, TableId};
-use keelstore_engine::catalog::{Catalog, Change, Definitions, PostgresCatalog, SqliteCatalog};
-use keelstore_engine::world::Pool;
+use keelstore_catalog::{
+    Catalog, CatalogChange, Definitions, NewCatalog, PostgresCatalog, SqliteCatalog,
+};
+use keelstore_core::{Column, ColumnId, ColumnType, Pool, Schema, TableDefinition, TableId};
 use tokio::runtime::Runtime;
 
 use crate::support::postgresql::PostgreSQL;
@@ -67,7 +69,8 @@ fn keep_contracts<C: Catalog>(open: impl AsyncFn(&str) -> C) {
 fn sqlite_keeps_the_contracts() {
     let folder = tempfile::tempdir().unwrap();
     keep_contracts(async |name| {
-        SqliteCatalog::open(Some(&folder.path().join(name)), Arc::new(Threads), 7).unwrap()
+        SqliteCatalog::open(Some(&folder.path().join(name)), Arc::new(Threads), NewCatalog::new(7))
+            .unwrap()
     });
 }
 
@@ -75,11 +78,11 @@ fn sqlite_keeps_the_contracts() {
 fn postgresql_keeps_the_contracts() {
     let server = PostgreSQL::start();
     keep_contracts(async |name| {
-        PostgresCatalog::open(&server.database(name), u64::MAX).await.unwrap()
+        PostgresCatalog::open(&server.database(name), NewCatalog::new(u64::MAX)).await.unwrap()
     });
 }
 
-/// With two shards.
+/// Returns a schema with one column and two shards.
 fn schema(revision: u64) -> Arc<Schema> {
     let columns = vec![Column::new(ColumnId(1), "c", ColumnType::Int)];
     Arc::new(
@@ -93,6 +96,9 @@ async fn all(catalog: &dyn Catalog) -> Definitions {
 }
 
 async fn create(catalog: &dyn Catalog, name: &str) -> TableId {
-    catalog.change(Change::CreateTable { name: name.to_owned(), schema: schema(0) }).await.unwrap();
+    catalog
+        .change(CatalogChange::CreateTable { name: name.to_owned(), schema: schema(0) })
+        .await
+        .unwrap();
     all(catalog).await.tables.iter().find(|table| table.name == name).unwrap().id
 }

@@ -1,8 +1,8 @@
-//! Transfers flow through a cluster while everything that it must survive happens to it.
+//! Money transfers flow through a cluster while it suffers every fault that it must survive.
 //!
-//! A transfer over HTTP moves money between two accounts, which mostly lie in two shards. It also
-//! counts itself in a row of its own. One from Kafka is a single record, and so moves money between
-//! two columns of one account.
+//! A transfer over HTTP moves money between two accounts, which are usually in different shards. It
+//! also counts itself in a row of its own. A transfer from Kafka is a single record, so it moves
+//! money between two columns of one account.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -30,7 +30,7 @@ const BALANCE: &str = "SELECT (coalesce(sum(cash), 0) + coalesce(sum(saved), 0))
 #[derive(Default)]
 struct Bank {
     urls: Mutex<Vec<String>>,
-    /// Cash, savings and count, by row.
+    /// The expected cash, savings and count of each row.
     expected: Mutex<BTreeMap<i64, [i64; 3]>>,
     numbers: AtomicI64,
     acknowledged: AtomicI64,
@@ -38,7 +38,7 @@ struct Bank {
     is_closing: AtomicBool,
 }
 
-/// Also ends the clients when the test fails.
+/// Stops the clients when it is dropped, so that they also stop if the test fails.
 struct Closing<'a>(&'a Bank);
 
 impl Drop for Closing<'_> {
@@ -48,7 +48,7 @@ impl Drop for Closing<'_> {
 }
 
 impl Bank {
-    /// To any node. `None` if that asks for a retry, or gives no answer.
+    /// Posts to a random node. Returns `None` if the node asks for a retry or does not answer.
     fn post(&self, path: &str, headers: &[(&str, &str)], body: &str) -> Option<Value> {
         let url = fastrand::choice(self.urls.lock().clone()).unwrap();
         let request = agent(Duration::from_secs(5)).post(format!("{url}{path}"));
@@ -72,10 +72,10 @@ impl Bank {
         json!({"id": id, "cash": cash, "saved": saved, "n": n, "pad": pad}).to_string() + "\n"
     }
 
-    /// Sends it to one node after another until it is acknowledged.
+    /// Sends a transfer to one node after another until it is acknowledged.
     fn transfer(&self) {
         let (number, amount) = (self.numbers.fetch_add(1, SeqCst) + 1, fastrand::i64(1..1000));
-        // Some are too large for the catalog, and go through the store.
+        // Some transfers are too large to inline in the catalog, and go through the store.
         let pad = "x".repeat(if number % 10 == 0 { 300_000 } else { 1 });
         let body = self.event(fastrand::i64(0..ACCOUNTS), [-amount, 0, 1], &pad)
             + &self.event(fastrand::i64(0..ACCOUNTS), [amount, 0, 1], "")

@@ -1,4 +1,4 @@
-//! The commands. `load` has more in a file of its own.
+//! The command line. `load.rs` has more tests of `keelstore load`.
 
 use std::fs;
 use std::io::Write;
@@ -69,7 +69,8 @@ fn the_demo_streams_orders_and_its_printed_commands_work() {
     );
 }
 
-/// Runs a command on a terminal of its own, and types `keys` once it has shown `prompt`.
+/// Runs a command on its own terminal. For each pair in `dialogue`, it waits for the prompt and
+/// then types the keys.
 fn on_a_terminal(server: &Server, arguments: &str, dialogue: &[(&str, &str)]) -> String {
     let mut script = server.command("script");
     script.args([
@@ -99,7 +100,8 @@ fn on_a_terminal(server: &Server, arguments: &str, dialogue: &[(&str, &str)]) ->
 #[test]
 fn the_shell_edits_lines_and_load_shows_progress() {
     let server = with_table();
-    // Two lines; then the arrow up, the arrow left and a digit; then an error, which it outlives.
+    // Type a statement on two lines. Recall it with the up arrow, and insert a digit with the left
+    // arrow. Then cause an error, which the shell must survive.
     let dialogue = [
         ("keelstore> ", "SELECT\r"),
         ("... ", "6 * 7;\r"),

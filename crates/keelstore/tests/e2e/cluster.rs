@@ -10,8 +10,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::support::docs;
+use crate::support::fault_proxy::FaultProxy;
 use crate::support::ledger::{Fate, Ledger};
-use crate::support::line::Line;
 use crate::support::nodes::{Cluster, settle, wait_out};
 use crate::support::postgresql::PostgreSQL;
 use crate::support::programs::stdout;
@@ -136,7 +136,8 @@ fn a_replica_that_differs_is_found_and_rebuilt() {
         let at = fs::read(&path).ok()?.windows(7).position(|bytes| bytes == b"written")?;
         Some((fs::File::options().write(true).open(path).unwrap(), at as u64))
     });
-    // It shows once the replica has adopted the segment, and nothing but a check can tell.
+    // The damage shows once the replica has adopted the segment, and only CHECK TABLE can detect
+    // it.
     eventually("its answer is wrong", || {
         cached.0.write_all_at(b"garbled", cached.1).unwrap();
         b.sql("SELECT a FROM t").to_string().contains("garbled").then_some(())
@@ -155,19 +156,19 @@ fn a_replica_that_differs_is_found_and_rebuilt() {
 
 #[test]
 fn an_outage_of_the_catalog_or_the_store_asks_for_retries_and_passes() {
-    let (mut database, line) = (PostgreSQL::start(), Line::to(&Store::shared().address));
+    let (mut database, proxy) = (PostgreSQL::start(), FaultProxy::to(&Store::shared().address));
     let cluster =
-        Cluster { endpoint: line.address.clone(), ..Cluster::new(&database, Store::shared()) };
+        Cluster { endpoint: proxy.address.clone(), ..Cluster::new(&database, Store::shared()) };
     let [a, b] = cluster.nodes(["a", "b"]);
     let ledger = Ledger::create(&a);
-    // One of each size, and so one that needs the store.
+    // Four writes cover every size of the ledger, so one of them needs the store.
     let write_four = |node| [(); 4].map(|()| ledger.write(node));
     assert_eq!(write_four(&b), [Fate::Acknowledged; 4]);
 
-    line.break_after(0);
+    proxy.break_after(0);
     assert_eq!(write_four(&a).iter().filter(|fate| **fate == Fate::Refused).count(), 1);
     b.try_sql("FLUSH TABLE l", json!([])).fails(503, &["the store s3://lake/"]);
-    line.mend();
+    proxy.restore();
     wait_out(&b, "FLUSH TABLE l", json!([]));
 
     database.crash();
@@ -200,7 +201,7 @@ fn the_script_starts_three_nodes() {
     let mut lines = BufReader::new(script.stdout.take().unwrap()).lines().map(Result::unwrap);
     let urls: Vec<_> = lines
         .by_ref()
-        .filter_map(|line| Some(line.split_once(" at ")?.1.to_owned()))
+        .filter_map(|proxy| Some(proxy.split_once(" at ")?.1.to_owned()))
         .take(3)
         .collect();
     let sql = "SELECT count(*) AS n FROM system.nodes WHERE state = 'live'";

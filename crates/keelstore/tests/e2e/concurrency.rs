@@ -84,7 +84,8 @@ fn columns_that_are_set_together_share_their_cell_versions() {
     ));
     server.sql(&format!("INSERT INTO w SELECT value, 1, {} FROM range(10000)", each("1 AS c#")));
     server.sql("INSERT INTO w (k, ts, c3, c4) SELECT value, 2, 5, 6 FROM range(10000)");
-    // 60 bytes of values and hidden state, and two versions of 8 where each column's would take 160.
+    // A row has 60 bytes of values and hidden state, and two cell versions of 8 bytes. One version
+    // for each column would take 160 bytes.
     assert_eq!(server.sql("SELECT bytes / rows < 90 FROM system.tables"), json!([[true]]));
 }
 

@@ -7,14 +7,14 @@ use bytes::Bytes;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use serde_json::json;
 
-use crate::support::lake::{Lake, SUMS};
-use crate::support::line::Line;
+use crate::support::fault_proxy::FaultProxy;
+use crate::support::file_source::{FileSourceFixture, SUMS};
 use crate::support::s3::Store;
 use crate::support::server::NDJSON;
 
 const FORMATS: [&str; 3] = ["parquet", "csv", "ndjson"];
 
-/// Each type, with two values at its edges.
+/// Each type, with two of its extreme values.
 const VALUES: [(&str, &str, &str); 14] = [
     ("BOOLEAN", "true", "false"),
     ("SMALLINT", "-32768", "32767"),
@@ -44,8 +44,8 @@ fn every_type_comes_back_from_every_format() {
         records[0] += &format!(r#","v{nth}":{a},"l{nth}":[{a},null,{b}]"#);
         records[1] += &format!(r#","v{nth}":{b},"l{nth}":[]"#);
     }
-    for lake in Lake::both() {
-        let server = &lake.server;
+    for fixture in FileSourceFixture::both() {
+        let server = &fixture.server;
         server.sql(&format!("CREATE TABLE original (k INT PRIMARY KEY{columns})"));
         server.sql("CREATE TABLE t (LIKE original)");
         server.write("original", NDJSON, records.join("}\n") + "}").ok();
@@ -53,10 +53,10 @@ fn every_type_comes_back_from_every_format() {
         for format in FORMATS {
             let name = format!("out/all.{format}");
             assert_eq!(
-                server.sql(&format!("COPY original TO '{}'", lake.url(&name))),
+                server.sql(&format!("COPY original TO '{}'", fixture.url(&name))),
                 json!([[3]])
             );
-            lake.read(&name, ", unknown_fields = 'error'");
+            fixture.read(&name, ", unknown_fields = 'error'");
             assert_eq!(server.sql("SELECT * FROM t ORDER BY k"), expected, "{format}");
             server.sql("TRUNCATE t");
             server.sql("FLUSH TABLE original");
@@ -66,11 +66,11 @@ fn every_type_comes_back_from_every_format() {
 
 #[test]
 fn a_file_holds_the_result_as_other_programs_expect_it() {
-    let lake = Lake::local(&[]);
+    let fixture = FileSourceFixture::local(&[]);
     let copy = |filter: &str, format: &str| {
         let query = "SELECT 1.50 AS d, '' AS e, NULL AS n, TIMESTAMPTZ '2026-03-04 05:06' AS at";
-        lake.server.sql(&format!("COPY ({query} WHERE {filter}) TO 'out' (FORMAT {format})"));
-        Bytes::from(lake.get("out").unwrap())
+        fixture.server.sql(&format!("COPY ({query} WHERE {filter}) TO 'out' (FORMAT {format})"));
+        Bytes::from(fixture.get("out").unwrap())
     };
     assert_eq!(copy("true", "csv"), "d,e,n,at\n1.50,\"\",,2026-03-04T05:06:00Z\n");
     let json = r#"{"d":"1.50","e":"","n":null,"at":"2026-03-04T05:06:00Z"}"#;
@@ -88,7 +88,8 @@ fn a_file_holds_the_result_as_other_programs_expect_it() {
     }
 }
 
-/// 12 MB, which goes to S3 in parts. The row `failing` divides by zero, after the rows before it.
+/// Returns a query with 12 MB of results, which go to S3 as a multipart upload. The row `failing`
+/// divides by zero, after the rows before it have been produced.
 fn large(failing: i64) -> String {
     format!(
         "SELECT value AS k, 1 + 0 * (1 / (value - {failing})) AS n, repeat('x', 500) AS a \
@@ -98,61 +99,61 @@ fn large(failing: i64) -> String {
 
 #[test]
 fn a_large_file_replaces_the_old_one_whole_or_not_at_all() {
-    for lake in Lake::both() {
-        lake.server.sql(SUMS);
-        lake.put("out/old.csv", "old");
+    for fixture in FileSourceFixture::both() {
+        fixture.server.sql(SUMS);
+        fixture.put("out/old.csv", "old");
         let copy = |failing, name: &str| {
-            let sql = format!("COPY ({}) TO '{}'", large(failing), lake.url(name));
-            lake.server.try_sql(&sql, json!([]))
+            let sql = format!("COPY ({}) TO '{}'", large(failing), fixture.url(name));
+            fixture.server.try_sql(&sql, json!([]))
         };
         for name in ["out/old.csv", "out/new.parquet"] {
             copy(24_999, name).fails(400, &["zero"]);
         }
-        assert_eq!(lake.get("out/old.csv").unwrap(), b"old");
-        assert_eq!(lake.get("out/new.parquet"), None);
-        if let Ok(files) = fs::read_dir(lake.path("out")) {
+        assert_eq!(fixture.get("out/old.csv").unwrap(), b"old");
+        assert_eq!(fixture.get("out/new.parquet"), None);
+        if let Ok(files) = fs::read_dir(fixture.path("out")) {
             assert_eq!(files.count(), 1, "no hidden file is left either");
         }
 
         assert_eq!(copy(-1, "out/old.csv").ok()["rows"], json!([[25_000]]));
-        lake.source("out/", "");
-        lake.expect(1, 25_000);
+        fixture.source("out/", "");
+        fixture.expect(1, 25_000);
     }
 }
 
 #[test]
 fn a_copy_during_an_outage_fails_and_can_be_run_again() {
-    let line = Line::to(&Store::shared().address);
-    let lake = Lake::on_s3(&line.address);
-    let sql = format!("COPY (SELECT 1 AS k) TO '{}'", lake.url("out.csv"));
-    line.break_after(0);
-    lake.server.try_sql(&sql, json!([])).fails(503, &["S3"]);
-    line.mend();
-    lake.server.sql(&sql);
-    assert_eq!(lake.get("out.csv").unwrap(), b"k\n1\n");
+    let proxy = FaultProxy::to(&Store::shared().address);
+    let fixture = FileSourceFixture::on_s3(&proxy.address);
+    let sql = format!("COPY (SELECT 1 AS k) TO '{}'", fixture.url("out.csv"));
+    proxy.break_after(0);
+    fixture.server.try_sql(&sql, json!([])).fails(503, &["S3"]);
+    proxy.restore();
+    fixture.server.sql(&sql);
+    assert_eq!(fixture.get("out.csv").unwrap(), b"k\n1\n");
 }
 
 #[test]
 fn what_copy_cannot_do_is_refused_by_name() {
-    for lake in Lake::both() {
-        lake.server.sql(SUMS);
+    for fixture in FileSourceFixture::both() {
+        fixture.server.sql(SUMS);
         for (name, options, part) in [
             ("out/x", "", "FORMAT"),
             ("out/x", "(FORMAT xml)", "'parquet', 'csv'"),
             ("out/", "(FORMAT csv)", "is a folder"),
             ("out/x.csv.gz", "(FORMAT csv)", "compress"),
         ] {
-            let sql = format!("COPY t TO '{}' {options}", lake.url(name));
-            lake.server.try_sql(&sql, json!([])).fails(400, &[part]);
+            let sql = format!("COPY t TO '{}' {options}", fixture.url(name));
+            fixture.server.try_sql(&sql, json!([])).fails(400, &[part]);
         }
-        let sql = format!("COPY t FROM '{}'", lake.url("x.csv"));
-        lake.server.try_sql(&sql, json!([])).fails(400, &["FROM FILES"]);
+        let sql = format!("COPY t FROM '{}'", fixture.url("x.csv"));
+        fixture.server.try_sql(&sql, json!([])).fails(400, &["FROM FILES"]);
     }
 }
 
 #[test]
 fn a_local_path_cannot_lead_through_a_file() {
-    let lake = Lake::local(&[]);
-    lake.put("a.csv", "k\n");
-    lake.server.try_sql("COPY (SELECT 1) TO 'a.csv/b.csv'", json!([])).fails(400, &["through"]);
+    let fixture = FileSourceFixture::local(&[]);
+    fixture.put("a.csv", "k\n");
+    fixture.server.try_sql("COPY (SELECT 1) TO 'a.csv/b.csv'", json!([])).fails(400, &["through"]);
 }

@@ -12,9 +12,9 @@ use crate::support::server::{Answer, Server, eventually};
 #[derive(Clone, Copy, Debug)]
 enum Damage {
     Missing,
-    /// To this share of its length.
+    /// The file is truncated to this fraction of its length.
     Cut(f64),
-    /// At this share of its length.
+    /// A bit is flipped at this fraction of the file's length.
     Flipped(f64),
 }
 
@@ -37,7 +37,8 @@ impl Stored {
         server.sql("FLUSH TABLE t");
         server.sql("DELETE FROM t WHERE k = 1");
         server.sql("FLUSH TABLE t");
-        // A clean stop moves the catalog's write-ahead log into its file, so both hold something.
+        // A clean stop moves the catalog's write-ahead log into the database file. After the writes
+        // below, both files hold data.
         assert!(server.terminate().success());
         server.restart().unwrap();
         let csv: String = (0..30_000).map(|_| "2,1\n").collect();
@@ -49,7 +50,7 @@ impl Stored {
         Self(server)
     }
 
-    /// The largest file in a folder of the data folder whose name ends so.
+    /// Returns the largest file whose name ends in `end`, in a subfolder of the data folder.
     fn file(&self, folder: &str, end: &str) -> PathBuf {
         let files = fs::read_dir(self.0.folder.path().join("data").join(folder)).unwrap();
         let files = files.map(|file| file.unwrap().path());
@@ -57,7 +58,8 @@ impl Stored {
         alike.max_by_key(|path| path.metadata().unwrap().len()).unwrap()
     }
 
-    /// Starts from the whole data folder each time.
+    /// Runs `test` for each kind of damage to `file`, starting from an intact data folder each
+    /// time.
     fn with_each_damage(&mut self, file: &Path, mut test: impl FnMut(&mut Server, &str)) {
         let whole = fs::read(file).unwrap();
         for damage in DAMAGES {
@@ -122,7 +124,7 @@ fn a_damaged_segment_behind_a_good_cache_is_found_by_a_check() {
         server.restart().unwrap();
         expect_right_answers(server);
         assert!(server.sql("CHECK TABLE t").to_string().contains(name));
-        // Its rows are written again from the cache.
+        // Compaction rewrites the damaged segment's rows from the cache.
         server.sql("COMPACT TABLE t");
         server.expect_sound("t");
     });
@@ -180,7 +182,7 @@ fn a_damaged_catalog_is_named_and_never_passes_for_an_older_one() {
                     assert_eq!(server.sql("SELECT k FROM other"), json!([[1]]));
                     refusals += 1;
                 }
-                // It is in free space, or in a page that the write-ahead log replaces.
+                // The damage is in free space, or in a page that the write-ahead log replaces.
                 Ok(()) => expect_right_answers(server),
                 Err(said) => {
                     assert!(said.contains(name), "{said}");

@@ -1,6 +1,6 @@
-//! Debezium's envelope under other settings and into other tables than `mirror.rs` has.
+//! Debezium's envelope, with settings and tables that `mirror.rs` does not cover.
 //!
-//! The values are spelled as the real connector spells them.
+//! The values are encoded as the real connector encodes them.
 
 use rdkafka::producer::Producer;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ fn event(op: &str, row: Value) -> Value {
     json!({"before": before, "after": after, "source": {"table": "t"}, "op": op, "ts_ms": 1})
 }
 
-/// With the schema of a row that has the key `k` and this field, `v`.
+/// Returns an event together with its schema, for a row with the key `k` and the field `v`.
 fn wrapped(mut field: Value, k: usize, v: Value) -> Value {
     field["field"] = json!("v");
     let fields = json!([{"type": "int32", "field": "k"}, field]);

@@ -11,7 +11,7 @@ use crate::support::server::{Server, tool};
 use crate::support::sources::{create_source, wait_until_caught_up};
 
 fn compare(reference: &PostgreSQL, server: &Server, seeds: &str) {
-    // Keelstore orders text by its bytes, and knows the cases of all letters.
+    // Match Keelstore, which orders text by its bytes and converts the case of all Unicode letters.
     reference.sql("CREATE DATABASE reference TEMPLATE template0 LC_COLLATE 'C' LC_CTYPE 'C.UTF-8'");
     let url = |port, database| format!("postgres://postgres@127.0.0.1:{port}/{database}");
     let mut command = server.command(tool("python/bin/python").to_str().unwrap());

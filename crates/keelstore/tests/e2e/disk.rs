@@ -12,7 +12,8 @@ use crate::support::ledger::{Fate, Ledger};
 use crate::support::server::{Server, eventually};
 
 struct SmallDisk {
-    /// Keeps the namespace, and so the files, while servers come and go. It ends with its input.
+    /// A process that keeps the namespace, and so the files, alive while servers restart. It exits
+    /// when its standard input closes.
     holder: Child,
     mount_point: TempDir,
 }
@@ -80,12 +81,12 @@ fn a_disk_that_something_else_fills_loses_nothing_and_is_used_again_when_freed()
             (0..8).for_each(|_| assert_eq!(ledger.write(&server), Fate::Acknowledged));
             disk.fill();
         });
-        // Filled again each time: files that were on their way are being deleted.
+        // Fill the disk again before each statement, because deleting unfinished files frees space.
         let ask = |sql: &str| {
             disk.fill();
             server.try_sql(sql, json!([]))
         };
-        // A delete is let through to the catalog, until that has no room either.
+        // A delete is still admitted, and succeeds until the catalog has no space either.
         loop {
             match ask(&format!("DELETE FROM keys WHERE k = {keys}")) {
                 answer if answer.status == 200 => keys -= 1,

@@ -1,11 +1,10 @@
-//! Queries across nodes give what one machine gives, and do their work where the rows are.
+//! Queries across nodes return what one machine returns, and do their work where the rows are.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BinaryArray, Int64Array, RecordBatch};
 use arrow::ipc::writer::StreamWriter;
-use keelstore_engine::NodeRecord;
-use keelstore_engine::catalog::{Catalog, PostgresCatalog};
+use keelstore_catalog::{Catalog, NewCatalog, NodeRecord, PostgresCatalog};
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
@@ -27,7 +26,7 @@ const TABLES: [&str; 7] = [
     "CREATE TABLE one (region TEXT PRIMARY KEY, manager TEXT) WITH (shards = 1)",
 ];
 
-/// With the step that must run on every node, if there is one.
+/// Each query, preceded by the plan step that must run on every node, if there is one.
 const QUERIES: [(&str, &str); 32] = [
     ("", "SELECT count(*) FROM orders"),
     ("mode=Partial", "SELECT count(n), sum(n), avg(paid), min(at), max(region) FROM orders"),
@@ -121,7 +120,7 @@ fn fill(server: &Server) {
     server.sql("INSERT INTO one VALUES ('r1', 'east'), ('r2', 'west')");
 }
 
-/// The stages that have run on several nodes.
+/// Returns the stages of a query's plan that ran on several nodes.
 fn shared_stages(node: &Server, query: &str) -> String {
     let plan = node.sql(&format!("EXPLAIN ANALYZE {query}"))[0][1].as_str().unwrap().to_owned();
     plan.split("── Stage")
@@ -180,17 +179,18 @@ fn beside_another_version_only_rows_are_sent() {
     let has_stages = || a.sql(&format!("EXPLAIN ANALYZE {query}")).to_string().contains("Stage");
     assert!(has_stages());
 
-    let catalog = runtime.block_on(PostgresCatalog::open(&cluster.catalog, 0)).unwrap();
+    let catalog =
+        runtime.block_on(PostgresCatalog::open(&cluster.catalog, NewCatalog::new(0))).unwrap();
     eventually("the query has no stages", || {
-        let (name, version, beat) = ("z".to_owned(), "99".to_owned(), fastrand::u64(..));
-        let newer = NodeRecord { name, version, beat, ..NodeRecord::default() };
-        runtime.block_on(catalog.beat(Arc::new(newer))).unwrap();
+        let (name, version, heartbeat) = ("z".to_owned(), "99".to_owned(), fastrand::u64(..));
+        let newer = NodeRecord { name, version, heartbeat, ..NodeRecord::default() };
+        runtime.block_on(catalog.heartbeat(Arc::new(newer))).unwrap();
         (!has_stages()).then_some(())
     });
     assert_eq!(a.sql(query), json!([[0, 2550], [1, 2500]]));
 }
 
-/// More of each node's rows wait for the merge than the library buffers.
+/// Each node has more rows waiting for the merge than the distributed query library buffers.
 #[test]
 fn a_large_sort_ends() {
     let database = PostgreSQL::start();

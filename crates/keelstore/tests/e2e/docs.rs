@@ -1,9 +1,10 @@
-//! The pages whose examples need only a server. The others run beside the tests of their subjects.
+//! Runs the docs pages whose examples need only a server. The other pages run with the tests of
+//! their subjects.
 
 use serde_json::json;
 
 use crate::support::docs::run;
-use crate::support::lake::serve;
+use crate::support::file_source::serve;
 use crate::support::server::{Server, tool};
 
 #[test]

@@ -1,9 +1,9 @@
-//! Transfers flow into a table while it is copied and both sides are killed. Then the copy takes
-//! over.
+//! Money transfers flow into a table while it is replicated and both sides are killed. Then the
+//! follower takes over.
 //!
-//! A transfer from Kafka is one record, and so moves money between two columns of an account. It
-//! also adds its number in its partition: a state of the source has had all the numbers up to some
-//! `n`. A transfer over HTTP moves money between two accounts.
+//! A transfer from Kafka is one record, so it moves money between two columns of an account. It
+//! also adds its sequence number within its partition, so every consistent state holds the sum of
+//! all numbers up to some `n`. A transfer over HTTP moves money between two accounts.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
@@ -15,15 +15,15 @@ use rdkafka::producer::Producer;
 use serde_json::{Value, json};
 
 use crate::support::broker::{Broker, WAIT, send};
-use crate::support::copies::replicate;
 use crate::support::docs;
-use crate::support::line::Line;
+use crate::support::fault_proxy::FaultProxy;
 use crate::support::nodes::{Cluster, wait_out};
 use crate::support::postgresql::PostgreSQL;
+use crate::support::replication::replicate;
 use crate::support::s3::Store;
 use crate::support::server::{NDJSON, Server, agent, answer, eventually};
 
-/// Five splits, each a large answer.
+/// Enough accounts for five splits, each of which the fault proxy counts as a large answer.
 const ACCOUNTS: i64 = 300_000;
 const TABLE: &str = "CREATE TABLE accounts (id BIGINT PRIMARY KEY, cash BIGINT MERGE SUM, \
     saved BIGINT MERGE SUM, n BIGINT MERGE SUM, numbers BIGINT MERGE SUM, pad TEXT)";
@@ -33,13 +33,13 @@ const AUDIT: &str = "SELECT sum(money), sum(accounts), bool_and(2 * numbers = n 
 
 #[derive(Default)]
 struct Bank {
-    /// Cash, savings, count and numbers, by account.
+    /// The expected cash, savings, count and sum of sequence numbers of each account.
     expected: Mutex<BTreeMap<i64, [i64; 4]>>,
     sound_reads: AtomicI64,
     is_closing: AtomicBool,
 }
 
-/// Also ends the clients when the test fails.
+/// Stops the clients when it is dropped, so that they also stop if the test fails.
 struct Closing<'a>(&'a Bank);
 
 impl Drop for Closing<'_> {
@@ -75,7 +75,7 @@ impl Bank {
         server.write("accounts", NDJSON, [-amount, amount].map(side).join("\n")).ok();
     }
 
-    fn audit(&self, copy: &Line) {
+    fn audit(&self, copy: &FaultProxy) {
         while !self.is_closing.load(SeqCst) {
             sleep(Duration::from_millis(100));
             let request = agent(WAIT).post(format!("http://{}/v1/sql", copy.address));
@@ -91,26 +91,27 @@ impl Bank {
     }
 }
 
-fn kill(server: &mut Server, line: &Line) {
-    // Another test's server may get the port.
-    line.lead_to("");
+fn kill(server: &mut Server, proxy: &FaultProxy) {
+    // Disconnect the proxy first, because another test's server may get the freed port.
+    proxy.lead_to("");
     server.crash_and_restart();
-    line.lead_to(&server.url);
+    proxy.lead_to(&server.url);
 }
 
 fn status(copy: &Server, columns: &str) -> Value {
     copy.sql(&format!("SELECT {columns} FROM system.replications"))[0].take()
 }
 
-/// Lets one split through, and breaks the line once that is finished after this many fresh starts.
-fn stall_in_the_first_copy(copy: &Server, line: &Line, fresh_copies: i64) {
-    line.pass_one_large_answer();
+/// Lets one split through the fault proxy. Breaks the proxy once that split is finished and the
+/// replication has started afresh `fresh_copies` times.
+fn stall_in_the_first_copy(copy: &Server, proxy: &FaultProxy, fresh_copies: i64) {
+    proxy.pass_one_large_answer();
     eventually("one split is finished", || {
         let found = status(copy, "state, fresh_copies, splits_done");
         assert_eq!(found[0], "copying");
         (found == json!(["copying", fresh_copies, 1])).then_some(())
     });
-    line.break_after(0);
+    proxy.break_after(0);
 }
 
 fn fail_over(topic: &str, mut source: Server, mut copy: Server) {
@@ -124,7 +125,7 @@ fn fail_over(topic: &str, mut source: Server, mut copy: Server) {
         "CREATE SOURCE transfers INTO accounts FROM KAFKA WITH (brokers = '{}', topic = '{topic}')",
         broker.address
     ));
-    let (to_source, to_copy) = (Line::to(&source.url), Line::to(&copy.url));
+    let (to_source, to_copy) = (FaultProxy::to(&source.url), FaultProxy::to(&copy.url));
     let url = format!("http://{}", to_source.address);
     replicate(&url, &copy, "accounts", ", shards = 3, paused = true");
     to_source.break_after(0);
@@ -142,11 +143,11 @@ fn fail_over(topic: &str, mut source: Server, mut copy: Server) {
                 kill(&mut source, &to_source);
             }
         }
-        to_source.mend();
+        to_source.restore();
         for turn in 0..10 {
             let position = status(&copy, "source_position")[0].as_i64();
             let reads = bank.sound_reads.load(SeqCst);
-            eventually("a round is shown, and read", || {
+            eventually("a delta is shown, and read", || {
                 bank.transfer(&source);
                 assert!(!auditor.is_finished());
                 let has_moved = status(&copy, "source_position")[0].as_i64() > position;
@@ -161,7 +162,7 @@ fn fail_over(topic: &str, mut source: Server, mut copy: Server) {
         }
         assert_eq!(status(&copy, "fresh_copies"), json!([2]));
 
-        // Nothing can bring back a write over HTTP that was not copied.
+        // Wait for the follower first: an HTTP write that was not replicated cannot be recovered.
         let head = source.sql("SELECT position FROM system.tables");
         let has_them = format!("SELECT source_position >= {} FROM system.replications", head[0][0]);
         wait_out(&copy, &has_them, json!([[true]]));
@@ -205,10 +206,10 @@ fn one_machine_takes_over_from_a_cluster() {
 #[test]
 fn the_guide_to_disaster_recovery_holds() {
     let (broker, mut east, west) = (Broker::shared(), Server::start(), Server::start());
-    let line = Line::to(&east.url);
+    let proxy = FaultProxy::to(&east.url);
     let edit = |block: &str| {
         let block = block.replace("localhost:9092", &broker.address);
-        block.replace("127.0.0.1:7580", &line.address)
+        block.replace("127.0.0.1:7580", &proxy.address)
     };
     broker.create_topic("dr-payments", 1);
     docs::run_with("guides/recovery.md", &west, edit, |marks, block| match marks {
@@ -216,7 +217,7 @@ fn the_guide_to_disaster_recovery_holds() {
         "shell stop-east" => east.crash(),
         "shell start-east" => {
             east.restart().unwrap();
-            line.lead_to(&east.url);
+            proxy.lead_to(&east.url);
         }
         _ => {}
     });

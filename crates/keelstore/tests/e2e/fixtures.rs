@@ -1,10 +1,11 @@
-//! What earlier releases stored must open, whole. Each folder of `tests/fixtures` was made by the
-//! release that brought its format, and is never changed; see `docs/format.md`.
+//! Data stored by earlier releases must open intact. Each folder of `tests/fixtures` was made by
+//! the release that introduced its format, and is never changed; see `docs/format.md`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use keelstore_catalog::FormatVersion;
 use serde_json::json;
 
 use crate::support::broker::Broker;
@@ -16,9 +17,10 @@ use crate::support::server::{NDJSON, Server, eventually};
 use crate::support::slt::{self, Between};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
-/// The fixtures hold its verifier.
+/// The password whose verifier is stored in the fixtures.
 const PASSWORD: &str = "fixture";
-/// The stored addresses are dialled when a fixture is opened, and no other test listens here.
+/// The host in the fixtures' stored addresses. They are dialled when a fixture is opened, and no
+/// other test listens on this host.
 const NOWHERE: &str = "127.0.0.77";
 
 fn tar(folder: &Path, arguments: &[&str]) {
@@ -36,7 +38,7 @@ fn pack(folder: &Path, part: &str, archive: PathBuf) {
 struct Place(tempfile::TempDir);
 
 impl Place {
-    /// `file` is what its source of files finds.
+    /// Creates the folders. `file` is the name of the one file that the file source will find.
     fn new(file: &str) -> Self {
         let place = Self(tempfile::tempdir().unwrap());
         fs::create_dir_all(place.path("files/in")).unwrap();
@@ -83,7 +85,7 @@ fn prefix(cluster: &Cluster) -> &str {
     cluster.store.strip_prefix("s3://lake/").unwrap()
 }
 
-/// Runs `make.slt`, adds what needs an address, and kills the server.
+/// Runs `make.slt`, creates the objects that need a network address, and kills the server.
 fn fill(server: Server, broker: &Broker) {
     let mut server = run(Path::new(FIXTURES).join("make.slt"), server, "");
     let (brokers, url) = (&broker.address, &server.url);
@@ -102,7 +104,8 @@ fn fill(server: Server, broker: &Broker) {
         server.sql(&format!("ALTER SOURCE {source} PAUSE"));
         server.sql(&format!("ALTER SOURCE {source} SET (brokers = '{NOWHERE}:9092')"));
     }
-    // A key and a reject expire, so no check can ask for them; they must only not be in the way.
+    // Idempotency keys and rejects expire, so no later check can expect them. They are stored only
+    // to show that they do not stop the fixture from opening.
     let headers = [("Content-Type", NDJSON), ("Idempotency-Key", "once")];
     server
         .post(
@@ -141,7 +144,7 @@ fn make(fixture: &Path, database: &PostgreSQL) {
     let (place, cluster) = (Place::new("first.csv"), Cluster::new(database, store));
     fill(place.node(&cluster, true), &broker);
     let dump = Command::new(program("pg_dump")).args(["--no-owner", &cluster.catalog]).output();
-    // Only recent versions of psql know these.
+    // Remove the commands that only recent versions of psql know.
     let is_portable =
         |line: &&str| !line.starts_with("\\restrict") && !line.starts_with("\\unrestrict");
     let dump: String = stdout(dump.unwrap()).split_inclusive('\n').filter(is_portable).collect();
@@ -165,7 +168,7 @@ fn upload(folder: &Path, key: &str) {
     }
 }
 
-fn open(fixture: &Path, database: &PostgreSQL) {
+fn open(fixture: &Path, version: FormatVersion, database: &PostgreSQL) {
     let check = |server: Server, label| {
         eventually("it is ready", || (server.get("/ready").status == 200).then_some(()));
         settle(&server);
@@ -194,17 +197,32 @@ fn open(fixture: &Path, database: &PostgreSQL) {
     place.unpack(fixture.join("store.tar.gz"), "");
     upload(&place.path("store"), prefix(&cluster));
     check(place.node(&cluster, false), "cluster");
+
+    // A cluster keeps its format until it is told to upgrade.
+    let (node, jsonb) = (place.node(&cluster, false), "CREATE TABLE newer (doc JSONB)");
+    let write_format = || node.sql("SELECT DISTINCT write_format FROM system.nodes");
+    assert_eq!(write_format(), json!([[version.number()]]));
+    if version < FormatVersion::V2 {
+        node.try_sql(jsonb, json!([])).fails(400, &["JSONB", "ALTER CLUSTER UPGRADE"]);
+    }
+    node.sql("ALTER CLUSTER UPGRADE");
+    assert_eq!(write_format(), json!([[FormatVersion::NEWEST.number()]]));
+    node.sql(jsonb);
 }
+
+/// A format gets its fixture when it is released. Until then `a_fresh_one_opens` covers it.
+const RELEASED: &[FormatVersion] = &[FormatVersion::V1];
 
 #[test]
 fn every_released_format_opens() {
     let database = PostgreSQL::start();
-    for version in 1..=keelstore_engine::FORMAT_VERSION {
-        open(&Path::new(FIXTURES).join(format!("format-{version}")), &database);
+    for version in RELEASED {
+        open(&Path::new(FIXTURES).join(format!("format-{version}")), *version, &database);
     }
 }
 
-/// With `KEELSTORE_FIXTURE=NAME` it is kept, in a new folder of that name.
+/// Makes a fixture with the current code, and opens it. With `KEELSTORE_FIXTURE=NAME` the fixture
+/// is kept, in a new folder of that name.
 #[test]
 fn a_fresh_one_opens() {
     let (database, scratch) = (PostgreSQL::start(), tempfile::tempdir().unwrap());
@@ -212,5 +230,5 @@ fn a_fresh_one_opens() {
     let fixture = kept.unwrap_or_else(|| scratch.path().join("fresh"));
     fs::create_dir(&fixture).unwrap();
     make(&fixture, &database);
-    open(&fixture, &database);
+    open(&fixture, FormatVersion::NEWEST, &database);
 }

@@ -190,7 +190,7 @@ fn a_page_on_another_site_cannot_call_the_server() {
     ] {
         drop_table(("Host", host)).fails(403, &["Host"]);
     }
-    // What a form can send without asking first.
+    // An HTML form can send this content type without a CORS preflight.
     server
         .post("/v1/sql", &[("Content-Type", "text/plain")], br#"{"sql": "DROP TABLE t"}"#)
         .fails(415, &[]);

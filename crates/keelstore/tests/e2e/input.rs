@@ -10,12 +10,13 @@ use arrow::ipc::writer::StreamWriter;
 use parquet::arrow::ArrowWriter;
 use serde_json::json;
 
-use crate::support::lake::gzip;
+use crate::support::file_source::gzip;
 use crate::support::server::{ARROW, NDJSON, PARQUET, Server};
 
 pub const TABLE: &str = "CREATE TABLE t (k BIGINT PRIMARY KEY, a TEXT MERGE LAST, b TEXT MERGE LAST, at TIMESTAMPTZ, n SMALLINT)";
 
-/// Three records with other types and another case than the table's. The second has this `n`.
+/// Returns three records whose types and letter case differ from the table's columns. The second
+/// record has this `n`.
 pub fn batch(n: f64) -> RecordBatch {
     let columns: [(&str, ArrayRef); 4] = [
         ("K", Arc::new(Int32Array::from(vec![1, 2, 3]))),

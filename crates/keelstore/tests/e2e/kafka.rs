@@ -23,7 +23,8 @@ fn every_sum_is_exact_after_ten_kills() {
         server.sql("SELECT sum(next_offset) FROM system.sources")[0][0].as_i64().unwrap_or(0)
     };
     for round in 0.. {
-        // A backlog of several commits, which grows whenever the server gets through it too soon.
+        // Build a backlog of several commits. It grows whenever the server finishes it before the
+        // kill.
         server.sql("ALTER SOURCE kills PAUSE");
         let before = read(&server);
         while sent < before + 200_000 * (1 + round - kills) {
@@ -188,7 +189,8 @@ fn the_gaps_of_a_compacted_topic_are_not_lost_records() {
 fn every_codec_is_read() {
     let (broker, server) = (Broker::shared(), Server::with_table_t());
     for (codec, first) in [("gzip", 0), ("snappy", 1000), ("lz4", 2000), ("zstd", 3000)] {
-        // The broker compresses, so no producer can decide that it is not worth it.
+        // Let the broker compress, because a producer could decide that compression is not worth
+        // it.
         broker.create_topic_with(codec, 1, &[("compression.type", codec)]);
         broker.produce(codec, 0, events(first..first + 1000));
         create_source(&server, &broker, codec, "");
@@ -256,7 +258,7 @@ fn two_sources_merge_into_one_row_and_a_record_with_no_value_deletes_it() {
 #[test]
 fn a_restart_of_the_broker_is_waited_out_and_does_not_delay_a_stop() {
     let mut broker = Broker::start();
-    // One is restarted while the broker is down, and the other lives through it.
+    // One server is restarted while the broker is down, and the other runs through the outage.
     let (mut server, steady) = (Server::with_table_t(), Server::with_table_t());
     create_source(&server, &broker, "outage", "");
     create_source(&steady, &broker, "outage", ", on_error = 'skip'");

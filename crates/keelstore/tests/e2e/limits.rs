@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::support::server::{Server, TABLE_T};
 
 const MIB: usize = 1 << 20;
-/// Of processor time, which a busy machine does not stretch.
+/// The cap on CPU time. Unlike elapsed time, it does not grow on a busy machine.
 const SECONDS_MAX: u64 = 150;
 const RESIDENT_BYTES_MAX: usize = 1536 * MIB;
 
@@ -23,7 +23,8 @@ fn peak_resident_bytes(server: &Server) -> Option<usize> {
     Some(kib.ok()? << 10)
 }
 
-/// Runs a test on a server that is killed if it passes either cap, and must still work afterwards.
+/// Runs a test on a server that is killed if it exceeds the CPU or memory cap. The server must
+/// still work afterwards.
 fn under_caps(test: impl FnOnce(&Server)) {
     let server = Server::with(&["serve", "--data", "data", "--memory", "512MiB"]);
     let seconds = Rlimit { current: Some(SECONDS_MAX), maximum: Some(SECONDS_MAX) };
@@ -47,12 +48,12 @@ fn under_caps(test: impl FnOnce(&Server)) {
     assert_eq!(server.sql("SELECT n FROM t WHERE k = -1"), json!([[7]]));
 }
 
-/// `count` copies of `item`, each with its number in the place of `#`.
+/// Joins `count` copies of `item`, with `#` replaced by each copy's number.
 fn list(count: usize, item: &str, joint: &str) -> String {
     (0..count).map(|n| item.replace('#', &n.to_string())).collect::<Vec<_>>().join(joint)
 }
 
-/// `inner` inside `levels` copies of `outer`, each of which has an `@` for it.
+/// Nests `inner` inside `levels` copies of `outer`, where `@` marks the place of the next level.
 fn nest(levels: usize, outer: &str, inner: &str) -> String {
     let (before, after) = outer.split_once('@').unwrap();
     format!("{}{inner}{}", before.repeat(levels), after.repeat(levels))

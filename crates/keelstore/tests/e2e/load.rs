@@ -10,7 +10,7 @@ use arrow::ipc::writer::FileWriter;
 use serde_json::json;
 
 use crate::input::{batch, bodies, parquet, with_table};
-use crate::support::lake::{SUMS, TOTAL};
+use crate::support::file_source::{SUMS, TOTAL};
 use crate::support::programs::{fails, stdout};
 use crate::support::server::{BINARY, Server};
 
@@ -59,7 +59,7 @@ fn it_finds_each_format_by_its_bytes() {
 fn a_large_load_that_is_killed_or_stops_at_an_error_goes_on_without_counting_twice() {
     let server = Server::start();
     server.sql(SUMS);
-    // A piece has 207 of these.
+    // A piece holds 207 of these lines.
     let line = |k: &str| format!("{{\"k\":{k},\"n\":1{}}}\n", " ".repeat(1 << 20));
     let lines = |last: &str| {
         let mut file = zstd::Encoder::new(Vec::new(), 1).unwrap();
@@ -79,9 +79,9 @@ fn a_large_load_that_is_killed_or_stops_at_an_error_goes_on_without_counting_twi
         load.wait_with_output().unwrap()
     };
 
-    // Its input does not end, so it is killed between two pieces.
+    // This load's input never ends, so it is killed between two pieces.
     let mut killed = load();
-    // More than the look at a file's first bytes waits for, in a frame that zstd passes over.
+    // Pad the input with more bytes than format detection waits for, in a frame that zstd skips.
     let mut padding = vec![0; 8 + (4 << 20)];
     padding[..8].copy_from_slice(&[0x50, 0x2a, 0x4d, 0x18, 0, 0, 0x40, 0]);
     let input = [lines("270"), padding].concat();

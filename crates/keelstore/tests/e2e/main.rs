@@ -1,4 +1,4 @@
-//! The real binary, as its users meet it. One test program, because linking is slow.
+//! End-to-end tests of the real binary. They form one test program, because linking is slow.
 
 mod altering;
 mod avro;
@@ -11,13 +11,13 @@ mod chaos;
 mod cli;
 mod clients;
 mod cluster;
-mod coded;
 mod concurrency;
 mod console;
 mod copy;
 mod crash;
 mod damage;
 mod debezium;
+mod dictionaries;
 mod differential;
 mod disk;
 mod distributed;

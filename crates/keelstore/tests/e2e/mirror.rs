@@ -14,14 +14,15 @@ use crate::support::postgresql::{PostgreSQL, program};
 use crate::support::registry::Registry;
 use crate::support::server::{NDJSON, Server};
 
-/// JSON with schemas, JSON without, and Avro. Each starts the names of its topics and mirrors.
+/// The three encodings: JSON with schemas, JSON without, and Avro. Each name is the prefix of that
+/// encoding's topics and mirror tables.
 const FORMS: [&str; 3] = ["wrapped", "bare", "avro"];
 const NINES: &str = "99999999999999999999999999999999999999";
 const LEAST_NINES: &str = "-99999999999999999999999999999999999999";
 const FIRST: &str = "0001-01-01";
 const LAST: &str = "9999-12-31 23:59:59.999999";
 
-/// PostgreSQL's type, ours if it is another, and values of it.
+/// Each entry has PostgreSQL's type, Keelstore's type if it differs, and sample values.
 const TYPES: &[(&str, Option<&str>, &[&str])] = &[
     ("BOOLEAN", None, &["true", "false"]),
     ("SMALLINT", None, &["32767", "-32768", "0"]),
@@ -43,7 +44,7 @@ const TYPES: &[(&str, Option<&str>, &[&str])] = &[
     ("TIMESTAMP(3)", Some("TIMESTAMP"), &["2024-02-29 01:02:03.004", FIRST]),
     ("NUMERIC", Some("DECIMAL(38,10)"), &["12.345", "-1e20", "0", "0.0000000001"]),
 ];
-/// The last of them is all NULL.
+/// The number of sample rows. The last row is all NULL.
 const ROWS: usize = 7;
 
 const KEY: &str = "k1 SMALLINT, k2 TEXT, k3 BYTEA, k4 UUID, k5 BOOLEAN, k6 DECIMAL(12,4), k7 DATE, \
@@ -86,7 +87,7 @@ impl Parts {
         self.mirror(table, table, ours, "");
     }
 
-    /// A table and its source for each form. `options` starts with a comma.
+    /// Creates a table and its source for each of the `FORMS`. `options` starts with a comma.
     fn mirror(&self, name: &str, table: &str, columns: &str, options: &str) {
         let avro = format!(", format = 'avro', schema_registry = '{}'", self.registry.url);
         for (form, own) in FORMS.into_iter().zip(["", ", epoch = 'us'", &avro]) {
@@ -204,11 +205,11 @@ fn every_type_comes_by_snapshot_and_by_stream(parts: &mut Parts) {
     parts.server.crash_and_restart();
     let all = list(TYPES, |nth, _| format!("c{nth}"));
     for table in ["scalars", "arrays"] {
-        // Values become other values, and NULL.
+        // Update the values to other values, and to NULL.
         let next = format!("SELECT {all} FROM {table} WHERE id = t.id + 11");
         parts.change(table, &format!("UPDATE {table} t SET ({all}) = ({next}) WHERE id < 10"));
     }
-    // JSON's own null is not NULL, which the comparison cannot tell.
+    // JSON's null is not SQL's NULL. `expect_equal` cannot tell them apart, so compare the counts.
     let counts = list(TYPES, |nth, _| format!("count(c{nth})"));
     let theirs = parts.database.sql(&format!("SELECT json_build_array({counts}) FROM scalars"));
     for form in FORMS {
@@ -250,7 +251,7 @@ fn unchanged_large_values_stay(parts: &mut Parts) {
         parts.expect_equal(name, "large");
     }
 
-    // A new key has no stored row to take them from.
+    // After a change of key, there is no stored row from which to take the unchanged large values.
     parts.database.sql("UPDATE large SET id = 3 WHERE id = 2; UPDATE large SET n = 2 WHERE id = 1");
     for table in FORMS.iter().flat_map(|form| [format!("{form}_large"), format!("{form}_merged")]) {
         parts.server.wait_for(&format!("SELECT id, n FROM {table}"), json!([[1, 2]]));

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 
 use serde_json::{Value, json};
 
-use crate::support::lake::{Lake, SUMS};
+use crate::support::file_source::{FileSourceFixture, SUMS};
 use crate::support::nodes::{Cluster, settle};
 use crate::support::postgresql::PostgreSQL;
 use crate::support::programs::{expect_success, fails};
@@ -30,8 +30,8 @@ fn names_in(text: &str) -> BTreeSet<String> {
 
 #[test]
 fn the_metrics_follow_a_table_and_are_those_of_the_docs() {
-    let lake = Lake::local(&[]);
-    let server = &lake.server;
+    let fixture = FileSourceFixture::local(&[]);
+    let server = &fixture.server;
     server.sql(SUMS);
     server.write("t?on_error=skip", NDJSON, "{\"k\":1}\n{\"k\":2}\n{\"k\":\"x\"}").ok();
     server.write("t", NDJSON, "{").fails(400, &[]);
@@ -53,8 +53,8 @@ fn the_metrics_follow_a_table_and_are_those_of_the_docs() {
     wait_for(server, debt, |bytes| bytes == Some(0.0));
     assert!(server.metric(r#"keelstore_segment_bytes{table="t"}"#) > Some(0.0));
 
-    lake.put("in/a.csv", "k\nx\n");
-    lake.source("in/", "");
+    fixture.put("in/a.csv", "k\nx\n");
+    fixture.source("in/", "");
     wait_for(server, r#"keelstore_source_failed{source="s",table="t"}"#, |it| it == Some(1.0));
     server.sql(&format!("CREATE REPLICATION r INTO c FROM '{}' WITH (table = 't')", server.url));
     let lag = r#"keelstore_replication_lag_seconds{replication="r",table="c"}"#;
@@ -109,8 +109,8 @@ fn a_node_shows_a_lost_replica_and_a_lost_catalog() {
 
 #[test]
 fn the_log_is_json_if_asked_and_quiet_while_all_is_well() {
-    let lake = Lake::local(&["--log-format", "json"]);
-    let server = &lake.server;
+    let fixture = FileSourceFixture::local(&["--log-format", "json"]);
+    let server = &fixture.server;
     fails(server.cli(&["serve", "--log", "loud"]), &["--log"]);
     let at_the_start = server.read("log");
     server.sql(TABLE_T);
@@ -122,9 +122,9 @@ fn the_log_is_json_if_asked_and_quiet_while_all_is_well() {
     server.get("/metrics");
     assert_eq!(server.read("log"), at_the_start);
 
-    lake.put("in/a.csv", "k,ts\n\"x\n{\",1\n");
-    lake.source("in/", "");
-    lake.outcome().unwrap();
+    fixture.put("in/a.csv", "k,ts\n\"x\n{\",1\n");
+    fixture.source("in/", "");
+    fixture.outcome().unwrap();
     let log = server.read("log");
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let last = lines.last().unwrap();

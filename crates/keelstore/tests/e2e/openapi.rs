@@ -1,4 +1,5 @@
-//! `/openapi.json`, against the standard and against real answers. The checks are in `tests/openapi`.
+//! Checks `/openapi.json` against the standard and against real responses. The checks are in
+//! `tests/openapi`.
 
 use crate::support::programs::{PYTEST, expect_success};
 use crate::support::server::{Server, tool};

@@ -20,7 +20,7 @@ fn the_archive_runs_the_demo_anywhere_and_completes_commands() {
     );
     assert_eq!(offered, "completions\n");
 
-    // The launcher takes the place of the binary that it is given.
+    // The launcher discards the binary that it is given, and runs the archive's binary instead.
     let own = folder.path().join("keelstore");
     let launcher = ["sh", "-c", r#"shift; exec "$0" "$@""#, own.to_str().unwrap()];
     let demo = Server::under(&launcher, &["demo"]);

@@ -1,4 +1,5 @@
-//! What no driver would send to the PostgreSQL port or the Flight port. It costs only its own connection.
+//! Sends the PostgreSQL and Flight ports messages that no driver would send. Such a message must
+//! affect only its own connection.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -27,7 +28,7 @@ fn send(port: u16, bytes: &[&[u8]]) -> TcpStream {
     stream
 }
 
-/// All that the server says until it closes the connection.
+/// Returns everything that the server sends until it closes the connection.
 fn rest(mut stream: TcpStream) -> String {
     let mut said = Vec::new();
     if let Err(error) = stream.read_to_end(&mut said) {
@@ -87,7 +88,7 @@ fn no_damage_to_a_conversation_harms_the_server() {
             let (mut bytes, at) = (sound.clone(), random.usize(..sound.len()));
             bytes[at] = [0, 1, 0x7f, 0xff, random.u8(..)][random.usize(..5)];
             let stream = send(port, &[&bytes]);
-            // A message that is cut short would be waited for.
+            // Close the sending side, or the server would wait for the rest of a truncated message.
             std::thread::sleep(Duration::from_millis(10));
             let _ = stream.shutdown(Shutdown::Write);
             assert!(!rest(stream).contains("XX000"), "{bytes:?}");

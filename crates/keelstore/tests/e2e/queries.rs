@@ -11,7 +11,7 @@ use crate::support::s3::Store;
 use crate::support::server::{Server, eventually};
 
 pub const ENDLESS: &str = "SELECT max(value % 7) FROM generate_series(1, 1000000000000)";
-/// Besides the one that asks.
+/// Counts the running queries, apart from this query itself.
 pub const OTHERS: &str = "SELECT count(*) - 1 FROM system.queries";
 
 fn id_of_the_endless(pg: &Pg) -> String {
@@ -99,7 +99,7 @@ fn any_node_lists_and_cancels_a_query_and_sees_a_transaction_whole() {
         assert!(running.join().unwrap().unwrap_err().starts_with("57014"));
         assert_eq!(node.unwrap(), ["a"]);
     });
-    // Its tasks end on both nodes.
+    // The cancelled query's tasks must end on both nodes.
     for node in [&a, &b] {
         let ticks = || {
             let stat = std::fs::read_to_string(format!("/proc/{}/stat", node.pid())).unwrap();

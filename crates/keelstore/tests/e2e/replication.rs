@@ -1,15 +1,15 @@
-//! A copy follows its source: every kind of table, and all that can happen to one.
+//! A replica table follows its source: every kind of table, and everything that can happen to one.
 
 use serde_json::{Value, json};
 
 use crate::support::broker::reserve_address;
-use crate::support::copies::{
-    contents, create_every_kind, expect_to_merge_alike, replicate, send_events,
-};
-use crate::support::lake::{Lake, SUMS, TOTAL};
-use crate::support::line::Line;
+use crate::support::fault_proxy::FaultProxy;
+use crate::support::file_source::{FileSourceFixture, SUMS, TOTAL};
 use crate::support::nodes::Cluster;
 use crate::support::postgresql::PostgreSQL;
+use crate::support::replication::{
+    contents, create_every_kind, expect_to_merge_alike, replicate, send_events,
+};
 use crate::support::s3::Store;
 use crate::support::server::{NDJSON, Server, TABLE_T};
 
@@ -20,7 +20,7 @@ fn status(copy: &Server, table: &str, columns: &str, expected: Value) {
 }
 
 #[track_caller]
-fn expect_a_copy(source: &Server, copy: &Server, table: &str) {
+fn expect_a_replica(source: &Server, copy: &Server, table: &str) {
     let head = source.sql(&format!("SELECT position FROM system.tables WHERE name = '{table}'"));
     status(
         copy,
@@ -41,12 +41,12 @@ fn copy_every_kind(source: &Server, copy: &Server) {
     }
     for seed in 3..5 {
         for table in &tables {
-            expect_a_copy(source, copy, table);
+            expect_a_replica(source, copy, table);
             send_events(source, table, seed);
         }
     }
     for table in tables {
-        expect_a_copy(source, copy, table);
+        expect_a_replica(source, copy, table);
         status(copy, table, "fresh_copies", json!([0]));
         copy.sql(&format!("ALTER REPLICATION {table} PROMOTE"));
         expect_to_merge_alike(source, copy, table);
@@ -61,12 +61,13 @@ fn every_kind_of_table_is_copied_into_a_cluster_and_out_of_one() {
     copy_every_kind(&cluster()[1], &Server::start());
 }
 
-/// The first has a table `t` with the keys 1 and 2, and the second a copy of it.
+/// Starts two servers. The first has a table `t` with the keys 1 and 2, and the second replicates
+/// it.
 fn pair() -> (Server, Server) {
     let (source, copy) = (Server::with_table_t(), Server::start());
     source.sql("INSERT INTO t (k, ts, a, n) VALUES (1, 5, 'one', 1), (2, 5, 'two', 2)");
     replicate(&source.url, &copy, "t", "");
-    expect_a_copy(&source, &copy, "t");
+    expect_a_replica(&source, &copy, "t");
     (source, copy)
 }
 
@@ -87,14 +88,14 @@ fn changes_of_schema_and_truncation_follow_one_by_one_and_all_at_once() {
         ] {
             source.sql(statement);
             if !is_paused {
-                expect_a_copy(&source, &copy, "t");
+                expect_a_replica(&source, &copy, "t");
             }
         }
         copy.sql("ALTER REPLICATION t RESUME");
-        expect_a_copy(&source, &copy, "t");
+        expect_a_replica(&source, &copy, "t");
         source.sql("TRUNCATE t");
         source.sql("INSERT INTO t (k, ts) VALUES (4, 1)");
-        expect_a_copy(&source, &copy, "t");
+        expect_a_replica(&source, &copy, "t");
         status(&copy, "t", "fresh_copies", json!([0]));
         copy.sql("ALTER REPLICATION t PROMOTE");
         assert_eq!(copy.sql("SHOW CREATE TABLE t"), source.sql("SHOW CREATE TABLE t"));
@@ -109,16 +110,16 @@ fn retention_follows_even_if_it_has_been_lifted_since() {
             .sql(&format!("CREATE TABLE t (k INT {key}, at DATE) WITH (partition_by = 'day(at)')"));
         source.sql("INSERT INTO t VALUES (1, '1900-01-01'), (2, '2000-01-01'), (3, '9000-01-01')");
         replicate(&source.url, &copy, "t", "");
-        expect_a_copy(&source, &copy, "t");
+        expect_a_replica(&source, &copy, "t");
         source.sql("ALTER TABLE t SET (retention = '36500 days')");
-        expect_a_copy(&source, &copy, "t");
+        expect_a_replica(&source, &copy, "t");
 
         copy.sql("ALTER REPLICATION t PAUSE");
         source.sql("ALTER TABLE t SET (retention = '30 days')");
         source.sql("ALTER TABLE t SET (retention = '')");
         source.sql("INSERT INTO t VALUES (4, '1900-01-01')");
         copy.sql("ALTER REPLICATION t RESUME");
-        expect_a_copy(&source, &copy, "t");
+        expect_a_replica(&source, &copy, "t");
         assert_eq!(copy.sql("SELECT k FROM t ORDER BY k"), json!([[3], [4]]));
         status(&copy, "t", "fresh_copies", json!([0]));
     }
@@ -133,7 +134,7 @@ fn a_copy_behind_the_horizon_copies_afresh_and_says_so() {
     source.sql("VACUUM t");
     assert_eq!(copy.sql("SELECT count(*) FROM t"), json!([[2]]));
     copy.sql("ALTER REPLICATION t RESUME");
-    expect_a_copy(&source, &copy, "t");
+    expect_a_replica(&source, &copy, "t");
     let cause = "position 1 is behind the source's horizon, 2";
     status(&copy, "t", "fresh_copies, fresh_copy_cause", json!([1, cause]));
 }
@@ -173,22 +174,22 @@ fn a_source_that_has_moved_or_has_another_name_is_found_again() {
 #[test]
 fn an_outage_shows_with_its_lag_and_is_waited_out() {
     let (source, copy) = (Server::with_table_t(), Server::start());
-    let line = Line::to(&source.url);
+    let proxy = FaultProxy::to(&source.url);
     replicate(
-        &format!("http://{}", line.address),
+        &format!("http://{}", proxy.address),
         &copy,
         "t",
         ", user = 'u', password = 'hunter2'",
     );
     status(&copy, "t", "state, error, lag_seconds < 60", json!(["running", null, true]));
-    line.break_after(0);
+    proxy.break_after(0);
     source.sql("INSERT INTO t (k, ts) VALUES (1, 1)");
-    let shown = format!("state, error LIKE '%{}%', lag_seconds > 1", line.address);
+    let shown = format!("state, error LIKE '%{}%', lag_seconds > 1", proxy.address);
     status(&copy, "t", &shown, json!(["running", true, true]));
     let said = copy.sql("SELECT * FROM system.replications").to_string() + &copy.read("log");
     assert!(!said.contains("hunter2"), "{said}");
-    line.mend();
-    expect_a_copy(&source, &copy, "t");
+    proxy.restore();
+    expect_a_replica(&source, &copy, "t");
     status(&copy, "t", "error", json!([null]));
 }
 
@@ -209,7 +210,7 @@ fn a_copy_takes_no_change_of_its_own() {
     copy.write("t", NDJSON, r#"{"k": 3, "ts": 1}"#).fails(400, &["read-only"]);
     copy.try_sql("DROP TABLE t", json!([])).fails(400, &["replication \"t\"", "CASCADE"]);
     copy.sql("VACUUM t");
-    expect_a_copy(&source, &copy, "t");
+    expect_a_replica(&source, &copy, "t");
 
     copy.sql("DROP REPLICATION t");
     copy.try_sql("DELETE FROM t", json!([])).fails(400, &["read_only = false"]);
@@ -229,14 +230,14 @@ fn a_copy_can_be_copied() {
 #[test]
 fn a_copy_that_is_not_there_yet_replaces_no_table_and_no_backup() {
     let (source, middle, last) =
-        (Server::with_table_t(), Lake::local(&[]).server, Server::with_table_t());
+        (Server::with_table_t(), FileSourceFixture::local(&[]).server, Server::with_table_t());
     source.sql("INSERT INTO t (k, ts) VALUES (1, 1)");
     last.sql("INSERT INTO t (k, ts) VALUES (2, 1)");
     replicate(&source.url, &middle, "t", ", paused = true");
     replicate(&middle.url, &last, "t", ", resync = true");
-    status(&last, "t", "state, error LIKE '%first round%'", json!(["copying", true]));
+    status(&last, "t", "state, error LIKE '%first delta%'", json!(["copying", true]));
     assert_eq!(last.sql("SELECT k FROM t"), json!([[2]]));
-    middle.try_sql("BACKUP TABLE t TO 'backup'", json!([])).fails(503, &["first round"]);
+    middle.try_sql("BACKUP TABLE t TO 'backup'", json!([])).fails(503, &["first delta"]);
     middle.sql("ALTER REPLICATION t RESUME");
     last.wait_for("SELECT k FROM t", json!([[1]]));
 }
@@ -252,13 +253,15 @@ fn a_second_promotion_leaves_the_table_as_it_is() {
 
 #[test]
 fn a_source_of_files_goes_on_after_those_that_a_copy_of_a_copy_has() {
-    let [source, last] = [(); 2].map(|()| Lake::local(&[]));
+    let [source, last] = [(); 2].map(|()| FileSourceFixture::local(&[]));
     let database = PostgreSQL::start();
     let [middle] = Cluster::new(&database, Store::shared()).nodes(["a"]);
     source.server.sql(SUMS);
     replicate(&source.server.url, &middle, "t", "");
     replicate(&middle.url, &last.server, "t", "");
-    let put = |lake: &Lake, nth: usize| lake.put(&format!("in/{nth}.csv"), "k,n\n1,1\n");
+    let put = |fixture: &FileSourceFixture, nth: usize| {
+        fixture.put(&format!("in/{nth}.csv"), "k,n\n1,1\n")
+    };
     for nth in 1..=3 {
         put(&source, nth);
         match nth {
@@ -287,7 +290,7 @@ fn a_resync_keeps_the_old_table_until_the_new_one_is_whole() {
     copy.try_sql("INSERT INTO t VALUES ('lost')", json!([])).fails(400, &["read-only"]);
     copy.try_sql("ALTER REPLICATION t PROMOTE", json!([])).fails(400, &["not whole"]);
     copy.sql("ALTER REPLICATION t RESUME");
-    expect_a_copy(&source, &copy, "t");
+    expect_a_replica(&source, &copy, "t");
     assert_eq!(copy.sql("SELECT name FROM system.tables"), json!([["t"]]));
 }
 

@@ -22,7 +22,8 @@ use Who::{Admin, Anyone, Reader, Writer};
 
 const USERS: [(Who, &str); 3] = [(Reader, "reader"), (Writer, "writer"), (Admin, "admin")];
 
-/// Each with the least role that may run it. Rights come first, so most need not succeed.
+/// Each statement, with the lowest role that may run it. Permissions are checked first, so most of
+/// the statements need not succeed.
 const STATEMENTS: &[(Who, &str)] = &[
     (Reader, "SELECT * FROM t"),
     (Reader, "SELECT * FROM t WHERE k = 1"),
@@ -74,6 +75,7 @@ const STATEMENTS: &[(Who, &str)] = &[
     (Admin, "BACKUP TABLE t TO 'folder'"),
     (Admin, "RESTORE TABLE c FROM 'folder'"),
     (Admin, "REBALANCE"),
+    (Admin, "ALTER CLUSTER UPGRADE"),
     (Admin, "ALTER NODE missing DRAIN"),
     (Admin, "CREATE USER reader PASSWORD 'x'"),
     (Admin, "ALTER USER missing ROLE admin"),
@@ -107,7 +109,7 @@ fn server() -> Server {
 fn every_action_has_a_row() {
     use Action::{ReadRejects, ReadUsers, Replicate, SeeOthersQueries, WriteRows};
     let statements = STATEMENTS.iter().map(|(_, sql)| check_syntax(sql, Params::NONE).unwrap());
-    // Among the routes, among the queries above, and in the tests of `system.queries`.
+    // These actions are covered by the routes, the queries above and the tests of `system.queries`.
     let others = [Replicate, WriteRows, ReadRejects, ReadUsers, SeeOthersQueries];
     assert_eq!(
         BTreeSet::from_iter(statements.chain(others)),

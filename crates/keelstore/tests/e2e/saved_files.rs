@@ -1,9 +1,9 @@
-//! Files as people save them give the clean file's rows, or an error that names what settles it:
-//! through the write route, `load` and a source alike.
+//! A file as people really save it must yield the same rows as a clean file, or an error that names
+//! the option which fixes it. This holds for the write route, `load` and sources alike.
 
 use serde_json::{Value, json};
 
-use crate::support::lake::Lake;
+use crate::support::file_source::FileSourceFixture;
 use crate::support::programs::{fails, stdout};
 
 const TABLE: &str = "CREATE TABLE t (id INT PRIMARY KEY, full_name TEXT, price DECIMAL(9,2), \
@@ -32,18 +32,18 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     text.encode_utf16().flat_map(bytes).collect()
 }
 
-struct Ways(Lake);
+struct Ways(FileSourceFixture);
 
 impl Ways {
     fn new() -> Self {
-        let lake = Lake::local(&[]);
-        lake.server.sql(TABLE);
-        Self(lake)
+        let fixture = FileSourceFixture::local(&[]);
+        fixture.server.sql(TABLE);
+        Self(fixture)
     }
 
     #[track_caller]
     fn expect_rows(&self, media_type: &str, file: &[u8], option: Option<(&str, &str)>) {
-        let (lake, server) = (&self.0, &self.0.server);
+        let (fixture, server) = (&self.0, &self.0.server);
         let spelled = |spell: fn(&str, &str) -> String| option.map(|(it, value)| spell(it, value));
         let check = |way: &str| {
             let file = String::from_utf8_lossy(file);
@@ -54,22 +54,22 @@ impl Ways {
         server.write(table.as_deref().unwrap_or("t"), media_type, file).ok();
         check("the route");
 
-        lake.put("saved", file);
+        fixture.put("saved", file);
         let flag = spelled(|name, value| format!("--{}={value}", name.replace('_', "-")));
         let load = ["load", "t", "lake/saved"].into_iter().chain(flag.as_deref());
         stdout(server.cli(&load.collect::<Vec<_>>()));
         check("load");
 
         let option = spelled(|name, value| format!(", {name} = '{value}'"));
-        lake.read("saved", &option.unwrap_or_default());
+        fixture.read("saved", &option.unwrap_or_default());
         check("a source");
     }
 
     #[track_caller]
     fn expect_refusal(&self, file: &[u8], parts: &[&str]) {
-        let (lake, server) = (&self.0, &self.0.server);
+        let (fixture, server) = (&self.0, &self.0.server);
         server.write("t", "text/csv", file).fails(400, parts);
-        lake.put("saved", file);
+        fixture.put("saved", file);
         fails(server.cli(&["load", "t", "lake/saved"]), parts);
         assert_eq!(server.sql("SELECT count(*) FROM t"), json!([[0]]));
     }
@@ -83,7 +83,6 @@ fn encodings_line_ends_and_layouts() {
         marked.clone().into(),
         utf16(&marked.replace(',', "\t").replace('\n', "\r\n"), u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(CLEAN, u16::to_le_bytes),
         with(&[("\n", "\r")]),
         with(&[(",", "|")]),
         with(&[(",", ", ")]),
@@ -140,6 +139,14 @@ fn what_is_ambiguous_is_refused_and_an_option_settles_it() {
     let latin: Vec<_> = CLEAN.chars().map(|char| char as u8).collect();
     ways.expect_refusal(&latin, &["record 1", "not UTF-8", "encoding"]);
     ways.expect_rows("text/csv", &latin, Some(("encoding", "windows-1252")));
+    for (name, bytes) in
+        [("utf-16le", u16::to_le_bytes as fn(u16) -> _), ("utf-16be", u16::to_be_bytes)]
+    {
+        let unmarked = utf16(CLEAN, bytes);
+        ways.expect_refusal(&unmarked, &["NUL bytes", "encoding", name]);
+        ways.expect_rows("text/csv", &unmarked, Some(("encoding", name)));
+    }
+    ways.expect_refusal(&utf16("имя,id\nИван,1\n", u16::to_le_bytes), &["NUL bytes", "encoding"]);
     let tildes = with(&[(",", "~")]);
     ways.expect_refusal(&tildes, &["delimiter"]);
     ways.expect_rows("text/csv", &tildes, Some(("delimiter", "~")));
@@ -154,7 +161,10 @@ fn what_is_ambiguous_is_refused_and_an_option_settles_it() {
     ways.expect_refusal(b"id;price\n1;1.230", &["1.230", "decimal"]);
     ways.expect_refusal(b"id,price\n1,1.230\n2,\"3,5\"", &["1.230", "decimal"]);
     server.write("t", "application/json", r#"{"id":1,"price":"1,5"}"#).fails(400, &["decimal"]);
-    server.write("t?encoding=latin1", "text/csv", CLEAN).fails(400, &["reads as UTF-8"]);
+    // A named encoding is believed, whatever else the bytes could be.
+    server.write("t?encoding=latin1", "text/csv", CLEAN).ok();
+    assert_eq!(server.sql("SELECT full_name FROM t WHERE id = 1"), json!([["ZoÃ«"]]));
+    server.sql("TRUNCATE t");
     ways.expect_refusal(b"id,day\n1,14/03/26", &["four digits"]);
     ways.expect_refusal(b"id,at\n1,20260314", &["epoch"]);
     ways.expect_refusal(b"id,at\n1,14 Mar 2026 13:30 CST", &["CST"]);
@@ -163,7 +173,7 @@ fn what_is_ambiguous_is_refused_and_an_option_settles_it() {
         ("date_order=mdy", day, json!([["2026-03-04", null]])),
         ("decimal=comma", price, json!([[null, "1.23"]])),
         ("decimal=point", price, json!([[null, "1230.00"]])),
-        // Another number of the file shows which mark it uses.
+        // Another number in the file shows which decimal separator it uses.
         ("", "id;price\n1;0,5\n1;1.230", json!([[null, "1230.00"]])),
     ] {
         server.write(&format!("t?{option}"), "text/csv", file).ok();

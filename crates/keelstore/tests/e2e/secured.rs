@@ -10,9 +10,9 @@ use crate::support::programs::stdout;
 use crate::support::server::{Server, TABLE_T};
 use crate::support::sources::{TOTALS, events, run_page};
 
-/// The docs' example has the same.
+/// The example in the docs uses the same password.
 const PASSWORD: &str = "open-sesame";
-/// Every password here ends in this.
+/// Every password in these tests ends in this word.
 const SECRET: &str = "sesame";
 
 const CERTIFICATES: &str = "
@@ -26,7 +26,8 @@ const CERTIFICATES: &str = "
 
 struct Secured {
     broker: Broker,
-    /// The listeners that want a password, with and without TLS, and a client's certificate.
+    /// The addresses of the broker's listeners. `sasl` needs a password over TLS, `unencrypted` a
+    /// password without TLS, and `mutual` a client certificate.
     sasl: String,
     unencrypted: String,
     mutual: String,
@@ -73,7 +74,7 @@ impl Secured {
     }
 }
 
-/// `settings` are named without their `kafka.`.
+/// Returns a CREATE SOURCE statement. The names in `settings` lack the `kafka.` prefix.
 fn statement(name: &str, brokers: &str, settings: &[(&str, &str)]) -> String {
     let settings: String =
         settings.iter().map(|(name, value)| format!(", \"kafka.{name}\" = '{value}'")).collect();
@@ -101,7 +102,7 @@ fn expect_no_secret(server: &Server) {
     }
 }
 
-/// One test, since its broker takes longer to start than all of its steps.
+/// The steps share one test, because the broker takes longer to start than all of them together.
 #[test]
 fn a_secured_broker_is_read() {
     let secured = Secured::start();
@@ -159,10 +160,10 @@ fn a_refused_login_is_an_outage_that_says_why(secured: &Secured) {
     expect_no_secret(&server);
     assert_eq!(server.sql(TOTALS), json!([[0, null]]));
 
-    let mended =
+    let corrected =
         format!(r#""kafka.sasl.password" = '{PASSWORD}', "kafka.ssl.ca.location" = 'ca.pem'"#);
-    server.sql(&format!("ALTER SOURCE b SET ({mended})"));
-    server.sql(&format!("ALTER SOURCE c SET ({mended})"));
+    server.sql(&format!("ALTER SOURCE b SET ({corrected})"));
+    server.sql(&format!("ALTER SOURCE c SET ({corrected})"));
     let open = &secured.broker.address;
     server.sql(&format!(
         r#"ALTER SOURCE a SET (brokers = '{open}', "kafka.security.protocol" = '')"#

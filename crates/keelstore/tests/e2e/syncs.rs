@@ -18,7 +18,8 @@ enum Step {
     Acknowledge,
 }
 
-/// A sync counts from its end, and all else from its start.
+/// Parses a trace into steps. A sync counts from when it ends, and every other call from when it
+/// starts.
 fn parse(trace: &str, folder: &Path) -> Vec<Step> {
     let (mut steps, mut unfinished) = (Vec::new(), BTreeMap::new());
     for line in trace.lines() {
@@ -48,7 +49,7 @@ fn parse(trace: &str, folder: &Path) -> Vec<Step> {
     steps
 }
 
-/// Gives the number of acknowledgements, or the first rule that is broken.
+/// Checks the durability rules. Returns the number of acknowledgements, or the first broken rule.
 fn check(steps: &[Step], data: &Path) -> Result<usize, String> {
     let (store, log) = (data.join("store"), data.join("catalog.sqlite-wal"));
     let witness = data.join("catalog.witness");
@@ -57,7 +58,7 @@ fn check(steps: &[Step], data: &Path) -> Result<usize, String> {
             ["cache", "spill", "lock"].iter().any(|name| path.starts_with(data.join(name)));
         disposable || path == witness || !path.starts_with(data)
     };
-    // Files whose bytes, and files whose entries in their folders, are not yet durable.
+    // The files whose contents are not durable yet, and those whose directory entries are not.
     let (mut bytes, mut entries) = (BTreeSet::<&Path>::new(), BTreeSet::<&Path>::new());
     let (mut acknowledgements, mut has_committed) = (0, false);
     for step in steps {
@@ -65,7 +66,7 @@ fn check(steps: &[Step], data: &Path) -> Result<usize, String> {
         let at_risk = match step {
             Step::Acknowledge if !has_committed => return Err("nothing was committed".to_owned()),
             Step::Acknowledge => unsynced.next(),
-            // The catalog must never name a file that a power cut can take.
+            // The catalog must never refer to a file that a power cut could lose.
             Step::Write(path) if *path == log => unsynced.find(|path| path.starts_with(&store)),
             Step::Write(path) if *path == witness => unsynced.find(|path| **path == log),
             _ => None,
@@ -118,7 +119,7 @@ fn data_and_folder_entries_are_synced_before_an_acknowledgement() {
     let (steps, data) = (parse(&trace, &folder), folder.join("data"));
     assert_eq!(check(&steps, &data), Ok(8));
 
-    // The check notices the loss of each kind of sync.
+    // Test the check itself: it must fail when any one kind of sync is removed.
     let above = folder.to_str().unwrap();
     for end in [".log", ".parquet", ".live", "-wal", "/tables", "/store", "/data", above] {
         let is_lost =

@@ -10,7 +10,7 @@ use crate::support::sources::{
 
 const REJECTS: &str = "SELECT origin, error FROM system.rejects ORDER BY origin";
 
-/// A source into `t`, named like its topic. `options` starts with a comma.
+/// Returns a CREATE SOURCE into `t`, named after its topic. `options` starts with a comma.
 fn statement(brokers: &str, topic: &str, columns: &str, options: &str, select: &str) -> String {
     let from = format!("brokers = '{brokers}', topic = '{topic}'{options}");
     format!("CREATE SOURCE {topic} INTO t FROM KAFKA {columns} WITH ({from}) AS {select}")
@@ -112,7 +112,8 @@ fn a_bare_column_keeps_its_absence_and_an_expression_does_not() {
 fn deletes_skip_where_and_compute_only_the_key_and_the_version() {
     let (broker, server) = setup("deleting", 1);
     server.sql("INSERT INTO t (k, ts) SELECT value, 5 FROM generate_series(101, 106)");
-    // Each fails WHERE and would divide by zero. For a tombstone the version would be an error too.
+    // Each record fails WHERE and would divide by zero. For a tombstone, computing the version
+    // would be an error too.
     let values = lines(json!([
         {"id": 1, "ts": 6, "d": 0, "kind": "gone"},
         {"id": 2, "ts": 6, "d": 0, "_op": "delete"},
@@ -165,7 +166,7 @@ fn an_error_in_a_transform_costs_only_its_record() {
     for (offset, fields, _) in &bad {
         values[*offset].as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     }
-    // WHERE comes first, so what it leaves out cannot fail.
+    // WHERE is evaluated first, so a record that it filters out cannot fail.
     values.push(json!({"id": 500, "x": i64::MAX, "d": 0, "w": "0"}));
     broker.produce("judged", 0, lines(values.into()));
     server.sql(&statement(

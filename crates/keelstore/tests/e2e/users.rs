@@ -29,7 +29,7 @@ fn open_connections_follow_their_user() {
     flight.run("SELECT 1").unwrap();
     server.sql("SELECT 1");
 
-    // Another of the same name and password is another user.
+    // A user that is recreated with the same name and password is a different user.
     admin.run("DROP USER w; CREATE USER w PASSWORD 'pw' ROLE admin").unwrap();
     for sql in ["SELECT * FROM t WHERE k = 1", "SELECT 1", "SHOW ALL"] {
         assert!(pg.run(sql).unwrap_err().contains("has been dropped"), "{sql}");
@@ -52,7 +52,7 @@ fn authentication_is_turned_on_by_the_variable_and_stays_on() {
         server.try_sql(sql, json!([])).fails(400, &["no admin"]);
     }
     server.try_sql("CREATE USER a PASSWORD ''", json!([])).fails(400, &["1 to 1024 bytes"]);
-    // As a client sends it that keeps the password to itself.
+    // Send a verifier, as a client does that keeps the password to itself.
     let verifier = postgres_protocol::password::scram_sha_256(b"pw");
     server.try_sql("CREATE USER a PASSWORD $1", json!([verifier])).ok();
     server.sql("ALTER USER admin PASSWORD 'forgotten'");

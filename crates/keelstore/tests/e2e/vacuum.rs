@@ -10,7 +10,7 @@ use crate::support::postgresql::PostgreSQL;
 use crate::support::s3::Store;
 use crate::support::server::{NDJSON, Server};
 
-/// Nothing in these repeats, so that compression leaves them as they are.
+/// The values to erase. Nothing in them repeats, so compression leaves them as they are.
 const KEY: &str = "Q7vX2mKp9ZrT4wLb";
 const LONG: &str = "h3Nc8YjF1sDg6UeA0oPi5RtWx";
 const SHORT: &str = "zK4!mB7q";
@@ -20,7 +20,7 @@ const DROPPED: &str = "eD3rF4tG5yH6uJ7iK8";
 const REJECTED: &str = "wS2xE4cR6vT8bY0nU1";
 const NUMBER: i64 = 0x5a17_c3e9_4b82_d6f1;
 const NULLED: i64 = 0x1f83_d9ab_fb41_bd6b;
-/// A tombstone keeps it.
+/// The deleted row's version, which its tombstone keeps.
 const VERSION: i64 = 0x3c6e_f372_a54f_f53a;
 
 fn files_with(bytes: &[u8], path: &Path) -> Vec<PathBuf> {
@@ -32,7 +32,8 @@ fn files_with(bytes: &[u8], path: &Path) -> Vec<PathBuf> {
     is_there.then(|| path.to_owned()).into_iter().collect()
 }
 
-/// `holders` gives the files that have some bytes.
+/// Deletes a row, and checks that VACUUM erases its values. `holders` returns the files that
+/// contain the given bytes.
 fn erase(server: &Server, options: &str, holders: impl Fn(&[u8]) -> Vec<PathBuf>) {
     server.sql(&format!(
         "CREATE TABLE t (k TEXT PRIMARY KEY, ts BIGINT, long TEXT, short TEXT, n BIGINT MERGE MAX, \
@@ -98,7 +99,8 @@ fn in_a_cluster_with_its_catalog_and_its_store() {
     let nodes = cluster.nodes(["a", "b", "c"]);
     erase(&nodes[0], ", replicas = 2", |bytes| {
         settle(&nodes[0]);
-        // PostgreSQL writes its pages, and cuts the files that it has replaced.
+        // A checkpoint makes PostgreSQL write its pages, and truncate the files that it has
+        // replaced.
         database.sql("CHECKPOINT");
         let objects = tempfile::tempdir().unwrap();
         for key in store.list(cluster.store.trim_start_matches("s3://lake/")) {

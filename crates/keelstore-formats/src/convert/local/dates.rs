@@ -4,13 +4,14 @@ use chrono::{Datelike, NaiveDate, NaiveTime, Weekday};
 
 use crate::DateOrder::{self, DayFirst, MonthFirst};
 
-/// `/` stands for any mark between the parts. A year must have four digits.
+/// Date formats in which the day and the month cannot be confused. `/` stands for any separator. A
+/// year must have four digits.
 const YEAR_FIRST_OR_NAMED: [&str; 6] =
     ["%Y/%m/%d", "%Y/%B/%d", "%d/%B/%Y", "%d %B, %Y", "%B %d, %Y", "%B/%d/%Y"];
 const TIMES: [&str; 5] = ["%I:%M:%S%.f %p", "%I:%M %p", "%H:%M:%S%.f", "%H:%M", "%H.%M.%S%.f"];
 const BYTES_MAX: usize = 80;
 
-/// Like 20260304 or 20260304123000.
+/// Whether the text is a date without separators, like 20260304 or 20260304123000.
 #[inline]
 pub(super) fn is_compact(text: &str) -> bool {
     compact(text).is_some()
@@ -33,7 +34,8 @@ fn date<'t>(text: &'t str, format: &str) -> Option<(NaiveDate, &'t str)> {
     })
 }
 
-/// The text in ISO 8601, if it is a date or a timestamp in one of these spellings.
+/// Rewrites a date or timestamp in one of these spellings as ISO 8601. Returns `None` for other
+/// text.
 pub(crate) fn iso_time(
     text: &str,
     order: Option<DateOrder>,
@@ -79,13 +81,13 @@ fn has_a_short_year(text: &str) -> bool {
     formats.iter().any(|format| NaiveDate::parse_from_str(&date, format).is_ok())
 }
 
-/// With its zone, which the usual parser judges.
+/// Rewrites the time of day as ISO 8601. Its zone is passed on for the standard parser to validate.
 fn time(text: &str) -> Option<String> {
     let text = text.strip_prefix([' ', ',', 'T', ':'])?.trim_start();
     let text = text.strip_prefix("at ").unwrap_or(text);
     let (time, zone) = TIMES.iter().find_map(|format| {
         let (time, rest) = NaiveTime::parse_and_remainder(text, format).ok()?;
-        // America is not AM.
+        // Do not take the start of a zone such as `America/Lima` for AM.
         (!format.ends_with("%p") || !rest.starts_with(char::is_alphabetic)).then_some((time, rest))
     })?;
     let zone = zone.trim().trim_end_matches(" UTC");
@@ -93,7 +95,7 @@ fn time(text: &str) -> Option<String> {
     let zone = match zone.as_bytes() {
         [sign @ (b'+' | b'-'), hour] => format!("{}0{}", *sign as char, *hour as char),
         [] | [b'Z'] | [b'+' | b'-', ..] => zone.to_owned(),
-        // An abbreviation, such as CST, stands for several zones.
+        // Accept only full zone names, because an abbreviation such as CST can mean several zones.
         _ if zone.contains('/') => format!(" {zone}"),
         _ => return None,
     };

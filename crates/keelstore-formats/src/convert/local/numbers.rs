@@ -1,10 +1,10 @@
-//! Decimal commas, and marks between thousands.
+//! Numbers with decimal commas or thousands separators.
 
 use std::borrow::Cow;
 
 use crate::DecimalMark::{self, Comma, Point};
 
-pub(super) const TWO_MEANINGS: &str = "its mark may part a fraction or thousands; the option \
+pub(super) const TWO_MEANINGS: &str = "its mark may separate a fraction or thousands; the option \
                                        decimal = 'point' or 'comma' says which parts a fraction";
 const GAPS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '’'];
 
@@ -12,7 +12,8 @@ fn is_digits(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// The number with a decimal point and no other mark, if it can be read with this decimal mark.
+/// Rewrites a number with a decimal point and no other separator. Returns `None` if it cannot be
+/// read with `mark` as its decimal mark.
 pub(crate) fn plain_number(text: &str, mark: DecimalMark) -> Option<String> {
     let (decimal, other) = if mark == Point { ('.', ',') } else { (',', '.') };
     let sign = if text.starts_with(['-', '−']) { "-" } else { "" };
@@ -35,7 +36,8 @@ pub(crate) fn plain_number(text: &str, mark: DecimalMark) -> Option<String> {
     is_number.then(|| format!("{sign}{whole}{point}{fraction}{exponent}"))
 }
 
-/// Like 1,234 and 1.234.
+/// Whether the number's mark could be a decimal mark or a thousands separator, as in 1,234 and
+/// 1.234.
 #[inline]
 pub(crate) fn has_two_meanings(text: &str) -> bool {
     let [whole @ .., b'.' | b',', a, b, c] = text.as_bytes() else { return false };
@@ -45,7 +47,7 @@ pub(crate) fn has_two_meanings(text: &str) -> bool {
         if rest.len() < 3 && rest.iter().chain([a, b, c]).all(u8::is_ascii_digit))
 }
 
-/// The decimal marks that a file's numbers show beyond doubt.
+/// The decimal marks that a file's unambiguous numbers use.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Marks {
     pub point: bool,
@@ -65,8 +67,9 @@ impl Marks {
         (self.point, self.comma) = (self.point || other.point, self.comma || other.comma);
     }
 
-    /// A number that [`has_two_meanings`], as the others mean it. Where the caller `expects_points`,
-    /// its point needs no other to be a decimal point, and no stray comma makes it anything else.
+    /// Resolves a number that [`has_two_meanings`] by the decimal mark of the other numbers. With
+    /// `expects_points`, a point is a decimal point even if no other number confirms it, and is
+    /// never read as a thousands separator.
     pub fn settle(
         self,
         text: Cow<'_, str>,

@@ -1,4 +1,4 @@
-//! Gives decoded records their fields, one record at a time, in the order of their messages.
+//! Reads the fields of decoded Avro records, one record at a time, in message order.
 
 use std::collections::HashMap;
 
@@ -17,8 +17,8 @@ use crate::{MessageOptions, Raw, RawCells};
 
 pub(in crate::decode) struct Reader<'a> {
     records: &'a Records<'a>,
-    /// For each batch, the sets of fields that have been needed, each with the name of the field
-    /// that holds them, or none.
+    /// For each batch, the sets of fields that have been needed so far. Each set is keyed by the
+    /// name of the field that contains it, or by an empty name for the top level.
     batches: Vec<Vec<(&'static str, Result<Row, String>)>>,
 }
 
@@ -31,7 +31,7 @@ struct Field {
     name: String,
     target: Result<Target, String>,
     logical: Logical,
-    /// In its column's type, if that takes no look at single values.
+    /// The field converted to its column's type, if a kernel can convert the whole array at once.
     converted: Option<ArrayRef>,
     cells: Result<RawCells, String>,
 }
@@ -46,7 +46,8 @@ fn has_union(ty: &DataType) -> bool {
 }
 
 impl Row {
-    /// `only` is the target of a key that is one value.
+    /// Matches the fields of `all` to columns. For a key that is a single value, `only` is that
+    /// value's target.
     fn new(
         decoder: &mut Decoder,
         all: StructArray,
@@ -58,7 +59,8 @@ impl Row {
             let target = only.map_or_else(|| decoder.fields.target(name), Ok);
             let logical = logicals.get(name).cloned().unwrap_or(Logical::Plain);
             let converted = match target {
-                // Debezium's text may be a placeholder.
+                // Debezium's text may be a placeholder for an unchanged value, so it must be
+                // checked cell by cell.
                 Ok(Target::Column(column))
                     if logical == Logical::Plain
                         && !has_union(array.data_type())
@@ -123,7 +125,8 @@ impl<'a> Reader<'a> {
         Self { records, batches: records.batches.iter().map(|_| Vec::new()).collect() }
     }
 
-    /// The record's own fields, or those `within` one of them.
+    /// Returns the record's top-level fields if `within` is empty, and otherwise the fields nested
+    /// in the field of that name.
     fn row(
         &mut self,
         decoder: &mut Decoder,

@@ -1,4 +1,5 @@
-//! A writer's schema, once it is known that no record of it can take the reader's time or memory.
+//! An Avro writer schema, checked so that no record of it can take unbounded time or memory to
+//! read.
 
 use std::collections::HashMap;
 
@@ -13,9 +14,10 @@ const DEPTH_MAX: u32 = 64;
 pub struct AvroSchema {
     pub(super) id: u32,
     pub(super) for_library: arrow_avro::schema::AvroSchema,
-    /// Otherwise it is a key of one value, which the library reads as a record of one field.
+    /// False for a key that is a single value, which the library reads as a record of one field.
     pub(super) is_record: bool,
-    /// Of its own fields, and of those of the row in an envelope.
+    /// The logical types of the top-level fields. `row_logicals` has those of the row inside a
+    /// Debezium envelope.
     pub(super) logicals: HashMap<String, Logical>,
     pub(super) row_logicals: HashMap<String, Logical>,
     shape: Shape,
@@ -23,9 +25,9 @@ pub struct AvroSchema {
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Shape {
-    /// About the words that a value takes in columns, even if it is null.
+    /// The approximate number of words that a value takes in columnar form, even if it is null.
     cells: u64,
-    /// The most that an item of any array or map in it takes.
+    /// The most cells that one item of any nested array or map takes.
     item_cells: u64,
     depth: u32,
     takes_bytes: bool,
@@ -42,7 +44,8 @@ impl AvroSchema {
         }
         let shape = Shape::of(&schema, "", &mut HashMap::new()).map_err(unusable)?;
         split_names(&mut schema);
-        // The first of the two spells the row's type out, and the second only names it.
+        // Search both `before` and `after`: the first defines the row's type, and the second only
+        // refers to it by name.
         let rows = fields(&schema).filter(|(name, _)| ["before", "after"].contains(name));
         let row =
             rows.flat_map(|(_, ty)| ty.as_array().map_or(std::slice::from_ref(ty), Vec::as_slice));
@@ -57,13 +60,15 @@ impl AvroSchema {
         })
     }
 
-    /// Of a record this long. Each item of an array takes a byte of it at least.
+    /// Returns an upper bound on the cells in a record of `bytes` bytes. Each array item takes at
+    /// least one byte of the record.
     pub(super) fn cells_max(&self, bytes: usize) -> u64 {
         self.shape.cells + self.shape.item_cells * bytes as u64
     }
 }
 
-/// The library cannot refer to a type whose `name` holds its namespace.
+/// Splits each qualified type name into `namespace` and `name`, because the library cannot resolve
+/// a reference to a type whose `name` includes its namespace.
 fn split_names(ty: &mut Json) {
     match ty {
         Json::Array(all) => all.iter_mut().for_each(split_names),

@@ -1,7 +1,8 @@
 //! Runs a correlated subquery for many input rows at a time.
 //!
-//! A round finds the distinct values of the parameters among its rows, and numbers them. Nearly every
-//! subquery can then be planned once, as a join with those values. Any other is planned for each.
+//! Input rows are processed in groups called rounds. A round finds the distinct sets of parameter
+//! values among its rows, and numbers them. Nearly every subquery can then be planned once, as a
+//! join with those values. Any other subquery is planned separately for each set of values.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,46 +23,46 @@ use keelstore_core::{Error, Result};
 use keelstore_formats::plain_bytes;
 use tokio::sync::mpsc::Sender;
 
-use super::{Apply, ApplyKind};
-use crate::error::from_datafusion;
+use crate::common::error::from_datafusion;
 use crate::exec::dependent::join_numbered;
 use crate::exec::evaluate::fold_constants;
+use crate::exec::plan::{self, Apply, ApplyKind};
 use crate::exec::shared::with_schema;
+use crate::exec::statement::StatementContext;
 use crate::exec::{self, Batches};
-use crate::names::Names;
-use crate::plan;
 
-/// Each round reads the subquery's tables again, so the rounds grow. The first are small, for the
-/// sake of a LIMIT.
+/// The target number of input rows in the first round. Each round scans the subquery's tables
+/// again, so later rounds are larger. The first ones are small so that a LIMIT can stop early.
 const FIRST_ROUND_ROWS: usize = 1 << 13;
 const ROUND_ROWS_MAX: usize = 1 << 20;
 
 type Output = Sender<datafusion::common::Result<RecordBatch>>;
 
 pub(super) struct Rounds {
-    names: Arc<Names>,
+    statement: Arc<StatementContext>,
     pub apply: Apply,
-    /// Among the input's columns.
+    /// The indexes of the subquery's parameters among the input's columns.
     parameters: Vec<usize>,
     condition: Option<usize>,
     is_volatile: bool,
 }
 
-/// The distinct parameters of a round.
+/// The distinct sets of parameter values in a round.
 struct Domain {
-    /// For each input row, the number of its parameters, unless the subquery does not run for it.
+    /// For each input row, the number assigned to its set of parameter values, or `None` if the
+    /// subquery does not run for that row.
     numbers: Vec<Option<u32>>,
     values: Vec<ArrayRef>,
     count: u32,
 }
 
 impl Rounds {
-    pub fn new(names: Arc<Names>, apply: Apply) -> datafusion::common::Result<Self> {
+    pub fn new(statement: Arc<StatementContext>, apply: Apply) -> datafusion::common::Result<Self> {
         let index = |column| apply.input.schema().index_of_column(column);
         let parameters = apply.parameters.iter().map(index).collect::<Result<_, _>>()?;
         let condition = apply.condition().map(index).transpose()?;
         Ok(Self {
-            names,
+            statement,
             parameters,
             condition,
             is_volatile: plan::is_volatile(&apply.subquery),
@@ -72,7 +73,7 @@ impl Rounds {
     pub async fn run(&self, input: SendableRecordBatchStream, output: Output) -> Result<()> {
         let (schema, mut input) = (input.schema(), input.fuse());
         let memory = MemoryConsumer::new("a subquery").with_can_spill(true);
-        let memory = memory.register(&self.names.session.runtime_env().memory_pool);
+        let memory = memory.register(&self.statement.session.runtime_env().memory_pool);
         let reads_tables =
             plan::any_step(&self.apply.subquery, |step| matches!(step, LogicalPlan::TableScan(_)));
         let mut rows_max = if reads_tables { FIRST_ROUND_ROWS } else { 0 };
@@ -80,7 +81,8 @@ impl Rounds {
             let (mut batches, mut rows) = (Vec::new(), 0);
             while let Some(batch) = input.try_next().await.map_err(from_datafusion)? {
                 rows += batch.num_rows();
-                // For the rows, their copy in one batch, the parameters and what is found for them.
+                // Reserve memory for the rows, their concatenated copy, the parameter values and
+                // the subquery's results.
                 let is_full =
                     memory.try_grow(4 * plain_bytes(&batch) + 64 * batch.num_rows()).is_err();
                 batches.push(batch);
@@ -108,7 +110,8 @@ impl Rounds {
             if condition.is_some_and(|it| !it.value(row) || arrow::array::Array::is_null(it, row)) {
                 return None;
             }
-            // A subquery such as `random() * x` is computed anew for equal parameters.
+            // A volatile subquery such as `random() * x` is evaluated again for each row, even if
+            // the parameter values are equal.
             let key =
                 ((!columns.is_empty()).then(|| keys.row(row)), self.is_volatile.then_some(row));
             Some(*known.entry(key).or_insert_with(|| {
@@ -125,7 +128,8 @@ impl Rounds {
         })
     }
 
-    /// The subquery's rows, each with the number of its parameters in a last column.
+    /// Runs the subquery. The last column of each result row is the number of the set of parameter
+    /// values that produced it.
     async fn results(&self, domain: &Domain) -> Result<Batches> {
         let (subquery, id) = (&self.apply.subquery, Column::from_name("_id"));
         let numbers: ArrayRef = Arc::new(UInt32Array::from_iter_values(0..domain.count));
@@ -133,7 +137,7 @@ impl Rounds {
         let batch = RecordBatch::try_from_iter(
             arrays.map(|(nth, array)| (nth.to_string(), array.clone())),
         )?;
-        let size = self.names.session.config().batch_size();
+        let size = self.statement.session.config().batch_size();
         let pieces = (0..batch.num_rows())
             .step_by(size)
             .map(|at| batch.slice(at, size.min(batch.num_rows() - at)));
@@ -146,23 +150,24 @@ impl Rounds {
             .zip(names)
             .map(|(value, name)| plan::named(value, name))
             .collect();
-        // With one set of values, they can serve the scans as constants.
+        // A single set of values is substituted rather than joined, so that scans can use the
+        // values as constants.
         let outer = plan::project(scan, named)?;
         if let Some(joined) =
             (domain.count > 1).then(|| join_numbered(&outer, &id, subquery)).transpose()?.flatten()
         {
             let joined =
                 plan::project(joined, [plan::columns(subquery), vec![Expr::Column(id)]].concat())?;
-            return exec::run(&self.names, joined).await;
+            return exec::run(&self.statement, joined).await;
         }
-        let (names, apply, values) =
-            (self.names.clone(), self.apply.clone(), domain.values.clone());
+        let (statement, apply, values) =
+            (self.statement.clone(), self.apply.clone(), domain.values.clone());
         let plans = (0..domain.count).map(move |number| with_values(&apply, &values, number));
         let each = move |plan| {
-            let names = names.clone();
+            let statement = statement.clone();
             async move {
                 tokio::task::yield_now().await;
-                exec::run(&names, plan).await
+                exec::run(&statement, plan).await
             }
         };
         Ok(stream::iter(plans).and_then(each).try_flatten().boxed())
@@ -215,7 +220,8 @@ impl Rounds {
         self.send(&input, None, alone.into_iter(), output).await
     }
 
-    /// Each pair is a row of the input, and one that was found for it.
+    /// Sends the joined rows to `output`. Each pair is the index of a row in `input` and the index
+    /// of its match in `found`, or `None` to fill the subquery's columns with NULLs.
     async fn send(
         &self,
         input: &RecordBatch,
@@ -226,7 +232,7 @@ impl Rounds {
         let schema = self.apply.schema.inner();
         loop {
             let (left, right): (Vec<_>, Vec<_>) =
-                pairs.by_ref().take(self.names.session.config().batch_size()).unzip();
+                pairs.by_ref().take(self.statement.session.config().batch_size()).unzip();
             let rows = left.len();
             if rows == 0 {
                 return Ok(());
@@ -248,7 +254,7 @@ impl Rounds {
     }
 }
 
-/// Each row that was found, with each input row that has its parameters.
+/// Pairs each result row of the subquery with each input row that has the same parameter values.
 struct Pairs<'a> {
     rows_of: &'a [Vec<u32>],
     numbers: &'a [u32],
@@ -271,7 +277,7 @@ impl Iterator for Pairs<'_> {
     }
 }
 
-/// The subquery with constants in the place of its parameters.
+/// Returns the subquery with its parameters replaced by the set of values numbered `number`.
 fn with_values(apply: &Apply, values: &[ArrayRef], number: u32) -> Result<LogicalPlan> {
     let values = values.iter().map(|array| ScalarValue::try_from_array(array, number as usize));
     let values = values.collect::<Result<Vec<_>, _>>().map_err(from_datafusion)?;

@@ -1,4 +1,5 @@
-//! DataFusion's rule that orders inner joins so that each has keys, where it keeps every condition.
+//! Wraps DataFusion's rule that reorders inner joins so that each has join keys. The rule runs only
+//! on plans in which it preserves every condition.
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{NullEquality, Result};
@@ -8,8 +9,8 @@ use datafusion::optimizer::{OptimizerConfig, OptimizerRule, eliminate_cross_join
 #[derive(Debug, Default)]
 pub(super) struct EliminateCrossJoin(eliminate_cross_join::EliminateCrossJoin);
 
-/// The rule loses a key such as `a.x + b.y = c.z` if it joins `c` before `b`. And it gives all the
-/// joins one way to compare NULLs.
+/// Whether the rule could change this join's result. The rule loses a key such as `a.x + b.y = c.z`
+/// if it joins `c` before `b`. It also makes all joins compare NULLs in the same way.
 fn would_be_changed(step: &LogicalPlan) -> bool {
     let LogicalPlan::Join(join) = step else { return false };
     let mut keys = join.on.iter().flat_map(|(left, right)| [left, right]);

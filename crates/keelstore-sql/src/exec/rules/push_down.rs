@@ -1,4 +1,4 @@
-//! DataFusion's rule that moves filters toward the scans, kept from the moves that change an answer.
+//! Wraps DataFusion's filter pushdown rule, and blocks the moves that would change a result.
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::Transformed;
@@ -6,13 +6,14 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule, push_down_filter};
 
-use crate::error::to_datafusion;
-use crate::plan;
+use crate::common::error::to_datafusion;
+use crate::exec::plan;
 
 #[derive(Debug, Default)]
 pub(super) struct PushDownFilter(push_down_filter::PushDownFilter);
 
-/// Such an aggregate gives a row even if a filter below it leaves none.
+/// Whether `step` is an aggregate without GROUP BY, or with grouping sets. Such an aggregate can
+/// return a row even if a filter below it removes all rows.
 fn has_empty_group(step: &LogicalPlan) -> bool {
     matches!(step, LogicalPlan::Aggregate(step) if matches!(step.group_expr[..], [] | [Expr::GroupingSet(_)]))
 }
@@ -41,7 +42,8 @@ impl OptimizerRule for PushDownFilter {
         } else if !terms.iter().any(|term| term.is_volatile()) {
             return self.0.rewrite(step, config);
         }
-        // A volatile term is computed once for each row here, so it stays. The rule comes to the others next.
+        // A volatile term must be evaluated once for each row at this point, so it stays. The other
+        // terms move to a filter below it, which the rule visits next.
         let (volatile, others) = terms.into_iter().cloned().partition(Expr::is_volatile);
         plan::filter(input.clone(), others)
             .and_then(|rest| plan::filter(rest, volatile))

@@ -1,4 +1,4 @@
-//! Mends the sorts from which DataFusion has dropped a column that it found to be constant.
+//! Fixes sorts from which DataFusion has dropped a column that it found to be constant.
 
 use std::sync::Arc;
 
@@ -7,18 +7,17 @@ use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::physical_expr::{AcrossPartitions, LexOrdering};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::ExecutionPlanProperties;
 use datafusion::physical_plan::limit::LocalLimitExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 
 #[derive(Debug)]
-pub(super) struct MendSorts;
+pub(super) struct RestoreSorts;
 
-impl PhysicalOptimizerRule for MendSorts {
+impl PhysicalOptimizerRule for RestoreSorts {
     fn name(&self) -> &str {
-        "mend_sorts"
+        "restore_sorts"
     }
 
     fn schema_check(&self) -> bool {
@@ -30,13 +29,15 @@ impl PhysicalOptimizerRule for MendSorts {
         plan: Arc<dyn ExecutionPlan>,
         _: &ConfigOptions,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        plan.transform_up(|step| restore_lost_sort(step)?.transform_data(mend_merge)).data()
+        plan.transform_up(|step| restore_lost_sort(step)?.transform_data(restore_merge_order))
+            .data()
     }
 }
 
 type Step = Arc<dyn ExecutionPlan>;
 
-/// It moves a sort below a join and drops it there, and its last check would then fail the plan.
+/// Adds a sort to each input that lacks the order that `step` requires. DataFusion can move a sort
+/// below a join and drop it there, and its final check would then reject the plan.
 fn restore_lost_sort(step: Step) -> Result<Transformed<Step>> {
     let mut required = step.required_input_ordering().into_iter();
     step.map_children(|input| match required.next().flatten().map(|order| order.into_single()) {
@@ -51,7 +52,8 @@ fn restore_lost_sort(step: Step) -> Result<Transformed<Step>> {
     })
 }
 
-/// A sort with a limit that leaves out a column which is constant in each partition, but not in all.
+/// Returns `step` if it is a sort with a limit that omits a column which is constant within each
+/// partition, but differs between partitions.
 fn shortened_top<'a>(step: &'a Step, order: &LexOrdering) -> Option<&'a SortExec> {
     let sort = step
         .downcast_ref::<SortExec>()
@@ -63,9 +65,10 @@ fn shortened_top<'a>(step: &'a Step, order: &LexOrdering) -> Option<&'a SortExec
         .then_some(sort)
 }
 
-/// The partitions of a sort with a limit share the least row that any has kept. That is wrong unless
-/// it sorts by all that their merge does, as in `SELECT 1, x … UNION ALL SELECT 2, x … ORDER BY 1, 2`.
-fn mend_merge(step: Step) -> Result<Transformed<Step>> {
+/// Fixes the top-k sorts below a merge. The partitions of a top-k sort share one cutoff: the least
+/// row that any of them has kept. That is correct only if the sort uses all the columns that the
+/// merge does. A query that needs the fix is `SELECT 1, x … UNION ALL SELECT 2, x … ORDER BY 1, 2`.
+fn restore_merge_order(step: Step) -> Result<Transformed<Step>> {
     let Some(order) =
         step.downcast_ref::<SortPreservingMergeExec>().map(|merge| merge.expr().clone())
     else {
@@ -79,7 +82,8 @@ fn mend_merge(step: Step) -> Result<Transformed<Step>> {
         Some(sort) => {
             Ok(Transformed::yes(Arc::new(sorted(sort, &order).with_fetch(sort.fetch())) as _))
         }
-        // Further down the columns have other places, so it sorts all its rows.
+        // Deeper in the plan the columns have other indexes, so the merge's order cannot be reused.
+        // Sort all rows there, and apply the limit afterwards.
         None => input.transform_down(|below| {
             Ok(match shortened_top(&below, &order).and_then(|sort| Some((sort, sort.fetch()?))) {
                 Some((sort, rows)) => Transformed::yes(Arc::new(LocalLimitExec::new(

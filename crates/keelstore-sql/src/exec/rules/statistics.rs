@@ -1,12 +1,12 @@
-//! DataFusion's rule that answers `count(*)` from a scan's number of rows, where it is right.
+//! Wraps DataFusion's rule that answers `count(*)` from a scan's row count, and applies it only
+//! where it is correct.
 
 use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_optimizer::aggregate_statistics;
+use datafusion::physical_optimizer::{PhysicalOptimizerRule, aggregate_statistics};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
 
@@ -27,8 +27,8 @@ impl PhysicalOptimizerRule for AggregateStatistics {
         self.0.schema_check()
     }
 
-    /// The rule can take another aggregate further down for the first half of this one. So it gets
-    /// only those that have none.
+    /// The rule can mistake an unrelated aggregate deeper in the plan for the partial phase of this
+    /// one. So it is applied only to aggregates that have no other aggregate below them.
     fn optimize(
         &self,
         plan: Arc<dyn ExecutionPlan>,

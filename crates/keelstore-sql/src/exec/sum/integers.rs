@@ -12,7 +12,8 @@ use datafusion::logical_expr::{Accumulator, EmitTo, GroupsAccumulator};
 pub(crate) const PARTIAL_SUM: DataType = DataType::Decimal128(38, 0);
 
 pub(crate) fn total(values: impl Iterator<Item = i64>) -> i128 {
-    // The halves cannot overflow 64 bits in one batch, so the loop can be vectorised.
+    // Sum the low and high 32 bits separately. Neither sum can overflow 64 bits in one batch, so
+    // the loop can be vectorised.
     let (mut low, mut high, mut count) = (0_u64, 0_u64, 0_u64);
     for biased in values.map(|value| (value ^ i64::MIN) as u64) {
         (low, high, count) = (low + (biased & 0xffff_ffff), high + (biased >> 32), count + 1);
@@ -55,14 +56,14 @@ impl Accumulator for Sum {
     }
 }
 
-/// One for each group.
+/// The accumulator for a grouped `sum`, with one sum for each group.
 #[derive(Default)]
 pub(super) struct Sums {
     sums: Vec<i128>,
     has_value: Vec<bool>,
 }
 
-/// The rows that are not NULL and pass the filter; `None` for all.
+/// Returns a mask of the rows that are not NULL and pass the filter. `None` means all rows.
 pub(crate) fn counted(values: &dyn Array, filter: Option<&BooleanArray>) -> Option<NullBuffer> {
     let passed = filter.map(|filter| match filter.nulls() {
         Some(_) => prep_null_mask_filter(filter).values().clone().into(),

@@ -12,7 +12,8 @@ fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// Gives the statement, as the server spells it.
+/// Creates a table with columns inferred from the inputs. Returns its CREATE TABLE statement, as
+/// the server prints it.
 pub fn table(
     client: &Client,
     name: &str,

@@ -1,4 +1,4 @@
-//! A flag and a variable for each input option.
+//! A command-line flag and an environment variable for each input option.
 
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use keelstore_core::Result;
@@ -14,7 +14,8 @@ impl InputFlags {
         Ok(options)
     }
 
-    /// What the server is told. A piece is UTF-8 already.
+    /// Returns the options to send to the server. `encoding` is left out, because each piece has
+    /// already been converted to UTF-8.
     pub fn for_pieces(&self) -> Vec<(&'static str, String)> {
         self.0.iter().filter(|(name, _)| *name != "encoding").cloned().collect()
     }

@@ -12,9 +12,9 @@ use keelstore_formats::{Cutting, Piece, cut};
 
 pub struct Input {
     pub path: PathBuf,
-    /// The same from any folder. A pipe has none.
+    /// The absolute path, which is the same from any working directory. A pipe has none.
     pub full_path: Option<PathBuf>,
-    /// What a pipe gave, if it is to be read twice.
+    /// A temporary copy of a pipe's contents, if they have to be read twice.
     copy: Option<File>,
 }
 
@@ -32,7 +32,7 @@ impl Input {
         self.path.as_os_str() == "-"
     }
 
-    /// With its size, if that is known.
+    /// Opens the input. Also returns its size, if that is known.
     fn open(&self) -> io::Result<(Box<dyn Read + '_>, Option<u64>)> {
         if let Some(mut copy) = self.copy.as_ref() {
             copy.rewind()?;
@@ -55,7 +55,8 @@ impl Input {
         Ok(())
     }
 
-    /// The bar draws itself only on a terminal.
+    /// Cuts the input into pieces, and passes each to `sink`. The progress bar is drawn only on a
+    /// terminal.
     pub fn cut(
         &self,
         cutting: &Cutting,

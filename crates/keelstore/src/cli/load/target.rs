@@ -1,9 +1,10 @@
-//! Writes files to a table, so that nothing counts twice.
+//! Writes files to a table, so that no record is counted twice.
 //!
-//! A file that fits in one request is loaded whole or not at all. A larger one is cut into pieces,
-//! and each has an idempotency key. Where a repeat would count, the key is a hash of the file's path
-//! and of its bytes so far: the server then knows the pieces of an earlier run, and no state is kept
-//! here that an interruption could lose. Any other table can simply be written again.
+//! A file that fits in one request is loaded atomically. A larger file is cut into pieces, each
+//! with an idempotency key. If a repeated write would change the table, the key is a hash of the
+//! file's path and its bytes so far. The server then recognises the pieces of an earlier run, and
+//! the client keeps no state that an interruption could lose. Any other table can simply be written
+//! again.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -14,15 +15,16 @@ use bytes::Bytes;
 use indicatif::HumanCount;
 use keelstore_core::limits::{REQUEST_BYTES_MAX, ROW_BYTES_MAX};
 use keelstore_core::{Error, MergeRule};
-use keelstore_engine::catalog::Receipt;
 use keelstore_formats::{Cutting, loose_name};
 use serde::Deserialize;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::input::Input;
 use crate::cli::client::{Client, Refusal};
+use crate::http::WriteResponse;
 
-/// A piece can run over by an eighth, or by a record.
+/// The target size of a piece. It is below the request limit, because a piece can exceed it by an
+/// eighth, or by one record.
 const PIECE_BYTES: usize = REQUEST_BYTES_MAX - 3 * ROW_BYTES_MAX;
 const RETRY_FOR: Duration = Duration::from_secs(60);
 
@@ -37,9 +39,9 @@ pub struct Target<'a> {
     client: &'a Client,
     table: &'a str,
     columns: Vec<Column>,
-    /// What tells this load from others of the same files.
+    /// A part of each idempotency key, which distinguishes this load from others of the same files.
     run: String,
-    /// A receipt up to here is that of an earlier write.
+    /// The newest log position seen. A receipt at or before it belongs to an earlier write.
     position: Cell<u64>,
 }
 
@@ -48,9 +50,9 @@ pub struct Target<'a> {
 pub struct Loaded {
     pub rows: u64,
     pub rejected: u64,
-    /// The records that an earlier run has written or rejected.
+    /// The number of records that an earlier run wrote or rejected.
     pub earlier: u64,
-    /// A request went unanswered, so there may be more.
+    /// Whether a request went unanswered, in which case more may have been committed.
     pub in_doubt: bool,
 }
 
@@ -114,7 +116,7 @@ impl<'a> Target<'a> {
             let receipt = with_retries(&mut loaded.in_doubt, || {
                 self.client.write(self.table, (piece.format, body.clone()), &options, &key)
             });
-            let Receipt { position, rows, rejected } =
+            let WriteResponse { position, rows, rejected } =
                 receipt.map_err(|refusal| Error::invalid(refusal.to_string()))?;
             if rows > 0 && position.0 <= self.position.get() {
                 loaded.earlier += rows + rejected;
@@ -129,8 +131,8 @@ impl<'a> Target<'a> {
 
 fn with_retries(
     in_doubt: &mut bool,
-    send: impl Fn() -> Result<Receipt, Refusal>,
-) -> Result<Receipt, Refusal> {
+    send: impl Fn() -> Result<WriteResponse, Refusal>,
+) -> Result<WriteResponse, Refusal> {
     let mut failing_since = None;
     loop {
         match send() {

@@ -154,3 +154,7 @@ SELECT a.id, b.id, c.id FROM customers a JOIN customers b ON a.country IS NOT DI
 SELECT count(*) OVER (PARTITION BY customer_id ORDER BY id ROWS BETWEEN 2 PRECEDING AND 1 PRECEDING) AS n, min(1) OVER () FROM orders ORDER BY n
 SELECT count(*) OVER (ORDER BY id ROWS 2 PRECEDING) AS n, max(id) OVER (ORDER BY id DESC ROWS 1 PRECEDING) AS m FROM orders ORDER BY m, n
 SELECT a.id, b.id FROM orders a RIGHT JOIN orders b ON a.id = b.id + 9 WHERE b.qty <= nullif(a.qty - b.qty, 1 / b.id) + 1
+SELECT id, rank() OVER (PARTITION BY qty), rank() OVER (ORDER BY qty DESC) FROM orders
+SELECT id, sum(id) OVER (PARTITION BY qty ORDER BY status), sum(id) OVER (ORDER BY qty, status) FROM orders
+SELECT a.id, b.id FROM orders a JOIN orders b ON a.amount = b.qty AND a.discount = b.qty
+SELECT last_value(b.items) OVER (ORDER BY CASE WHEN b.qty > 2 THEN '' ELSE a.status END DESC NULLS LAST, a.id, b.id ROWS 1 PRECEDING) AS c FROM orders a FULL JOIN orders b ON a.placed_at = b.shipped_at WHERE a.items <= '{3,1,2}' ORDER BY c

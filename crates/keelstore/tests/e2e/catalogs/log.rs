@@ -3,21 +3,19 @@
 use std::sync::Arc;
 
 use futures::future::join_all;
+use keelstore_catalog::AppendOutcome::{Applied, KeyReused, Outdated, Repeated, StaleEpoch};
+use keelstore_catalog::{
+    Append, Catalog, Checkpoint, CheckpointCommit, Commit, Entry, ExpiryLimits, FileKind, FileName,
+    LogAction, Payload, Receipt, RejectRecord, TableHead, WriterCursor,
+};
 use keelstore_core::ErrorKind::Conflict;
 use keelstore_core::{Micros, Position, ShardId, TableId};
-use keelstore_engine::catalog::Outcome::{Applied, KeyReused, Outdated, Repeated, Stalled};
-use keelstore_engine::catalog::{
-    Append, Catalog, Commit, Cursor, Forget, Publish, Receipt, RejectRecord, TablePulse,
-};
-use keelstore_engine::log::{Action, Entry, Payload};
-use keelstore_engine::{Checkpoint, FileName};
-use serde_json::json;
 
 use super::{all, create, schema};
 
 pub fn entry(id: u64, file: Option<FileName>) -> Entry {
     let inline = if file.is_some() { Vec::new() } else { id.to_le_bytes().into() };
-    let action = Action::Events(Payload {
+    let action = LogAction::Events(Payload {
         events: 2,
         now: Micros(1),
         utc_offset_seconds: 0,
@@ -28,13 +26,13 @@ pub fn entry(id: u64, file: Option<FileName>) -> Entry {
     Entry { id, action, inline: inline.into() }
 }
 
-/// With an entry of two events for each id.
+/// Returns an append that has one entry of two events for each id.
 pub fn append(ids: &[u64]) -> Append {
     let entries = ids.iter().map(|&id| entry(id, None)).collect();
-    Append { revision: 0, name: None, entries, cursor: Cursor::None, rejects: Vec::new() }
+    Append { revision: 0, name: None, entries, cursor: WriterCursor::None, rejects: Vec::new() }
 }
 
-/// The later it is, the earlier its writer's clock.
+/// Returns a commit whose writer's clock runs backwards: a higher sequence has an earlier time.
 pub fn commit(table: TableId, sequence: u64, appends: Vec<Append>) -> Arc<Commit> {
     Arc::new(Commit {
         table,
@@ -50,12 +48,11 @@ fn receipt(position: u64, rows: u64) -> Receipt {
 }
 
 fn keyed(key: &str, request: u128, append: Append) -> Append {
-    Append { cursor: Cursor::Key { key: key.to_owned(), request }, ..append }
+    Append { cursor: WriterCursor::Key { key: key.to_owned(), request }, ..append }
 }
 
 pub fn file(table: TableId, epoch: u64) -> FileName {
-    serde_json::from_value(json!({"table": table, "epoch": epoch, "unique": 5, "kind": "payload"}))
-        .unwrap()
+    FileName { table, epoch, unique: 5, kind: FileKind::Payload }
 }
 
 fn reject(at: i64) -> RejectRecord {
@@ -67,11 +64,11 @@ fn reject(at: i64) -> RejectRecord {
     }
 }
 
-fn checkpoint(shard: u32, sequence: u64, position: u64) -> Publish {
+fn checkpoint(shard: u32, sequence: u64, position: u64) -> CheckpointCommit {
     let mut checkpoint = Checkpoint::empty(ShardId(shard), schema(0));
     checkpoint.sequence = sequence;
     (checkpoint.end.position, checkpoint.state.position) = (Position(position), Position(position));
-    Publish { checkpoint, new_files: Vec::new(), rejects: Vec::new() }
+    CheckpointCommit { checkpoint, new_files: Vec::new(), rejects: Vec::new() }
 }
 
 pub async fn entries_come_back_as_they_were_committed(catalog: &dyn Catalog) {
@@ -131,7 +128,7 @@ pub async fn concurrent_commits_leave_no_gap(catalog: &dyn Catalog) {
 pub async fn each_write_passes_or_fails_by_itself(catalog: &dyn Catalog) {
     let table = create(catalog, "t").await;
     let revision = all(catalog).await.revision;
-    let alter = Entry { id: 9, action: Action::Alter(schema(1)), inline: Default::default() };
+    let alter = Entry { id: 9, action: LogAction::Alter(schema(1)), inline: Default::default() };
     let appends = vec![
         keyed("k'", u128::MAX, Append { name: Some("t".into()), ..append(&[1]) }),
         keyed("k'", 1, append(&[2])),
@@ -152,7 +149,8 @@ pub async fn each_write_passes_or_fails_by_itself(catalog: &dyn Catalog) {
         Applied(receipt(3, 2)),
     ];
     assert_eq!(catalog.commit(commit(table, 1, appends)).await.unwrap().outcomes, expected);
-    let known = async |key: &str| catalog.known_key(table, key.into(), u128::MAX).await.unwrap();
+    let known =
+        async |key: &str| catalog.idempotent_outcome(table, key.into(), u128::MAX).await.unwrap();
     assert_eq!([known("k'").await, known("late").await], [Some(Repeated(first)), None]);
     assert_eq!(
         catalog.definitions(Some(revision)).await.unwrap().unwrap().tables[0].schema,
@@ -168,7 +166,7 @@ pub async fn checkpoints_follow_each_other_and_release_the_log(catalog: &dyn Cat
     let publish =
         async |publish| catalog.publish(table, Arc::new(publish)).await.map_err(|error| error.kind);
     let trim = async |through| catalog.trim_log(table, Position(through)).await.unwrap();
-    let with_a_reject = || Publish { rejects: vec![reject(1)], ..checkpoint(1, 1, 3) };
+    let with_a_reject = || CheckpointCommit { rejects: vec![reject(1)], ..checkpoint(1, 1, 3) };
     assert_eq!(publish(with_a_reject()).await, Ok(Position(0)));
     assert_eq!(publish(with_a_reject()).await, Ok(Position(0)));
     assert_eq!(catalog.rejects(0).await.unwrap().len(), 1);
@@ -182,8 +180,8 @@ pub async fn checkpoints_follow_each_other_and_release_the_log(catalog: &dyn Cat
     assert_eq!(catalog.read_log(table, Position(0)).await.unwrap()[0].position, Position(3));
     let stored = catalog.table_state(table).await.unwrap().checkpoints;
     assert_eq!(stored, [checkpoint(0, 1, 2).checkpoint, with_a_reject().checkpoint]);
-    let pulse = TablePulse { head: Position(3), epoch: 0, checkpoints: 2, flushed: Position(2) };
-    assert_eq!(catalog.pulse().await.unwrap().tables[&table], pulse);
+    let heads = TableHead { head: Position(3), epoch: 0, checkpoints: 2, flushed: Position(2) };
+    assert_eq!(catalog.heads().await.unwrap().tables[&table], heads);
 }
 
 pub async fn files_of_a_past_epoch_are_refused(catalog: &dyn Catalog) {
@@ -192,11 +190,17 @@ pub async fn files_of_a_past_epoch_are_refused(catalog: &dyn Catalog) {
     let of_epoch =
         |epoch| Append { entries: vec![entry(epoch, Some(file(table, epoch)))], ..append(&[]) };
     let committed = catalog.commit(commit(table, 1, vec![of_epoch(0), of_epoch(1)])).await.unwrap();
-    assert_eq!((committed.outcomes, committed.epoch), (vec![Stalled, Applied(receipt(1, 2))], 2));
+    assert_eq!(
+        (committed.outcomes, committed.epoch),
+        (vec![StaleEpoch, Applied(receipt(1, 2))], 2)
+    );
     let publish = |epoch| {
         catalog.publish(
             table,
-            Arc::new(Publish { new_files: vec![file(table, epoch)], ..checkpoint(0, 1, 1) }),
+            Arc::new(CheckpointCommit {
+                new_files: vec![file(table, epoch)],
+                ..checkpoint(0, 1, 1)
+            }),
         )
     };
     assert_eq!(publish(0).await.unwrap_err().kind, Conflict);
@@ -216,8 +220,10 @@ pub async fn keys_and_rejects_are_forgotten(catalog: &dyn Catalog) {
     }
     let left = async |rejects_before, keys_before, keys_writes| {
         let (rejects_before, keys_before) = (Micros(rejects_before), Micros(keys_before));
-        catalog.forget(Forget { rejects_before, keys_before, keys_writes }).await.unwrap();
-        let known = join_all((1..=3).map(|nth| catalog.known_key(table, nth.to_string(), 0))).await;
+        catalog.expire(ExpiryLimits { rejects_before, keys_before, keys_writes }).await.unwrap();
+        let known =
+            join_all((1..=3).map(|nth| catalog.idempotent_outcome(table, nth.to_string(), 0)))
+                .await;
         let known: Vec<_> = known.into_iter().map(|known| known.unwrap().is_some()).collect();
         (known, catalog.rejects(0).await.unwrap())
     };

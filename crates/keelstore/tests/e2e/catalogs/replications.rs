@@ -1,18 +1,16 @@
 //! The contracts on replications and their staged splits.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
+use keelstore_catalog::AppendOutcome::{self, Applied, Fenced, StaleEpoch};
+use keelstore_catalog::{
+    Append, Catalog, CatalogChange, Entry, ExportedFiles, ExportedSource, FileLists, Origin,
+    ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState, SourceCursor,
+    SourceDefinition, SourceState, Staging, TableIdentity, Upstream, WriterCursor,
+};
 use keelstore_core::ErrorKind::{AlreadyExists, Conflict, Invalid};
 use keelstore_core::{Position, TableId};
-use keelstore_engine::catalog::Outcome::{Applied, Fenced, Stalled};
-use keelstore_engine::catalog::{
-    Append, Catalog, Change, Cursor, Entry, FileLists, Outcome, ReplicationCursor,
-    ReplicationRecord, SourceCursor, Staging,
-};
-use keelstore_engine::{
-    CarriedFiles, CarriedSource, Lineage, Origin, ReplicationDefinition, ReplicationState,
-    SourceDefinition, SourceState, Upstream,
-};
 
 use super::log::{append, commit, entry, file};
 use super::{all, create, schema};
@@ -20,12 +18,12 @@ use super::{all, create, schema};
 async fn replication(catalog: &dyn Catalog) -> ReplicationRecord {
     let definition = ReplicationDefinition {
         upstream: Upstream::Backup { url: "'\\\0".into() },
-        lineage: Lineage { catalog: u64::MAX, table: TableId(1) },
+        identity: TableIdentity { catalog: u64::MAX, table: TableId(1) },
         reader: u64::MAX,
         takeover: None,
         stays_read_only: false,
     };
-    let create = |table: &str| Change::CreateReplication {
+    let create = |table: &str| CatalogChange::CreateReplication {
         name: "r".into(),
         table: table.into(),
         schema: schema(0),
@@ -45,9 +43,10 @@ async fn send(
     sequence: u64,
     staging: Staging,
     entries: Vec<Entry>,
-) -> Outcome {
+) -> AppendOutcome {
     static COMMITS: AtomicU64 = AtomicU64::new(1);
-    let cursor = Cursor::Replication { id: of.id, generation: of.generation, sequence, staging };
+    let cursor =
+        WriterCursor::Replication { id: of.id, generation: of.generation, sequence, staging };
     let appends = vec![Append { cursor, entries, ..append(&[]) }];
     let sent = commit(of.table, COMMITS.fetch_add(1, SeqCst), appends);
     catalog.commit(sent).await.unwrap().outcomes.remove(0)
@@ -58,7 +57,7 @@ async fn stage(
     of: &ReplicationRecord,
     sequence: u64,
     split: u32,
-) -> Outcome {
+) -> AppendOutcome {
     let entry = entry(split.into(), Some(file(of.table, 0)));
     send(catalog, of, sequence, Staging::Add { split, entry }, Vec::new()).await
 }
@@ -77,7 +76,7 @@ pub async fn a_split_is_staged_once_and_keeps_its_file(catalog: &dyn Catalog) {
 
     let named = catalog.raise_epoch(record.table, 5).await.unwrap();
     assert_eq!(named.files, [file(record.table, 0)].into());
-    assert_eq!(stage(catalog, &record, 0, 5).await, Stalled);
+    assert_eq!(stage(catalog, &record, 0, 5).await, StaleEpoch);
 
     let staged = catalog.staged(record.id).await.unwrap();
     assert_eq!(Vec::from_iter(staged.keys()), [&4]);
@@ -95,7 +94,7 @@ pub async fn a_split_is_staged_once_and_keeps_its_file(catalog: &dyn Catalog) {
 
 pub async fn an_ending_fences_the_cursor_and_gives_the_table_its_sources(catalog: &dyn Catalog) {
     let record = replication(catalog).await;
-    let grown = |list: &str, length, path: &str| CarriedFiles {
+    let grown = |list: &str, length, path: &str| ExportedFiles {
         list: list.into(),
         length,
         paths: [path.into()].into(),
@@ -108,7 +107,8 @@ pub async fn an_ending_fences_the_cursor_and_gives_the_table_its_sources(catalog
         send(catalog, &record, sequence, staging, Vec::new()).await;
     }
     let files = async |list: &str, from, to| {
-        Vec::from_iter(catalog.carried_files(record.table, list, from, to).await.unwrap()).join(" ")
+        Vec::from_iter(catalog.exported_files(record.table, list, from, to).await.unwrap())
+            .join(" ")
     };
     assert_eq!(
         [files("l", 0, 1).await, files("l", 1, 2).await, files("old", 0, 1).await],
@@ -116,14 +116,14 @@ pub async fn an_ending_fences_the_cursor_and_gives_the_table_its_sources(catalog
     );
 
     stage(catalog, &record, 2, 0).await;
-    let source = CarriedSource {
+    let source = ExportedSource {
         name: "s".into(),
         definition: SourceDefinition::new(Origin::Files { url: "in".into(), format: None }),
         cursor: SourceCursor { sequence: 9, files: 2, ..SourceCursor::default() },
         list: "l".into(),
     };
     let end = |sequence| {
-        catalog.change(Change::EndReplication {
+        catalog.change(CatalogChange::EndReplication {
             replication: ReplicationRecord { state: ReplicationState::Promoted, ..record.clone() },
             next: at(sequence),
             sources: vec![source.clone()],
@@ -139,15 +139,19 @@ pub async fn an_ending_fences_the_cursor_and_gives_the_table_its_sources(catalog
     assert!(catalog.staged(record.id).await.unwrap().is_empty());
     assert!(catalog.raise_epoch(record.table, 0).await.unwrap().files.is_empty());
     assert_eq!(all(catalog).await.sources[0].state, SourceState::Paused);
-    let own = catalog.carried(record.table).await.unwrap().sources.remove(0);
+    let own = catalog.exported_sources(record.table).await.unwrap().sources.remove(0);
     assert_eq!([files(&own.list, 1, 2).await, files("l", 0, 2).await], ["b", ""]);
-    assert_eq!(CarriedSource { list: "l".into(), ..own }, source);
+    assert_eq!(ExportedSource { list: "l".into(), ..own }, source);
 }
 
 pub async fn a_takeover_replaces_a_table_in_one_step(catalog: &dyn Catalog) {
     let (old, record) = (create(catalog, "t").await, replication(catalog).await);
     let take_over = |replaces| {
-        catalog.change(Change::TakeOver { replication: record.clone(), name: "t".into(), replaces })
+        catalog.change(CatalogChange::TakeOver {
+            replication: record.clone(),
+            name: "t".into(),
+            replaces,
+        })
     };
     assert_eq!(take_over(None).await.unwrap_err().kind, AlreadyExists);
     take_over(Some(old)).await.unwrap();
@@ -155,8 +159,9 @@ pub async fn a_takeover_replaces_a_table_in_one_step(catalog: &dyn Catalog) {
     assert_eq!(Vec::from_iter(tables.iter().map(|it| (it.id, &*it.name))), [(record.table, "t")]);
     assert_eq!(stage(catalog, &record, 0, 0).await, Fenced);
 
-    let drop =
-        |cascade| catalog.change(Change::DropTable { id: record.table, name: "t".into(), cascade });
+    let drop = |cascade| {
+        catalog.change(CatalogChange::DropTable { id: record.table, name: "t".into(), cascade })
+    };
     assert_eq!(drop(false).await.unwrap_err().kind, Invalid);
     drop(true).await.unwrap();
     assert!(all(catalog).await.replications.is_empty());

@@ -10,7 +10,7 @@ fn garbled_arrow_and_parquet_are_the_senders_error() {
         server.sql(&TABLE.replace("TABLE t", "TABLE m"));
         let mut random = fastrand::Rng::with_seed(1);
         for (content_type, sound) in bodies(2.0) {
-            // Each Parquet file starts a process.
+            // Parquet gets fewer tries, because each file starts a process.
             let tries = match content_type {
                 ARROW => 1500,
                 PARQUET => 250,

@@ -36,7 +36,7 @@ fn a_request_has_256_mib() {
         socket.read_to_string(&mut answer).unwrap();
         assert!(answer.starts_with("HTTP/1.1 413") && answer.contains("256 MiB"), "{answer}");
 
-        // Both formats let members follow each other, so these stand for 16 GiB.
+        // Both formats allow concatenated members, so these bodies decompress to 16 GiB.
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
         gzip.write_all(&line).unwrap();
         let zstd = zstd::encode_all(&line[..], 1).unwrap();
@@ -61,7 +61,8 @@ fn stream(batch: &RecordBatch, compression: Option<CompressionType>) -> Vec<u8> 
     writer.into_inner().unwrap()
 }
 
-/// One text of a MiB for this many rows, in each encoding that holds it once.
+/// Returns batches that repeat a 1 MiB string for `rows` rows, one for each Arrow encoding that
+/// stores the string only once.
 fn repeated(rows: usize) -> [RecordBatch; 3] {
     let (text, zeros) = (["x".repeat(MIB)], Int32Array::from(vec![0; rows]));
     let views = StringViewArray::from_iter_values(&text);
@@ -88,7 +89,7 @@ fn arrow_and_parquet_count_as_what_they_unpack_to() {
         let nulls = RecordBatch::try_from_iter([("k", Arc::new(NullArray::new(1 << 40)) as _)]);
         server.write("t", ARROW, stream(&nulls.unwrap(), None)).fails(413, &["256 MiB"]);
 
-        // Its only message with rows, again and again.
+        // Build a decompression bomb by repeating the stream's only record batch message.
         let batch = with_text(Arc::new(StringArray::from(vec!["x".repeat(MIB)])));
         for codec in [CompressionType::ZSTD, CompressionType::LZ4_FRAME] {
             let once = stream(&batch, Some(codec));

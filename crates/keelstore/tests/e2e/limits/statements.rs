@@ -117,7 +117,7 @@ fn what_doubles_with_each_level_is_refused_before_it_is_planned() {
         statements(40).for_each(|sql| refuses(server, &sql, 400, "once it is written out"));
         let cube = format!("SELECT 1 FROM t GROUP BY CUBE({})", list(40, "n + #", ","));
         refuses(server, &cube, 400, "4096 grouping sets");
-        // These are named twice, and computed once.
+        // These expressions refer to their subquery twice, but must compute it only once.
         for outer in ["(SELECT bool_or(@) FROM t)", "(n > 0) < ALL (SELECT @ FROM t)"] {
             server.sql(&format!("EXPLAIN SELECT {} FROM t", nest(30, outer, "(k > 0)")));
         }
@@ -140,11 +140,11 @@ fn values_do_not_grow_without_bound() {
             refuses(server, sql, 400, "256 MiB");
         }
         refuses(server, &doubled("ARRAY[a, a]"), 400, "6 dimensions");
-        // Each row could make 100 MB, and makes one.
+        // In the worst case each row could produce 100 MB, but it actually produces 1 MB.
         let sql = "SELECT sum(length(replace(a, 'b', repeat('c', 100)))) FROM t, range(8)";
         assert_eq!(server.sql(sql), json!([[8_000_000]]));
 
-        // 100 GB each, which the rows of one batch share.
+        // Each result is 100 GB as text, but the rows of one batch share the same string in memory.
         for sql in
             ["SELECT a FROM t, range(100000)", "SELECT repeat('a', 1000000) FROM range(100000)"]
         {

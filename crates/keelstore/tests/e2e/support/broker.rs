@@ -24,7 +24,8 @@ pub struct Broker {
     pub address: String,
 }
 
-/// A free address. It refuses connections, and nothing else gets it until the socket is dropped.
+/// Reserves a free address. It refuses connections, and nothing else can bind it until the socket
+/// is dropped.
 pub fn reserve_address() -> (TcpSocket, String) {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -58,7 +59,8 @@ impl Broker {
         Self::with([], "", &[]).0
     }
 
-    /// With a listener for each of these protocols besides, whose addresses it gives.
+    /// Starts a broker with an extra listener for each of these protocols, and returns their
+    /// addresses.
     pub fn with<const N: usize>(
         protocols: [&str; N],
         properties: &str,
@@ -75,7 +77,8 @@ impl Broker {
         let listeners: String =
             protocols.iter().zip(&others).map(|(name, at)| format!(",{name}://{at}")).collect();
         let protocols = protocols.map(|name| format!(",{name}:{name}")).concat();
-        // Records with fixed timestamps must not expire, and compaction must not take long to start.
+        // Records with fixed timestamps must not expire, and compaction must not take long to
+        // start.
         let properties = format!(
             "process.roles=broker,controller\nnode.id=1\nlog.dirs=data\n\
              listeners=PLAINTEXT://{address},CONTROLLER://{controller}{listeners}\n\
@@ -182,7 +185,7 @@ impl Broker {
         metadata.topics()[0].partitions().len() as i32
     }
 
-    /// In every partition.
+    /// Deletes the records before `offset` in every partition.
     pub fn delete_records_before(&self, topic: &str, offset: i64) {
         let mut list = TopicPartitionList::new();
         for partition in 0..self.partitions(topic) {
@@ -191,7 +194,7 @@ impl Broker {
         block_on(self.admin().delete_records(&list, &AdminOptions::new())).unwrap();
     }
 
-    /// Idempotent, so that the topic itself holds each record once.
+    /// Returns an idempotent producer, so that the topic itself holds each record once.
     pub fn producer(&self) -> BaseProducer {
         self.config().set("enable.idempotence", "true").create().unwrap()
     }
@@ -209,7 +212,7 @@ impl Broker {
         producer.flush(WAIT).unwrap();
     }
 
-    /// Keys and values, all with one timestamp.
+    /// Produces records, given as keys and values, that all have the same timestamp.
     pub fn produce_at(
         &self,
         (topic, partition): (&str, i32),

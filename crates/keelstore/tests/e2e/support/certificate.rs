@@ -11,7 +11,7 @@ use super::server::Server;
 pub struct Certificate(TempDir);
 
 impl Certificate {
-    /// With no authority, it is its own.
+    /// Creates a certificate signed by `authority`, or a self-signed one if there is none.
     pub fn new(authority: Option<&Self>) -> Self {
         let own = Self(tempfile::tempdir().unwrap());
         let mut openssl = Command::new("openssl");
@@ -43,7 +43,7 @@ impl Certificate {
         self.0.path().join("key.pem").display().to_string()
     }
 
-    /// With authentication on.
+    /// Starts a server with this certificate, and with authentication on.
     pub fn serve(&self) -> Server {
         Server::guarded(&["--tls-cert", &self.file(), "--tls-key", &self.key()])
     }

@@ -19,7 +19,7 @@ pub struct Connect {
 }
 
 impl Connect {
-    /// It takes some seconds to come up, which `add` waits for.
+    /// Starts the worker. It takes some seconds to become ready, and `add` waits for that.
     pub fn start(broker: &Broker) -> Self {
         let (folder, address) = (tempfile::tempdir().unwrap(), reserve_address().1);
         let properties = format!(
@@ -36,7 +36,7 @@ impl Connect {
         Self { process: spawn_logged(&mut java, folder.path()), folder, address }
     }
 
-    /// A connector for the schema `public`, whose topics start with `name`.
+    /// Adds a connector for the schema `public`. Its topics' names start with `name`.
     pub fn add(&mut self, name: &str, database: &PostgreSQL, settings: Value) {
         let mut config = json!({
             "connector.class": "io.debezium.connector.postgresql.PostgresConnector",

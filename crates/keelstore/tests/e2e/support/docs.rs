@@ -1,8 +1,8 @@
 //! Runs the docs' examples.
 //!
 //! A block marked `sh` is run, and one marked `sql` is run as a script. A block marked `text` right
-//! after either is its output; a query is asked until it gives that, since a source takes a moment.
-//! Blocks marked `shell` need what a test does not have.
+//! after either is its expected output. A query is repeated until it returns that output, because a
+//! source takes a moment. Blocks marked `shell` are not run: they need things that a test lacks.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use super::programs::stdout;
 use super::server::{BINARY, Server};
 
-/// `edit` puts the test's addresses into a block. `other` gets each block of another kind, with all
-/// the words that mark it, to stand in for what the reader would do with it.
+/// Runs a page's examples. `edit` puts the test's addresses into a block. `other` receives each
+/// block of any other kind, with its info string, and does what the reader would do with it.
 pub fn run_with(
     page: &str,
     server: &Server,

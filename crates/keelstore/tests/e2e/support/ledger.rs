@@ -1,7 +1,7 @@
 //! Writes that can be told apart afterwards, for the tests in which some get no answer.
 //!
 //! Write number `w` adds 1 to the keys from 0 up to its size, and to the key `-w`. So the negative
-//! keys say which writes are there, and the others whether each is there whole.
+//! keys show which writes were committed, and the other keys show whether each is complete.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::server::Server;
 
-/// The large one has its payload in a file, and the small ones in the catalog.
+/// The sizes of the writes. The largest has its payload in a file, and the others in the catalog.
 const SIZES: [i64; 4] = [1, 5, 40, 1500];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,7 +59,7 @@ impl Ledger {
         }
     }
 
-    /// No write may be under way.
+    /// Checks the table against the outcomes of the writes. No write may be in progress.
     pub fn check(&self, server: &Server) {
         let found: Vec<(i64, i64)> =
             serde_json::from_value(server.sql("SELECT k, n FROM l")).unwrap();

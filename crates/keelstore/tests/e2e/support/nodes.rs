@@ -6,7 +6,7 @@ use super::postgresql::PostgreSQL;
 use super::s3::{KEY, SECRET, Store};
 use super::server::{Server, eventually};
 
-/// What its nodes are started with.
+/// The settings that a cluster's nodes are started with.
 #[derive(Clone)]
 pub struct Cluster {
     pub catalog: String,
@@ -14,7 +14,7 @@ pub struct Cluster {
     pub endpoint: String,
     pub secret: &'static str,
     pub peer: &'static str,
-    /// Further ones, each like `NAME=value`.
+    /// Extra environment variables, each like `NAME=value`.
     pub variables: Vec<String>,
 }
 
@@ -31,7 +31,8 @@ impl Cluster {
         }
     }
 
-    /// It gets no variables but these, so that none of the user's can lead it to a real cloud.
+    /// Starts a node. It gets only the environment variables set here, so that none of the user's
+    /// can lead it to a real cloud.
     pub fn try_node(&self, name: &str) -> Result<Server, String> {
         let launcher = [
             "env",
@@ -56,7 +57,7 @@ impl Cluster {
     }
 }
 
-/// Like `wait_for`, through errors that ask for a retry.
+/// Like `Server::wait_for`, but also waits through errors that ask for a retry.
 #[track_caller]
 pub fn wait_out(node: &Server, sql: &str, expected: Value) {
     eventually(&format!("{sql} gives {expected}"), || {
@@ -65,7 +66,7 @@ pub fn wait_out(node: &Server, sql: &str, expected: Value) {
     });
 }
 
-/// Waits until no replica is on its way.
+/// Waits until no replica is loading or leaving, and no rebalancing is left to do.
 #[track_caller]
 pub fn settle(node: &Server) {
     wait_out(

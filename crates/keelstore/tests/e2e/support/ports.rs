@@ -1,4 +1,5 @@
-//! Rust's clients of the PostgreSQL port and the Flight port, for tests that are not about a client.
+//! Rust clients for the PostgreSQL and Flight ports, for tests that are not about a specific
+//! client.
 
 use std::sync::LazyLock;
 
@@ -16,7 +17,7 @@ pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap()
 
 pub struct Pg(pub tokio_postgres::Client);
 
-/// Its SQLSTATE, and its message.
+/// Formats an error as its SQLSTATE and its message.
 fn said(error: tokio_postgres::Error) -> String {
     error
         .as_db_error()
@@ -33,7 +34,7 @@ impl Pg {
         Ok(Self(client))
     }
 
-    /// The first cell of each row.
+    /// Runs SQL, and returns the first cell of each row.
     pub fn run(&self, sql: &str) -> Result<Vec<String>, String> {
         let messages = RUNTIME.block_on(self.0.simple_query(sql)).map_err(said)?;
         let first = |message| match message {

@@ -25,7 +25,7 @@ pub(super) fn log(folder: &TempDir) -> String {
     fs::read_to_string(folder.path().join("log")).unwrap()
 }
 
-/// Debian keeps the server's programs off the PATH.
+/// Finds one of PostgreSQL's programs. Debian keeps the server's programs off the PATH.
 pub fn program(name: &str) -> PathBuf {
     let given = ["POSTGRESQL_BIN", "PATH"].map(|name| std::env::var_os(name).unwrap_or_default());
     let debian = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
@@ -41,7 +41,7 @@ pub struct PostgreSQL {
     pub port: u16,
 }
 
-/// It refuses to run as root.
+/// Prepares a command that runs as `nobody` if the tests run as root, which PostgreSQL refuses.
 fn as_its_user(folder: &Path, program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.current_dir(folder);
@@ -62,7 +62,7 @@ impl PostgreSQL {
         Self::prepared("")
     }
 
-    /// `script` runs in its data folder before it starts.
+    /// Starts PostgreSQL, after running `script` in its data folder.
     pub fn prepared(script: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let create = "-A trust -U postgres -E UTF8 --no-locale --no-sync data".split(' ');
@@ -82,7 +82,8 @@ impl PostgreSQL {
         });
     }
 
-    /// With this signal it ends its children first, waits for no client, and must recover.
+    /// Crashes PostgreSQL with SIGQUIT. It ends its children first, waits for no client, and must
+    /// recover at its next start.
     pub fn crash(&mut self) {
         if self.process.try_wait().is_ok_and(|ended| ended.is_none()) {
             let _ = kill_process(Pid::from_child(&self.process), Signal::QUIT);
@@ -99,7 +100,7 @@ impl PostgreSQL {
         self.folder.path().join("data").join(name)
     }
 
-    /// The URL of a new database.
+    /// Creates a database, and returns its URL.
     pub fn database(&self, name: &str) -> String {
         self.sql(&format!("CREATE DATABASE {name}"));
         format!("postgres://postgres@127.0.0.1:{}/{name}", self.port)
@@ -113,7 +114,7 @@ impl PostgreSQL {
         command
     }
 
-    /// Each statement commits by itself. Gives a line for each row.
+    /// Runs a script, in which each statement commits by itself. Returns one line for each row.
     #[track_caller]
     pub fn sql(&self, script: &str) -> String {
         let mut file = tempfile::tempfile().unwrap();

@@ -1,8 +1,9 @@
-//! What the programs that tests run come to.
+//! Checks the exit status and the output of the programs that tests run.
 
 use std::process::{Command, Output};
 
-/// Python's arguments, before the tests' path. They leave no file behind.
+/// Python's arguments for running pytest, before the tests' path. They stop it from leaving cache
+/// files behind.
 pub const PYTEST: [&str; 8] = [
     "-B",
     "-m",

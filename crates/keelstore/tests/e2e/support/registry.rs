@@ -14,7 +14,7 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// `login` is empty, or a user and a password.
+    /// Starts the registry. `login` is either empty, or a user and a password.
     pub fn start(login: &[&str]) -> Self {
         let mut process = Command::new(tool("python/bin/python"))
             .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/e2e/support/registry.py"))
@@ -40,9 +40,9 @@ impl Registry {
         self.answer()
     }
 
-    /// Registers the schema for the topic's `key` or `value`, and gives the record's bytes.
-    /// `references` maps the names of types to the subjects whose first versions they are.
-    /// Bytes in the record are written `{"base64": …}`.
+    /// Registers the schema for the topic's `key` or `value`, and returns the encoded record.
+    /// `references` maps each referenced type's name to the subject whose first version defines it.
+    /// Bytes in the record are written as `{"base64": …}`.
     pub fn write(
         &mut self,
         (topic, part): (&str, &str),
@@ -54,12 +54,13 @@ impl Registry {
         serde_json::from_value(bytes).unwrap()
     }
 
-    /// From now on, copies topics of Kafka Connect's JSON with schemas into their twins, as Avro.
+    /// Starts to copy topics of Kafka Connect's JSON with schemas into other topics, as Avro.
+    /// `twins` has the pairs of topics.
     pub fn relay(&mut self, brokers: &str, twins: impl Iterator<Item = (String, String)>) {
         self.ask(json!({"relay": [brokers, twins.collect::<Value>()]}));
     }
 
-    /// Every answer then has this status; with 0 the registry hangs up.
+    /// Makes the registry answer every request with this status. With 0 it hangs up instead.
     pub fn set_outage(&mut self, status: Option<u16>) {
         self.ask(json!({"outage": status}));
     }

@@ -18,13 +18,13 @@ pub const KEY: &str = "tests";
 pub const SECRET: &str = "not-a-real-secret";
 const PARTS: [&str; 4] = ["s3", "master", "volume", "filer"];
 
-/// Runs a program until its own input ends, which is when the tests' process does, in whatever way.
-/// A line of input kills the program, and the next starts it again.
+/// A shell script that runs a program until the script's input closes, which happens however the
+/// test process ends. One line of input kills the program, and the next starts it again.
 const KEEPER: &str = r#"trap '' INT; "$@" &
     while read -r _; do kill -9 $!; wait; read -r _; "$@" & done
     kill -9 $!; wait; rm -rf "$FOLDER" $SOCKETS"#;
 
-/// It has one bucket, `lake`.
+/// An S3 server with one bucket, `lake`.
 pub struct Store {
     keeper: Child,
     client: AmazonS3,
@@ -33,7 +33,8 @@ pub struct Store {
 }
 
 impl Store {
-    /// One store for all tests, since a new one holds puts back for its first 15 seconds.
+    /// Returns the store that all tests share, because a new one delays puts for its first 15
+    /// seconds.
     pub fn shared() -> &'static Self {
         static STORE: LazyLock<Store> = LazyLock::new(Store::start);
         &STORE
@@ -52,7 +53,7 @@ impl Store {
              -volume.minFreeSpace=0 -filer.localSocket=filer.sock -s3.localSocket=s3.sock"
                 .split(' '),
         );
-        // No flag moves these.
+        // No flag moves SeaweedFS's gRPC sockets out of /tmp, so list them for `KEEPER` to delete.
         let mut sockets = String::new();
         for ((part, port), grpc) in PARTS.iter().zip(ports).zip(grpc_ports) {
             weed.args([format!("-{part}.port={port}"), format!("-{part}.port.grpc={grpc}")]);

@@ -16,16 +16,16 @@ pub const ADMIN_PASSWORD: &str = "the admin's sécret: 1";
 pub const NDJSON: &str = "application/x-ndjson";
 pub const ARROW: &str = "application/vnd.apache.arrow.stream";
 pub const PARQUET: &str = "application/vnd.apache.parquet";
-/// The table of most cases.
+/// The table that most tests use.
 pub const TABLE_T: &str = "CREATE TABLE t (k BIGINT PRIMARY KEY, ts BIGINT, a TEXT, b TEXT MERGE LAST, n BIGINT MERGE SUM) WITH (version = 'ts')";
 
 const FREE_PORTS: [&str; 6] =
     ["--http", "127.0.0.1:0", "--pg", "127.0.0.1:0", "--flight", "127.0.0.1:0"];
 
-/// Not a measure of speed: it ends a test that would otherwise hang.
+/// This timeout does not measure speed. It only ends a test that would otherwise hang.
 const REQUEST_TIME_MAX: Duration = Duration::from_secs(240);
 
-/// Where `scripts/test` has put what the tests need.
+/// Returns the path of a tool that `scripts/test` has installed.
 pub fn tool(path: &str) -> PathBuf {
     let cache = || {
         std::env::var_os("XDG_CACHE_HOME")
@@ -87,7 +87,7 @@ pub struct Server {
     command: Vec<String>,
     pub folder: TempDir,
     pub url: String,
-    /// The user and the password that its requests and its commands give.
+    /// The user and the password that requests and commands to this server log in with.
     pub login: Option<(String, String)>,
     agent: ureq::Agent,
 }
@@ -107,12 +107,13 @@ impl Server {
         Self::under(&[], arguments)
     }
 
-    /// `launcher` is a command that sets something up and then becomes the server.
+    /// Starts a server through `launcher`, a command that sets something up and then execs the
+    /// server.
     pub fn under(launcher: &[&str], arguments: &[&str]) -> Self {
         Self::try_under(launcher, arguments).unwrap()
     }
 
-    /// If it ends instead of listening, this gives its log.
+    /// Like `under`, but returns the server's log if it exits instead of listening.
     pub fn try_under(launcher: &[&str], arguments: &[&str]) -> Result<Self, String> {
         let command = [launcher, &[BINARY], arguments, &FREE_PORTS].concat();
         let command: Vec<_> = command.into_iter().map(str::to_owned).collect();
@@ -121,7 +122,7 @@ impl Server {
         Ok(Self { process, command, folder, url, login: None, agent: agent(REQUEST_TIME_MAX) })
     }
 
-    /// With authentication on, and logged in as `admin`.
+    /// Starts a server with authentication on, and logs in as `admin`.
     pub fn guarded(flags: &[&str]) -> Self {
         let launcher = ["env", &format!("KEELSTORE_ADMIN_PASSWORD={ADMIN_PASSWORD}")];
         let mut server = Self::under(&launcher, &[&["serve", "--data", "data"], flags].concat());
@@ -152,7 +153,7 @@ impl Server {
         Some(format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}"))))
     }
 
-    /// Takes a variable away from the processes that `restart` starts.
+    /// Removes an environment variable from the processes that `restart` starts.
     pub fn unset(&mut self, variable: &str) {
         self.command.retain(|word| !word.starts_with(variable));
     }
@@ -161,14 +162,14 @@ impl Server {
         Pid::from_child(&self.process)
     }
 
-    /// `kill -9`
+    /// Kills the server, as `kill -9` does.
     pub fn crash(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
         self.expect_no_panic();
     }
 
-    /// A new process on the same data. If it ends instead of listening, this gives its log.
+    /// Starts a new process on the same data. Returns its log if it exits instead of listening.
     pub fn restart(&mut self) -> Result<(), String> {
         (self.process, self.url) = spawn(&self.folder, &self.command)?;
         Ok(())
@@ -221,7 +222,7 @@ impl Server {
         answer(self.agent.get(format!("{}{path}", self.url)).call().unwrap()).unwrap()
     }
 
-    /// `series` is a name and its labels, as `/metrics` spells them.
+    /// Returns a metric's value. `series` is a name and its labels, as `/metrics` prints them.
     pub fn metric(&self, series: &str) -> Option<f64> {
         let request = self.agent.get(format!("{}/metrics", self.url));
         let request = (self.authorization().into_iter())
@@ -230,7 +231,7 @@ impl Server {
         text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
-    /// `table` may end in `?options`.
+    /// Posts rows to the write route. `table` may end in `?options`.
     pub fn write(&self, table: &str, content_type: &str, body: impl AsRef<[u8]>) -> Answer {
         let (table, options) = table.split_once('?').unwrap_or((table, ""));
         self.post(
@@ -245,7 +246,7 @@ impl Server {
         self.post("/v1/sql", &[("Content-Type", "application/json")], body.as_bytes())
     }
 
-    /// The result's rows.
+    /// Runs a statement that must succeed, and returns the result's rows.
     #[track_caller]
     pub fn sql(&self, sql: &str) -> Value {
         self.try_sql(sql, json!([])).ok()["rows"].take()
@@ -266,7 +267,8 @@ impl Server {
         });
     }
 
-    /// A program that runs in the server's folder, and finds the server through its variable.
+    /// Prepares a command that runs in the server's folder, and finds the server through
+    /// `KEELSTORE_URL`.
     pub fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command

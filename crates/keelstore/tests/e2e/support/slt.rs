@@ -19,7 +19,7 @@ pub enum Between {
     Crash,
 }
 
-/// Each statement goes to the next server.
+/// A connection that sends each statement to the next server in turn.
 struct Connection(Arc<Mutex<Vec<Server>>>, Between);
 
 fn cell(value: &Value) -> String {
@@ -68,7 +68,7 @@ impl DB for Connection {
     }
 }
 
-/// Leaves out the records under `skipif LABEL`, and gives the servers back.
+/// Runs a file, skipping the records under `skipif LABEL`, and returns the servers.
 pub fn run(file: &Path, servers: Vec<Server>, between: Between, label: &str) -> Vec<Server> {
     let servers = Arc::new(Mutex::new(servers));
     let mut runner = Runner::new(|| std::future::ready(Ok(Connection(servers.clone(), between))));

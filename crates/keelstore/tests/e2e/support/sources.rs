@@ -1,4 +1,4 @@
-//! Sources that read a topic into the table `t`, and what they come to.
+//! Creates sources that read a topic into the table `t`, and checks their outcome.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -24,7 +24,7 @@ pub fn setup(topic: &str, partitions: i32) -> (Arc<Broker>, Server) {
     (broker, Server::with_table_t())
 }
 
-/// A source into `t`, named like its topic. `options` starts with a comma.
+/// Creates a source into `t`, named after its topic. `options` starts with a comma.
 pub fn create_source(server: &Server, broker: &Broker, topic: &str, options: &str) {
     let from =
         format!("brokers = '{}', topic = '{topic}', format = 'json'{options}", broker.address);
@@ -48,14 +48,15 @@ pub fn failure(server: &Server) -> String {
     })
 }
 
-/// Runs the statements that a failed source's error ends in.
+/// Runs the statements that a failed source suggests at the end of its error.
 pub fn follow_advice(server: &Server) {
     let error = failure(server);
     let start = error.find("ALTER SOURCE").unwrap_or_else(|| panic!("no advice: {error}"));
     stdout(server.cli(&["sql", "-c", &error[start..]]));
 }
 
-/// A block marked `json TOPIC` holds a record's value on each line. Each page has topics of its own.
+/// Runs a docs page that uses Kafka. A block marked `json TOPIC` holds one record's value on each
+/// line. Each page gets its own topics.
 pub fn run_page(page: &str, server: &Server, broker: &Broker, edit: impl Fn(&str) -> String) {
     let (prefix, mut topics) = (page.replace('/', "."), BTreeSet::new());
     let edit = |block: &str| {
@@ -72,7 +73,7 @@ pub fn run_page(page: &str, server: &Server, broker: &Broker, edit: impl Fn(&str
     });
 }
 
-/// The rejects' errors hold these parts, in the order of their offsets.
+/// Checks that the rejects' errors contain these parts, in the order of their offsets.
 #[track_caller]
 pub fn expect_rejects(server: &Server, parts: &[&str]) {
     let rejects = server.sql("SELECT error FROM system.rejects ORDER BY length(origin), origin");

@@ -1,0 +1,41 @@
+//! What the catalog stores, in the form that the rest of the program works with.
+//!
+//! These types can be renamed and reshaped freely. Their stored forms are in `records`.
+
+mod checkpoint;
+mod commit;
+mod definitions;
+mod delta;
+mod files;
+mod log;
+mod nodes;
+mod placement;
+mod replications;
+mod secret;
+mod source_definition;
+mod sources;
+mod users;
+
+pub use checkpoint::{Checkpoint, CheckpointCommit, SegmentRecord, TableState};
+pub use commit::{Append, AppendOutcome, Commit, CommitResult, Receipt, WriterCursor};
+pub use definitions::{CatalogChange, Definitions, TableRecord};
+pub use delta::{
+    DeltaSplit, ExportedFiles, ExportedSource, SnapshotDelta, SplitLocation, TableIdentity,
+};
+pub(crate) use files::is_recent_epoch;
+pub use files::{FileKind, FileName, ReferencedFiles, TABLES_FOLDER};
+pub use log::{Entry, LogAction, LogEnd, LogEntry, Payload, PayloadRange, RejectRecord};
+pub use nodes::{NodeRecord, ReplicaProgress, RowSizeStats};
+pub use placement::{Placement, ReplicaAssignment};
+pub use replications::{
+    AppliedDelta, FileLists, RemoteServer, ReplicationCursor, ReplicationDefinition,
+    ReplicationRecord, ReplicationState, SourcesAtHead, Staging, Takeover, Upstream,
+};
+pub use secret::Secret;
+pub use source_definition::{
+    InputColumn, Offsets, Origin, Registry, SourceDefinition, Start, Stop, TopicAddress,
+    TransformDefinition,
+};
+pub(crate) use sources::file_list;
+pub use sources::{CursorReset, FileProgress, SourceCursor, SourceRecord, SourceState};
+pub use users::{Role, User, Users};

@@ -1,0 +1,95 @@
+//! A shard's checkpoint: its segments, which of their rows are live, and the log position applied.
+
+use std::sync::Arc;
+
+use keelstore_core::{Digest, Schema, SegmentId, ShardId, ShardState};
+
+use super::files::FileName;
+use super::log::{LogEnd, RejectRecord};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Checkpoint {
+    pub shard: ShardId,
+    /// The checkpoint's sequence number, which is one more than its predecessor's.
+    pub sequence: u64,
+    pub end: LogEnd,
+    /// The schema at the checkpoint's position. Its segments may have been written under earlier
+    /// schemas.
+    pub schema: Arc<Schema>,
+    pub state: ShardState,
+    pub segments: Vec<SegmentRecord>,
+    /// The file with the live-row bitmaps of the segments that have dead rows. `None` if none has.
+    pub live_bitmaps: Option<FileName>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SegmentRecord {
+    pub file: FileName,
+    pub bytes: u64,
+    /// The XXH3-64 of the file.
+    pub checksum: u64,
+    /// The size of the segment's copy in the cache, which is about what its rows take in memory.
+    pub cache_bytes: u64,
+    pub rows: u64,
+    /// The number of live rows as of the checkpoint.
+    pub live_rows: u64,
+    /// The digest of the live rows as of the checkpoint. A shard's digest is the sum of its
+    /// segments' digests.
+    pub digest: Digest,
+    /// Whether the file may contain the values of a column that the table no longer has.
+    pub has_dropped_columns: bool,
+}
+
+impl SegmentRecord {
+    pub fn id(&self) -> SegmentId {
+        SegmentId(self.file.unique)
+    }
+}
+
+impl Checkpoint {
+    /// The checkpoint that a shard starts from before it has published any.
+    pub fn empty(shard: ShardId, schema: Arc<Schema>) -> Self {
+        let (end, state, segments) = Default::default();
+        Self { shard, sequence: 0, end, schema, state, segments, live_bitmaps: None }
+    }
+
+    /// The digest of the checkpoint's live rows.
+    pub fn digest(&self) -> Digest {
+        self.segments.iter().map(|segment| segment.digest).sum()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = FileName> {
+        self.segments.iter().map(|segment| segment.file).chain(self.live_bitmaps)
+    }
+
+    pub fn files_not_in(&self, later: &Self) -> impl Iterator<Item = FileName> {
+        self.files().filter(|file| !later.files().any(|listed| listed == *file))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct TableState {
+    pub head: LogEnd,
+    pub epoch: u64,
+    /// The schema that the table was created with.
+    pub first_schema: Arc<Schema>,
+    /// The latest checkpoint of each shard that has one.
+    pub checkpoints: Vec<Checkpoint>,
+}
+
+impl TableState {
+    pub fn checkpoint(&self, shard: ShardId) -> Checkpoint {
+        let stored = self.checkpoints.iter().find(|checkpoint| checkpoint.shard == shard);
+        stored.cloned().unwrap_or_else(|| Checkpoint::empty(shard, self.first_schema.clone()))
+    }
+}
+
+#[derive(Debug)]
+pub struct CheckpointCommit {
+    pub checkpoint: Checkpoint,
+    /// The checkpoint's files that its predecessor did not refer to.
+    pub new_files: Vec<FileName>,
+    /// The events that the applier rejected since the previous checkpoint. A replay would reject
+    /// them again, so they commit with the checkpoint after which they are no longer replayed.
+    pub rejects: Vec<RejectRecord>,
+}

@@ -1,0 +1,129 @@
+//! What a commit asks of the catalog, and what it gets back.
+
+use keelstore_core::{Error, Micros, Position, Result, SourceId, TableId};
+
+use super::log::{Entry, LogEnd, LogEntry, RejectRecord};
+use super::replications::Staging;
+use super::sources::SourceCursor;
+
+/// A group commit: several writes in one transaction. Each passes or fails its own checks.
+#[derive(Debug)]
+pub struct Commit {
+    pub table: TableId,
+    /// The writer's id. The catalog keeps each writer's last sequence number and result, so a
+    /// commit that is sent again gets the same result and appends nothing.
+    pub writer: u64,
+    pub sequence: u64,
+    pub now: Micros,
+    pub appends: Vec<Append>,
+}
+
+/// One write: all of it is applied, or none.
+#[derive(Debug)]
+pub struct Append {
+    /// The schema revision that the table must have. If `name` is set, it must also have that name.
+    pub revision: u64,
+    pub name: Option<String>,
+    pub entries: Vec<Entry>,
+    pub cursor: WriterCursor,
+    pub rejects: Vec<RejectRecord>,
+}
+
+/// A progress marker that commits with a write, so that its writer can retry without writing twice.
+#[derive(Clone, Debug)]
+pub enum WriterCursor {
+    None,
+    /// An idempotency key, and a hash of the request that it came with.
+    Key {
+        key: String,
+        request: u128,
+    },
+    /// Moves a source's cursor to `next`, if its current sequence number is the one before
+    /// `next`'s.
+    Source {
+        id: SourceId,
+        generation: u64,
+        next: SourceCursor,
+        /// The path of a file that the source has now read to its end.
+        finished: Option<String>,
+    },
+    /// Applies `staging` to a replication, if its cursor is at this sequence number.
+    Replication {
+        id: SourceId,
+        generation: u64,
+        sequence: u64,
+        staging: Staging,
+    },
+}
+
+/// The answer to a write that is durable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    /// The position of the write's last entry, or the end of the log if it had no entries.
+    pub position: Position,
+    pub rows: u64,
+    pub rejected: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AppendOutcome {
+    Applied(Receipt),
+    /// The write's idempotency key was already used, and this is the first write's receipt.
+    Repeated(Receipt),
+    /// The write's idempotency key was used for a different request.
+    KeyReused,
+    /// The table's schema or its name has changed.
+    Outdated,
+    /// The write's source or replication has changed, or its cursor has moved.
+    Fenced,
+    /// The write's files are from an epoch that the collector may have swept.
+    StaleEpoch,
+}
+
+impl AppendOutcome {
+    /// Converts the outcome into the result that the writer gets.
+    pub fn answer(self) -> Result<Receipt> {
+        match self {
+            Self::Applied(receipt) | Self::Repeated(receipt) => Ok(receipt),
+            Self::KeyReused => {
+                Err(Error::conflict("this Idempotency-Key was used with another body"))
+            }
+            Self::Outdated => Err(Error::outdated()),
+            Self::Fenced => Err(Error::conflict("the source changed during the write")),
+            Self::StaleEpoch => {
+                Err(Error::unavailable("the write took so long that its files may be gone"))
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct CommitResult {
+    /// One outcome for each append.
+    pub outcomes: Vec<AppendOutcome>,
+    /// Where the log ended before the commit.
+    pub before: LogEnd,
+    pub epoch: u64,
+}
+
+impl Commit {
+    /// Returns the entries that the commit appended, with their positions in the log.
+    pub fn entries(&self, committed: &CommitResult) -> Vec<LogEntry> {
+        let appends = self.appends.iter().zip(&committed.outcomes);
+        let applied = appends.filter(|(_, outcome)| matches!(outcome, AppendOutcome::Applied(_)));
+        let mut end = committed.before;
+        let place = |entry: &Entry| {
+            // A clock can go back; commit times must not.
+            let at = self.now.max(end.committed_at);
+            let logged = LogEntry::new(end.position.next(), end.id, at, entry.clone());
+            end = logged.end();
+            logged
+        };
+        let mut entries: Vec<_> =
+            applied.flat_map(|(append, _)| &append.entries).map(place).collect();
+        if let Some(last) = entries.last_mut() {
+            last.ends_commit = true;
+        }
+        entries
+    }
+}

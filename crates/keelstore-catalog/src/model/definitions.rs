@@ -1,0 +1,108 @@
+//! The definitions of tables, views, sources, replications and users, and the changes to them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use keelstore_core::{Schema, SourceId, TableId};
+
+use super::delta::ExportedSource;
+use super::placement::Placement;
+use super::replications::{
+    ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
+};
+use super::source_definition::SourceDefinition;
+use super::sources::{CursorReset, SourceCursor, SourceRecord, SourceState};
+use super::users::{User, Users};
+
+#[derive(Clone, Debug)]
+pub struct Definitions {
+    pub revision: u64,
+    pub tables: Vec<TableRecord>,
+    /// Each view's query, by name.
+    pub views: BTreeMap<String, String>,
+    pub sources: Vec<SourceRecord>,
+    pub replications: Vec<ReplicationRecord>,
+    pub users: Users,
+    pub placement: Placement,
+}
+
+#[derive(Clone, Debug)]
+pub struct TableRecord {
+    pub id: TableId,
+    pub name: String,
+    pub schema: Arc<Schema>,
+    pub epoch: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum CatalogChange {
+    CreateTable {
+        name: String,
+        schema: Arc<Schema>,
+    },
+    /// Renames tables atomically. Each item is a table, the name that it must still have, and its
+    /// new name.
+    RenameTables(Vec<(TableId, String, String)>),
+    /// Drops a table, which must still have this name. Without `cascade`, a table that has sources
+    /// or is a replica table is refused.
+    DropTable {
+        id: TableId,
+        name: String,
+        cascade: bool,
+    },
+    CreateView {
+        name: String,
+        query: String,
+        or_replace: bool,
+    },
+    DropView {
+        name: String,
+    },
+    CreateSource {
+        name: String,
+        table: TableId,
+        definition: SourceDefinition,
+        state: SourceState,
+        cursor: SourceCursor,
+    },
+    /// Alters a source, if its generation is still that of the record.
+    AlterSource(SourceRecord, Option<CursorReset>),
+    DropSource {
+        id: SourceId,
+    },
+    /// Creates a replication together with its table.
+    CreateReplication {
+        name: String,
+        table: String,
+        schema: Arc<Schema>,
+        definition: ReplicationDefinition,
+        state: ReplicationState,
+    },
+    /// Alters a replication, if its generation is still that of the record. `TakeOver` and
+    /// `EndReplication` have the same condition.
+    AlterReplication(ReplicationRecord),
+    /// Renames the replication's table to `name`. The table that it `replaces` is dropped, and must
+    /// still have that name.
+    TakeOver {
+        replication: ReplicationRecord,
+        name: String,
+        replaces: Option<TableId>,
+    },
+    /// Ends a replication, if its cursor is at the sequence number before `next`'s. It moves the
+    /// cursor, discards the staged splits, and creates these sources on the table, paused.
+    EndReplication {
+        replication: ReplicationRecord,
+        next: Box<ReplicationCursor>,
+        sources: Vec<ExportedSource>,
+        is_dropped: bool,
+    },
+    /// Creates, alters or drops a user, if the user still equals `was`. `None` means no such user.
+    SetUser {
+        name: String,
+        was: Option<User>,
+        next: Option<User>,
+    },
+    /// Replaces the placement, if the new revision is one more than the current one.
+    Place(Placement),
+    ForgetNode(String),
+}

@@ -1,0 +1,103 @@
+//! What the catalog keeps of a source.
+
+use std::collections::BTreeMap;
+
+use keelstore_core::{Error, Result, SourceId, TableId};
+
+use super::source_definition::{Offsets, SourceDefinition};
+
+#[derive(Clone, Debug)]
+pub struct SourceRecord {
+    pub id: SourceId,
+    pub name: String,
+    pub table: TableId,
+    pub definition: SourceDefinition,
+    pub state: SourceState,
+    /// Raised by every change, which fences what was decoded before it.
+    pub generation: u64,
+}
+
+/// How far a source has read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SourceCursor {
+    /// Counts the cursor's commits; each is conditional on the one before.
+    pub sequence: u64,
+    pub topic_id: Option<String>,
+    pub offsets: Offsets,
+    /// How many files the source has read to their ends. `file` is the one that it is reading.
+    pub files: u64,
+    pub file: Option<FileProgress>,
+    /// How often each field that matches no column was ignored.
+    pub unknown_fields: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FileProgress {
+    pub path: String,
+    pub version: String,
+    pub records: u64,
+}
+
+/// A request to move a source's cursor. The catalog validates it, since the source may be reading
+/// meanwhile.
+#[derive(Clone, Debug, Default)]
+pub struct CursorReset {
+    pub topic_id: Option<String>,
+    /// The new offsets. Other partitions keep theirs, unless the topic has been recreated.
+    pub offsets: Offsets,
+    /// Whether to forget which files have been read. If false, a partly read file counts as read.
+    pub forgets_files: bool,
+    pub may_go_back: bool,
+}
+
+impl SourceRecord {
+    /// The part that the catalog keeps as one record.
+    pub(crate) fn stored_part(&self) -> (SourceDefinition, SourceState) {
+        (self.definition.clone(), self.state.clone())
+    }
+}
+
+impl SourceCursor {
+    pub fn is_of_another_topic(&self, id: &Option<String>) -> bool {
+        self.topic_id.is_some() && id.is_some() && self.topic_id != *id
+    }
+
+    /// Applies a reset. Returns the path of a partly read file that counts as read from now on.
+    pub(crate) fn reset(&mut self, to: CursorReset) -> Result<Option<String>> {
+        let is_another = self.is_of_another_topic(&to.topic_id);
+        let goes_back = is_another
+            || to.offsets.iter().any(|(partition, to)| self.offsets.get(partition) > Some(to))
+            || to.forgets_files && (self.files > 0 || self.file.is_some());
+        if goes_back && !to.may_go_back {
+            return Err(Error::invalid(
+                "that may read records again, which a table with SUM, APPEND or no key would \
+                 count twice; add FORCE if it should",
+            ));
+        }
+        if is_another {
+            self.offsets.clear();
+        }
+        let skipped = self.file.take().filter(|_| !to.forgets_files).map(|file| file.path);
+        self.files = if to.forgets_files { 0 } else { self.files + u64::from(skipped.is_some()) };
+        self.offsets.extend(to.offsets);
+        self.topic_id = to.topic_id.or(self.topic_id.take());
+        self.sequence += 1;
+        Ok(skipped)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SourceState {
+    Running,
+    Paused,
+    /// The source has failed. The text has the cause, and the statement that resumes it.
+    Failed(String),
+    /// The source has reached its `stop`.
+    Finished,
+}
+
+/// Returns the name of a source's list of files. Each change to a source starts a new list, since a
+/// reset may have emptied it. The SQL of `exported_files` builds the same name.
+pub(crate) fn file_list(catalog: u64, source: u64, generation: u64) -> String {
+    format!("{catalog}-{source}-{generation}")
+}

@@ -1,0 +1,124 @@
+//! Checkpoints, and the files that a table refers to.
+
+use keelstore_core::{Micros, Position, Result, TableId};
+use serde::Deserialize;
+
+use super::connections::Access;
+use super::log::Blobs;
+use super::migrate::tagged;
+use super::{PostgresCatalog, answer, column, number, record};
+use crate::model::{
+    Checkpoint, CheckpointCommit, Entry, FileName, LogEnd, ReferencedFiles, TableState,
+};
+use crate::rules::{oldest_epoch, published_first, stalled_checkpoint};
+
+pub async fn table_state(catalog: &PostgresCatalog, table: TableId) -> Result<TableState> {
+    let sql = "SELECT position, entry_id, committed_at, epoch, first_schema AS record, -1 AS shard
+        FROM keelstore.tables WHERE id = $1
+        UNION ALL SELECT 0, 0, 0, 0, record, shard FROM keelstore.checkpoints WHERE table_id = $1
+        ORDER BY shard";
+    let rows = catalog.connections.run(Access::Read, sql, &[&(table.0 as i64)]).await?;
+    let Some((head, checkpoints)) = rows.split_first() else {
+        return Err(catalog.missing(table).await);
+    };
+    Ok(TableState {
+        head: LogEnd {
+            position: Position(number(head, "position")?),
+            id: number(head, "entry_id")?,
+            committed_at: Micros(column(head, "committed_at")?),
+        },
+        epoch: number(head, "epoch")?,
+        first_schema: record(head, "record")?,
+        checkpoints: checkpoints.iter().map(|row| record(row, "record")).collect::<Result<_>>()?,
+    })
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Answer {
+    Flushed(Position),
+    Overtaken,
+    Stalled,
+}
+
+pub async fn publish(
+    catalog: &PostgresCatalog,
+    table: TableId,
+    publish: &CheckpointCommit,
+) -> Result<Position> {
+    let (next, mut blobs) = (&publish.checkpoint, Blobs::new(catalog));
+    let [id, shard, sequence, position] =
+        [table.0, next.shard.0.into(), next.sequence, next.state.position.0].map(|n| n as i64);
+    let epoch = oldest_epoch(publish.new_files.iter().copied()).map(|epoch| epoch as i64);
+    let (envelope, rejects) = (catalog.encode(next)?, blobs.rejects(&publish.rejects)?.to_string());
+    let sql = &tagged(
+        "SELECT keelstore.publish_TAG($1, $2, $3, $4, $5, $6, $7::TEXT::JSONB, $8)::TEXT AS answer",
+    );
+    let rows = catalog
+        .connections
+        .run(
+            blobs.access(),
+            sql,
+            &[&id, &shard, &sequence, &position, &envelope, &epoch, &rejects, &blobs.slices()],
+        )
+        .await?;
+    match answer(&rows)? {
+        Some(Answer::Flushed(position)) => Ok(position),
+        Some(Answer::Overtaken) => Err(published_first()),
+        Some(Answer::Stalled) => Err(stalled_checkpoint()),
+        None => Err(catalog.missing(table).await),
+    }
+}
+
+pub async fn trim_log(
+    catalog: &PostgresCatalog,
+    table: TableId,
+    through: Position,
+) -> Result<Vec<FileName>> {
+    let sql = "WITH gone AS (
+            DELETE FROM keelstore.log WHERE table_id = $1
+            AND position <= (SELECT least(flushed, $2) FROM keelstore.tables WHERE id = $1)
+            RETURNING record, length(payload) AS inline
+        ) SELECT record FROM keelstore.tables LEFT JOIN gone ON inline = 0 WHERE id = $1";
+    let through = i64::try_from(through.0).unwrap_or(i64::MAX);
+    let rows = catalog.connections.run(Access::Bulk, sql, &[&(table.0 as i64), &through]).await?;
+    if rows.is_empty() {
+        return Err(catalog.missing(table).await);
+    }
+    let mut files = Vec::new();
+    for row in &rows {
+        if column::<Option<&[u8]>>(row, "record")?.is_some() {
+            files.extend(record::<Entry>(row, "record")?.file());
+        }
+    }
+    Ok(files)
+}
+
+/// Raises the epoch, and then lists the table's files. A commit that was checked against the old
+/// epoch locks the table's row, so it ends before the new epoch is set, and the listing includes
+/// its files.
+pub async fn raise_epoch(
+    catalog: &PostgresCatalog,
+    table: TableId,
+    epoch: u64,
+) -> Result<ReferencedFiles> {
+    let (connections, id) = (&catalog.connections, table.0 as i64);
+    let sql = "UPDATE keelstore.tables SET epoch = $2 WHERE id = $1 AND epoch < $2";
+    connections.run(Access::Write, sql, &[&id, &(epoch as i64)]).await?;
+    let sql = "SELECT 0 AS kind, epoch, ''::BYTEA AS record FROM keelstore.tables WHERE id = $1
+        UNION ALL SELECT 1, 0, record FROM keelstore.checkpoints WHERE table_id = $1
+        UNION ALL SELECT 2, 0, record FROM keelstore.log WHERE table_id = $1 AND length(payload) = 0
+        UNION ALL SELECT 2, 0, staged.record FROM keelstore.staged
+        JOIN keelstore.replications ON id = replication_id WHERE table_id = $1
+        ORDER BY kind";
+    let rows = connections.run(Access::Read, sql, &[&id]).await?;
+    let Some((head, rows)) = rows.split_first() else { return Err(catalog.missing(table).await) };
+    let mut named = ReferencedFiles { epoch: number(head, "epoch")?, files: Default::default() };
+    for row in rows {
+        match column(row, "kind")? {
+            1 => named.files.extend(record::<Checkpoint>(row, "record")?.files()),
+            _ => named.files.extend(record::<Entry>(row, "record")?.file()),
+        }
+    }
+    Ok(named)
+}

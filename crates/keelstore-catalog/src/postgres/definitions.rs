@@ -1,0 +1,210 @@
+//! The definitions and the placement. A change is validated on this node, and then written only if
+//! the revision has not changed since.
+
+use keelstore_core::{Error, Result, SourceId, TableId};
+use tokio_postgres::types::ToSql;
+
+use super::connections::Access;
+use super::{PostgresCatalog, column, number, record};
+use crate::interface::Catalog;
+use crate::model::{
+    CatalogChange, CursorReset, Definitions, ReplicationRecord, SourceRecord, TableRecord,
+};
+
+/// The most attempts at one change. Each failed attempt means that another node's change committed.
+const ATTEMPTS_MAX: u32 = 100;
+
+pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Option<Definitions>> {
+    let sql = "SELECT root.revision, root.format_version, every.* FROM keelstore.root, LATERAL (
+            SELECT 'table' AS kind, id, name, epoch AS count, 0 AS table_id, schema AS record
+            FROM keelstore.tables
+            UNION ALL SELECT 'source', id, name, generation, table_id, record FROM keelstore.sources
+            UNION ALL SELECT 'replication', id, name, generation, table_id, record
+            FROM keelstore.replications
+            UNION ALL SELECT 'view', 0, name, 0, 0, record FROM keelstore.views
+            UNION ALL SELECT 'user', 0, name, 0, 0, record FROM keelstore.users
+            UNION ALL SELECT 'placement', 0, '', 0, 0, record FROM keelstore.placement
+            UNION ALL SELECT 'root', 0, '', 0, 0, ''
+        ) every WHERE (SELECT revision FROM keelstore.root) IS DISTINCT FROM $1::BIGINT ORDER BY id";
+    let rows =
+        catalog.connections.run(Access::Read, sql, &[&known.map(|known| known as i64)]).await?;
+    let Some(first) = rows.first() else { return Ok(None) };
+    catalog.observe_write_version(first)?;
+    let (tables, views, sources, replications, users, placement) = Default::default();
+    let mut all = Definitions {
+        revision: number(first, "revision")?,
+        tables,
+        views,
+        sources,
+        replications,
+        users,
+        placement,
+    };
+    for row in &rows {
+        let (id, name, count) = (number(row, "id")?, column(row, "name")?, number(row, "count")?);
+        match column(row, "kind")? {
+            "table" => {
+                let schema = record(row, "record")?;
+                all.tables.push(TableRecord { id: TableId(id), name, schema, epoch: count });
+            }
+            "source" => {
+                let (id, table) = (SourceId(id), TableId(number(row, "table_id")?));
+                let ((definition, state), generation) = (record(row, "record")?, count);
+                all.sources.push(SourceRecord { id, name, table, definition, state, generation });
+            }
+            "replication" => {
+                let (id, table) = (SourceId(id), TableId(number(row, "table_id")?));
+                let ((definition, state), generation) = (record(row, "record")?, count);
+                let record = ReplicationRecord { id, name, table, definition, state, generation };
+                all.replications.push(record);
+            }
+            "view" => drop(all.views.insert(name, record(row, "record")?)),
+            "user" => drop(all.users.insert(name, record(row, "record")?)),
+            "placement" => all.placement = record(row, "record")?,
+            _ => {}
+        }
+    }
+    Ok(Some(all))
+}
+
+pub async fn change(catalog: &PostgresCatalog, change: &CatalogChange) -> Result<()> {
+    for _ in 0..ATTEMPTS_MAX {
+        let now = read(catalog, None).await?;
+        let now = now.ok_or_else(|| Error::corrupt("the catalog has no root"))?;
+        now.check_change(change)?;
+        if (Conditional { catalog, revision: now.revision as i64 }).write(change).await? {
+            return Ok(());
+        }
+    }
+    Err(Error::unavailable("other changes to the catalog kept coming first; try again"))
+}
+
+pub(super) struct Conditional<'a> {
+    pub catalog: &'a PostgresCatalog,
+    revision: i64,
+}
+
+impl Conditional<'_> {
+    /// Runs `sql` after the CTE `won`, which has a row only if the revision is unchanged. It
+    /// allocates `ids` new ids, of which `new_id` is the last. The parameters of `sql` start at
+    /// `$2`. Returns whether the statement returned a row.
+    pub async fn run(&self, ids: usize, sql: &str, params: &[&(dyn ToSql + Sync)]) -> Result<bool> {
+        let sql = format!(
+            "WITH won AS (
+                UPDATE keelstore.root SET revision = revision + 1, last_id = last_id + {ids}
+                WHERE revision = $1 RETURNING last_id AS new_id
+            ), {sql}"
+        );
+        let params = [&[&self.revision as _], params].concat();
+        Ok(!self.catalog.connections.run(Access::Bulk, &sql, &params).await?.is_empty())
+    }
+
+    async fn then(&self, sql: &str, params: &[&(dyn ToSql + Sync)]) -> Result<bool> {
+        let ids = usize::from(sql.contains("new_id"));
+        self.run(ids, &format!("done AS ({sql}) SELECT FROM won"), params).await
+    }
+
+    async fn write(&self, change: &CatalogChange) -> Result<bool> {
+        match change {
+            CatalogChange::CreateTable { name, schema } => {
+                let sql = "INSERT INTO keelstore.tables SELECT new_id, $2, $3, $4, $5, $5 FROM won";
+                let (shards, revision) = (i64::from(schema.shards), schema.revision as i64);
+                self.then(sql, &[name, &shards, &revision, &self.catalog.encode(schema)?]).await
+            }
+            CatalogChange::RenameTables(renames) => {
+                let sql = "UPDATE keelstore.tables SET name = renamed.name
+                    FROM won, unnest($2::BIGINT[], $3::TEXT[]) AS renamed (id, name)
+                    WHERE tables.id = renamed.id";
+                let (ids, names): (Vec<_>, Vec<_>) =
+                    renames.iter().map(|(id, _, to)| (id.0 as i64, to)).unzip();
+                self.then(sql, &[&ids, &names]).await
+            }
+            CatalogChange::DropTable { id, .. } => {
+                let sql = "DELETE FROM keelstore.tables USING won WHERE id = $2";
+                self.then(sql, &[&(id.0 as i64)]).await
+            }
+            CatalogChange::CreateView { name, query, .. } => {
+                let sql = "INSERT INTO keelstore.views SELECT $2, $3 FROM won
+                    ON CONFLICT (name) DO UPDATE SET record = excluded.record";
+                self.then(sql, &[name, &self.catalog.encode(query)?]).await
+            }
+            CatalogChange::DropView { name } => {
+                self.then("DELETE FROM keelstore.views USING won WHERE name = $2", &[name]).await
+            }
+            CatalogChange::CreateSource { name, table, definition, state, cursor } => {
+                let sql =
+                    "INSERT INTO keelstore.sources SELECT new_id, $2, $3, 0, $4, $5, $6 FROM won";
+                let (table, record) =
+                    (table.0 as i64, self.catalog.encode(&(definition.clone(), state.clone()))?);
+                let (sequence, cursor) = (cursor.sequence as i64, self.catalog.encode(cursor)?);
+                self.then(sql, &[name, &table, &record, &sequence, &cursor]).await
+            }
+            CatalogChange::AlterSource(source, None) => {
+                let sql = "UPDATE keelstore.sources SET record = $3, generation = generation + 1
+                    FROM won WHERE id = $2";
+                let record = self.catalog.encode(&source.stored_part())?;
+                self.then(sql, &[&(source.id.0 as i64), &record]).await
+            }
+            CatalogChange::AlterSource(source, Some(reset)) => self.reset(source, reset).await,
+            CatalogChange::DropSource { id } => {
+                let sql = "DELETE FROM keelstore.sources USING won WHERE id = $2";
+                self.then(sql, &[&(id.0 as i64)]).await
+            }
+            CatalogChange::CreateReplication { name, table, schema, definition, state } => {
+                self.create_replication(
+                    name,
+                    table,
+                    schema,
+                    self.catalog.encode(&(definition.clone(), state.clone()))?,
+                )
+                .await
+            }
+            CatalogChange::AlterReplication(replication) => {
+                self.alter_replication(replication, None, None).await
+            }
+            CatalogChange::TakeOver { replication, name, replaces } => {
+                self.alter_replication(replication, Some(name), *replaces).await
+            }
+            CatalogChange::EndReplication { replication, next, sources, is_dropped } => {
+                self.end_replication(replication, next, sources, *is_dropped).await
+            }
+            CatalogChange::SetUser { name, next: Some(user), .. } => {
+                let sql = "INSERT INTO keelstore.users SELECT $2, $3 FROM won
+                    ON CONFLICT (name) DO UPDATE SET record = excluded.record";
+                self.then(sql, &[name, &self.catalog.encode(user)?]).await
+            }
+            CatalogChange::SetUser { name, next: None, .. } => {
+                self.then("DELETE FROM keelstore.users USING won WHERE name = $2", &[name]).await
+            }
+            CatalogChange::Place(placement) => {
+                let sql = "INSERT INTO keelstore.placement SELECT true, $2 FROM won
+                    ON CONFLICT (one) DO UPDATE SET record = excluded.record";
+                self.then(sql, &[&self.catalog.encode(placement)?]).await
+            }
+            CatalogChange::ForgetNode(name) => {
+                self.then("DELETE FROM keelstore.nodes USING won WHERE name = $2", &[name]).await
+            }
+        }
+    }
+
+    /// Resets a source's cursor. The write is also conditional on the cursor, because a commit
+    /// moves the cursor without changing the revision.
+    async fn reset(&self, source: &SourceRecord, reset: &CursorReset) -> Result<bool> {
+        let mut cursor = self.catalog.source_cursor(source.id).await?;
+        let sequence = cursor.sequence as i64;
+        let passed = cursor.reset(reset.clone())?;
+        let sql = "done AS (
+                UPDATE keelstore.sources
+                SET record = $3, generation = generation + 1, cursor = $4, sequence = sequence + 1
+                FROM won WHERE id = $2 AND sequence = $5 RETURNING id
+            ),
+            forgotten AS (DELETE FROM keelstore.source_files USING done WHERE source_id = id AND $6),
+            passed AS (
+                INSERT INTO keelstore.source_files SELECT id, $7, $8 FROM done WHERE $7::TEXT IS NOT NULL
+            ) SELECT FROM done";
+        let (id, record) = (source.id.0 as i64, self.catalog.encode(&source.stored_part())?);
+        let (files, cursor) = (cursor.files as i64, self.catalog.encode(&cursor)?);
+        self.run(0, sql, &[&id, &record, &cursor, &sequence, &reset.forgets_files, &passed, &files])
+            .await
+    }
+}

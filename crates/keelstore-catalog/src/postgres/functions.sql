@@ -1,0 +1,233 @@
+-- The transactions that must decide while they hold a table's row. Each runs inside the server
+-- from start to end, so a node that stalls holds no lock.
+--
+-- `migrate.rs` replaces each `_TAG` with this program's own suffix, so this file can change freely.
+--
+-- Their JSON arguments name bytes by an index into `blobs`. Each gives NULL for a missing table.
+
+CREATE FUNCTION keelstore.add_rejects_TAG(of_table BIGINT, list JSONB, blobs BYTEA[]) RETURNS VOID
+LANGUAGE sql SET enable_nestloop = off AS $$
+    INSERT INTO keelstore.rejects (table_id, at, record)
+    SELECT of_table, (reject->>'at')::BIGINT, blob
+    FROM jsonb_array_elements(list) reject
+    -- A subscript would walk the array from its start, for each of up to a million.
+    JOIN unnest(blobs) WITH ORDINALITY AS each (blob, n) ON n = (reject->>'record')::BIGINT
+    ORDER BY n
+$$;
+
+CREATE FUNCTION keelstore.known_key_TAG(of_table BIGINT, sent_key TEXT, sent_request TEXT) RETURNS JSONB
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (
+        SELECT CASE WHEN request = sent_request
+            THEN jsonb_build_object('repeated', receipt) ELSE '"key_reused"' END
+        FROM keelstore.idempotency_keys WHERE table_id = of_table AND key = sent_key
+    );
+END
+$$;
+
+-- Gives whether the conditions of a replication's commit held.
+CREATE FUNCTION keelstore.stage_TAG(append JSONB, blobs BYTEA[]) RETURNS BOOLEAN
+LANGUAGE plpgsql AS $$
+DECLARE
+    own BIGINT = append->>'replication';
+BEGIN
+    PERFORM FROM keelstore.replications
+    WHERE id = own
+        AND generation = (append->>'generation')::BIGINT
+        AND sequence = (append->>'sequence')::BIGINT
+    FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
+        RETURN false;
+    ELSIF append->>'split' IS NULL THEN
+        DELETE FROM keelstore.staged WHERE replication_id = own;
+        DELETE FROM keelstore.carried_files WHERE replication_id = own
+            AND list = ANY (ARRAY(SELECT jsonb_array_elements_text(append->'lists'->'ended')));
+        INSERT INTO keelstore.carried_files
+        SELECT own, list, path, length
+        FROM jsonb_to_recordset(append->'lists'->'grown') AS grown (list TEXT, length BIGINT, paths TEXT[]),
+            unnest(paths) AS path
+        ON CONFLICT DO NOTHING;
+        UPDATE keelstore.replications
+        SET sequence = sequence + 1, cursor = blobs[(append->>'cursor')::INT], splits = 0
+        WHERE id = own;
+        RETURN true;
+    END IF;
+    INSERT INTO keelstore.staged
+    VALUES (own, (append->>'split')::BIGINT, blobs[(append->>'staged')::INT])
+    ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    UPDATE keelstore.replications SET splits = splits + 1 WHERE id = own;
+    RETURN true;
+END
+$$;
+
+CREATE FUNCTION keelstore.commit_TAG(
+    of_table BIGINT, by_writer BIGINT, nth BIGINT, clock BIGINT, alters BOOLEAN, appends JSONB,
+    blobs BYTEA[]
+) RETURNS JSONB LANGUAGE plpgsql AS $$
+DECLARE
+    before keelstore.tables;
+    head keelstore.tables;
+    last keelstore.writers;
+    append JSONB;
+    receipt JSONB;
+    outcome JSONB;
+    outcomes JSONB[] = '{}';
+    entries JSONB[] = '{}';
+    result JSONB;
+BEGIN
+    -- In the order in which a change of definitions takes them.
+    IF alters THEN
+        PERFORM FROM keelstore.root FOR UPDATE;
+    END IF;
+    SELECT * INTO before FROM keelstore.tables WHERE id = of_table FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    SELECT * INTO last FROM keelstore.writers WHERE table_id = of_table AND writer = by_writer;
+    IF last.sequence = nth THEN
+        RETURN last.answer;
+    ELSIF last.sequence > nth THEN
+        RETURN '"overtaken"';
+    END IF;
+
+    head = before;
+    FOR append IN SELECT jsonb_array_elements(appends) LOOP
+        outcome = NULL;
+        IF append->>'key' IS NOT NULL THEN
+            outcome = keelstore.known_key_TAG(of_table, append->>'key', append->>'request');
+        END IF;
+        IF outcome IS NOT NULL THEN
+            NULL;
+        ELSIF (append->>'revision')::BIGINT <> head.revision OR append->>'name' <> head.name THEN
+            outcome = '"outdated"';
+        ELSIF (append->>'epoch')::BIGINT + 1 < head.epoch THEN
+            outcome = '"stalled"';
+        ELSIF append->>'replication' IS NOT NULL THEN
+            IF NOT keelstore.stage_TAG(append, blobs) THEN
+                outcome = '"fenced"';
+            END IF;
+        ELSIF append->>'source' IS NOT NULL THEN
+            UPDATE keelstore.sources
+            SET sequence = sequence + 1, cursor = blobs[(append->>'cursor')::INT]
+            WHERE id = (append->>'source')::BIGINT
+                AND generation = (append->>'generation')::BIGINT
+                AND sequence + 1 = (append->>'sequence')::BIGINT;
+            IF NOT FOUND THEN
+                outcome = '"fenced"';
+            ELSIF append->>'finished' IS NOT NULL THEN
+                INSERT INTO keelstore.source_files
+                VALUES ((append->>'source')::BIGINT, append->>'finished', (append->>'files')::BIGINT);
+            END IF;
+        END IF;
+
+        IF outcome IS NULL THEN
+            head.position = head.position + jsonb_array_length(append->'entries');
+            entries = entries || ARRAY(SELECT jsonb_array_elements(append->'entries'));
+            receipt = jsonb_build_object('position', head.position, 'rows', append->'rows',
+                'rejected', jsonb_array_length(append->'rejects'));
+            outcome = jsonb_build_object('applied', receipt);
+            IF append->>'key' IS NOT NULL THEN
+                INSERT INTO keelstore.idempotency_keys
+                VALUES (of_table, append->>'key', clock, head.writes, append->>'request', receipt);
+            END IF;
+            IF jsonb_array_length(append->'rejects') > 0 THEN
+                PERFORM keelstore.add_rejects_TAG(of_table, append->'rejects', blobs);
+            END IF;
+            IF append->>'schema' IS NOT NULL THEN
+                head.revision = append->>'next_revision';
+                UPDATE keelstore.tables SET schema = blobs[(append->>'schema')::INT]
+                WHERE id = of_table;
+                UPDATE keelstore.root SET revision = revision + 1;
+            END IF;
+            head.writes = head.writes + 1;
+        END IF;
+        outcomes = outcomes || outcome;
+    END LOOP;
+
+    IF head.position > before.position THEN
+        head.entry_id = entries[cardinality(entries)]->>'id';
+        head.committed_at = greatest(clock, before.committed_at);
+        INSERT INTO keelstore.log
+        SELECT of_table, before.position + n,
+            coalesce((entries[n - 1]->>'id')::BIGINT, before.entry_id),
+            head.committed_at, n = cardinality(entries), (entry->>'bytes')::BIGINT,
+            blobs[(entry->>'record')::INT], blobs[(entry->>'payload')::INT]
+        FROM unnest(entries) WITH ORDINALITY AS each (entry, n);
+    END IF;
+    UPDATE keelstore.tables
+    SET (revision, position, entry_id, committed_at, writes) =
+        (head.revision, head.position, head.entry_id, head.committed_at, head.writes)
+    WHERE id = of_table;
+
+    result = jsonb_build_object('committed', jsonb_build_object(
+        'outcomes', to_jsonb(outcomes), 'epoch', head.epoch, 'position', before.position,
+        'entry_id', before.entry_id, 'committed_at', before.committed_at));
+    INSERT INTO keelstore.writers VALUES (of_table, by_writer, nth, result)
+    ON CONFLICT (table_id, writer) DO UPDATE SET sequence = nth, answer = result;
+    RETURN result;
+END
+$$;
+
+-- Gives NULL, and changes nothing, unless every append of every commit is applied.
+CREATE FUNCTION keelstore.commit_together_TAG(commits JSONB, blobs BYTEA[]) RETURNS JSONB
+LANGUAGE plpgsql AS $$
+DECLARE
+    one JSONB;
+    result JSONB;
+    results JSONB[] = '{}';
+BEGIN
+    FOR one IN SELECT jsonb_array_elements(commits) LOOP
+        result = keelstore.commit_TAG((one->>'table')::BIGINT, (one->>'writer')::BIGINT,
+            (one->>'sequence')::BIGINT, (one->>'clock')::BIGINT, false, one->'appends', blobs);
+        IF result->'committed' IS NULL OR EXISTS (
+            SELECT FROM jsonb_array_elements(result->'committed'->'outcomes') outcome
+            WHERE outcome->'applied' IS NULL
+        ) THEN
+            RAISE raise_exception;
+        END IF;
+        results = results || result;
+    END LOOP;
+    RETURN to_jsonb(results);
+EXCEPTION WHEN raise_exception THEN
+    RETURN NULL;
+END
+$$;
+
+CREATE FUNCTION keelstore.publish_TAG(
+    of_table BIGINT, of_shard BIGINT, nth BIGINT, reached BIGINT, envelope BYTEA,
+    oldest_epoch BIGINT, rejected JSONB, blobs BYTEA[]
+) RETURNS JSONB LANGUAGE plpgsql AS $$
+DECLARE
+    head keelstore.tables;
+    last keelstore.checkpoints;
+BEGIN
+    SELECT * INTO head FROM keelstore.tables WHERE id = of_table FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    SELECT * INTO last FROM keelstore.checkpoints WHERE table_id = of_table AND shard = of_shard;
+    -- Only the bodies are compared, as the write version may have risen since a first attempt.
+    IF substring(last.record FROM 17 FOR length(last.record) - 24)
+        = substring(envelope FROM 17 FOR length(envelope) - 24) THEN
+        RETURN jsonb_build_object('flushed', head.flushed);
+    ELSIF coalesce(last.sequence, 0) + 1 <> nth THEN
+        RETURN '"overtaken"';
+    ELSIF oldest_epoch + 1 < head.epoch THEN
+        RETURN '"stalled"';
+    END IF;
+
+    INSERT INTO keelstore.checkpoints VALUES (of_table, of_shard, nth, reached, envelope)
+    ON CONFLICT (table_id, shard) DO UPDATE
+    SET sequence = nth, position = reached, record = envelope;
+    PERFORM keelstore.add_rejects_TAG(of_table, rejected, blobs);
+    SELECT CASE WHEN count(*) = head.shards THEN min(position) ELSE 0 END INTO head.flushed
+    FROM keelstore.checkpoints WHERE table_id = of_table;
+    UPDATE keelstore.tables SET checkpoints = checkpoints + 1, flushed = head.flushed
+    WHERE id = of_table;
+    RETURN jsonb_build_object('flushed', head.flushed);
+END
+$$;

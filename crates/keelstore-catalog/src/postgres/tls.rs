@@ -1,0 +1,110 @@
+//! The options `sslmode` and `sslrootcert`. They work as in PostgreSQL's own clients, except that
+//! every mode that verifies the certificate also verifies the host name.
+
+use std::sync::Arc;
+
+use keelstore_core::{Error, Result};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{
+    WebPkiSupportedAlgorithms, ring, verify_tls12_signature, verify_tls13_signature,
+};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tokio_postgres::config::SslMode;
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+/// Parses `sslmode` and `sslrootcert`, and returns the URL without them, because the driver
+/// supports them only in part.
+pub fn take_options(url: &str) -> Result<(String, SslMode, MakeRustlsConnect)> {
+    let (base, query) = url.split_once('?').unwrap_or((url, ""));
+    let (mut mode, mut authorities, mut rest) = ("prefer".to_owned(), None, Vec::new());
+    for option in query.split_terminator('&') {
+        match url::form_urlencoded::parse(option.as_bytes()).next() {
+            Some((name, value)) if name == "sslmode" => mode = value.into_owned(),
+            Some((name, value)) if name == "sslrootcert" => authorities = Some(value.into_owned()),
+            _ => rest.push(option),
+        }
+    }
+    let (mode, verifies) = match mode.as_str() {
+        "disable" => (SslMode::Disable, false),
+        "prefer" => (SslMode::Prefer, authorities.is_some()),
+        "require" => (SslMode::Require, authorities.is_some()),
+        "verify-ca" | "verify-full" => (SslMode::Require, true),
+        _ => {
+            return Err(Error::invalid(format!(
+                "sslmode cannot be {mode:?}; it is disable, prefer, require, verify-ca or verify-full"
+            )));
+        }
+    };
+    #[expect(deprecated, reason = "the other clients use it, and one provider is enough")]
+    let provider = Arc::new(ring::default_provider());
+    let anyone = Arc::new(Anyone(provider.signature_verification_algorithms));
+    let config =
+        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let config = config.map_err(|error| Error::bug(error.to_string()))?;
+    let config = match verifies {
+        true => config.with_root_certificates(roots(authorities.as_deref())?),
+        false => config.dangerous().with_custom_certificate_verifier(anyone),
+    };
+    let connect = MakeRustlsConnect::new(config.with_no_client_auth());
+    Ok((format!("{base}?{}", rest.join("&")), mode, connect))
+}
+
+fn roots(file: Option<&str>) -> Result<RootCertStore> {
+    let certificates =
+        match file {
+            None | Some("system") => rustls_native_certs::load_native_certs().certs,
+            Some(file) => CertificateDer::pem_file_iter(file).and_then(Iterator::collect).map_err(
+                |error| Error::invalid(format!("cannot read sslrootcert {file:?}: {error}")),
+            )?,
+        };
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(certificates);
+    if roots.is_empty() {
+        return Err(Error::invalid(
+            "no certificate authority was found; name one with sslrootcert",
+        ));
+    }
+    Ok(roots)
+}
+
+/// A verifier that accepts any certificate: the connection is encrypted, but the server is not
+/// authenticated.
+#[derive(Debug)]
+struct Anyone(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for Anyone {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signed, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signed, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

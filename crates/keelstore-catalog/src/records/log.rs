@@ -1,0 +1,152 @@
+//! The stored forms of log entries, commits and checkpoints.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use keelstore_core::{
+    CutOffs, Digest, HashRange, Lifted, Micros, Position, Schema, ShardId, ShardState, TableId,
+};
+
+use crate::model::{
+    AppendOutcome, Checkpoint, CommitResult, Entry, FileKind, FileName, LogAction, LogEnd,
+    LogEntry, Payload, PayloadRange, Receipt, RejectRecord, SegmentRecord,
+};
+use crate::{record_enums, record_structs};
+
+record_structs! {
+    LogEntry {
+        position: Position = "position",
+        previous_id: u64 = "previous_id",
+        committed_at: Micros = "committed_at",
+        ends_commit: bool = "ends_commit",
+        entry: Entry = "entry",
+    }
+
+    Entry {
+        id: u64 = "id",
+        action: LogAction = "action";
+        not stored: inline
+    }
+
+    Payload {
+        events: u64 = "events",
+        now: Micros = "now",
+        #[serde(default)]
+        utc_offset_seconds: i32 = "utc_offset_seconds"
+            since V2 as "DEFAULT now() in a time zone other than UTC",
+        bytes: u64 = "bytes",
+        file: Option<FileName> = "file",
+        ranges: Vec<PayloadRange> = "ranges",
+    }
+
+    PayloadRange {
+        hashes: HashRange = "hashes",
+        bytes: Range<u64> = "bytes",
+    }
+
+    HashRange {
+        first: u64 = "first",
+        last: u64 = "last",
+    }
+
+    LogEnd {
+        position: Position = "position",
+        id: u64 = "id",
+        committed_at: Micros = "committed_at",
+    }
+
+    FileName {
+        table: TableId = "table",
+        epoch: u64 = "epoch",
+        unique: u64 = "unique",
+        kind: FileKind = "kind",
+    }
+
+    CommitResult {
+        outcomes: Vec<AppendOutcome> = "outcomes",
+        before: LogEnd = "before",
+        epoch: u64 = "epoch",
+    }
+
+    Receipt {
+        position: Position = "position",
+        rows: u64 = "rows",
+        rejected: u64 = "rejected",
+    }
+
+    RejectRecord {
+        origin: String = "origin",
+        at: Micros = "at",
+        error: String = "error",
+        record: String = "record",
+    }
+
+    Checkpoint {
+        shard: ShardId = "shard",
+        sequence: u64 = "sequence",
+        end: LogEnd = "end",
+        schema: Arc<Schema> = "schema",
+        state: ShardState = "state",
+        segments: Vec<SegmentRecord> = "segments",
+        live_bitmaps: Option<FileName> = "live",
+    }
+
+    SegmentRecord {
+        file: FileName = "file",
+        bytes: u64 = "bytes",
+        checksum: u64 = "checksum",
+        cache_bytes: u64 = "cache_bytes",
+        rows: u64 = "rows",
+        live_rows: u64 = "live_rows",
+        digest: Digest = "digest",
+        has_dropped_columns: bool = "has_dropped_columns",
+    }
+
+    ShardState {
+        position: Position = "position",
+        horizon: Position = "horizon",
+        truncated_at: Position = "truncated_at",
+        cut_offs: CutOffs = "cut_offs",
+        lifted: Option<Lifted> = "lifted",
+        events: u64 = "events",
+        dropped_events: u64 = "dropped_events",
+    }
+
+    CutOffs {
+        expired_before: Micros = "expired_before",
+        retained_from: Micros = "retained_from",
+    }
+
+    Lifted {
+        at: Position = "at",
+        retained_from: Micros = "retained_from",
+        higher_at: Position = "higher_at",
+    }
+}
+
+record_enums! {
+    LogAction {
+        Events(payload: Payload) = "events",
+        Truncate = "truncate",
+        Expire { before: Micros = "before" } = "expire",
+        Retain { from: Micros = "from" } = "retain",
+        Alter(schema: Arc<Schema>) = "alter",
+        Put(payload: Payload) = "put",
+        SetCutOffs(cut_offs: CutOffs) = "follow",
+    }
+
+    FileKind {
+        Payload = "payload",
+        Segment = "segment",
+        Live = "live",
+    }
+
+    AppendOutcome {
+        Applied(receipt: Receipt) = "applied",
+        Repeated(receipt: Receipt) = "repeated",
+        KeyReused = "key_reused",
+        Outdated = "outdated",
+        Fenced = "fenced",
+        StaleEpoch = "stalled",
+    }
+}

@@ -1,0 +1,129 @@
+//! The stored forms of schemas, types and values.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use keelstore_core::{
+    Column, ColumnDefault, ColumnId, ColumnType, Grain, Late, MergeRule, PartitionBy, Result,
+    Schema, TableDefinition, Upsert, Value,
+};
+
+use super::record::Record;
+use crate::version::FormatVersion;
+use crate::{record_enums, record_structs};
+
+record_structs! {
+    TableDefinition {
+        columns: Vec<Column> = "columns",
+        key: Vec<ColumnId> = "key",
+        version: Option<ColumnId> = "version",
+        upsert: Upsert = "upsert",
+        late: Late = "late",
+        shards: u32 = "shards",
+        replicas: u32 = "replicas",
+        tombstone_ttl: Duration = "tombstone_ttl",
+        nulls_not_distinct: bool = "nulls_not_distinct",
+        partition_by: Option<PartitionBy> = "partition_by",
+        sort_by: Vec<ColumnId> = "sort_by",
+        retention: Option<Duration> = "retention",
+        read_only: bool = "read_only",
+        revision: u64 = "revision",
+        dropped_id_max: ColumnId = "dropped_id_max",
+    }
+
+    Column {
+        id: ColumnId = "id",
+        name: String = "name",
+        ty: ColumnType = "type",
+        not_null: bool = "not_null",
+        default: Option<ColumnDefault> = "default",
+        merge: Option<MergeRule> = "merge",
+        earlier: Option<Value<'static>> = "earlier",
+    }
+
+    PartitionBy {
+        grain: Grain = "grain",
+        column: ColumnId = "column",
+    }
+}
+
+record_enums! {
+    ColumnType {
+        Boolean = "boolean",
+        SmallInt = "small_int",
+        Int = "int",
+        BigInt = "big_int",
+        Real = "real",
+        Double = "double",
+        Decimal { precision: u8 = "precision", scale: u8 = "scale" } = "decimal",
+        Text = "text",
+        Bytea = "bytea",
+        Uuid = "uuid",
+        Date = "date",
+        Timestamp = "timestamp",
+        TimestampTz = "timestamp_tz",
+        Json = "json",
+        Jsonb = "jsonb" since V2 as "the type JSONB",
+        Array(element: Box<ColumnType>) = "array",
+    }
+
+    Value<'static> {
+        Null = "null",
+        Boolean(value: bool) = "boolean",
+        Integer(value: i64) = "integer",
+        Float(value: f64) = "float",
+        Decimal(digits: i128) = "decimal",
+        Text(text: Cow<'static, str>) = "text",
+        Bytes(bytes: Cow<'static, [u8]>) = "bytes",
+        List(items: Vec<Value<'static>>) = "list",
+    }
+
+    ColumnDefault {
+        Constant(value: Value<'static>) = "constant",
+        Now = "now",
+    }
+
+    MergeRule {
+        LastNonNull = "last_non_null",
+        Last = "last",
+        First = "first",
+        Sum = "sum",
+        Min = "min",
+        Max = "max",
+        Union = "union",
+        Append = "append",
+        Hll = "hll",
+    }
+
+    Upsert {
+        None = "none",
+        Full = "full",
+        Partial = "partial",
+        First = "first",
+    }
+
+    Late {
+        Merge = "merge",
+        Drop = "drop",
+    }
+
+    Grain {
+        Hour = "hour",
+        Day = "day",
+        Month = "month",
+        Year = "year",
+    }
+}
+
+/// A schema is stored as its definition, and checked again whenever it is read.
+impl Record for Schema {
+    type Stored = <TableDefinition as Record>::Stored;
+
+    fn to_stored(&self, version: FormatVersion) -> Result<Self::Stored> {
+        self.definition().to_stored(version)
+    }
+
+    fn from_stored(stored: Self::Stored) -> Result<Self> {
+        Self::new(TableDefinition::from_stored(stored)?)
+    }
+}

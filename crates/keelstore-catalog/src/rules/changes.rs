@@ -1,0 +1,128 @@
+//! Decides whether a change of definitions is allowed. Both catalogs ask before they write it.
+
+use keelstore_core::{Error, Result};
+
+use super::errors::dropped;
+use crate::model::{
+    CatalogChange, Definitions, ReplicationRecord, Role, SourceRecord, User, Users,
+};
+
+impl Definitions {
+    /// Checks that the change can be applied to these definitions.
+    pub(crate) fn check_change(&self, change: &CatalogChange) -> Result<()> {
+        let table = |name: &str| self.tables.iter().find(|table| table.name == name).map(|t| t.id);
+        let free = |kind: &str, name: &str, is_taken: bool| match is_taken {
+            true => Err(Error::already_exists(kind, name)),
+            false => Ok(()),
+        };
+        let no_view = |name: &str| free("view", name, self.views.contains_key(name));
+        let is_current = |was: &ReplicationRecord| {
+            let mut all = self.replications.iter();
+            match all.any(|now| (now.id, now.generation) == (was.id, was.generation)) {
+                true => Ok(()),
+                false => {
+                    Err(Error::conflict(format!("replication {:?} changed meanwhile", was.name)))
+                }
+            }
+        };
+        match change {
+            CatalogChange::CreateTable { name, .. } => {
+                free("table", name, table(name).is_some()).and(no_view(name))
+            }
+            CatalogChange::CreateReplication { name, table: into, .. } => {
+                free("replication", name, self.replications.iter().any(|it| it.name == *name))?;
+                free("table", into, table(into).is_some()).and(no_view(into))
+            }
+            CatalogChange::AlterReplication(replication) => is_current(replication),
+            CatalogChange::TakeOver { replication, name, replaces } => {
+                is_current(replication)?;
+                let owner = table(name).filter(|id| *id != replication.table);
+                if replaces.is_some() && owner != *replaces {
+                    return Err(Error::outdated());
+                }
+                free("table", name, owner != *replaces).and(no_view(name))
+            }
+            CatalogChange::EndReplication { replication, sources, .. } => {
+                is_current(replication)?;
+                match sources.iter().find(|new| self.sources.iter().any(|it| it.name == new.name)) {
+                    Some(new) => Err(Error::conflict(format!("source {:?} is new", new.name))),
+                    None => Ok(()),
+                }
+            }
+            CatalogChange::RenameTables(renames) => {
+                if renames.iter().any(|(id, from, _)| table(from) != Some(*id)) {
+                    return Err(Error::outdated());
+                }
+                let is_kept = |name: &str| renames.iter().all(|(_, from, _)| from != name);
+                renames.iter().try_for_each(|(.., to)| {
+                    free("table", to, table(to).is_some() && is_kept(to)).and(no_view(to))
+                })
+            }
+            CatalogChange::DropTable { id, name, .. } if table(name) != Some(*id) => {
+                Err(Error::outdated())
+            }
+            CatalogChange::DropTable { cascade: true, .. } => Ok(()),
+            CatalogChange::DropTable { id, .. } => {
+                let sources = self.sources.iter().filter(|source| source.table == *id);
+                let copies =
+                    self.replications.iter().filter(|r| r.table == *id && r.owns_its_table());
+                let sources = sources.map(|source| ("source", &source.name));
+                match sources.chain(copies.map(|copy| ("replication", &copy.name))).next() {
+                    Some((kind, name)) => Err(Error::invalid(format!(
+                        "{kind} {name:?} feeds this table; drop that first, or add CASCADE"
+                    ))),
+                    None => Ok(()),
+                }
+            }
+            CatalogChange::CreateView { name, or_replace, .. } => {
+                free("table", name, table(name).is_some())?;
+                if *or_replace { Ok(()) } else { no_view(name) }
+            }
+            CatalogChange::DropView { name } if !self.views.contains_key(name) => {
+                Err(Error::not_found("view", name))
+            }
+            CatalogChange::CreateSource { name, table, .. } => {
+                self.tables.iter().find(|record| record.id == *table).ok_or_else(dropped)?;
+                free("source", name, self.sources.iter().any(|source| source.name == *name))
+            }
+            CatalogChange::AlterSource(SourceRecord { id, generation, name, .. }, _) => {
+                match self.sources.iter().any(|now| (now.id, now.generation) == (*id, *generation))
+                {
+                    true => Ok(()),
+                    false => Err(Error::conflict(format!("source {name:?} changed meanwhile"))),
+                }
+            }
+            CatalogChange::SetUser { name, was, next } => {
+                check_user_change(&self.users, name, was.as_ref(), next.as_ref())
+            }
+            CatalogChange::Place(next) if next.revision != self.placement.revision + 1 => {
+                Err(Error::conflict("the placement changed meanwhile"))
+            }
+            CatalogChange::DropView { .. }
+            | CatalogChange::DropSource { .. }
+            | CatalogChange::Place(_)
+            | CatalogChange::ForgetNode(_) => Ok(()),
+        }
+    }
+}
+
+/// Checks that the user with this name can be changed from `was` to `next`.
+fn check_user_change(
+    users: &Users,
+    name: &str,
+    was: Option<&User>,
+    next: Option<&User>,
+) -> Result<()> {
+    match (users.get(name), was) {
+        (Some(_), None) => return Err(Error::already_exists("user", name)),
+        (now, was) if now != was => {
+            return Err(Error::conflict(format!("user {name:?} changed meanwhile")));
+        }
+        _ => {}
+    }
+    let others = users.iter().filter(|(other, _)| *other != name).map(|(_, user)| user);
+    if !others.chain(next).any(|user| user.role == Role::Admin) {
+        return Err(Error::invalid("that would leave no admin; make another user one first"));
+    }
+    Ok(())
+}

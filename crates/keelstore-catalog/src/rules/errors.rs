@@ -1,0 +1,36 @@
+//! The errors that both catalogs return, so that their answers are the same word for word.
+
+use keelstore_core::{Error, ErrorKind};
+
+pub(crate) fn dropped() -> Error {
+    Error::new(ErrorKind::NotFound, "the table was dropped")
+}
+
+pub(crate) fn source_dropped() -> Error {
+    Error::conflict("the source was dropped")
+}
+
+pub(crate) fn replication_dropped() -> Error {
+    Error::conflict("the replication was dropped")
+}
+
+pub(crate) fn cursor_moved() -> Error {
+    Error::conflict("the replication has moved on meanwhile")
+}
+
+pub(crate) fn overtaken() -> Error {
+    Error::conflict("a later commit of this writer has landed")
+}
+
+pub(crate) fn refused_together() -> Error {
+    let cause = "a table was altered or dropped meanwhile, or the writes were held for too long";
+    Error::new(ErrorKind::Outdated, format!("nothing was written: {cause}; try again"))
+}
+
+pub(crate) fn published_first() -> Error {
+    Error::conflict("another checkpoint was published first")
+}
+
+pub(crate) fn stalled_checkpoint() -> Error {
+    Error::conflict("the checkpoint took so long that its files may be gone")
+}

@@ -1,0 +1,69 @@
+//! Checkpoints, and the files that a table refers to.
+
+use keelstore_core::{Position, Result, TableId};
+
+use super::rejects;
+use super::replications::staged_files;
+use super::transaction::{Tx, record};
+use crate::model::{Checkpoint, CheckpointCommit, FileName, LogEntry, ReferencedFiles, TableState};
+use crate::rules::{published_first, stalled_checkpoint};
+
+pub fn table_state(tx: &Tx, table: TableId) -> Result<TableState> {
+    let head = tx.head(table)?;
+    let sql = "SELECT record FROM checkpoints WHERE table_id = ? ORDER BY shard";
+    let checkpoints = tx.rows(sql, [table.0 as i64], |row| record(row, 0))?;
+    let (first_schema, _) = tx.schemas(table)?;
+    Ok(TableState { head: head.end, epoch: head.epoch, first_schema, checkpoints })
+}
+
+pub fn publish(tx: &Tx, table: TableId, publish: &CheckpointCommit) -> Result<Position> {
+    let (mut head, next, id) = (tx.head(table)?, &publish.checkpoint, table.0 as i64);
+    let sql = "SELECT record FROM checkpoints WHERE table_id = ? AND shard = ?";
+    let last: Option<Checkpoint> = tx.record(sql, (id, next.shard.0))?;
+    if last.as_ref() == Some(next) {
+        return Ok(head.flushed);
+    }
+    if last.map_or(0, |last| last.sequence) + 1 != next.sequence {
+        return Err(published_first());
+    }
+    if publish.new_files.iter().any(|file| !file.is_recent(head.epoch)) {
+        return Err(stalled_checkpoint());
+    }
+    let sql = "INSERT INTO checkpoints VALUES (?, ?, ?, ?)
+        ON CONFLICT DO UPDATE SET position = excluded.position, record = excluded.record";
+    tx.execute(sql, (id, next.shard.0, next.state.position.0 as i64, tx.encode(next)?))?;
+    rejects::add(tx, table, &publish.rejects)?;
+
+    let sql = "SELECT iif(count(*) = ?, min(position), 0) FROM checkpoints WHERE table_id = ?";
+    head.flushed = Position(tx.value::<i64>(sql, (head.shards, id))?.unwrap_or(0) as u64);
+    head.checkpoints += 1;
+    tx.set_head(table, &head).map(|()| head.flushed)
+}
+
+pub fn trim_log(tx: &Tx, table: TableId, through: Position) -> Result<Vec<FileName>> {
+    let (id, passed) = (table.0 as i64, tx.head(table)?.flushed.min(through).0 as i64);
+    let files = log_files(tx, table, passed)?;
+    tx.execute("DELETE FROM log WHERE table_id = ? AND position <= ?", (id, passed))?;
+    Ok(files)
+}
+
+fn log_files(tx: &Tx, table: TableId, through: i64) -> Result<Vec<FileName>> {
+    let sql = "SELECT record FROM log WHERE table_id = ? AND position <= ? AND length(payload) = 0";
+    let entries: Vec<LogEntry> = tx.rows(sql, (table.0 as i64, through), |row| record(row, 0))?;
+    Ok(entries.iter().filter_map(|logged| logged.entry.file()).collect())
+}
+
+pub fn raise_epoch(tx: &Tx, table: TableId, epoch: u64) -> Result<ReferencedFiles> {
+    let mut head = tx.head(table)?;
+    if head.epoch < epoch {
+        head.epoch = epoch;
+        tx.set_head(table, &head)?;
+    }
+    let checkpoints = table_state(tx, table)?.checkpoints;
+    let files =
+        checkpoints.iter().flat_map(Checkpoint::files).chain(log_files(tx, table, i64::MAX)?);
+    Ok(ReferencedFiles {
+        epoch: head.epoch,
+        files: files.chain(staged_files(tx, table)?).collect(),
+    })
+}

@@ -1,0 +1,170 @@
+//! Tables, views, sources, replications and users, and the placement.
+
+use std::sync::Arc;
+
+use keelstore_core::limits::NAME_BYTES_MAX;
+use keelstore_core::{Result, Schema, SourceId, TableId};
+
+use super::replications;
+use super::sources::source_cursor;
+use super::transaction::{Head, Tx, column, number, record};
+use crate::model::{
+    CatalogChange, Definitions, ExportedSource, ReplicationCursor, SourceCursor, SourceRecord,
+    SourceState, TableRecord,
+};
+
+pub fn read(tx: &Tx) -> Result<Definitions> {
+    let revision = tx.root()?.revision;
+    let tables = tx.rows("SELECT id, name, record FROM tables ORDER BY id", [], |row| {
+        let id = TableId(number(row, 0)?);
+        let (_, schema): (Arc<Schema>, _) = record(row, 2)?;
+        Ok(TableRecord { id, name: column(row, 1)?, schema, epoch: tx.head(id)?.epoch })
+    })?;
+    let sql = "SELECT name, record FROM views";
+    let views = tx.rows(sql, [], |row| Ok((column(row, 0)?, record(row, 1)?)))?;
+    let sql = "SELECT id, name, table_id, generation, record FROM sources ORDER BY id";
+    let sources = tx.rows(sql, [], |row| {
+        let (definition, state) = record(row, 4)?;
+        Ok(SourceRecord {
+            id: SourceId(number(row, 0)?),
+            name: column(row, 1)?,
+            table: TableId(number(row, 2)?),
+            generation: number(row, 3)?,
+            definition,
+            state,
+        })
+    })?;
+    let placement = tx.record("SELECT record FROM placement", [])?.unwrap_or_default();
+    let (views, replications) = (views.into_iter().collect(), replications::read(tx)?);
+    let sql = "SELECT name, record FROM users";
+    let users = tx.rows(sql, [], |row| Ok((column(row, 0)?, record(row, 1)?)))?;
+    let users = users.into_iter().collect();
+    Ok(Definitions { revision, tables, views, sources, replications, users, placement })
+}
+
+pub fn change(tx: &Tx, change: CatalogChange) -> Result<()> {
+    read(tx)?.check_change(&change)?;
+    match change {
+        CatalogChange::CreateTable { name, schema } => drop(create_table(tx, name, &schema)?),
+        CatalogChange::CreateReplication { name, table, schema, definition, state } => {
+            let (table, id) = (create_table(tx, table, &schema)?, new_id(tx)?);
+            let record = tx.encode(&(definition, state))?;
+            let cursor = tx.encode(&ReplicationCursor::default())?;
+            let sql = "INSERT INTO replications VALUES (?, ?, ?, 0, ?, ?)";
+            tx.execute(sql, (id, name, table, record, cursor))?;
+        }
+        CatalogChange::AlterReplication(replication) => replications::alter(tx, &replication)?,
+        CatalogChange::TakeOver { replication, name, replaces } => {
+            tx.execute("DELETE FROM tables WHERE id = ?", [replaces.map(|id| id.0 as i64)])?;
+            rename(tx, vec![(replication.table, String::new(), name)])?;
+            replications::alter(tx, &replication)?;
+        }
+        CatalogChange::EndReplication { replication, next, sources, is_dropped } => {
+            for ExportedSource { name, definition, cursor, list } in sources {
+                let record = tx.encode(&(definition, SourceState::Paused))?;
+                let id = create_source(tx, &name, replication.table, record, &cursor)?;
+                let sql = "INSERT INTO source_files SELECT ?, path, length FROM carried_files
+                    WHERE replication_id = ? AND list = ?";
+                tx.execute(sql, (id, replication.id.0 as i64, list))?;
+            }
+            replications::end(tx, &replication, &next, is_dropped)?;
+        }
+        CatalogChange::RenameTables(renames) => rename(tx, renames)?,
+        CatalogChange::CreateView { name, query, .. } => {
+            tx.execute("REPLACE INTO views VALUES (?, ?)", (name, tx.encode(&query)?))?;
+        }
+        CatalogChange::DropView { name } => {
+            tx.execute("DELETE FROM views WHERE name = ?", [name])?;
+        }
+        CatalogChange::DropTable { id, .. } => {
+            tx.execute("DELETE FROM tables WHERE id = ?", [id.0 as i64])?;
+        }
+        CatalogChange::CreateSource { name, table, definition, state, cursor } => {
+            create_source(tx, &name, table, tx.encode(&(definition, state))?, &cursor)?;
+        }
+        CatalogChange::AlterSource(source, reset) => {
+            let sql = "UPDATE sources SET record = ?, generation = generation + 1 WHERE id = ?";
+            tx.execute(sql, (tx.encode(&source.stored_part())?, source.id.0 as i64))?;
+            if let Some(reset) = reset {
+                let (id, mut cursor) =
+                    (source.id.0 as i64, source_cursor(tx, source.id)?.unwrap_or_default());
+                if reset.forgets_files {
+                    tx.execute("DELETE FROM source_files WHERE source_id = ?", [id])?;
+                }
+                if let Some(skipped) = cursor.reset(reset)? {
+                    let file = (id, skipped, cursor.files as i64);
+                    tx.execute("INSERT INTO source_files VALUES (?, ?, ?)", file)?;
+                }
+                tx.execute(
+                    "UPDATE sources SET cursor = ? WHERE id = ?",
+                    (tx.encode(&cursor)?, id),
+                )?;
+            }
+        }
+        CatalogChange::DropSource { id } => {
+            tx.execute("DELETE FROM sources WHERE id = ?", [id.0 as i64])?;
+        }
+        CatalogChange::SetUser { name, next: Some(user), .. } => {
+            tx.execute("REPLACE INTO users VALUES (?, ?)", (name, tx.encode(&user)?))?;
+        }
+        CatalogChange::SetUser { name, next: None, .. } => {
+            tx.execute("DELETE FROM users WHERE name = ?", [name])?;
+        }
+        CatalogChange::Place(placement) => {
+            let sql = "REPLACE INTO placement (rowid, record) VALUES (1, ?)";
+            tx.execute(sql, [tx.encode(&placement)?])?;
+        }
+        CatalogChange::ForgetNode(name) => {
+            tx.execute("DELETE FROM nodes WHERE name = ?", [name])?;
+        }
+    }
+    tx.update_root(|root| root.revision += 1).map(drop)
+}
+
+fn create_table(tx: &Tx, name: String, schema: &Arc<Schema>) -> Result<i64> {
+    let id = new_id(tx)?;
+    tx.execute(
+        "INSERT INTO tables VALUES (?, ?, ?)",
+        (id, &name, tx.encode(&(schema.clone(), schema.clone()))?),
+    )?;
+    let (shards, revision) = (schema.shards, schema.revision);
+    tx.set_head(TableId(id as u64), &Head { name, shards, revision, ..Head::default() })?;
+    Ok(id)
+}
+
+fn create_source(
+    tx: &Tx,
+    name: &str,
+    table: TableId,
+    record: Vec<u8>,
+    cursor: &SourceCursor,
+) -> Result<i64> {
+    let (id, sql) = (new_id(tx)?, "INSERT INTO sources VALUES (?, ?, ?, 0, ?, ?)");
+    tx.execute(sql, (id, name, table.0 as i64, record, tx.encode(cursor)?)).map(|_| id)
+}
+
+/// Stores a table's new schema, in the transaction that appends the ALTER entry to its log.
+pub fn alter(tx: &Tx, table: TableId, schema: &Arc<Schema>) -> Result<()> {
+    let (first, _) = tx.schemas(table)?;
+    let sql = "UPDATE tables SET record = ? WHERE id = ?";
+    tx.execute(sql, (tx.encode(&(first, schema.clone()))?, table.0 as i64))?;
+    tx.update_root(|root| root.revision += 1).map(drop)
+}
+
+fn rename(tx: &Tx, renames: Vec<(TableId, String, String)>) -> Result<()> {
+    // First move each table to a temporary name that no table can have, so that names can be
+    // swapped.
+    for (id, ..) in &renames {
+        let aside = format!("{id:-<width$}", id = id.0, width = NAME_BYTES_MAX + 1);
+        tx.execute("UPDATE tables SET name = ? WHERE id = ?", (aside, id.0 as i64))?;
+    }
+    for (id, _, name) in renames {
+        tx.execute("UPDATE tables SET name = ? WHERE id = ?", (&name, id.0 as i64))?;
+        tx.set_head(id, &Head { name, ..tx.head(id)? })?;
+    }
+    Ok(())
+}
+
+fn new_id(tx: &Tx) -> Result<i64> {
+    Ok(tx.update_root(|root| root.last_id += 1)?.last_id as i64)
+}

@@ -1,0 +1,1 @@
+-- Format 2 has the same tables. Only what their records may hold has grown.

@@ -1,0 +1,138 @@
+//! Exports stored rows to another table: finds the changed rows, cuts them into splits of bounded
+//! size, and routes each row to its destination shard. Rows keep their whole state, hidden columns
+//! included.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, BooleanBufferBuilder};
+use arrow::buffer::BooleanBuffer;
+
+use crate::limits::{REQUEST_BYTES_MAX, ROW_BYTES_MAX};
+use crate::{
+    Chunk, Error, HashRange, Home, MergeRule, Part, Position, Result, Rewrite, Schema, ShardId,
+    Sketch, size,
+};
+
+impl Part {
+    /// Returns this part with only the rows that last changed after `position` left live, or `None`
+    /// if there are none. Unchanged chunks are not scanned, so the cost is proportional to the
+    /// changes.
+    pub fn changed_after(&self, position: Position) -> Option<Self> {
+        if self.live_rows == 0 || self.chunk.newest() <= position {
+            return None;
+        }
+        let positions = &self.chunk.positions;
+        let later = BooleanBuffer::collect_bool(positions.len(), |row| positions[row] > position.0);
+        let part = Self::new(self.chunk.clone(), self.home, &self.live & &later);
+        (part.live_rows > 0).then_some(part)
+    }
+}
+
+/// A group of rows that is transferred as one unit.
+#[derive(Clone, Debug, Default)]
+pub struct Split {
+    pub parts: Vec<Part>,
+    pub rows: u64,
+    /// The approximate size of the rows in memory.
+    pub bytes: u64,
+}
+
+impl Split {
+    /// Cuts the parts' live rows into splits. A split ends with the row that reaches either limit.
+    pub fn cut(
+        schema: &Schema,
+        parts: impl IntoIterator<Item = Part>,
+        rows_max: u64,
+        bytes_max: u64,
+    ) -> Vec<Self> {
+        let (mut splits, mut open) = (Vec::new(), Self::default());
+        for part in parts {
+            let mut start = 0;
+            for row in part.live.set_indices() {
+                open.rows += 1;
+                open.bytes += schema.fixed_row_bytes() + part.chunk.row_size_bound(row) as u64;
+                if open.rows >= rows_max || open.bytes >= bytes_max {
+                    open.take(&part, start, row + 1);
+                    splits.push(std::mem::take(&mut open));
+                    start = row + 1;
+                }
+            }
+            open.take(&part, start, part.live.len());
+        }
+        splits.extend((open.rows > 0).then_some(open));
+        splits
+    }
+
+    fn take(&mut self, part: &Part, start: usize, end: usize) {
+        let mut live = BooleanBufferBuilder::new(part.live.len());
+        live.append_n(start, false);
+        live.append_buffer(&part.live.slice(start, end - start));
+        live.resize(part.live.len());
+        let part = Part::new(part.chunk.clone(), part.home, live.finish());
+        self.parts.extend((part.live_rows > 0).then_some(part));
+    }
+
+    /// Copies the split's rows into new chunks that share no memory with the shard.
+    pub fn packed(&self, schema: &Arc<Schema>) -> Result<Vec<Chunk>> {
+        pack(schema, self.parts.clone())
+    }
+}
+
+fn pack(schema: &Arc<Schema>, parts: Vec<Part>) -> Result<Vec<Chunk>> {
+    let mut rewrite = Rewrite::new(schema.clone(), parts);
+    std::iter::from_fn(|| rewrite.next_chunk().transpose()).collect()
+}
+
+/// Groups rows by destination shard, omitting shards that get none. Without a key, all rows go to
+/// the shard that owns `any_hash`.
+pub fn route_rows(
+    schema: &Arc<Schema>,
+    chunks: Vec<Chunk>,
+    any_hash: u64,
+) -> Result<Vec<(ShardId, Vec<Chunk>)>> {
+    let mut parts = vec![Vec::new(); schema.shards as usize];
+    for chunk in chunks.into_iter().map(Arc::new) {
+        let hashes =
+            if schema.is_keyed() { chunk.keys.hashes() } else { vec![any_hash; chunk.rows()] };
+        let mut masks: Vec<Option<BooleanBufferBuilder>> = parts.iter().map(|_| None).collect();
+        for (row, hash) in hashes.into_iter().enumerate() {
+            let shard = HashRange::shard_of(hash, schema.shards).0 as usize;
+            let empty = || {
+                let mut mask = BooleanBufferBuilder::new(chunk.rows());
+                mask.resize(chunk.rows());
+                mask
+            };
+            masks[shard].get_or_insert_with(empty).set_bit(row, true);
+        }
+        for (parts, mask) in parts.iter_mut().zip(masks) {
+            parts
+                .extend(mask.map(|mut rows| Part::new(chunk.clone(), Home::Memory, rows.finish())));
+        }
+    }
+    let shards = (0..).map(ShardId).zip(parts).filter(|(_, parts)| !parts.is_empty());
+    shards.map(|(shard, parts)| Ok((shard, pack(schema, parts)?))).collect()
+}
+
+/// Validates imported rows, and refuses any that could make a later merge fail.
+pub fn check_rows(schema: &Schema, chunks: &[Chunk]) -> Result<()> {
+    let mut bytes = 0;
+    for chunk in chunks {
+        let columns = || chunk.columns.iter().map(AsRef::as_ref);
+        bytes += size::total(columns());
+        let is_too_large = |size| size > 2 * ROW_BYTES_MAX;
+        if bytes > REQUEST_BYTES_MAX
+            || is_too_large(chunk.size_bound)
+                && size::row_sizes(columns(), chunk.rows()).into_iter().any(is_too_large)
+        {
+            return Err(Error::corrupt("its rows are larger than any table's"));
+        }
+        for (column, values) in schema.columns.iter().zip(&chunk.columns) {
+            if column.merge == Some(MergeRule::Hll) {
+                let mut sketches = values.as_binary_view().iter().flatten();
+                let damaged = |cause| Error::corrupt(format!("column {:?}: {cause}", column.name));
+                sketches.try_for_each(|bytes| Sketch::parse(bytes).map(drop).map_err(damaged))?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! Export leases: the rows that a node keeps for the replications and backups that are reading
+//! them. A lease outlives the read that created it. It ends when it is withdrawn or replaced, or
+//! has not been used for a while.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use keelstore_catalog::FormatVersion;
+use keelstore_core::{Error, ErrorKind, Position, Result, Schema, Split, TableId};
+use keelstore_storage::{ROW_ENVELOPES, enclose_batches, encode_chunks};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::protocol::LeasedRows;
+use crate::apply::TableSnapshot;
+use crate::runtime::TableContext;
+
+const READERS_MAX: usize = 256;
+const SPLIT_BYTES_MIN: u64 = 4 << 10;
+
+/// This node's export leases, by the id of their reader.
+#[derive(Default)]
+pub(crate) struct ExportLeases(Mutex<BTreeMap<u64, ExportLease>>);
+
+struct ExportLease {
+    table: TableId,
+    pin: u64,
+    position: Position,
+    schema: Arc<Schema>,
+    splits: Vec<Split>,
+    used_at: Instant,
+}
+
+impl ExportLeases {
+    pub async fn grant(
+        &self,
+        table: &TableContext,
+        snapshot: Arc<TableSnapshot>,
+        pin: u64,
+        reader: u64,
+        after: Position,
+        split_bytes: u64,
+    ) -> Result<LeasedRows> {
+        let settings = &table.node.settings;
+        let (schema, position) = (snapshot.schema.clone(), snapshot.position);
+        let keys = snapshot.parts().map(|part| part.live_rows as u64).sum();
+        let rows_max = settings.entry_events_max as u64;
+        let bytes_max = split_bytes.min(settings.entry_bytes_max()).max(SPLIT_BYTES_MIN);
+        let cut = move || {
+            let changed = snapshot.parts().filter_map(|part| part.changed_after(after));
+            Ok(Split::cut(&snapshot.schema, changed, rows_max, bytes_max))
+        };
+        let splits = table.node.world.pool.run(cut).await?;
+        let sizes = splits.iter().map(|split| (split.rows, split.bytes)).collect();
+        let leased = LeasedRows { schema: schema.clone(), keys, splits: sizes };
+
+        let mut leases = self.0.lock();
+        leases.remove(&reader);
+        if splits.is_empty() {
+            return Ok(leased);
+        } else if leases.len() >= READERS_MAX {
+            let cause = format!("{READERS_MAX} exports are being read already; try again");
+            return Err(Error::new(ErrorKind::Busy, cause));
+        }
+        let (table, used_at) = (table.id, Instant::now());
+        leases.insert(reader, ExportLease { table, pin, position, schema, splits, used_at });
+        Ok(leased)
+    }
+
+    pub async fn split(
+        &self,
+        table: &TableContext,
+        pin: u64,
+        reader: u64,
+        index: u32,
+        version: FormatVersion,
+    ) -> Result<Option<Bytes>> {
+        let find = || {
+            let mut leases = self.0.lock();
+            let lease =
+                leases.get_mut(&reader).filter(|it| (it.table, it.pin) == (table.id, pin))?;
+            lease.used_at = Instant::now();
+            Some((lease.schema.clone(), lease.splits.get(index as usize)?.clone()))
+        };
+        let Some((schema, split)) = find() else { return Ok(None) };
+        let node = &table.node;
+        let _memory = node.memory.admit(2 * split.bytes, node.settings.write_wait_max).await?;
+        let enclose = move || {
+            let chunks = split.packed(&schema)?;
+            let envelope =
+                enclose_batches(ROW_ENVELOPES, version, encode_chunks(&schema, &chunks)?, true)?;
+            Ok(Some(envelope.concat().into()))
+        };
+        node.world.pool.run(enclose).await
+    }
+
+    pub fn withdraw(&self, pin: u64, reader: u64) {
+        self.0.lock().retain(|of, lease| (*of, lease.pin) != (reader, pin));
+    }
+
+    pub fn withdraw_older(&self, table: TableId, than: Position) {
+        self.0.lock().retain(|_, lease| lease.table != table || lease.position >= than);
+    }
+
+    /// Drops each lease whose table is not in `tables`, or that has not been used within `kept`.
+    pub fn expire(&self, tables: &[TableId], kept: Duration) {
+        self.0
+            .lock()
+            .retain(|_, lease| lease.used_at.elapsed() < kept && tables.contains(&lease.table));
+    }
+
+    pub fn kept(&self) -> usize {
+        self.0.lock().len()
+    }
+}

@@ -1,0 +1,175 @@
+//! What one node asks of another, and the responses.
+
+mod wire;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelstore_catalog::{FileName, FormatVersion};
+use keelstore_core::{
+    ColumnType, Error, Position, Result, Schema, ShardId, ShardState, TableId, Value,
+};
+use keelstore_storage::checkpoint::CheckResult;
+
+use crate::runtime::StatementStatus;
+
+/// A list of keys, stored by column: each key column has its type, and one value for each key.
+pub type KeyColumns = Vec<(ColumnType, Vec<Value<'static>>)>;
+
+#[derive(Clone, Debug)]
+pub(crate) struct PeerRequest {
+    /// The name of the intended recipient. Another node may have taken over its address.
+    pub(crate) node: String,
+    pub(crate) target: RequestTarget,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum RequestTarget {
+    Table {
+        table: TableId,
+        /// The revision of the definitions that the sender knows.
+        revision: u64,
+        pin: u64,
+        request: TableRequest,
+    },
+    Node(NodeRequest),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum NodeRequest {
+    Statements,
+    Cancel(u64),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum TableRequest {
+    /// Pause the applier, no earlier than at `head`, and return the position of the pause.
+    Pause {
+        shards: Vec<ShardId>,
+        head: Position,
+    },
+    /// Pin these shards at `position`. Unless `is_exact` is set, a later position is also allowed.
+    Read {
+        shards: Vec<ShardId>,
+        position: Position,
+        is_exact: bool,
+        keys: Option<KeyColumns>,
+        check_index: bool,
+        counts_rows: bool,
+    },
+    Describe,
+    Check,
+    Release,
+    Checkpoint {
+        shards: Vec<ShardId>,
+        head: Position,
+        compact: bool,
+    },
+    /// Grant `reader` an export lease on the pinned rows that changed after a position. It replaces
+    /// any earlier lease of that reader.
+    Lease {
+        reader: u64,
+        after: Position,
+        split_bytes: u64,
+    },
+    Split {
+        reader: u64,
+        index: u32,
+        /// The format that the reader wants the rows in.
+        version: FormatVersion,
+    },
+    Withdraw {
+        reader: u64,
+    },
+    /// Release everything that is older than `head`, or than these checkpoints of the shards.
+    ReleaseOlder {
+        head: Position,
+        sequences: BTreeMap<ShardId, u64>,
+    },
+    /// Delete the cached copies of the segments that the catalog can never refer to again.
+    EraseCache,
+    /// Throw the table's replicas away, and load them again.
+    Rebuild {
+        cause: String,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum PeerResponse {
+    Paused(Position),
+    Read(SnapshotTaken),
+    Described(Vec<ShardStatus>),
+    /// One result for each pinned shard.
+    Checked(Vec<CheckResult>),
+    Leased(LeasedRows),
+    Statements(Vec<StatementStatus>),
+    /// The rows of a split. These bytes travel as they are, and not as JSON.
+    Rows(Bytes),
+    /// The request succeeded. This is also the response for a split that is no longer leased.
+    Done,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct SnapshotTaken {
+    /// The state of the shard with the highest horizon.
+    pub(super) state: ShardState,
+    pub(super) revision: u64,
+    pub(super) rows: Option<u64>,
+    pub(super) found: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct ShardStatus {
+    pub shard: ShardId,
+    pub horizon: Position,
+    pub rows: u64,
+    pub truncated_at: Position,
+    pub events: u64,
+    pub dropped_events: u64,
+    pub memory_bytes: u64,
+    pub index_bytes: u64,
+    pub segments: Vec<SegmentStatus>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SegmentStatus {
+    pub file: FileName,
+    pub rows: u64,
+    pub live_rows: u64,
+    pub bytes: u64,
+}
+
+impl PeerResponse {
+    fn unexpected<T>(self) -> Result<T> {
+        Err(Error::bug(format!("a node answered another question: {self:?}")))
+    }
+
+    pub(super) fn paused(self) -> Result<Position> {
+        if let Self::Paused(position) = self { Ok(position) } else { self.unexpected() }
+    }
+
+    pub(super) fn read(self) -> Result<SnapshotTaken> {
+        if let Self::Read(taken) = self { Ok(taken) } else { self.unexpected() }
+    }
+
+    pub(crate) fn leased(self) -> Result<LeasedRows> {
+        if let Self::Leased(leased) = self { Ok(leased) } else { self.unexpected() }
+    }
+
+    pub(super) fn described(self) -> Result<Vec<ShardStatus>> {
+        if let Self::Described(shards) = self { Ok(shards) } else { self.unexpected() }
+    }
+
+    pub(super) fn checked(self) -> Result<Vec<CheckResult>> {
+        if let Self::Checked(contents) = self { Ok(contents) } else { self.unexpected() }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct LeasedRows {
+    pub(crate) schema: Arc<Schema>,
+    pub(crate) keys: u64,
+    /// The number of rows and of bytes in each split.
+    pub(crate) splits: Vec<(u64, u64)>,
+}

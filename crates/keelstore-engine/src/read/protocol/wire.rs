@@ -1,0 +1,165 @@
+//! The form in which requests and responses travel between nodes.
+//!
+//! Nodes of two releases talk to each other during a rolling upgrade, so this is a format like the
+//! stored one. A node ignores a field that it does not know.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use keelstore_catalog::records::{from_json, to_json};
+use keelstore_catalog::{FileName, FormatVersion, record_enums, record_structs};
+use keelstore_core::{Error, Micros, Position, Result, Schema, ShardId, ShardState, TableId};
+use keelstore_storage::checkpoint::CheckResult;
+
+use super::{
+    KeyColumns, LeasedRows, NodeRequest, PeerRequest, PeerResponse, RequestTarget, SegmentStatus,
+    ShardStatus, SnapshotTaken, TableRequest,
+};
+use crate::runtime::{PeerReply, Peers, StatementStatus};
+
+record_structs! {
+    PeerRequest {
+        node: String = "node",
+        target: RequestTarget = "about",
+    }
+
+    SnapshotTaken {
+        state: ShardState = "state",
+        revision: u64 = "revision",
+        rows: Option<u64> = "rows",
+        found: u64 = "found",
+    }
+
+    ShardStatus {
+        shard: ShardId = "shard",
+        horizon: Position = "horizon",
+        rows: u64 = "rows",
+        truncated_at: Position = "truncated_at",
+        events: u64 = "events",
+        dropped_events: u64 = "dropped_events",
+        memory_bytes: u64 = "memory_bytes",
+        index_bytes: u64 = "index_bytes",
+        segments: Vec<SegmentStatus> = "segments",
+    }
+
+    SegmentStatus {
+        file: FileName = "file",
+        rows: u64 = "rows",
+        live_rows: u64 = "live_rows",
+        bytes: u64 = "bytes",
+    }
+
+    LeasedRows {
+        schema: Arc<Schema> = "schema",
+        keys: u64 = "keys",
+        splits: Vec<(u64, u64)> = "splits",
+    }
+
+    StatementStatus {
+        id: u64 = "id",
+        node: String = "node",
+        user: Option<String> = "user",
+        sql: String = "sql",
+        started_at: Micros = "started_at",
+    }
+}
+
+record_enums! {
+    RequestTarget {
+        Table {
+            table: TableId = "table",
+            revision: u64 = "revision",
+            pin: u64 = "pin",
+            request: TableRequest = "question",
+        } = "table",
+        Node(request: NodeRequest) = "node",
+    }
+
+    NodeRequest {
+        Statements = "statements",
+        Cancel(id: u64) = "cancel",
+    }
+
+    TableRequest {
+        Pause { shards: Vec<ShardId> = "shards", head: Position = "head" } = "hold",
+        Read {
+            shards: Vec<ShardId> = "shards",
+            position: Position = "position",
+            is_exact: bool = "is_exact",
+            keys: Option<KeyColumns> = "keys",
+            check_index: bool = "check_index",
+            counts_rows: bool = "counts",
+        } = "read",
+        Describe = "describe",
+        Check = "check",
+        Release = "release",
+        Checkpoint {
+            shards: Vec<ShardId> = "shards",
+            head: Position = "head",
+            compact: bool = "compact",
+        } = "checkpoint",
+        Lease {
+            reader: u64 = "reader",
+            after: Position = "after",
+            split_bytes: u64 = "split_bytes",
+        } = "offer",
+        Split {
+            reader: u64 = "reader",
+            index: u32 = "index",
+            #[serde(default)]
+            version: FormatVersion = "version",
+        } = "split",
+        Withdraw { reader: u64 = "reader" } = "withdraw",
+        ReleaseOlder {
+            head: Position = "head",
+            sequences: BTreeMap<ShardId, u64> = "sequences",
+        } = "outgrow",
+        EraseCache = "erase_cache",
+        Rebuild { cause: String = "cause" } = "rebuild",
+    }
+
+    PeerResponse {
+        Paused(position: Position) = "held",
+        Read(taken: SnapshotTaken) = "read",
+        Described(shards: Vec<ShardStatus>) = "described",
+        Checked(results: Vec<CheckResult>) = "checked",
+        Leased(rows: LeasedRows) = "offered",
+        Statements(statements: Vec<StatementStatus>) = "statements",
+        Done = "done";
+        not stored: Rows
+    }
+}
+
+// A message contains only values that the write version has allowed into the catalog. So encoding
+// it in the newest format adds nothing that an older node cannot read.
+const VERSION: FormatVersion = FormatVersion::NEWEST;
+
+impl PeerRequest {
+    pub async fn send(&self, peers: &dyn Peers, address: &str) -> Result<PeerResponse> {
+        match peers.ask(address, to_json(self, VERSION)?).await? {
+            PeerReply::Rows(rows) => Ok(PeerResponse::Rows(rows)),
+            PeerReply::Json(json) => from_json(&json).map_err(|error| {
+                Error::unavailable(format!("its answer cannot be read: {error}"))
+            })?,
+        }
+    }
+
+    pub fn decode(json: &[u8]) -> Result<Self> {
+        from_json(json).map_err(|error| {
+            Error::unavailable(format!("it does not understand the request: {error}"))
+        })
+    }
+}
+
+impl PeerReply {
+    pub(crate) fn of(response: Result<PeerResponse>) -> Self {
+        match response {
+            Ok(PeerResponse::Rows(rows)) => Self::Rows(rows),
+            response => {
+                let json =
+                    to_json(&response, VERSION).expect("the newest format holds any message");
+                Self::Json(json.into())
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! A node's side of a read, whether the reader is another node or itself.
+
+use std::collections::BTreeMap;
+
+use futures::future::try_join_all;
+use keelstore_core::{ColumnBuilder, Error, Keys, Result};
+use keelstore_storage::gc;
+use tokio::time::Instant;
+
+use super::erase::release_older;
+use super::handle::TableHandle;
+use super::protocol::{
+    KeyColumns, PeerResponse, SegmentStatus, ShardStatus, SnapshotTaken, TableRequest,
+};
+use crate::apply::{ApplyCommand, CheckpointWaiter, ReplicaRequest, ShardSnapshot};
+
+pub(crate) async fn respond(
+    table: &TableHandle,
+    pin: u64,
+    request: TableRequest,
+) -> Result<PeerResponse> {
+    let node = &table.node;
+    match request {
+        TableRequest::Pause { shards, head } => {
+            let progress = table.progress.lock();
+            if let Some(&shard) = shards.iter().find(|shard| !progress.serving.contains(shard)) {
+                return Err(progress.lacks(shard));
+            }
+            let position =
+                table.applier.barrier.pause(pin, head, Instant::now() + node.settings.tick);
+            table.applier.send(ApplyCommand::Head(position))?;
+            Ok(PeerResponse::Paused(position))
+        }
+        TableRequest::Read { shards, position, is_exact, keys, check_index, counts_rows } => {
+            let keys = keys.map(to_keys);
+            let read = |reply| ReplicaRequest::Read {
+                shards: shards.clone(),
+                keys: keys.clone(),
+                check_index,
+                reply,
+            };
+            let command = |request| match is_exact {
+                true => ApplyCommand::Pin { pin, position, request },
+                false => ApplyCommand::Request(position, request),
+            };
+            let snapshot = table.applier.request(read, command).await?;
+            let states = snapshot.shards.iter().map(|shard| shard.snapshot.state);
+            let state = states.max_by_key(|state| state.horizon).expect("a piece has a shard");
+            let revision = snapshot.schema.revision;
+            let rows =
+                counts_rows.then(|| snapshot.parts().map(|part| part.visible_rows() as u64).sum());
+            let found = snapshot.found.iter().map(|part| part.live_rows as u64).sum();
+            table.pins.insert(pin, snapshot);
+            Ok(PeerResponse::Read(SnapshotTaken { state, revision, rows, found }))
+        }
+        TableRequest::Describe => {
+            Ok(PeerResponse::Described(table.pins.get(pin)?.shards.iter().map(describe).collect()))
+        }
+        TableRequest::Check => {
+            let (_files, mut contents) = (node.storage.file_pins.read().await, Vec::new());
+            for shard in &table.pins.get(pin)?.shards {
+                let ShardSnapshot { snapshot, checkpoint, published, index_is_unsound, .. } = shard;
+                let checked = keelstore_storage::checkpoint::check(
+                    &table.storage,
+                    snapshot,
+                    checkpoint,
+                    published,
+                    *index_is_unsound,
+                );
+                contents.push(checked.await?);
+            }
+            Ok(PeerResponse::Checked(contents))
+        }
+        TableRequest::Release => {
+            release(table, pin);
+            Ok(PeerResponse::Done)
+        }
+        TableRequest::Checkpoint { shards, head, compact } => {
+            let of_shard = |shard| {
+                let request = move |reply| ReplicaRequest::Checkpoint {
+                    shard,
+                    waiter: CheckpointWaiter { compact, reply },
+                };
+                table.applier.request(request, move |request| ApplyCommand::Request(head, request))
+            };
+            try_join_all(shards.into_iter().map(of_shard)).await.map(|_| PeerResponse::Done)
+        }
+        TableRequest::Lease { reader, after, split_bytes } => table
+            .leases
+            .grant(table, table.pins.get(pin)?, pin, reader, after, split_bytes)
+            .await
+            .map(PeerResponse::Leased),
+        TableRequest::Split { reader, index, version } => Ok(table
+            .leases
+            .split(table, pin, reader, index, version)
+            .await?
+            .map_or(PeerResponse::Done, PeerResponse::Rows)),
+        TableRequest::Withdraw { reader } => {
+            table.leases.withdraw(pin, reader);
+            Ok(PeerResponse::Done)
+        }
+        TableRequest::ReleaseOlder { head, sequences } => {
+            release_older(table, head, &sequences).await.map(|()| PeerResponse::Done)
+        }
+        TableRequest::EraseCache => {
+            gc::erase_cached_orphans(&table.storage).await.map(|()| PeerResponse::Done)
+        }
+        TableRequest::Rebuild { cause } => {
+            table.applier.send(ApplyCommand::Reload(Error::corrupt(cause)))?;
+            Ok(PeerResponse::Done)
+        }
+    }
+}
+
+pub(super) fn release(table: &TableHandle, pin: u64) {
+    table.pins.remove(pin);
+    if table.applier.barrier.release(pin) {
+        let _ = table.applier.send(ApplyCommand::Wake);
+    }
+}
+
+pub fn to_keys(columns: KeyColumns) -> Keys {
+    let arrays = columns.into_iter().map(|(ty, values)| ColumnBuilder::collect(&ty, values));
+    Keys::new(&arrays.collect::<Vec<_>>())
+}
+
+fn describe(shard: &ShardSnapshot) -> ShardStatus {
+    let mut live = BTreeMap::<_, u64>::new();
+    for part in shard.snapshot.parts.iter() {
+        *live.entry(part.home.segment()).or_default() += part.visible_rows() as u64;
+    }
+    let segments = shard.checkpoint.segments.iter().map(|segment| SegmentStatus {
+        file: segment.file,
+        rows: segment.rows,
+        live_rows: live.get(&Some(segment.id())).copied().unwrap_or(0),
+        bytes: segment.bytes,
+    });
+    ShardStatus {
+        shard: shard.checkpoint.shard,
+        horizon: shard.snapshot.state.horizon,
+        rows: live.values().sum(),
+        truncated_at: shard.snapshot.state.truncated_at,
+        events: shard.snapshot.state.events,
+        dropped_events: shard.snapshot.state.dropped_events,
+        memory_bytes: shard.memory_bytes,
+        index_bytes: shard.index_bytes,
+        segments: segments.collect(),
+    }
+}

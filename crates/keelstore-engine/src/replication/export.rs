@@ -1,0 +1,159 @@
+//! Makes snapshot deltas of a table, for replications and backups.
+//!
+//! - A delta is read at one position, with the schema and the sources' cursors of that position.
+//! - Its rows are whole stored rows, so a replica table installs them and never merges again.
+//! - It has only the rows that changed, unless the table can no longer tell which those are.
+//!
+//! The nodes that keep the rows grant export leases on them, so any node can serve any split.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::{join_all, try_join_all};
+use keelstore_catalog::{
+    DeltaSplit, ExportedFiles, ExportedSource, FormatVersion, SnapshotDelta, SplitLocation,
+};
+use keelstore_core::{Chunk, Error, Position, Result, Schema, ShardState, check_rows};
+use keelstore_formats::catching;
+use keelstore_storage::{Author, ROW_ENVELOPES, decode_chunk, open_batches};
+
+use super::protocol::KnownFiles;
+use crate::read::{self, NodePin, PeerResponse, TableHandle, TableRequest};
+
+/// Returns the reason why a replica table at position `after` needs the whole table, or `None` if
+/// the changed rows are enough.
+fn why_whole(state: &ShardState, is_keyed: bool, after: Position) -> Option<String> {
+    // In a table without a key, rows never change. A removed row either never reached the replica
+    // table, or is removed there by the same cut-off.
+    if is_keyed && state.horizon > after {
+        Some(format!("position {after} is behind the source's horizon, {}", state.horizon))
+    } else if state.lifted.is_some_and(|lifted| lifted.higher_at > after) {
+        Some(format!("the source's retention was raised more than once after position {after}"))
+    } else {
+        None
+    }
+}
+
+async fn new_files(
+    table: &TableHandle,
+    sources: &[ExportedSource],
+    known: &KnownFiles,
+) -> Result<Vec<ExportedFiles>> {
+    let mut files = Vec::new();
+    for ExportedSource { name, cursor, list, .. } in sources {
+        let (had, length) = (known.get(list).copied().unwrap_or(0), cursor.files);
+        if had < length {
+            let paths =
+                table.node.world.catalog.exported_files(table.id, list, had, length).await?;
+            if paths.len() as u64 != length - had {
+                return Err(Error::unavailable(format!("source {name:?} has just been changed")));
+            }
+            files.push(ExportedFiles { list: list.clone(), length, paths });
+        }
+    }
+    Ok(files)
+}
+
+/// Makes a delta of the changes after a position. The nodes keep its rows under export leases for
+/// `reader`.
+pub(crate) async fn export_delta(
+    table: &Arc<TableHandle>,
+    reader: u64,
+    mut after: Position,
+    known: &KnownFiles,
+    split_bytes: u64,
+) -> Result<SnapshotDelta> {
+    let asked_at = table.node.world.clock.now();
+    let (pinned, mut sources) = read::pin_with_sources(table).await?;
+    let (state, position, pin) = (pinned.state, pinned.position, pinned.pin);
+    if position < after {
+        return Err(Error::invalid(format!(
+            "the table is at position {position}, and was at {after} before: it has lost commits, \
+             so its copy or backup must be made anew"
+        )));
+    }
+    let files = new_files(table, &sources, known).await?;
+    let is_truncated = state.truncated_at > after;
+    let cause = why_whole(&state, table.is_keyed, after).filter(|_| after.0 > 0 && !is_truncated);
+    if is_truncated || cause.is_some() {
+        after = Position(0);
+    }
+    let lease = async |node_pin: &NodePin| {
+        let request = TableRequest::Lease { reader, after, split_bytes };
+        read::ask(table, &node_pin.node, pin, request).await?.leased()
+    };
+    let leased = try_join_all(pinned.nodes.iter().map(lease)).await?;
+
+    let mut splits = Vec::new();
+    for (node_pin, leased) in pinned.nodes.iter().zip(&leased) {
+        splits.extend((0..).zip(&leased.splits).map(|(index, &(rows, bytes))| {
+            (
+                index,
+                DeltaSplit {
+                    rows,
+                    bytes,
+                    place: SplitLocation::Lease { node: node_pin.node.clone(), pin, index },
+                },
+            )
+        }));
+    }
+    // Interleave the nodes' splits, so that all nodes stay busy and no export lease expires unused.
+    splits.sort_by_key(|(index, _)| *index);
+    sources.iter_mut().for_each(|source| source.definition.forget_passwords());
+    let lifted = state.lifted.filter(|lifted| lifted.at > after && after.0 > 0);
+    Ok(SnapshotDelta {
+        after,
+        position,
+        cause,
+        schema: leased[0].schema.clone(),
+        lifted: lifted.map(|lifted| lifted.retained_from),
+        cut_offs: state.cut_offs,
+        keys: leased.iter().map(|leased| leased.keys).sum(),
+        sources,
+        files,
+        splits: splits.into_iter().map(|(_, split)| split).collect(),
+        asked_at,
+        is_last: false,
+    })
+}
+
+/// Returns a split's rows in their envelope, or `None` if they are no longer leased.
+pub(crate) async fn fetch_split(
+    table: &TableHandle,
+    reader: u64,
+    place: &SplitLocation,
+    version: FormatVersion,
+) -> Result<Option<Bytes>> {
+    let &SplitLocation::Lease { ref node, pin, index } = place else { return Ok(None) };
+    if table.node.view().is_some_and(|view| view.live(node).is_none()) {
+        return Ok(None);
+    }
+    match read::ask(table, node, pin, TableRequest::Split { reader, index, version }).await? {
+        PeerResponse::Rows(rows) => Ok(Some(rows)),
+        _ => Ok(None),
+    }
+}
+
+/// Withdraws export leases. Errors are ignored, because unused leases expire.
+pub(crate) async fn withdraw_leases(table: &TableHandle, reader: u64, leases: &[SplitLocation]) {
+    let withdraw = async |place: &SplitLocation| {
+        if let SplitLocation::Lease { node, pin, .. } = place {
+            let _ = read::ask(table, node, *pin, TableRequest::Withdraw { reader }).await;
+        }
+    };
+    join_all(leases.iter().map(withdraw)).await;
+}
+
+/// Decodes a split's envelope, and validates everything in it, because it was written elsewhere.
+pub(crate) fn decode_split(schema: &Schema, envelope: &Bytes, rows: u64) -> Result<Vec<Chunk>> {
+    let read = || {
+        let batches = open_batches(ROW_ENVELOPES, envelope, Author::Foreign)?.into_iter();
+        let chunks =
+            batches.map(|batch| decode_chunk(schema, batch)).collect::<Result<Vec<_>>>()?;
+        if chunks.iter().map(|chunk| chunk.rows() as u64).sum::<u64>() != rows {
+            return Err(Error::corrupt("it has another number of rows than it should"));
+        }
+        check_rows(schema, &chunks).map(|()| chunks)
+    };
+    catching(read).map_err(Error::corrupt)?
+}

@@ -1,0 +1,72 @@
+//! Answers the requests of another deployment's replication.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelstore_catalog::FormatVersion;
+use keelstore_catalog::records::{decode_record, encode_record};
+use keelstore_core::{Error, ErrorKind, Result};
+
+use super::export::{export_delta, fetch_split, withdraw_leases};
+use super::protocol::{ReplicationQuery, ReplicationRequest, ReplicationResponse};
+use crate::table::Table;
+
+/// Fails only for a request that cannot be read. Any other error travels in the response.
+pub(crate) async fn serve_request(
+    write_version: FormatVersion,
+    request: &[u8],
+    table_named: impl Fn(&str) -> Result<Arc<Table>>,
+) -> Result<Bytes> {
+    let request: ReplicationRequest = decode_record(request)
+        .map_err(|error| Error::invalid(error.message).at("the replication's request"))?;
+    let (version, table) = (request.newest_format.min(write_version), table_named(&request.table));
+    let encoded = match reply(table, request, version).await {
+        Ok(ReplicationResponse::Rows(rows)) => return Ok(rows),
+        Ok(response) => encode_record(&response, version).map_err(|error| {
+            error.at("the deployment that replicates this table is too old for it")
+        }),
+        Err(error) => Err(error),
+    };
+    encoded
+        .or_else(|error| encode_record(&ReplicationResponse::Failed(error), version))
+        .map(Bytes::from)
+}
+
+async fn reply(
+    table: Result<Arc<Table>>,
+    request: ReplicationRequest,
+    version: FormatVersion,
+) -> Result<ReplicationResponse> {
+    let ReplicationRequest { table: name, identity, reader, query, .. } = request;
+    let table = table.map_err(|error| match error.kind {
+        ErrorKind::NotFound if identity.is_some() => {
+            Error::invalid(format!("table {name:?} was dropped or renamed"))
+        }
+        ErrorKind::NotFound => Error::invalid(error.message),
+        _ => error,
+    })?;
+    let handle = &table.handle;
+    if identity.is_some_and(|identity| identity != handle.identity()) {
+        return Err(Error::invalid(format!(
+            "table {name:?} is not the one that was copied: that was dropped, or has another name"
+        )));
+    }
+    Ok(match query {
+        ReplicationQuery::Table => {
+            ReplicationResponse::Table(handle.identity(), table.schema.clone())
+        }
+        ReplicationQuery::Delta { after, known, split_bytes } => {
+            table.check_filled().await?;
+            ReplicationResponse::Delta(Box::new(
+                export_delta(handle, reader, after, &known, split_bytes).await?,
+            ))
+        }
+        ReplicationQuery::Split(place) => fetch_split(handle, reader, &place, version)
+            .await?
+            .map_or(ReplicationResponse::Nothing, ReplicationResponse::Rows),
+        ReplicationQuery::NoMore(leases) => {
+            withdraw_leases(handle, reader, &leases).await;
+            ReplicationResponse::Nothing
+        }
+    })
+}

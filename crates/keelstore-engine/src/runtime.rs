@@ -1,0 +1,24 @@
+//! What every other layer of the engine works with: the outside world, the settings, the memory
+//! budget, and the state that one node, or one table, shares among its tasks.
+
+mod membership;
+mod memory;
+mod node;
+mod settings;
+mod statements;
+mod table;
+mod world;
+
+pub(crate) use membership::{ClusterView, Membership, ObservedNode};
+pub use memory::{Memory, MemoryUse, Reservation};
+pub(crate) use node::NodeContext;
+pub use settings::Settings;
+pub(crate) use statements::Statements;
+pub use statements::{RunningStatement, StatementCanceller, StatementStatus};
+pub(crate) use table::{Health, ReplicaMetrics, TableContext};
+pub use table::{TableCounters, TableMetrics};
+pub use world::{
+    Archive, Fetched, Listed, Location, Locations, Member, PartitionBounds, PeerReply, Peers,
+    Pieces, RemoteServers, Streams, Topic, TopicReader, TopicRecord, TopicState, Transforms,
+    Upload, World,
+};

@@ -1,0 +1,108 @@
+//! What all the tables and sources of one node share.
+
+use std::sync::Arc;
+
+use keelstore_catalog::FormatVersion;
+use keelstore_core::{Error, Result, ShardId, TableId};
+use keelstore_storage::{Backends, Pressure, Storage};
+use tokio::sync::Notify;
+
+use super::membership::{ClusterView, Membership};
+use super::memory::Memory;
+use super::settings::Settings;
+use super::world::World;
+
+/// The name of the only node of a server that is in no cluster.
+const LOCAL: &str = "local";
+
+pub(crate) struct NodeContext {
+    pub world: World,
+    pub settings: Settings,
+    pub memory: Arc<Memory>,
+    pub storage: Arc<Storage>,
+    /// Each running query keeps a clone of this, so its count tells whether any is running.
+    pub queries: Arc<()>,
+    /// Notified when a task of this node changes a definition, so that the node need not wait for
+    /// its next poll of the catalog.
+    pub definitions_changed: Notify,
+    /// This node's membership of its cluster. `None` on one machine.
+    pub cluster: Option<Membership>,
+}
+
+struct Foreground {
+    memory: Arc<Memory>,
+    queries: std::sync::Weak<()>,
+}
+
+impl Pressure for Foreground {
+    fn unflushed_bytes(&self) -> u64 {
+        self.memory.rows_bytes()
+    }
+
+    fn should_yield(&self) -> bool {
+        self.queries.strong_count() > 1 && !self.memory.is_short()
+    }
+}
+
+impl NodeContext {
+    pub fn new(world: World, settings: Settings) -> Arc<Self> {
+        let (memory, queries) = (Memory::new(settings.memory_bytes), Arc::new(()));
+        let foreground = Foreground { memory: memory.clone(), queries: Arc::downgrade(&queries) };
+        let backends = Backends {
+            catalog: world.catalog.clone(),
+            store: world.store.clone(),
+            cache: world.cache.clone(),
+            pool: world.pool.clone(),
+            random: world.random.clone(),
+        };
+        let for_storage = settings.for_storage(world.member.is_some());
+        Arc::new(Self {
+            storage: Arc::new(Storage::new(backends, for_storage, Arc::new(foreground))),
+            memory,
+            queries,
+            definitions_changed: Notify::new(),
+            cluster: world
+                .member
+                .clone()
+                .map(|member| Membership::new(member, world.random.next())),
+            world,
+            settings,
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        self.cluster.as_ref().map_or(LOCAL, |cluster| &cluster.member.name)
+    }
+
+    /// Returns `None` on one machine.
+    pub fn view(&self) -> Option<Arc<ClusterView>> {
+        self.cluster.as_ref().map(Membership::view)
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.cluster.as_ref().is_none_or(Membership::is_leader)
+    }
+
+    /// Whether this node's replica is the one that writes the shard's checkpoints.
+    pub fn is_preferred(&self, table: TableId, shard: ShardId) -> bool {
+        let is_own =
+            |cluster: &Membership| cluster.view().preferred(table, shard) == Some(self.name());
+        self.cluster.as_ref().is_none_or(is_own)
+    }
+
+    pub fn write_version(&self) -> FormatVersion {
+        self.world.catalog.write_version()
+    }
+
+    pub fn catalog_is_silent(&self) -> Error {
+        Error::unavailable(format!("{} does not answer", self.world.catalog.name()))
+    }
+
+    /// Sends a catalog transaction until its outcome is known. It must be harmless to repeat.
+    pub async fn until_settled<T, F>(&self, send: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        keelstore_catalog::until_settled(self.settings.retry_pause(), send).await
+    }
+}

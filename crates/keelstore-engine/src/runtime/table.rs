@@ -1,0 +1,77 @@
+//! What all the tasks of one table share on this node, whatever the table's name and columns.
+
+mod admission;
+mod health;
+mod metrics;
+
+use std::sync::Arc;
+
+use keelstore_catalog::{ReplicaProgress, TableIdentity, TableRecord};
+use keelstore_core::{Error, ErrorKind, Position, Result, TableId};
+use keelstore_storage::TableStorage;
+use parking_lot::Mutex;
+
+pub(crate) use health::Health;
+pub(crate) use metrics::ReplicaMetrics;
+pub use metrics::{TableCounters, TableMetrics};
+
+use super::node::NodeContext;
+use admission::Admission;
+use health::HealthCell;
+
+pub(crate) struct TableContext {
+    pub id: TableId,
+    pub shards: u32,
+    pub is_keyed: bool,
+    pub node: Arc<NodeContext>,
+    pub storage: TableStorage,
+    pub admission: Admission,
+    pub health: HealthCell,
+    /// The progress of this node's replicas. The applier writes it, and heartbeats carry it.
+    pub progress: Mutex<ReplicaProgress>,
+    pub counters: Mutex<TableCounters>,
+    pub replica_metrics: Mutex<Vec<ReplicaMetrics>>,
+}
+
+impl TableContext {
+    pub fn new(node: Arc<NodeContext>, record: &TableRecord, storage: TableStorage) -> Self {
+        Self {
+            id: record.id,
+            shards: record.schema.shards,
+            is_keyed: record.schema.is_keyed(),
+            node,
+            storage,
+            admission: Admission::default(),
+            health: HealthCell::default(),
+            progress: Mutex::default(),
+            counters: Mutex::default(),
+            replica_metrics: Mutex::default(),
+        }
+    }
+
+    /// The latest name that this node knows, for messages.
+    pub fn name(&self) -> String {
+        self.storage.name()
+    }
+
+    pub fn identity(&self) -> TableIdentity {
+        TableIdentity { catalog: self.node.world.catalog.identity(), table: self.id }
+    }
+
+    /// The error for a table whose tasks have ended. Callers look the name up again, since another
+    /// table may have it by now.
+    pub fn closed(&self) -> Error {
+        let cause = format!("table {:?} was dropped, or the server is stopping", self.name());
+        Error::new(ErrorKind::Outdated, cause)
+    }
+
+    /// Turns the catalog's NotFound into a "table was dropped" error, which callers retry by name.
+    pub fn explain(&self, error: Error) -> Error {
+        if error.kind == ErrorKind::NotFound { self.closed() } else { error }
+    }
+
+    /// The end of the log, which includes every write that was acknowledged before this call.
+    pub async fn head(&self) -> Result<Position> {
+        self.node.world.catalog.head(self.id).await.map_err(|error| self.explain(error))
+    }
+}

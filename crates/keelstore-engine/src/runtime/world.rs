@@ -1,0 +1,78 @@
+//! The engine's external dependencies: I/O, time and randomness. They are passed in, so that tests
+//! can run the code that ships in a simulated world.
+
+mod location;
+mod stream;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use keelstore_catalog::{Catalog, RemoteServer, SourceDefinition};
+use keelstore_core::{Clock, Pool, Random, Result, Schema};
+use keelstore_formats::Transform;
+use keelstore_storage::{Cache, Store};
+
+pub use location::{Archive, Listed, Location, Locations, Pieces, Upload};
+pub use stream::{Fetched, PartitionBounds, Streams, Topic, TopicReader, TopicRecord, TopicState};
+
+#[derive(Clone)]
+pub struct World {
+    pub catalog: Arc<dyn Catalog>,
+    pub store: Arc<dyn Store>,
+    pub cache: Arc<dyn Cache>,
+    pub streams: Arc<dyn Streams>,
+    pub locations: Arc<dyn Locations>,
+    pub transforms: Arc<dyn Transforms>,
+    pub servers: Arc<dyn RemoteServers>,
+    pub clock: Arc<dyn Clock>,
+    pub random: Arc<dyn Random>,
+    pub pool: Arc<dyn Pool>,
+    /// This node's identity in its cluster. `None` on one machine.
+    pub member: Option<Member>,
+}
+
+/// A node's place in a cluster.
+#[derive(Clone)]
+pub struct Member {
+    pub name: String,
+    /// The address at which other nodes reach this one.
+    pub address: String,
+    pub peers: Arc<dyn Peers>,
+}
+
+/// The transport to the other nodes.
+#[async_trait]
+pub trait Peers: Send + Sync {
+    /// Delivers a request to `Engine::serve_peer` on the node at `address`, and returns the reply.
+    /// The call may never return.
+    async fn ask(&self, address: &str, request: Vec<u8>) -> Result<PeerReply>;
+}
+
+/// A reply as it travels between two nodes.
+pub enum PeerReply {
+    Json(Bytes),
+    /// The rows of a split, in their envelope.
+    Rows(Bytes),
+}
+
+/// The transport to other deployments.
+#[async_trait]
+pub trait RemoteServers: Send + Sync {
+    /// Returns, in bounded time, the result of that server's
+    /// [`Engine::serve_replication`](crate::Engine::serve_replication). A URL that can never work
+    /// is invalid input, and any other failure is an outage.
+    async fn ask(&self, server: &RemoteServer, request: Vec<u8>) -> Result<Bytes>;
+}
+
+/// Compiles the SQL of sources' transforms.
+#[async_trait]
+pub trait Transforms: Send + Sync {
+    /// Compiles the transform of `source`, which must have one. An error says why the transform
+    /// does not fit the table.
+    async fn compile(
+        &self,
+        source: &SourceDefinition,
+        table: &Arc<Schema>,
+    ) -> Result<Arc<dyn Transform>>;
+}

@@ -1,0 +1,71 @@
+//! Partitioned streams of records, as Kafka has them. An outage is a retryable error.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use keelstore_catalog::{Offsets, Registry, TopicAddress};
+use keelstore_core::{Micros, Result};
+
+#[async_trait]
+pub trait Streams: Send + Sync {
+    /// Checks that the topic's address and the registry are allowed, without connecting to them.
+    fn check(&self, address: &TopicAddress, registry: &Registry) -> Result<()>;
+    /// Returns the complete Avro schema with this id. If the registry has no such schema, the error
+    /// is invalid input.
+    async fn avro_schema(&self, registry: &Registry, id: u32) -> Result<String>;
+    /// Returns a handle to the topic, without connecting yet.
+    fn topic(&self, address: &TopicAddress) -> Arc<dyn Topic>;
+}
+
+#[async_trait]
+pub trait Topic: Send + Sync {
+    /// Returns the topic's id, which changes when the topic is deleted and created again. Old
+    /// brokers have no such id.
+    async fn id(&self) -> Result<Option<String>>;
+    async fn state(&self) -> Result<TopicState>;
+    /// Returns the offset of each partition's first record at or after `time`, or else its end.
+    async fn offsets_at(&self, time: Micros) -> Result<Offsets>;
+    /// Reads the committed records of these partitions, from these offsets.
+    async fn read(&self, from: &Offsets) -> Result<Box<dyn TopicReader>>;
+}
+
+#[async_trait]
+pub trait TopicReader: Send {
+    /// Waits briefly for records, and returns a bounded number of them.
+    async fn fetch(&mut self) -> Result<Fetched>;
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicState {
+    pub id: Option<String>,
+    pub partitions: BTreeMap<i32, PartitionBounds>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PartitionBounds {
+    pub earliest: i64,
+    /// The last stable offset: nothing from here on is known to be committed.
+    pub end: i64,
+}
+
+#[derive(Debug, Default)]
+pub struct Fetched {
+    /// The records, in order within each partition.
+    pub records: Vec<TopicRecord>,
+    /// The records' keys and values.
+    pub bytes: Vec<u8>,
+    /// The next offsets to read. An offset can be further on than the last record, when transaction
+    /// markers or aborted records follow it.
+    pub offsets: Offsets,
+}
+
+#[derive(Clone, Debug)]
+pub struct TopicRecord {
+    pub partition: i32,
+    pub offset: i64,
+    pub timestamp: Option<Micros>,
+    pub key: Option<Range<usize>>,
+    pub value: Option<Range<usize>>,
+}

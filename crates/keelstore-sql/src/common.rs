@@ -1,0 +1,6 @@
+//! The few types that every layer of this crate uses.
+
+pub(crate) mod action;
+pub(crate) mod error;
+pub(crate) mod presentation;
+pub(crate) mod rows;

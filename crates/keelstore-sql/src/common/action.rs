@@ -1,0 +1,132 @@
+//! Every action that a user can request, and the role that each needs. All protocols and routes are
+//! authorized against this list.
+
+use keelstore_catalog::Role;
+
+macro_rules! actions {
+    ($($role:ident: $($action:ident $name:literal),+;)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Action {
+            $($($action,)+)+
+        }
+
+        impl Action {
+            pub const ALL: &[Self] = &[$($(Self::$action,)+)+];
+
+            /// The action's name. For a statement, this is also its command tag in PostgreSQL's
+            /// protocol.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $($(Self::$action => $name,)+)+
+                }
+            }
+
+            /// The lowest role that may perform the action.
+            pub fn role(self) -> Role {
+                match self {
+                    $($(Self::$action => Role::$role,)+)+
+                }
+            }
+        }
+    };
+}
+
+actions! {
+    Reader:
+        Query "SELECT",
+        Explain "EXPLAIN",
+        CopyOut "COPY",
+        ShowCreateTable "SHOW",
+        Show "SHOW",
+        Set "SET",
+        Reset "RESET",
+        Begin "BEGIN",
+        Commit "COMMIT",
+        Rollback "ROLLBACK",
+        Savepoint "SAVEPOINT",
+        Release "RELEASE",
+        RollbackTo "ROLLBACK",
+        Deallocate "DEALLOCATE",
+        Discard "DISCARD ALL",
+        CancelQuery "CANCEL QUERY",
+        Replicate "replicating a table";
+    Writer:
+        Insert "INSERT",
+        Update "UPDATE",
+        Delete "DELETE",
+        Purge "PURGE",
+        CopyIn "COPY",
+        WriteRows "writing rows";
+    Admin:
+        CopyToFile "COPY",
+        CreateTable "CREATE TABLE",
+        AlterTable "ALTER TABLE",
+        DropTable "DROP TABLE",
+        Truncate "TRUNCATE TABLE",
+        Flush "FLUSH TABLE",
+        Compact "COMPACT TABLE",
+        Check "CHECK TABLE",
+        Vacuum "VACUUM",
+        CreateView "CREATE VIEW",
+        DropView "DROP VIEW",
+        CreateSource "CREATE SOURCE",
+        AlterSource "ALTER SOURCE",
+        PreviewSource "PREVIEW SOURCE",
+        DropSource "DROP SOURCE",
+        CreateReplication "CREATE REPLICATION",
+        AlterReplication "ALTER REPLICATION",
+        DropReplication "DROP REPLICATION",
+        BackUp "BACKUP",
+        Restore "RESTORE",
+        Rebalance "REBALANCE",
+        AlterNode "ALTER NODE",
+        AlterCluster "ALTER CLUSTER",
+        CreateUser "CREATE USER",
+        AlterUser "ALTER USER",
+        DropUser "DROP USER",
+        ReadRejects "reading system.rejects",
+        ReadUsers "reading system.users",
+        SeeOthersQueries "seeing another user's query";
+}
+
+impl Action {
+    /// Whether the action only reads tables and returns rows.
+    pub fn is_query(self) -> bool {
+        matches!(self, Self::Query | Self::Explain)
+    }
+
+    /// Whether the action may return rows, and not just a row count.
+    pub fn may_return_rows(self) -> bool {
+        use Action::*;
+        matches!(self, Query | Explain | ShowCreateTable | Show | Check | PreviewSource)
+            || matches!(self, AlterReplication | BackUp | Rebalance)
+    }
+
+    pub fn changes_rows(self) -> bool {
+        self.role() == Role::Writer
+    }
+
+    pub(crate) fn may_contain_a_password(self) -> bool {
+        use Action::*;
+        matches!(
+            self,
+            CreateSource
+                | AlterSource
+                | CreateReplication
+                | AlterReplication
+                | CreateUser
+                | AlterUser
+        )
+    }
+
+    /// Whether the action can be cancelled once it has begun. An admin's statement can be only if
+    /// it may run for long and leaves the tables unchanged when it is cancelled.
+    pub(crate) fn can_be_stopped(self) -> bool {
+        use Action::*;
+        self.role() < Role::Admin
+            || matches!(
+                self,
+                CopyToFile | Flush | Compact | Check | Vacuum | PreviewSource | BackUp
+            )
+    }
+}

@@ -1,0 +1,225 @@
+//! Builds a source's definition from its options.
+
+use keelstore_catalog::{
+    Origin, Secret, SourceDefinition, SourceState, Start, Stop, TopicAddress, TransformDefinition,
+};
+use keelstore_core::{ColumnType, Error, Micros, Result, Value};
+use keelstore_engine::{Engine, ResetTo};
+use keelstore_formats::{Epoch, Format, InputOptions, KeyFormat, Raw, choose, convert};
+
+use super::{flag, unknown_option};
+use crate::parser::{Alteration, Options, Selection};
+
+/// The options that ALTER SOURCE cannot set, since the cursor depends on them.
+const FIXED: [&str; 4] = ["topic", "url", "start", "paused"];
+const OF_ANY: [&str; 4] = ["format", "start", "stop", "paused"];
+const OF_A_TOPIC: [&str; 10] = [
+    "brokers",
+    "topic",
+    "key_format",
+    "envelope",
+    "deletes",
+    "infinity",
+    "schema_registry",
+    "schema_registry_user",
+    "schema_registry_password",
+    "\"kafka.*\"",
+];
+
+pub(crate) fn source(
+    reads_files: bool,
+    options: &Options,
+    selection: Selection,
+) -> Result<(SourceDefinition, SourceState)> {
+    let required = |name: &str| {
+        let given = options.iter().find(|(given, value)| given == name && !value.trim().is_empty());
+        given
+            .map(|(_, value)| value.clone())
+            .ok_or_else(|| Error::invalid(format!("a source needs the option {name}")))
+    };
+    let mut source = SourceDefinition::new(if reads_files {
+        Origin::Files { url: required("url")?, format: None }
+    } else {
+        let (settings, messages, registry) = Default::default();
+        let address =
+            TopicAddress { brokers: required("brokers")?, topic: required("topic")?, settings };
+        Origin::Topic { address, messages, registry }
+    });
+    let mut state = SourceState::Running;
+    for (name, value) in options {
+        match name.as_str() {
+            "url" if reads_files => {}
+            "topic" if !reads_files => {}
+            "start" => source.start = start(name, value)?,
+            "paused" => {
+                if flag(name, value)? {
+                    state = SourceState::Paused;
+                }
+            }
+            _ => set(&mut source, name, value)?,
+        }
+    }
+    check(&source)?;
+    select(&mut source, selection);
+    Ok((source, state))
+}
+
+fn select(source: &mut SourceDefinition, Selection { columns, select }: Selection) {
+    if columns.is_some() || select.is_some() {
+        let all = || TransformDefinition { columns: Vec::new(), select: "SELECT *".to_owned() };
+        let old = source.transform.take().unwrap_or_else(all);
+        let (columns, select) = (columns.unwrap_or(old.columns), select.unwrap_or(old.select));
+        source.transform = Some(TransformDefinition { columns, select });
+    }
+}
+
+fn of_input(reads_files: bool) -> Vec<&'static str> {
+    let options = InputOptions::ALL.iter().filter(|option| reads_files || !option.is_for_files);
+    options.map(|option| option.name).collect()
+}
+
+fn set(source: &mut SourceDefinition, name: &str, value: &str) -> Result<()> {
+    let is_second = |first, second| choose(name, value, &[(first, false), (second, true)]);
+    let text = || Some(value.to_owned()).filter(|value| !value.is_empty());
+    match (name, &mut source.origin) {
+        ("stop", _) => {
+            let word = choose(name, value, &[("never", true), ("latest", false)]);
+            source.stop = match word {
+                Ok(is_never) => {
+                    if is_never {
+                        Stop::Never
+                    } else {
+                        Stop::Latest
+                    }
+                }
+                Err(error) => Stop::At(time(value, error)?),
+            }
+        }
+        ("format", Origin::Files { format, .. }) => {
+            *format = Some(choose(name, value, &Format::BY_NAME)?)
+        }
+        (_, Origin::Files { .. }) if source.input.set(name, value)? => {}
+        (_, Origin::Files { .. }) => {
+            return Err(unknown_option(name, &[&["url"][..], &OF_ANY, &of_input(true)].concat()));
+        }
+        (_, Origin::Topic { address, messages, registry }) => match name {
+            "brokers" => value.clone_into(&mut address.brokers),
+            "format" => messages.is_avro = is_second("json", "avro")?,
+            "envelope" => messages.is_debezium = is_second("none", "debezium")?,
+            "deletes" => messages.ignores_deletes = is_second("apply", "ignore")?,
+            "infinity" => messages.clamps_infinity = is_second("error", "clamp")?,
+            "key_format" => {
+                let choices = [
+                    ("json", KeyFormat::Json),
+                    ("avro", KeyFormat::Avro),
+                    ("text", KeyFormat::Text),
+                ];
+                messages.key_format = Some(choose(name, value, &choices)?);
+            }
+            "schema_registry" => registry.url = text(),
+            "schema_registry_user" => registry.user = text(),
+            "schema_registry_password" => registry.password = text().map(Secret),
+            _ if of_input(false).contains(&name) && source.input.set(name, value)? => {}
+            _ => match (name.strip_prefix("kafka."), text()) {
+                (Some(key), Some(value)) => {
+                    drop(address.settings.insert(key.to_owned(), Secret(value)))
+                }
+                (Some(key), None) => drop(address.settings.remove(key)),
+                (None, _) => {
+                    return Err(unknown_option(
+                        name,
+                        &[&OF_A_TOPIC[..], &OF_ANY, &of_input(false)].concat(),
+                    ));
+                }
+            },
+        },
+    }
+    Ok(())
+}
+
+fn check(source: &SourceDefinition) -> Result<()> {
+    let Origin::Topic { address, messages, registry } = &source.origin else { return Ok(()) };
+    if messages.needs_registry() && registry.url.is_none() {
+        return Err(Error::invalid("Avro needs the option schema_registry"));
+    }
+    check_address(address)
+}
+
+fn check_address(TopicAddress { brokers, topic, .. }: &TopicAddress) -> Result<()> {
+    let is_made_of = |text: &str, marks: &str| {
+        text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+    };
+    if brokers.trim().is_empty() || !is_made_of(brokers, ".-_:,[] ") {
+        return Err(Error::invalid(format!(
+            "brokers cannot be {brokers:?}; write it like 'host1:9092,host2:9092'"
+        )));
+    }
+    if !is_made_of(topic, ".-_") || topic.len() > 249 {
+        let rule = "a topic's name has up to 249 letters, digits, dots, dashes and underscores";
+        return Err(Error::invalid(format!("topic cannot be {topic:?}; {rule}")));
+    }
+    Ok(())
+}
+
+/// Parses an option's value as a timestamp. `otherwise` is the error that lists the keywords which
+/// the option also accepts.
+fn time(value: &str, otherwise: Error) -> Result<Micros> {
+    match convert(&Raw::Text(value.into()), &ColumnType::TimestampTz, Epoch::Millis) {
+        Ok(Value::Integer(micros)) => Ok(Micros(micros)),
+        _ => Err(Error::invalid(format!("{otherwise} or a timestamp"))),
+    }
+}
+
+fn start(name: &str, value: &str) -> Result<Start> {
+    choose(name, value, &[("earliest", Start::Earliest), ("latest", Start::Latest)])
+        .or_else(|error| time(value, error).map(Start::At))
+}
+
+pub(crate) async fn alter_source(
+    engine: &Engine,
+    source: &str,
+    alteration: Alteration,
+) -> Result<()> {
+    let (to, force) = match alteration {
+        Alteration::Reset { start: to, force } => (ResetTo::Start(start("RESET TO", &to)?), force),
+        Alteration::ResetOffsets { offsets, force } => {
+            let wrong = |_| {
+                Error::invalid(format!(
+                    r#"the offsets cannot be {offsets:?}; write them like '{{"0": 123}}'"#
+                ))
+            };
+            (ResetTo::Offsets(serde_json::from_str(&offsets).map_err(wrong)?), force)
+        }
+        _ => {
+            return engine
+                .alter_source(source, |source, state| alter(source, state, alteration))
+                .await;
+        }
+    };
+    engine.reset_source(source, to, force).await
+}
+
+fn alter(
+    source: &mut SourceDefinition,
+    state: &mut SourceState,
+    alteration: Alteration,
+) -> Result<()> {
+    match alteration {
+        Alteration::Pause => *state = SourceState::Paused,
+        Alteration::Resume => *state = SourceState::Running,
+        Alteration::Select(selection) => select(source, selection),
+        Alteration::Set(options) => {
+            for (name, value) in &options {
+                if FIXED.contains(&name.as_str()) {
+                    let advice = "PAUSE, RESUME and RESET TO move a source, and a new one reads something else";
+                    return Err(Error::invalid(format!("{name} cannot be altered; {advice}")));
+                }
+                set(source, name, value)?;
+            }
+        }
+        Alteration::Reset { .. } | Alteration::ResetOffsets { .. } => {
+            unreachable!("it moves the cursor")
+        }
+    }
+    check(source)
+}

@@ -1,0 +1,145 @@
+//! Runs the replication, backup and VACUUM statements: parses their options and calls the engine.
+
+use keelstore_catalog::{RemoteServer, ReplicationState, Secret, Upstream};
+use keelstore_core::ColumnType::BigInt;
+use keelstore_core::{Error, ErrorKind, Result, Value};
+use keelstore_engine::{Attempts, Engine, ReplicationOptions};
+
+use super::define::{flag, number, unknown_option};
+use crate::common::error::unless;
+use crate::common::rows::{Columns, Rows, count};
+use crate::parser::{Options, ReplicationStatement};
+
+pub(crate) const PROMOTE_COLUMNS: &Columns = &[("source_position", BigInt)];
+pub(crate) const BACKUP_COLUMNS: &Columns =
+    &[("position", BigInt), ("uploaded_rows", BigInt), ("uploaded_bytes", BigInt)];
+
+const OF_THE_LINK: [&str; 3] = ["table", "user", "password"];
+const OF_THE_TABLE: [&str; 2] = ["shards", "replicas"];
+
+pub(crate) async fn run(
+    engine: &Engine,
+    statement: ReplicationStatement,
+    attempts: &mut Attempts,
+) -> Result<Option<Rows>> {
+    let done = match statement {
+        ReplicationStatement::Create { name, table, url, options, if_not_exists } => {
+            let server = RemoteServer { url: checked(url)?, user: None, password: None };
+            let mut upstream = Upstream::Table { server, table: table.clone() };
+            let mut copy = ReplicationOptions::default();
+            for (name, value) in &options {
+                match name.as_str() {
+                    "resync" => copy.resync = flag(name, value)?,
+                    "paused" => copy.is_paused = flag(name, value)?,
+                    _ if set_link(&mut upstream, name, value)
+                        || set_table(&mut copy, name, value)? => {}
+                    _ => {
+                        let known = [&OF_THE_LINK[..], &OF_THE_TABLE, &["resync", "paused"]];
+                        return Err(unknown_option(name, &known.concat()));
+                    }
+                }
+            }
+            let created = engine.create_replication(&name, &table, upstream, copy).await;
+            unless(if_not_exists, ErrorKind::AlreadyExists, created)
+        }
+        ReplicationStatement::Pause { name, is_paused } => {
+            let to = if is_paused { ReplicationState::Paused } else { ReplicationState::Running };
+            let set = |_: &mut _, state: &mut _| {
+                *state = to;
+                Ok(())
+            };
+            engine.alter_replication(&name, set).await
+        }
+        ReplicationStatement::Set { name, options } => {
+            engine.alter_replication(&name, |upstream, _| alter(upstream, options)).await
+        }
+        ReplicationStatement::Promote(name) => {
+            let position = engine.promote(&name).await?.map_or(Value::Null, |at| count(at.0));
+            return Rows::listed(PROMOTE_COLUMNS, &[vec![position]]).map(Some);
+        }
+        ReplicationStatement::Drop { name, if_exists } => {
+            unless(if_exists, ErrorKind::NotFound, engine.drop_replication(&name).await)
+        }
+        ReplicationStatement::BackUp { table, url } => {
+            let done = engine.back_up(&*engine.table(&table)?, &url).await?;
+            let row = [done.position.0, done.rows, done.bytes].map(count).into();
+            return Rows::listed(BACKUP_COLUMNS, &[row]).map(Some);
+        }
+        ReplicationStatement::Restore { table, url, options } => {
+            let mut copy = ReplicationOptions::default();
+            for (name, value) in &options {
+                if name == "read_only" {
+                    copy.stays_read_only = flag(name, value)?;
+                } else if !set_table(&mut copy, name, value)? {
+                    return Err(unknown_option(
+                        name,
+                        &[&OF_THE_TABLE[..], &["read_only"]].concat(),
+                    ));
+                }
+            }
+            attempts.make_this_the_last();
+            engine.restore(&table, &url, copy).await
+        }
+    };
+    done.map(|()| None)
+}
+
+pub(crate) async fn vacuum(engine: &Engine, table: &str, options: &Options) -> Result<()> {
+    let mut removes_rejects = false;
+    for (name, value) in options {
+        if name != "rejects" {
+            return Err(unknown_option(name, &["rejects"]));
+        }
+        removes_rejects = flag(name, value)?;
+    }
+    engine.vacuum(&*engine.table(table)?, removes_rejects).await
+}
+
+/// Validates the upstream's URL. It is shown in errors and in `system.replications`, so it must not
+/// contain a password.
+fn checked(url: String) -> Result<String> {
+    let is_http = ["http://", "https://"].iter().any(|scheme| url.starts_with(scheme));
+    if !is_http || url.contains(['@', '?', '#']) {
+        return Err(Error::invalid(
+            "write the source's URL like 'http://host:7480', with user and password as options",
+        ));
+    }
+    Ok(url)
+}
+
+/// Applies an option of the link to the upstream. Like `set_table`, it returns whether it
+/// recognized the option.
+fn set_link(upstream: &mut Upstream, name: &str, value: &str) -> bool {
+    let Upstream::Table { server, table } = upstream else { return false };
+    let text = Some(value.to_owned()).filter(|value| !value.is_empty());
+    match name {
+        "table" => value.clone_into(table),
+        "user" => server.user = text,
+        "password" => server.password = text.map(Secret),
+        _ => return false,
+    }
+    true
+}
+
+fn set_table(copy: &mut ReplicationOptions, name: &str, value: &str) -> Result<bool> {
+    match name {
+        "shards" => copy.shards = Some(number(name, value)?),
+        "replicas" => copy.replicas = Some(number(name, value)?),
+        _ => return Ok(false),
+    }
+    Ok(true)
+}
+
+fn alter(upstream: &mut Upstream, options: Options) -> Result<()> {
+    for (name, value) in options {
+        let Upstream::Table { server, .. } = upstream else {
+            return Err(Error::invalid("a restore has no options to set"));
+        };
+        if name == "url" {
+            server.url = checked(value)?;
+        } else if !set_link(upstream, &name, &value) {
+            return Err(unknown_option(&name, &[&["url"][..], &OF_THE_LINK].concat()));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! A write whose rows come in batches: COPY … FROM STDIN, and Flight's bulk ingest.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, LargeStringArray, RecordBatch, RecordBatchOptions};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+use keelstore_core::{Column, Result, Schema};
+use keelstore_engine::Table;
+use keelstore_formats::{Decoder, InputOptions};
+use tokio::sync::OwnedMutexGuard;
+
+use super::{columns_named, finish};
+use crate::client::{Running, Transaction};
+use crate::postgres_semantics::functions::Context;
+use crate::postgres_semantics::functions::cast::{from_text, to_text};
+use crate::postgres_semantics::types::Type;
+
+/// A bulk load in progress. It is atomic: either all of its rows are written, or none.
+pub struct Load {
+    running: Running,
+    transaction: OwnedMutexGuard<Transaction>,
+    table: Arc<Table>,
+    context: Context,
+    /// Whether the rows come from COPY rather than from Flight.
+    is_copy: bool,
+    records: u64,
+}
+
+impl Load {
+    pub(crate) async fn begin(
+        running: Running,
+        mut transaction: OwnedMutexGuard<Transaction>,
+        table: &str,
+        is_copy: bool,
+    ) -> Result<Self> {
+        let engine = &running.client.engine;
+        let table = engine.table(table)?;
+        let context = Context { zone: running.client.zone(), now: engine.now().0, catalog: None };
+        running.unless_stopped(transaction.open(&table, &context)).await?;
+        Ok(Self { running, transaction, table, context, is_copy, records: 0 })
+    }
+
+    /// Returns the named columns, or all of the table's columns if `names` is empty.
+    pub(crate) fn columns(&self, names: &[String]) -> Result<Vec<&Column>> {
+        let all = &self.table.schema().columns;
+        let named = columns_named(&self.table, names.iter().cloned())?;
+        Ok(if named.is_empty() {
+            all.iter().collect()
+        } else {
+            named.iter().map(|&c| &all[c]).collect()
+        })
+    }
+
+    /// Waits for more input, unless the statement is stopped first.
+    pub async fn wait<T>(&self, input: impl Future<Output = Result<T>>) -> Result<T> {
+        self.running.unless_stopped(input).await
+    }
+
+    /// Adds a batch of rows. Its fields are matched to the table's columns by name, as in any
+    /// input.
+    pub async fn push(&mut self, batch: RecordBatch) -> Result<()> {
+        let Self { running, transaction, table, context, is_copy, records } = self;
+        let (schema, now) = (table.schema().clone(), transaction.now);
+        let (context, is_copy) = (context.clone(), *is_copy);
+        let decode = move || {
+            let batch = in_utc(batch, &schema, &context, is_copy)?;
+            let (options, mut batches) = (InputOptions::default(), Vec::new());
+            let mut sink = |events| {
+                batches.push(events);
+                Ok(())
+            };
+            let report = Decoder::new(&schema, &options, now, &mut sink).decode_batch(&batch)?;
+            Ok((report, batches))
+        };
+        let push = async {
+            let (report, batches) = running.client.engine.world().pool.run(decode).await?;
+            if let Some(bad) = report.rejects.first() {
+                let number = *records + bad.index + 1;
+                return Err(bad.state.error(&bad.error).at(format_args!("record {number}")));
+            }
+            *records += report.records;
+            transaction.push(table.id(), batches).await
+        };
+        running.unless_stopped(push).await
+    }
+
+    /// Ends the load, and returns the number of rows written.
+    pub async fn finish(mut self) -> Result<u64> {
+        finish(&self.running, &mut self.transaction).await?;
+        Ok(self.records)
+    }
+}
+
+/// Whether something like `+05` or `Z` follows the date.
+fn has_offset(text: &str) -> bool {
+    text.bytes().skip(10).any(|byte| matches!(byte, b'+' | b'-' | b'Z'))
+}
+
+/// Rewrites timestamp text so that the input decoder reads it as SQL does. The decoder reads a time
+/// with no offset as UTC, but in a session it means the session's time zone. Also, COPY ignores the
+/// offset of a TIMESTAMP, as INSERT does. Text that cannot be parsed is left for the decoder to
+/// report.
+fn in_utc(
+    batch: RecordBatch,
+    schema: &Schema,
+    context: &Context,
+    is_copy: bool,
+) -> Result<RecordBatch> {
+    let (mut columns, utc) = (batch.columns().to_vec(), Context::default());
+    for (array, field) in columns.iter_mut().zip(batch.schema_ref().fields()) {
+        let column = schema.column_named(field.name()).filter(|_| field.data_type().is_string());
+        let Some(ty) = column.map(|column| Type::from(&schema.columns[column].ty)) else {
+            continue;
+        };
+        let texts = match ty.innermost() {
+            Type::TimestampTz if context.zone.fixed_offset() != Some(0) => {
+                cast(array, &DataType::LargeUtf8)?
+            }
+            Type::Timestamp if is_copy => cast(array, &DataType::LargeUtf8)?,
+            _ => continue,
+        };
+        if ty == Type::Timestamp && !texts.as_string::<i64>().iter().flatten().any(has_offset) {
+            continue;
+        }
+        let rewritten = |text: &str| {
+            Some(to_text(&from_text(text, &ty, context).ok()?, &ty, &utc).ok()?.into_owned())
+        };
+        let texts = texts
+            .as_string::<i64>()
+            .iter()
+            .map(|text| text.map(|text| rewritten(text).unwrap_or_else(|| text.to_owned())));
+        *array = cast(&texts.collect::<LargeStringArray>(), field.data_type())?;
+    }
+    let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+    Ok(RecordBatch::try_new_with_options(batch.schema(), columns, &options)?)
+}

@@ -1,0 +1,42 @@
+//! Writes names and defaults as SQL that parses back to them.
+
+use datafusion::sql::sqlparser::keywords::{RESERVED_FOR_COLUMN_ALIAS, RESERVED_FOR_TABLE_ALIAS};
+use datafusion::sql::sqlparser::tokenizer::Token;
+use keelstore_core::{Column, ColumnBuilder, ColumnDefault, ColumnType, Result, Value};
+use keelstore_formats::Shown;
+
+pub(crate) fn show_name(name: &str) -> String {
+    let is_plain = name.starts_with(|first: char| first.is_ascii_lowercase())
+        && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+    let is_reserved = ["primary", "constraint", "if", "like"].contains(&name)
+        || matches!(Token::make_keyword(name), Token::Word(word)
+            if [RESERVED_FOR_COLUMN_ALIAS, RESERVED_FOR_TABLE_ALIAS].iter().any(|list| list.contains(&word.keyword)));
+    if is_plain && !is_reserved {
+        name.to_owned()
+    } else {
+        format!("\"{}\"", name.replace('"', "\"\""))
+    }
+}
+
+pub(crate) fn show_text(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+fn literal(value: &Value, ty: &ColumnType) -> Result<String> {
+    let text =
+        Shown::of_field(&ty.field(""), &ColumnBuilder::collect(ty, [value.clone()]))?.text(0)?;
+    let is_bare = match value {
+        Value::Float(float) => float.is_finite(),
+        _ => ty.is_number() || *ty == ColumnType::Boolean,
+    };
+    Ok(if is_bare { text } else { show_text(&text) })
+}
+
+/// Returns a column's DEFAULT as SQL text.
+pub(crate) fn show_default(column: &Column) -> Result<Option<String>> {
+    Ok(match &column.default {
+        None => None,
+        Some(ColumnDefault::Now) => Some("now()".to_owned()),
+        Some(ColumnDefault::Constant(value)) => Some(literal(value, &column.ty)?),
+    })
+}

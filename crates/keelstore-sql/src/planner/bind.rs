@@ -1,0 +1,281 @@
+//! The binder: turns the parser's tree into a logical plan in which every name and type is
+//! resolved, following PostgreSQL's rules.
+//!
+//! Each SELECT has a frame in `scope`, where names are looked up. `expr` binds an expression to a
+//! [`Typed`], and `query` binds a query to a [`Relation`]. A subexpression that needs its own plan
+//! node (a step), such as a window function or a subquery, is represented by a placeholder column
+//! until `steps` adds that node.
+
+mod aggregate;
+mod aggregate_call;
+mod call;
+mod casts;
+mod compare;
+mod condition;
+mod conditional;
+mod containers;
+mod expr;
+mod from;
+mod group;
+mod hint;
+mod join;
+mod labels;
+mod library;
+mod literal;
+mod missing;
+mod order;
+mod query;
+#[cfg(test)]
+mod reference;
+mod result;
+mod scope;
+mod select;
+mod set_operation;
+mod steps;
+mod subquery;
+mod subquery_steps;
+mod table_function;
+mod type_name;
+mod window;
+mod with;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion::common::{Column, ScalarValue};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{Expr, LogicalPlan, lit};
+use keelstore_core::{Error, Result};
+
+pub(crate) use library::library_functions;
+pub(crate) use result::{Plan, Target, Transform, one_at_a_time};
+
+use super::names::Names;
+use crate::parser::{GROWTH_MAX, located, too_heavy};
+use crate::postgres_semantics::functions::Context;
+use crate::postgres_semantics::types::Type;
+use call::SPECIAL_FORMS;
+use order::SortTerm;
+use scope::Frame;
+use steps::Steps;
+use with::{Definition, Reusable};
+
+/// The limit on terms in a SELECT, GROUP BY or ORDER BY list, as in PostgreSQL. The time to plan
+/// such a list grows faster than its length.
+const WIDTH_MAX: usize = 1664;
+/// The planning cost of one plan node, counted in expression nodes (terms).
+const TERMS_PER_STEP: u64 = 32;
+
+/// An expression with its type. It may refer to columns of an outer query, or of a step that has
+/// not been added to the plan yet.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Typed {
+    pub expr: Expr,
+    pub ty: Type,
+    shown: Shown,
+}
+
+/// How a value is presented differently from others of its type. This is lost once something is
+/// computed from the value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Shown {
+    AsIs,
+    /// A sum of BIGINTs, which is returned as a BIGINT when it is a result column.
+    BigInt,
+    /// A NUMERIC that is known to have at most this many decimal places.
+    Places(u8),
+    /// Text that has been cast to VARCHAR.
+    Varchar,
+    /// A catalog array, such as `int2vector`, which is indexed from 0 and printed with spaces.
+    Vector,
+}
+
+/// An output column of a query.
+#[derive(Clone, Debug)]
+pub(crate) struct Output {
+    /// The name that PostgreSQL gives the column, such as `count`.
+    name: String,
+    /// The name shown in the result, such as `count(*)`. A query can refer to the column by `name`
+    /// or by `label`.
+    pub label: String,
+    pub value: Typed,
+}
+
+/// A bound query. Its outputs are expressions over the plan's columns.
+#[derive(Clone)]
+struct Relation {
+    plan: LogicalPlan,
+    outputs: Vec<Output>,
+    /// The intended order of the rows, by columns of the plan. A sort is added only where the order
+    /// is observable.
+    order: Vec<SortTerm>,
+}
+
+/// Binds the queries and expressions of one statement.
+pub(crate) struct Binder<'a> {
+    session: &'a SessionState,
+    /// The tables and views that can be named. `None` for a source's transform, which reads no
+    /// table.
+    names: Option<&'a Arc<Names>>,
+    context: Context,
+    /// The SELECTs being bound. Like `definitions` and `open_views`, this is a stack with the
+    /// innermost last.
+    frames: Vec<Frame>,
+    definitions: Vec<Definition>,
+    open_views: Vec<String>,
+    views: HashMap<String, Reusable>,
+    steps: Steps,
+    /// The types of the columns that a subquery may refer to.
+    column_types: HashMap<Column, DataType>,
+    qualifiers: HashSet<String>,
+    made: usize,
+    /// The types of the parameters that have no value yet, as far as they are known.
+    pub params: Vec<Option<Type>>,
+    /// Whether the value of `now()` or a similar function has been used in an expression.
+    pub reads_clock: bool,
+    /// Whether the statement is only being described. It will not run, and each parameter is NULL.
+    pub is_describing: bool,
+    /// The planning work done so far. Planning cannot be cancelled, so it is limited to
+    /// `terms_max`: `GROWTH_MAX`, plus an allowance for each expression in the statement's own
+    /// text.
+    terms: u64,
+    terms_max: u64,
+    earns_terms: bool,
+}
+
+impl<'a> Binder<'a> {
+    pub fn new(session: &'a SessionState, names: Option<&'a Arc<Names>>, context: Context) -> Self {
+        Self {
+            session,
+            names,
+            context,
+            frames: Vec::new(),
+            definitions: Vec::new(),
+            open_views: Vec::new(),
+            views: HashMap::new(),
+            steps: Steps::default(),
+            column_types: HashMap::new(),
+            qualifiers: HashSet::new(),
+            made: 0,
+            params: Vec::new(),
+            reads_clock: false,
+            is_describing: false,
+            terms: 0,
+            terms_max: GROWTH_MAX,
+            earns_terms: true,
+        }
+    }
+
+    /// Generates a unique name. It starts with `_`, which no table's column name does. `hint` makes
+    /// the output of EXPLAIN easier to read.
+    fn fresh_name(&mut self, hint: &str) -> String {
+        self.made += 1;
+        let hint: String =
+            hint.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(24).collect();
+        format!("_{hint}_{}", self.made)
+    }
+
+    fn fresh_column(&mut self, hint: &str, ty: DataType) -> Column {
+        let column = Column::from_name(self.fresh_name(hint));
+        self.column_types.insert(column.clone(), ty);
+        column
+    }
+
+    fn spend(&mut self, terms: u64) -> Result<()> {
+        self.terms = self.terms.saturating_add(terms);
+        if self.terms > self.terms_max { Err(too_heavy()) } else { Ok(()) }
+    }
+
+    /// Charges for a part of the statement's own text, which also raises the work limit.
+    fn count(&mut self, terms: u64) -> Result<()> {
+        self.terms_max += if self.earns_terms { 8 * terms } else { 0 };
+        self.spend(terms)
+    }
+
+    /// Copies a value for a second use in an expression, and charges its size against the work
+    /// limit.
+    fn again(&mut self, value: &Typed) -> Result<Typed> {
+        self.steps.note_copy(&value.expr);
+        self.spend(crate::exec::plan::size(&value.expr)).map(|()| value.clone())
+    }
+}
+
+impl Typed {
+    fn new(expr: Expr, ty: Type) -> Self {
+        Self { expr, ty, shown: Shown::AsIs }
+    }
+
+    fn null(ty: Type) -> Self {
+        Self::new(lit(ScalarValue::try_new_null(&ty.arrow()).unwrap_or(ScalarValue::Null)), ty)
+    }
+
+    fn boolean(expr: Expr) -> Self {
+        Self::new(expr, Type::Boolean)
+    }
+
+    fn int(value: i32) -> Self {
+        Self::new(lit(value), Type::Int)
+    }
+
+    fn bigint(value: i64) -> Self {
+        Self::new(lit(value), Type::BigInt)
+    }
+
+    /// A quoted literal, whose type is not known yet.
+    fn quoted(text: impl Into<String>) -> Self {
+        Self::new(lit(ScalarValue::Utf8View(Some(text.into()))), Type::Unknown)
+    }
+
+    /// Returns a value with the same type and presentation, computed by `expr`.
+    fn with_expr(&self, expr: Expr) -> Self {
+        Self { expr, ty: self.ty.clone(), shown: self.shown }
+    }
+
+    fn constant(&self) -> Option<&ScalarValue> {
+        self.expr.as_literal()
+    }
+
+    fn is_null(&self) -> bool {
+        self.constant().is_some_and(ScalarValue::is_null)
+    }
+
+    fn constant_text(&self) -> Option<&str> {
+        self.constant()?.try_as_str()?
+    }
+
+    fn constant_integer(&self) -> Option<i64> {
+        match *self.constant().filter(|_| self.ty.is_integer())? {
+            ScalarValue::Int16(value) => value.map(i64::from),
+            ScalarValue::Int32(value) => value.map(i64::from),
+            ScalarValue::Int64(value) => value,
+            _ => None,
+        }
+    }
+}
+
+impl Output {
+    fn new(name: impl Into<String>, value: Typed) -> Self {
+        let name = name.into();
+        Self { label: name.clone(), name, value }
+    }
+}
+
+fn unsupported<T>(what: impl std::fmt::Display) -> Result<T> {
+    Err(Error::unsupported(format!("{what} is not supported")))
+}
+
+/// Returns an "unsupported" error for the first of these clauses that is present.
+pub(crate) fn refuse(clauses: &[(bool, &str)]) -> Result<()> {
+    clauses.iter().find(|(is_given, _)| *is_given).map_or(Ok(()), |(_, clause)| unsupported(clause))
+}
+
+fn check_width(terms: usize) -> Result<()> {
+    let cause = || format!("a SELECT, GROUP BY or ORDER BY is past the limit of {WIDTH_MAX} terms");
+    if terms > WIDTH_MAX { Err(Error::past_limit(cause())) } else { Ok(()) }
+}
+
+/// Lists the values' type names, for an error message.
+fn type_list<'a>(values: impl IntoIterator<Item = &'a Typed>) -> String {
+    values.into_iter().map(|value| value.ty.to_string()).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,237 @@
+//! The items of FROM.
+
+use std::sync::Arc;
+
+use datafusion::catalog::TableProvider;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::sql::sqlparser::ast::{
+    ObjectName, Spanned, TableAlias, TableFactor, TableWithJoins,
+};
+use keelstore_core::{Error, Result};
+use keelstore_formats::excerpt;
+
+use super::casts::conform;
+use super::expr::idents;
+use super::scope::{Range, Scope};
+use super::subquery::has_one_row;
+use super::{Binder, Output, Relation, SortTerm, TERMS_PER_STEP, located, refuse, unsupported};
+use crate::exec::plan;
+use crate::parser::identifier;
+use crate::planner::names::Found;
+use crate::postgres_semantics::types::Type;
+
+/// An item of FROM, or a join of items.
+pub(super) struct Source {
+    pub plan: LogicalPlan,
+    pub order: Vec<SortTerm>,
+    pub scope: Scope,
+}
+
+impl Source {
+    /// Makes a FROM item from a relation, whose outputs must be plain columns.
+    pub fn of(relation: Relation, range: Range, alias: Option<&TableAlias>) -> Result<Self> {
+        let scope = Scope::of(Range { columns: relation.outputs, ..range }.aliased(alias)?);
+        Ok(Self { plan: relation.plan, order: relation.order, scope })
+    }
+}
+
+/// Returns the row order of a join: the left side's order, and within each left row the right
+/// side's.
+pub(super) fn joined_order(
+    left: &LogicalPlan,
+    order: Vec<SortTerm>,
+    right: Vec<SortTerm>,
+) -> Vec<SortTerm> {
+    if order.is_empty() && !has_one_row(left) { order } else { [order, right].concat() }
+}
+
+impl Binder<'_> {
+    /// Binds a FROM clause, and stores its items' names and its row order in the current frame.
+    pub(super) fn from(&mut self, items: &[TableWithJoins]) -> Result<LogicalPlan> {
+        let mut rows: Option<(LogicalPlan, Vec<SortTerm>)> = None;
+        for item in items {
+            let Source { plan, order, scope } = self.joined(item)?;
+            self.frame().scopes.iter().try_for_each(|earlier| earlier.check_apart_from(&scope))?;
+            self.frame().scopes.push(scope);
+            rows = Some(match rows {
+                None => (plan, order),
+                Some((left, first)) => {
+                    let order = joined_order(&left, first, order);
+                    (self.inner_join(left, plan, None)?, order)
+                }
+            });
+        }
+        let plan;
+        (plan, self.frame().order) = rows.unwrap_or_else(|| (plan::one_row(), Vec::new()));
+        Ok(plan)
+    }
+
+    #[recursive::recursive]
+    fn joined(&mut self, item: &TableWithJoins) -> Result<Source> {
+        let mut left = self.factor(&item.relation)?;
+        for join in &item.joins {
+            // A LATERAL item can refer to the items before it.
+            self.frame().scopes.push(std::mem::take(&mut left.scope));
+            let right = self.factor(&join.relation)?;
+            left.scope = self.frame().scopes.pop().expect("it was pushed");
+            left = self
+                .join(left, right, &join.join_operator)
+                .map_err(|error| located(error, || join.span()))?;
+        }
+        Ok(left)
+    }
+
+    fn factor(&mut self, factor: &TableFactor) -> Result<Source> {
+        self.count(TERMS_PER_STEP)
+            .and_then(|()| self.by_kind(factor))
+            .map_err(|error| located(error, || factor.span()))
+    }
+
+    fn by_kind(&mut self, factor: &TableFactor) -> Result<Source> {
+        match factor {
+            TableFactor::Table { sample: Some(_), .. }
+            | TableFactor::Derived { sample: Some(_), .. } => {
+                unsupported("TABLESAMPLE, unlike a filter on random(),")
+            }
+            TableFactor::Table {
+                name,
+                alias,
+                args,
+                with_hints,
+                version,
+                with_ordinality,
+                partitions,
+                json_path,
+                index_hints,
+                ..
+            } => {
+                refuse(&[
+                    (
+                        !with_hints.is_empty() || !index_hints.is_empty(),
+                        "a table hint, as in WITH (NOLOCK),",
+                    ),
+                    (
+                        version.is_some() || !partitions.is_empty() || json_path.is_some(),
+                        "this form of a table's name",
+                    ),
+                    (*with_ordinality && args.is_none(), "WITH ORDINALITY after a table"),
+                ])?;
+                match args {
+                    Some(args) => {
+                        self.table_function(name, &args.args, *with_ordinality, alias.as_ref())
+                    }
+                    None => self.table(name, alias.as_ref()),
+                }
+            }
+            TableFactor::Function { name, args, with_ordinality, alias, .. } => {
+                self.table_function(name, args, *with_ordinality, alias.as_ref())
+            }
+            TableFactor::UNNEST {
+                alias, array_exprs, with_offset: false, with_ordinality, ..
+            } => self.unnest(array_exprs, *with_ordinality, alias.as_ref()),
+            TableFactor::Derived { lateral, subquery, alias, .. } => {
+                let relation = if *lateral {
+                    self.query(subquery)
+                } else {
+                    self.seeing(&mut Vec::new(), |this| this.query(subquery))
+                }?;
+                Source::of(self.projected(relation)?, Range::default(), alias.as_ref())
+            }
+            TableFactor::NestedJoin { table_with_joins, alias: None } => {
+                self.joined(table_with_joins)
+            }
+            TableFactor::NestedJoin { table_with_joins, alias } => {
+                let Source { plan, order, scope } = self.joined(table_with_joins)?;
+                Source::of(
+                    Relation { plan, outputs: scope.columns, order },
+                    Range::default(),
+                    alias.as_ref(),
+                )
+            }
+            _ => unsupported(format!("{} in FROM", excerpt(&factor.to_string()))),
+        }
+    }
+
+    fn table(&mut self, name: &ObjectName, alias: Option<&TableAlias>) -> Result<Source> {
+        let path: Vec<_> = idents(name).iter().map(identifier).collect();
+        let range = |schema| Range {
+            name: path.last().cloned().unwrap_or_default(),
+            schema,
+            ..Range::default()
+        };
+        if let [own] = &path[..]
+            && let Some(relation) = self.defined(own)?
+        {
+            return Source::of(relation, range(None), alias);
+        }
+        match self.names.expect("a transform has no FROM").find(&path)? {
+            (schema, Found::Table { rows, key }) => {
+                self.scan(rows, range(Some(schema)), &key, alias)
+            }
+            (schema, Found::View(text)) => {
+                let name = if schema == "public" {
+                    path[path.len() - 1].clone()
+                } else {
+                    format!("{schema}.{}", path[path.len() - 1])
+                };
+                // The position is relative to the view's text, not to the statement's.
+                let in_view = |mut error: Error| {
+                    error.position = None;
+                    error.at(format_args!("view {name:?}"))
+                };
+                Source::of(self.view(&name, &text).map_err(in_view)?, range(Some(schema)), alias)
+            }
+        }
+    }
+
+    /// Returns a qualifier for a scan that is unique within the statement.
+    fn qualifier(&mut self, name: &str) -> String {
+        let mut qualifier = name.to_owned();
+        while !self.qualifiers.insert(qualifier.clone()) {
+            self.made += 1;
+            qualifier = format!("{name}_{}", self.made);
+        }
+        qualifier
+    }
+
+    /// Binds a scan of a table. `key` lists the column indexes of its primary key.
+    pub(super) fn scan(
+        &mut self,
+        rows: Arc<dyn TableProvider>,
+        mut range: Range,
+        key: &[usize],
+        alias: Option<&TableAlias>,
+    ) -> Result<Source> {
+        let plan = plan::scan(&self.qualifier(&range.name), rows)?;
+        let (columns, fields) = (plan.schema().columns(), plan.schema().fields().clone());
+        self.count(columns.len() as u64 / 8)?;
+        let output =
+            |(column, field): (&datafusion::common::Column, &arrow::datatypes::FieldRef)| {
+                let mut value =
+                    conform(Expr::Column(column.clone()), field.data_type(), Type::of_field(field));
+                if let Some((ty, is_vector)) =
+                    crate::postgres_semantics::types::declared_type(field)
+                {
+                    value.ty = ty;
+                    value.shown = if is_vector { super::Shown::Vector } else { value.shown };
+                }
+                Output::new(field.name(), value)
+            };
+        let mut relation = Relation {
+            outputs: columns.iter().zip(&fields).map(output).collect(),
+            plan,
+            order: Vec::new(),
+        };
+        self.materialize(
+            &mut relation.plan,
+            relation
+                .outputs
+                .iter_mut()
+                .map(|it| &mut it.value)
+                .filter(|it| it.expr.try_as_col().is_none()),
+        )?;
+        range.key = key.iter().map(|&place| columns[place].clone()).collect();
+        range.never_null = range.key.first().cloned();
+        Source::of(relation, range, alias)
+    }
+}

@@ -1,0 +1,336 @@
+//! Binds whole statements, and converts their output values for a client or for a table's columns.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use datafusion::catalog::TableProvider;
+use datafusion::common::DFSchemaRef;
+use datafusion::logical_expr::{ExplainOption, Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::sql::sqlparser::ast::{
+    self, AnalyzeFormatKind, Query, Select, Statement, TableAlias,
+};
+use keelstore_core::{ColumnType, Error, Result, SqlState};
+use keelstore_formats::postgres::{self, with_wire_type};
+
+use super::casts::arrow_cast;
+use super::scope::{Place, Range};
+use super::subquery::is_correlated;
+use super::{Binder, Output, Relation, Shown, Typed, refuse, unsupported};
+use crate::common::error::from_datafusion;
+use crate::common::presentation::Presentation;
+use crate::exec::plan;
+use crate::postgres_semantics::types::{Category, Coercion, Type};
+
+/// The Arrow type that a NUMERIC is sent as. Arrow has no type in which each value has its own
+/// scale.
+const ARROW_NUMERIC: DataType = DataType::Decimal256(76, 38);
+
+pub(crate) struct Plan {
+    pub steps: LogicalPlan,
+    /// The schema of the result. The columns' names are only here, not in `steps`.
+    pub schema: SchemaRef,
+}
+
+/// The rows that an UPDATE or a DELETE chooses from.
+pub(crate) struct Target<'a> {
+    pub name: &'a str,
+    pub rows: Arc<dyn TableProvider>,
+    pub alias: Option<&'a TableAlias>,
+}
+
+/// The SELECT of a source, over the columns of one record.
+pub(crate) struct Transform {
+    pub input: DFSchemaRef,
+    pub filter: Option<Expr>,
+    pub outputs: Vec<(String, Expr)>,
+}
+
+/// Returns the Arrow type in which a value of type `ty` is sent. `leaf` can override it for a type
+/// that is not nested.
+fn arrow_form(ty: &Type, leaf: &impl Fn(&Type) -> Option<DataType>) -> DataType {
+    let nested = |name: &str, ty: &Type| {
+        let field = ty
+            .column_type()
+            .filter(ColumnType::is_json)
+            .map_or_else(|| ty.nested_field(name), |it| it.field(name));
+        let form = arrow_form(ty, leaf);
+        field.with_data_type(if form == ty.arrow() {
+            ty.nested_field("").data_type().clone()
+        } else {
+            form
+        })
+    };
+    match ty {
+        Type::Array(element) if element.is_json() => ty.arrow(),
+        Type::Array(element) => DataType::List(nested("item", element).into()),
+        Type::Record(fields) => {
+            DataType::Struct(fields.iter().map(|(name, ty)| nested(name, ty)).collect())
+        }
+        _ => leaf(ty).unwrap_or_else(|| ty.arrow()),
+    }
+}
+
+impl Binder<'_> {
+    pub fn statement(&mut self, statement: &Statement, presentation: Presentation) -> Result<Plan> {
+        match statement {
+            Statement::Query(query) => {
+                self.query(query).and_then(|relation| self.presented(relation, presentation))
+            }
+            Statement::Explain {
+                analyze,
+                verbose,
+                statement,
+                format,
+                options,
+                query_plan,
+                estimate,
+                ..
+            } => {
+                refuse(&[
+                    (options.is_some(), "EXPLAIN with options in parentheses"),
+                    (*query_plan || *estimate, "this form of EXPLAIN"),
+                ])?;
+                let mut how =
+                    ExplainOption::default().with_analyze(*analyze).with_verbose(*verbose);
+                if let Some(
+                    AnalyzeFormatKind::Keyword(format) | AnalyzeFormatKind::Assignment(format),
+                ) = format
+                {
+                    how = how.with_format(
+                        format
+                            .to_string()
+                            .parse()
+                            .or_else(|_| unsupported(format!("EXPLAIN FORMAT {format}")))?,
+                    );
+                }
+                let explained =
+                    LogicalPlanBuilder::from(self.statement(statement, presentation)?.steps)
+                        .explain_option_format(how);
+                let steps =
+                    explained.and_then(LogicalPlanBuilder::build).map_err(from_datafusion)?;
+                let fields = steps
+                    .schema()
+                    .fields()
+                    .iter()
+                    .map(|field| field.as_ref().clone().with_nullable(true));
+                Ok(Plan { schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())), steps })
+            }
+            _ => unsupported("EXPLAIN of what is no query"),
+        }
+    }
+
+    pub fn view_columns(
+        &mut self,
+        name: &str,
+        text: &str,
+        presentation: Presentation,
+    ) -> Result<SchemaRef> {
+        let view = self.view(name, text)?;
+        Ok(self.presented(view, presentation)?.schema)
+    }
+
+    fn plan_of(relation: &Relation, columns: Vec<(Expr, Field)>) -> Result<Plan> {
+        let (exprs, fields): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
+        let steps = plan::project(
+            relation.sorted(),
+            (0..).zip(exprs).map(|(nth, expr): (u32, _)| expr.alias(format!("_{nth}"))).collect(),
+        )?;
+        if is_correlated(&steps) {
+            return Err(SqlState::GroupingError
+                .error("a subquery names an aggregate or a column where that has no value"));
+        }
+        Ok(Plan { steps, schema: Arc::new(Schema::new(fields)) })
+    }
+
+    fn presented(&mut self, mut relation: Relation, presentation: Presentation) -> Result<Plan> {
+        let outputs = std::mem::take(&mut relation.outputs).into_iter();
+        Self::plan_of(
+            &relation,
+            outputs.map(|output| self.present(output, presentation)).collect::<Result<_>>()?,
+        )
+    }
+
+    fn present(
+        &mut self,
+        Output { label, value, .. }: Output,
+        presentation: Presentation,
+    ) -> Result<(Expr, Field)> {
+        let mut value = self.resolved(value)?;
+        let is_arrow = presentation == Presentation::Arrow;
+        let fixed =
+            |to: Type| move |leaf: &Type| if leaf.is_numeric() { to.clone() } else { leaf.clone() };
+        let to = match value.shown {
+            Shown::BigInt => value.ty.map_leaves(&fixed(Type::BigInt)),
+            Shown::Places(scale) if is_arrow => {
+                value.ty.map_leaves(&fixed(Type::Decimal { precision: 38, scale }))
+            }
+            _ => value.ty.clone(),
+        };
+        value = self.cast(value, &to)?;
+        let (own, is_vector) = (value.ty.clone(), value.shown == Shown::Vector);
+        let is_whole_text = is_vector
+            || presentation == Presentation::Postgres
+                && (own.dimensions() > 1 || !own.innermost().fields().is_empty());
+        let is_text = |leaf: &Type| matches!(leaf, Type::Numeric | Type::Reg(_));
+        let sent = if is_whole_text {
+            Type::Text
+        } else {
+            own.map_leaves(&|leaf| if is_text(leaf) { Type::Text } else { leaf.clone() })
+        };
+        let (expr, zone) = (self.cast(value, &sent)?.expr, self.context.zone.arrow_label());
+        let form = arrow_form(if is_whole_text { &sent } else { &own }, &|leaf| match leaf {
+            Type::TimestampTz => {
+                Some(DataType::Timestamp(TimeUnit::Microsecond, Some(zone.clone())))
+            }
+            Type::Numeric if is_arrow => Some(ARROW_NUMERIC),
+            _ => is_text(leaf)
+                .then(|| if own == *leaf { DataType::Utf8View } else { DataType::Utf8 }),
+        });
+        let field = sent
+            .column_type()
+            .map_or_else(|| Field::new(&label, DataType::Null, true), |ty| ty.field(&label));
+        let mut field = field.with_data_type(form.clone()).with_nullable(true);
+        if is_vector
+            || is_whole_text && presentation == Presentation::Postgres
+            || own.innermost() == &Type::Numeric && !is_arrow
+            || matches!(own, Type::Reg(_) | Type::Char)
+        {
+            field = with_wire_type(
+                field,
+                &if is_vector { postgres::Type::TEXT } else { own.wire_type() },
+            );
+        }
+        Ok((arrow_cast(expr, &sent.arrow(), form), field))
+    }
+
+    /// Prepares a value so that the input conversion stores it in `column` as PostgreSQL would.
+    /// Where that conversion is enough, no cast is added, because its errors identify the record.
+    fn assigned(&mut self, value: Typed, column: &ColumnType) -> Result<Typed> {
+        let (from, to) = (value.ty.innermost().clone(), Type::from(column));
+        let is_time = to.innermost().category() == Category::Time;
+        let is_cast = match value.ty.coercion_to(&to) {
+            _ if matches!(value.expr, Expr::Placeholder(_)) => true,
+            // A transform's values are converted by the same rules as any source's input.
+            _ if self.names.is_none() && from.column_type().is_some() => false,
+            _ if matches!(from, Type::Unknown | Type::Text) => {
+                is_time && value.ty.coercion_to(&to).is_some()
+            }
+            Some(Coercion::Implicit | Coercion::Assignment) => {
+                from.digits().is_none() || to.innermost().digits().is_none()
+            }
+            _ => false,
+        };
+        if is_cast {
+            return self.cast(value, &to);
+        }
+        let readable = value.ty.map_leaves(&|leaf| match leaf {
+            Type::Numeric if is_time => Type::Decimal { precision: 38, scale: 9 },
+            Type::Numeric | Type::Unknown => Type::Text,
+            other => other.clone(),
+        });
+        self.cast(value, &readable)
+    }
+
+    fn for_columns(&mut self, mut relation: Relation, columns: &[&ColumnType]) -> Result<Plan> {
+        let mut cells = Vec::new();
+        for (output, column) in std::mem::take(&mut relation.outputs).into_iter().zip(columns) {
+            let value = self.assigned(output.value, column)?;
+            cells.push((value.expr, Field::new(output.label, value.ty.arrow(), true)));
+        }
+        Self::plan_of(&relation, cells)
+    }
+
+    /// Plans the rows of INSERT … SELECT. `columns` returns the target columns' types for a given
+    /// number of values.
+    pub fn inserted<'c>(
+        &mut self,
+        query: &Query,
+        columns: impl FnOnce(usize) -> Result<Vec<&'c ColumnType>>,
+    ) -> Result<Plan> {
+        let relation = self.query(query)?;
+        let columns = columns(relation.outputs.len())?;
+        self.for_columns(relation, &columns)
+    }
+
+    /// Plans one row of `values` for each row of `target` that passes `filter`, or a single row if
+    /// there is no target.
+    pub fn cells(
+        &mut self,
+        target: Option<Target>,
+        filter: Option<&ast::Expr>,
+        values: &[(&ast::Expr, &ColumnType)],
+    ) -> Result<Plan> {
+        let relation = self.in_frame(
+            Place::plain(if target.is_some() { "UPDATE" } else { "VALUES" }),
+            |this| {
+                let mut plan = plan::one_row();
+                if let Some(Target { name, rows, alias }) = target {
+                    let source = this.scan(
+                        rows,
+                        Range { name: name.to_owned(), schema: Some("public"), ..Range::default() },
+                        &[],
+                        alias,
+                    )?;
+                    this.frame().scopes.push(source.scope);
+                    plan = source.plan;
+                }
+                let (filter, mut outputs) =
+                    (this.clause(filter, Place::plain("WHERE"))?, Vec::new());
+                plan = this.filter(plan, filter)?;
+                for value in this.exprs(values.iter().map(|(value, _)| *value))? {
+                    outputs.push(Output::new(
+                        "",
+                        value.with_expr(this.attach(&mut plan, value.expr.clone())?),
+                    ));
+                }
+                Ok(Relation { plan, outputs, order: Vec::new() })
+            },
+        )?;
+        self.for_columns(relation, &values.iter().map(|(_, column)| *column).collect::<Vec<_>>())
+    }
+
+    /// Binds a source's SELECT. `column_named` returns the type of the column that an output goes
+    /// to.
+    pub fn transform<'c>(
+        &mut self,
+        select: &Select,
+        input: Arc<dyn TableProvider>,
+        column_named: impl Fn(&str) -> Option<&'c ColumnType>,
+    ) -> Result<Transform> {
+        Self::check_clauses(select)?;
+        self.in_frame(Place::SELECT, |this| {
+            let source = this.scan(
+                input,
+                Range { name: "input".to_owned(), ..Range::default() },
+                &[],
+                None,
+            )?;
+            this.frame().scopes.push(source.scope);
+            let (terms, mut outputs) = (this.select_list(&select.projection)?, Vec::new());
+            let filter = this.clause(select.selection.as_ref(), Place::plain("WHERE"))?;
+            if !this.frame().aggregates.is_empty()
+                || !this.frame().groupings.is_empty()
+                || !this.frame().computed.is_empty()
+            {
+                return Err(one_at_a_time());
+            } else if !matches!(source.plan, LogicalPlan::TableScan(_)) {
+                return Err(Error::bug("a source's column is not in the form of its type"));
+            }
+            for Output { label, value, .. } in terms.outputs {
+                let value =
+                    this.assigned(value, column_named(&label).unwrap_or(&ColumnType::Text))?;
+                this.spend(plan::weight(&value.expr))?;
+                outputs.push((label, value.expr));
+            }
+            this.spend(filter.iter().map(plan::weight).sum())?;
+            Ok(Transform { input: source.plan.schema().clone(), filter, outputs })
+        })
+    }
+}
+
+pub(crate) fn one_at_a_time() -> Error {
+    Error::invalid(
+        "a transform works on one record at a time, so it is a SELECT with at most a WHERE: no FROM, \
+         subquery, aggregate, window, DISTINCT, ORDER BY or LIMIT",
+    )
+}

@@ -1,0 +1,120 @@
+//! Describes a statement's parameters and result columns before it runs.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use keelstore_core::Result;
+
+use super::look_up::LookUp;
+use super::{Sql, client_statements};
+use crate::client::Client;
+use crate::common::action::Action;
+use crate::common::rows;
+use crate::ddl::{define, preview, replications};
+use crate::dml::write;
+use crate::exec::scan::buffered::BufferedTables;
+use crate::parser::{ClientStatement, Param, Params, ReplicationStatement, Statement};
+use crate::postgres_semantics::types::Type;
+use crate::system;
+
+/// A statement whose syntax has been checked. It is planned again each time it runs.
+pub struct Prepared {
+    pub text: String,
+    pub action: Action,
+    /// The number of parameters that the statement takes.
+    pub params: usize,
+    look_up: Option<LookUp>,
+}
+
+impl Prepared {
+    /// Returns the whole result if the statement is a point lookup that completes quickly, and
+    /// otherwise `None`. This uses almost no CPU time.
+    pub async fn look_up(&self, client: &Client, params: &[Param]) -> Option<RecordBatch> {
+        self.look_up.as_ref()?.run(client, &*client.transaction.lock().await, params).await
+    }
+}
+
+impl Sql {
+    pub fn prepare(&self, text: String) -> Result<Prepared> {
+        let (statement, params, _) = self.parse(&text, Params::Open)?;
+        let look_up =
+            if let Statement::Query(query) = &statement { LookUp::of(query) } else { None };
+        Ok(Prepared { text, action: statement.action(), params, look_up })
+    }
+
+    /// Infers a type for each parameter whose entry in `oids` is 0, if its context in the statement
+    /// determines one.
+    pub async fn infer(
+        &self,
+        client: &Arc<Client>,
+        prepared: &Prepared,
+        mut oids: Vec<u32>,
+    ) -> Result<Vec<u32>> {
+        oids.resize(oids.len().max(prepared.params), 0);
+        if oids.contains(&0) {
+            self.engine.refresh().await?;
+            client.authorize(prepared.action)?;
+            let (statement, _, _memory) = self.parse(&prepared.text, Params::Open)?;
+            let planner = self.planner(client, BufferedTables::new());
+            let mut binder = planner.binder();
+            let known =
+                |&oid: &u32| Type::of_oid(oid).filter(|ty| !matches!(ty, Type::Text | Type::Char));
+            (binder.params, binder.is_describing) = (oids.iter().map(known).collect(), true);
+            // An error is ignored here, because describing or running the statement will report it.
+            let _ = match statement {
+                Statement::Query(query)
+                | Statement::CopyOut { query, .. }
+                | Statement::CopyToFile { query, .. } => {
+                    binder.statement(&query, client.presentation()).map(drop)
+                }
+                other => write::bind(&planner, &mut binder, other),
+            };
+            for (oid, ty) in oids.iter_mut().zip(binder.params).filter(|(oid, _)| **oid == 0) {
+                *oid = ty.map_or(0, |ty| ty.wire_type().oid());
+            }
+        }
+        Ok(oids)
+    }
+
+    /// Returns the columns of the statement's result, or `None` if it returns no rows or only a row
+    /// count.
+    pub async fn describe(
+        &self,
+        client: &Arc<Client>,
+        prepared: &Prepared,
+        oids: &[u32],
+    ) -> Result<Option<SchemaRef>> {
+        let engine = &self.engine;
+        engine.refresh().await?;
+        client.authorize(prepared.action)?;
+        let nulls: Vec<_> = oids.iter().map(|&oid| Param { text: None, oid }).collect();
+        let params = if prepared.action.is_query() { Params::Typed(&nulls) } else { Params::Open };
+        let (statement, _, _memory) = self.parse(&prepared.text, params)?;
+        Ok(Some(match statement {
+            Statement::Query(query) => {
+                let planner = self.planner(client, BufferedTables::new());
+                let mut binder = planner.binder();
+                binder.is_describing = true;
+                binder.statement(&query, client.presentation())?.schema
+            }
+            Statement::ShowCreateTable(name) => define::show_table(&*engine.table(&name)?)?.schema,
+            Statement::Client(ClientStatement::Show(name)) => {
+                client_statements::show(client, &*client.transaction.lock().await, name.as_deref())?
+                    .schema
+            }
+            Statement::PreviewSource { name, .. } => {
+                preview::rows(engine.preview_source(&name, 0).await?)?.schema
+            }
+            Statement::Check(_) => rows::schema(system::CHECK_COLUMNS),
+            Statement::Rebalance { .. } => rows::schema(system::REBALANCE_COLUMNS),
+            Statement::Replication(ReplicationStatement::Promote(_)) => {
+                rows::schema(replications::PROMOTE_COLUMNS)
+            }
+            Statement::Replication(ReplicationStatement::BackUp { .. }) => {
+                rows::schema(replications::BACKUP_COLUMNS)
+            }
+            _ => return Ok(None),
+        }))
+    }
+}

@@ -1,0 +1,38 @@
+//! A shard's checkpoint: its segments, which of their rows are live, and the position applied.
+//!
+//! - A checkpoint's position is that of the snapshot it was written from.
+//! - It contains exactly that snapshot's live rows, so the log up to there is no longer needed.
+//! - It is published by one compare-and-swap, after all its files are durable.
+//!
+//! Flush and compaction are one step. `plan` chooses segments to rewrite, and `write` copies their
+//! live rows, with those in memory, into new ones. So a row is dropped only by a checkpoint in
+//! which it is dead, and a row that is flushed and compacted at once is written once.
+
+mod check;
+mod fetch;
+mod live;
+mod plan;
+mod segments;
+mod write;
+
+use keelstore_catalog::Checkpoint;
+use keelstore_core::{Part, Result};
+
+pub use check::{CheckResult, check};
+pub use fetch::fetch;
+pub use plan::{compaction_debt_bytes, compaction_is_due};
+pub use write::{CheckpointJob, PublishedCheckpoint, write};
+
+use crate::cache::open_segment;
+use crate::context::TableStorage;
+
+/// Opens a checkpoint's segments, each chunk with its bitmap.
+pub async fn load(table: &TableStorage, checkpoint: &Checkpoint) -> Result<Vec<Part>> {
+    let mut bitmaps = live::LiveBitmaps::read(table, checkpoint).await?;
+    let mut parts = Vec::new();
+    for record in &checkpoint.segments {
+        parts
+            .extend(bitmaps.apply(record, open_segment(table, &checkpoint.schema, record).await?)?);
+    }
+    Ok(parts)
+}

@@ -1,0 +1,156 @@
+//! What storage needs from the rest of the program: once for the node, and once for each table.
+
+mod deletions;
+mod epochs;
+mod latest;
+mod new_files;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelstore_catalog::{Catalog, FileName, FormatVersion, TableRecord};
+use keelstore_core::{Error, Pool, Random, TableId};
+use parking_lot::Mutex;
+use tokio::sync::{RwLock, Semaphore};
+
+pub use deletions::DeletionQueue;
+pub use epochs::Epochs;
+pub use latest::LatestCheckpoints;
+pub use new_files::NewFiles;
+
+use crate::files::{Cache, Store};
+
+#[derive(Clone, Debug)]
+pub struct StorageSettings {
+    pub chunk_rows_max: usize,
+    pub chunk_bytes_max: usize,
+    pub segment_rows_max: usize,
+    pub segment_bytes_max: u64,
+    /// A shard with this many small segments compacts some of them.
+    pub small_segments_max: usize,
+    /// The free space on the cache's disk that writes must leave.
+    pub disk_reserve_bytes: u64,
+    /// How long a checkpoint pauses between two chunks when it yields to queries.
+    pub yield_pause: Duration,
+    /// How long to wait before a catalog transaction whose outcome is unknown is sent again.
+    pub retry_pause: Duration,
+    /// How long a discarded file is kept in a cluster, because another node may still be reading
+    /// it. `None` on one machine.
+    pub shared_for: Option<Duration>,
+}
+
+/// Tells background work how busy the node is.
+pub trait Pressure: Send + Sync {
+    /// The bytes of the rows in memory, all of which must still be flushed.
+    fn unflushed_bytes(&self) -> u64;
+    /// Whether a query is running, and no writer needs the memory that a flush would free.
+    fn should_yield(&self) -> bool;
+}
+
+/// The services that storage works with.
+#[derive(Clone)]
+pub struct Backends {
+    pub catalog: Arc<dyn Catalog>,
+    pub store: Arc<dyn Store>,
+    pub cache: Arc<dyn Cache>,
+    pub pool: Arc<dyn Pool>,
+    pub random: Arc<dyn Random>,
+}
+
+/// One node's storage.
+pub struct Storage {
+    pub(crate) backends: Backends,
+    pub(crate) settings: StorageSettings,
+    pressure: Arc<dyn Pressure>,
+    /// Limits the checkpoints that are written at once, so that cores are left for writes and queries.
+    pub(crate) checkpoint_permits: Semaphore,
+    /// Limits the segments that are in memory on their way from the store to the cache.
+    pub(crate) download_permits: Semaphore,
+    pub deletions: DeletionQueue,
+    /// Readers of a checkpoint's files take this lock for reading, which keeps queued files from
+    /// being deleted.
+    pub file_pins: RwLock<()>,
+}
+
+impl Storage {
+    pub fn new(backends: Backends, settings: StorageSettings, pressure: Arc<dyn Pressure>) -> Self {
+        let parallelism = backends.pool.parallelism();
+        Self {
+            backends,
+            settings,
+            pressure,
+            checkpoint_permits: Semaphore::new(parallelism.div_ceil(2)),
+            download_permits: Semaphore::new(parallelism),
+            deletions: DeletionQueue::default(),
+            file_pins: RwLock::default(),
+        }
+    }
+
+    pub(crate) fn write_version(&self) -> FormatVersion {
+        self.backends.catalog.write_version()
+    }
+
+    /// The free disk space that is left after the reserve, and after flushing the rows in memory. A
+    /// flush writes its rows twice: to a segment and to the cache.
+    pub fn spare_disk_bytes(&self) -> u64 {
+        let flush_bytes = 2 * self.pressure.unflushed_bytes();
+        let needed = self.settings.disk_reserve_bytes.saturating_add(flush_bytes);
+        self.backends.cache.free_bytes().unwrap_or(u64::MAX).saturating_sub(needed)
+    }
+
+    /// Pauses a checkpoint while queries run. A low thread priority would not be enough: the
+    /// scheduler would then leave the query's threads sharing the other cores.
+    pub(crate) async fn yield_to_queries(&self) {
+        if self.pressure.should_yield() {
+            tokio::time::sleep(self.settings.yield_pause).await;
+        }
+    }
+
+    /// Queues files for deletion. The catalog must not refer to them, now or later.
+    pub fn discard(&self, files: impl IntoIterator<Item = FileName>) {
+        self.deletions.add(files, self.settings.shared_for.unwrap_or_default());
+    }
+}
+
+/// One table's storage on this node.
+pub struct TableStorage {
+    pub id: TableId,
+    /// The latest name that this node knows, for messages.
+    name: Mutex<String>,
+    pub(crate) storage: Arc<Storage>,
+    pub epochs: Arc<Epochs>,
+    pub latest: LatestCheckpoints,
+    /// Called when the rows that this node serves are found to be damaged, and must be loaded again.
+    pub(crate) on_damage: Box<dyn Fn(Error) + Send + Sync>,
+}
+
+impl TableStorage {
+    pub fn new(
+        storage: Arc<Storage>,
+        record: &TableRecord,
+        on_damage: impl Fn(Error) + Send + Sync + 'static,
+    ) -> Self {
+        let epochs = Arc::<Epochs>::default();
+        epochs.observe(record.epoch);
+        Self {
+            id: record.id,
+            name: Mutex::new(record.name.clone()),
+            storage,
+            epochs,
+            latest: LatestCheckpoints::default(),
+            on_damage: Box::new(on_damage),
+        }
+    }
+
+    pub fn name(&self) -> String {
+        self.name.lock().clone()
+    }
+
+    pub fn set_name(&self, name: &str) {
+        name.clone_into(&mut self.name.lock());
+    }
+
+    pub fn new_files(&self) -> NewFiles {
+        NewFiles::new(self.storage.clone(), self.id, self.epochs.clone())
+    }
+}

@@ -1,0 +1,47 @@
+//! Names the files of one write or checkpoint, and deletes them unless the catalog takes them.
+
+use std::sync::Arc;
+
+use keelstore_catalog::{FileKind, FileName};
+use keelstore_core::TableId;
+
+use super::Storage;
+use super::epochs::Epochs;
+
+/// The files of one write or checkpoint. They are deleted on drop, unless they were released to the
+/// catalog.
+pub struct NewFiles {
+    storage: Arc<Storage>,
+    table: TableId,
+    epochs: Arc<Epochs>,
+    epoch: u64,
+    names: Vec<FileName>,
+}
+
+impl NewFiles {
+    pub(super) fn new(storage: Arc<Storage>, table: TableId, epochs: Arc<Epochs>) -> Self {
+        let epoch = epochs.enter();
+        Self { storage, table, epochs, epoch, names: Vec::new() }
+    }
+
+    pub fn name(&mut self, kind: FileKind) -> FileName {
+        let unique = self.storage.backends.random.next();
+        let name = FileName { table: self.table, epoch: self.epoch, unique, kind };
+        self.names.push(name);
+        name
+    }
+
+    /// Gives up ownership of the files. Call this before sending them to the catalog, which may
+    /// then refer to them even if this task dies. If the catalog refuses them, the caller must
+    /// discard them.
+    pub fn release(&mut self) -> Vec<FileName> {
+        std::mem::take(&mut self.names)
+    }
+}
+
+impl Drop for NewFiles {
+    fn drop(&mut self) {
+        self.storage.discard(self.names.drain(..));
+        self.epochs.leave(self.epoch);
+    }
+}

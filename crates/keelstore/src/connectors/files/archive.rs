@@ -1,0 +1,97 @@
+//! A backup's folder under `--files`.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use keelstore_core::{Error, Result};
+use keelstore_engine::Archive;
+use keelstore_storage::create_durably;
+
+use super::Folder;
+use super::local::failed;
+use crate::platform::blocking::blocking;
+
+pub(super) struct LocalArchive {
+    folder: Folder,
+    path: PathBuf,
+}
+
+fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+impl LocalArchive {
+    pub fn new(folder: Folder, path: String) -> Result<Self> {
+        if folder.resolve(&path)?.ancestors().any(Path::is_file) {
+            return Err(Error::invalid(format!(
+                "{path:?} is or lies in a file; a backup is a folder"
+            )));
+        }
+        Ok(Self { folder, path: path.into() })
+    }
+
+    /// Runs a blocking job on a file of the backup. The path is resolved on every call, because a
+    /// symbolic link may have been added since the last one.
+    async fn on<T: Send + 'static>(
+        &self,
+        name: &str,
+        job: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (folder, named) = (self.folder.clone(), self.path.join(name));
+        blocking(move || job(&folder.resolve(&named)?).map_err(failed(&named))).await
+    }
+}
+
+#[async_trait]
+impl Archive for LocalArchive {
+    async fn list(&self) -> Result<BTreeMap<String, u64>> {
+        let list = |folder: &Path| {
+            let mut files = BTreeMap::new();
+            for entry in unless_missing(fs::read_dir(folder))?.into_iter().flatten() {
+                let entry = entry?;
+                let file = unless_missing(entry.metadata())?.filter(|found| found.is_file());
+                files.extend(entry.file_name().into_string().ok().zip(file.map(|file| file.len())));
+            }
+            Ok(files)
+        };
+        self.on("", list).await
+    }
+
+    async fn get(&self, name: &str) -> Result<Option<Bytes>> {
+        Ok(self.on(name, |path| unless_missing(fs::read(path))).await?.map(Bytes::from))
+    }
+
+    async fn create(&self, name: &str, bytes: Bytes) -> Result<bool> {
+        let prefix = format!("{name}.");
+        let create = move |path: &Path| {
+            let folder = path.parent().expect("it is under --files");
+            create_durably(folder)?;
+            let mut builder = tempfile::Builder::new();
+            builder
+                .prefix(&prefix)
+                .suffix(".unfinished")
+                .permissions(fs::Permissions::from_mode(0o666));
+            let mut file = builder.tempfile_in(folder)?;
+            file.write_all(&bytes)?;
+            file.as_file().sync_all()?;
+            match file.persist_noclobber(path) {
+                Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+                Err(refusal) => Err(refusal.error),
+                Ok(_) => File::open(folder)?.sync_all().map(|()| true),
+            }
+        };
+        self.on(name, create).await
+    }
+
+    async fn delete(&self, name: &str) -> Result<()> {
+        self.on(name, |path| unless_missing(fs::remove_file(path))).await.map(drop)
+    }
+}

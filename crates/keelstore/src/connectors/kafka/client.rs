@@ -1,0 +1,103 @@
+//! A librdkafka consumer of one topic.
+
+use std::fmt::Display;
+use std::ops::Deref;
+use std::time::Duration;
+
+use keelstore_catalog::TopicAddress;
+use keelstore_core::{Error, Result};
+use parking_lot::Mutex;
+use rdkafka::ClientContext;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::KafkaError;
+
+use super::{allowed, settings};
+use crate::connectors::files::Folder;
+
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Client {
+    consumer: Option<BaseConsumer<LastFailure>>,
+    address: TopicAddress,
+}
+
+/// The cause of the last connection failure, which librdkafka reports only in its log.
+#[derive(Default)]
+pub struct LastFailure(Mutex<Option<String>>);
+
+impl ClientContext for LastFailure {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, line: &str) {
+        if facility == "FAIL" {
+            *self.0.lock() =
+                Some(line.split_once("]: ").map_or(line, |(_, cause)| cause).to_owned());
+        }
+    }
+}
+
+impl ConsumerContext for LastFailure {}
+
+impl Client {
+    pub fn new(address: &TopicAddress, folder: &Folder) -> Result<Self> {
+        let mut config = settings::consumer(&address.brokers);
+        for (name, value) in &address.settings {
+            config.set(name, allowed::value(name, &value.0, folder)?);
+        }
+        let uses_sasl = config
+            .get("security.protocol")
+            .is_some_and(|word| word.to_ascii_lowercase().starts_with("sasl"));
+        // Require a mechanism: librdkafka's default is Kerberos, which runs a program.
+        if uses_sasl && !address.settings.keys().any(|name| name.starts_with("sasl.mechanism")) {
+            return Err(Error::invalid(
+                "SASL needs \"kafka.sasl.mechanism\": 'PLAIN', 'SCRAM-SHA-256' or 'SCRAM-SHA-512'",
+            ));
+        }
+        let consumer = config.create_with_context(LastFailure::default()).map_err(|error| {
+            // Report only the cause, because the whole error would reveal the setting's value.
+            let cause = if let KafkaError::ClientConfig(_, cause, ..) = error {
+                cause
+            } else {
+                error.to_string()
+            };
+            Error::unavailable(format!("cannot start a Kafka client: {cause}"))
+        })?;
+        Ok(Self { consumer: Some(consumer), address: address.clone() })
+    }
+
+    /// Drains the events that would otherwise pile up, and returns the cause of any connection
+    /// failure among them.
+    pub fn take_news(&self) -> Option<String> {
+        // Poll repeatedly: a log line is an event too, but `poll` returns `None` for it.
+        for _ in 0..64 {
+            while self.poll(Duration::ZERO).is_some() {}
+        }
+        self.context().0.lock().take()
+    }
+
+    pub fn topic(&self) -> &str {
+        &self.address.topic
+    }
+
+    pub fn outage(&self, cause: impl Display) -> Error {
+        let TopicAddress { brokers, topic, .. } = &self.address;
+        Error::unavailable(format!("cannot read topic {topic:?} from {brokers}: {cause}"))
+    }
+}
+
+impl Deref for Client {
+    type Target = BaseConsumer<LastFailure>;
+
+    fn deref(&self) -> &Self::Target {
+        self.consumer.as_ref().expect("it is taken only when dropped")
+    }
+}
+
+impl Drop for Client {
+    /// Closes the consumer on another thread, because that can block for as long as the broker is
+    /// down. There is nothing to commit, so nobody waits for the thread, and the process may end
+    /// first.
+    fn drop(&mut self) {
+        let consumer = self.consumer.take();
+        let _ = std::thread::Builder::new().name("kafka-close".to_owned()).spawn(|| drop(consumer));
+    }
+}

@@ -1,0 +1,90 @@
+//! Fetches a topic's records in batches.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use keelstore_catalog::Offsets;
+use keelstore_core::{Micros, Result};
+use keelstore_engine::{Fetched, TopicReader, TopicRecord};
+use rdkafka::consumer::Consumer;
+use rdkafka::error::KafkaError;
+use rdkafka::error::RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure, Resolve};
+use rdkafka::{Message, Offset, TopicPartitionList};
+
+use super::client::Client;
+use crate::platform::blocking::blocking;
+
+const FIRST_RECORD_WAIT: Duration = Duration::from_millis(100);
+const RECORDS_MAX: usize = 65_536;
+const BYTES_MAX: usize = 16 << 20;
+
+pub struct Reader(Arc<Client>);
+
+impl Reader {
+    pub fn new(client: Client, from: &Offsets) -> Result<Self> {
+        let mut list = TopicPartitionList::new();
+        for (&partition, &offset) in from {
+            list.add_partition_offset(client.topic(), partition, Offset::Offset(offset))
+                .map_err(|e| client.outage(e))?;
+        }
+        client.assign(&list).map_err(|error| client.outage(error))?;
+        Ok(Self(Arc::new(client)))
+    }
+}
+
+#[async_trait]
+impl TopicReader for Reader {
+    async fn fetch(&mut self) -> Result<Fetched> {
+        let client = self.0.clone();
+        blocking(move || fetch(&client)).await
+    }
+}
+
+/// Waits for one record, then takes only what has arrived: batches grow with the backlog, and a
+/// quiet topic adds no delay.
+fn fetch(client: &Client) -> Result<Fetched> {
+    let (mut fetched, mut wait) = (Fetched::default(), FIRST_RECORD_WAIT);
+    while fetched.records.len() < RECORDS_MAX
+        && fetched.bytes.len() < BYTES_MAX
+        && let Some(message) = client.poll(wait)
+    {
+        let message = match message {
+            Ok(message) => message,
+            // These errors concern one connection, which librdkafka retries by itself. Other
+            // brokers may be fine, and the source notices a real outage when it next asks for the
+            // topic's state.
+            Err(KafkaError::MessageConsumption(
+                BrokerTransportFailure | Resolve | AllBrokersDown,
+            )) => break,
+            // After this error the source restarts from the catalog's offsets. It then compares
+            // them with the broker's, which distinguishes lost records from an outage.
+            Err(error) => return Err(client.outage(error)),
+        };
+        let mut keep = |bytes: &[u8]| {
+            fetched.bytes.extend_from_slice(bytes);
+            fetched.bytes.len() - bytes.len()..fetched.bytes.len()
+        };
+        let (key, value) = (message.key().map(&mut keep), message.payload().map(&mut keep));
+        fetched.records.push(TopicRecord {
+            partition: message.partition(),
+            offset: message.offset(),
+            timestamp: message
+                .timestamp()
+                .to_millis()
+                .map(|millis| Micros(millis.saturating_mul(1000))),
+            key,
+            value,
+        });
+        fetched.offsets.insert(message.partition(), message.offset() + 1);
+        wait = Duration::ZERO;
+    }
+    // The consumer's position also moves past transaction markers, which `poll` never returns.
+    for position in client.position().map_err(|error| client.outage(error))?.elements() {
+        if let Offset::Offset(offset) = position.offset() {
+            let next = fetched.offsets.entry(position.partition()).or_insert(offset);
+            *next = offset.max(*next);
+        }
+    }
+    Ok(fetched)
+}

@@ -1,0 +1,6 @@
+//! What the machine provides: threads that may block, child processes, and TLS.
+
+pub mod address;
+pub mod blocking;
+pub mod child;
+pub mod tls;

@@ -1,0 +1,133 @@
+//! TLS: this server's certificate, and which other servers to trust.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
+use tokio_rustls::TlsAcceptor;
+
+fn provider() -> Arc<CryptoProvider> {
+    #[expect(deprecated, reason = "the other clients use it, and one provider is enough")]
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let all: Vec<_> = CertificateDer::pem_file_iter(file)
+        .and_then(Iterator::collect)
+        .with_context(|| format!("cannot read the certificates in {}", file.display()))?;
+    ensure!(!all.is_empty(), "{} holds no certificate in PEM", file.display());
+    Ok(all)
+}
+
+/// The certificate and key that every port of a server uses.
+#[derive(Clone)]
+pub struct Identity(ServerConfig);
+
+impl Identity {
+    pub fn read(certificate: &Path, key: &Path) -> Result<Self> {
+        let (chain, name) = (certificates(certificate)?, key.display());
+        // The PEM parser's error is not shown, because it can quote a line of the key.
+        let pem = std::fs::read(key).with_context(|| format!("cannot read {name}"))?;
+        let key = PrivateKeyDer::from_pem_slice(&pem)
+            .ok()
+            .with_context(|| format!("{name} holds no private key in PEM without a passphrase"))?;
+        let config = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key);
+        config
+            .map(Self)
+            .with_context(|| format!("cannot use {} with {name}", certificate.display()))
+    }
+
+    pub fn acceptor(&self, protocols: &[&str]) -> TlsAcceptor {
+        let mut config = self.0.clone();
+        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+        Arc::new(config).into()
+    }
+}
+
+/// The certificates to trust: the system's authorities, and those read from the given files.
+#[derive(Clone)]
+pub struct Trust(Vec<CertificateDer<'static>>);
+
+impl Trust {
+    /// Reads the certificates to trust. `own` is this server's certificate, which is trusted
+    /// because the other nodes may share it.
+    pub fn read(authorities: Option<&Path>, own: Option<&Path>) -> Result<Self> {
+        let mut named = authorities.map_or(Ok(Vec::new()), certificates)?;
+        named.extend(own.map(certificates).transpose()?.into_iter().flatten().take(1));
+        Ok(Self(named))
+    }
+
+    /// Builds a client's TLS configuration. This reads the system's certificates, which takes a
+    /// moment.
+    pub fn client(&self) -> Result<ClientConfig> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        roots.add_parsable_certificates(self.0.clone());
+        let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
+        let chains =
+            chains.context("no certificate authority was found; name one with --tls-ca")?;
+        Ok(ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier { named: self.0.clone(), chains }))
+            .with_no_client_auth())
+    }
+}
+
+/// Trusts a certificate that was named explicitly as it is, for the hosts that it lists. This is
+/// needed because `openssl req -x509` marks its certificates as authorities, and rustls refuses an
+/// authority as a server's own certificate.
+#[derive(Debug)]
+struct Verifier {
+    named: Vec<CertificateDer<'static>>,
+    chains: Arc<WebPkiServerVerifier>,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer,
+        others: &[CertificateDer],
+        host: &ServerName,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if !self.named.iter().any(|named| named == own) {
+            return self.chains.verify_server_cert(own, others, host, ocsp, now);
+        }
+        verify_server_name(&ParsedCertificate::try_from(own)?, host)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.chains.verify_tls12_signature(message, certificate, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.chains.verify_tls13_signature(message, certificate, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.chains.supported_verify_schemes()
+    }
+}

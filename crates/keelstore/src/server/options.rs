@@ -1,0 +1,79 @@
+//! The flags of every server.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use clap::Args;
+use keelstore_engine::Settings;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use super::log::LogOptions;
+use crate::platform::address::address;
+use crate::platform::tls::Identity;
+
+const MEMORY_MIN: ByteSize = ByteSize::mib(16);
+
+#[derive(Args)]
+pub struct ServerOptions {
+    /// Where to listen for HTTP; beyond loopback, authentication must be on
+    #[arg(long, env = "KEELSTORE_HTTP", value_name = "ADDR", default_value = "127.0.0.1:7480", value_parser = address)]
+    pub http: SocketAddr,
+    /// Where to listen for PostgreSQL's clients
+    #[arg(long, env = "KEELSTORE_PG", value_name = "ADDR", default_value = "127.0.0.1:7432", value_parser = address)]
+    pub pg: SocketAddr,
+    /// Where to listen for Arrow Flight SQL
+    #[arg(long, env = "KEELSTORE_FLIGHT", value_name = "ADDR", default_value = "127.0.0.1:7481", value_parser = address)]
+    pub flight: SocketAddr,
+    /// This server's certificate and its chain, in PEM; every port then takes only TLS
+    #[arg(long, env = "KEELSTORE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// That certificate's private key, in PEM
+    #[arg(long, env = "KEELSTORE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Certificates to trust besides the system's, for other nodes and replications' sources
+    #[arg(long, env = "KEELSTORE_TLS_CA", value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
+    /// One budget for rows in memory, indexes and queries, like 4GiB [default: half the machine's]
+    #[arg(long, env = "KEELSTORE_MEMORY", value_name = "SIZE", value_parser = memory)]
+    memory: Option<ByteSize>,
+    /// The only local folder that SQL may read or write [default: none]
+    #[arg(long, env = "KEELSTORE_FILES", value_name = "DIR")]
+    pub files: Option<PathBuf>,
+    #[command(flatten)]
+    pub log: LogOptions,
+}
+
+impl ServerOptions {
+    pub fn beyond_loopback(&self) -> Option<SocketAddr> {
+        [self.http, self.pg, self.flight].into_iter().find(|address| !address.ip().is_loopback())
+    }
+
+    pub fn identity(&self) -> Result<Option<Identity>> {
+        let files = self.tls_cert.as_deref().zip(self.tls_key.as_deref());
+        files.map(|(certificate, key)| Identity::read(certificate, key)).transpose()
+    }
+
+    pub fn settings(&self) -> Settings {
+        let half_the_machine = || {
+            let system = System::new_with_specifics(
+                RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
+            );
+            let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+            (system.total_memory().min(container) / 2).max(MEMORY_MIN.0)
+        };
+        Settings {
+            memory_bytes: self.memory.map_or_else(half_the_machine, |size| size.0),
+            ..Settings::default()
+        }
+    }
+}
+
+fn memory(text: &str) -> Result<ByteSize, String> {
+    match text.parse::<ByteSize>() {
+        Ok(size) if size >= MEMORY_MIN => Ok(size),
+        Ok(_) => Err(format!("it must be at least {MEMORY_MIN}")),
+        Err(_) => Err("write it like 512MiB or 4GiB".to_owned()),
+    }
+}

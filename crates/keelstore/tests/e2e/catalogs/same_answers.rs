@@ -1,0 +1,163 @@
+//! Sends the same random calls to SQLite and to PostgreSQL, and compares every answer.
+//!
+//! The simulator runs only on SQLite. This test is what carries its findings over to PostgreSQL.
+
+mod calls;
+
+use std::collections::BTreeSet;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use keelstore_catalog::{Catalog, FormatVersion, NewCatalog, PostgresCatalog, SqliteCatalog};
+use keelstore_core::{Position, Result};
+use tokio::runtime::Runtime;
+
+use super::Threads;
+use crate::support::postgresql::PostgreSQL;
+use calls::Calls;
+
+const SEEDS: u64 = 12;
+const STEPS: usize = 400;
+
+/// A fragment of each answer that some seed must produce. Otherwise the test would prove little.
+const EXPECTED: [&str; 14] = [
+    "Applied",
+    "Repeated",
+    "KeyReused",
+    "Outdated",
+    "Fenced",
+    "StaleEpoch",
+    "a later commit of this writer",
+    "nothing was written",
+    "another checkpoint was published first",
+    "the checkpoint took so long",
+    "the table was dropped",
+    "has moved on meanwhile",
+    "needs format version 2",
+    "Promoted",
+];
+
+struct Both {
+    sqlite: SqliteCatalog,
+    postgres: PostgresCatalog,
+    seed: u64,
+    reached: BTreeSet<&'static str>,
+}
+
+impl Both {
+    /// Makes the call on both catalogs, checks that they agree, and returns their answer.
+    async fn agree<T: Debug>(
+        &mut self,
+        about: impl Debug,
+        call: impl AsyncFn(&dyn Catalog) -> Result<T>,
+    ) -> Option<T> {
+        let (first, second) = (call(&self.sqlite).await, call(&self.postgres).await);
+        let shown = format!("{first:?}");
+        assert_eq!(shown, format!("{second:?}"), "seed {}: {about:?}", self.seed);
+        self.reached.extend(EXPECTED.into_iter().filter(|piece| shown.contains(piece)));
+        first.ok()
+    }
+
+    /// Reads everything about one table, one source and one replication, which may not exist.
+    async fn compare_reads(&mut self, calls: &mut Calls) {
+        let (table, source, replication) = (calls.table(), calls.source(), calls.replication());
+        let (after, (key, request)) = (Position(calls.random.u64(..4)), calls.key());
+        self.agree("heads", async |it| it.heads().await).await;
+        self.agree("head", async |it| it.head(table).await).await;
+        self.agree("log", async |it| it.read_log(table, after).await).await;
+        self.agree("state", async |it| it.table_state(table).await).await;
+        self.agree("key", async |it| it.idempotent_outcome(table, key.clone(), request).await)
+            .await;
+        self.agree("cursor", async |it| it.source_cursor(source).await).await;
+        self.agree("files", async |it| it.source_files(source).await).await;
+        self.agree("replication", async |it| it.replication_cursor(replication).await).await;
+        self.agree("staged", async |it| it.staged(replication).await).await;
+        let exported = self.agree("sources", async |it| it.exported_sources(table).await).await;
+        for source in exported.into_iter().flat_map(|exported| exported.sources) {
+            let from = calls.random.u64(..2);
+            self.agree("list", async |it| it.exported_files(table, &source.list, from, 9).await)
+                .await;
+        }
+        // The rejects' numbers are not compared. They only give an order, and PostgreSQL skips some
+        // after a rollback.
+        let rejects = async |it: &dyn Catalog| {
+            Ok(Vec::from_iter(it.rejects(0).await?.into_iter().map(|(_, table, it)| (table, it))))
+        };
+        self.agree("rejects", rejects).await;
+    }
+
+    async fn step(&mut self, calls: &mut Calls) {
+        let definitions = self.agree("definitions", async |it| it.definitions(None).await).await;
+        calls.observe(definitions.flatten().unwrap(), &self.sqlite).await;
+        let table = calls.table();
+        match calls.random.u8(..100) {
+            0..25 => {
+                let change = calls.change();
+                self.agree(&change, async |it| it.change(change.clone()).await).await;
+            }
+            25..65 => {
+                let commit = Arc::new(calls.commit(table, true));
+                self.agree(&commit, async |it| it.commit(commit.clone()).await).await;
+            }
+            65..70 => {
+                let tables = BTreeSet::from([table, calls.table()]).into_iter();
+                let commits: Arc<[_]> = tables.map(|table| calls.commit(table, false)).collect();
+                self.agree(&commits, async |it| it.commit_together(commits.clone()).await).await;
+            }
+            70..83 => {
+                let publish = Arc::new(calls.checkpoint(table));
+                for _ in 0..calls.random.u8(1..3) {
+                    self.agree(&publish, async |it| it.publish(table, publish.clone()).await).await;
+                }
+            }
+            83..88 => {
+                let through = Position(calls.random.u64(..40));
+                let trim = async |it: &dyn Catalog| {
+                    it.trim_log(table, through).await.map(BTreeSet::from_iter)
+                };
+                self.agree(("trim", table, through), trim).await;
+            }
+            88..93 => {
+                let epoch = calls.epoch(table) + calls.random.u64(..3);
+                self.agree(("epoch", table), async |it| it.raise_epoch(table, epoch).await).await;
+            }
+            93..96 => {
+                let limits = calls.expiry();
+                self.agree(limits, async |it| it.expire(limits).await).await;
+            }
+            96..99 => {
+                let node = Arc::new(calls.node());
+                self.agree(&node, async |it| it.heartbeat(node.clone()).await).await;
+            }
+            _ => {
+                let upgrade = async |it: &dyn Catalog| {
+                    it.upgrade(FormatVersion::NEWEST).await.map(|()| it.write_version())
+                };
+                self.agree("upgrade", upgrade).await;
+            }
+        }
+        if calls.random.u8(..3) == 0 {
+            self.compare_reads(calls).await;
+        }
+    }
+}
+
+#[test]
+fn both_catalogs_give_the_same_answers_to_random_calls() {
+    let (server, mut reached) = (PostgreSQL::start(), BTreeSet::new());
+    for seed in 0..SEEDS {
+        let url = server.database(&format!("seed_{seed}"));
+        let new = NewCatalog { identity: u64::MAX - seed, version: FormatVersion::V1 };
+        Runtime::new().unwrap().block_on(async {
+            let sqlite = SqliteCatalog::open(None, Arc::new(Threads), new).unwrap();
+            let postgres = PostgresCatalog::open(&url, new).await.unwrap();
+            let mut both = Both { sqlite, postgres, seed, reached: BTreeSet::new() };
+            let mut calls = Calls::new(seed);
+            for _ in 0..STEPS {
+                both.step(&mut calls).await;
+            }
+            reached.extend(both.reached);
+        });
+    }
+    assert_eq!(reached, BTreeSet::from(EXPECTED));
+}
