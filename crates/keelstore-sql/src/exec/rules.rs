@@ -6,6 +6,7 @@
 
 mod common_subexpressions;
 mod join_order;
+mod null_padding;
 mod projections;
 mod push_down;
 mod sorts;
@@ -19,6 +20,7 @@ use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
 use common_subexpressions::CommonSubexprEliminate;
 use join_order::EliminateCrossJoin;
+use null_padding::HidePaddedColumns;
 use projections::ProjectionPushdown;
 use push_down::PushDownFilter;
 use sorts::RestoreSorts;
@@ -51,6 +53,7 @@ pub(crate) fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Syn
             *rule = guard.clone();
         }
     }
+    rules.insert(0, Arc::new(HidePaddedColumns));
     // Insert before the last rule, which validates the plan.
     rules.insert(rules.len() - 1, Arc::new(RestoreSorts));
     rules

@@ -240,6 +240,12 @@ impl Typed {
         self.constant().is_some_and(ScalarValue::is_null)
     }
 
+    /// Whether both are the same expression. DataFusion's own comparison overlooks the difference
+    /// between a TIMESTAMP and a TIMESTAMPTZ constant.
+    fn is_same_as(&self, other: &Self) -> bool {
+        self.expr == other.expr && self.ty == other.ty
+    }
+
     fn constant_text(&self) -> Option<&str> {
         self.constant()?.try_as_str()?
     }

@@ -172,7 +172,7 @@ impl Binder<'_> {
                 continue;
             }
             let key = self.group_term(item, terms)?;
-            places.push(keys.iter().position(|known| known.expr == key.expr).unwrap_or_else(
+            places.push(keys.iter().position(|known| known.is_same_as(&key)).unwrap_or_else(
                 || {
                     keys.push(key);
                     keys.len() - 1
@@ -466,7 +466,7 @@ impl Binder<'_> {
             **value = self.resolved(value.clone())?;
             places.push(
                 keys.iter()
-                    .position(|key| key.expr == value.expr && !key.expr.is_volatile())
+                    .position(|key| key.is_same_as(value) && !key.expr.is_volatile())
                     .unwrap_or_else(|| {
                         keys.push(value.clone());
                         keys.len() - 1

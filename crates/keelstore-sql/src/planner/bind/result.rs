@@ -200,6 +200,12 @@ impl Binder<'_> {
                 &if is_vector { postgres::Type::TEXT } else { own.wire_type() },
             );
         }
+        if sent == Type::TimestampTz && form != sent.arrow() {
+            // DataFusion takes TIMESTAMP and TIMESTAMPTZ constants with the same microseconds for
+            // equal, so this value may arrive as a TIMESTAMP. A direct cast would then shift it.
+            let micros = arrow_cast(expr, &sent.arrow(), DataType::Int64);
+            return Ok((arrow_cast(micros, &DataType::Int64, form), field));
+        }
         Ok((arrow_cast(expr, &sent.arrow(), form), field))
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use arrow::datatypes::DataType;
 use datafusion::common::Column;
 use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast::{Ident, TableAlias};
@@ -78,7 +79,7 @@ pub(super) struct Frame {
     pub windows: HashMap<String, NamedWindow>,
     /// The placeholder columns of window functions and set-returning functions, so that each is
     /// computed once.
-    pub computed: HashMap<Expr, Column>,
+    pub computed: HashMap<(Expr, DataType), Column>,
     /// Where each column is first named outside an aggregate, for the error if it is not grouped.
     pub mentions: HashMap<Column, Span>,
 }

@@ -142,11 +142,12 @@ impl Binder<'_> {
         ty: DataType,
         step: fn(Expr) -> Step,
     ) -> Expr {
-        if let Some(column) = self.frame().computed.get(&expr).filter(|_| !expr.is_volatile()) {
+        let key = (expr.clone(), ty.clone());
+        if let Some(column) = self.frame().computed.get(&key).filter(|_| !expr.is_volatile()) {
             return Expr::Column(column.clone());
         }
         let column = self.fresh_column(hint, ty);
-        self.frame().computed.insert(expr.clone(), column.clone());
+        self.frame().computed.insert(key, column.clone());
         self.steps.add(step(expr), vec![column.clone()]);
         Expr::Column(column)
     }

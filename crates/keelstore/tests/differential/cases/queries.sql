@@ -158,3 +158,14 @@ SELECT id, rank() OVER (PARTITION BY qty), rank() OVER (ORDER BY qty DESC) FROM 
 SELECT id, sum(id) OVER (PARTITION BY qty ORDER BY status), sum(id) OVER (ORDER BY qty, status) FROM orders
 SELECT a.id, b.id FROM orders a JOIN orders b ON a.amount = b.qty AND a.discount = b.qty
 SELECT last_value(b.items) OVER (ORDER BY CASE WHEN b.qty > 2 THEN '' ELSE a.status END DESC NULLS LAST, a.id, b.id ROWS 1 PRECEDING) AS c FROM orders a FULL JOIN orders b ON a.placed_at = b.shipped_at WHERE a.items <= '{3,1,2}' ORDER BY c
+SELECT s.flag FROM orders o LEFT JOIN (SELECT 1 AS flag, id FROM customers WHERE vip) s ON s.id = o.customer_id ORDER BY flag
+SELECT s.flag FROM (SELECT 1 AS flag FROM customers WHERE vip) s FULL JOIN orders o ON s.flag = o.qty ORDER BY flag DESC
+SELECT s.flag FROM (SELECT 'yes' AS flag FROM customers WHERE vip) s RIGHT JOIN orders o ON length(s.flag) < o.qty ORDER BY flag
+SELECT s.flag, count(*) FROM orders o LEFT JOIN (SELECT 1 AS flag, id FROM customers WHERE vip) s ON s.id = o.customer_id GROUP BY 1
+SELECT o.id, count(*) OVER (PARTITION BY s.flag) FROM orders o LEFT JOIN (SELECT true AS flag, id FROM customers WHERE vip) s ON s.id = o.customer_id
+SELECT s.top FROM orders o LEFT JOIN (SELECT max(id) AS top FROM customers) s ON s.top > o.qty * 3 ORDER BY top
+SELECT s.tags, count(*) FROM orders o LEFT JOIN (SELECT ARRAY['a'] AS tags, id FROM customers WHERE vip) s ON s.id = o.customer_id GROUP BY 1 ORDER BY 1
+WITH g AS MATERIALIZED (SELECT c FROM (SELECT 2 AS c FROM orders) s GROUP BY CUBE (c)) SELECT c FROM g ORDER BY c DESC
+WITH g AS MATERIALIZED (SELECT c FROM (SELECT 2 AS c FROM orders) s GROUP BY CUBE (c)) SELECT c FROM g ORDER BY c
+SELECT id, count(*) FROM (SELECT id FROM orders ORDER BY id NULLS FIRST LIMIT 5) s GROUP BY ROLLUP (id) ORDER BY id NULLS FIRST
+WITH g AS MATERIALIZED (SELECT a.id AS x, b.id AS y FROM customers a JOIN customers b ON a.id = b.id GROUP BY ROLLUP (a.id, b.id)) SELECT * FROM g ORDER BY y, x
