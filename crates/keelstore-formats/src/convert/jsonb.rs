@@ -9,6 +9,7 @@ use keelstore_core::{Error, SqlState};
 
 use super::json::TOO_DEEP;
 use super::{Cause, describe_json_error};
+use crate::shown::write_string;
 
 /// The largest exponent allowed. Numbers are written out in full, so without a limit a few bytes of
 /// input could become very many.
@@ -98,10 +99,6 @@ fn write_object(reader: &mut Jiter, depth: usize, out: &mut String) -> Result<()
     }
     out.push('}');
     Ok(())
-}
-
-fn write_string(text: &str, out: &mut String) {
-    out.push_str(&serde_json::to_string(text).expect("any text is a JSON string"));
 }
 
 /// Writes a number without its exponent, by moving the decimal point. Every digit that ends up
