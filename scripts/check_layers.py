@@ -19,8 +19,8 @@ CRATES = "core < formats < catalog < storage < engine < sql < {keelstore, sim}"
 LAYERS = {
     "catalog": "version < model < records < interface < rules < {sqlite, postgres}",
     "storage": "files < context < segment < cache < checkpoint < gc",
-    "engine": "runtime < wal < apply < read < table < {source, replication, cluster, maintenance}"
-    " < {api, local}",
+    "engine": "runtime < wal < apply < read < commit < table"
+    " < {source, replication, cluster, maintenance} < {api, local}",
     "sql": "common < parser < postgres_semantics < exec < client < planner"
     " < {ddl, dml, system, pg_catalog} < session",
     "keelstore": "platform < {auth, connectors} < serving < {pg, http, flight, cluster} < server"

@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt};
 use keelstore_catalog::{Offsets, Registry, RemoteServer, TopicAddress};
 use keelstore_core::{Error, ErrorKind, Micros, Result};
 use keelstore_engine::{
-    Archive, Engine, Location, Locations, RemoteServers, Settings, Streams, Table, Topic,
+    Archive, Engine, Keyring, Location, Locations, RemoteServers, Settings, Streams, Table, Topic,
     TopicReader, TopicState, local,
 };
 use keelstore_formats::{Encoder, OutputFormat};
@@ -30,7 +30,7 @@ impl Streams for Nowhere {
         Ok(())
     }
 
-    async fn avro_schema(&self, _: &Registry, _: u32) -> Result<String> {
+    async fn avro_schema(&self, _: &Registry, _: &str, _: u32) -> Result<String> {
         down()
     }
 
@@ -70,6 +70,10 @@ impl Topic for Nowhere {
         down()
     }
 
+    async fn tombstone_retention(&self) -> Result<Option<Duration>> {
+        Ok(None)
+    }
+
     async fn offsets_at(&self, _: Micros) -> Result<Offsets> {
         down()
     }
@@ -84,9 +88,16 @@ static SERVER: LazyLock<(Runtime, Arc<Engine>, Sql)> = LazyLock::new(|| {
     let runtime = builder.enable_time().build().expect("a runtime");
     let folder = tempfile::tempdir().expect("a folder").keep();
     let (nowhere, transforms) = (Arc::new(Nowhere), Arc::new(SqlTransforms::default()));
-    let (world, _lock) =
-        local::open(&folder, None, nowhere.clone(), nowhere.clone(), transforms, nowhere)
-            .expect("a world");
+    let (world, _lock) = local::open(
+        &folder,
+        None,
+        || Ok(Keyring::new(b"fuzz", None)),
+        nowhere.clone(),
+        nowhere.clone(),
+        transforms,
+        nowhere,
+    )
+    .expect("a world");
     let settings = Settings { memory_bytes: 256 << 20, ..Settings::default() };
     let engine = Arc::new(runtime.block_on(Engine::open(world, settings)).expect("an engine"));
     let sql = Sql::new(engine.clone(), &folder, None).expect("a session");
@@ -131,18 +142,24 @@ async fn run_script(engine: &Engine, sql: &Sql, script: &str) {
     }
     let names = engine.names();
     for view in names.views.keys() {
-        engine.drop_view(view).await.expect("a view can be dropped");
+        engine.transact(async |it| it.drop_view(view)).await.expect("a view can be dropped");
     }
     for table in names.tables.values() {
         let show = format!("SHOW CREATE TABLE \"{}\"", table.name().replace('"', "\"\""));
         let shown = run(sql, &show).await.expect("a table can be shown");
         let shown: serde_json::Value = serde_json::from_slice(&shown).expect("it is JSON");
         let create = shown["rows"][0][0].as_str().expect("it is one text");
-        engine.drop_table(table.name(), true).await.expect("a table can be dropped");
+        engine
+            .transact(async |it| it.drop_table(table.name(), true))
+            .await
+            .expect("a table can be dropped");
         run(sql, create).await.unwrap_or_else(|error| panic!("{create}: {error}"));
         let again = engine.table(table.name()).expect("it has its name");
         assert_eq!(declared(&again), declared(table), "{create}");
-        engine.drop_table(table.name(), true).await.expect("a table can be dropped");
+        engine
+            .transact(async |it| it.drop_table(table.name(), true))
+            .await
+            .expect("a table can be dropped");
     }
 }
 

@@ -11,9 +11,9 @@ use async_trait::async_trait;
 use keelstore_core::{ErrorKind, Micros, Position, Result, SourceId, TableId};
 
 use crate::model::{
-    AppendOutcome, CatalogChange, CheckpointCommit, Commit, CommitResult, Definitions, Entry,
-    FileName, LogEntry, NodeRecord, ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor,
-    SourcesAtHead, TableState,
+    AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
+    CommitResult, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
+    RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use crate::version::FormatVersion;
 
@@ -51,23 +51,31 @@ pub trait Catalog: Send + Sync {
     async fn change(&self, change: CatalogChange) -> Result<()>;
 
     async fn commit(&self, commit: Arc<Commit>) -> Result<CommitResult>;
-    /// Commits to several tables, in the order of their ids. Either every append is applied, or
-    /// this fails as outdated and none is.
-    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<CommitResult>>;
+    /// Applies commits and changes atomically. A transaction that has changes must not be sent
+    /// again.
+    async fn transact(&self, transaction: Arc<CatalogTransaction>) -> Result<TransactionOutcome>;
+
     /// Returns the end of a table's log, whichever process wrote it. Every read calls this, so it
     /// must be fast.
     async fn head(&self, table: TableId) -> Result<Position>;
+    /// Returns the ends of several logs at one moment, in the order of `tables`.
+    async fn heads_of(&self, tables: &[TableId]) -> Result<Vec<Position>>;
+
+    /// Returns each writer's last commit to a table, with the position at which it ended.
+    async fn last_commits(&self, table: TableId) -> Result<Vec<(CommitMark, Position)>>;
+
     /// Returns a short summary of every table, enough to tell whether it has changed.
     async fn heads(&self) -> Result<CatalogHeads>;
     /// The entries after a position, in order: a bounded number, and fewer if they are large.
     async fn read_log(&self, table: TableId, after: Position) -> Result<Vec<LogEntry>>;
     /// Returns the outcome that a commit with this idempotency key would get, or `None` if the key
-    /// has not been used.
+    /// has been used neither on the table nor under the table's name. A `request` of
+    /// `None` matches any.
     async fn idempotent_outcome(
         &self,
         table: TableId,
         key: String,
-        request: u128,
+        request: Option<u128>,
     ) -> Result<Option<AppendOutcome>>;
     async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor>;
     /// The paths of the files that a source has read to their ends.
@@ -103,6 +111,10 @@ pub trait Catalog: Send + Sync {
     /// Erases all removed data from the catalog's own pages. With `rejects_of`, that table's
     /// rejects are removed first.
     async fn scrub(&self, rejects_of: Option<TableId>) -> Result<()>;
+    /// Erases replaced passwords from the catalog's own pages. Unless `is_forced`, it does so only
+    /// if they have not been erased since the upgrade from format 1.
+    async fn scrub_passwords(&self, is_forced: bool) -> Result<()>;
+
     /// A bounded number of rejects, in order, each with the number to pass to get the next ones.
     async fn rejects(&self, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>>;
 

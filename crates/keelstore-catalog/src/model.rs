@@ -17,25 +17,30 @@ mod sources;
 mod users;
 
 pub use checkpoint::{Checkpoint, CheckpointCommit, SegmentRecord, TableState};
-pub use commit::{Append, AppendOutcome, Commit, CommitResult, Receipt, WriterCursor};
-pub use definitions::{CatalogChange, Definitions, TableRecord};
+pub use commit::{
+    Append, AppendOutcome, CatalogTransaction, Commit, CommitResult, MergeChecks, Receipt,
+    TransactionOutcome, WriterCursor,
+};
+pub use definitions::{CatalogChange, Definitions, TableRecord, draft_name, draft_owner};
 pub use delta::{
     DeltaSplit, ExportedFiles, ExportedSource, SnapshotDelta, SplitLocation, TableIdentity,
 };
 pub(crate) use files::is_recent_epoch;
 pub use files::{FileKind, FileName, ReferencedFiles, TABLES_FOLDER};
-pub use log::{Entry, LogAction, LogEnd, LogEntry, Payload, PayloadRange, RejectRecord};
+pub use log::{
+    CommitMark, Entry, LogAction, LogEnd, LogEntry, Payload, PayloadRange, RejectRecord,
+};
 pub use nodes::{NodeRecord, ReplicaProgress, RowSizeStats};
 pub use placement::{Placement, ReplicaAssignment};
 pub use replications::{
     AppliedDelta, FileLists, RemoteServer, ReplicationCursor, ReplicationDefinition,
     ReplicationRecord, ReplicationState, SourcesAtHead, Staging, Takeover, Upstream,
 };
-pub use secret::Secret;
+pub use secret::{Password, Secret};
 pub use source_definition::{
     InputColumn, Offsets, Origin, Registry, SourceDefinition, Start, Stop, TopicAddress,
     TransformDefinition,
 };
 pub(crate) use sources::file_list;
-pub use sources::{CursorReset, FileProgress, SourceCursor, SourceRecord, SourceState};
+pub use sources::{CursorReset, FileProgress, RecordMark, SourceCursor, SourceRecord, SourceState};
 pub use users::{Role, User, Users};

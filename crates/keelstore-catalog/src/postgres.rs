@@ -12,6 +12,7 @@ mod migrate;
 mod replications;
 mod scrub;
 mod tls;
+mod transactions;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -25,9 +26,9 @@ use tokio_postgres::types::FromSql;
 
 use crate::interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog, TableHead};
 use crate::model::{
-    AppendOutcome, CatalogChange, CheckpointCommit, Commit, CommitResult, Definitions, Entry,
-    FileName, LogEntry, NodeRecord, ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor,
-    SourcesAtHead, TableState,
+    AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
+    CommitResult, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
+    RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use crate::records::{Record, decode_record, encode_record};
 use crate::rules::{dropped, source_dropped};
@@ -143,16 +144,37 @@ impl Catalog for PostgresCatalog {
         log::commit(self, &commit).await
     }
 
-    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<CommitResult>> {
-        log::commit_together(self, &commits).await
+    async fn transact(&self, transaction: Arc<CatalogTransaction>) -> Result<TransactionOutcome> {
+        definitions::transact(self, &transaction).await
     }
 
     async fn head(&self, table: TableId) -> Result<Position> {
-        let sql = "SELECT position FROM keelstore.tables WHERE id = $1";
-        match self.connections.run(Access::Read, sql, &[&(table.0 as i64)]).await?.first() {
-            Some(row) => number(row, "position").map(Position),
-            None => Err(self.missing(table).await),
+        Ok(self.heads_of(&[table]).await?[0])
+    }
+
+    async fn heads_of(&self, tables: &[TableId]) -> Result<Vec<Position>> {
+        let sql =
+            "SELECT id, position, current_setting('transaction_read_only') = 'on' AS is_demoted
+            FROM keelstore.tables WHERE id = ANY ($1)";
+        let ids: Vec<_> = tables.iter().map(|table| table.0 as i64).collect();
+        let (mut found, mut heads) = (BTreeMap::new(), Vec::new());
+        for row in &self.connections.run(Access::Read, sql, &[&ids]).await? {
+            // A former primary would answer with positions that lack acknowledged writes.
+            if column(row, "is_demoted")? {
+                self.connections.discard_all();
+                return Err(Error::unavailable("it has become read-only").at(self.name()));
+            }
+            found.insert(TableId(number(row, "id")?), Position(number(row, "position")?));
         }
+        for &table in tables {
+            let Some(&head) = found.get(&table) else { return Err(self.missing(table).await) };
+            heads.push(head);
+        }
+        Ok(heads)
+    }
+
+    async fn last_commits(&self, table: TableId) -> Result<Vec<(CommitMark, Position)>> {
+        log::last_commits(&self.connections, table).await
     }
 
     async fn heads(&self) -> Result<CatalogHeads> {
@@ -182,10 +204,14 @@ impl Catalog for PostgresCatalog {
         &self,
         table: TableId,
         key: String,
-        request: u128,
+        request: Option<u128>,
     ) -> Result<Option<AppendOutcome>> {
-        let sql = &tagged("SELECT keelstore.known_key_TAG($1, $2, $3)::TEXT AS answer");
-        let (table, request) = (table.0 as i64, request.to_string());
+        let sql = &tagged(
+            "SELECT keelstore.known_key_TAG(
+                $1, (SELECT name FROM keelstore.tables WHERE id = $1), $2, $3
+            )::TEXT AS answer",
+        );
+        let (table, request) = (table.0 as i64, request.map(|it| it.to_string()));
         let rows = self.connections.run(Access::Read, sql, &[&table, &key, &request]).await?;
         Record::from_stored(answer(&rows)?)
     }
@@ -242,8 +268,8 @@ impl Catalog for PostgresCatalog {
 
     async fn expire(&self, expire: ExpiryLimits) -> Result<()> {
         let sql = "WITH rejects AS (DELETE FROM keelstore.rejects WHERE at < $1)
-            DELETE FROM keelstore.idempotency_keys USING keelstore.tables
-            WHERE id = table_id AND (at < $2 OR write < writes - $3)";
+            DELETE FROM keelstore.idempotency_keys
+            WHERE at < $2 OR write < (SELECT writes FROM keelstore.tables WHERE id = table_id) - $3";
         let ExpiryLimits { rejects_before, keys_before, keys_writes } = expire;
         let writes = i64::try_from(keys_writes).unwrap_or(i64::MAX);
         let done = self
@@ -255,6 +281,10 @@ impl Catalog for PostgresCatalog {
 
     async fn scrub(&self, rejects_of: Option<TableId>) -> Result<()> {
         scrub::scrub(&self.connections, rejects_of).await
+    }
+
+    async fn scrub_passwords(&self, is_forced: bool) -> Result<()> {
+        scrub::scrub_passwords(&self.connections, is_forced).await
     }
 
     async fn rejects(&self, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>> {

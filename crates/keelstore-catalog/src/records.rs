@@ -22,4 +22,4 @@ pub use envelope::{
     EnvelopeKind, EnvelopeWriter, decode_record, enclose, enclose_pieces, encode_record,
     open_envelope,
 };
-pub use record::{Record, from_json, to_json};
+pub use record::{Record, from_json, is_default, to_json};

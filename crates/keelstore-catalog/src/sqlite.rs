@@ -3,6 +3,7 @@
 mod checkpoints;
 mod database;
 mod definitions;
+mod idempotency;
 mod log;
 mod migrate;
 mod rejects;
@@ -23,9 +24,9 @@ use parking_lot::Mutex;
 
 use crate::interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog};
 use crate::model::{
-    AppendOutcome, CatalogChange, CheckpointCommit, Commit, CommitResult, Definitions, Entry,
-    FileName, LogEntry, NodeRecord, ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor,
-    SourcesAtHead, TableState,
+    AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
+    CommitResult, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
+    RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use crate::rules::source_dropped;
 use crate::version::FormatVersion;
@@ -139,11 +140,14 @@ impl Catalog for SqliteCatalog {
         .await
     }
 
-    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<CommitResult>> {
+    async fn transact(&self, transaction: Arc<CatalogTransaction>) -> Result<TransactionOutcome> {
         let heads = self.heads.clone();
         self.run(move |database| {
-            let result = database.write(|tx| log::commit_together(tx, &commits));
-            heads.lock().retain(|table, _| commits.iter().all(|commit| commit.table != *table));
+            let result = database.write(|tx| log::transact(tx, &transaction));
+            let CatalogTransaction { commits, changes } = &*transaction;
+            let is_current =
+                |table| changes.is_empty() && commits.iter().all(|it| it.table != table);
+            heads.lock().retain(|&table, _| is_current(table));
             result
         })
         .await
@@ -153,13 +157,27 @@ impl Catalog for SqliteCatalog {
         if let Some(&head) = self.heads.lock().get(&table) {
             return Ok(head);
         }
-        let heads = self.heads.clone();
+        Ok(self.heads_of(&[table]).await?[0])
+    }
+
+    async fn heads_of(&self, tables: &[TableId]) -> Result<Vec<Position>> {
+        let cached =
+            |heads: &BTreeMap<_, _>| tables.iter().map(|it| heads.get(it).copied()).collect();
+        if let Some(cached) = cached(&self.heads.lock()) {
+            return Ok(cached);
+        }
+        let (heads, tables) = (self.heads.clone(), tables.to_vec());
         self.run(move |database| {
-            let head = database.read(|tx| tx.head(table))?.end.position;
-            heads.lock().insert(table, head);
-            Ok(head)
+            let read = |tx: &Tx| tables.iter().map(|&it| Ok(tx.head(it)?.end.position)).collect();
+            let found: Vec<_> = database.read(read)?;
+            heads.lock().extend(tables.into_iter().zip(found.iter().copied()));
+            Ok(found)
         })
         .await
+    }
+
+    async fn last_commits(&self, table: TableId) -> Result<Vec<(CommitMark, Position)>> {
+        self.read(move |tx| log::last_commits(tx, table)).await
     }
 
     async fn heads(&self) -> Result<CatalogHeads> {
@@ -174,9 +192,14 @@ impl Catalog for SqliteCatalog {
         &self,
         table: TableId,
         key: String,
-        request: u128,
+        request: Option<u128>,
     ) -> Result<Option<AppendOutcome>> {
-        self.read(move |tx| log::idempotent_outcome(tx, table, &key, request)).await
+        self.read(move |tx| {
+            let name =
+                tx.value::<String>("SELECT name FROM tables WHERE id = ?", [table.0 as i64])?;
+            idempotency::outcome(tx, table, name.as_deref(), &key, request)
+        })
+        .await
     }
 
     async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor> {
@@ -229,8 +252,9 @@ impl Catalog for SqliteCatalog {
     }
 
     async fn expire(&self, expire: ExpiryLimits) -> Result<()> {
-        let work =
-            move |tx: &Tx| log::expire(tx, expire).and_then(|()| rejects::expire(tx, expire));
+        let work = move |tx: &Tx| {
+            idempotency::expire(tx, expire).and_then(|()| rejects::expire(tx, expire))
+        };
         self.write(work).await
     }
 
@@ -239,6 +263,18 @@ impl Catalog for SqliteCatalog {
             self.write(move |tx| rejects::remove(tx, table)).await?;
         }
         self.run(Database::scrub).await
+    }
+
+    async fn scrub_passwords(&self, is_forced: bool) -> Result<()> {
+        self.run(move |database| {
+            let mark = database.read(|tx| tx.value::<i64>("SELECT one FROM unscrubbed", []))?;
+            if is_forced || mark.is_some() {
+                database.scrub()?;
+                database.write(|tx| tx.execute("DELETE FROM unscrubbed", []))?;
+            }
+            Ok(())
+        })
+        .await
     }
 
     async fn rejects(&self, after: u64) -> Result<Vec<(u64, TableId, RejectRecord)>> {

@@ -14,7 +14,7 @@ pub enum FormatVersion {
     /// it is the default.
     #[default]
     V1 = 1,
-    /// Adds the type JSONB, and the writer's time zone for `DEFAULT now()`.
+    /// `docs/format.md` lists what it adds.
     V2 = 2,
 }
 

@@ -4,7 +4,7 @@ mod stored;
 pub(crate) mod versions;
 
 use std::collections::HashMap;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, ArrayRef, Int64Array, make_comparator};
 use arrow::buffer::{BooleanBuffer, ScalarBuffer};
@@ -15,7 +15,9 @@ pub use stored::Layout;
 
 use crate::bucket::micros;
 use crate::gather::{Pick, gather, gather_blanked};
-use crate::{DictionaryText, Keys, Micros, Position, Result, Schema, plain, size};
+use crate::{
+    DictionaryText, Keys, MappedFile, Micros, Position, Result, Schema, is_encoding_of, plain, size,
+};
 use versions::CellVersions;
 
 pub(crate) const CHUNK_ROW_BITS: u32 = 15;
@@ -73,6 +75,9 @@ pub struct Chunk {
     pub(crate) keys: Keys,
     /// An upper bound on the size of any row in the chunk.
     pub(crate) size_bound: usize,
+    /// Whether some column's cells are still in the type that it had before it was widened.
+    pub(crate) has_narrow_columns: bool,
+    pub(crate) file: Option<Arc<dyn MappedFile>>,
     ranges: Vec<OnceLock<ArrayRef>>,
     newest: OnceLock<Position>,
 }
@@ -90,6 +95,8 @@ impl Chunk {
         Self {
             keys: Keys::new(schema.key_columns().iter().map(|&column| &columns[column])),
             size_bound: size::row_size_bound(columns.iter().map(AsRef::as_ref), 0..positions.len()),
+            has_narrow_columns: false,
+            file: None,
             ranges: vec![OnceLock::new(); schema.columns.len()],
             newest: OnceLock::new(),
             columns,
@@ -100,15 +107,51 @@ impl Chunk {
         }
     }
 
+    /// Finishes a chunk whose columns may be from an earlier schema.
+    fn noting_narrow_columns(self, schema: &Schema) -> Self {
+        let mut columns = self.columns.iter().zip(&schema.columns);
+        let has_narrow_columns = columns.any(|(cells, of)| !is_encoding_of(cells, &of.ty.arrow()));
+        Self { has_narrow_columns, ..self }
+    }
+
+    /// Records the file that the chunk's memory is mapped from.
+    pub fn mapped_from(self, file: Arc<dyn MappedFile>) -> Self {
+        Self { file: Some(file), ..self }
+    }
+
+    /// Copies one column's cells of some rows, in the column's present type.
+    pub(crate) fn gather_column(
+        schema: &Schema,
+        column: usize,
+        chunks: &[impl std::ops::Deref<Target = Self>],
+        picks: &[Pick],
+    ) -> Result<ArrayRef> {
+        let ty = schema.columns[column].ty.arrow();
+        let mut sources: Vec<_> = chunks.iter().map(|it| it.columns[column].as_ref()).collect();
+        if !chunks.iter().any(|chunk| chunk.has_narrow_columns) {
+            return gather_blanked(&ty, &sources, picks);
+        }
+        // Copy from each source apart, so that only the picked cells are converted.
+        let mut of_source = vec![Vec::new(); chunks.len()];
+        let renumber = |pick: &Pick| {
+            let own = &mut of_source[pick.source()];
+            own.push(Pick::new(0, pick.row()));
+            Pick::new(pick.source(), own.len() - 1)
+        };
+        let picks: Vec<_> = picks.iter().map(renumber).collect();
+        let converted = |(source, picks): (&&dyn Array, &Vec<Pick>)| {
+            Ok(plain(&gather(source.data_type(), &[*source], picks)?, &ty))
+        };
+        let converted =
+            sources.iter().zip(&of_source).map(converted).collect::<Result<Vec<_>>>()?;
+        sources = converted.iter().map(AsRef::as_ref).collect();
+        gather_blanked(&ty, &sources, &picks)
+    }
+
     /// Copies rows of other chunks, hidden state included.
     pub(crate) fn gather(schema: &Schema, chunks: &[&Self], picks: &[Pick]) -> Result<Self> {
         let column = |column: usize| {
-            let sources: Vec<_> =
-                chunks.iter().map(|chunk| chunk.columns[column].as_ref()).collect();
-            Ok(schema.reduce_bit_width(
-                column,
-                gather_blanked(&schema.columns[column].ty.arrow(), &sources, picks)?,
-            ))
+            Ok(schema.reduce_bit_width(column, Self::gather_column(schema, column, chunks, picks)?))
         };
         let versions: Vec<_> = chunks.iter().map(|chunk| &chunk.versions).collect();
         let rows = picks.iter().map(|pick| (chunks[pick.source()], pick.row()));
@@ -143,14 +186,15 @@ impl Chunk {
             Some(&array) => array.clone(),
             None => to.earlier(index, self.rows()).expect("the column was added"),
         };
-        Self::new(
+        let altered = Self::new(
             to,
             (0..to.columns.len()).map(column).collect(),
             self.versions.altered(from, to, self.rows()),
             self.positions.clone(),
             self.ordinals.clone(),
             self.deletes.clone(),
-        )
+        );
+        Self { file: self.file.clone(), ..altered.noting_narrow_columns(to) }
     }
 
     /// Relabels rows from another table as rows of the log entry at `position`, with ordinals that
@@ -185,7 +229,7 @@ impl Chunk {
         self.positions.len()
     }
 
-    /// Returns a column, which may have any encoding. [`crate::plain`] decodes it.
+    /// Returns a column, which may have any encoding or a narrower type. [`crate::plain`] decodes it.
     pub fn column(&self, column: usize) -> &ArrayRef {
         &self.columns[column]
     }
@@ -237,7 +281,9 @@ impl Chunk {
     /// nothing.
     pub fn range(&self, column: usize, ty: &DataType) -> &ArrayRef {
         self.ranges[column].get_or_init(|| {
-            let array = self.columns[column].as_ref();
+            let own = &self.columns[column];
+            let widened = (!is_encoding_of(own, ty)).then(|| plain(own, ty));
+            let array = widened.as_ref().unwrap_or(own).as_ref();
             let array = DictionaryText::of(array).map_or(array, |encoded| encoded.values);
             let compare = make_comparator(array, array, SortOptions::default())
                 .expect("every stored type has an order");

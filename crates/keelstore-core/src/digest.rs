@@ -13,7 +13,7 @@ use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{ArrowNativeType, DataType};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Chunk, DictionaryText, Schema};
+use crate::{Chunk, DictionaryText, Schema, plain};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Digest(pub u64);
@@ -44,7 +44,9 @@ impl Digest {
             });
         };
         for (index, column) in schema.columns.iter().enumerate() {
-            add(&chunk.columns[index], u64::from(column.id.0) * 2 + 1);
+            let cells = &chunk.columns[index];
+            let widened = chunk.has_narrow_columns.then(|| plain(cells, &column.ty.arrow()));
+            add(widened.as_ref().unwrap_or(cells), u64::from(column.id.0) * 2 + 1);
             if let Some(versioned) = schema.cell_versions_of(index) {
                 add(chunk.versions.of(versioned), u64::from(column.id.0) * 2 + 2);
             }

@@ -9,16 +9,17 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
-use arrow::compute::cast;
+
 use arrow::datatypes::{
     ArrowNativeType, ArrowPrimitiveType, DataType, Int32Type, Int64Type, UInt8Type, UInt16Type,
     UInt32Type,
 };
 
 use crate::DictionaryText;
+use crate::widen::widen;
 
 /// Whether `array` is a valid encoding of a column whose plain type is `ty`.
-pub(crate) fn is_encoding_of(array: &dyn Array, ty: &DataType) -> bool {
+pub fn is_encoding_of(array: &dyn Array, ty: &DataType) -> bool {
     use DataType::{Int32, Int64, UInt8, UInt16, UInt32, Utf8View};
     match (array.data_type(), ty) {
         (UInt8 | UInt16, Int32 | Int64) | (UInt32, Int64) => true,
@@ -26,14 +27,12 @@ pub(crate) fn is_encoding_of(array: &dyn Array, ty: &DataType) -> bool {
     }
 }
 
-/// Decodes a column in any encoding to its plain type `ty`.
+/// Decodes a column in any encoding, or from before a widening, to its plain type `ty`.
 pub fn plain(array: &ArrayRef, ty: &DataType) -> ArrayRef {
     match DictionaryText::of(array) {
         Some(encoded) => Arc::new(encoded.plain()),
-        None if array.data_type().is_unsigned_integer() => {
-            cast(array, ty).expect("a bit-width reduced integer fits its type")
-        }
-        None => array.clone(),
+        None if array.data_type() == ty => array.clone(),
+        None => widen(array, ty),
     }
 }
 

@@ -145,7 +145,7 @@ impl Events {
     }
 
     /// Returns a copy of the chosen events that shares no memory with `self`.
-    pub(crate) fn take(&self, rows: &[u32]) -> Result<Self> {
+    pub fn take(&self, rows: &[u32]) -> Result<Self> {
         let picks: Vec<_> = rows.iter().map(|&row| Pick::new(0, row as usize)).collect();
         self.select(rows, |array| gather(array.data_type(), &[array], &picks))
     }

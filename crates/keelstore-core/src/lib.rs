@@ -14,11 +14,14 @@ mod error;
 mod events;
 mod export;
 mod gather;
+mod growth;
 mod ids;
 mod index;
 mod key;
 pub mod limits;
+mod mapped;
 mod merge;
+mod overlay;
 mod rewrite;
 mod schema;
 mod shard;
@@ -28,24 +31,29 @@ mod sketch;
 mod snapshot;
 mod types;
 mod value;
+mod widen;
 
 pub use bucket::{Grain, PartitionBy};
 pub use builder::ColumnBuilder;
 pub use chunk::{Chunk, Layout};
 pub use dictionary::DictionaryText;
 pub use digest::Digest;
-pub use encoding::plain;
+pub use encoding::{is_encoding_of, plain};
 pub use environment::{Clock, Pool, Random};
 pub use error::{Error, ErrorKind, Result, SqlState, TextPosition};
 pub use events::{Draft, Events, Given, Op, ShardEvents, Violation};
 pub use export::{Split, check_rows, route_rows};
+pub use growth::{FULL, Growth};
 pub use ids::{ColumnId, Micros, Position, SegmentId, ShardId, SourceId, TableId};
 pub use index::INDEX_BYTES_PER_KEY;
 pub use key::{HashRange, Keys};
+pub use mapped::{MappedFile, check_files, mapped_files};
 pub use merge::CommittedBatch;
+pub use overlay::{Overlay, Probe};
 pub use rewrite::Rewrite;
 pub use schema::{
-    Column, ColumnDefault, Late, MergeRule, Schema, TableDefinition, Upsert, WriteTime,
+    Column, ColumnDefault, Late, MergeRule, RESERVED_NAMES, Schema, TableDefinition, Upsert,
+    WriteTime,
 };
 pub use shard::{Rejected, Shard};
 pub use shard_state::{CutOffs, Lifted, ShardState};

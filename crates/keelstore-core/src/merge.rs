@@ -22,10 +22,11 @@ use arrow::compute::cast;
 
 use crate::chunk::CHUNK_BYTES_MAX;
 use crate::gather::{Pick, gather};
+use crate::growth::default_bytes;
 use crate::limits::ROW_BYTES_MAX;
 use crate::{
-    Chunk, ColumnBuilder, Error, Events, MergeRule, Micros, Position, Result, Schema, ShardEvents,
-    ShardState, WriteTime, plain, size,
+    Chunk, Error, Events, MergeRule, Micros, Position, Result, Schema, ShardEvents, ShardState,
+    plain, size,
 };
 use steps::Decided;
 
@@ -101,7 +102,7 @@ pub(crate) struct Merged {
 pub(crate) enum Refusal {
     /// An event would exceed a limit. If the batch is a single event, this is the reason to reject
     /// it. A larger batch must be split and retried.
-    Limit(String),
+    Limit(Error),
     Failed(Error),
 }
 
@@ -180,7 +181,7 @@ pub(crate) fn merge(
         let size = size::row_size_bound(columns.iter().map(AsRef::as_ref), 0..1);
         if size > ROW_BYTES_MAX {
             let reason = format!("the row would have {size} bytes, past the limit of 16 MiB");
-            return Err(Refusal::Limit(reason));
+            return Err(Refusal::Limit(Error::past_limit(reason)));
         }
     }
     let positions = last_events.iter().map(|event| batch.entry(event.row()).position.0).collect();
@@ -193,13 +194,7 @@ pub(crate) fn merge(
 /// Refuses a batch in which a row could exceed the size limit, even temporarily between two events,
 /// or whose rows might not fit in one chunk.
 fn check_capacity(schema: &Schema, batch: &Batch, existing: &ExistingRows) -> Result<(), Refusal> {
-    let defaults: usize = (schema.columns.iter().filter(|column| column.default.is_some()))
-        .map(|column| {
-            let default =
-                ColumnBuilder::collect(&column.ty, [column.default_value(WriteTime::default())]);
-            size::row_size_bound([default.as_ref()].into_iter(), 0..1)
-        })
-        .sum();
+    let defaults = default_bytes(schema);
     let largest =
         defaults + existing.chunks.iter().map(|chunk| chunk.size_bound).max().unwrap_or(0);
     let given = batch.events.size_bound() * batch.events.len();
@@ -220,7 +215,7 @@ fn check_capacity(schema: &Schema, batch: &Batch, existing: &ExistingRows) -> Re
     if bounds.iter().any(|&bound| bound > row_bytes_max)
         || bounds.iter().sum::<usize>() > CHUNK_BYTES_MAX
     {
-        return Err(Refusal::Limit("the batch is too large".to_owned()));
+        return Err(Refusal::Limit(Error::past_limit("the batch is too large")));
     }
     Ok(())
 }

@@ -13,6 +13,10 @@ use arrow::array::ArrayRef;
 
 use crate::{ColumnId, ColumnType, MICROS_PER_DAY, Micros, PartitionBy, Result, Value, encoding};
 
+/// The names of the columns that inputs, transforms, previews and `changes` add to a table's own.
+pub const RESERVED_NAMES: [&str; 8] =
+    ["_op", "_key", "_timestamp", "_partition", "_offset", "_position", "_origin", "_error"];
+
 /// What a later event does to the row that its key already has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Upsert {
@@ -114,6 +118,8 @@ pub struct Column {
     pub merge: Option<MergeRule>,
     /// If the column was added later, the value that it has in the rows that already existed.
     pub earlier: Option<Value<'static>>,
+    /// Whether a source added the column and chose its type. Sources may widen such a column.
+    pub is_inferred: bool,
 }
 
 impl Column {
@@ -126,6 +132,7 @@ impl Column {
             default: None,
             merge: None,
             earlier: None,
+            is_inferred: false,
         }
     }
 
@@ -171,6 +178,10 @@ pub struct TableDefinition {
     pub revision: u64,
     /// An upper bound on the ids of dropped columns, so that those ids are not reused.
     pub dropped_id_max: ColumnId,
+    /// The names that columns had before they were dropped or renamed. No source adds one again.
+    pub former_names: BTreeMap<String, ColumnId>,
+    /// Whether `former_names` goes back to the table's creation. Format 1 did not record them.
+    pub knows_former_names: bool,
 }
 
 impl TableDefinition {
@@ -192,6 +203,8 @@ impl TableDefinition {
             read_only: false,
             revision: 0,
             dropped_id_max: ColumnId(0),
+            former_names: BTreeMap::new(),
+            knows_former_names: true,
         }
     }
 }

@@ -12,12 +12,14 @@ mod apply;
 mod remove;
 mod slots;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::gather::Pick;
 use crate::index::{Address, Found, KeyIndex};
+use crate::overlay::{Probe, address_of};
 use crate::{
-    Chunk, Events, Home, Keys, Micros, Part, Position, Result, Schema, ShardState, Snapshot,
+    Chunk, Error, Events, Home, Keys, Micros, Part, Position, Result, Schema, ShardState, Snapshot,
 };
 use remove::Removal;
 use slots::Slots;
@@ -26,8 +28,9 @@ use slots::Slots;
 #[derive(Clone, Debug)]
 pub struct Rejected {
     pub position: Position,
+    pub ordinal: u32,
     pub committed_at: Micros,
-    pub reason: String,
+    pub reason: Error,
     pub event: Events,
 }
 
@@ -120,6 +123,19 @@ impl Shard {
             Ok(Part::all_live(Arc::new(chunk), Home::Memory))
         };
         found.chunk_by(|a, b| a.slot() == b.slot()).map(part).collect()
+    }
+
+    /// Finds the rows that may have these key hashes, for an [`Overlay`](crate::Overlay).
+    pub fn probe_hashes(&mut self, hashes: &[u64]) -> Probe {
+        let mut rows = HashMap::<_, Vec<_>>::new();
+        for (nth, &hash) in hashes.iter().enumerate() {
+            self.index.warm(hashes, nth);
+            self.index.find(hash, |at| {
+                rows.entry(address_of(self.slots.chunk(at.slot()))).or_default().push(at.row());
+                false
+            });
+        }
+        Probe { parts: self.slots.parts(), rows }
     }
 
     /// Looks keys up in the index. Returns each key's index in `hashes` with its live row. `row_of`

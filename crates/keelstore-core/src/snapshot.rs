@@ -63,6 +63,11 @@ impl Part {
         }
     }
 
+    /// The hash of each live row's key, in the order of the rows.
+    pub fn live_key_hashes(&self) -> Vec<u64> {
+        self.chunk.keys.hashes_of(self.live.set_indices())
+    }
+
     pub fn visible_rows(&self) -> usize {
         if self.chunk.has_deletes() { self.visible().count_set_bits() } else { self.live_rows }
     }

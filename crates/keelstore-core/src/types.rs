@@ -124,10 +124,13 @@ impl ColumnType {
             A::Date32 | A::Date64 => Self::Date,
             A::Timestamp(_, None) => Self::Timestamp,
             A::Timestamp(_, Some(_)) => Self::TimestampTz,
-            A::List(item) | A::LargeList(item) | A::FixedSizeList(item, _) => {
-                Self::Array(Box::new(Self::of_arrow(item.data_type())?))
-            }
+            A::List(item)
+            | A::LargeList(item)
+            | A::FixedSizeList(item, _)
+            | A::ListView(item)
+            | A::LargeListView(item) => Self::Array(Box::new(Self::of_arrow(item.data_type())?)),
             A::Dictionary(_, values) => return Self::of_arrow(values),
+            A::RunEndEncoded(_, values) => return Self::of_arrow(values.data_type()),
             _ => return None,
         })
     }

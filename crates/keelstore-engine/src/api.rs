@@ -5,21 +5,23 @@
 //! revision. So a change takes effect even if another node made it, its caller went away, or its
 //! outcome was unknown.
 
+mod drafts;
 mod member;
 mod nodes;
+mod passwords;
 mod replications;
 mod sources;
 mod statements;
 mod tables;
 mod tasks;
+mod transaction;
 mod upgrade;
-mod users;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use keelstore_catalog::{CatalogChange, RejectRecord, Users};
+use keelstore_catalog::{CatalogChange, Definitions, RejectRecord, Users};
 use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind, Micros, Result, SourceId, SqlState, TableId};
 use parking_lot::Mutex;
@@ -27,6 +29,7 @@ use tokio::task::JoinSet;
 
 pub use nodes::{NodeState, NodeStatus, ReplicaState, ReplicaStatus};
 pub use replications::ReplicationOptions;
+pub use transaction::{Savepoint, Transaction};
 
 use crate::apply::TableSnapshot;
 use crate::read::{NodeRegistries, TableHandle};
@@ -34,6 +37,7 @@ use crate::replication::Replication;
 use crate::runtime::{Health, Memory, NodeContext, Settings, Statements, World};
 use crate::source::Source;
 use crate::table::Table;
+use crate::wal::TransactionWriter;
 
 /// The most attempts at a statement or a write whose table is altered during each attempt.
 const ATTEMPTS_MAX: u32 = 16;
@@ -43,6 +47,20 @@ pub struct Names {
     pub tables: BTreeMap<String, Arc<Table>>,
     /// Each view's query, by name.
     pub views: BTreeMap<String, String>,
+    is_stopping: bool,
+}
+
+impl Names {
+    pub fn table(&self, name: &str) -> Result<Arc<Table>> {
+        match self.tables.get(name) {
+            Some(table) => Ok(table.clone()),
+            None if self.is_stopping => Err(Error::unavailable("the server is stopping")),
+            None if self.views.contains_key(name) => {
+                Err(SqlState::WrongObjectType.error(format!("{name:?} is a view, not a table")))
+            }
+            None => Err(Error::not_found("table", name)),
+        }
+    }
 }
 
 /// Tracks the attempts at one statement or write.
@@ -70,6 +88,7 @@ struct EngineState {
     node: Arc<NodeContext>,
     registries: NodeRegistries,
     statements: Arc<Statements>,
+    transactions: TransactionWriter,
     /// The runtime for the tasks of tables and sources, even if the statement that created them ran
     /// on another runtime.
     runtime: tokio::runtime::Handle,
@@ -84,6 +103,8 @@ struct EngineState {
 struct Running {
     revision: Option<u64>,
     is_stopped: bool,
+    /// The committed definitions, with their passwords decrypted.
+    definitions: Arc<Definitions>,
     names: Arc<Names>,
     users: Arc<Users>,
     tables: BTreeMap<TableId, (Arc<TableHandle>, JoinSet<()>)>,
@@ -98,10 +119,17 @@ impl Engine {
         claim_store(&world).await?;
         upgrade::migrate_at_start(&world, &settings).await?;
         let node = NodeContext::new(world, settings);
+        if let Err(error) = passwords::protect(&node).await? {
+            tracing::warn!(
+                error = error.message,
+                "cannot erase old passwords; the next start tries again"
+            );
+        }
         let inner = Arc::new(EngineState {
             node,
             registries: NodeRegistries::default(),
             statements: Arc::default(),
+            transactions: TransactionWriter::default(),
             runtime: tokio::runtime::Handle::current(),
             running: Mutex::default(),
             sweep_is_wanted: true.into(),
@@ -123,7 +151,9 @@ impl Engine {
     /// Stops every task, and waits until they have ended.
     pub async fn stop(&self) {
         // Keep the users: an empty list would turn authentication off.
-        let stopped = Running { is_stopped: true, users: self.users(), ..Running::default() };
+        let names = Arc::new(Names { is_stopping: true, ..Names::default() });
+        let stopped =
+            Running { is_stopped: true, names, users: self.users(), ..Running::default() };
         let Running { tables, sources, replications, .. } =
             std::mem::replace(&mut *self.inner.running.lock(), stopped);
         let background = std::mem::take(&mut *self.background.lock());
@@ -206,15 +236,7 @@ impl Engine {
     }
 
     pub fn table(&self, name: &str) -> Result<Arc<Table>> {
-        let running = self.inner.running.lock();
-        match running.names.tables.get(name) {
-            Some(table) => Ok(table.clone()),
-            None if running.is_stopped => Err(Error::unavailable("the server is stopping")),
-            None if running.names.views.contains_key(name) => {
-                Err(SqlState::WrongObjectType.error(format!("{name:?} is a view, not a table")))
-            }
-            None => Err(Error::not_found("table", name)),
-        }
+        self.names().table(name)
     }
 
     pub fn attempts(&self) -> Attempts {
@@ -237,22 +259,6 @@ impl Engine {
         let running = self.inner.running.lock();
         let known = std::mem::replace(&mut attempts.revision, running.revision);
         !running.is_stopped && (is_outdated || known != running.revision)
-    }
-
-    async fn change(&self, change: CatalogChange) -> Result<()> {
-        self.follow(self.world().catalog.change(change).await).await
-    }
-
-    async fn follow(&self, changed: Result<()>) -> Result<()> {
-        // Reconcile even if the change failed: a conflict means that this process is behind.
-        let reconciled = self.inner.reconcile().await;
-        changed?;
-        reconciled.map_err(|error| Error { kind: ErrorKind::OutcomeUnknown, ..error })?;
-        // Placing shards here only saves time. If it fails, the leader places them.
-        if self.inner.node.cluster.is_some() {
-            let _ = self.inner.place(member::PlacementOrder::default()).await;
-        }
-        Ok(())
     }
 
     /// Returns a page of rejects, oldest first. Pass 0 for the first page, then the number of the
@@ -289,6 +295,22 @@ async fn claim_store(world: &World) -> Result<()> {
 }
 
 impl EngineState {
+    async fn change(&self, change: CatalogChange) -> Result<()> {
+        self.follow(self.node.change(change).await).await
+    }
+
+    async fn follow(&self, changed: Result<()>) -> Result<()> {
+        // Reconcile even if the change failed: a conflict means that this process is behind.
+        let reconciled = self.reconcile().await;
+        changed?;
+        reconciled.map_err(|error| Error { kind: ErrorKind::OutcomeUnknown, ..error })?;
+        // Placing shards here only saves time. If it fails, the leader places them.
+        if self.node.cluster.is_some() {
+            let _ = self.place(member::PlacementOrder::default()).await;
+        }
+        Ok(())
+    }
+
     fn tables(&self) -> Vec<Arc<TableHandle>> {
         self.running.lock().tables.values().map(|(handle, _)| handle.clone()).collect()
     }

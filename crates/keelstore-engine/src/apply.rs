@@ -37,7 +37,7 @@ pub use commands::{ShardSnapshot, TableSnapshot};
 pub(crate) use handle::ApplierHandle;
 
 use crate::runtime::{Health, NodeContext, TableContext};
-use crate::wal::{BacklogClaim, CommitNotice, MultiTableWriter, QueuedEntry, Wal};
+use crate::wal::{BacklogClaim, CheckQueue, CommitNotice, QueuedEntry, Wal};
 use commands::Inbox;
 use loading::Loading;
 use replica::Replica;
@@ -77,7 +77,7 @@ struct Applier {
 /// Starts a table's log and its applier, in `tasks`.
 pub(crate) fn start(
     node: Arc<NodeContext>,
-    multi_table: Arc<MultiTableWriter>,
+    to_check: CheckQueue,
     record: &TableRecord,
     tasks: &mut JoinSet<()>,
 ) -> Arc<ApplierHandle> {
@@ -89,7 +89,7 @@ pub(crate) fn start(
     let storage = TableStorage::new(node.storage.clone(), record, on_damage);
     let table = Arc::new(TableContext::new(node, record, storage));
     let handle =
-        Arc::new(ApplierHandle::new(Wal::start(table, multi_table, on_commit, tasks), commands));
+        Arc::new(ApplierHandle::new(Wal::start(table, to_check, on_commit, tasks), commands));
     tasks.spawn(run(handle.clone(), inbox));
     handle
 }
@@ -298,6 +298,11 @@ impl Applier {
                 let place = self.pins.partition_point(|(earlier, _)| *earlier <= position);
                 self.pins.insert(place, (position, request));
                 self.handle.barrier.release(pin);
+            }
+            ApplyCommand::Probe { shard, hashes, reply } => {
+                if let Ok(index) = self.replica(shard) {
+                    let _ = reply.send(self.replicas[index].shard.probe_hashes(&hashes));
+                }
             }
             ApplyCommand::Wake => {}
             ApplyCommand::Reload(cause) => return Err(Error::unavailable(cause.message)),

@@ -9,9 +9,10 @@
 //! 2. `wal`: a write is encoded, stored, and committed to its table's write-ahead log.
 //! 3. `apply`: each table's applier merges the log into its shards, and schedules checkpoints.
 //! 4. `read`: a query pins a snapshot of every shard at one log position, on one or more nodes.
-//! 5. `table`: a table under one name and schema, as writers and readers see it.
-//! 6. `source`, `replication`, `cluster` and `maintenance`, which do not import each other.
-//! 7. `api`: the [`Engine`], which runs whatever the catalog defines, and [`local`], which builds
+//! 5. `commit`: a write that depends on rows is checked against them, and then committed.
+//! 6. `table`: a table under one name and schema, as writers and readers see it.
+//! 7. `source`, `replication`, `cluster` and `maintenance`, which do not import each other.
+//! 8. `api`: the [`Engine`], which runs whatever the catalog defines, and [`local`], which builds
 //!    its [`World`] on a real machine.
 //!
 //! All I/O, time and randomness come from the [`World`], so the simulator runs this same code.
@@ -19,6 +20,7 @@
 mod api;
 mod apply;
 mod cluster;
+mod commit;
 pub mod local;
 mod maintenance;
 mod read;
@@ -29,20 +31,21 @@ mod table;
 mod wal;
 
 pub use api::{
-    Attempts, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus, ReplicationOptions,
+    Attempts, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus,
+    ReplicationOptions, Savepoint, Transaction,
 };
 pub use apply::{ShardSnapshot, TableSnapshot};
 pub use cluster::ReplicaMove;
 pub use read::{
-    KeyColumns, NodePin, PinnedRead, ReplicaCheck, SegmentStatus, ShardStatus, to_keys,
+    KeyColumns, NodePin, PinnedRead, ReadView, ReplicaCheck, SegmentStatus, ShardStatus, to_keys,
 };
 pub use replication::{BackupSummary, ReplicationStatus};
 pub use runtime::{
-    Archive, Fetched, Listed, Location, Locations, Member, Memory, MemoryUse, PartitionBounds,
-    PeerReply, Peers, Pieces, RemoteServers, Reservation, RunningStatement, Settings,
-    StatementCanceller, StatementStatus, Streams, TableCounters, TableMetrics, Topic, TopicReader,
-    TopicRecord, TopicState, Transforms, Upload, World,
+    Archive, Fetched, Keyring, Listed, Location, Locations, Member, Memory, MemoryUse,
+    PartitionBounds, PeerReply, Peers, Pieces, RemoteServers, Reservation, RunningStatement,
+    Settings, StatementCanceller, StatementStatus, Streams, TableCounters, TableMetrics, Topic,
+    TopicReader, TopicRecord, TopicState, Transforms, Upload, World,
 };
 pub use source::{PartitionStatus, Preview, PreviewRow, ResetTo, SourceStatus};
 pub use table::Table;
-pub use wal::{Write, commit_together, decode_shard_events};
+pub use wal::{FailedEvent, Write, decode_shard_events};

@@ -12,7 +12,7 @@ use keelstore_core::{Clock, Error, Micros, Pool, Random, Result};
 use keelstore_storage::{LocalCache, LocalStore, Store, create_durably, sync_folder};
 use parking_lot::Mutex;
 
-use crate::runtime::{Locations, Member, RemoteServers, Streams, Transforms, World};
+use crate::runtime::{Keyring, Locations, Member, RemoteServers, Streams, Transforms, World};
 
 use std::fs::{File, TryLockError};
 
@@ -26,10 +26,11 @@ pub struct Shared {
     pub member: Member,
 }
 
-/// Opens a data folder, creating it if need be.
+/// Opens a data folder, creating it if need be. `keyring` is called once the folder is locked.
 pub fn open(
     data: &Path,
     shared: Option<Shared>,
+    keyring: impl FnOnce() -> Result<Keyring>,
     streams: Arc<dyn Streams>,
     locations: Arc<dyn Locations>,
     transforms: Arc<dyn Transforms>,
@@ -69,6 +70,7 @@ pub fn open(
         locations,
         transforms,
         servers,
+        keyring: keyring()?,
         clock: Arc::new(SystemClock),
         random,
         pool,

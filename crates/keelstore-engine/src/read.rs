@@ -5,17 +5,24 @@
 //! releases it or dies. If a node fails, the read starts again and skips that node, so a read is
 //! never partial.
 //!
+//! A `cut` pins several tables together, and an `overlay` adds entries that are not committed. A
+//! statement's `view` combines the two.
+//!
 //! `protocol` defines the requests between nodes, and `respond` answers them. Besides pins, a node
 //! keeps export `leases` for the replications and backups that read a table over a longer time.
 
 mod check;
 mod choose;
+mod cut;
 mod erase;
+mod examine;
 mod handle;
 mod leases;
+mod overlay;
 mod pins;
 mod protocol;
 mod respond;
+mod view;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,10 +37,14 @@ pub(crate) use check::check;
 pub(crate) use choose::ReplicaPreference;
 pub(crate) use erase::wait_for;
 pub(crate) use handle::{NodeRegistries, TableHandle};
-pub use protocol::{KeyColumns, SegmentStatus, ShardStatus};
-pub(crate) use protocol::{NodeRequest, PeerRequest, PeerResponse, RequestTarget, TableRequest};
+pub(crate) use pins::Pins;
+pub(crate) use protocol::{
+    Examination, MergeFailure, NodeRequest, PeerRequest, PeerResponse, RequestTarget, TableRequest,
+};
+pub use protocol::{KeyColumns, SegmentStatus, ShardStatus, to_keys};
 pub(crate) use respond::respond;
-pub use respond::to_keys;
+pub(crate) use view::PinnedTables;
+pub use view::ReadView;
 
 use crate::apply::TableSnapshot;
 use protocol::SnapshotTaken;
@@ -88,17 +99,29 @@ impl PinnedRead {
 
 impl Drop for PinnedRead {
     fn drop(&mut self) {
-        let node = &self.table.node;
-        respond::release(&self.table, self.pin);
-        let others = self.nodes.iter().filter(|node_pin| node_pin.node != node.name());
-        let release = |node_pin: &NodePin| {
-            let (node, table, pin) = (node_pin.node.clone(), self.table.id, self.pin);
-            let target =
-                RequestTarget::Table { table, revision: 0, pin, request: TableRequest::Release };
-            (node_pin.address.clone(), PeerRequest { node, target })
-        };
-        self.table.pins.close(self.pin, others.map(release));
+        let others = self.nodes.drain(..).filter(|pin| pin.node != self.table.node.name());
+        release_everywhere(&self.table, self.pin, others.map(|pin| (pin.node, pin.address)));
     }
+}
+
+/// Releases whatever is kept under a pin: here at once, and soon on the `others`, which are given by
+/// name and address.
+pub(crate) fn release_everywhere(
+    table: &TableHandle,
+    pin: u64,
+    others: impl Iterator<Item = (String, String)>,
+) {
+    respond::release(table, pin);
+    let release = |(node, address)| {
+        let target = RequestTarget::Table {
+            table: table.id,
+            revision: 0,
+            pin,
+            request: TableRequest::Release,
+        };
+        (address, PeerRequest { node, target })
+    };
+    table.pins.close(pin, others.map(release));
 }
 
 /// Sends a request to one node, and gives up if that node is considered dead. After a failure,

@@ -178,7 +178,7 @@ impl Replication {
     }
 
     async fn change(&self, change: CatalogChange) -> Result<()> {
-        let changed = self.node().world.catalog.change(change).await;
+        let changed = self.node().change(change).await;
         self.node().definitions_changed.notify_one();
         changed
     }

@@ -1,6 +1,7 @@
 //! What every other layer of the engine works with: the outside world, the settings, the memory
 //! budget, and the state that one node, or one table, shares among its tasks.
 
+mod keyring;
 mod membership;
 mod memory;
 mod node;
@@ -9,6 +10,7 @@ mod statements;
 mod table;
 mod world;
 
+pub use keyring::Keyring;
 pub(crate) use membership::{ClusterView, Membership, ObservedNode};
 pub use memory::{Memory, MemoryUse, Reservation};
 pub(crate) use node::NodeContext;

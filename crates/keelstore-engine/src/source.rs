@@ -7,6 +7,7 @@
 
 mod commit;
 mod consume;
+mod continuity;
 mod decode;
 mod files;
 mod position;
@@ -168,7 +169,7 @@ impl Source {
             if let Some(state) = state {
                 let ended =
                     CatalogChange::AlterSource(SourceRecord { state, ..self.record.clone() }, None);
-                if self.node().world.catalog.change(ended).await.is_ok() {
+                if self.node().change(ended).await.is_ok() {
                     return;
                 }
             }

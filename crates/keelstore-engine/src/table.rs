@@ -5,10 +5,12 @@
 
 use std::sync::Arc;
 
-use keelstore_catalog::{AppendOutcome, LogAction, Receipt, WriterCursor};
-use keelstore_core::{Error, Result, Schema, SqlState, TableId};
+use keelstore_catalog::{AppendOutcome, FormatVersion, LogAction, Receipt, WriterCursor};
+use keelstore_core::{Column, Error, Result, Schema, SqlState, TableDefinition, TableId};
 
-use crate::read::{self, KeyColumns, PinnedRead, ReplicaCheck, ReplicaPreference, TableHandle};
+use crate::read::{
+    self, KeyColumns, PinnedRead, ReadView, ReplicaCheck, ReplicaPreference, TableHandle,
+};
 use crate::runtime::TableMetrics;
 use crate::wal::Write;
 
@@ -82,8 +84,13 @@ impl Table {
     }
 
     /// Returns the result of the first write with this idempotency key, if there was one. A commit
-    /// checks the key itself, so this is for a retry that fails before it reaches the commit.
-    pub async fn first_answer(&self, key: &str, request: u128) -> Result<Option<Result<Receipt>>> {
+    /// checks the key itself, so this is for a retry that fails before it reaches the commit. Without
+    /// `request`, the key may have been used for any request.
+    pub async fn first_answer(
+        &self,
+        key: &str,
+        request: Option<u128>,
+    ) -> Result<Option<Result<Receipt>>> {
         let catalog = &self.handle.node.world.catalog;
         Ok(catalog
             .idempotent_outcome(self.id(), key.to_owned(), request)
@@ -91,9 +98,19 @@ impl Table {
             .map(AppendOutcome::answer))
     }
 
-    pub async fn truncate(&self) -> Result<()> {
-        self.check_writable()?;
-        self.log(vec![LogAction::Truncate]).await
+    /// Returns the schema that follows this table's, with the given definition.
+    pub(crate) fn altered(&self, definition: TableDefinition) -> Result<Arc<Schema>> {
+        assert_eq!(definition.revision, self.schema.revision);
+        let is_widened =
+            |new: &Column| self.schema.columns.iter().any(|it| it.id == new.id && it.ty != new.ty);
+        if definition.columns.iter().any(is_widened) {
+            self.handle
+                .node
+                .write_version()
+                .require(FormatVersion::V2, "changing a column's type")?;
+        }
+        Schema::new(TableDefinition { revision: definition.revision + 1, ..definition })
+            .map(Arc::new)
     }
 
     pub(crate) async fn log(&self, actions: Vec<LogAction>) -> Result<()> {
@@ -127,5 +144,20 @@ impl Table {
     /// Computes each replica's digest from its rows, and checks its index and its stored files.
     pub async fn check(&self) -> Result<Vec<ReplicaCheck>> {
         read::check(&self.handle).await
+    }
+}
+
+impl ReadView {
+    /// Reads a table. With `keys` it tries to look up only those, and returns whether it has.
+    pub async fn table(
+        &self,
+        table: &Table,
+        keys: Option<KeyColumns>,
+    ) -> Result<(Arc<PinnedRead>, bool)> {
+        self.read(&table.handle, &table.schema, keys).await
+    }
+
+    pub fn has_own_writes(&self, table: &Table) -> bool {
+        self.own.contains_key(&table.id())
     }
 }

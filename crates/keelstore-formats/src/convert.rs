@@ -2,6 +2,7 @@
 //! truncated, guessed or replaced with NULL.
 
 mod array;
+mod digits;
 mod json;
 mod jsonb;
 mod list;
@@ -17,9 +18,10 @@ use std::fmt;
 
 use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, SqlState, Value};
 
-pub(crate) use array::by_kernel;
 pub use array::{RawCells, convert_array, convert_column, nanos_per};
-pub(crate) use json::{JsonReader, describe_json_error};
+pub(crate) use array::{by_kernel, unpack};
+pub(crate) use digits::{DECIMAL_SCALE_MAX, Digits, FLOAT_DIGITS_MAX, is_exact};
+pub(crate) use json::{JsonReader, describe_json_error, is_json};
 pub use jsonb::jsonb_text;
 pub(crate) use list::json_items;
 pub(crate) use local::{Local, Marks, has_two_meanings, iso_time, plain_number};

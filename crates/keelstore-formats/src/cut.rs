@@ -1,10 +1,11 @@
 //! Cuts an input of any size into requests, each a whole number of records.
 
+mod split;
+
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read, Seek, Write};
 
-use arrow::array::RecordBatch;
-use arrow::error::ArrowError;
+use arrow::array::RecordBatchReader;
 use arrow::ipc::reader::{FileReader, StreamReader};
 use arrow::ipc::writer::StreamWriter;
 use keelstore_core::limits::ROW_BYTES_MAX;
@@ -211,7 +212,7 @@ fn cut_json(mut input: impl BufRead, piece_bytes: usize, sink: Sink) -> Result<(
 
 fn cut_batches(
     name: &str,
-    mut batches: impl Iterator<Item = Result<RecordBatch, ArrowError>>,
+    mut batches: impl RecordBatchReader,
     piece_bytes: usize,
     sink: Sink,
 ) -> Result<()> {
@@ -245,6 +246,8 @@ fn cut_batches(
             start += slice.num_rows();
         }
     }
-    let bytes = open.map(StreamWriter::into_inner).transpose()?.unwrap_or_default();
+    // A file with no rows still has a schema.
+    let last = open.map_or_else(|| StreamWriter::try_new(Vec::new(), &batches.schema()), Ok)?;
+    let bytes = last.into_inner()?;
     sink(Piece { format: Format::Arrow, bytes })
 }

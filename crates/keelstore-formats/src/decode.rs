@@ -5,37 +5,43 @@
 //! the events before it.
 
 mod avro;
+mod changes;
 mod columnar;
 mod csv;
 mod debezium;
 mod emit;
 mod fields;
+mod folders;
+mod ignored;
 mod ipc;
 mod json;
 mod logical;
 mod messages;
 mod rows;
 mod spellings;
+mod supplied;
 #[cfg(test)]
 mod tests;
-
-use std::collections::BTreeMap;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use bytes::Bytes;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, Events, Result, Schema, SqlState, WriteTime};
 
-pub use avro::{AvroSchema, AvroSchemas};
+pub use avro::{AvroSchema, AvroSchemas, SchemaId};
+pub use changes::Changes;
+pub(crate) use columnar::declared_type;
 pub use fields::op_named;
+pub use ignored::IgnoredFields;
 pub use ipc::{IpcReader, declared_bytes};
 pub(crate) use json::JsonRecords;
 pub use messages::Message;
 
 use crate::convert::Local;
 use crate::json_lines::is_not_in_lines;
-use crate::{Format, InputOptions, OnError, Transform, text, unpack_parquet};
-use fields::{Columns, Fields};
+use crate::{Conventions, Format, InputOptions, OnError, Transform, text, unpack_parquet};
+use fields::{Columns, Fields, Target};
+use supplied::Supplied;
 
 /// The most events in one batch.
 const BATCH_EVENTS_MAX: usize = 65_536;
@@ -50,20 +56,24 @@ pub struct Reject {
     pub error: String,
     pub state: SqlState,
     pub record: String,
+    /// Whether a source must stop here whatever `on_error` says, because all later records have the same fault.
+    pub is_fatal: bool,
 }
 
 #[derive(Debug, Default)]
 pub struct Report {
     pub records: u64,
     pub events: u64,
-    /// The index of each event's record, if [`Decoder::with_origins`] asked for it.
+    /// The index of each event's record, if the decoder is [for a source](Decoder::for_source).
     pub origins: Vec<u64>,
     /// The number of batches before the last record that truncates the table, if there is such a
     /// record.
     pub truncated_after: Option<usize>,
     pub rejects: Vec<Reject>,
-    /// How often each field that matches no column was ignored.
-    pub unknown_fields: BTreeMap<String, u64>,
+    /// The fields that a source has ignored.
+    pub unknown_fields: IgnoredFields,
+    pub changes: Changes,
+    pub conventions: Conventions,
     /// Whether decoding stopped at [`Decoder::with_rejects_max`], and so may have left records
     /// unread.
     pub is_cut_short: bool,
@@ -89,9 +99,7 @@ impl Report {
         let before = self.records;
         self.records += next.records;
         self.events += next.events;
-        for (name, count) in next.unknown_fields {
-            *self.unknown_fields.entry(name).or_default() += count;
-        }
+        self.conventions.append(next.conventions)?;
         let mut rejects = next.rejects.into_iter();
         rejects.try_for_each(|reject| {
             self.add_reject(Reject { index: before + reject.index, ..reject })
@@ -129,7 +137,13 @@ pub struct Decoder<'a> {
     metadata: Vec<ArrayRef>,
     skipped: u64,
     rejects_max: usize,
-    tells_origins: bool,
+    /// The fields that the file's path gives, each with its text.
+    folders: Vec<(Target, Option<String>)>,
+    supplied: Supplied,
+    /// The number of partitions of the topic, if the records come from one.
+    partitions: usize,
+    /// The index of the record that is being read.
+    record: u64,
     batches: usize,
     report: Report,
 }
@@ -161,7 +175,14 @@ impl<'a> Decoder<'a> {
         Self {
             table,
             transform,
-            columns: Columns { all, epochs, epoch: options.epoch, local, key },
+            columns: Columns {
+                all,
+                epochs,
+                epoch: options.epoch,
+                local,
+                key,
+                is_for_source: false,
+            },
             options,
             now,
             sink,
@@ -169,7 +190,10 @@ impl<'a> Decoder<'a> {
             metadata: Vec::new(),
             skipped: 0,
             rejects_max: usize::MAX,
-            tells_origins: false,
+            folders: Vec::new(),
+            supplied: Supplied::default(),
+            partitions: 0,
+            record: 0,
             batches: 0,
             report: Report::default(),
         }
@@ -185,8 +209,25 @@ impl<'a> Decoder<'a> {
         Self { rejects_max, ..self }
     }
 
-    pub fn with_origins(self, tells_origins: bool) -> Self {
-        Self { tells_origins, ..self }
+    /// Holds the input to what its earlier parts have shown.
+    pub fn continuing(mut self, conventions: Conventions) -> Self {
+        self.report.conventions = conventions;
+        self
+    }
+
+    /// Also reports what only a source needs: origins, ignored fields, and changes to the table.
+    pub fn for_source(mut self, conventions: Conventions) -> Self {
+        self.columns.is_for_source = true;
+        if self.transform.is_none() {
+            self.fields.follow_renames(self.table);
+        }
+        self.continuing(conventions)
+    }
+
+    fn count_ignored(&mut self, name: &str) {
+        if self.columns.is_for_source && self.record >= self.skipped {
+            self.report.unknown_fields.add(name, self.record..self.record + 1);
+        }
     }
 
     /// Decodes a whole input. An error means that the input as a whole is unreadable, whatever
@@ -220,13 +261,13 @@ impl<'a> Decoder<'a> {
     }
 
     fn finish(mut self) -> Report {
-        self.report.unknown_fields = self.fields.into_ignored();
         self.report.is_cut_short = self.report.rejects.len() >= self.rejects_max;
         self.report
     }
 
     fn has_stopped(&self) -> bool {
         self.options.on_error == OnError::Stop && !self.report.rejects.is_empty()
+            || self.report.rejects.last().is_some_and(|reject| reject.is_fatal)
             || self.report.rejects.len() >= self.rejects_max
     }
 }

@@ -5,6 +5,9 @@ mod values;
 
 use std::collections::{HashMap, HashSet};
 
+use arrow::array::AsArray;
+use arrow::compute::max;
+use arrow::datatypes::{DataType, UInt64Type};
 use arrow::ipc::reader::StreamReader;
 use jiter::{JiterError, Peek};
 use keelstore_core::limits::COLUMNS_MAX;
@@ -13,10 +16,17 @@ use keelstore_core::{ColumnType, Error, Result};
 use crate::convert::{JsonReader, Marks};
 use crate::csv::nameless_cell;
 use crate::csv::{self, Layout};
-use crate::decode::JsonRecords;
+use crate::decode::{JsonRecords, declared_type};
 use crate::guard::guarded;
 use crate::{Cutting, Format, Piece, Raw, UnknownFields, loose_name};
 use values::Values;
+
+pub struct Inferred {
+    pub name: String,
+    pub ty: ColumnType,
+    /// Why the column is TEXT, if most of its values suggest another type.
+    pub note: Option<String>,
+}
 
 pub struct Inference<'c> {
     cutting: &'c Cutting,
@@ -72,17 +82,23 @@ impl<'c> Inference<'c> {
                 }
                 Ok(())
             }
-            Format::Arrow | Format::Parquet if bytes.is_empty() => Ok(()),
+
             Format::Arrow | Format::Parquet => {
-                let stream = guarded("Arrow", || StreamReader::try_new(&bytes[..], None))?;
-                for field in stream.schema().fields() {
-                    let other = if field.data_type().is_nested() {
-                        ColumnType::Json
-                    } else {
-                        ColumnType::Text
-                    };
+                let mut stream = guarded("Arrow", || StreamReader::try_new(&bytes[..], None))?;
+                let mut unsigned = Vec::new();
+                for (nth, field) in stream.schema().fields().iter().enumerate() {
                     let place = self.place(field.name())?;
-                    self.columns[place].1.declare(ColumnType::of_field(field).unwrap_or(other));
+                    self.columns[place].1.declare(declared_type(field));
+                    unsigned
+                        .extend((*field.data_type() == DataType::UInt64).then_some((nth, place)));
+                }
+                while !unsigned.is_empty()
+                    && let Some(batch) = guarded("Arrow", || stream.next().transpose())?
+                {
+                    for &(nth, place) in &unsigned {
+                        let greatest = max(batch.column(nth).as_primitive::<UInt64Type>());
+                        self.columns[place].1.see_unsigned(greatest.unwrap_or(0));
+                    }
                 }
                 Ok(())
             }
@@ -146,7 +162,7 @@ impl<'c> Inference<'c> {
 
     /// Returns the columns in order of first appearance, each with the narrowest type that loses no
     /// data.
-    pub fn columns(self) -> Result<Vec<(String, ColumnType)>> {
+    pub fn columns(self) -> Result<Vec<Inferred>> {
         let mut marks = Marks::default();
         self.columns.iter().filter_map(|(_, values)| values.marks()).for_each(|it| marks.add(it));
         let with_commas = self.columns.iter().find(|(_, it)| it.marks().is_some_and(|it| it.comma));
@@ -159,10 +175,14 @@ impl<'c> Inference<'c> {
                  'comma' makes it numbers, and 'point' text"
             )));
         }
-        let typed = |(name, values): (String, Values)| match values.ty(marks, !self.has_semicolons)
-        {
-            Ok(ty) => Ok((name, ty)),
-            Err(cause) => Err(Error::invalid(format!("column {name:?}: {cause}"))),
+        let typed = |(name, values): (String, Values)| match (
+            values.note(),
+            values.ty(marks, !self.has_semicolons),
+        ) {
+            (note, Ok(ty)) => {
+                Ok(Inferred { name, note: note.filter(|_| ty == ColumnType::Text), ty })
+            }
+            (_, Err(cause)) => Err(Error::invalid(format!("column {name:?}: {cause}"))),
         };
         self.columns.into_iter().filter(|(name, _)| name != "_op").map(typed).collect()
     }

@@ -5,6 +5,7 @@
 //! from.
 
 mod compression;
+mod conventions;
 mod convert;
 mod csv;
 mod cut;
@@ -26,16 +27,17 @@ mod transform;
 mod zone;
 
 pub use compression::{Compression, decompress, request_too_large};
+pub use conventions::Conventions;
 pub use convert::{
     Raw, RawCells, convert, convert_array, convert_column, convert_value, jsonb_text, nanos_per,
 };
 pub use cut::{Cutting, Piece, cut};
 pub use decode::{
-    AvroSchema, AvroSchemas, Decoder, IpcReader, Message, Reject, Report, declared_bytes, op_named,
-    parts,
+    AvroSchema, AvroSchemas, Changes, Decoder, IgnoredFields, IpcReader, Message, Reject, Report,
+    SchemaId, declared_bytes, op_named, parts,
 };
 pub use guard::{catching, silence_reader_panics};
-pub use infer::Inference;
+pub use infer::{Inference, Inferred};
 pub use names::loose_name;
 pub use options::{
     DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageOptions, OnError,

@@ -49,14 +49,18 @@ pub enum UnknownFields {
     #[default]
     Error,
     Ignore,
+    /// Adds a column for the field. Only a source can do that.
+    Add,
 }
 
 /// The unit of a number that is given for a timestamp.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Epoch {
-    Seconds,
+    /// Milliseconds, but a number that is more likely to be seconds is refused.
     #[default]
+    Unstated,
+    Seconds,
     Millis,
     Micros,
     Nanos,
@@ -154,7 +158,10 @@ impl InputOptions {
     pub const ALL: [InputOption; 9] = [
         option("on_error", "stop at a bad record, or skip it into system.rejects [default: stop]"),
         option("unknown_fields", "error or ignore, for a field with no column [default: error]"),
-        option("epoch", "s, ms, us or ns: the unit of a number for a timestamp [default: ms]"),
+        option(
+            "epoch",
+            "s, ms, us or ns: the unit of a number for a timestamp [default: ms, from 1973 on]",
+        ),
         option("decimal", "point or comma: the mark before a fraction, as in 1,234"),
         option("date_order", "dmy or mdy: the order in a date like 03/04/2026"),
         for_files("encoding", "The encoding of text without a byte-order mark [default: utf-8]"),
@@ -166,6 +173,16 @@ impl InputOptions {
         for_files("null", "Another spelling of NULL in CSV, besides the empty cell"),
     ];
 
+    /// Refuses what only a source can do.
+    pub fn check_for_direct_write(&self) -> Result<()> {
+        match self.unknown_fields {
+            UnknownFields::Add => Err(Error::invalid(
+                "unknown_fields = 'add' is only for sources; here it takes 'error', 'ignore'",
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// Sets an option by name. Returns `false` if there is none of that name.
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool> {
         let refuse =
@@ -176,7 +193,11 @@ impl InputOptions {
                     choose(name, value, &[("stop", OnError::Stop), ("skip", OnError::Skip)])?;
             }
             "unknown_fields" => {
-                let choices = [("error", UnknownFields::Error), ("ignore", UnknownFields::Ignore)];
+                let choices = [
+                    ("error", UnknownFields::Error),
+                    ("ignore", UnknownFields::Ignore),
+                    ("add", UnknownFields::Add),
+                ];
                 self.unknown_fields = choose(name, value, &choices)?;
             }
             "epoch" => self.epoch = Some(choose(name, value, &Epoch::BY_NAME)?),

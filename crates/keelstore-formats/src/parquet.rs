@@ -4,11 +4,11 @@ use std::io::Write;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
 use arrow::ipc::writer::StreamWriter;
 use bytes::Bytes;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
-use keelstore_core::{Error, Result};
+use keelstore_core::{ColumnType, Error, Result};
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
@@ -16,6 +16,7 @@ use parquet::arrow::arrow_reader::{
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Type};
 use parquet::errors::ParquetError;
+use parquet::file::metadata::{FileMetaData, ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::properties::WriterProperties;
 use parquet::file::reader::ChunkReader;
 
@@ -31,7 +32,8 @@ pub(crate) const BATCH_ROWS: usize = 8192;
 pub(crate) fn open_parquet<R: ChunkReader + 'static>(
     input: R,
 ) -> Result<ParquetRecordBatchReaderBuilder<R>, ParquetError> {
-    let mut metadata = ArrowReaderMetadata::load(&input, ArrowReaderOptions::new())?;
+    let footer = mended(ParquetMetaDataReader::new().parse_and_finish(&input)?)?;
+    let mut metadata = ArrowReaderMetadata::try_new(Arc::new(footer), ArrowReaderOptions::new())?;
     let leaves = metadata.parquet_schema().columns().iter();
     let is_int96: Vec<_> = leaves.map(|leaf| leaf.physical_type() == Type::INT96).collect();
     if is_int96.contains(&true) {
@@ -46,6 +48,29 @@ pub(crate) fn open_parquet<R: ChunkReader + 'static>(
         metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options)?;
     }
     Ok(ParquetRecordBatchReaderBuilder::new_with_metadata(input, metadata))
+}
+
+/// Corrects two mistakes of some writers: a total of rows that is not that of the row groups, and a
+/// dictionary page offset of 0 for a column that has none.
+fn mended(footer: ParquetMetaData) -> Result<ParquetMetaData, ParquetError> {
+    let (mut groups, file) = (footer.row_groups().to_vec(), footer.file_metadata());
+    for chunk in groups.iter_mut().flat_map(|group| group.columns_mut()) {
+        if chunk.dictionary_page_offset() == Some(0) {
+            *chunk = chunk.clone().into_builder().set_dictionary_page_offset(None).build()?;
+        }
+    }
+    let rows = groups.iter().try_fold(0_i64, |sum, group| {
+        sum.checked_add(group.num_rows()).filter(|_| group.num_rows() >= 0)
+    });
+    let file = FileMetaData::new(
+        file.version(),
+        rows.ok_or_else(|| ParquetError::General("its number of rows is impossible".to_owned()))?,
+        file.created_by().map(str::to_owned),
+        file.key_value_metadata().cloned(),
+        file.schema_descr_ptr(),
+        file.column_orders().cloned(),
+    );
+    Ok(ParquetMetaData::new(file, groups))
 }
 
 /// `is_int96` has an item for each leaf of the schema, in order.
@@ -100,8 +125,33 @@ fn unwritable(error: ParquetError) -> Error {
     Error::invalid(format!("the result cannot be written as Parquet: {error}"))
 }
 
+/// Marks UUID and JSON with Arrow's extension types, which the writer turns into Parquet's logical types.
+fn with_logical_type(field: &Field, ty: Option<&ColumnType>) -> Field {
+    let name = match (field.data_type(), ty) {
+        (DataType::List(item), Some(ColumnType::Array(element))) => {
+            return field
+                .clone()
+                .with_data_type(DataType::List(Arc::new(with_logical_type(item, Some(element)))));
+        }
+        (_, Some(ColumnType::Uuid)) => "arrow.uuid",
+        (_, Some(ColumnType::Json | ColumnType::Jsonb)) => "arrow.json",
+        _ => return field.clone(),
+    };
+    let marks = [("ARROW:extension:name", name)]
+        .into_iter()
+        .chain((name == "arrow.json").then_some(("ARROW:extension:metadata", "")));
+    field
+        .clone()
+        .with_metadata(marks.map(|(key, value)| (key.to_owned(), value.to_owned())).collect())
+}
+
 impl ParquetEncoder {
     pub fn new(schema: SchemaRef) -> Result<Self> {
+        let fields = schema
+            .fields()
+            .iter()
+            .map(|field| with_logical_type(field, ColumnType::of_field(field).as_ref()));
+        let schema = Arc::new(Schema::new(fields.collect::<Fields>()));
         let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
         // Omit the Arrow schema, so that readers see ordinary text columns and not Arrow views.
         let options =

@@ -15,6 +15,7 @@ use chrono::{DateTime, FixedOffset, SecondsFormat};
 use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, Result};
 
 use crate::Zone;
+use crate::convert::unpack;
 use crate::interval::interval_text;
 
 /// A timestamp without a zone is in UTC, and RFC 3339 has no way to leave the zone out.
@@ -72,7 +73,7 @@ impl Shown {
         let strict = CastOptions { safe: false, ..CastOptions::default() };
         let to = |ty: DataType| cast_with_options(array, &ty, &strict).map_err(cannot_show);
         let cells = match array.data_type() {
-            A::Dictionary(_, values) => return Self::new(&to((**values).clone())?, is_json),
+            A::Dictionary(..) | A::RunEndEncoded(..) => return Self::new(&unpack(array)?, is_json),
             A::Int8 | A::Int16 | A::Int32 | A::Int64 | A::UInt8 | A::UInt16 | A::UInt32 => {
                 Cells::Integer(to(A::Int64)?.as_primitive().clone())
             }
@@ -97,7 +98,11 @@ impl Shown {
                 let micros = cast_with_options(&micros, &A::Int64, &strict).map_err(cannot_show)?;
                 Cells::Duration(micros.as_primitive().clone())
             }
-            A::List(item) | A::LargeList(item) | A::FixedSizeList(item, _) => {
+            A::List(item)
+            | A::LargeList(item)
+            | A::FixedSizeList(item, _)
+            | A::ListView(item)
+            | A::LargeListView(item) => {
                 let list = to(A::LargeList(item.clone()))?;
                 let list = list.as_list::<i64>();
                 let items = Box::new(Self::new(list.values(), is_json)?);

@@ -8,6 +8,9 @@ pub trait Transform: Send + Sync {
     fn inputs(&self) -> &Inputs;
     /// The inputs that a column of the table is computed from.
     fn reads(&self, column: usize) -> &[usize];
+    /// Whether the transform gives a value to this column of the table.
+    fn writes(&self, column: usize) -> bool;
+
     /// Transforms records into events. `records` has a column for each input, and then one for each
     /// metadata item. The outcome for a record must not depend on any other record. `bare` lists,
     /// in order, the deletes that have no version.

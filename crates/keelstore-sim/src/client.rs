@@ -1,9 +1,13 @@
 //! A simulated user of one node. It reports each request to the oracle, which checks the answer.
 
+mod transaction;
+
 use std::sync::Arc;
 
 use keelstore_catalog::{Catalog, Receipt, RejectRecord, WriterCursor};
-use keelstore_core::{ErrorKind, Part, Position, Result, Schema, TableDefinition, TableId, Value};
+use keelstore_core::{
+    ErrorKind, Part, Position, Result, Schema, TableDefinition, TableId, Value, plain,
+};
 use keelstore_engine::{Engine, PinnedRead, TableSnapshot};
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
@@ -36,6 +40,18 @@ pub struct Request {
     pub rejects: u64,
 }
 
+impl Request {
+    /// The request with its events in the columns of `table`.
+    fn onto(&self, table: &Schema) -> Self {
+        let shape = self.shape.as_deref().unwrap_or(table);
+        Self {
+            events: self.events.iter().map(|event| event.onto(shape, table)).collect(),
+            shape: None,
+            ..self.clone()
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Client {
     pub engine: Arc<Engine>,
@@ -45,9 +61,11 @@ pub struct Client {
 pub fn rows_of<'a>(schema: &Schema, parts: impl Iterator<Item = &'a Part>) -> Vec<Row> {
     let mut rows = Vec::new();
     for part in parts {
+        let columns = schema.columns.iter().enumerate();
+        let columns: Vec<_> =
+            columns.map(|(nth, it)| plain(part.chunk.column(nth), &it.ty.arrow())).collect();
         for row in part.visible().set_indices() {
-            let cell = |column| Value::at(part.chunk.column(column), row).into_owned();
-            rows.push((0..schema.columns.len()).map(cell).collect());
+            rows.push(columns.iter().map(|column| Value::at(column, row).into_owned()).collect());
         }
     }
     rows
@@ -94,13 +112,14 @@ impl Client {
 
     async fn attempt(&self, request: &Request) -> Result<Receipt> {
         let (table, sim) = (self.engine.table(&request.table)?, &self.process.sim);
-        let shape = request.shape.as_ref().unwrap_or(table.schema());
-        let events = request.events.iter().map(|event| event.onto(shape, table.schema())).collect();
-        let request = Arc::new(Request { events, shape: None, ..request.clone() });
-        let tag = sim.oracle.lock().write_sent(&table, request.clone());
+        let request = Arc::new(request.onto(table.schema()));
+        let tag = sim.oracle.lock().write_sent(&table, request.clone(), None);
         note(|| format!("p{} gets write {tag}: {request:?}", self.process.id));
         let stage = async {
             let mut write = table.begin().await?;
+            if !request.events.len().is_multiple_of(4) {
+                write.skip_failed_events(|event| event.to_string());
+            }
             for batch in request.events.chunks(request.batch_events) {
                 write.push(vec![to_events(table.schema(), batch, tag)]).await?;
             }
@@ -112,19 +131,25 @@ impl Client {
         let answer = match (stage.await, request.key.clone()) {
             (Ok(write), None) => {
                 sim.oracle.lock().write_queued(self.process.id, tag);
-                write.commit(WriterCursor::None, rejects).await
+                write.try_commit(WriterCursor::None, rejects).await
             }
             (Ok(write), Some((key, request))) => {
-                write.commit(WriterCursor::Key { key, request }, rejects).await
+                write.try_commit(WriterCursor::Key { key, request }, rejects).await
             }
             (Err(error), None) => Err(error),
             (Err(error), Some((key, request))) => {
-                table.first_answer(&key, request).await.and_then(|first| {
-                    first.inspect(|_| reach(Rare::FirstAnswerLookedUp)).unwrap_or(Err(error))
+                table.first_answer(&key, Some(request)).await.and_then(|first| {
+                    first
+                        .inspect(|_| reach(Rare::FirstAnswerLookedUp))
+                        .unwrap_or(Err(error))
+                        .map(Ok)
                 })
             }
         };
-        let answer = self.told(&format!("write {tag}"), answer);
+        let answer = self.told(&format!("write {tag}"), answer).and_then(|merged| {
+            reach_if(merged.is_err(), Rare::EventRefusedItsWrite);
+            merged.map_err(|failed| failed.error)
+        });
         sim.oracle.lock().write_answered(tag, &answer);
         answer
     }
@@ -170,7 +195,16 @@ impl Client {
         let ids = shards.iter().map(|(shard, _)| shard.checkpoint.shard.0);
         assert!(ids.eq(0..schema.shards), "a read does not have each shard once");
         let (shards, processes) = shards.into_iter().unzip();
-        Ok((TableSnapshot { position: pinned.position, schema, shards, found }, processes))
+        Ok((
+            TableSnapshot {
+                position: pinned.position,
+                schema,
+                shards,
+                found,
+                overlay_memory: None,
+            },
+            processes,
+        ))
     }
 
     pub async fn flush(&self, table: &str, compact: bool) -> Result<()> {
@@ -225,7 +259,7 @@ impl Client {
     pub async fn truncate(&self, table: &str) -> Result<()> {
         let table = self.engine.table(table)?;
         let after = self.history(table.id()).truncate_sent();
-        self.told("TRUNCATE", table.truncate().await)?;
+        self.told("TRUNCATE", self.engine.transact(async |it| it.truncate(&table).await).await)?;
         self.history(table.id()).truncate_acknowledged(after);
         Ok(())
     }
@@ -238,7 +272,10 @@ impl Client {
         let table = self.engine.table(table)?;
         let definition = edit(table.schema());
         note(|| format!("p{} alters {}: {definition:?}", self.process.id, table.name()));
-        self.told("ALTER TABLE", self.engine.alter_table(&table, definition.clone()).await)?;
+        self.told(
+            "ALTER TABLE",
+            self.engine.transact(async |it| it.alter_table(&table, definition.clone()).await).await,
+        )?;
         self.history(table.id()).alteration_acknowledged(definition);
         Ok(())
     }

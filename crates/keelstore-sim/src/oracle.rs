@@ -11,10 +11,12 @@ mod writes;
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use keelstore_catalog::{Catalog, CatalogChange, Checkpoint, LogAction, LogEntry};
+use keelstore_catalog::{
+    Catalog, CatalogChange, Checkpoint, Commit, FormatVersion, LogAction, LogEntry,
+};
 use keelstore_core::{Micros, Position, SourceId, TableId};
 
-pub(crate) use history::History;
+pub(crate) use history::{History, expect_rows};
 
 use crate::run::{reach, reach_if};
 use crate::world::at_once;
@@ -22,7 +24,7 @@ use crate::{Rare, Sim};
 use copy::Copy;
 use feed::{Feed, Unread};
 use history::Effect;
-use writes::Attempt;
+use writes::{Attempt, Landed};
 
 #[derive(Default)]
 pub(crate) struct Oracle {
@@ -33,6 +35,10 @@ pub(crate) struct Oracle {
     attempts: Vec<Attempt>,
     /// The attempts that could share a log entry, by process and table, in the order of submission.
     queues: BTreeMap<(u32, TableId), Vec<Micros>>,
+    /// The writes that had an idempotency key, by key and request hash, each with its table's name then.
+    keys: BTreeMap<(String, u128), Vec<(String, Landed)>>,
+    /// For each transaction that wrote to several tables, where it ends in each.
+    joint_commits: Vec<Vec<(TableId, Position)>>,
     /// The contents that were written under each file name, including files deleted since.
     pub files: BTreeMap<String, Bytes>,
     pub clock_has_jumped: bool,
@@ -189,7 +195,7 @@ impl Oracle {
                     vec![Effect::Expire { before }]
                 }
                 LogAction::Events(payload) if (payload.now.0 as usize) < self.attempts.len() => {
-                    self.land(table, payload.now, entries)
+                    self.land(sim, table, payload.now, entries)
                 }
                 LogAction::Events(payload) => {
                     let events = unread.take(sim, &schema, payload, &placed.entry.inline);
@@ -198,7 +204,11 @@ impl Oracle {
             };
             for (placed, effect) in entries.split_off(..effects.len()).unwrap().iter().zip(effects)
             {
-                self.table(table).append(placed, effect);
+                self.table(table).append(
+                    placed,
+                    effect,
+                    sim.catalog.write_version() > FormatVersion::V1,
+                );
             }
         }
         unread.expect_all_taken();
@@ -206,6 +216,34 @@ impl Oracle {
         self.table(table).commit_ended();
         self.check_named_files(sim, table);
         !log.is_empty()
+    }
+
+    pub fn committed_together(&mut self, sim: &Sim, commits: &[Commit]) {
+        let mut ends = Vec::new();
+        for commit in commits {
+            if self.committed(sim, commit.table, commit.now) {
+                ends.push((commit.table, self.table(commit.table).head()));
+            }
+        }
+        if ends.len() > 1 {
+            reach(Rare::TablesCommittedTogether);
+            self.joint_commits.push(ends);
+        }
+    }
+
+    /// Checks that a statement which reads at these positions sees each transaction whole or not at all.
+    pub fn judge_cut(&self, cut: &[(TableId, Position)]) {
+        reach_if(cut.len() > 1, Rare::CutOfSeveralTables);
+        for ends in &self.joint_commits {
+            let sees = |(table, end): &(TableId, Position)| {
+                Some(cut.iter().find(|it| it.0 == *table)?.1 >= *end)
+            };
+            let seen: BTreeSet<_> = ends.iter().filter_map(sees).collect();
+            assert!(
+                seen.len() < 2,
+                "the cut {cut:?} sees a part of the transaction that ends at {ends:?}"
+            );
+        }
     }
 
     pub fn published(&mut self, sim: &Sim, table: TableId, checkpoint: &Checkpoint) {

@@ -19,7 +19,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use keelstore_catalog::{FormatVersion, SourceDefinition};
 use keelstore_core::{Clock, Error, ErrorKind, Micros, Pool, Random, Result, Schema};
-use keelstore_engine::{Engine, Member, Transforms, World};
+use keelstore_engine::{Engine, Keyring, Member, Transforms, World};
 use keelstore_formats::Transform;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
@@ -101,6 +101,7 @@ impl Process {
             locations: self.this(),
             transforms: self.this(),
             servers: self.this(),
+            keyring: Keyring::new(b"simulated", None),
             clock: self.this(),
             random: self.this(),
             pool: self.this(),

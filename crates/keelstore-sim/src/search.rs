@@ -17,7 +17,7 @@ use keelstore_core::Result;
 use tokio::time::{sleep, timeout};
 
 use crate::faults::Fault;
-use crate::plan::Plan;
+use crate::plan::{Plan, TablePlan};
 use crate::run::{note, reach};
 use crate::workload::pick;
 use crate::{Client, Cut, Files, Node, Rare, Request, Sim};
@@ -168,6 +168,21 @@ impl Search {
         Box::pin(async move { client.write(request).await.map(drop) })
     }
 
+    /// A transaction on all the tables.
+    fn transaction(&mut self, client: Client) -> Operation {
+        let request = |table: &mut TablePlan| Request {
+            table: table.name.clone(),
+            events: table.events(self.random.usize(1..4)),
+            shape: Some(table.shape.clone()),
+            batch_events: 1000,
+            key: None,
+            rejects: 0,
+        };
+        let (requests, is_repeatable) =
+            (self.plan.tables.iter_mut().map(request).collect(), self.random.bool());
+        Box::pin(async move { client.transact(requests, is_repeatable).await })
+    }
+
     fn operation(&mut self, client: Client, table: usize) -> Operation {
         if let Some(operation) = self.follower_operation(&client) {
             return operation;
@@ -180,7 +195,8 @@ impl Search {
         let reader = (client.clone(), name.clone());
         let read = async move { reader.0.read(&reader.1, &probes).await.map(drop) };
         let is_read_only = client.engine.table(&name).is_ok_and(|table| table.schema().read_only);
-        match self.random.u8(..235) {
+        match self.random.u8(..255) {
+            235.. => self.transaction(client),
             220..224 => Box::pin(async move { client.vacuum(&name).await }),
             224..234 if self.sim.upstream.is_none() => {
                 Box::pin(async move { client.back_up(&name).await })
@@ -193,7 +209,10 @@ impl Search {
             52..58 => Box::pin(async move { client.check(&name).await }),
             58..60 => Box::pin(async move { client.truncate(&name).await }),
             60 => Box::pin(async move {
-                client.told("DROP TABLE", client.engine.drop_table(&name, true).await)
+                client.told(
+                    "DROP TABLE",
+                    client.engine.transact(async |it| it.drop_table(&name, true)).await,
+                )
             }),
             61..64 if has_source => Box::pin(set_state(client, name, SourceState::Paused)),
             64..74 if has_source => Box::pin(set_state(client, name, SourceState::Running)),
@@ -219,14 +238,16 @@ impl Search {
             200..212 if plan.is_altered() => alter(client, plan, self.random.fork()),
             212..216 if has_source => reset(client, plan, &mut self.random),
             101 if has_source => Box::pin(async move {
-                client.told("DROP SOURCE", client.engine.drop_source(&name).await)
+                client.told(
+                    "DROP SOURCE",
+                    client.engine.transact(async |it| it.drop_source(&name).await).await,
+                )
             }),
             102..106 if has_source => create(client, plan),
-            210..220 if self.plan.swaps => {
-                Box::pin(
-                    async move { client.told("SWAP", client.engine.swap_tables("a", "b").await) },
-                )
-            }
+            210..220 if self.plan.swaps => Box::pin(async move {
+                client
+                    .told("SWAP", client.engine.transact(async |it| it.swap_tables("a", "b")).await)
+            }),
             _ => {
                 let events_max = pick(&mut self.random, &[1, 3, 3, 3, 12, 12, 30, 120]);
                 let events = self.random.usize(1..=events_max);

@@ -14,8 +14,8 @@ use keelstore_formats::Zone;
 use parking_lot::Mutex;
 
 pub(crate) use running::Running;
-pub(crate) use settings::Settings;
 pub use settings::setting_set_by;
+pub(crate) use settings::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION, Settings};
 pub use transaction::Block;
 pub(crate) use transaction::Transaction;
 
@@ -49,13 +49,13 @@ impl Client {
         Self::new(engine, login, false)
     }
 
-    /// Creates a client for a connection, whose writes are buffered until COMMIT or [`Self::sync`].
+    /// Creates a client for a connection, whose writes are held until COMMIT or [`Self::sync`].
     pub fn for_connection(engine: &Arc<Engine>, login: Option<Login>) -> Arc<Self> {
         Self::new(engine, login, true)
     }
 
     fn new(engine: &Arc<Engine>, login: Option<Login>, is_connection: bool) -> Arc<Self> {
-        let transaction = Arc::new(Transaction::new(is_connection).into());
+        let transaction = Arc::new(Transaction::new(engine.clone(), is_connection).into());
         let (engine, settings, canceller) = (engine.clone(), Mutex::default(), Mutex::default());
         Arc::new(Self {
             engine,
@@ -135,7 +135,7 @@ impl Client {
         self.transaction.lock().await.block
     }
 
-    /// Must be called after every error. Outside a transaction block it discards the buffered
+    /// Must be called after every error. Outside a transaction block it discards the held
     /// writes. Inside one it marks the block as failed.
     pub async fn fail(&self) {
         let mut transaction = self.transaction.lock().await;
@@ -146,18 +146,17 @@ impl Client {
     }
 
     /// Records whether [`Self::sync`] follows the next statement. If so, that statement
-    /// autocommits, and can be retried if its table is altered while it runs.
+    /// autocommits, and can be retried after a conflict.
     pub async fn set_last(&self, is_last: bool) {
         self.transaction.lock().await.is_last = is_last;
     }
 
-    /// Commits the buffered writes, unless a transaction block is in progress.
+    /// Commits the held writes, unless a transaction block is in progress.
     pub async fn sync(&self) -> Result<()> {
         let mut transaction = self.transaction.lock().await;
         if transaction.block != Block::None {
             return Ok(());
         }
-        self.settings.lock().end_transaction();
         transaction.commit(self).await
     }
 }

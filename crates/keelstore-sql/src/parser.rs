@@ -29,7 +29,7 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan
 use keelstore_core::limits::NESTING_MAX;
 use keelstore_core::{Error, Result, SqlState, TextPosition};
 
-pub(crate) use client::{ClientStatement, INTERVAL_ZONE};
+pub(crate) use client::{ClientStatement, INTERVAL_ZONE, Modes};
 pub(crate) use params::param_number;
 pub use params::{Param, Params};
 pub(crate) use replications::ReplicationStatement;

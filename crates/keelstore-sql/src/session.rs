@@ -19,14 +19,14 @@ use datafusion::execution::SessionState;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion_distributed::Worker;
 use keelstore_core::Result;
-use keelstore_engine::Engine;
+use keelstore_engine::{Engine, Names};
 
-use crate::client::Client;
+use crate::client::{Client, Transaction};
 use crate::common::action::Action;
 use crate::common::error::from_datafusion;
 use crate::exec::distributed::Channels;
 use crate::exec::peers::Cluster;
-use crate::exec::scan::buffered::BufferedTables;
+
 use crate::exec::setup;
 use crate::parser::{self, Params, Statement};
 use crate::pg_catalog::Inventory;
@@ -70,7 +70,8 @@ impl Sql {
     pub async fn relations(&self, client: &Arc<Client>) -> Result<Vec<Relation>> {
         self.engine.refresh().await?;
         client.authorize(Action::Query)?;
-        Ok(self.sources(client).relations())
+        let names = client.transaction.lock().await.work.names()?;
+        Ok(self.sources(client, names).relations())
     }
 
     /// Parses a statement. Also returns its number of parameters, and a memory reservation that the
@@ -87,15 +88,13 @@ impl Sql {
         Ok((statement, params, memory))
     }
 
-    fn planner(&self, client: &Arc<Client>, buffered: BufferedTables) -> Planner {
-        self.sources(client).planner(buffered)
+    /// A planner for the transaction's next statement.
+    fn planner(&self, client: &Arc<Client>, transaction: &mut Transaction) -> Result<Planner> {
+        let (names, view) = transaction.sight()?;
+        Ok(self.sources(client, names).planner(view))
     }
 
-    fn sources(&self, client: &Arc<Client>) -> NameSources {
-        NameSources {
-            client: client.clone(),
-            session: self.session.clone(),
-            defined: self.engine.names(),
-        }
+    fn sources(&self, client: &Arc<Client>, defined: Arc<Names>) -> NameSources {
+        NameSources { client: client.clone(), session: self.session.clone(), defined }
     }
 }

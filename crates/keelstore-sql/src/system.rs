@@ -20,7 +20,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use keelstore_core::ColumnType::{BigInt, Boolean, Int, Json, Text, TimestampTz};
 use keelstore_core::{Result, TableId, Value};
-use keelstore_engine::Engine;
+use keelstore_engine::{Engine, Names};
 
 pub(crate) use nodes::{CHECK_COLUMNS, REBALANCE_COLUMNS, check, rebalance};
 pub(crate) use queries::cancel;
@@ -38,7 +38,7 @@ struct Definition {
     name: &'static str,
     columns: &'static Columns,
     needs: Action,
-    read: fn(Arc<Client>) -> Pages,
+    read: fn(Arc<Client>, Arc<Names>) -> Pages,
 }
 
 static DEFINITIONS: [Definition; 10] = [
@@ -57,7 +57,7 @@ static DEFINITIONS: [Definition; 10] = [
             ("error", Text),
         ],
         needs: Action::Query,
-        read: |client| stream::iter(tables::all(&client.engine)).then(tables::table_row).boxed(),
+        read: |_, names| stream::iter(tables::all(&names)).then(tables::table_row).boxed(),
     },
     Definition {
         name: "columns",
@@ -73,7 +73,7 @@ static DEFINITIONS: [Definition; 10] = [
             ("default", Text),
         ],
         needs: Action::Query,
-        read: |client| stream::iter(tables::all(&client.engine)).map(tables::column_rows).boxed(),
+        read: |_, names| stream::iter(tables::all(&names)).map(tables::column_rows).boxed(),
     },
     Definition {
         name: "segments",
@@ -86,7 +86,7 @@ static DEFINITIONS: [Definition; 10] = [
             ("bytes", BigInt),
         ],
         needs: Action::Query,
-        read: |client| stream::iter(tables::all(&client.engine)).then(tables::segment_rows).boxed(),
+        read: |_, names| stream::iter(tables::all(&names)).then(tables::segment_rows).boxed(),
     },
     Definition {
         name: "sources",
@@ -102,9 +102,11 @@ static DEFINITIONS: [Definition; 10] = [
             ("node", Text),
         ],
         needs: Action::Query,
-        read: |client| {
+        read: |client, _| {
             stream::once(async move {
-                Ok(client.engine.sources().await?.iter().flat_map(sources::rows).collect())
+                let (all, sees_records) =
+                    (client.engine.sources().await?, client.authorize(Action::ReadRejects).is_ok());
+                Ok(all.iter().flat_map(|source| sources::rows(source, sees_records)).collect())
             })
             .boxed()
         },
@@ -119,7 +121,7 @@ static DEFINITIONS: [Definition; 10] = [
             ("record", Text),
         ],
         needs: Action::ReadRejects,
-        read: |client| {
+        read: |client, _| {
             stream::try_unfold(0, move |after| reject_rows(client.engine.clone(), after)).boxed()
         },
     },
@@ -135,7 +137,7 @@ static DEFINITIONS: [Definition; 10] = [
             ("write_format", BigInt),
         ],
         needs: Action::Query,
-        read: |client| stream::once(nodes::node_rows(client.engine.clone())).boxed(),
+        read: |client, _| stream::once(nodes::node_rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "replicas",
@@ -149,25 +151,25 @@ static DEFINITIONS: [Definition; 10] = [
             ("error", Text),
         ],
         needs: Action::Query,
-        read: |client| stream::once(nodes::replica_rows(client.engine.clone())).boxed(),
+        read: |client, _| stream::once(nodes::replica_rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "replications",
         columns: replications::COLUMNS,
         needs: Action::Query,
-        read: |client| stream::once(replications::rows(client.engine.clone())).boxed(),
+        read: |client, _| stream::once(replications::rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "queries",
         columns: queries::COLUMNS,
         needs: Action::Query,
-        read: |client| stream::once(queries::rows(client)).boxed(),
+        read: |client, _| stream::once(queries::rows(client)).boxed(),
     },
     Definition {
         name: "users",
         columns: &[("name", Text), ("role", Text)],
         needs: Action::ReadUsers,
-        read: |client| {
+        read: |client, _| {
             let users = client.engine.users();
             let rows = users.iter().map(|(name, user)| vec![text(name), text(user.role)]);
             stream::iter([Ok(rows.collect())]).boxed()
@@ -182,7 +184,7 @@ pub(crate) fn list(client: &Client) -> impl Iterator<Item = (&'static str, Schem
 }
 
 fn table_names(engine: &Engine) -> BTreeMap<TableId, Value<'static>> {
-    tables::all(engine).iter().map(|table| (table.id(), text(table.name()))).collect()
+    tables::all(&engine.names()).iter().map(|table| (table.id(), text(table.name()))).collect()
 }
 
 async fn reject_rows(engine: Arc<Engine>, after: u64) -> Result<Option<(Page, u64)>> {
@@ -203,13 +205,18 @@ async fn reject_rows(engine: Arc<Engine>, after: u64) -> Result<Option<(Page, u6
 }
 
 /// Opens the system table `name`, or returns `None` if there is no such table.
-pub(crate) fn table(client: &Arc<Client>, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+pub(crate) fn table(
+    client: &Arc<Client>,
+    names: &Arc<Names>,
+    name: &str,
+) -> Result<Option<Arc<dyn TableProvider>>> {
     let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) else {
         return Ok(None);
     };
     client.authorize(definition.needs)?;
     let schema = rows::schema(definition.columns);
-    let reader = Reader { client: client.clone(), definition, schema: schema.clone() };
+    let reader =
+        Reader { client: client.clone(), names: names.clone(), definition, schema: schema.clone() };
     Ok(Some(Arc::new(
         StreamingTable::try_new(schema, vec![Arc::new(reader)]).map_err(from_datafusion)?,
     )))
@@ -217,6 +224,7 @@ pub(crate) fn table(client: &Arc<Client>, name: &str) -> Result<Option<Arc<dyn T
 
 struct Reader {
     client: Arc<Client>,
+    names: Arc<Names>,
     definition: &'static Definition,
     schema: SchemaRef,
 }
@@ -234,7 +242,8 @@ impl PartitionStream for Reader {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let Definition { columns, read, .. } = self.definition;
-        let batches = read(self.client.clone()).map(|page| rows::batch(columns, &page?));
+        let batches =
+            read(self.client.clone(), self.names.clone()).map(|page| rows::batch(columns, &page?));
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(to_datafusion)))
     }
 }

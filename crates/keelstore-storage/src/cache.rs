@@ -1,16 +1,17 @@
 //! A segment's copy in the cache: an envelope with one Arrow batch for each chunk. The file is
 //! memory-mapped and read in place.
 
-use std::fmt::Display;
+use std::fmt::{self, Debug, Display};
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use keelstore_catalog::records::{EnvelopeKind, EnvelopeWriter};
+use keelstore_catalog::records::{EnvelopeKind, EnvelopeWriter, open_envelope};
 use keelstore_catalog::{FileName, FormatVersion, SegmentRecord};
-use keelstore_core::{Chunk, Error, ErrorKind, Result, Schema};
+use keelstore_core::{Chunk, Error, ErrorKind, MappedFile, Result, Schema};
 
 use crate::context::TableStorage;
-use crate::files::{Author, Cache, decode_chunk, encode_chunk, open_batches};
+use crate::files::{Author, Cache, Mapping, decode_chunk, encode_chunk, open_batches};
 use crate::segment::decode_segment;
 
 pub struct CachedCopyWriter {
@@ -47,14 +48,51 @@ impl CachedCopyWriter {
     }
 }
 
+struct MappedCopy {
+    file: FileName,
+    mapping: Mapping,
+    /// Once set it stays, because the file may be replaced while its damaged bytes are still mapped.
+    is_damaged: AtomicBool,
+}
+
+impl MappedCopy {
+    fn require(&self, is_sound: bool) -> Result<()> {
+        if self.is_damaged.fetch_or(!is_sound, Ordering::Relaxed) || !is_sound {
+            let path = self.file.cache_path();
+            return Err(Error::unavailable(format!(
+                "{path} in the cache is damaged, and is being rebuilt"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Debug for MappedCopy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.file.cache_path())
+    }
+}
+
+impl MappedFile for MappedCopy {
+    fn check_unchanged(&self) -> Result<()> {
+        self.require((self.mapping.is_unchanged)())
+    }
+
+    fn verify(&self) -> Result<()> {
+        self.check_unchanged()?;
+        self.require(open_envelope(EnvelopeKind::Cache, &self.mapping.bytes).is_ok())
+    }
+}
+
 pub fn open_cached_copy(
     cache: &dyn Cache,
     file: FileName,
     schema: &Schema,
 ) -> Result<Vec<Arc<Chunk>>> {
-    let mapped = cache.map(&file.cache_path()).map_err(|error| failed(file, error))?;
-    let chunk = |batch| decode_chunk(schema, batch).map(Arc::new);
-    let chunks = open_batches([EnvelopeKind::Cache; 2], &mapped, Author::Own)
+    let mapping = cache.map(&file.cache_path()).map_err(|error| failed(file, error))?;
+    let copy = Arc::new(MappedCopy { file, mapping, is_damaged: AtomicBool::new(false) });
+    let chunk = |batch| Ok(Arc::new(decode_chunk(schema, batch)?.mapped_from(copy.clone())));
+    let chunks = open_batches([EnvelopeKind::Cache; 2], &copy.mapping.bytes, Author::Own)
         .and_then(|all| all.into_iter().map(chunk).collect());
     chunks.map_err(|error| error.at(file.cache_path()))
 }

@@ -121,7 +121,7 @@ pub struct TableStorage {
     pub epochs: Arc<Epochs>,
     pub latest: LatestCheckpoints,
     /// Called when the rows that this node serves are found to be damaged, and must be loaded again.
-    pub(crate) on_damage: Box<dyn Fn(Error) + Send + Sync>,
+    on_damage: Box<dyn Fn(Error) + Send + Sync>,
 }
 
 impl TableStorage {
@@ -148,6 +148,11 @@ impl TableStorage {
 
     pub fn set_name(&self, name: &str) {
         name.clone_into(&mut self.name.lock());
+    }
+
+    /// Has the table loaded again, which rebuilds the cached copies that are damaged.
+    pub fn report_damage(&self, cause: &Error) {
+        (self.on_damage)(cause.clone());
     }
 
     pub fn new_files(&self) -> NewFiles {

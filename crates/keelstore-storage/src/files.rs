@@ -37,11 +37,19 @@ pub trait Store: Send + Sync {
     async fn list(&self, folder: &str) -> Result<Vec<String>>;
 }
 
+/// A file of the cache, mapped into memory.
+pub struct Mapping {
+    pub bytes: Bytes,
+    /// Whether nothing has written to the file since it was mapped. It is fast enough to call
+    /// outside the pool.
+    pub is_unchanged: Box<dyn Fn() -> bool + Send + Sync>,
+}
+
 /// Disposable local files, read through memory maps. Its calls block, so they run in the pool.
 pub trait Cache: Send + Sync {
     fn create(&self, path: &str) -> io::Result<Box<dyn io::Write + Send>>;
     /// Maps a file into memory. The bytes stay valid after the file is deleted or recreated.
-    fn map(&self, path: &str) -> io::Result<Bytes>;
+    fn map(&self, path: &str) -> io::Result<Mapping>;
     fn delete(&self, path: &str) -> io::Result<()>;
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
     /// Returns the free disk space. Unlike the other methods, it is fast enough to call outside the

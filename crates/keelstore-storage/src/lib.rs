@@ -21,6 +21,7 @@ pub use context::{
     StorageSettings, TableStorage,
 };
 pub use files::{
-    Author, Cache, EVENT_ENVELOPES, LocalCache, LocalStore, ROW_ENVELOPES, Store, create_durably,
-    decode_chunk, enclose_batches, encode_batch, encode_chunks, open_batches, sync_folder,
+    Author, Cache, EVENT_ENVELOPES, LocalCache, LocalStore, Mapping, ROW_ENVELOPES, Store,
+    create_durably, decode_chunk, enclose_batches, encode_batch, encode_chunks, open_batches,
+    sync_folder,
 };

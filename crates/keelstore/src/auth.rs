@@ -53,8 +53,18 @@ pub async fn set_admin(engine: &Engine, password: &str) -> Result<()> {
         };
         let set = match engine.users().get(ADMIN) {
             Some(user) if is_right(user) => return Ok(()),
-            Some(_) => engine.alter_user(ADMIN, Some(Role::Admin), Some(verifier.clone())).await,
-            None => engine.create_user(ADMIN, Role::Admin, verifier.clone()).await,
+            Some(_) => {
+                engine
+                    .transact(async |it| {
+                        it.alter_user(ADMIN, Some(Role::Admin), Some(verifier.clone()))
+                    })
+                    .await
+            }
+            None => {
+                engine
+                    .transact(async |it| it.create_user(ADMIN, Role::Admin, verifier.clone()))
+                    .await
+            }
         };
         if set.is_ok() || attempts.next().is_none() {
             return set;

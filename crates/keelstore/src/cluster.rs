@@ -17,7 +17,7 @@ use keelstore_catalog::{Catalog, NewCatalog, PostgresCatalog};
 use keelstore_engine::Member;
 use keelstore_engine::local::Shared;
 use keelstore_sql::Channels;
-use keelstore_storage::Store;
+
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
@@ -29,7 +29,7 @@ use dial::{Dialler, Greeting};
 use options::NodeOptions;
 use proof::Secret;
 
-const SECRET: &str = "KEELSTORE_CLUSTER_SECRET";
+pub const SECRET: &str = "KEELSTORE_CLUSTER_SECRET";
 
 /// A node that is ready to join, but that the other nodes do not know about yet.
 pub struct Joining {
@@ -64,9 +64,10 @@ pub async fn prepare(
     let dialler =
         Arc::new(Dialler::new(secret.clone(), identity.map(|_| trust.client()).transpose()?)?);
     let mut others = catalog.nodes().await?;
+    let markers = store.list_patiently("catalog").await?;
     // The first node wrote a marker file to the store. Refuse a store without it, or the cluster's
     // files would end up in two places.
-    if !others.is_empty() && store.list("catalog").await?.is_empty() {
+    if !others.is_empty() && markers.is_empty() {
         bail!(
             "{} belongs to another store: {} lacks the file catalog/{:016x}",
             catalog.name(),

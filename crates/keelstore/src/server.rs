@@ -1,5 +1,6 @@
 //! A server process: opens the data folder, serves its ports, and stops on a signal.
 
+mod keyring;
 pub mod log;
 pub mod options;
 
@@ -156,6 +157,7 @@ async fn open(
     let (world, lock) = local::open(
         data,
         joining.as_ref().map(Joining::shared),
+        || keyring::read(data, node.is_some(), options.forget_lost_passwords),
         Arc::new(Kafka::new(folder, trust.clone())),
         locations,
         Arc::new(SqlTransforms::default()),

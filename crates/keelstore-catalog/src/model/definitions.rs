@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Schema, SourceId, TableId};
 
 use super::delta::ExportedSource;
@@ -10,11 +11,12 @@ use super::placement::Placement;
 use super::replications::{
     ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
 };
+use super::secret::Password;
 use super::source_definition::SourceDefinition;
 use super::sources::{CursorReset, SourceCursor, SourceRecord, SourceState};
 use super::users::{User, Users};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Definitions {
     pub revision: u64,
     pub tables: Vec<TableRecord>,
@@ -32,6 +34,20 @@ pub struct TableRecord {
     pub name: String,
     pub schema: Arc<Schema>,
     pub epoch: u64,
+}
+
+/// Longer than any name that a user can give.
+const DRAFT_NAME_BYTES: usize = NAME_BYTES_MAX + 2;
+
+/// The name of a **draft**: a table that a transaction has created and not committed. The commit
+/// renames it. `owner` is a pin that stays open for as long as the transaction.
+pub fn draft_name(owner: u64) -> String {
+    format!("{owner:0DRAFT_NAME_BYTES$}")
+}
+
+/// The inverse of [`draft_name`]. Returns `None` for the name of any other table.
+pub fn draft_owner(name: &str) -> Option<u64> {
+    name.parse().ok().filter(|_| name.len() == DRAFT_NAME_BYTES)
 }
 
 #[derive(Clone, Debug)]
@@ -69,6 +85,7 @@ pub enum CatalogChange {
     AlterSource(SourceRecord, Option<CursorReset>),
     DropSource {
         id: SourceId,
+        name: String,
     },
     /// Creates a replication together with its table.
     CreateReplication {
@@ -105,4 +122,36 @@ pub enum CatalogChange {
     /// Replaces the placement, if the new revision is one more than the current one.
     Place(Placement),
     ForgetNode(String),
+}
+
+impl CatalogChange {
+    /// Whether the change can be part of a [`CatalogTransaction`](super::CatalogTransaction).
+    pub fn is_transactional(&self) -> bool {
+        matches!(
+            self,
+            Self::RenameTables(_)
+                | Self::DropTable { .. }
+                | Self::CreateView { .. }
+                | Self::DropView { .. }
+                | Self::CreateSource { .. }
+                | Self::AlterSource(_, None)
+                | Self::DropSource { .. }
+                | Self::SetUser { .. }
+        )
+    }
+
+    /// The passwords that the change stores.
+    pub fn passwords(&mut self) -> Vec<&mut Password> {
+        match self {
+            Self::CreateSource { definition, .. }
+            | Self::AlterSource(SourceRecord { definition, .. }, _) => definition.passwords(),
+            Self::CreateReplication { definition, .. }
+            | Self::AlterReplication(ReplicationRecord { definition, .. })
+            | Self::TakeOver { replication: ReplicationRecord { definition, .. }, .. }
+            | Self::EndReplication { replication: ReplicationRecord { definition, .. }, .. } => {
+                definition.passwords()
+            }
+            _ => Vec::new(),
+        }
+    }
 }

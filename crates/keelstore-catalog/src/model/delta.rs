@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use keelstore_core::{CutOffs, Micros, Position, Schema, TableId};
 
+use super::log::CommitMark;
 use super::source_definition::SourceDefinition;
 use super::sources::SourceCursor;
 
@@ -22,6 +23,8 @@ pub struct SnapshotDelta {
     /// which replaces all rows of the replica table.
     pub after: Position,
     pub position: Position,
+    /// A commit at or after `position`. The next delta is refused if the source has lost it.
+    pub mark: Option<CommitMark>,
     /// Why the delta contains the whole table, unless that was requested or is due to a TRUNCATE.
     pub cause: Option<String>,
     pub schema: Arc<Schema>,

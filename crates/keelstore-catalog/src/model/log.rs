@@ -40,6 +40,8 @@ pub enum LogAction {
 #[derive(Clone, Debug)]
 pub struct Payload {
     pub events: u64,
+    /// How many of the events fail in the merge. The commit has recorded them as rejects.
+    pub rejected: u64,
     /// The value of `DEFAULT now()`.
     pub now: Micros,
     /// The UTC offset of the writer's time zone at `now`.
@@ -139,4 +141,11 @@ pub struct RejectRecord {
     pub at: Micros,
     pub error: String,
     pub record: String,
+}
+
+/// Names one commit of one writer. A catalog that lacks it was restored from an older copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CommitMark {
+    pub writer: u64,
+    pub sequence: u64,
 }

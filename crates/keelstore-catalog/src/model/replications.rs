@@ -3,8 +3,8 @@
 use keelstore_core::{CutOffs, Micros, Position, SourceId, TableId};
 
 use super::delta::{ExportedFiles, ExportedSource, SnapshotDelta, TableIdentity};
-use super::log::Entry;
-use super::secret::Secret;
+use super::log::{CommitMark, Entry};
+use super::secret::Password;
 
 #[derive(Clone, Debug)]
 pub struct ReplicationRecord {
@@ -37,6 +37,7 @@ pub struct ReplicationCursor {
 pub struct AppliedDelta {
     /// The delta's position in the source's log.
     pub position: Position,
+    pub mark: Option<CommitMark>,
     pub cut_offs: CutOffs,
     pub keys: u64,
     /// The source table's sources. They become the replica table's own when the replication ends.
@@ -69,6 +70,15 @@ pub struct SourcesAtHead {
     pub head: Position,
     /// The table's own sources, and those that a replication brought into it.
     pub sources: Vec<ExportedSource>,
+}
+
+impl ReplicationDefinition {
+    pub fn passwords(&mut self) -> Vec<&mut Password> {
+        match &mut self.upstream {
+            Upstream::Table { server, .. } => server.password.iter_mut().collect(),
+            Upstream::Backup { .. } => Vec::new(),
+        }
+    }
 }
 
 impl ReplicationRecord {
@@ -129,5 +139,5 @@ pub enum ReplicationState {
 pub struct RemoteServer {
     pub url: String,
     pub user: Option<String>,
-    pub password: Option<Secret>,
+    pub password: Option<Password>,
 }

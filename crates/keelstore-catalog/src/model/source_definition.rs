@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use keelstore_core::{ColumnType, Micros};
 use keelstore_formats::{Epoch, Format, InputOptions, MessageOptions, UnknownFields};
 
-use super::secret::Secret;
+use super::secret::Password;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SourceDefinition {
@@ -66,13 +66,24 @@ impl SourceDefinition {
         Self { origin, start: Start::Earliest, stop: Stop::Never, input, transform: None }
     }
 
+    /// The passwords and private keys.
+    pub fn passwords(&mut self) -> Vec<&mut Password> {
+        let Origin::Topic { address, registry, .. } = &mut self.origin else { return Vec::new() };
+        let settings = address.settings.iter_mut().filter(|(name, _)| is_secret(name));
+        settings.map(|(_, value)| value).chain(&mut registry.password).collect()
+    }
+
     /// Removes passwords and private keys, before the definition leaves the deployment.
     pub fn forget_passwords(&mut self) {
         if let Origin::Topic { address, registry, .. } = &mut self.origin {
-            address.settings.retain(|name, _| !name.ends_with("password") && name != "ssl.key.pem");
+            address.settings.retain(|name, _| !is_secret(name));
             registry.password = None;
         }
     }
+}
+
+fn is_secret(setting: &str) -> bool {
+    setting.ends_with("password") || setting == "ssl.key.pem"
 }
 
 /// For each partition, the next offset to read.
@@ -83,7 +94,7 @@ pub struct TopicAddress {
     pub brokers: String,
     pub topic: String,
     /// Settings that are passed to the Kafka client.
-    pub settings: BTreeMap<String, Secret>,
+    pub settings: BTreeMap<String, Password>,
 }
 
 /// A schema registry with Confluent's HTTP API.
@@ -91,5 +102,5 @@ pub struct TopicAddress {
 pub struct Registry {
     pub url: Option<String>,
     pub user: Option<String>,
-    pub password: Option<Secret>,
+    pub password: Option<Password>,
 }

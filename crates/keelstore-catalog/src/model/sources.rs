@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use keelstore_core::{Error, Result, SourceId, TableId};
+use keelstore_core::{Error, Micros, Result, SourceId, TableId};
+use keelstore_formats::Conventions;
 
 use super::source_definition::{Offsets, SourceDefinition};
 
@@ -29,6 +30,19 @@ pub struct SourceCursor {
     pub file: Option<FileProgress>,
     /// How often each field that matches no column was ignored.
     pub unknown_fields: BTreeMap<String, u64>,
+    /// The last record that was read from each partition.
+    pub last_records: BTreeMap<i32, RecordMark>,
+    /// The source has read every record that its topic had at this time.
+    pub caught_up_at: Option<Micros>,
+    pub conventions: Conventions,
+}
+
+/// What tells a record from another one that a broker later stores at the same offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecordMark {
+    pub offset: i64,
+    pub leader_epoch: Option<i32>,
+    pub timestamp: Option<Micros>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,6 +93,11 @@ impl SourceCursor {
         }
         let skipped = self.file.take().filter(|_| !to.forgets_files).map(|file| file.path);
         self.files = if to.forgets_files { 0 } else { self.files + u64::from(skipped.is_some()) };
+        // Whoever moves a source decides what it continues from.
+        let stays = |partition: &i32| !is_another && !to.offsets.contains_key(partition);
+        self.last_records.retain(|partition, _| stays(partition));
+        self.conventions.supplied.retain(|partition, _| stays(partition));
+        self.caught_up_at = None;
         self.offsets.extend(to.offsets);
         self.topic_id = to.topic_id.or(self.topic_id.take());
         self.sequence += 1;

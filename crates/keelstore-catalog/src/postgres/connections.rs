@@ -2,13 +2,14 @@
 
 use std::error::Error as _;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use deadpool_postgres::{Hook, HookError, Manager, Object, Pool, PoolError};
 use keelstore_core::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_postgres::config::{Host, TargetSessionAttrs};
-use tokio_postgres::error::Severity;
+use tokio_postgres::error::{Severity, SqlState};
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, Row};
 
@@ -20,12 +21,13 @@ const WAIT_MAX: Duration = Duration::from_secs(5);
 const BULK_WAIT_MAX: Duration = Duration::from_secs(60);
 
 /// Session settings that override the server's defaults. An acknowledged commit must be on disk,
-/// and a statement that waited for a row lock must see the change that it waited for. A statement
-/// must also stop waiting before its caller does, or each retry would leave a connection behind.
+/// on the synchronous standbys too. A statement that waited for a row lock must see the change that
+/// it waited for. A statement must also stop waiting before its caller does, or each retry would
+/// leave a connection behind.
 const SESSION: &str = "SET default_transaction_isolation = 'read committed'; SET jit = off;
     SET lock_timeout = '4s';
-    SELECT set_config('synchronous_commit', 'on', false)
-    WHERE current_setting('synchronous_commit') = 'off'";
+    SELECT set_config('synchronous_commit', CASE current_setting('synchronous_commit')
+        WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, false)";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -40,6 +42,8 @@ pub struct Connections {
     /// The catalog's name in error messages. It does not include the password.
     name: String,
     identity: Arc<OnceLock<u64>>,
+    /// Connections that were made before this time are not used again.
+    discarded_at: Arc<Mutex<Option<Instant>>>,
 }
 
 /// Describes an error with its source, because the driver's own message has only the kind of error.
@@ -89,9 +93,18 @@ impl Connections {
                 async move { prepare_session(client, identity).await.map_err(HookError::message) },
             )
         });
-        let pool = Pool::builder(Manager::new(config, tls)).max_size(CONNECTIONS_MAX);
+        let discarded_at = Arc::<Mutex<_>>::default();
+        let since = discarded_at.clone();
+        let is_current =
+            Hook::sync_fn(move |_, metrics| match Some(metrics.created) > *since.lock() {
+                true => Ok(()),
+                false => Err(HookError::message("it was discarded")),
+            });
+        let pool = Pool::builder(Manager::new(config, tls))
+            .max_size(CONNECTIONS_MAX)
+            .pre_recycle(is_current);
         let pool = pool.post_create(prepare).build().map_err(|e| Error::bug(e.to_string()))?;
-        Ok(Self { pool, name, identity })
+        Ok(Self { pool, name, identity, discarded_at })
     }
 
     pub fn name(&self) -> &str {
@@ -101,6 +114,11 @@ impl Connections {
     /// Makes every later connection check that it has reached the catalog with this identity.
     pub fn require_identity(&self, identity: u64) {
         self.identity.get_or_init(|| identity);
+    }
+
+    /// Makes every later statement connect afresh, and so look for the primary again.
+    pub fn discard_all(&self) {
+        *self.discarded_at.lock() = Some(tokio::time::Instant::now().into_std());
     }
 
     async fn connection(&self) -> Result<Object> {
@@ -133,16 +151,18 @@ impl Connections {
             // Only the severity ERROR proves a rollback. A more severe error ends the session,
             // which can happen after the commit.
             Ok(Err(error)) => {
+                if error.code() == Some(&SqlState::READ_ONLY_SQL_TRANSACTION) {
+                    self.discard_all();
+                }
                 let severity = error.as_db_error().and_then(|error| error.parsed_severity());
                 (cause(&error), severity == Some(Severity::Error))
             }
             Err(_) => ("it does not answer".to_owned(), false),
         };
         if !was_refused {
-            // Discard the idle connections too: after a failover they are also dead, and would also
-            // hang.
+            // After a failover the other connections are dead too, and would also hang.
             drop(Object::take(connection));
-            self.pool.retain(|_, _| false);
+            self.discard_all();
         }
         let is_in_doubt = access != Access::Read && is_sent && !was_refused;
         let kind = if is_in_doubt { ErrorKind::OutcomeUnknown } else { ErrorKind::Unavailable };

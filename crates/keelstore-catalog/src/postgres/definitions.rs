@@ -5,10 +5,12 @@ use keelstore_core::{Error, Result, SourceId, TableId};
 use tokio_postgres::types::ToSql;
 
 use super::connections::Access;
-use super::{PostgresCatalog, column, number, record};
+use super::migrate::tagged;
+use super::{PostgresCatalog, column, number, record, transactions};
 use crate::interface::Catalog;
 use crate::model::{
-    CatalogChange, CursorReset, Definitions, ReplicationRecord, SourceRecord, TableRecord,
+    CatalogChange, CatalogTransaction, CursorReset, Definitions, ReplicationRecord, SourceRecord,
+    TableRecord, TransactionOutcome,
 };
 
 /// The most attempts at one change. Each failed attempt means that another node's change committed.
@@ -67,16 +69,43 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
     Ok(Some(all))
 }
 
-pub async fn change(catalog: &PostgresCatalog, change: &CatalogChange) -> Result<()> {
+/// Calls `write` with the current definitions, until it finds them unchanged and returns a value.
+async fn on_current<T, F>(catalog: &PostgresCatalog, write: impl Fn(Definitions) -> F) -> Result<T>
+where
+    F: Future<Output = Result<Option<T>>>,
+{
     for _ in 0..ATTEMPTS_MAX {
         let now = read(catalog, None).await?;
         let now = now.ok_or_else(|| Error::corrupt("the catalog has no root"))?;
-        now.check_change(change)?;
-        if (Conditional { catalog, revision: now.revision as i64 }).write(change).await? {
-            return Ok(());
+        if let Some(done) = write(now).await? {
+            return Ok(done);
         }
     }
     Err(Error::unavailable("other changes to the catalog kept coming first; try again"))
+}
+
+pub async fn change(catalog: &PostgresCatalog, change: &CatalogChange) -> Result<()> {
+    let write = |now: Definitions| async move {
+        now.check_change(change)?;
+        let conditional = Conditional { catalog, revision: now.revision as i64 };
+        Ok(conditional.write(change).await?.then_some(()))
+    };
+    on_current(catalog, write).await
+}
+
+pub async fn transact(
+    catalog: &PostgresCatalog,
+    CatalogTransaction { commits, changes }: &CatalogTransaction,
+) -> Result<TransactionOutcome> {
+    if changes.is_empty() {
+        let outcome = transactions::send(catalog, None, commits, changes).await?;
+        return outcome.ok_or_else(|| Error::corrupt("the catalog has no root"));
+    }
+    let write = |mut now: Definitions| async move {
+        changes.iter().try_for_each(|change| now.apply(change))?;
+        transactions::send(catalog, Some(now.revision), commits, changes).await
+    };
+    on_current(catalog, write).await
 }
 
 pub(super) struct Conditional<'a> {
@@ -95,6 +124,7 @@ impl Conditional<'_> {
                 WHERE revision = $1 RETURNING last_id AS new_id
             ), {sql}"
         );
+        let sql = tagged(&sql);
         let params = [&[&self.revision as _], params].concat();
         Ok(!self.catalog.connections.run(Access::Bulk, &sql, &params).await?.is_empty())
     }
@@ -107,49 +137,12 @@ impl Conditional<'_> {
     async fn write(&self, change: &CatalogChange) -> Result<bool> {
         match change {
             CatalogChange::CreateTable { name, schema } => {
-                let sql = "INSERT INTO keelstore.tables SELECT new_id, $2, $3, $4, $5, $5 FROM won";
+                let sql = "INSERT INTO keelstore.tables
+                    SELECT new_id, keelstore.free_name_TAG($2), $3, $4, $5, $5 FROM won";
                 let (shards, revision) = (i64::from(schema.shards), schema.revision as i64);
                 self.then(sql, &[name, &shards, &revision, &self.catalog.encode(schema)?]).await
             }
-            CatalogChange::RenameTables(renames) => {
-                let sql = "UPDATE keelstore.tables SET name = renamed.name
-                    FROM won, unnest($2::BIGINT[], $3::TEXT[]) AS renamed (id, name)
-                    WHERE tables.id = renamed.id";
-                let (ids, names): (Vec<_>, Vec<_>) =
-                    renames.iter().map(|(id, _, to)| (id.0 as i64, to)).unzip();
-                self.then(sql, &[&ids, &names]).await
-            }
-            CatalogChange::DropTable { id, .. } => {
-                let sql = "DELETE FROM keelstore.tables USING won WHERE id = $2";
-                self.then(sql, &[&(id.0 as i64)]).await
-            }
-            CatalogChange::CreateView { name, query, .. } => {
-                let sql = "INSERT INTO keelstore.views SELECT $2, $3 FROM won
-                    ON CONFLICT (name) DO UPDATE SET record = excluded.record";
-                self.then(sql, &[name, &self.catalog.encode(query)?]).await
-            }
-            CatalogChange::DropView { name } => {
-                self.then("DELETE FROM keelstore.views USING won WHERE name = $2", &[name]).await
-            }
-            CatalogChange::CreateSource { name, table, definition, state, cursor } => {
-                let sql =
-                    "INSERT INTO keelstore.sources SELECT new_id, $2, $3, 0, $4, $5, $6 FROM won";
-                let (table, record) =
-                    (table.0 as i64, self.catalog.encode(&(definition.clone(), state.clone()))?);
-                let (sequence, cursor) = (cursor.sequence as i64, self.catalog.encode(cursor)?);
-                self.then(sql, &[name, &table, &record, &sequence, &cursor]).await
-            }
-            CatalogChange::AlterSource(source, None) => {
-                let sql = "UPDATE keelstore.sources SET record = $3, generation = generation + 1
-                    FROM won WHERE id = $2";
-                let record = self.catalog.encode(&source.stored_part())?;
-                self.then(sql, &[&(source.id.0 as i64), &record]).await
-            }
             CatalogChange::AlterSource(source, Some(reset)) => self.reset(source, reset).await,
-            CatalogChange::DropSource { id } => {
-                let sql = "DELETE FROM keelstore.sources USING won WHERE id = $2";
-                self.then(sql, &[&(id.0 as i64)]).await
-            }
             CatalogChange::CreateReplication { name, table, schema, definition, state } => {
                 self.create_replication(
                     name,
@@ -168,14 +161,6 @@ impl Conditional<'_> {
             CatalogChange::EndReplication { replication, next, sources, is_dropped } => {
                 self.end_replication(replication, next, sources, *is_dropped).await
             }
-            CatalogChange::SetUser { name, next: Some(user), .. } => {
-                let sql = "INSERT INTO keelstore.users SELECT $2, $3 FROM won
-                    ON CONFLICT (name) DO UPDATE SET record = excluded.record";
-                self.then(sql, &[name, &self.catalog.encode(user)?]).await
-            }
-            CatalogChange::SetUser { name, next: None, .. } => {
-                self.then("DELETE FROM keelstore.users USING won WHERE name = $2", &[name]).await
-            }
             CatalogChange::Place(placement) => {
                 let sql = "INSERT INTO keelstore.placement SELECT true, $2 FROM won
                     ON CONFLICT (one) DO UPDATE SET record = excluded.record";
@@ -183,6 +168,10 @@ impl Conditional<'_> {
             }
             CatalogChange::ForgetNode(name) => {
                 self.then("DELETE FROM keelstore.nodes USING won WHERE name = $2", &[name]).await
+            }
+            _ => {
+                let (checked, only) = (Some(self.revision as u64), std::slice::from_ref(change));
+                Ok(transactions::send(self.catalog, checked, &[], only).await?.is_some())
             }
         }
     }

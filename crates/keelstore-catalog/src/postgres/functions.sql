@@ -15,14 +15,39 @@ LANGUAGE sql SET enable_nestloop = off AS $$
     ORDER BY n
 $$;
 
-CREATE FUNCTION keelstore.known_key_TAG(of_table BIGINT, sent_key TEXT, sent_request TEXT) RETURNS JSONB
-LANGUAGE plpgsql AS $$
+-- A key holds for its table, and for whichever table takes over the name that it was used under.
+-- Format 1 keeps no names.
+CREATE FUNCTION keelstore.known_key_TAG(
+    of_table BIGINT, by_name TEXT, sent_key TEXT, sent_request TEXT
+) RETURNS JSONB LANGUAGE plpgsql AS $$
+DECLARE
+    first RECORD;
 BEGIN
-    RETURN (
-        SELECT CASE WHEN request = sent_request
-            THEN jsonb_build_object('repeated', receipt) ELSE '"key_reused"' END
-        FROM keelstore.idempotency_keys WHERE table_id = of_table AND key = sent_key
-    );
+    IF (SELECT format_version FROM keelstore.root) = 1 THEN
+        SELECT request, receipt INTO first
+        FROM keelstore.idempotency_keys WHERE table_id = of_table AND key = sent_key;
+    ELSE
+        SELECT request, receipt INTO first FROM (
+            SELECT * FROM keelstore.idempotency_keys WHERE table_id = of_table AND key = sent_key
+            UNION ALL
+            SELECT * FROM keelstore.idempotency_keys WHERE name = by_name AND key = sent_key
+        ) uses ORDER BY request <> sent_request, table_id <> of_table, table_id LIMIT 1;
+    END IF;
+    RETURN CASE
+        WHEN first.request = coalesce(sent_request, first.request)
+            THEN jsonb_build_object('repeated', first.receipt)
+        WHEN first.request IS NOT NULL THEN '"key_reused"'
+    END;
+END
+$$;
+
+-- Detaches the keys from a name, because a new table has none of the rows that they stand for.
+CREATE FUNCTION keelstore.free_name_TAG(freed TEXT) RETURNS TEXT LANGUAGE plpgsql AS $$
+BEGIN
+    IF (SELECT format_version FROM keelstore.root) > 1 THEN
+        UPDATE keelstore.idempotency_keys SET name = NULL WHERE name = freed;
+    END IF;
+    RETURN freed;
 END
 $$;
 
@@ -78,6 +103,8 @@ DECLARE
     outcomes JSONB[] = '{}';
     entries JSONB[] = '{}';
     result JSONB;
+    is_past_format_1 BOOLEAN = (SELECT format_version > 1 FROM keelstore.root);
+    room BIGINT;    -- the table's headroom; NULL in format 1
 BEGIN
     -- In the order in which a change of definitions takes them.
     IF alters THEN
@@ -95,10 +122,14 @@ BEGIN
     END IF;
 
     head = before;
+    IF is_past_format_1 THEN
+        room = before.headroom;
+    END IF;
     FOR append IN SELECT jsonb_array_elements(appends) LOOP
         outcome = NULL;
         IF append->>'key' IS NOT NULL THEN
-            outcome = keelstore.known_key_TAG(of_table, append->>'key', append->>'request');
+            outcome = keelstore.known_key_TAG(
+                of_table, append->>'name', append->>'key', append->>'request');
         END IF;
         IF outcome IS NOT NULL THEN
             NULL;
@@ -106,6 +137,9 @@ BEGIN
             outcome = '"outdated"';
         ELSIF (append->>'epoch')::BIGINT + 1 < head.epoch THEN
             outcome = '"stalled"';
+        ELSIF coalesce((append->>'checked_at')::BIGINT <> head.position,
+            (append->>'growth')::BIGINT > room) THEN
+            outcome = '"unproven"';
         ELSIF append->>'replication' IS NOT NULL THEN
             IF NOT keelstore.stage_TAG(append, blobs) THEN
                 outcome = '"fenced"';
@@ -130,7 +164,10 @@ BEGIN
             receipt = jsonb_build_object('position', head.position, 'rows', append->'rows',
                 'rejected', jsonb_array_length(append->'rejects'));
             outcome = jsonb_build_object('applied', receipt);
-            IF append->>'key' IS NOT NULL THEN
+            IF append->>'key' IS NOT NULL AND is_past_format_1 THEN
+                INSERT INTO keelstore.idempotency_keys VALUES (
+                    of_table, append->>'key', clock, head.writes, append->>'request', receipt, head.name);
+            ELSIF append->>'key' IS NOT NULL THEN
                 INSERT INTO keelstore.idempotency_keys
                 VALUES (of_table, append->>'key', clock, head.writes, append->>'request', receipt);
             END IF;
@@ -142,6 +179,10 @@ BEGIN
                 UPDATE keelstore.tables SET schema = blobs[(append->>'schema')::INT]
                 WHERE id = of_table;
                 UPDATE keelstore.root SET revision = revision + 1;
+            END IF;
+            IF is_past_format_1 THEN
+                room = CASE WHEN (append->>'voids_headroom')::BOOLEAN THEN 0 ELSE greatest(0,
+                    coalesce((append->>'headroom')::BIGINT, room) - (append->>'growth')::BIGINT) END;
             END IF;
             head.writes = head.writes + 1;
         END IF;
@@ -158,10 +199,17 @@ BEGIN
             blobs[(entry->>'record')::INT], blobs[(entry->>'payload')::INT]
         FROM unnest(entries) WITH ORDINALITY AS each (entry, n);
     END IF;
-    UPDATE keelstore.tables
-    SET (revision, position, entry_id, committed_at, writes) =
-        (head.revision, head.position, head.entry_id, head.committed_at, head.writes)
-    WHERE id = of_table;
+    IF is_past_format_1 THEN
+        UPDATE keelstore.tables
+        SET (revision, position, entry_id, committed_at, writes, headroom) =
+            (head.revision, head.position, head.entry_id, head.committed_at, head.writes, room)
+        WHERE id = of_table;
+    ELSE
+        UPDATE keelstore.tables
+        SET (revision, position, entry_id, committed_at, writes) =
+            (head.revision, head.position, head.entry_id, head.committed_at, head.writes)
+        WHERE id = of_table;
+    END IF;
 
     result = jsonb_build_object('committed', jsonb_build_object(
         'outcomes', to_jsonb(outcomes), 'epoch', head.epoch, 'position', before.position,
@@ -172,28 +220,89 @@ BEGIN
 END
 $$;
 
--- Gives NULL, and changes nothing, unless every append of every commit is applied.
-CREATE FUNCTION keelstore.commit_together_TAG(commits JSONB, blobs BYTEA[]) RETURNS JSONB
+-- Writes one change of definitions, which the caller has checked.
+CREATE FUNCTION keelstore.change_TAG(step JSONB, blobs BYTEA[]) RETURNS VOID
 LANGUAGE plpgsql AS $$
+DECLARE
+    own TEXT = step->>'name';
+    envelope BYTEA = blobs[(step->>'record')::INT];
+BEGIN
+    CASE step->>'kind'
+    WHEN 'rename_table' THEN
+        UPDATE keelstore.tables SET name = own WHERE id = (step->>'table')::BIGINT;
+        IF (step->>'is_new')::BOOLEAN THEN
+            PERFORM keelstore.free_name_TAG(own);
+        END IF;
+    WHEN 'drop_table' THEN
+        DELETE FROM keelstore.tables WHERE id = (step->>'table')::BIGINT;
+    WHEN 'set_view' THEN
+        DELETE FROM keelstore.views WHERE name = own;
+        INSERT INTO keelstore.views SELECT own, envelope WHERE envelope IS NOT NULL;
+    WHEN 'set_user' THEN
+        DELETE FROM keelstore.users WHERE name = own;
+        INSERT INTO keelstore.users SELECT own, envelope WHERE envelope IS NOT NULL;
+    WHEN 'create_source' THEN
+        WITH allocated AS (UPDATE keelstore.root SET last_id = last_id + 1 RETURNING last_id)
+        INSERT INTO keelstore.sources
+        SELECT last_id, own, (step->>'table')::BIGINT, 0, envelope, (step->>'sequence')::BIGINT,
+            blobs[(step->>'cursor')::INT]
+        FROM allocated;
+    WHEN 'alter_source' THEN
+        UPDATE keelstore.sources SET record = envelope, generation = generation + 1 WHERE name = own;
+    WHEN 'drop_source' THEN
+        DELETE FROM keelstore.sources WHERE name = own;
+    END CASE;
+END
+$$;
+
+-- Applies all the commits and steps, or none. Gives NULL if there are steps, and the definitions
+-- are no longer at the revision that they were checked against.
+CREATE FUNCTION keelstore.transact_TAG(
+    checked BIGINT, alters BOOLEAN, commits JSONB, steps JSONB, blobs BYTEA[]
+) RETURNS JSONB LANGUAGE plpgsql AS $$
 DECLARE
     one JSONB;
     result JSONB;
     results JSONB[] = '{}';
 BEGIN
-    FOR one IN SELECT jsonb_array_elements(commits) LOOP
-        result = keelstore.commit_TAG((one->>'table')::BIGINT, (one->>'writer')::BIGINT,
-            (one->>'sequence')::BIGINT, (one->>'clock')::BIGINT, false, one->'appends', blobs);
-        IF result->'committed' IS NULL OR EXISTS (
-            SELECT FROM jsonb_array_elements(result->'committed'->'outcomes') outcome
-            WHERE outcome->'applied' IS NULL
-        ) THEN
-            RAISE raise_exception;
+    IF alters OR checked IS NOT NULL THEN
+        PERFORM FROM keelstore.root WHERE revision = coalesce(checked, revision) FOR UPDATE;
+        IF NOT FOUND THEN
+            RETURN NULL;
         END IF;
-        results = results || result;
+    ELSE
+        -- Before any table, as an upgrade of the format locks them in this order.
+        PERFORM FROM keelstore.root;
+    END IF;
+    -- In the order of their ids, so that two transactions cannot wait for each other.
+    PERFORM FROM keelstore.tables WHERE id = ANY (ARRAY(
+        SELECT (each->>'table')::BIGINT FROM jsonb_array_elements(commits || steps) each
+    )) ORDER BY id FOR NO KEY UPDATE;
+    BEGIN
+        FOR one IN SELECT jsonb_array_elements(commits) LOOP
+            result = keelstore.commit_TAG((one->>'table')::BIGINT, (one->>'writer')::BIGINT,
+                (one->>'sequence')::BIGINT, (one->>'clock')::BIGINT, false, one->'appends', blobs);
+            IF result->'committed' IS NULL OR EXISTS (
+                SELECT FROM jsonb_array_elements(result->'committed'->'outcomes') outcome
+                WHERE outcome->'applied' IS NULL
+            ) THEN
+                RAISE raise_exception;
+            END IF;
+            results = results || result;
+        END LOOP;
+    EXCEPTION WHEN raise_exception THEN
+        INSERT INTO keelstore.writers
+        SELECT (one->>'table')::BIGINT, (one->>'writer')::BIGINT, (one->>'sequence')::BIGINT, result
+        WHERE result->'committed' IS NOT NULL
+        ON CONFLICT (table_id, writer)
+        DO UPDATE SET sequence = excluded.sequence, answer = excluded.answer;
+        RETURN jsonb_build_object('refused', jsonb_build_array(one->'table', result));
+    END;
+    FOR one IN SELECT jsonb_array_elements(steps) LOOP
+        PERFORM keelstore.change_TAG(one, blobs);
     END LOOP;
-    RETURN to_jsonb(results);
-EXCEPTION WHEN raise_exception THEN
-    RETURN NULL;
+    UPDATE keelstore.root SET revision = revision + 1 WHERE checked IS NOT NULL;
+    RETURN jsonb_build_object('committed', to_jsonb(results));
 END
 $$;
 

@@ -10,11 +10,11 @@ use super::migrate::tagged;
 use super::{PostgresCatalog, answer, column, number, record};
 use crate::interface::Catalog;
 use crate::model::{
-    Append, AppendOutcome, Commit, CommitResult, Entry, LogEnd, LogEntry, RejectRecord, Staging,
-    WriterCursor,
+    Append, AppendOutcome, Commit, CommitMark, CommitResult, Entry, LogEnd, LogEntry, RejectRecord,
+    Staging, WriterCursor,
 };
 use crate::records::{Record, encode_record};
-use crate::rules::{AppendSummary, overtaken, refused_together};
+use crate::rules::{AppendSummary, overtaken};
 use crate::version::FormatVersion;
 
 /// The byte strings that a server function's JSON argument refers to by index.
@@ -28,7 +28,7 @@ impl Blobs {
         Self { all: Vec::new(), write_version: catalog.write_version() }
     }
 
-    fn add_record(&mut self, record: &impl Record) -> Result<usize> {
+    pub fn add_record(&mut self, record: &impl Record) -> Result<usize> {
         Ok(self.add(encode_record(record, self.write_version)?))
     }
 
@@ -57,7 +57,7 @@ impl Blobs {
     }
 }
 
-fn describe(append: &Append, blobs: &mut Blobs) -> Result<Value> {
+pub fn describe(append: &Append, blobs: &mut Blobs) -> Result<Value> {
     let entry = |entry: &Entry| {
         Ok(json!({
             "id": entry.id as i64,
@@ -73,6 +73,10 @@ fn describe(append: &Append, blobs: &mut Blobs) -> Result<Value> {
         "name": append.name,
         "epoch": summary.oldest_epoch,
         "rows": summary.rows,
+        "growth": append.checks.growth,
+        "checked_at": append.checks.checked_at,
+        "headroom": append.checks.headroom,
+        "voids_headroom": summary.voids_headroom,
         "entries": entries,
         "rejects": blobs.rejects(&append.rejects)?,
     });
@@ -114,7 +118,7 @@ fn describe(append: &Append, blobs: &mut Blobs) -> Result<Value> {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Answer {
+pub enum Answer {
     Committed {
         outcomes: <Vec<AppendOutcome> as Record>::Stored,
         epoch: u64,
@@ -126,7 +130,7 @@ enum Answer {
 }
 
 impl Answer {
-    fn committed(self) -> Result<CommitResult> {
+    pub fn committed(self) -> Result<CommitResult> {
         let Self::Committed { outcomes, epoch, position, entry_id, committed_at } = self else {
             return Err(overtaken());
         };
@@ -157,26 +161,19 @@ pub async fn commit(catalog: &PostgresCatalog, commit: &Commit) -> Result<Commit
     }
 }
 
-pub async fn commit_together(
-    catalog: &PostgresCatalog,
-    commits: &[Commit],
-) -> Result<Vec<CommitResult>> {
-    let (mut blobs, mut described) = (Blobs::new(catalog), Vec::new());
-    for Commit { table, writer, sequence, now, appends } in commits {
-        let appends = appends.iter().map(|append| describe(append, &mut blobs));
-        described.push(json!({
-            "table": table,
-            "writer": *writer as i64,
-            "sequence": sequence,
-            "clock": now,
-            "appends": appends.collect::<Result<Value>>()?,
-        }));
-    }
-    let sql = &tagged("SELECT keelstore.commit_together_TAG($1::TEXT::JSONB, $2)::TEXT AS answer");
-    let described = Value::Array(described).to_string();
-    let rows = catalog.connections.run(blobs.access(), sql, &[&described, &blobs.slices()]).await?;
-    let answers: Vec<Answer> = answer(&rows)?.ok_or_else(refused_together)?;
-    answers.into_iter().map(Answer::committed).collect()
+pub async fn last_commits(
+    connections: &Connections,
+    table: TableId,
+) -> Result<Vec<(CommitMark, Position)>> {
+    let sql = "SELECT writer, sequence, answer::TEXT FROM keelstore.writers WHERE table_id = $1
+        ORDER BY writer";
+    let last = |row| {
+        let mark =
+            CommitMark { writer: number(row, "writer")?, sequence: number(row, "sequence")? };
+        let answer = answer::<Answer>(std::slice::from_ref(row))?.ok_or_else(overtaken)?;
+        Ok((mark, answer.committed()?.end()))
+    };
+    connections.run(Access::Read, sql, &[&(table.0 as i64)]).await?.iter().map(last).collect()
 }
 
 pub async fn read(

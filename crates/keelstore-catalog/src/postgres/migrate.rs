@@ -53,15 +53,19 @@ pub(super) async fn create(
     version: FormatVersion,
 ) -> Result<()> {
     let exists = "SELECT FROM pg_tables WHERE schemaname = 'keelstore' AND tablename = 'root'";
-    let tables: String =
+    let mut tables: String =
         FormatVersion::ALL.into_iter().filter(|&it| it <= version).map(script).collect();
+    // Even `IF NOT EXISTS` needs the right to create schemas, which the owner of a ready-made one may lack.
+    let has_schema = "SELECT FROM pg_namespace WHERE nspname = 'keelstore'";
+    if !connections.run(Access::Read, has_schema, &[]).await?.is_empty() {
+        tables = tables.replace("CREATE SCHEMA IF NOT EXISTS keelstore;", "");
+    }
     let root = format!("INSERT INTO keelstore.root VALUES ({}, {version})", identity as i64);
     run_once(connections, exists, &(tables + &root)).await
 }
 
 pub(super) async fn install_functions(connections: &Connections) -> Result<()> {
-    let exists =
-        "SELECT WHERE to_regprocedure('keelstore.known_key_TAG(BIGINT, TEXT, TEXT)') IS NOT NULL";
+    let exists = "SELECT WHERE to_regprocedure('keelstore.known_key_TAG(BIGINT, TEXT, TEXT, TEXT)') IS NOT NULL";
     run_once(connections, &tagged(exists), &tagged(FUNCTIONS)).await
 }
 

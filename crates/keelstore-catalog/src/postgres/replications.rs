@@ -82,7 +82,8 @@ impl Conditional<'_> {
         record: Vec<u8>,
     ) -> Result<bool> {
         let sql = "created AS (
-                INSERT INTO keelstore.tables SELECT new_id - 1, $2, $3, $4, $5, $5 FROM won
+                INSERT INTO keelstore.tables
+            SELECT new_id - 1, keelstore.free_name_TAG($2), $3, $4, $5, $5 FROM won
             ) INSERT INTO keelstore.replications SELECT new_id, $6, new_id - 1, $7, $8 FROM won
             RETURNING id";
         let (shards, revision) = (i64::from(schema.shards), schema.revision as i64);

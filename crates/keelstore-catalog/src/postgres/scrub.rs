@@ -1,4 +1,4 @@
-//! Erases removed payloads and rejects from PostgreSQL's pages. A plain VACUUM only marks their
+//! Erases removed payloads, rejects and passwords from PostgreSQL's pages. A plain VACUUM only marks their
 //! space as free, so their tables are rewritten with VACUUM FULL.
 
 use std::time::Duration;
@@ -13,11 +13,26 @@ const LOOKS_MAX: u32 = 200;
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 
 pub async fn scrub(connections: &Connections, rejects_of: Option<TableId>) -> Result<()> {
-    let sql = "WITH removed AS (DELETE FROM keelstore.rejects WHERE table_id = $1::BIGINT)
-        SELECT pg_current_xact_id()::TEXT AS now";
-    let rows = connections.run(Access::Bulk, sql, &[&rejects_of.map(|id| id.0 as i64)]).await?;
+    let Some(table) = rejects_of else { return rewrite(connections, &["keelstore.log"]).await };
+    let sql = "DELETE FROM keelstore.rejects WHERE table_id = $1";
+    connections.run(Access::Bulk, sql, &[&(table.0 as i64)]).await?;
+    rewrite(connections, &["keelstore.log", "keelstore.rejects"]).await
+}
+
+pub async fn scrub_passwords(connections: &Connections, is_forced: bool) -> Result<()> {
+    let mark = connections.run(Access::Read, "SELECT FROM keelstore.unscrubbed", &[]).await?;
+    if is_forced || !mark.is_empty() {
+        rewrite(connections, &["keelstore.sources", "keelstore.replications"]).await?;
+        connections.run(Access::Write, "DELETE FROM keelstore.unscrubbed", &[]).await?;
+    }
+    Ok(())
+}
+
+async fn rewrite(connections: &Connections, tables: &[&str]) -> Result<()> {
+    let rows =
+        connections.run(Access::Write, "SELECT pg_current_xact_id()::TEXT AS now", &[]).await?;
     outlive_snapshots(connections, column(&rows[0], "now")?).await?;
-    for table in ["keelstore.log"].into_iter().chain(rejects_of.map(|_| "keelstore.rejects")) {
+    for table in tables {
         let file = async || {
             let sql = "SELECT pg_relation_filenode($1::TEXT::REGCLASS)::BIGINT AS file";
             column::<i64>(&connections.run(Access::Read, sql, &[&table]).await?[0], "file")

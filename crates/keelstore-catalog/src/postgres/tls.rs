@@ -5,14 +5,17 @@ use std::sync::Arc;
 
 use keelstore_core::{Error, Result};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{
-    WebPkiSupportedAlgorithms, ring, verify_tls12_signature, verify_tls13_signature,
-};
+use rustls::crypto::{WebPkiSupportedAlgorithms, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
 use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
+use webpki::RawPublicKeyEntity;
+use x509_cert::Certificate;
+use x509_cert::der::{Decode, Encode};
 
 /// Parses `sslmode` and `sslrootcert`, and returns the URL without them, because the driver
 /// supports them only in part.
@@ -74,6 +77,28 @@ fn roots(file: Option<&str>) -> Result<RootCertStore> {
 #[derive(Debug)]
 struct Anyone(WebPkiSupportedAlgorithms);
 
+impl Anyone {
+    /// Checks that the server has its certificate's key, which channel binding relies on. Rustls's
+    /// own check refuses X.509 version 1, which the commands in PostgreSQL's manual produce.
+    fn verify(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        let key = Certificate::from_der(certificate)
+            .and_then(|parsed| parsed.tbs_certificate.subject_public_key_info.to_der());
+        let key = key.map_err(|_| CertificateError::BadEncoding)?.into();
+        let key = RawPublicKeyEntity::try_from(&key).map_err(|_| CertificateError::BadEncoding)?;
+        let of_scheme = self.0.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
+        let mut algorithms = of_scheme.flat_map(|(_, algorithms)| *algorithms);
+        match algorithms.any(|it| key.verify_signature(*it, message, signed.signature()).is_ok()) {
+            true => Ok(HandshakeSignatureValid::assertion()),
+            false => Err(CertificateError::BadSignature.into()),
+        }
+    }
+}
+
 impl ServerCertVerifier for Anyone {
     fn verify_server_cert(
         &self,
@@ -92,7 +117,7 @@ impl ServerCertVerifier for Anyone {
         certificate: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signed, &self.0)
+        self.verify(message, certificate, signed)
     }
 
     fn verify_tls13_signature(
@@ -101,7 +126,7 @@ impl ServerCertVerifier for Anyone {
         certificate: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signed, &self.0)
+        self.verify(message, certificate, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -7,9 +7,10 @@ use keelstore_core::{
     CutOffs, Digest, HashRange, Lifted, Micros, Position, Schema, ShardId, ShardState, TableId,
 };
 
+use super::record::is_default;
 use crate::model::{
-    AppendOutcome, Checkpoint, CommitResult, Entry, FileKind, FileName, LogAction, LogEnd,
-    LogEntry, Payload, PayloadRange, Receipt, RejectRecord, SegmentRecord,
+    AppendOutcome, Checkpoint, CommitMark, CommitResult, Entry, FileKind, FileName, LogAction,
+    LogEnd, LogEntry, Payload, PayloadRange, Receipt, RejectRecord, SegmentRecord,
 };
 use crate::{record_enums, record_structs};
 
@@ -30,6 +31,8 @@ record_structs! {
 
     Payload {
         events: u64 = "events",
+        #[serde(default, skip_serializing_if = "is_default")]
+        rejected: u64 = "rejected" since V2 as "a check of events before their commit",
         now: Micros = "now",
         #[serde(default)]
         utc_offset_seconds: i32 = "utc_offset_seconds"
@@ -68,10 +71,16 @@ record_structs! {
         epoch: u64 = "epoch",
     }
 
+    CommitMark {
+        writer: u64 = "writer",
+        sequence: u64 = "sequence",
+    }
+
     Receipt {
         position: Position = "position",
         rows: u64 = "rows",
-        rejected: u64 = "rejected",
+        rejected: u64 = "rejected";
+        not stored: is_repeat
     }
 
     RejectRecord {
@@ -148,5 +157,6 @@ record_enums! {
         Outdated = "outdated",
         Fenced = "fenced",
         StaleEpoch = "stalled",
+        Unproven = "unproven",
     }
 }

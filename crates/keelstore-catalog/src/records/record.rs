@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use keelstore_core::{
     ColumnId, Digest, Error, Micros, Position, Result, ShardId, SourceId, TableId,
 };
@@ -171,6 +173,23 @@ stored_as! {
         0 => FormatVersion::default(),
         _ => FormatVersion::of_number(number).unwrap_or(FormatVersion::NEWEST),
     };
+}
+
+/// Leaves out a field that a later version added, while it has its default.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Record for Bytes {
+    type Stored = String;
+
+    fn to_stored(&self, _: FormatVersion) -> Result<String> {
+        Ok(BASE64_STANDARD.encode(self))
+    }
+
+    fn from_stored(stored: String) -> Result<Self> {
+        BASE64_STANDARD.decode(stored).map(Self::from).map_err(|e| Error::corrupt(e.to_string()))
+    }
 }
 
 impl<T: Record> Record for Option<T> {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use keelstore_core::{CutOffs, Micros, Position, Schema, TableId};
 
 use crate::model::{
-    AppliedDelta, DeltaSplit, ExportedFiles, ExportedSource, RemoteServer, ReplicationCursor,
-    ReplicationDefinition, ReplicationState, Secret, SnapshotDelta, SourceCursor, SourceDefinition,
-    SplitLocation, TableIdentity, Takeover, Upstream,
+    AppliedDelta, CommitMark, DeltaSplit, ExportedFiles, ExportedSource, Password, RemoteServer,
+    ReplicationCursor, ReplicationDefinition, ReplicationState, SnapshotDelta, SourceCursor,
+    SourceDefinition, SplitLocation, TableIdentity, Takeover, Upstream,
 };
 use crate::{record_enums, record_structs};
 
@@ -24,7 +24,7 @@ record_structs! {
     RemoteServer {
         url: String = "url",
         user: Option<String> = "user",
-        password: Option<Secret> = "password",
+        password: Option<Password> = "password",
     }
 
     TableIdentity {
@@ -47,6 +47,8 @@ record_structs! {
 
     AppliedDelta {
         position: Position = "position",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        mark: Option<CommitMark> = "mark",
         cut_offs: CutOffs = "cut_offs",
         keys: u64 = "keys",
         sources: Vec<ExportedSource> = "sources",
@@ -58,6 +60,8 @@ record_structs! {
     SnapshotDelta {
         after: Position = "after",
         position: Position = "position",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        mark: Option<CommitMark> = "mark",
         cause: Option<String> = "cause",
         schema: Arc<Schema> = "schema",
         lifted: Option<Micros> = "lifted",

@@ -1,6 +1,7 @@
 //! The stored forms of schemas, types and values.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use keelstore_core::{
@@ -8,7 +9,7 @@ use keelstore_core::{
     Schema, TableDefinition, Upsert, Value,
 };
 
-use super::record::Record;
+use super::record::{Record, is_default};
 use crate::version::FormatVersion;
 use crate::{record_enums, record_structs};
 
@@ -29,6 +30,11 @@ record_structs! {
         read_only: bool = "read_only",
         revision: u64 = "revision",
         dropped_id_max: ColumnId = "dropped_id_max",
+        // A node of format 1 drops these two, which is safe: the names then count as unknown.
+        #[serde(default, skip_serializing_if = "is_default")]
+        former_names: BTreeMap<String, ColumnId> = "former_names",
+        #[serde(default, skip_serializing_if = "is_default")]
+        knows_former_names: bool = "knows_former_names",
     }
 
     Column {
@@ -39,6 +45,8 @@ record_structs! {
         default: Option<ColumnDefault> = "default",
         merge: Option<MergeRule> = "merge",
         earlier: Option<Value<'static>> = "earlier",
+        #[serde(default, skip_serializing_if = "is_default")]
+        is_inferred: bool = "is_inferred",
     }
 
     PartitionBy {
@@ -120,6 +128,9 @@ impl Record for Schema {
     type Stored = <TableDefinition as Record>::Stored;
 
     fn to_stored(&self, version: FormatVersion) -> Result<Self::Stored> {
+        if self.columns.iter().any(|column| column.name.starts_with('_')) {
+            version.require(FormatVersion::V2, "a column name that starts with _")?;
+        }
         self.definition().to_stored(version)
     }
 

@@ -1,17 +1,21 @@
 //! The stored forms of sources' definitions and cursors.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use keelstore_core::{ColumnType, Micros};
+use keelstore_core::{ColumnType, Micros, Result};
 use keelstore_formats::{
-    DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageOptions, OnError,
-    UnknownFields,
+    Conventions, DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageOptions,
+    OnError, UnknownFields,
 };
 
+use serde::{Deserialize, Serialize};
+
+use super::record::{Record, is_default};
 use crate::model::{
-    FileProgress, InputColumn, Offsets, Origin, Registry, Secret, SourceCursor, SourceDefinition,
-    SourceState, Start, Stop, TopicAddress, TransformDefinition,
+    FileProgress, InputColumn, Offsets, Origin, Password, RecordMark, Registry, Secret,
+    SourceCursor, SourceDefinition, SourceState, Start, Stop, TopicAddress, TransformDefinition,
 };
+use crate::version::FormatVersion;
 use crate::{record_enums, record_structs};
 
 record_structs! {
@@ -26,13 +30,13 @@ record_structs! {
     TopicAddress {
         brokers: String = "brokers",
         topic: String = "topic",
-        settings: BTreeMap<String, Secret> = "settings",
+        settings: BTreeMap<String, Password> = "settings",
     }
 
     Registry {
         url: Option<String> = "url",
         user: Option<String> = "user",
-        password: Option<Secret> = "password",
+        password: Option<Password> = "password",
     }
 
     MessageOptions {
@@ -73,6 +77,19 @@ record_structs! {
         files: u64 = "files",
         file: Option<FileProgress> = "file",
         unknown_fields: BTreeMap<String, u64> = "unknown_fields",
+        // A node of format 1 drops these three, and the checks that need them start afresh.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        last_records: BTreeMap<i32, RecordMark> = "last_records",
+        #[serde(default, skip_serializing_if = "is_default")]
+        caught_up_at: Option<Micros> = "caught_up_at",
+        #[serde(default, skip_serializing_if = "is_default")]
+        conventions: Conventions = "conventions",
+    }
+
+    RecordMark {
+        offset: i64 = "offset",
+        leader_epoch: Option<i32> = "leader_epoch",
+        timestamp: Option<Micros> = "timestamp",
     }
 
     FileProgress {
@@ -134,9 +151,11 @@ record_enums! {
     UnknownFields {
         Error = "error",
         Ignore = "ignore",
+        Add = "add" since V2 as "unknown_fields = 'add'",
     }
 
     Epoch {
+        Unstated = "unstated" since V2 as "a number with no stated unit",
         Seconds = "seconds",
         Millis = "millis",
         Micros = "micros",
@@ -151,5 +170,71 @@ record_enums! {
     DateOrder {
         DayFirst = "day_first",
         MonthFirst = "month_first",
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum StoredPassword {
+    Plain(String),
+    Encrypted { encrypted: String },
+}
+
+impl Record for Password {
+    type Stored = StoredPassword;
+
+    fn to_stored(&self, version: FormatVersion) -> Result<StoredPassword> {
+        match self {
+            Self::Plain(Secret(text)) => Ok(StoredPassword::Plain(text.clone())),
+            Self::Encrypted(encrypted) => version
+                .require(FormatVersion::V2, "an encrypted password")
+                .map(|()| StoredPassword::Encrypted { encrypted: encrypted.clone() }),
+        }
+    }
+
+    fn from_stored(stored: StoredPassword) -> Result<Self> {
+        Ok(match stored {
+            StoredPassword::Plain(text) => Self::new(text),
+            StoredPassword::Encrypted { encrypted } => Self::Encrypted(encrypted),
+        })
+    }
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub struct StoredConventions {
+    /// For each column, whether its dates have the day first.
+    day_first: BTreeMap<String, bool>,
+    /// Each set of fields once, with the partitions that have it.
+    supplied: Vec<(BTreeSet<String>, Vec<i32>)>,
+}
+
+/// The decimal mark is not stored, because only CSV has one, and a file is read from its start.
+impl Record for Conventions {
+    type Stored = StoredConventions;
+
+    fn to_stored(&self, _: FormatVersion) -> Result<StoredConventions> {
+        let mut supplied = BTreeMap::<_, Vec<_>>::new();
+        for (partition, fields) in &self.supplied {
+            supplied.entry(fields).or_default().push(*partition);
+        }
+        let orders = self.date_orders.iter();
+        Ok(StoredConventions {
+            day_first: orders
+                .map(|(name, it)| (name.clone(), *it == DateOrder::DayFirst))
+                .collect(),
+            supplied: supplied.into_iter().map(|(fields, of)| (fields.clone(), of)).collect(),
+        })
+    }
+
+    fn from_stored(StoredConventions { day_first, supplied }: StoredConventions) -> Result<Self> {
+        let order =
+            |is_day_first| if is_day_first { DateOrder::DayFirst } else { DateOrder::MonthFirst };
+        let each =
+            supplied.iter().flat_map(|(fields, of)| of.iter().map(|it| (*it, fields.clone())));
+        Ok(Self {
+            decimal: None,
+            date_orders: day_first.into_iter().map(|(name, it)| (name, order(it))).collect(),
+            supplied: each.collect(),
+        })
     }
 }

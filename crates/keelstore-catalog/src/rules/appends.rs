@@ -14,6 +14,8 @@ pub(crate) struct AppendSummary<'a> {
     pub rows: u64,
     /// The table's schema after the write, if the write alters it.
     pub new_schema: Option<&'a Arc<Schema>>,
+    /// Whether the write changes rows by an unknown amount, so that no headroom is left proved.
+    pub voids_headroom: bool,
 }
 
 impl<'a> AppendSummary<'a> {
@@ -33,9 +35,12 @@ impl<'a> AppendSummary<'a> {
             LogAction::Alter(schema) => Some(schema),
             _ => None,
         });
+        let payloads = append.entries.iter().filter_map(Entry::payload);
+        let is_put = |entry: &Entry| matches!(entry.action, LogAction::Put(_));
         Self {
             oldest_epoch: oldest_epoch(with_new_files.iter().filter_map(Entry::file)),
-            rows: append.entries.iter().map(Entry::events).sum(),
+            rows: payloads.map(|payload| payload.events - payload.rejected).sum(),
+            voids_headroom: new_schema.is_some() || append.entries.iter().any(is_put),
             new_schema,
         }
     }

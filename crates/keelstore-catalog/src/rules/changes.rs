@@ -1,6 +1,6 @@
 //! Decides whether a change of definitions is allowed. Both catalogs ask before they write it.
 
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, Result, SourceId};
 
 use super::errors::dropped;
 use crate::model::{
@@ -8,6 +8,45 @@ use crate::model::{
 };
 
 impl Definitions {
+    /// Checks a [transactional](CatalogChange::is_transactional) change, and applies it in memory.
+    /// A new source gets the id 0, since only the commit allocates its real one.
+    pub fn apply(&mut self, change: &CatalogChange) -> Result<()> {
+        self.check_change(change)?;
+        match change.clone() {
+            CatalogChange::RenameTables(renames) => {
+                for (id, _, to) in renames {
+                    self.tables
+                        .iter_mut()
+                        .filter(|it| it.id == id)
+                        .for_each(|it| it.name = to.clone());
+                }
+            }
+            CatalogChange::DropTable { id, .. } => {
+                self.tables.retain(|table| table.id != id);
+                self.sources.retain(|source| source.table != id);
+                self.replications.retain(|replication| replication.table != id);
+            }
+            CatalogChange::CreateView { name, query, .. } => drop(self.views.insert(name, query)),
+            CatalogChange::DropView { name } => drop(self.views.remove(&name)),
+            CatalogChange::CreateSource { name, table, definition, state, .. } => {
+                let (id, generation) = (SourceId(0), 0);
+                self.sources.push(SourceRecord { id, name, table, definition, state, generation });
+            }
+            CatalogChange::AlterSource(next, None) => {
+                let own = self.sources.iter_mut().find(|source| source.name == next.name);
+                *own.expect("it was checked") =
+                    SourceRecord { generation: next.generation + 1, ..next };
+            }
+            CatalogChange::DropSource { name, .. } => self.sources.retain(|it| it.name != name),
+            CatalogChange::SetUser { name, next: Some(user), .. } => {
+                drop(self.users.insert(name, user))
+            }
+            CatalogChange::SetUser { name, next: None, .. } => drop(self.users.remove(&name)),
+            _ => return Err(Error::bug("this change cannot be part of a transaction")),
+        }
+        Ok(())
+    }
+
     /// Checks that the change can be applied to these definitions.
     pub(crate) fn check_change(&self, change: &CatalogChange) -> Result<()> {
         let table = |name: &str| self.tables.iter().find(|table| table.name == name).map(|t| t.id);
@@ -23,6 +62,13 @@ impl Definitions {
                 false => {
                     Err(Error::conflict(format!("replication {:?} changed meanwhile", was.name)))
                 }
+            }
+        };
+        let source = |id, name: &str, generation: Option<u64>| {
+            let now = self.sources.iter().find(|now| now.id == id && now.name == name);
+            match now.is_some_and(|now| generation.is_none_or(|was| was == now.generation)) {
+                true => Ok(()),
+                false => Err(Error::conflict(format!("source {name:?} changed meanwhile"))),
             }
         };
         match change {
@@ -86,12 +132,9 @@ impl Definitions {
                 free("source", name, self.sources.iter().any(|source| source.name == *name))
             }
             CatalogChange::AlterSource(SourceRecord { id, generation, name, .. }, _) => {
-                match self.sources.iter().any(|now| (now.id, now.generation) == (*id, *generation))
-                {
-                    true => Ok(()),
-                    false => Err(Error::conflict(format!("source {name:?} changed meanwhile"))),
-                }
+                source(*id, name, Some(*generation))
             }
+            CatalogChange::DropSource { id, name } => source(*id, name, None),
             CatalogChange::SetUser { name, was, next } => {
                 check_user_change(&self.users, name, was.as_ref(), next.as_ref())
             }
@@ -99,7 +142,6 @@ impl Definitions {
                 Err(Error::conflict("the placement changed meanwhile"))
             }
             CatalogChange::DropView { .. }
-            | CatalogChange::DropSource { .. }
             | CatalogChange::Place(_)
             | CatalogChange::ForgetNode(_) => Ok(()),
         }

@@ -22,11 +22,6 @@ pub(crate) fn overtaken() -> Error {
     Error::conflict("a later commit of this writer has landed")
 }
 
-pub(crate) fn refused_together() -> Error {
-    let cause = "a table was altered or dropped meanwhile, or the writes were held for too long";
-    Error::new(ErrorKind::Outdated, format!("nothing was written: {cause}; try again"))
-}
-
 pub(crate) fn published_first() -> Error {
     Error::conflict("another checkpoint was published first")
 }

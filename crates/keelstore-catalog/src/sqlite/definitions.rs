@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use keelstore_core::limits::NAME_BYTES_MAX;
-use keelstore_core::{Result, Schema, SourceId, TableId};
+use keelstore_core::{FULL, Result, Schema, SourceId, TableId};
 
-use super::replications;
 use super::sources::source_cursor;
 use super::transaction::{Head, Tx, column, number, record};
+use super::{idempotency, replications};
 use crate::model::{
     CatalogChange, Definitions, ExportedSource, ReplicationCursor, SourceCursor, SourceRecord,
-    SourceState, TableRecord,
+    SourceState, TableRecord, draft_owner,
 };
 
 pub fn read(tx: &Tx) -> Result<Definitions> {
@@ -44,6 +44,12 @@ pub fn read(tx: &Tx) -> Result<Definitions> {
 
 pub fn change(tx: &Tx, change: CatalogChange) -> Result<()> {
     read(tx)?.check_change(&change)?;
+    write(tx, change)?;
+    tx.update_root(|root| root.revision += 1).map(drop)
+}
+
+/// Writes a change that has been checked.
+pub fn write(tx: &Tx, change: CatalogChange) -> Result<()> {
     match change {
         CatalogChange::CreateTable { name, schema } => drop(create_table(tx, name, &schema)?),
         CatalogChange::CreateReplication { name, table, schema, definition, state } => {
@@ -83,8 +89,8 @@ pub fn change(tx: &Tx, change: CatalogChange) -> Result<()> {
             create_source(tx, &name, table, tx.encode(&(definition, state))?, &cursor)?;
         }
         CatalogChange::AlterSource(source, reset) => {
-            let sql = "UPDATE sources SET record = ?, generation = generation + 1 WHERE id = ?";
-            tx.execute(sql, (tx.encode(&source.stored_part())?, source.id.0 as i64))?;
+            let sql = "UPDATE sources SET record = ?, generation = generation + 1 WHERE name = ?";
+            tx.execute(sql, (tx.encode(&source.stored_part())?, &source.name))?;
             if let Some(reset) = reset {
                 let (id, mut cursor) =
                     (source.id.0 as i64, source_cursor(tx, source.id)?.unwrap_or_default());
@@ -101,8 +107,8 @@ pub fn change(tx: &Tx, change: CatalogChange) -> Result<()> {
                 )?;
             }
         }
-        CatalogChange::DropSource { id } => {
-            tx.execute("DELETE FROM sources WHERE id = ?", [id.0 as i64])?;
+        CatalogChange::DropSource { name, .. } => {
+            tx.execute("DELETE FROM sources WHERE name = ?", [name])?;
         }
         CatalogChange::SetUser { name, next: Some(user), .. } => {
             tx.execute("REPLACE INTO users VALUES (?, ?)", (name, tx.encode(&user)?))?;
@@ -118,7 +124,7 @@ pub fn change(tx: &Tx, change: CatalogChange) -> Result<()> {
             tx.execute("DELETE FROM nodes WHERE name = ?", [name])?;
         }
     }
-    tx.update_root(|root| root.revision += 1).map(drop)
+    Ok(())
 }
 
 fn create_table(tx: &Tx, name: String, schema: &Arc<Schema>) -> Result<i64> {
@@ -128,7 +134,9 @@ fn create_table(tx: &Tx, name: String, schema: &Arc<Schema>) -> Result<i64> {
         (id, &name, tx.encode(&(schema.clone(), schema.clone()))?),
     )?;
     let (shards, revision) = (schema.shards, schema.revision);
-    tx.set_head(TableId(id as u64), &Head { name, shards, revision, ..Head::default() })?;
+    let headroom = if tx.is_past_format_1() { FULL - 1 } else { 0 };
+    idempotency::free_name(tx, &name)?;
+    tx.set_head(TableId(id as u64), &Head { name, shards, revision, headroom, ..Head::default() })?;
     Ok(id)
 }
 
@@ -158,7 +166,10 @@ fn rename(tx: &Tx, renames: Vec<(TableId, String, String)>) -> Result<()> {
         let aside = format!("{id:-<width$}", id = id.0, width = NAME_BYTES_MAX + 1);
         tx.execute("UPDATE tables SET name = ? WHERE id = ?", (aside, id.0 as i64))?;
     }
-    for (id, _, name) in renames {
+    for (id, from, name) in renames {
+        if draft_owner(&from).is_some() {
+            idempotency::free_name(tx, &name)?;
+        }
         tx.execute("UPDATE tables SET name = ? WHERE id = ?", (&name, id.0 as i64))?;
         tx.set_head(id, &Head { name, ..tx.head(id)? })?;
     }

@@ -4,12 +4,13 @@ use keelstore_core::{ErrorKind, Position, Result, TableId};
 
 use super::sources::source_cursor;
 use super::transaction::{Head, Tx, column, number, record};
-use super::{definitions, rejects, replications};
-use crate::interface::{CatalogHeads, ExpiryLimits, TableHead};
+use super::{definitions, idempotency, rejects, replications};
+use crate::interface::{CatalogHeads, TableHead};
 use crate::model::{
-    Append, AppendOutcome, Commit, CommitResult, LogEntry, Receipt, WriterCursor, is_recent_epoch,
+    Append, AppendOutcome, CatalogTransaction, Commit, CommitMark, CommitResult, LogEntry,
+    MergeChecks, Receipt, TransactionOutcome, WriterCursor, is_recent_epoch,
 };
-use crate::rules::{AppendSummary, overtaken, refused_together};
+use crate::rules::{AppendSummary, overtaken};
 
 /// Applies a commit. Returns its result, and the new end of the log.
 pub fn commit(tx: &Tx, commit: &Commit) -> Result<(CommitResult, Position)> {
@@ -28,12 +29,18 @@ pub fn commit(tx: &Tx, commit: &Commit) -> Result<(CommitResult, Position)> {
             position: Position(head.end.position.0 + append.entries.len() as u64),
             rows: summary.rows,
             rejected: append.rejects.len() as u64,
+            is_repeat: false,
         };
         let outcome = admit(tx, commit, &head, append, summary.oldest_epoch, receipt)?;
         if outcome == AppendOutcome::Applied(receipt) {
             rejects::add(tx, commit.table, &append.rejects)?;
             head.end.position = receipt.position;
             head.writes += 1;
+            let MergeChecks { growth, headroom, .. } = append.checks;
+            head.headroom = match summary.voids_headroom || !tx.is_past_format_1() {
+                true => 0,
+                false => headroom.unwrap_or(head.headroom).saturating_sub(growth),
+            };
             if let Some(schema) = summary.new_schema {
                 head.revision = schema.revision;
                 definitions::alter(tx, commit.table, schema)?;
@@ -47,24 +54,54 @@ pub fn commit(tx: &Tx, commit: &Commit) -> Result<(CommitResult, Position)> {
         head.end = logged.end();
     }
     tx.set_head(commit.table, &head)?;
-    let sql =
-        "INSERT INTO writers VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record";
-    tx.execute(sql, (table, writer, tx.encode(&(commit.sequence, committed.clone()))?))?;
+    record_answer(tx, commit, &committed)?;
     Ok((committed, head.end.position))
 }
 
-/// Applies commits to several tables. If any write is refused, the error rolls the whole
-/// transaction back.
-pub fn commit_together(tx: &Tx, commits: &[Commit]) -> Result<Vec<CommitResult>> {
-    let is_applied = |outcome: &AppendOutcome| matches!(outcome, AppendOutcome::Applied(_));
-    let one = |each| match commit(tx, each) {
-        Ok((committed, _)) if committed.outcomes.iter().all(is_applied) => Ok(committed),
-        Err(error) if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {
-            Err(error)
+/// Applies a transaction's commits, and then its changes.
+pub fn transact(tx: &Tx, transaction: &CatalogTransaction) -> Result<TransactionOutcome> {
+    let CatalogTransaction { commits, changes } = transaction;
+    if !changes.is_empty() {
+        let mut all = definitions::read(tx)?;
+        changes.iter().try_for_each(|change| all.apply(change))?;
+    }
+    tx.script("SAVEPOINT commits")?;
+    let mut results = Vec::new();
+    for each in commits {
+        let (committed, _) = match commit(tx, each) {
+            Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {
+                tx.script("ROLLBACK TO commits")?;
+                return Ok(TransactionOutcome::Refused(each.table, AppendOutcome::Outdated));
+            }
+            committed => committed?,
+        };
+        if let Some(refusal) = committed.refusal() {
+            tx.script("ROLLBACK TO commits")?;
+            record_answer(tx, each, &committed)?;
+            return Ok(TransactionOutcome::Refused(each.table, refusal));
         }
-        _ => Err(refused_together()),
-    };
-    commits.iter().map(one).collect()
+        results.push(committed);
+    }
+    changes.iter().try_for_each(|change| definitions::write(tx, change.clone()))?;
+    if !changes.is_empty() {
+        tx.update_root(|root| root.revision += 1)?;
+    }
+    Ok(TransactionOutcome::Committed(results))
+}
+
+fn record_answer(tx: &Tx, commit: &Commit, committed: &CommitResult) -> Result<()> {
+    let sql =
+        "INSERT INTO writers VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET record = excluded.record";
+    let record = tx.encode(&(commit.sequence, committed.clone()))?;
+    tx.execute(sql, (commit.table.0 as i64, commit.writer as i64, record)).map(drop)
+}
+
+pub fn last_commits(tx: &Tx, table: TableId) -> Result<Vec<(CommitMark, Position)>> {
+    let sql = "SELECT writer, record FROM writers WHERE table_id = ? ORDER BY writer";
+    tx.rows(sql, [table.0 as i64], |row| {
+        let (sequence, answer): (u64, CommitResult) = record(row, 1)?;
+        Ok((CommitMark { writer: number(row, 0)?, sequence }, answer.end()))
+    })
 }
 
 /// Checks one write's conditions, and advances its cursor if they are met.
@@ -76,9 +113,9 @@ fn admit(
     oldest_epoch: Option<u64>,
     receipt: Receipt,
 ) -> Result<AppendOutcome> {
-    let table = commit.table.0 as i64;
     if let WriterCursor::Key { key, request } = &append.cursor
-        && let Some(known) = idempotent_outcome(tx, commit.table, key, *request)?
+        && let Some(known) =
+            idempotency::outcome(tx, commit.table, append.name.as_deref(), key, Some(*request))?
     {
         return Ok(known);
     }
@@ -90,12 +127,17 @@ fn admit(
     if oldest_epoch.is_some_and(|epoch| !is_recent_epoch(epoch, head.epoch)) {
         return Ok(AppendOutcome::StaleEpoch);
     }
+    let is_proven = match append.checks.checked_at {
+        Some(position) => position == head.end.position,
+        None => append.checks.growth <= head.headroom || !tx.is_past_format_1(),
+    };
+    if !is_proven {
+        return Ok(AppendOutcome::Unproven);
+    }
     match &append.cursor {
         WriterCursor::None => {}
         WriterCursor::Key { key, request } => {
-            let row =
-                (table, key, commit.now.0, head.writes as i64, tx.encode(&(*request, receipt))?);
-            tx.execute("INSERT INTO idempotency_keys VALUES (?, ?, ?, ?, ?)", row)?;
+            idempotency::add(tx, commit, head, key, *request, receipt)?;
         }
         WriterCursor::Replication { id, generation, sequence, staging } => {
             if !replications::stage(tx, *id, *generation, *sequence, staging)? {
@@ -120,19 +162,6 @@ fn admit(
     Ok(AppendOutcome::Applied(receipt))
 }
 
-pub fn idempotent_outcome(
-    tx: &Tx,
-    table: TableId,
-    key: &str,
-    request: u128,
-) -> Result<Option<AppendOutcome>> {
-    let sql = "SELECT record FROM idempotency_keys WHERE table_id = ? AND key = ?";
-    let first = tx.record::<(u128, Receipt)>(sql, (table.0 as i64, key))?;
-    Ok(first.map(|(first, receipt)| {
-        if first == request { AppendOutcome::Repeated(receipt) } else { AppendOutcome::KeyReused }
-    }))
-}
-
 pub fn read(tx: &Tx, table: TableId, after: Position) -> Result<Vec<LogEntry>> {
     let sql = "SELECT record, payload FROM log WHERE table_id = ? AND position > ?
         ORDER BY position LIMIT 4096";
@@ -144,24 +173,10 @@ pub fn read(tx: &Tx, table: TableId, after: Position) -> Result<Vec<LogEntry>> {
     })
 }
 
-fn heads(tx: &Tx) -> Result<Vec<(TableId, Head)>> {
-    let sql = "SELECT table_id, record FROM heads";
-    tx.rows(sql, [], |row| Ok((TableId(number(row, 0)?), record(row, 1)?)))
-}
-
 pub fn catalog_heads(tx: &Tx) -> Result<CatalogHeads> {
     let tables =
-        heads(tx)?.into_iter().map(|(id, Head { end, epoch, checkpoints, flushed, .. })| {
+        tx.heads()?.into_iter().map(|(id, Head { end, epoch, checkpoints, flushed, .. })| {
             (id, TableHead { head: end.position, epoch, checkpoints, flushed })
         });
     Ok(CatalogHeads { revision: tx.root()?.revision, tables: tables.collect() })
-}
-
-pub fn expire(tx: &Tx, expire: ExpiryLimits) -> Result<()> {
-    for (table, head) in heads(tx)? {
-        let first_kept = head.writes.saturating_sub(expire.keys_writes) as i64;
-        let sql = "DELETE FROM idempotency_keys WHERE table_id = ? AND (at < ? OR write < ?)";
-        tx.execute(sql, (table.0 as i64, expire.keys_before.0, first_kept))?;
-    }
-    Ok(())
 }

@@ -65,12 +65,24 @@ async fn fill(catalog: SqliteCatalog) -> Result<()> {
                 error: name(),
                 record: name(),
             }],
+            checks: Default::default(),
         };
         let (id, next) =
             (SourceId(table.0 + 1), SourceCursor { sequence: 1, ..Default::default() });
-        let cursor = WriterCursor::Source { id, generation: 0, next, finished: Some(name()) };
-        let file =
-            Append { revision: 0, name: None, entries: Vec::new(), cursor, rejects: Vec::new() };
+        let cursor = WriterCursor::Source {
+            id,
+            generation: 0,
+            next: Box::new(next),
+            finished: Some(name()),
+        };
+        let file = Append {
+            revision: 0,
+            name: None,
+            entries: Vec::new(),
+            cursor,
+            rejects: Vec::new(),
+            checks: Default::default(),
+        };
         let commit =
             Commit { table, writer: 5, sequence: 1, now: Micros(9), appends: vec![append, file] };
         catalog.commit(Arc::new(commit)).await?;

@@ -8,7 +8,7 @@ use rusqlite::{Connection, ErrorCode, OptionalExtension, Params, Row, Transactio
 
 use crate::model::LogEnd;
 use crate::record_structs;
-use crate::records::{Record, decode_record, encode_record};
+use crate::records::{Record, decode_record, encode_record, is_default};
 use crate::rules::dropped;
 use crate::version::FormatVersion;
 
@@ -41,6 +41,8 @@ pub struct Head {
     pub writes: u64,
     pub checkpoints: u64,
     pub flushed: Position,
+    /// See [`MergeChecks`](crate::MergeChecks).
+    pub headroom: u64,
 }
 
 record_structs! {
@@ -60,6 +62,8 @@ record_structs! {
         writes: u64 = "writes",
         checkpoints: u64 = "checkpoints",
         flushed: Position = "flushed",
+        #[serde(default, skip_serializing_if = "is_default")]
+        headroom: u64 = "headroom" since V2 as "a table's headroom",
     }
 }
 
@@ -92,6 +96,11 @@ pub fn transact<T>(
 impl Tx<'_> {
     pub fn encode(&self, record: &impl Record) -> Result<Vec<u8>> {
         encode_record(record, self.write_version)
+    }
+
+    /// Whether the catalog keeps headrooms, and the names that idempotency keys were used under.
+    pub fn is_past_format_1(&self) -> bool {
+        self.write_version > FormatVersion::V1
     }
 
     pub fn script(&self, sql: &str) -> Result<()> {
@@ -169,6 +178,11 @@ impl Tx<'_> {
     pub fn head(&self, table: TableId) -> Result<Head> {
         let head = self.record("SELECT record FROM heads WHERE table_id = ?", [table.0 as i64])?;
         head.ok_or_else(dropped)
+    }
+
+    pub fn heads(&self) -> Result<Vec<(TableId, Head)>> {
+        let sql = "SELECT table_id, record FROM heads";
+        self.rows(sql, [], |row| Ok((TableId(number(row, 0)?), record(row, 1)?)))
     }
 
     /// The table's first schema and its present one.

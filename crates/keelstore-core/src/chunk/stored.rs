@@ -9,6 +9,7 @@ use arrow::datatypes::{DataType, Field, Int64Type, SchemaRef, UInt32Type, UInt64
 use super::versions::{CellVersions, Groups};
 use super::{CHUNK_ROWS_MAX, Chunk, Deletes};
 use crate::encoding::is_encoding_of;
+use crate::widen::is_narrower;
 use crate::{Column, Error, Result, Schema, plain};
 
 /// The Arrow columns, visible and hidden, in which one or more chunks are stored.
@@ -90,10 +91,14 @@ impl Chunk {
         let names = batch.schema_ref().fields().iter().map(|field| field.name().as_str());
         let named: HashMap<_, _> = names.zip(batch.columns()).collect();
         let column = |(index, column): (usize, &Column)| match named.get(&*column.stored_name()) {
-            Some(&array) if schema.identifies(index) && array.data_type().is_unsigned_integer() => {
-                None
+            Some(&array) => {
+                let ty = column.ty.arrow();
+                let fits = match schema.identifies(index) {
+                    true => is_encoding_of(array, &ty) && !array.data_type().is_unsigned_integer(),
+                    false => is_encoding_of(array, &ty) || is_narrower(array, &ty),
+                };
+                fits.then(|| array.clone())
             }
-            Some(&array) => is_encoding_of(array, &column.ty.arrow()).then(|| array.clone()),
             None => schema.earlier(index, rows),
         };
         let columns = schema.columns.iter().enumerate().map(column).collect::<Option<_>>()?;
@@ -108,6 +113,7 @@ impl Chunk {
         let positions = named.get("_position")?.as_primitive_opt::<UInt64Type>()?.values().clone();
         let ordinals = named.get("_ordinal")?.as_primitive_opt::<UInt32Type>()?.values().clone();
         let versions = CellVersions::named(schema, batch)?;
-        Some(Self::new(schema, columns, versions, positions, ordinals, deletes))
+        let chunk = Self::new(schema, columns, versions, positions, ordinals, deletes);
+        Some(chunk.noting_narrow_columns(schema))
     }
 }

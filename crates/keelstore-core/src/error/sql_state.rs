@@ -55,6 +55,7 @@ states! {
     BadCopyFileFormat "22P04",
     NotNullViolation "23502",
     InvalidTransactionState "25000",
+    ActiveTransaction "25001",
     ReadOnlyTransaction "25006",
     InFailedTransaction "25P02",
     InvalidStatementName "26000",

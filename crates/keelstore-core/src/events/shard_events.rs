@@ -53,6 +53,15 @@ impl ShardEvents {
         Self { events: self.events.slice(range), ordinals }
     }
 
+    /// Keeps only the events whose keys have one of these sorted hashes.
+    pub fn of_keys(&self, schema: &Schema, hashes: &[u64]) -> Result<Self> {
+        let own = (0..).zip(self.events.keys(schema).hashes());
+        let kept = own.filter(|(_, hash)| hashes.binary_search(hash).is_ok());
+        let kept: Vec<u32> = kept.map(|(event, _)| event).collect();
+        let ordinals = kept.iter().map(|&event| self.ordinals[event as usize]).collect();
+        Ok(Self { events: self.events.take(&kept)?, ordinals })
+    }
+
     pub fn to_batch(&self, schema: &Schema) -> Result<RecordBatch> {
         let ops = UInt8Array::from_iter_values(self.events.ops.iter().map(|&op| op as u8));
         let mut columns: Vec<(String, ArrayRef)> = vec![

@@ -11,7 +11,7 @@ use super::times::Times;
 use super::{Action, Batch, ExistingRows, Refusal};
 use crate::chunk::{Delete, Deletes};
 use crate::gather::{Pick, gather};
-use crate::{Late, Op, Result, Schema, Upsert};
+use crate::{Late, Op, Result, Schema, SqlState, Upsert};
 
 /// An event that has an effect.
 #[derive(Clone, Copy)]
@@ -124,7 +124,7 @@ pub(super) fn decide(
             {
                 (action, version)
             }
-            Verdict::Reject => return Err(Refusal::Limit(NO_ROW.to_owned())),
+            Verdict::Reject => return Err(Refusal::Limit(SqlState::DataException.error(NO_ROW))),
             Verdict::Drop | Verdict::Do(..) => {
                 dropped += 1;
                 continue;

@@ -8,7 +8,7 @@ use arrow::datatypes::{
 };
 
 use super::{Action, Refusal, Work};
-use crate::{ColumnBuilder, ColumnType, WriteTime};
+use crate::{ColumnBuilder, ColumnType, SqlState, WriteTime};
 
 /// Adds two floats, or returns `None` on overflow, which is when finite inputs have an infinite
 /// sum. Every NaN is stored as the same NaN, because processors disagree on the sign of a NaN that
@@ -55,7 +55,8 @@ fn sum<T: ArrowPrimitiveType>(
         is_set = nulls.iter().collect();
     }
     let overflow = || {
-        Refusal::Limit(format!("column {:?}: the SUM would overflow {}", column.name, column.ty))
+        let cause = format!("column {:?}: the SUM would overflow {}", column.name, column.ty);
+        Refusal::Limit(SqlState::NumericValueOutOfRange.error(cause))
     };
     for step in &work.decided.steps {
         let (row, event) = (step.row as usize, step.event as usize);

@@ -8,8 +8,8 @@ use arrow::compute::{SortColumn, lexsort_to_indices};
 
 use super::Window;
 use crate::bucket::micros;
-use crate::gather::gather;
-use crate::{Micros, Result, Schema, plain};
+
+use crate::{Chunk, Micros, Result, Schema, plain};
 
 /// With more buckets than this, neighbouring buckets share a chunk of up to [`SHARED_ROWS`] rows.
 const SEPARATE_BUCKETS_MAX: usize = 256;
@@ -18,8 +18,7 @@ const SHARED_ROWS: usize = 1024;
 pub(super) fn arrange(schema: &Schema, window: &mut Window) -> Result<()> {
     let column = |column: usize| -> Result<ArrayRef> {
         let ty = schema.columns[column].ty.arrow();
-        let sources: Vec<_> = window.chunks.iter().map(|c| c.column(column).as_ref()).collect();
-        Ok(plain(&gather(&ty, &sources, &window.picks)?, &ty))
+        Ok(plain(&Chunk::gather_column(schema, column, &window.chunks, &window.picks)?, &ty))
     };
     let mut buckets = Int64Array::new_null(window.picks.len());
     if let Some((by, times)) = schema.partition_by.zip(schema.time_column()) {

@@ -2,9 +2,11 @@
 
 use arrow::array::ArrayRef;
 
-use super::{Column, Schema, TableDefinition};
+use super::{Column, ColumnDefault, Schema, TableDefinition};
 use crate::gather::{Pick, gather};
-use crate::{ColumnBuilder, ColumnId, Error, Result, SqlState, Value, WriteTime, size};
+use crate::{
+    ColumnBuilder, ColumnId, ColumnType, Error, Result, SqlState, Value, WriteTime, plain, size,
+};
 
 /// The maximum size of a new column's default. Every stored row gets the value at once, and no row
 /// can be refused for becoming too large.
@@ -50,19 +52,25 @@ impl TableDefinition {
         Ok(())
     }
 
-    pub fn drop_column(&mut self, name: &str) -> Result<()> {
-        let id = self.id_of(name)?;
-        let uses = [
+    /// Says why the column's type and presence are fixed, if they are.
+    fn role_of(&self, id: ColumnId) -> Option<&'static str> {
+        let roles = [
             (self.key.contains(&id), "in the key"),
             (self.version == Some(id), "the version"),
             (self.partition_by.is_some_and(|by| by.column == id), "in partition_by"),
-            (self.sort_by.contains(&id), "in sort_by"),
         ];
-        if let Some((_, role)) = uses.iter().find(|(is_used, _)| *is_used) {
+        roles.into_iter().find_map(|(has_it, role)| has_it.then_some(role))
+    }
+
+    pub fn drop_column(&mut self, name: &str) -> Result<()> {
+        let id = self.id_of(name)?;
+        if let Some(role) = self.role_of(id).or(self.sort_by.contains(&id).then_some("in sort_by"))
+        {
             return Err(Error::invalid(format!("column {name:?} cannot be dropped: it is {role}")));
         }
         self.columns.retain(|column| column.id != id);
         self.dropped_id_max = self.dropped_id_max.max(id);
+        self.former_names.insert(name.to_owned(), id);
         Ok(())
     }
 
@@ -73,6 +81,35 @@ impl TableDefinition {
             .iter_mut()
             .filter(|column| column.id == id)
             .for_each(|c| c.name = to.to_owned());
+        self.former_names.insert(name.to_owned(), id);
+        Ok(())
+    }
+
+    /// Changes a column's type to one that it [widens to](ColumnType::widens_to).
+    pub fn widen_column(&mut self, name: &str, to: ColumnType) -> Result<()> {
+        let id = self.id_of(name)?;
+        let role = self.role_of(id);
+        let column = self.columns.iter_mut().find(|column| column.id == id).expect("it was found");
+        let refuse = |cause: String| {
+            let from = &column.ty;
+            Err(Error::unsupported(format!(
+                "column {name:?} cannot go from {from} to {to}: {cause}"
+            )))
+        };
+        if !column.ty.widens_to(&to) {
+            return refuse("only a widening that keeps every value is supported".to_owned());
+        } else if let Some(role) = role.filter(|_| column.ty != to) {
+            return refuse(format!("it is {role}"));
+        }
+        let default = match &mut column.default {
+            Some(ColumnDefault::Constant(value)) => Some(value),
+            _ => None,
+        };
+        for value in column.earlier.iter_mut().chain(default) {
+            let cell = plain(&ColumnBuilder::collect(&column.ty, [value.clone()]), &to.arrow());
+            *value = Value::at(&cell, 0).into_owned();
+        }
+        column.ty = to;
         Ok(())
     }
 
@@ -94,8 +131,10 @@ impl Schema {
         let last = self.last_id();
         let follows = |column: &Column| match self.columns.iter().find(|old| old.id == column.id) {
             Some(old) => {
-                (&old.ty, old.merge, old.earlier.is_some())
-                    == (&column.ty, column.merge, column.earlier.is_some())
+                old.ty.widens_to(&column.ty)
+                    && (old.ty == column.ty || self.role_of(old.id).is_none())
+                    && (old.merge, old.earlier.is_some())
+                        == (column.merge, column.earlier.is_some())
             }
             None => column.id > last && column.earlier.is_some(),
         };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{ColumnDefault, Late, MergeRule, Schema, Upsert};
+use super::{ColumnDefault, Late, MergeRule, RESERVED_NAMES, Schema, Upsert};
 use crate::limits::{COLUMNS_MAX, NAME_BYTES_MAX, SHARDS_MAX};
 use crate::{ColumnType, Error, Result, Value, WriteTime};
 
@@ -69,7 +69,7 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
         (1..=NAME_BYTES_MAX).contains(&column.name.len()),
         format!("a name has 1 to {NAME_BYTES_MAX} bytes"),
     )?;
-    require(!column.name.starts_with('_'), "names that start with _ are reserved")?;
+    require(!RESERVED_NAMES.contains(&&*column.name), "that name is reserved")?;
     check_type(ty)?;
     if column.default == Some(ColumnDefault::Now) {
         require(ty.is_time(), format!("now() cannot be the DEFAULT of {ty}"))?;

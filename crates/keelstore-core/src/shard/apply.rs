@@ -1,5 +1,6 @@
 //! Applies events to a shard: probe all keys, merge by column, append, clear the old live bits.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use super::{Rejected, Shard};
@@ -91,7 +92,8 @@ impl Shard {
                         let CommittedBatch { position, committed_at, numbered } = &entries[0];
                         let event = numbered.events.take(&[0])?;
                         let (position, committed_at) = (*position, *committed_at);
-                        rejected.push(Rejected { position, committed_at, reason, event });
+                        let ordinal = numbered.ordinals[0];
+                        rejected.push(Rejected { position, ordinal, committed_at, reason, event });
                         continue;
                     }
                     Err(Refusal::Limit(_)) => {}
@@ -147,8 +149,17 @@ impl Shard {
             let len = batch.events.len();
             ((0..len as u32).collect(), Vec::new(), vec![(0, Found::NOTHING); len])
         };
-        let Merged { chunk, keys, dropped } =
-            merge(&self.schema, &batch, &self.existing(key_of, &found))?;
+        let (mut existing, widened) = (self.existing(key_of, &found), OnceCell::new());
+        if existing.chunks.iter().any(|chunk| chunk.has_narrow_columns) {
+            // The merge needs the stored rows in the columns' present types.
+            let mut picks = Vec::new();
+            for row in existing.rows.iter_mut().filter(|row| **row != Pick::NONE) {
+                picks.push(std::mem::replace(row, Pick::new(0, picks.len())));
+            }
+            let rows = Chunk::gather(&self.schema, &existing.chunks, &picks)?;
+            existing.chunks = vec![widened.get_or_init(|| rows)];
+        }
+        let Merged { chunk, keys, dropped } = merge(&self.schema, &batch, &existing)?;
         self.state.dropped_events += dropped;
         if let Some(chunk) = chunk {
             let key = |&key: &u32| found[key as usize];

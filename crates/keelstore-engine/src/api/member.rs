@@ -215,9 +215,9 @@ impl EngineState {
         // node records, so that it names no node that is missing from them.
         let (before, tables, sources) = {
             let running = self.running.lock();
-            let tables = running.names.tables.values();
+            let tables = running.definitions.tables.iter();
             let mut tables: Vec<_> = tables
-                .map(|t| (t.id(), t.schema.shards as usize, t.schema.replicas as usize))
+                .map(|t| (t.id, t.schema.shards as usize, t.schema.replicas as usize))
                 .collect();
             tables.sort();
             let sources = running.sources.values().map(|(source, _)| &source.record);

@@ -6,8 +6,8 @@ use std::time::Duration;
 use keelstore_catalog::{FormatVersion, Placement, ReplicaAssignment};
 use keelstore_core::{Error, Position, Result, ShardId, TableId};
 
-use super::Engine;
 use super::member::PlacementOrder;
+use super::{Engine, EngineState};
 use crate::cluster::ReplicaMove;
 use crate::runtime::{ClusterView, Health, ObservedNode};
 
@@ -50,17 +50,17 @@ pub struct ReplicaStatus {
     pub error: Option<String>,
 }
 
-impl Engine {
+impl EngineState {
     /// Returns an up-to-date view of the cluster. One machine is shown as a cluster of one node
     /// that has every shard.
     async fn view(&self) -> Result<Arc<ClusterView>> {
-        if let Some(cluster) = &self.inner.node.cluster {
-            self.inner.reconcile().await?;
-            return self.inner.heartbeat().await.map(|()| cluster.view());
+        if let Some(cluster) = &self.node.cluster {
+            self.reconcile().await?;
+            return self.heartbeat().await.map(|()| cluster.view());
         }
-        let (mut record, mut placement) = (self.inner.record(0), Placement::default());
+        let (mut record, mut placement) = (self.record(0), Placement::default());
         let assignment = ReplicaAssignment { node: record.name.clone(), is_leaving: false };
-        for table in self.inner.tables() {
+        for table in self.tables() {
             placement
                 .tables
                 .insert(table.id, vec![vec![assignment.clone()]; table.shards as usize]);
@@ -78,8 +78,29 @@ impl Engine {
         }))
     }
 
-    pub async fn nodes(&self) -> Result<Vec<NodeStatus>> {
+    /// Fails if there are fewer live nodes than `replicas`.
+    pub(super) async fn check_replicas(&self, replicas: u32) -> Result<()> {
+        if replicas <= 1 {
+            return Ok(());
+        }
         let view = self.view().await?;
+        let nodes =
+            view.live_nodes().filter(|node| !view.placement.draining.contains(&node.name)).count();
+        match self.node.cluster {
+            _ if replicas as usize <= nodes => Ok(()),
+            None => Err(Error::invalid(format!(
+                "replicas cannot be {replicas}; one machine holds one replica"
+            ))),
+            Some(_) => Err(Error::invalid(format!(
+                "{replicas} replicas need as many live nodes, and the cluster has {nodes}"
+            ))),
+        }
+    }
+}
+
+impl Engine {
+    pub async fn nodes(&self) -> Result<Vec<NodeStatus>> {
+        let view = self.inner.view().await?;
         let status = |(name, seen): (&String, &ObservedNode)| {
             let assignments = view.placement.tables.values().flatten().flatten();
             let replicas = assignments.filter(|assignment| assignment.node == *name).count() as u64;
@@ -97,7 +118,7 @@ impl Engine {
     }
 
     pub async fn replicas(&self) -> Result<Vec<ReplicaStatus>> {
-        let (view, mut replicas) = (self.view().await?, Vec::new());
+        let (view, mut replicas) = (self.inner.view().await?, Vec::new());
         for (&table, shards) in &view.placement.tables {
             for (shard, assignments) in (0..).map(ShardId).zip(shards) {
                 for ReplicaAssignment { node, is_leaving } in assignments.iter().cloned() {
@@ -124,23 +145,6 @@ impl Engine {
             }
         }
         Ok(replicas)
-    }
-
-    /// Fails if there are fewer live nodes than `replicas`.
-    pub(super) async fn check_replicas(&self, replicas: u32) -> Result<()> {
-        if replicas <= 1 {
-            return Ok(());
-        }
-        let nodes = self.nodes().await?.iter().filter(|node| node.state == NodeState::Live).count();
-        match self.inner.node.cluster {
-            _ if replicas as usize <= nodes => Ok(()),
-            None => Err(Error::invalid(format!(
-                "replicas cannot be {replicas}; one machine holds one replica"
-            ))),
-            Some(_) => Err(Error::invalid(format!(
-                "{replicas} replicas need as many live nodes, and the cluster has {nodes}"
-            ))),
-        }
     }
 
     pub async fn drain_node(&self, name: &str, drains: bool) -> Result<()> {

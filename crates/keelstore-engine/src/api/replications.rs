@@ -82,7 +82,7 @@ impl Engine {
             revision: 0,
             ..source.definition().clone()
         })?;
-        self.check_replicas(schema.replicas).await?;
+        self.inner.check_replicas(schema.replicas).await?;
 
         let takeover =
             Takeover { name: table.to_owned(), replaces: old.as_ref().map(|old| old.id()) };
@@ -100,7 +100,8 @@ impl Engine {
         let state =
             if options.is_paused { ReplicationState::Paused } else { ReplicationState::Running };
         let (name, schema) = (name.to_owned(), Arc::new(schema));
-        self.change(CatalogChange::CreateReplication { name, table, schema, definition, state })
+        self.inner
+            .change(CatalogChange::CreateReplication { name, table, schema, definition, state })
             .await
     }
 
@@ -123,8 +124,8 @@ impl Engine {
         if table.schema.read_only == read_only {
             return Ok(());
         }
-        self.alter_table(table, TableDefinition { read_only, ..table.schema.definition().clone() })
-            .await
+        let definition = TableDefinition { read_only, ..table.schema.definition().clone() };
+        self.transact(async |own| own.alter_table(table, definition).await).await
     }
 
     async fn all_replications(&self) -> Result<Vec<Arc<Replication>>> {
@@ -152,7 +153,7 @@ impl Engine {
             return Err(Error::invalid(format!("replication {name:?} has been promoted")));
         }
         alter(&mut record.definition.upstream, &mut record.state)?;
-        self.change(CatalogChange::AlterReplication(record)).await
+        self.inner.change(CatalogChange::AlterReplication(record)).await
     }
 
     /// Ends a replication: fences its cursor, and creates the replicated sources on its table.
@@ -171,7 +172,7 @@ impl Engine {
                     "its copy of table {name:?} is not whole yet; DROP REPLICATION gives that up"
                 ))),
             };
-            match async { self.change(change?).await }.await {
+            match async { self.inner.change(change?).await }.await {
                 Err(error) if matches!(error.kind, ErrorKind::Conflict | ErrorKind::Outdated) => {}
                 ended => return ended,
             }
@@ -191,7 +192,7 @@ impl Engine {
         let mut record = replication.record.clone();
         if !std::mem::replace(&mut record.definition.stays_read_only, true) {
             self.set_read_only(&table, false).await?;
-            self.change(CatalogChange::AlterReplication(record)).await?;
+            self.inner.change(CatalogChange::AlterReplication(record)).await?;
         }
         Ok(replication.status().await?.source_position)
     }

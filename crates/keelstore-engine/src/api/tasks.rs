@@ -5,54 +5,73 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use keelstore_catalog::{Definitions, ReplicationState, SourceState, TableRecord};
+use keelstore_catalog::{Definitions, ReplicationState, SourceState, TableRecord, draft_owner};
 use keelstore_core::Result;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{EngineState, Names};
+use super::drafts::AbandonedDrafts;
+use super::{EngineState, Names, Running};
+use crate::commit::start_table;
 use crate::maintenance::Collector;
-use crate::read::TableHandle;
+
 use crate::replication::Replication;
 use crate::runtime::NodeContext;
 use crate::source::Source;
 use crate::table::Table;
 
+impl Running {
+    /// The names that these definitions give to the running tables. Drafts have none.
+    pub(super) fn names_in(&self, all: &Definitions) -> Names {
+        let named = all.tables.iter().filter(|record| draft_owner(&record.name).is_none());
+        let table = |TableRecord { id, name, schema, .. }: &TableRecord| {
+            let (handle, name, schema) = (self.tables[id].0.clone(), name.clone(), schema.clone());
+            let replicated_by =
+                all.replications.iter().find(|it| it.claims(*id)).map(|it| it.name.clone());
+            (name.clone(), Arc::new(Table { handle, name, schema, replicated_by }))
+        };
+        Names { tables: named.map(table).collect(), views: all.views.clone(), is_stopping: false }
+    }
+}
+
 impl EngineState {
     pub(super) async fn reconcile(&self) -> Result<()> {
         let known = self.running.lock().revision;
-        let Some(Definitions { revision, tables, views, sources, replications, users, placement }) =
-            self.node.world.catalog.definitions(known).await?
-        else {
+        let Some(mut all) = self.node.world.catalog.definitions(known).await? else {
             return Ok(());
         };
+        let of_sources = all.sources.iter_mut().flat_map(|it| it.definition.passwords());
+        let of_copies = all.replications.iter_mut().flat_map(|it| it.definition.passwords());
+        for password in of_sources.chain(of_copies) {
+            self.node.world.keyring.decrypt(password);
+        }
         let running = &mut *self.running.lock();
-        if running.is_stopped || running.revision >= Some(revision) {
+        if running.is_stopped || running.revision >= Some(all.revision) {
             return Ok(());
         }
         let _runtime = self.runtime.enter();
-        let (mut before, mut by_id) = (std::mem::take(&mut running.tables), BTreeMap::new());
-        for record in tables {
-            let started = before.remove(&record.id).unwrap_or_else(|| {
-                TableHandle::start(self.node.clone(), &self.registries, &record)
-            });
-            let (handle, TableRecord { id, name, schema, .. }) = (started.0.clone(), record);
-            handle.storage.set_name(&name);
+
+        let (mut before, placement) = (std::mem::take(&mut running.tables), &all.placement);
+        for record in &all.tables {
+            let started = before.remove(&record.id);
+            let started =
+                started.unwrap_or_else(|| start_table(self.node.clone(), &self.registries, record));
+            started.0.storage.set_name(draft_owner(&record.name).map_or(&record.name, |_| "(new)"));
             if self.node.cluster.is_some() {
-                handle.applier.assign(placement.shards_on(self.node.name(), id));
+                started.0.applier.assign(placement.shards_on(self.node.name(), record.id));
             }
-            let replicated_by =
-                replications.iter().find(|it| it.claims(id)).map(|it| it.name.clone());
-            by_id.insert(id, Arc::new(Table { handle, name, schema, replicated_by }));
-            running.tables.insert(id, started);
+            running.tables.insert(record.id, started);
         }
         self.sweep_is_wanted.fetch_or(!before.is_empty(), Ordering::SeqCst);
+        let names = running.names_in(&all);
+        let by_id: BTreeMap<_, _> =
+            names.tables.values().map(|table| (table.id(), table)).collect();
 
         let node_of = |id| match self.node.cluster {
             None => Some(self.node.name().to_owned()),
             Some(_) => placement.sources.get(&id).cloned(),
         };
         let mut before = std::mem::take(&mut running.sources);
-        for record in sources {
+        for record in all.sources.iter().cloned() {
             let (id, table) = (record.id, by_id[&record.table].clone());
             let node = node_of(id).filter(|_| record.state == SourceState::Running);
             let kept =
@@ -60,7 +79,7 @@ impl EngineState {
             running.sources.insert(id, kept.unwrap_or_else(|| Source::start(record, table, node)));
         }
         let mut before = std::mem::take(&mut running.replications);
-        for record in replications {
+        for record in all.replications.iter().cloned() {
             let (id, table) = (record.id, by_id[&record.table].clone());
             let node = node_of(id).filter(|_| record.state == ReplicationState::Running);
             let kept = before.remove(&id).filter(|(it, _)| it.is_as(&record, &table, &node));
@@ -68,11 +87,10 @@ impl EngineState {
             running.replications.insert(id, started);
         }
         if let Some(cluster) = &self.node.cluster {
-            cluster.set_placement(revision, placement);
+            cluster.set_placement(all.revision, placement.clone());
         }
-        let tables = by_id.into_values().map(|table| (table.name.clone(), table)).collect();
-        running.users = Arc::new(users);
-        (running.names, running.revision) = (Arc::new(Names { tables, views }), Some(revision));
+        (running.users, running.revision) = (Arc::new(all.users.clone()), Some(all.revision));
+        (running.names, running.definitions) = (Arc::new(names), Arc::new(all));
         Ok(())
     }
 
@@ -106,11 +124,12 @@ impl EngineState {
 
     pub(super) async fn collect(self: Arc<Self>) {
         let (mut collector, mut swept_at) = (Collector::new(self.node.clone()), Instant::now());
-        let mut was_failing = false;
+        let (mut drafts, mut was_failing) = (AbandonedDrafts::default(), false);
         loop {
             let ids: Vec<_> = self.tables().iter().map(|table| table.id).collect();
             self.registries.leases.expire(&ids, self.node.settings.export_lease_ttl);
             let mut result = collector.trim_logs(&self.tables()).await;
+            result = result.and(drafts.drop_due(&self).await);
             let is_due = swept_at.elapsed() >= self.node.settings.sweep_interval;
             if self.sweep_is_wanted.swap(false, Ordering::SeqCst) || is_due {
                 swept_at = Instant::now();

@@ -3,8 +3,8 @@
 use keelstore_catalog::FormatVersion;
 use keelstore_core::{Error, Result, SqlState};
 
-use super::Engine;
 use super::nodes::{NodeState, NodeStatus};
+use super::{Engine, passwords};
 use crate::runtime::{Settings, World};
 
 /// Runs as an engine opens. One machine migrates at once. A cluster's node writes the version that
@@ -39,6 +39,7 @@ impl Engine {
                  {newest_format}; upgrade or stop it first"
             )));
         }
-        self.follow(self.world().catalog.upgrade(newest).await).await
+        self.inner.follow(self.world().catalog.upgrade(newest).await).await?;
+        self.inner.follow(passwords::protect(&self.inner.node).await?).await
     }
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use keelstore_catalog::Checkpoint;
-use keelstore_core::{Error, Keys, Part, Position, Result, Schema, ShardId, Snapshot};
+use keelstore_core::{Error, Keys, Part, Position, Probe, Result, Schema, ShardId, Snapshot};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::runtime::Reservation;
 use crate::wal::CommitNotice;
 
 /// A message to the applier. Every position in a command ends a commit.
@@ -21,6 +22,12 @@ pub(crate) enum ApplyCommand {
         pin: u64,
         position: Position,
         request: ReplicaRequest,
+    },
+    /// Asks a shard's key index about these hashes at once, at whatever position it is.
+    Probe {
+        shard: ShardId,
+        hashes: Arc<[u64]>,
+        reply: oneshot::Sender<Probe>,
     },
     /// A pause has ended, or the placement has changed.
     Wake,
@@ -66,6 +73,8 @@ pub struct TableSnapshot {
     pub shards: Vec<ShardSnapshot>,
     /// The rows of the keys that were asked for.
     pub found: Vec<Part>,
+    /// The memory of the rows that a transaction's own writes have added.
+    pub overlay_memory: Option<Arc<Reservation>>,
 }
 
 #[derive(Clone, Debug)]

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use keelstore_catalog::TableHead;
-use keelstore_core::{Result, ShardId};
+use keelstore_core::{Probe, Result, ShardId};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 
 use super::barrier::ApplyBarrier;
 use super::commands::{ApplyCommand, ReplicaRequest};
@@ -26,6 +27,8 @@ pub(crate) struct ApplierHandle {
     /// The table's head at the last poll of the catalog. An idle applier is not woken while it is
     /// unchanged.
     last_head: Mutex<TableHead>,
+    /// When a poll last found that the log had grown.
+    written_at: Mutex<Option<Instant>>,
 }
 
 impl ApplierHandle {
@@ -42,6 +45,7 @@ impl ApplierHandle {
             commands,
             assigned: Mutex::new(Arc::new(assigned)),
             last_head: Mutex::default(),
+            written_at: Mutex::default(),
         }
     }
 
@@ -69,6 +73,7 @@ impl ApplierHandle {
         storage.epochs.observe(head.epoch);
         storage.latest.observe_flushed(head.flushed);
         if head.head != last.head {
+            *self.written_at.lock() = Some(Instant::now());
             let _ = self.send(ApplyCommand::Head(head.head));
         }
         if head.checkpoints != last.checkpoints && !self.assigned_shards().is_empty() {
@@ -84,6 +89,19 @@ impl ApplierHandle {
         self.table.storage.latest.observe(state.checkpoints, &self.assigned_shards());
         let _ = self.send(ApplyCommand::Head(state.head.position));
         Ok(())
+    }
+
+    pub fn written_at(&self) -> Option<Instant> {
+        *self.written_at.lock()
+    }
+
+    /// Returns an empty probe if the shard's replica is gone, which only makes its user slower.
+    pub async fn probe(&self, shard: ShardId, hashes: Arc<[u64]>) -> Probe {
+        let (reply, answer) = oneshot::channel();
+        if hashes.is_empty() || self.send(ApplyCommand::Probe { shard, hashes, reply }).is_err() {
+            return Probe::default();
+        }
+        answer.await.unwrap_or_default()
     }
 
     /// Sends a request to the applier, and waits for the reply. `command` wraps the request in a

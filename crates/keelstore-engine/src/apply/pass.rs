@@ -175,7 +175,13 @@ impl Applier {
                     (None, LogAction::Alter(schema)) => Effect::Alter(schema.clone()),
                 };
             if is_behind(replica) {
-                steps.push(Step { end, log_bytes: logged.entry.payload_bytes(), effect });
+                let has_recorded_rejects = logged.entry.payload().is_some_and(|it| it.rejected > 0);
+                steps.push(Step {
+                    end,
+                    log_bytes: logged.entry.payload_bytes(),
+                    has_recorded_rejects,
+                    effect,
+                });
             }
         }
         if let LogAction::Alter(schema) = logged.entry.action {

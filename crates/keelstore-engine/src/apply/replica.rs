@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use keelstore_catalog::{Checkpoint, LogEnd, RejectRecord};
 use keelstore_core::{
-    Chunk, CommittedBatch, CutOffs, Micros, Part, Position, Result, Schema, Shard, ShardId,
+    Chunk, CommittedBatch, CutOffs, MappedFile, Micros, Part, Position, Result, Schema, Shard,
+    ShardId, mapped_files,
 };
 use keelstore_formats::event_as_json;
 use keelstore_storage::checkpoint::{self, PublishedCheckpoint};
@@ -18,6 +19,8 @@ use crate::runtime::{MemoryUse, ReplicaMetrics, Reservation, TableContext};
 pub(super) struct Step {
     pub end: LogEnd,
     pub log_bytes: u64,
+    /// Whether the commit has recorded the events that fail in the merge.
+    pub has_recorded_rejects: bool,
     pub effect: Effect,
 }
 
@@ -57,8 +60,11 @@ pub(super) struct Replica {
     pub checkpoint: Arc<Checkpoint>,
     /// The checkpoint's segments, with the checkpoint's bitmaps of live rows.
     pub published: Arc<[Part]>,
+    /// The cached files that `published` is mapped from.
+    files: Vec<Arc<dyn MappedFile>>,
     pub unflushed: Unflushed,
-    /// The rejects that no checkpoint has committed yet.
+    /// The rejects that no checkpoint has committed yet. Only events that were committed in format 1,
+    /// and so were not checked, become rejects here.
     pub rejects: Vec<(Position, RejectRecord)>,
     /// Callers that wait for the next checkpoint to start.
     pub wanted: Vec<CheckpointWaiter>,
@@ -85,6 +91,7 @@ impl Replica {
         let parts = checkpoint::load(&table.storage, &checkpoint).await?;
         let (published, schema, state) =
             (parts.clone().into(), checkpoint.schema.clone(), checkpoint.state);
+        let files = mapped_files(&parts);
         let shard =
             table.node.world.pool.run(move || Ok(Shard::load(schema, state, parts))).await?;
         let mut replica = Self {
@@ -92,6 +99,7 @@ impl Replica {
             end: checkpoint.end,
             checkpoint: Arc::new(checkpoint),
             published,
+            files,
             unflushed: Unflushed::default(),
             rejects: Vec::new(),
             wanted: Vec::new(),
@@ -150,11 +158,17 @@ impl Replica {
 
     /// Applies consecutive entries. Neighbouring events merge as one batch.
     pub fn apply(&mut self, steps: Vec<Step>, now: Instant) -> Result<()> {
-        let mut batch = Vec::new();
-        for Step { end, log_bytes, effect } in steps {
+        let (mut batch, mut recorded) = (Vec::new(), Vec::new());
+        // Check before and after, since damaged rows must be neither read nor copied.
+        let reads_rows = steps.iter().any(|step| !matches!(step.effect, Effect::Nothing));
+        if reads_rows {
+            self.check_files()?;
+        }
+        for Step { end, log_bytes, has_recorded_rejects, effect } in steps {
+            recorded.extend(has_recorded_rejects.then_some(end.position));
             assert_eq!(end.position, self.end.position.next());
             if !matches!(effect, Effect::Events(_) | Effect::Nothing) {
-                self.apply_batch(std::mem::take(&mut batch))?;
+                self.apply_batch(std::mem::take(&mut batch), &recorded)?;
             }
             match effect {
                 Effect::Events(stamped) => batch.push(stamped),
@@ -174,18 +188,27 @@ impl Replica {
             self.unflushed.since.get_or_insert(now);
             self.unflushed.until = Some(now);
         }
-        self.apply_batch(batch)?;
+        self.apply_batch(batch, &recorded)?;
+        if reads_rows {
+            self.check_files()?;
+        }
         self.shard.advance(self.end.position);
         self.account();
         Ok(())
     }
 
-    fn apply_batch(&mut self, batch: Vec<CommittedBatch>) -> Result<()> {
-        for rejected in self.shard.apply(batch)? {
+    pub fn check_files(&self) -> Result<()> {
+        self.files.iter().try_for_each(|file| file.check_unchanged())
+    }
+
+    fn apply_batch(&mut self, batch: Vec<CommittedBatch>, recorded: &[Position]) -> Result<()> {
+        for rejected in
+            self.shard.apply(batch)?.into_iter().filter(|it| !recorded.contains(&it.position))
+        {
             let reject = RejectRecord {
                 origin: format!("position {}", rejected.position),
                 at: rejected.committed_at,
-                error: rejected.reason,
+                error: rejected.reason.message,
                 record: event_as_json(self.shard.schema(), &rejected.event)?,
             };
             self.rejects.push((rejected.position, reject));
@@ -198,6 +221,7 @@ impl Replica {
         let PublishedCheckpoint { checkpoint, kept, added } = written;
         let listed: Vec<_> = checkpoint.segments.iter().map(|segment| segment.id()).collect();
         self.published = kept.into_iter().chain(added.iter().cloned()).collect();
+        self.files = mapped_files(&*self.published);
         let rows = self.shard.adopt(checkpoint.state.position, &checkpoint.schema, &listed, added);
         if rows > 0 {
             tracing::debug!(

@@ -3,21 +3,17 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use keelstore_catalog::TableRecord;
-use tokio::task::JoinSet;
-
 use super::leases::ExportLeases;
 use super::pins::Pins;
 use crate::apply::ApplierHandle;
-use crate::runtime::{NodeContext, TableContext};
-use crate::wal::{MultiTableWriter, Wal};
+use crate::runtime::TableContext;
+use crate::wal::Wal;
 
 /// What the handles of all tables on one node share.
 #[derive(Clone, Default)]
 pub(crate) struct NodeRegistries {
     pub pins: Arc<Pins>,
     pub leases: Arc<ExportLeases>,
-    multi_table: Arc<MultiTableWriter>,
 }
 
 /// A running table: its log, its applier and its readers' snapshots. It dereferences to the table's
@@ -29,18 +25,6 @@ pub(crate) struct TableHandle {
 }
 
 impl TableHandle {
-    /// Starts the table's tasks. They end when the returned set is dropped.
-    pub fn start(
-        node: Arc<NodeContext>,
-        registries: &NodeRegistries,
-        record: &TableRecord,
-    ) -> (Arc<Self>, JoinSet<()>) {
-        let (NodeRegistries { pins, leases, multi_table }, mut tasks) =
-            (registries.clone(), JoinSet::new());
-        let applier = crate::apply::start(node, multi_table, record, &mut tasks);
-        (Arc::new(Self { applier, pins, leases }), tasks)
-    }
-
     pub fn wal(&self) -> Arc<Wal> {
         self.applier.wal.clone()
     }

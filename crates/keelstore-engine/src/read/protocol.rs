@@ -4,11 +4,13 @@ mod wire;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use keelstore_catalog::{FileName, FormatVersion};
+use keelstore_catalog::{Entry, FileName, FormatVersion};
 use keelstore_core::{
-    ColumnType, Error, Position, Result, Schema, ShardId, ShardState, TableId, Value,
+    ColumnBuilder, ColumnType, Error, Keys, Position, Result, Schema, ShardId, ShardState, TableId,
+    Value,
 };
 use keelstore_storage::checkpoint::CheckResult;
 
@@ -16,6 +18,11 @@ use crate::runtime::StatementStatus;
 
 /// A list of keys, stored by column: each key column has its type, and one value for each key.
 pub type KeyColumns = Vec<(ColumnType, Vec<Value<'static>>)>;
+
+pub fn to_keys(columns: KeyColumns) -> Keys {
+    let arrays = columns.into_iter().map(|(ty, values)| ColumnBuilder::collect(&ty, values));
+    Keys::new(&arrays.collect::<Vec<_>>())
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct PeerRequest {
@@ -58,6 +65,13 @@ pub(crate) enum TableRequest {
         check_index: bool,
         counts_rows: bool,
     },
+    /// Pin what another pin has, with entries applied to it.
+    Overlay(OverlayRequest),
+    Examine(Examination),
+    /// Commit nothing to the table until the pin is released, or `span` has passed.
+    TakeTurn {
+        span: Duration,
+    },
     Describe,
     Check,
     Release,
@@ -99,6 +113,8 @@ pub(crate) enum TableRequest {
 pub(crate) enum PeerResponse {
     Paused(Position),
     Read(SnapshotTaken),
+    Overlaid(SnapshotTaken, Vec<MergeFailure>),
+    Examined(Findings),
     Described(Vec<ShardStatus>),
     /// One result for each pinned shard.
     Checked(Vec<CheckResult>),
@@ -117,6 +133,49 @@ pub(crate) struct SnapshotTaken {
     pub(super) revision: u64,
     pub(super) rows: Option<u64>,
     pub(super) found: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct OverlayRequest {
+    pub base: u64,
+    /// Each entry with its inline payload, which its stored form leaves out.
+    pub entries: Vec<(Bytes, Entry)>,
+    pub goal: OverlayGoal,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum OverlayGoal {
+    Scan,
+    LookUp(KeyColumns),
+    /// Keep no rows, and only report the events that fail.
+    Trial,
+}
+
+/// An event that cannot be merged with its row.
+#[derive(Clone, Debug)]
+pub(crate) struct MergeFailure {
+    /// The index of the event's entry in the request.
+    pub entry: u64,
+    pub ordinal: u32,
+    pub error: Error,
+    /// The event as JSON.
+    pub record: String,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Examination {
+    /// List the keys whose rows have changed after this position.
+    pub changed_after: Option<Position>,
+    /// Of those, list only the ones with these sorted hashes.
+    pub among: Option<Vec<u64>>,
+    pub measures_fullness: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Findings {
+    /// The hash of each changed key, with the position of its last change.
+    pub changed: Vec<(u64, Position)>,
+    pub fullness: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -151,6 +210,18 @@ impl PeerResponse {
 
     pub(super) fn read(self) -> Result<SnapshotTaken> {
         if let Self::Read(taken) = self { Ok(taken) } else { self.unexpected() }
+    }
+
+    pub(super) fn overlaid(self) -> Result<(SnapshotTaken, Vec<MergeFailure>)> {
+        if let Self::Overlaid(taken, failures) = self {
+            Ok((taken, failures))
+        } else {
+            self.unexpected()
+        }
+    }
+
+    pub(super) fn examined(self) -> Result<Findings> {
+        if let Self::Examined(findings) = self { Ok(findings) } else { self.unexpected() }
     }
 
     pub(crate) fn leased(self) -> Result<LeasedRows> {

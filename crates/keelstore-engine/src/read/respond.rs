@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
-use keelstore_core::{ColumnBuilder, Error, Keys, Result};
+use keelstore_core::{Error, Result, ShardState};
 use keelstore_storage::gc;
 use tokio::time::Instant;
 
 use super::erase::release_older;
+use super::examine::examine;
 use super::handle::TableHandle;
+use super::overlay::overlay;
 use super::protocol::{
-    KeyColumns, PeerResponse, SegmentStatus, ShardStatus, SnapshotTaken, TableRequest,
+    PeerResponse, SegmentStatus, ShardStatus, SnapshotTaken, TableRequest, to_keys,
 };
-use crate::apply::{ApplyCommand, CheckpointWaiter, ReplicaRequest, ShardSnapshot};
+use crate::apply::{ApplyCommand, CheckpointWaiter, ReplicaRequest, ShardSnapshot, TableSnapshot};
 
 pub(crate) async fn respond(
     table: &TableHandle,
@@ -46,12 +48,19 @@ pub(crate) async fn respond(
             let snapshot = table.applier.request(read, command).await?;
             let states = snapshot.shards.iter().map(|shard| shard.snapshot.state);
             let state = states.max_by_key(|state| state.horizon).expect("a piece has a shard");
-            let revision = snapshot.schema.revision;
-            let rows =
-                counts_rows.then(|| snapshot.parts().map(|part| part.visible_rows() as u64).sum());
-            let found = snapshot.found.iter().map(|part| part.live_rows as u64).sum();
-            table.pins.insert(pin, snapshot);
-            Ok(PeerResponse::Read(SnapshotTaken { state, revision, rows, found }))
+            Ok(PeerResponse::Read(keep(table, pin, snapshot, state, counts_rows)))
+        }
+        TableRequest::Overlay(request) => {
+            let (snapshot, failures) = overlay(table, request).await?;
+            let taken = keep(table, pin, snapshot, ShardState::default(), true);
+            Ok(PeerResponse::Overlaid(taken, failures))
+        }
+        TableRequest::Examine(examination) => {
+            examine(table, table.pins.get(pin)?, examination).await.map(PeerResponse::Examined)
+        }
+        TableRequest::TakeTurn { span } => {
+            table.wal().turn.take(pin, span).await;
+            Ok(PeerResponse::Done)
         }
         TableRequest::Describe => {
             Ok(PeerResponse::Described(table.pins.get(pin)?.shards.iter().map(describe).collect()))
@@ -112,16 +121,26 @@ pub(crate) async fn respond(
     }
 }
 
+fn keep(
+    table: &TableHandle,
+    pin: u64,
+    snapshot: TableSnapshot,
+    state: ShardState,
+    counts_rows: bool,
+) -> SnapshotTaken {
+    let revision = snapshot.schema.revision;
+    let rows = counts_rows.then(|| snapshot.parts().map(|part| part.visible_rows() as u64).sum());
+    let found = snapshot.found.iter().map(|part| part.live_rows as u64).sum();
+    table.pins.insert(pin, snapshot);
+    SnapshotTaken { state, revision, rows, found }
+}
+
 pub(super) fn release(table: &TableHandle, pin: u64) {
+    table.applier.wal.turn.release(pin);
     table.pins.remove(pin);
     if table.applier.barrier.release(pin) {
         let _ = table.applier.send(ApplyCommand::Wake);
     }
-}
-
-pub fn to_keys(columns: KeyColumns) -> Keys {
-    let arrays = columns.into_iter().map(|(ty, values)| ColumnBuilder::collect(&ty, values));
-    Keys::new(&arrays.collect::<Vec<_>>())
 }
 
 fn describe(shard: &ShardSnapshot) -> ShardStatus {

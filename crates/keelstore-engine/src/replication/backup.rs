@@ -42,12 +42,13 @@ pub(crate) async fn back_up(table: &Arc<TableHandle>, url: &str) -> Result<Backu
         )));
     }
     let number = last.as_ref().map_or(1, |last| last.number + 1);
+    let last_mark = last.as_ref().and_then(|last| last.deltas.last()?.mark);
     let is_sound = |last: &Manifest| last.deltas.len() < DELTAS_MAX && last.lacks(&files).is_none();
     let mut deltas = last.filter(is_sound).map(|last| last.deltas).unwrap_or_default();
 
     let after = deltas.last().map_or(Position(0), |last| last.position);
     let none = KnownFiles::new();
-    let export = |after| export_delta(table, reader, after, &none, SPLIT_BYTES);
+    let export = |after| export_delta(table, reader, (after, last_mark), &none, SPLIT_BYTES);
     let mut delta = export(after).await?;
     // Start again with a full backup once the deltas have twice as many rows as the table. This
     // bounds what is stored, and what a restore reads, by the table's size.
@@ -92,8 +93,7 @@ async fn upload(
             })?;
         let name = name_of_rows(number, table.node.world.random.next());
         let (size, checksum) = (envelope.len() as u64, xxh3_64(&envelope));
-        // If the file already exists, an earlier attempt of this same call wrote it.
-        backup.archive.create(&name, envelope).await?;
+        backup.create(&name, envelope).await?;
         Ok::<_, Error>((
             DeltaSplit { rows, bytes, place: SplitLocation::File { name, size, checksum } },
             size,

@@ -11,7 +11,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::future::{join_all, try_join_all};
 use keelstore_catalog::{
-    DeltaSplit, ExportedFiles, ExportedSource, FormatVersion, SnapshotDelta, SplitLocation,
+    CommitMark, DeltaSplit, ExportedFiles, ExportedSource, FormatVersion, SnapshotDelta,
+    SplitLocation,
 };
 use keelstore_core::{Chunk, Error, Position, Result, Schema, ShardState, check_rows};
 use keelstore_formats::catching;
@@ -54,24 +55,31 @@ async fn new_files(
     Ok(files)
 }
 
-/// Makes a delta of the changes after a position. The nodes keep its rows under export leases for
-/// `reader`.
+/// Makes a delta of the changes after a position, which comes with its delta's mark. The nodes keep
+/// the rows under export leases for `reader`.
 pub(crate) async fn export_delta(
     table: &Arc<TableHandle>,
     reader: u64,
-    mut after: Position,
+    (mut after, last_mark): (Position, Option<CommitMark>),
     known: &KnownFiles,
     split_bytes: u64,
 ) -> Result<SnapshotDelta> {
     let asked_at = table.node.world.clock.now();
     let (pinned, mut sources) = read::pin_with_sources(table).await?;
     let (state, position, pin) = (pinned.state, pinned.position, pinned.pin);
-    if position < after {
+    let commits = table.node.world.catalog.last_commits(table.id).await?;
+    // A process never writes under an earlier one's id, so a commit that a restore has undone is
+    // never made up for, however far the log grows again.
+    let is_kept = |last: CommitMark| {
+        commits.iter().any(|(now, _)| now.writer == last.writer && now.sequence >= last.sequence)
+    };
+    if position < after || !last_mark.is_none_or(is_kept) {
         return Err(Error::invalid(format!(
-            "the table is at position {position}, and was at {after} before: it has lost commits, \
-             so its copy or backup must be made anew"
+            "the table has lost commits that it had at position {after}, as if it was restored from \
+             an older copy, so its copy or backup must be made anew"
         )));
     }
+    let mark = commits.iter().max_by_key(|(_, end)| *end).map(|(mark, _)| *mark);
     let files = new_files(table, &sources, known).await?;
     let is_truncated = state.truncated_at > after;
     let cause = why_whole(&state, table.is_keyed, after).filter(|_| after.0 > 0 && !is_truncated);
@@ -104,6 +112,7 @@ pub(crate) async fn export_delta(
     Ok(SnapshotDelta {
         after,
         position,
+        mark,
         cause,
         schema: leased[0].schema.clone(),
         lifted: lifted.map(|lifted| lifted.retained_from),

@@ -36,7 +36,7 @@ impl Replication {
             Some(delta) => (delta, true),
             None => {
                 let after =
-                    cursor.applied.as_ref().map(|applied| applied.position).unwrap_or_default();
+                    cursor.applied.as_ref().map(|it| (it.position, it.mark)).unwrap_or_default();
                 let delta =
                     upstream.delta(after, known_files(&cursor), settings.entry_bytes_max()).await?;
                 if cursor
@@ -77,13 +77,22 @@ impl Replication {
         self.check_capacity(&cursor, &delta, 0)?;
         let (leases, revision) = (delta.leases(), delta.schema.revision);
         let is_altered = is_altered(&cursor, &delta);
-        let SnapshotDelta { position, cut_offs, keys, sources, files, asked_at, is_last, .. } =
-            delta;
+        let SnapshotDelta {
+            position, mark, cut_offs, keys, sources, files, asked_at, is_last, ..
+        } = delta;
         let has_ended = |list: &String| sources.iter().all(|source| source.list != *list);
         let ended = known_files(&cursor).into_keys().filter(has_ended).collect();
         let (sequence, lists) = (cursor.sequence, FileLists { grown: files, ended });
-        let applied =
-            Some(AppliedDelta { position, cut_offs, keys, sources, revision, asked_at, is_last });
+        let applied = Some(AppliedDelta {
+            position,
+            mark,
+            cut_offs,
+            keys,
+            sources,
+            revision,
+            asked_at,
+            is_last,
+        });
         let next = Box::new(ReplicationCursor { sequence: sequence + 1, applied, ..cursor });
         self.commit(write, sequence, Staging::Clear { next, appends_them: is_staged, lists })
             .await?;

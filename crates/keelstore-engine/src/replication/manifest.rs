@@ -160,12 +160,48 @@ impl Backup {
         }
     }
 
+    /// Writes a new file. Returns `false` if another of that name exists.
+    pub(super) async fn create(&self, name: &str, bytes: Bytes) -> Result<bool> {
+        for _ in 0..LOOKS_MAX {
+            if self.archive.create(name, bytes.clone()).await? {
+                return Ok(true);
+            }
+            // The file may be from an earlier attempt of this call. S3 also gives this refusal
+            // while another request is under way, and then means "try again".
+            if let Some(found) = self.archive.get(name).await? {
+                return Ok(found == bytes);
+            }
+        }
+        Err(Error::unavailable(format!("{:?} keeps refusing {name}; try again", self.url)))
+    }
+
+    /// Checks that all of a new manifest's files are there. If it replaces the files of an earlier
+    /// backup, they are also read back.
+    async fn check_whole(&self, manifest: &Manifest) -> Result<()> {
+        let (last, files) = self.latest().await?;
+        let mut missing = manifest.lacks(&files);
+        let (first, number) = (manifest.splits().next(), Some(manifest.number));
+        if last.is_some() && first.is_some_and(|(name, _)| number_in(name) == number) {
+            for split in manifest.deltas.iter().flat_map(|delta| &delta.splits) {
+                if let (SplitLocation::File { name, .. }, None) =
+                    (&split.place, self.rows(&split.place).await?)
+                {
+                    missing = Some(name);
+                }
+            }
+        }
+        missing.map_or(Ok(()), |name| {
+            let cause =
+                format!("{name} is missing from {:?}, so the earlier backup stays", self.url);
+            Err(Error::unavailable(format!("{cause}; try again")))
+        })
+    }
+
     /// Writes `manifest` as the latest one, and then deletes the files that it does not need.
     pub(super) async fn publish(&self, manifest: &Manifest, version: FormatVersion) -> Result<()> {
-        let (name, envelope) =
-            (name_of_manifest(manifest.number), Bytes::from(encode_record(manifest, version)?));
-        let is_own = self.archive.create(&name, envelope.clone()).await?
-            || self.archive.get(&name).await? == Some(envelope);
+        self.check_whole(manifest).await?;
+        let name = name_of_manifest(manifest.number);
+        let is_own = self.create(&name, encode_record(manifest, version)?.into()).await?;
         // The number may have been free only because a later backup had deleted its manifest.
         let files = self.archive.list().await?;
         if !is_own || latest_in(&files) != Some(manifest.number) {

@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use keelstore_catalog::{
-    FormatVersion, SnapshotDelta, SplitLocation, TableIdentity, record_enums, record_structs,
+    CommitMark, FormatVersion, SnapshotDelta, SplitLocation, TableIdentity, record_enums,
+    record_structs,
 };
 use keelstore_core::{Error, Position, Schema};
 
@@ -32,6 +33,7 @@ pub(crate) enum ReplicationQuery {
     Table,
     Delta {
         after: Position,
+        mark: Option<CommitMark>,
         known: KnownFiles,
         split_bytes: u64,
     },
@@ -66,6 +68,8 @@ record_enums! {
         Table = "table",
         Delta {
             after: Position = "after",
+            #[serde(default, skip_serializing_if = "Option::is_none")]
+            mark: Option<CommitMark> = "mark",
             known: KnownFiles = "known",
             split_bytes: u64 = "split_bytes",
         } = "round",

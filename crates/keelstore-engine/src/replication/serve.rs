@@ -55,10 +55,10 @@ async fn reply(
         ReplicationQuery::Table => {
             ReplicationResponse::Table(handle.identity(), table.schema.clone())
         }
-        ReplicationQuery::Delta { after, known, split_bytes } => {
+        ReplicationQuery::Delta { after, mark, known, split_bytes } => {
             table.check_filled().await?;
             ReplicationResponse::Delta(Box::new(
-                export_delta(handle, reader, after, &known, split_bytes).await?,
+                export_delta(handle, reader, (after, mark), &known, split_bytes).await?,
             ))
         }
         ReplicationQuery::Split(place) => fetch_split(handle, reader, &place, version)

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use keelstore_catalog::records::{EnvelopeKind, decode_record, encode_record};
 use keelstore_catalog::{
-    DeltaSplit, FormatVersion, RemoteServer, ReplicationDefinition, SnapshotDelta, SplitLocation,
-    TableIdentity, Upstream,
+    CommitMark, DeltaSplit, FormatVersion, RemoteServer, ReplicationDefinition, SnapshotDelta,
+    SplitLocation, TableIdentity, Upstream,
 };
 use keelstore_core::{Chunk, Error, ErrorKind, Position, Result, Schema};
 use parking_lot::Mutex;
@@ -116,7 +116,7 @@ impl<'a> UpstreamClient<'a> {
 
     pub async fn delta(
         &self,
-        after: Position,
+        (after, mark): (Position, Option<CommitMark>),
         known: KnownFiles,
         split_bytes: u64,
     ) -> Result<SnapshotDelta> {
@@ -125,7 +125,7 @@ impl<'a> UpstreamClient<'a> {
             Upstream::Backup { url } => self.manifest(url).await?.delta(after),
             Upstream::Table { server, table } => {
                 match self
-                    .ask(server, table, ReplicationQuery::Delta { after, known, split_bytes })
+                    .ask(server, table, ReplicationQuery::Delta { after, mark, known, split_bytes })
                     .await?
                 {
                     ReplicationResponse::Delta(delta)

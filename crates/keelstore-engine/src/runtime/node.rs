@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelstore_catalog::FormatVersion;
+use keelstore_catalog::{CatalogChange, Definitions, FormatVersion};
 use keelstore_core::{Error, Result, ShardId, TableId};
 use keelstore_storage::{Backends, Pressure, Storage};
 use tokio::sync::Notify;
@@ -92,6 +92,35 @@ impl NodeContext {
 
     pub fn write_version(&self) -> FormatVersion {
         self.world.catalog.write_version()
+    }
+
+    /// Fails, and names `feature`, while a node of the first release is live.
+    pub fn require_current_peers(&self, feature: &str) -> Result<()> {
+        let oldest =
+            self.view().and_then(|view| view.live_nodes().map(|it| it.newest_format).min());
+        let known = oldest.unwrap_or(FormatVersion::NEWEST).max(self.write_version());
+        known.require(FormatVersion::V2, feature)
+    }
+
+    /// Reads the definitions afresh. Their passwords are as the catalog stores them.
+    pub async fn definitions(&self) -> Result<Definitions> {
+        self.world
+            .catalog
+            .definitions(None)
+            .await?
+            .ok_or_else(|| Error::bug("no revision was known"))
+    }
+
+    pub fn encrypt_passwords(&self, change: &mut CatalogChange) -> Result<()> {
+        // A node of the first release could not read an encrypted password.
+        let mut passwords =
+            change.passwords().into_iter().filter(|_| self.write_version() > FormatVersion::V1);
+        passwords.try_for_each(|password| self.world.keyring.encrypt(password))
+    }
+
+    pub async fn change(&self, mut change: CatalogChange) -> Result<()> {
+        self.encrypt_passwords(&mut change)?;
+        self.world.catalog.change(change).await
     }
 
     pub fn catalog_is_silent(&self) -> Error {

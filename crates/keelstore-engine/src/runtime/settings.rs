@@ -60,6 +60,12 @@ impl Settings {
         self.tick / 10
     }
 
+    /// How long a table's turn to commit may be held, for work that needs about `needed`. Other
+    /// writers wait meanwhile, so it stays below their timeout.
+    pub(crate) fn turn_span(&self, needed: Duration) -> Duration {
+        needed.max(self.tick).min(self.write_wait_max / 3 * 2)
+    }
+
     pub(crate) fn for_storage(&self, is_in_cluster: bool) -> StorageSettings {
         StorageSettings {
             chunk_rows_max: self.chunk_rows_max,

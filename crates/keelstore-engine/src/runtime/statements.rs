@@ -95,6 +95,14 @@ impl RunningStatement {
         self.canceller.leave_running(StatementState::Finishing);
         self.canceller.check()
     }
+
+    /// Undoes [`Self::begin_to_finish`], for a statement that had no effect and runs again.
+    pub fn resume(&self) {
+        let mut state = self.canceller.0.0.lock();
+        if matches!(*state, StatementState::Finishing) {
+            *state = StatementState::Running;
+        }
+    }
 }
 
 impl Drop for RunningStatement {

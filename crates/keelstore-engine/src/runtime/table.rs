@@ -54,6 +54,12 @@ impl TableContext {
         self.storage.name()
     }
 
+    /// Whether every shard is known to be served, so that a read would not have to wait.
+    pub fn is_readable(&self) -> bool {
+        self.is_capacity_known()
+            && (self.node.cluster.is_some() || self.health.get() == Health::Serving)
+    }
+
     pub fn identity(&self) -> TableIdentity {
         TableIdentity { catalog: self.node.world.catalog.identity(), table: self.id }
     }

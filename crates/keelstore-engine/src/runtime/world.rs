@@ -13,6 +13,7 @@ use keelstore_core::{Clock, Pool, Random, Result, Schema};
 use keelstore_formats::Transform;
 use keelstore_storage::{Cache, Store};
 
+use super::keyring::Keyring;
 pub use location::{Archive, Listed, Location, Locations, Pieces, Upload};
 pub use stream::{Fetched, PartitionBounds, Streams, Topic, TopicReader, TopicRecord, TopicState};
 
@@ -25,6 +26,7 @@ pub struct World {
     pub locations: Arc<dyn Locations>,
     pub transforms: Arc<dyn Transforms>,
     pub servers: Arc<dyn RemoteServers>,
+    pub keyring: Keyring,
     pub clock: Arc<dyn Clock>,
     pub random: Arc<dyn Random>,
     pub pool: Arc<dyn Pool>,

@@ -1,17 +1,23 @@
 //! Reads a topic. Fetching, decoding and committing run as a pipeline, each stage one batch ahead
 //! of the next.
 
+use std::sync::Arc;
+
 use futures::future::{join, try_join};
 use keelstore_catalog::{Offsets, SourceCursor, Stop};
 use keelstore_core::{Micros, Result};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{self, Receiver, Sender};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::Source;
+use super::continuity::{Overlap, check_tombstones, mark_of, needs_tombstones};
 use super::decode::{Decoded, Decoding};
 use super::topic::{advance, check_id, follow};
-use crate::runtime::{Fetched, Topic, TopicReader, TopicRecord};
+use crate::runtime::{Fetched, Topic, TopicReader, TopicRecord, TopicState};
+
+/// An idle source still commits its cursor this often, to record that it is not behind.
+const IDLE_TICKS_MAX: u32 = 60;
 
 /// Where the source stops in each partition, as far as that is known.
 pub(super) struct Ends {
@@ -59,35 +65,47 @@ impl Ends {
     }
 }
 
+/// How far the source has come. The stages of the pipeline share it.
+struct Committed {
+    cursor: SourceCursor,
+    /// A later time for the cursor's `caught_up_at`, which the next commit stores.
+    caught_up_at: Option<Micros>,
+}
+
 /// Reads from the catalog's offsets, and returns at the source's `stop`.
 pub(super) async fn consume(source: &Source, topic: &dyn Topic) -> Result<()> {
     let mut decoding = Decoding::new(source).await?;
     loop {
-        let stored = source.cursor().await?;
-        let mut cursor = follow(source, &stored, &topic.state().await?)?;
+        let (stored, state) = (source.cursor().await?, topic.state().await?);
+        let mut cursor = follow(source, &stored, &state)?;
+        decoding.conventions = cursor.conventions.clone();
         if cursor != stored {
-            cursor = source.commit(cursor, None, Decoded::default(), |_| String::new()).await?;
+            let mut nothing = Decoded::default();
+            nothing.report.conventions = cursor.conventions.clone();
+            let (place, progress) = (Arc::new(|_| String::new()), |_| (cursor.clone(), None));
+            cursor = source.commit(&stored, nothing, place, progress).await?;
         }
         let mut ends = Ends::new(source, topic, &cursor.offsets).await?;
         if ends.are_reached(&cursor.offsets) {
             return Ok(());
         }
         let ((fetches, fetched), (decodes, decoded)) = (mpsc::channel(1), mpsc::channel(1));
-        let (reader, until) = (topic.read(&cursor.offsets).await?, ends.time);
-        let committed = Mutex::new(cursor);
+        let (overlap, from) = Overlap::new(&cursor, &state);
+        let (reader, until) = (topic.read(&from).await?, ends.time);
+        let committed = Mutex::new(Committed { cursor, caught_up_at: None });
         let fetching = async {
             tokio::select! {
                 biased;
-                () = fetch(source, reader, &committed, &mut ends, fetches) => Ok(()),
+                () = fetch(source, (reader, overlap), &committed, &mut ends, fetches) => Ok(()),
                 changed = watch(source, topic, &committed, until) => changed,
             }
         };
         // Once fetching ends, what has been fetched is still committed.
-        let decoding = decode(topic, &mut decoding, fetched, decodes);
+        let decoding = decode(topic, from.len(), &mut decoding, fetched, decodes);
         let ahead = async { Ok(join(fetching, decoding).await.0) };
-        try_join(commit_all(source, &committed, decoded), ahead).await?.1?;
+        try_join(commit_all(source, topic, &committed, decoded), ahead).await?.1?;
         // Records can have timestamps ahead of the clock, and then only reading finds the ends.
-        if ends.are_reached(&committed.lock().offsets) {
+        if ends.are_reached(&committed.lock().cursor.offsets) {
             return Ok(());
         }
     }
@@ -98,14 +116,25 @@ pub(super) async fn consume(source: &Source, topic: &dyn Topic) -> Result<()> {
 async fn watch(
     source: &Source,
     topic: &dyn Topic,
-    committed: &Mutex<SourceCursor>,
+    committed: &Mutex<Committed>,
     until: Option<Micros>,
 ) -> Result<()> {
-    while until.is_none_or(|until| source.node().world.clock.now() <= until) {
+    // An earlier state of the topic, with its time, that the source has yet to catch up with.
+    let (clock, mut goal) = (&source.node().world.clock, None);
+    while until.is_none_or(|until| clock.now() <= until) {
         sleep(source.node().settings.tick).await;
-        let cursor = committed.lock().clone();
-        if follow(source, &cursor, &topic.state().await?).as_ref() != Ok(&cursor) {
+        let (cursor, now) = (committed.lock().cursor.clone(), clock.now());
+        let state = topic.state().await?;
+        if follow(source, &cursor, &state).as_ref() != Ok(&cursor) {
             break;
+        }
+        let is_reached = |(_, state): &mut (_, TopicState)| {
+            state.partitions.iter().all(|(partition, it)| cursor.offsets[partition] >= it.end)
+        };
+        let earlier = goal.take_if(is_reached);
+        goal.get_or_insert((now, state));
+        if let Some((at, _)) = goal.take_if(is_reached).or(earlier) {
+            committed.lock().caught_up_at = Some(at);
         }
     }
     Ok(())
@@ -115,30 +144,36 @@ async fn watch(
 /// queue, so the batches before it are still committed.
 async fn fetch(
     source: &Source,
-    mut reader: Box<dyn TopicReader>,
-    committed: &Mutex<SourceCursor>,
+    (mut reader, mut overlap): (Box<dyn TopicReader>, Overlap),
+    committed: &Mutex<Committed>,
     ends: &mut Ends,
     next: Sender<Result<Fetched>>,
 ) {
-    let mut at = committed.lock().offsets.clone();
+    let (mut at, mut sent_at) = (committed.lock().cursor.offsets.clone(), Instant::now());
     // Wait for space in the queue before fetching, so that the batch includes everything that has
     // arrived by then.
     while !ends.are_reached(&at)
         && let Ok(permit) = next.reserve().await
     {
-        let mut fetched = reader.fetch().await;
+        let fetched = reader.fetch().await;
+        let mut fetched = fetched.and_then(|mut all| overlap.strip(source, &mut all).map(|()| all));
         if let Ok(fetched) = &mut fetched {
             ends.trim(fetched);
-            if fetched.offsets.iter().all(|(partition, to)| at.get(partition) >= Some(to)) {
+            let is_due = sent_at.elapsed() > source.node().settings.tick * IDLE_TICKS_MAX
+                && needs_tombstones(source);
+            if !is_due
+                && fetched.offsets.iter().all(|(partition, to)| at.get(partition) >= Some(to))
+            {
                 // Clear the outage only if all fetched records are committed. Otherwise it may
                 // belong to a later stage.
-                if at == committed.lock().offsets {
+                if at == committed.lock().cursor.offsets {
                     *source.outage.lock() = None;
                 }
                 continue;
             }
             advance(&mut at, &fetched.offsets);
         }
+        sent_at = Instant::now();
         permit.send(fetched);
     }
 }
@@ -153,6 +188,7 @@ struct Batch {
 
 async fn decode(
     topic: &dyn Topic,
+    partitions: usize,
     decoding: &mut Decoding<'_>,
     mut all: Receiver<Result<Fetched>>,
     next: Sender<Result<Batch>>,
@@ -162,7 +198,7 @@ async fn decode(
     {
         let batch = async {
             let ((fetched, decoded), topic_id) =
-                try_join(decoding.messages(fetched?), topic.id()).await?;
+                try_join(decoding.messages(fetched?, partitions), topic.id()).await?;
             Ok(Batch { fetched, decoded, topic_id })
         };
         permit.send(batch.await);
@@ -175,24 +211,38 @@ pub(super) fn place(record: &TopicRecord) -> String {
 
 async fn commit_all(
     source: &Source,
-    committed: &Mutex<SourceCursor>,
+    topic: &dyn Topic,
+    committed: &Mutex<Committed>,
     mut all: Receiver<Result<Batch>>,
 ) -> Result<()> {
+    let mut retention = None;
     while let Some(Batch { fetched, decoded, topic_id }) = all.recv().await.transpose()? {
-        let mut cursor = committed.lock().clone();
+        let mut cursor = committed.lock().cursor.clone();
         check_id(source, &cursor, &topic_id)?;
-        match source.stops_at(&decoded.report) {
-            None => advance(&mut cursor.offsets, &fetched.offsets),
-            Some(bad) => {
-                let before = &fetched.records[..bad as usize];
-                cursor
-                    .offsets
-                    .extend(before.iter().map(|record| (record.partition, record.offset + 1)));
+        // Until the source has read a record, no delete can concern it.
+        let is_fresh = cursor.last_records.is_empty() || cursor.caught_up_at.is_none();
+        let caught_up_at = if is_fresh { Some(decoded.now) } else { committed.lock().caught_up_at };
+        cursor.caught_up_at = cursor.caught_up_at.max(caught_up_at);
+        check_tombstones(source, topic, &cursor, &fetched, &mut retention).await?;
+
+        let fetched = Arc::new(fetched);
+        let progress = |stop: Option<u64>| {
+            let read = &fetched.records[..stop.map_or(fetched.records.len(), |bad| bad as usize)];
+            let mut next = cursor.clone();
+            for run in read.chunk_by(|a, b| a.partition == b.partition) {
+                let last = &run[run.len() - 1];
+                next.offsets.insert(last.partition, last.offset + 1);
+                next.last_records.insert(last.partition, mark_of(last));
             }
-        }
-        let place = |index: u64| place(&fetched.records[index as usize]);
-        let cursor = source.commit(cursor, None, decoded, place).await?;
-        *committed.lock() = cursor;
+            if stop.is_none() {
+                advance(&mut next.offsets, &fetched.offsets);
+            }
+            (next, None)
+        };
+        let records = fetched.clone();
+        let place = Arc::new(move |index: u64| place(&records.records[index as usize]));
+        let next = source.commit(&cursor, decoded, place, progress).await?;
+        committed.lock().cursor = next;
     }
     Ok(())
 }

@@ -1,20 +1,26 @@
 //! Decodes a source's records in the pool, with its transform and the schemas that they name.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use keelstore_catalog::Origin;
-use keelstore_core::{Error, ErrorKind, Events, Micros, Result, WriteTime};
+use keelstore_catalog::{Origin, Registry, SourceDefinition};
+use keelstore_core::{Error, ErrorKind, Events, MergeRule, Micros, Result, Schema, WriteTime};
 use keelstore_formats::{
-    AvroSchema, AvroSchemas, Decoder, InputOptions, Message, OnError, Piece, Report, Transform,
+    AvroSchema, AvroSchemas, Conventions, Decoder, InputOptions, Message, OnError, Piece, Report,
+    SchemaId, Transform, UnknownFields,
 };
+use tokio::time::{Instant, sleep};
 
 use super::Source;
-use crate::runtime::{Fetched, TopicRecord};
+use crate::runtime::{Fetched, TopicRecord, World};
 
 /// The most Avro schemas to cache. Beyond this, the cache is cleared and they are fetched again.
 const SCHEMAS_KEPT_MAX: usize = 1024;
+/// A registry's replica can lag behind the producer, so a missing schema is asked for this many
+/// times, a tick apart. It is then taken to be missing for `MISSING_TICKS`.
+const SCHEMA_TRIES: u32 = 5;
+const MISSING_TICKS: u32 = 30;
 /// A piece of a file can have more bad records than one transaction should take.
 const REJECTS_PER_COMMIT: usize = 50_000;
 
@@ -27,46 +33,92 @@ pub(super) struct Decoded {
 
 pub(super) struct Decoding<'a> {
     source: &'a Source,
+    /// The table's schema. A preview replaces it with the one that the records would lead to.
+    pub schema: Arc<Schema>,
     options: InputOptions,
     transform: Option<Arc<dyn Transform>>,
     schemas: AvroSchemas,
-    is_preview: bool,
+    /// When each schema that could not be had may be asked for again.
+    missing_until: BTreeMap<SchemaId, Instant>,
+    /// What the records so far have shown, which the next ones must agree with.
+    pub conventions: Conventions,
 }
 
 fn messages(fetched: &Fetched) -> impl Iterator<Item = Message<'_>> {
     let bytes = |range: &Option<Range<usize>>| Some(&fetched.bytes[range.clone()?]);
-    fetched.records.iter().map(move |TopicRecord { partition, offset, timestamp, key, value }| {
-        Message {
+    fetched.records.iter().map(
+        move |TopicRecord { partition, offset, timestamp, key, value, .. }| Message {
             key: bytes(key),
             value: bytes(value),
             partition: *partition,
             offset: *offset,
             timestamp: *timestamp,
+        },
+    )
+}
+
+/// Checks that a source suits its table, and compiles its transform if it has one.
+pub(super) async fn compile(
+    world: &World,
+    source: &SourceDefinition,
+    table: &Arc<Schema>,
+) -> Result<Option<Arc<dyn Transform>>> {
+    let mut transform = None;
+    if source.transform.is_some() {
+        if source.input.unknown_fields == UnknownFields::Add {
+            return Err(Error::invalid(
+                "unknown_fields = 'add' does not work with a column list or a transform",
+            ));
         }
-    })
+        transform = Some(world.transforms.compile(source, table).await?);
+    }
+    if let Origin::Topic { messages, .. } = &source.origin
+        && messages.is_debezium
+        && !messages.ignores_deletes
+    {
+        // Without a transform, the table has the key of the original, so each row stands for one.
+        let is_rollup = |index: usize, rule: MergeRule| match (&transform, rule) {
+            (_, MergeRule::Last | MergeRule::LastNonNull | MergeRule::First) => false,
+            (Some(transform), _) => transform.writes(index),
+            (None, _) => rule.counts_repeats(),
+        };
+        for (index, column) in table.columns.iter().enumerate() {
+            if let Some(rule) = column.merge.filter(|rule| is_rollup(index, *rule)) {
+                return Err(Error::invalid(format!(
+                    "column {:?} has MERGE {rule}, which cannot follow Debezium's changes: an update \
+                     would count twice, and a delete would erase the whole total. Mirror the rows \
+                     and aggregate them in a view, or give deletes = 'ignore' to count every event",
+                    column.name
+                )));
+            }
+        }
+    }
+    Ok(transform)
 }
 
 impl<'a> Decoding<'a> {
     pub async fn new(source: &'a Source) -> Result<Self> {
-        let (definition, mut transform) = (&source.record.definition, None);
-        if definition.transform.is_some() {
-            let compiled = source.node().world.transforms.compile(definition, &source.table.schema);
-            transform = Some(compiled.await.map_err(|error| {
+        let (definition, schema) = (&source.record.definition, source.table.schema.clone());
+        let transform =
+            compile(&source.node().world, definition, &schema).await.map_err(|error| {
                 let alter = source.alter();
-                Error::invalid(format!(
-                    "its transform no longer suits the table: {error}. To go on with another: \
+                match definition.transform {
+                    None => error,
+                    Some(_) => Error::invalid(format!(
+                        "its transform no longer suits the table: {error}. To go on with another: \
                      {alter} AS SELECT …; {alter} RESUME"
-                ))
-            })?);
-        }
+                    )),
+                }
+            })?;
         // A file's pieces have already been converted to UTF-8.
         let options = InputOptions { encoding: None, ..definition.input.clone() };
-        Ok(Self { source, options, transform, schemas: AvroSchemas::new(), is_preview: false })
+        let (schemas, missing_until, conventions) = Default::default();
+        Ok(Self { source, schema, options, transform, schemas, missing_until, conventions })
     }
 
-    /// Makes the decoder continue past bad records, and report which record each event came from.
+    /// Makes the decoder continue past bad records.
     pub fn for_preview(mut self) -> Self {
-        (self.options.on_error, self.is_preview) = (OnError::Skip, true);
+        self.options.on_error = OnError::Skip;
         self
     }
 
@@ -76,9 +128,9 @@ impl<'a> Decoding<'a> {
         T: Send + 'static,
         F: FnOnce(Decoder) -> Result<(T, Report)> + Send + 'static,
     {
-        let (world, schema) = (&self.source.node().world, self.source.table.schema.clone());
+        let (world, schema) = (&self.source.node().world, self.schema.clone());
         let (options, transform) = (self.options.clone(), self.transform.clone());
-        let (now, is_preview) = (world.clock.now(), self.is_preview);
+        let (now, conventions) = (world.clock.now(), self.conventions.clone());
         world.pool.run(move || {
             let mut batches = Vec::new();
             let mut sink = |events| {
@@ -92,52 +144,92 @@ impl<'a> Decoding<'a> {
                 WriteTime::utc(now),
                 &mut sink,
             );
-            let (kept, report) = decode(decoder.with_origins(is_preview))?;
+            let (kept, report) = decode(decoder.for_source(conventions))?;
             Ok((kept, Decoded { batches, report, now }))
         })
     }
 
-    /// Decodes a topic's records. Also returns the records themselves, without their bytes.
-    pub async fn messages(&mut self, mut fetched: Fetched) -> Result<(Fetched, Decoded)> {
-        let Origin::Topic { messages: options, registry, .. } =
+    /// Fetches the Avro schemas that are not known yet.
+    async fn fetch_schemas(
+        &mut self,
+        registry: &Registry,
+        topic: &str,
+        mut ids: BTreeSet<SchemaId>,
+    ) -> Result<()> {
+        let (streams, tick) = (&self.source.node().world.streams, self.source.node().settings.tick);
+        if self.schemas.len() > SCHEMAS_KEPT_MAX {
+            self.schemas.clear();
+        }
+        for (id, _) in self.missing_until.extract_if(.., |_, until| *until <= Instant::now()) {
+            self.schemas.remove(&id);
+        }
+        ids.retain(|id| !self.schemas.contains_key(id));
+        for tries in 1..=SCHEMA_TRIES {
+            for id in std::mem::take(&mut ids) {
+                let subject = format!("{topic}-{}", if id.is_key { "key" } else { "value" });
+                let schema = match streams.avro_schema(registry, &subject, id.number).await {
+                    Ok(text) => AvroSchema::parse(id.number, &text).map(Arc::new),
+                    Err(error) if error.kind == ErrorKind::NotFound && tries < SCHEMA_TRIES => {
+                        ids.insert(id);
+                        continue;
+                    }
+                    Err(error)
+                        if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Invalid) =>
+                    {
+                        self.missing_until.insert(id, Instant::now() + tick * MISSING_TICKS);
+                        Err(error.message)
+                    }
+                    Err(outage) => return Err(outage),
+                };
+                self.schemas.insert(id, schema);
+            }
+            if ids.is_empty() {
+                break;
+            }
+            sleep(tick).await;
+        }
+        Ok(())
+    }
+
+    /// Decodes the records of a topic with this many partitions. Also returns the records
+    /// themselves, without their bytes.
+    pub async fn messages(
+        &mut self,
+        mut fetched: Fetched,
+        partitions: usize,
+    ) -> Result<(Fetched, Decoded)> {
+        let Origin::Topic { messages: options, registry, address } =
             &self.source.record.definition.origin
         else {
             unreachable!("only a topic has messages")
         };
-        let (options, mut ids) = (*options, BTreeSet::new());
         if options.needs_registry() {
-            messages(&fetched).for_each(|message| ids.extend(options.schema_ids(message)));
+            let transform = self.transform.as_deref();
+            let ids = messages(&fetched).flat_map(|it| options.schema_ids(it, transform)).collect();
+            self.fetch_schemas(registry, &address.topic, ids).await?;
         }
-        if self.schemas.len() > SCHEMAS_KEPT_MAX {
-            self.schemas.clear();
-        }
-        // Forget failed lookups: a schema that was missing may have been registered since.
-        self.schemas.retain(|_, schema| schema.is_ok());
-        ids.retain(|id| !self.schemas.contains_key(id));
-        for id in ids {
-            let schema = match self.source.node().world.streams.avro_schema(registry, id).await {
-                Ok(text) => AvroSchema::parse(id, &text).map(Arc::new),
-                Err(error) if error.kind == ErrorKind::Invalid => Err(error.message),
-                Err(outage) => return Err(outage),
-            };
-            self.schemas.insert(id, schema);
-        }
-        let schemas = self.schemas.clone();
-        self.run(move |decoder| {
+        let (options, schemas) = (*options, self.schemas.clone());
+        let decode = move |decoder: Decoder| {
             let all: Vec<_> = messages(&fetched).collect();
-            let report = decoder.decode_messages(&all, options, &schemas)?;
+            let report = decoder.decode_messages(&all, partitions, options, &schemas)?;
             fetched.bytes = Vec::new();
             Ok((fetched, report))
-        })
-        .await
+        };
+        let (fetched, decoded) = self.run(decode).await?;
+        self.conventions = decoded.report.conventions.clone();
+        Ok((fetched, decoded))
     }
 
-    /// Decodes a piece of a file. The first `skipped` records produce neither events nor rejects.
-    pub async fn piece(&self, piece: Piece, skipped: u64) -> Result<Decoded> {
+    /// Decodes a piece of the file at `path`. The first `skipped` records produce neither events nor
+    /// rejects.
+    pub async fn piece(&mut self, path: String, piece: Piece, skipped: u64) -> Result<Decoded> {
         let decode = move |decoder: Decoder| {
-            let decoder = decoder.skipping(skipped).with_rejects_max(REJECTS_PER_COMMIT);
+            let decoder =
+                decoder.in_folders(&path).skipping(skipped).with_rejects_max(REJECTS_PER_COMMIT);
             Ok(((), decoder.decode(piece.format, &piece.bytes.into())?))
         };
-        Ok(self.run(decode).await?.1)
+        let (_, decoded) = self.run(decode).await?;
+        self.conventions = decoded.report.conventions.clone();
+        Ok(decoded)
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures::future::join;
 use keelstore_catalog::{FileProgress, Origin, SourceCursor, Start, Stop};
 use keelstore_core::{Error, ErrorKind, Result, SqlState};
-use keelstore_formats::{Cutting, OnError, Piece, Reject};
+use keelstore_formats::{Conventions, Cutting, Piece, Reject};
 use tokio::time::sleep;
 
 use super::Source;
@@ -26,6 +26,10 @@ pub(super) struct Folder<'a> {
 }
 
 impl Folder<'_> {
+    pub fn whole_path(&self, path: &str) -> String {
+        if path.is_empty() { self.url.to_owned() } else { format!("{}/{path}", self.url) }
+    }
+
     pub fn name(&self, path: &str) -> String {
         format!("file {:?}", if path.is_empty() { self.url } else { path })
     }
@@ -55,7 +59,7 @@ pub(super) async fn unread(source: &Source) -> Result<(Folder<'_>, Vec<Listed>)>
 
 /// Reads files until the source reaches its `stop`.
 pub(super) async fn read_all(source: &Source) -> Result<()> {
-    let decoding = Decoding::new(source).await?;
+    let mut decoding = Decoding::new(source).await?;
     // Read the cursor before the list of finished files, so that a commit in between fences this
     // reader.
     let mut cursor = source.cursor().await?;
@@ -70,7 +74,7 @@ pub(super) async fn read_all(source: &Source) -> Result<()> {
             let is_it = |file: &Listed| file.path == path;
             let listed = files.iter().position(is_it).map(|nth| files.remove(nth));
             cursor = match listed.filter(|file| file.version == version) {
-                Some(file) => read(source, &decoding, &folder, &file, cursor).await?,
+                Some(file) => read(source, &mut decoding, &folder, &file, cursor).await?,
                 None => {
                     let cause =
                         format!("it was changed or removed after {records} records were read");
@@ -79,7 +83,7 @@ pub(super) async fn read_all(source: &Source) -> Result<()> {
             };
         }
         for file in &files {
-            cursor = read(source, &decoding, &folder, file, cursor).await?;
+            cursor = read(source, &mut decoding, &folder, file, cursor).await?;
         }
         if is_last_look {
             return Ok(());
@@ -101,17 +105,22 @@ fn finished(cursor: SourceCursor) -> SourceCursor {
 
 async fn read(
     source: &Source,
-    decoding: &Decoding<'_>,
+    decoding: &mut Decoding<'_>,
     folder: &Folder<'_>,
     file: &Listed,
     mut cursor: SourceCursor,
 ) -> Result<SourceCursor> {
     let (mut applied, mut first) = (cursor.file.as_ref().map_or(0, |file| file.records), 0);
+    decoding.conventions = Conventions::default();
     let mut pieces = folder.location.read(file, &folder.cutting).await?;
     // `begun` is a piece that is not yet decoded to its end.
     let (mut begun, mut next) = (None::<Piece>, pieces.next().await);
     loop {
-        let decode = |piece: &Piece| decoding.piece(piece.clone(), applied.saturating_sub(first));
+        let mut decode = async |piece: &Piece| {
+            decoding
+                .piece(folder.whole_path(&file.path), piece.clone(), applied.saturating_sub(first))
+                .await
+        };
         let decoded = match &begun {
             Some(piece) => decode(piece).await,
             None => match std::mem::replace(&mut next, Ok(None)) {
@@ -129,18 +138,25 @@ async fn read(
             }
             decoded => decoded?,
         };
-        let (bad, len) = (source.stops_at(&decoded.report), decoded.report.records);
-        let place = |index| format!("{}, record {}", folder.name(&file.path), first + index + 1);
+        let (len, name) = (decoded.report.records, folder.name(&file.path));
+        let place = Arc::new(move |index| format!("{name}, record {}", first + index + 1));
         begun.take_if(|_| !decoded.report.is_cut_short);
-        if bad.is_none() && begun.is_none() && matches!(next, Ok(None)) {
-            return source.commit(finished(cursor), Some(file.path.clone()), decoded, place).await;
-        }
-        let records = first + bad.unwrap_or(len);
-        if records > applied || bad.is_some() {
-            let Listed { path, version, .. } = file.clone();
-            cursor.file = (records > 0).then_some(FileProgress { path, version, records });
-            cursor = source.commit(cursor, None, decoded, place).await?;
-            applied = records;
+        let is_last = begun.is_none() && matches!(next, Ok(None));
+        if is_last || first + len > applied {
+            let progress = |stop: Option<u64>| {
+                if is_last && stop.is_none() {
+                    return (finished(cursor.clone()), Some(file.path.clone()));
+                }
+                let (Listed { path, version, .. }, records) =
+                    (file.clone(), first + stop.unwrap_or(len));
+                let file = (records > 0).then_some(FileProgress { path, version, records });
+                (SourceCursor { file, ..cursor.clone() }, None)
+            };
+            cursor = source.commit(&cursor, decoded, place, progress).await?;
+            if is_last {
+                return Ok(cursor);
+            }
+            applied = first + len;
             // Wait until this piece is applied, so that other writes never queue behind many
             // pieces.
             source.table.inspect().await?;
@@ -162,12 +178,17 @@ async fn give_up(
 ) -> Result<SourceCursor> {
     let mut decoded = Decoded { now: source.node().world.clock.now(), ..Decoded::default() };
     let state = SqlState::DataException;
-    decoded.report.rejects.push(Reject { index: 0, error, state, record: String::new() });
-    let place = |_| folder.name(path);
-    match source.record.definition.input.on_error {
-        OnError::Stop => source.commit(cursor, None, decoded, place).await,
-        OnError::Skip => {
-            source.commit(finished(cursor), Some(path.to_owned()), decoded, place).await
-        }
-    }
+    decoded.report.rejects.push(Reject {
+        index: 0,
+        error,
+        state,
+        record: String::new(),
+        is_fatal: false,
+    });
+    let progress = |stop: Option<u64>| match stop {
+        Some(_) => (cursor.clone(), None),
+        None => (finished(cursor.clone()), Some(path.to_owned())),
+    };
+    let name = folder.name(path);
+    source.commit(&cursor, decoded, Arc::new(move |_| name.clone()), progress).await
 }

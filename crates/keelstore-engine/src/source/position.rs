@@ -4,12 +4,16 @@
 use std::sync::Arc;
 
 use keelstore_catalog::{
-    CursorReset, Offsets, Origin, SourceCursor, SourceDefinition, Start, Stop,
+    CursorReset, FormatVersion, Offsets, Origin, SourceCursor, SourceDefinition, Start, Stop,
 };
 use keelstore_core::{Error, Micros, Result, Schema};
 
+use keelstore_formats::UnknownFields;
+use tokio::time::sleep;
+
+use super::decode::compile;
 use super::topic::open_topic;
-use crate::runtime::{Topic, TopicState, World};
+use crate::runtime::{NodeContext, Topic, TopicState};
 
 #[derive(Clone, Debug)]
 pub enum ResetTo {
@@ -18,25 +22,26 @@ pub enum ResetTo {
 }
 
 pub(crate) async fn prepare(
-    world: &World,
+    node: &NodeContext,
     table: &Arc<Schema>,
     source: &mut SourceDefinition,
 ) -> Result<()> {
     match &source.origin {
-        Origin::Topic { address, registry, .. } => world.streams.check(address, registry)?,
-        Origin::Files { url, .. } => drop(world.locations.open(url)?),
+        Origin::Topic { address, registry, .. } => node.world.streams.check(address, registry)?,
+        Origin::Files { url, .. } => drop(node.world.locations.open(url)?),
     }
-    if source.transform.is_some() {
-        world.transforms.compile(source, table).await?;
+    if source.input.unknown_fields == UnknownFields::Add {
+        node.write_version().require(FormatVersion::V2, "unknown_fields = 'add'")?;
     }
-    if let Some(topic) = open_topic(world, source).filter(|_| source.stop == Stop::Latest) {
+    compile(&node.world, source, table).await?;
+    if let Some(topic) = open_topic(&node.world, source).filter(|_| source.stop == Stop::Latest) {
         source.stop = Stop::Offsets(ends(&topic.state().await?));
     }
     Ok(())
 }
 
 fn ends(topic: &TopicState) -> Offsets {
-    topic.partitions.iter().map(|(&partition, bounds)| (partition, bounds.end)).collect()
+    topic.partitions.iter().map(|(&partition, bounds)| (partition, bounds.high_watermark)).collect()
 }
 
 async fn offsets_of(topic: &dyn Topic, state: &TopicState, start: Start) -> Result<Offsets> {
@@ -49,18 +54,32 @@ async fn offsets_of(topic: &dyn Topic, state: &TopicState, start: Start) -> Resu
     })
 }
 
-fn fixed_for_files(start: Start, now: Micros) -> Start {
-    if start == Start::Latest { Start::At(now) } else { start }
+/// Turns `latest` into a time just after the newest file. It is taken from the files, because their
+/// store has a clock of its own. That clock may count only whole seconds, so this waits for the
+/// next second: every file that is written afterwards then has a later time.
+async fn fixed_for_files(
+    node: &NodeContext,
+    source: &SourceDefinition,
+    start: Start,
+) -> Result<Start> {
+    let (Start::Latest, Origin::Files { url, .. }) = (start, &source.origin) else {
+        return Ok(start);
+    };
+    let files = node.world.locations.open(url)?.list().await?;
+    sleep(node.settings.tick).await;
+    let newest = files.iter().map(|file| Micros(file.modified.0 + 1)).max();
+    Ok(newest.map_or(Start::Earliest, |newest| Start::At(newest.min(node.world.clock.now()))))
 }
 
 /// Returns a new source's cursor. `Earliest` needs no broker, because a partition that is missing
 /// from the cursor starts at its earliest offset anyway.
 pub(crate) async fn first_cursor(
-    world: &World,
+    node: &NodeContext,
     source: &mut SourceDefinition,
 ) -> Result<SourceCursor> {
-    let Some(topic) = open_topic(world, source).filter(|_| source.start != Start::Earliest) else {
-        source.start = fixed_for_files(source.start, world.clock.now());
+    let Some(topic) = open_topic(&node.world, source).filter(|_| source.start != Start::Earliest)
+    else {
+        source.start = fixed_for_files(node, source, source.start).await?;
         return Ok(SourceCursor::default());
     };
     let state = topic.state().await?;
@@ -71,13 +90,13 @@ pub(crate) async fn first_cursor(
 /// Resolves the target of a reset. If the source stops at the latest offsets, its stop moves to the
 /// offsets that are latest now.
 pub(crate) async fn reset(
-    world: &World,
+    node: &NodeContext,
     source: &mut SourceDefinition,
     to: ResetTo,
 ) -> Result<CursorReset> {
-    let Some(topic) = open_topic(world, source) else {
+    let Some(topic) = open_topic(&node.world, source) else {
         let ResetTo::Start(start) = to else { return Err(Error::invalid("files have no offsets")) };
-        source.start = fixed_for_files(start, world.clock.now());
+        source.start = fixed_for_files(node, source, start).await?;
         return Ok(CursorReset { forgets_files: start != Start::Latest, ..CursorReset::default() });
     };
     let state = topic.state().await?;
@@ -99,10 +118,10 @@ pub(crate) async fn reset(
 fn check_offset(topic: &TopicState, partition: i32, offset: i64) -> Result<()> {
     match topic.partitions.get(&partition) {
         None => Err(Error::invalid(format!("the topic has no partition {partition}"))),
-        Some(bounds) if (bounds.earliest..=bounds.end).contains(&offset) => Ok(()),
+        Some(bounds) if (bounds.earliest..=bounds.high_watermark).contains(&offset) => Ok(()),
         Some(bounds) => Err(Error::invalid(format!(
             "partition {partition} goes from offset {} to {}, so it has no {offset}",
-            bounds.earliest, bounds.end
+            bounds.earliest, bounds.high_watermark
         ))),
     }
 }

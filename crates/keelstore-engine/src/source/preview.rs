@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelstore_core::{Events, Result, Schema};
+use keelstore_core::{Error, Events, Result, Schema};
 use tokio::time::timeout;
 
 use super::Source;
@@ -26,7 +26,17 @@ pub struct PreviewRow {
     pub event: Result<Events, String>,
 }
 
-fn add(rows: &mut Vec<PreviewRow>, limit: usize, decoded: Decoded, place: impl Fn(u64) -> String) {
+/// Adds the rows of decoded records. If they need other columns, it returns the schema that has
+/// them instead.
+fn add(
+    rows: &mut Vec<PreviewRow>,
+    limit: usize,
+    (schema, decoded): (&Schema, Decoded),
+    place: impl Fn(u64) -> String,
+) -> Result<Option<Arc<Schema>>> {
+    if let Some(definition) = decoded.report.changes.apply_to(schema)? {
+        return Schema::new(definition).map(|schema| Some(Arc::new(schema)));
+    }
     let events =
         decoded.batches.iter().flat_map(|all| (0..all.len()).map(|nth| all.slice(nth..nth + 1)));
     let mut all: Vec<_> =
@@ -35,29 +45,39 @@ fn add(rows: &mut Vec<PreviewRow>, limit: usize, decoded: Decoded, place: impl F
     all.sort_by_key(|(index, _)| *index);
     all.truncate(limit - rows.len());
     rows.extend(all.into_iter().map(|(index, event)| PreviewRow { origin: place(index), event }));
+    Ok(None)
 }
 
 impl Source {
     pub(crate) async fn preview(&self, limit: usize) -> Result<Preview> {
-        let (decoding, mut rows) = (Decoding::new(self).await?.for_preview(), Vec::new());
+        let (mut decoding, mut rows) = (Decoding::new(self).await?.for_preview(), Vec::new());
         let read = async {
-            match &self.topic {
-                Some(topic) => self.preview_topic(&**topic, decoding, &mut rows, limit).await,
-                None => self.preview_files(decoding, &mut rows, limit).await,
+            while let Some(schema) = match &self.topic {
+                Some(topic) => {
+                    self.preview_topic(&**topic, &mut decoding, &mut rows, limit).await?
+                }
+                None => self.preview_files(&mut decoding, &mut rows, limit).await?,
+            } {
+                decoding.schema = schema;
+                rows.clear();
             }
+            Ok(())
         };
-        timeout(self.node().settings.tick * PATIENCE_TICKS, read).await.unwrap_or(Ok(()))?;
-        Ok(Preview { schema: self.table.schema.clone(), rows })
+        timeout(self.node().settings.tick * PATIENCE_TICKS, read)
+            .await
+            .unwrap_or(Ok::<_, Error>(()))?;
+        Ok(Preview { schema: decoding.schema, rows })
     }
 
     async fn preview_topic(
         &self,
         topic: &dyn Topic,
-        mut decoding: Decoding<'_>,
+        decoding: &mut Decoding<'_>,
         rows: &mut Vec<PreviewRow>,
         limit: usize,
-    ) -> Result<()> {
+    ) -> Result<Option<Arc<Schema>>> {
         let (cursor, state) = (self.cursor().await?, topic.state().await?);
+        decoding.conventions = cursor.conventions.clone();
         let mut at = follow(self, &cursor, &state)?.offsets;
         let (mut ends, mut reader) = (Ends::new(self, topic, &at).await?, topic.read(&at).await?);
         while rows.len() < limit
@@ -67,18 +87,21 @@ impl Source {
             let mut fetched = reader.fetch().await?;
             ends.trim(&mut fetched);
             advance(&mut at, &fetched.offsets);
-            let (fetched, decoded) = decoding.messages(fetched).await?;
-            add(rows, limit, decoded, |index| place(&fetched.records[index as usize]));
+            let (fetched, decoded) = decoding.messages(fetched, at.len()).await?;
+            let place = |index| place(&fetched.records[index as usize]);
+            if let Some(schema) = add(rows, limit, (&decoding.schema, decoded), place)? {
+                return Ok(Some(schema));
+            }
         }
-        Ok(())
+        Ok(None)
     }
 
     async fn preview_files(
         &self,
-        decoding: Decoding<'_>,
+        decoding: &mut Decoding<'_>,
         rows: &mut Vec<PreviewRow>,
         limit: usize,
-    ) -> Result<()> {
+    ) -> Result<Option<Arc<Schema>>> {
         let (begun, (folder, mut files)) = (self.cursor().await?.file, unread(self).await?);
         let applied = |path: &str| {
             begun.as_ref().filter(|file| file.path == path).map_or(0, |file| file.records)
@@ -86,19 +109,26 @@ impl Source {
         files.sort_by_key(|file| applied(&file.path) == 0);
         for file in files {
             let (name, mut first) = (folder.name(&file.path), 0);
+            decoding.conventions = Default::default();
             let mut pieces = folder.location.read(&file, &folder.cutting).await?;
             while let Some(piece) = pieces.next().await.map_err(|error| error.at(&name))? {
-                let decoded =
-                    decoding.piece(piece, applied(&file.path).saturating_sub(first)).await;
+                let decoded = decoding
+                    .piece(
+                        folder.whole_path(&file.path),
+                        piece,
+                        applied(&file.path).saturating_sub(first),
+                    )
+                    .await;
                 let decoded = decoded.map_err(|error| error.at(&name))?;
                 let len = decoded.report.records;
-                add(rows, limit, decoded, |index| format!("{name}, record {}", first + index + 1));
-                if rows.len() == limit {
-                    return Ok(());
+                let place = |index| format!("{name}, record {}", first + index + 1);
+                let schema = add(rows, limit, (&decoding.schema, decoded), place)?;
+                if schema.is_some() || rows.len() == limit {
+                    return Ok(schema);
                 }
                 first += len;
             }
         }
-        Ok(())
+        Ok(None)
     }
 }

@@ -29,7 +29,7 @@ pub(super) fn follow(
     let mut next = cursor.clone();
     next.topic_id = topic.id.clone().or(next.topic_id);
     let (mut causes, mut places, mut force) = (Vec::new(), Vec::new(), "");
-    for (&partition, &PartitionBounds { earliest, end }) in &topic.partitions {
+    for (&partition, &PartitionBounds { earliest, high_watermark: end, .. }) in &topic.partitions {
         let offset = *next.offsets.entry(partition).or_insert(earliest);
         let cause = if offset < earliest {
             format!("lost offsets {offset} to {}: the broker deleted them unread", earliest - 1)

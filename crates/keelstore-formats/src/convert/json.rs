@@ -79,3 +79,7 @@ pub(super) fn validate(text: &str) -> Result<(), Cow<'static, str>> {
     }
     Ok(())
 }
+
+pub(crate) fn is_json(text: &str) -> bool {
+    validate(text).is_ok()
+}

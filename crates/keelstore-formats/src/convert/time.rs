@@ -8,19 +8,28 @@ use super::Converted;
 use super::number::scaled;
 use crate::Epoch;
 
+/// As milliseconds, smaller numbers are within about three years of 1970. As seconds, they reach the year 5138.
+const DOUBTFUL_MICROS: u128 = 100_000_000_000_000;
 const YEARS: &str = "it is outside the years 1 to 9999";
 
 pub(super) fn convert(text: &str, ty: &ColumnType, epoch: Epoch) -> Converted<'static> {
     if text.as_bytes().get(4) != Some(&b'-') || text.as_bytes()[3].eq_ignore_ascii_case(&b'e') {
         let scale = match epoch {
             Epoch::Seconds => 6,
-            Epoch::Millis => 3,
+            Epoch::Unstated | Epoch::Millis => 3,
             Epoch::Micros => 0,
             Epoch::Nanos => -3,
         };
         if let Ok(number) = scaled(text, scale) {
             if *ty == ColumnType::Date {
                 return Err("a number has no known unit here; write a date like 2026-03-04".into());
+            }
+            if epoch == Epoch::Unstated
+                && (1..DOUBTFUL_MICROS).contains(&number.digits.unsigned_abs())
+            {
+                return Err("as milliseconds it lies near 1970, so it may be seconds; \
+                 the option epoch = 's' or 'ms' says which, and in SQL to_timestamp() takes seconds"
+                    .into());
             }
             let hint = |_| format!("{YEARS}; the option epoch sets a number's unit").into();
             return of_micros(number.digits, ty).map_err(hint);

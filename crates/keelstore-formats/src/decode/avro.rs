@@ -9,7 +9,8 @@ mod schema;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::buffer::NullBuffer;
 use arrow_avro::reader::ReaderBuilder;
 use arrow_avro::schema::{Fingerprint, FingerprintAlgorithm, SchemaStore};
 use keelstore_core::limits::ROW_BYTES_MAX;
@@ -17,18 +18,32 @@ use keelstore_core::limits::ROW_BYTES_MAX;
 pub(super) use reader::Reader;
 pub use schema::AvroSchema;
 
+use super::logical::Logical;
 use crate::Shown;
 use crate::guard::guarded;
 use crate::output::row_as_json;
 
 /// Writer schemas by id. If a schema is an error, its records are rejected with that error.
-pub type AvroSchemas = BTreeMap<u32, Result<Arc<AvroSchema>, String>>;
+pub type AvroSchemas = BTreeMap<SchemaId, Result<Arc<AvroSchema>, String>>;
 
 /// Bounds the cells that are decoded at a time, and so the memory.
 const CELLS_MAX: u64 = 32 << 20;
 
-pub(super) fn schema_id(payload: &[u8]) -> Option<u32> {
-    payload.strip_prefix(&[0])?.first_chunk().map(|id| u32::from_be_bytes(*id))
+/// A schema's id in a registry. Ids are per context, and the subject says which context is meant:
+/// that of the topic's keys, or that of its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SchemaId {
+    pub number: u32,
+    pub is_key: bool,
+}
+
+impl SchemaId {
+    pub(super) fn of(payload: &[u8], is_key: bool) -> Option<Self> {
+        Some(Self {
+            number: u32::from_be_bytes(*payload.strip_prefix(&[0])?.first_chunk()?),
+            is_key,
+        })
+    }
 }
 
 /// Some messages' payloads, decoded.
@@ -40,15 +55,16 @@ pub(super) struct Records<'a> {
 
 impl<'a> Records<'a> {
     /// Decodes a prefix of the payloads: at least one, and more until `CELLS_MAX` is reached.
+    /// Each payload comes with whether it is a key.
     pub fn decode<'i>(
         schemas: &'a AvroSchemas,
-        payloads: impl Iterator<Item = Option<&'i [u8]>>,
+        payloads: impl Iterator<Item = Option<(&'i [u8], bool)>>,
     ) -> Self {
         let (mut records, mut cells) = (Self { batches: Vec::new(), places: Vec::new() }, 0);
-        let mut groups = BTreeMap::<u32, (&AvroSchema, Vec<_>)>::new();
+        let mut groups = BTreeMap::<SchemaId, (&AvroSchema, Vec<_>)>::new();
         for payload in payloads {
-            let mut join = |payload: &'i [u8]| {
-                let id = schema_id(payload)
+            let mut join = |(payload, is_key): (&'i [u8], bool)| {
+                let id = SchemaId::of(payload, is_key)
                     .ok_or("it is not Avro that starts with the id of its schema")?;
                 let schema = schemas.get(&id).ok_or("its schema is not known")?.as_deref()?;
                 let most = schema.cells_max(payload.len());
@@ -77,9 +93,13 @@ impl<'a> Records<'a> {
     /// to find the bad records, because a failed decoder still contains a partial row.
     fn add(&mut self, schema: &'a AvroSchema, payloads: &[(usize, &[u8])]) {
         match (guarded("Avro", || decode_all(schema, payloads)), payloads) {
-            (Ok(batch), _) => {
+            (Ok((batch, nulls)), _) => {
                 for (row, (nth, _)) in payloads.iter().enumerate() {
-                    self.places[*nth] = Ok((self.batches.len(), row));
+                    self.places[*nth] = match nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
+                    {
+                        true => Err("it is Avro's null, and not a record".to_owned()),
+                        false => Ok((self.batches.len(), row)),
+                    };
                 }
                 self.batches.push((schema, batch));
             }
@@ -98,7 +118,12 @@ impl<'a> Records<'a> {
     pub fn as_text(&self, nth: usize) -> Result<Option<String>, String> {
         let (batch, row) = self.places[nth].clone()?;
         let (schema, batch) = &self.batches[batch];
-        if schema.is_record {
+        if schema.logicals.values().any(Logical::hides_a_decimal) {
+            return Err(
+                "a decimal of over 38 digits, or with a negative scale, cannot be read as text"
+                    .to_owned(),
+            );
+        } else if schema.is_record {
             return Ok(Some(row_as_json(batch, row)));
         }
         let shown = Shown::new(&batch.column(0).slice(row, 1), false);
@@ -107,10 +132,11 @@ impl<'a> Records<'a> {
     }
 }
 
+/// Also returns which records are null, for a schema that allows it.
 fn decode_all(
     schema: &AvroSchema,
     payloads: &[(usize, &[u8])],
-) -> Result<RecordBatch, Box<dyn std::error::Error>> {
+) -> Result<(RecordBatch, Option<NullBuffer>), Box<dyn std::error::Error>> {
     let mut store = SchemaStore::new_with_type(FingerprintAlgorithm::Id);
     store.set(Fingerprint::Id(schema.id), schema.for_library.clone())?;
     let builder = ReaderBuilder::new().with_writer_schema_store(store);
@@ -121,5 +147,15 @@ fn decode_all(
             return Err("it is shorter or longer than its schema says".into());
         }
     }
-    Ok(decoder.flush()?.ok_or("it is empty")?)
+    let batch = decoder.flush()?.ok_or("it is empty")?;
+    let Some(inner) = batch.columns().first().filter(|_| schema.is_in_union) else {
+        return Ok((batch, None));
+    };
+    let inner = inner.as_struct_opt().ok_or("it is not a record")?;
+    let columns = inner
+        .fields()
+        .iter()
+        .zip(inner.columns())
+        .map(|(field, array)| (field.name(), array.clone(), true));
+    Ok((RecordBatch::try_from_iter_with_nullable(columns)?, inner.nulls().cloned()))
 }

@@ -3,14 +3,14 @@
 use std::borrow::Cow;
 use std::cell::LazyCell;
 
-use keelstore_core::{Error, Result};
+use keelstore_core::{ColumnType, Error, Result};
 
 use super::Decoder;
 use super::fields::Target;
 use super::rows::Rows;
-use crate::convert::{Marks, describe, has_two_meanings};
+use crate::convert::{Marks, describe, has_two_meanings, is_json, plain_number};
 use crate::csv::{self, Layout, nameless_cell};
-use crate::{Raw, UnknownFields};
+use crate::{DecimalMark, Raw, UnknownFields};
 
 /// What reading any one record of an input needs.
 struct Sheet<'t, F> {
@@ -30,14 +30,33 @@ fn trimmed<'t>(text: &Cow<'t, str>) -> Cow<'t, str> {
     }
 }
 
+/// Reads text for a column whose type comes from its values. It is a number or a boolean only if
+/// JSON would write it so, which keeps codes like 007 and +49 as they are.
+pub(super) fn typed_cell(text: Cow<'_, str>, mark: Option<DecimalMark>) -> Raw<'_> {
+    let is_number = |text: &str| {
+        text.starts_with(|first: char| first == '-' || first.is_ascii_digit())
+            && is_json(text)
+            && (!text.contains(['e', 'E']) || text.contains(['.', '-', '+']))
+    };
+    match (&*text, mark.and_then(|mark| plain_number(&text, mark))) {
+        ("true" | "false", _) => Raw::Boolean(text == "true"),
+        (_, Some(plain)) if is_number(&plain) && !text.starts_with('+') => {
+            Raw::Number(plain.into())
+        }
+        _ if mark.is_none() && is_number(&text) => Raw::Number(text),
+        _ => Raw::Text(text),
+    }
+}
+
 impl Decoder<'_> {
     pub(super) fn read_csv(&mut self, input: &[u8]) -> Result<()> {
         self.columns.local.finds_commas = true;
         let columns = self.columns.all;
         let layout = Layout::find(input, self.options, columns.iter().map(|it| it.name.as_str()));
         let targets = self.header(&layout.header(input)?)?;
+        let known = Marks::of(self.report.conventions.decimal);
         let marks = LazyCell::new(|| {
-            let (mut records, mut marks) = (layout.records(input), Marks::default());
+            let (mut records, mut marks) = (layout.records(input), known);
             let is_number =
                 |it: &_| matches!(it, Some(Target::Column(c)) if columns[*c].ty.is_number());
             while records.next_filled().is_some() {
@@ -48,7 +67,7 @@ impl Decoder<'_> {
             marks
         });
         let sheet = Sheet { targets: &targets, marks, delimiter: layout.delimiter };
-        let (mut records, mut rows) = (layout.records(input), Rows::new(self.columns));
+        let (mut records, mut rows) = (layout.records(input), Rows::new(self));
         let mut count = 0_u64;
         while let Some(record) = records.next_filled() {
             count += 1;
@@ -92,13 +111,36 @@ impl Decoder<'_> {
         }
         let null = self.options.null.as_deref();
         for (nth, (&target, cell)) in sheet.targets.iter().zip(cells).enumerate() {
+            let is_inferred = match target {
+                Some(Target::Column(index)) => {
+                    self.columns.widens(index) && {
+                        let ty = &self.columns.all[index].ty;
+                        ty.is_number() || *ty == ColumnType::Boolean
+                    }
+                }
+                target => matches!(target, Some(Target::New(_))),
+            };
+            if let Some(target) = target.filter(|_| is_inferred) {
+                let typed = |text| match typed_cell(text, self.options.decimal) {
+                    Raw::Number(text)
+                        if self.options.decimal.is_none()
+                            && sheet.delimiter == b';'
+                            && has_two_meanings(&text) =>
+                    {
+                        Raw::Text(text)
+                    }
+                    raw => raw,
+                };
+                rows.set(target, &csv::value(cell, null)?.map_or(Raw::Null, typed))?;
+                continue;
+            }
             let index = match target {
                 Some(Target::Column(index)) => index,
                 Some(Target::Op) => {
                     rows.set(Target::Op, &csv::value(cell, null)?.map_or(Raw::Null, Raw::Text))?;
                     continue;
                 }
-                None if self.options.unknown_fields == UnknownFields::Error
+                None if self.options.unknown_fields != UnknownFields::Ignore
                     && !matches!(cell.trim_ascii(), b"" | b"\"\"") =>
                 {
                     return Err(nameless_cell(nth));
@@ -117,7 +159,18 @@ impl Decoder<'_> {
                     // decimal commas, or in an integer column, where 1.000 is an unusual way to
                     // write 1.
                     let expects_points = sheet.delimiter != b';' && !ty.is_integer();
-                    match sheet.marks.settle(trimmed(&text), expects_points) {
+                    let settled =
+                        sheet.marks.settle(trimmed(&text), expects_points).and_then(|plain| {
+                            let is_point = plain.contains('.') == text.contains('.');
+                            rows.conventions
+                                .see_mark(if is_point {
+                                    DecimalMark::Point
+                                } else {
+                                    DecimalMark::Comma
+                                })
+                                .map(|()| plain)
+                        });
+                    match settled {
                         Ok(plain) => Raw::Number(plain),
                         Err(cause) => {
                             return Err(

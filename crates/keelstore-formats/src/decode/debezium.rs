@@ -110,6 +110,13 @@ impl Decoder<'_> {
                 rows.set_bare_delete();
                 return Ok(Some(("before", Reading::key(options))));
             }
+            "t" if self.partitions > 1 => {
+                return Err(format!(
+                    "it is a TRUNCATE, whose place among the records of the topic's {} partitions is not \
+                     known. Empty the table and take a new snapshot, or use a topic with one partition",
+                    self.partitions
+                ));
+            }
             "t" => rows.truncate(),
             // A logical decoding message, which does not concern any row.
             "m" => rows.pass_over(),
@@ -133,9 +140,9 @@ impl Decoder<'_> {
             // Read the value as text, because Debezium sends a JSON column as a string.
             let raw = reader.value(peek, &ColumnType::Text).map_err(describe_json_error)?;
             let target = self.fields.target(&name);
-            if let Some(column) = self.column_to_read(&name, target, reading)? {
+            if let Some(target) = self.target_to_read(&name, target, reading)? {
                 let logical = logicals.and_then(|all| all.get(&name)).unwrap_or(&Logical::Unknown);
-                reading.set(rows, self.columns, column, &raw, logical)?;
+                reading.set(rows, self.columns, target, &raw, logical)?;
             }
             next = reader.jiter.next_key().map_err(describe_json_error)?;
         }

@@ -3,8 +3,9 @@
 use arrow::array::BooleanArray;
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::nullif;
-use keelstore_core::{Draft, Given, Result, Violation};
+use keelstore_core::{Draft, Given, Op, Result, Violation};
 
+use super::changes::Need;
 use super::{Decoder, Reject};
 use crate::{OnError, Transform, Transformed};
 
@@ -17,6 +18,10 @@ pub(super) struct Notes {
     pub bare: Vec<u32>,
     /// The cells that patches leave unchanged, as (record, column) pairs.
     pub unchanged: Vec<(u32, usize)>,
+    /// The changes to the table that records need, in any order.
+    pub needs: Vec<(u32, Need)>,
+    /// The record whose fault no option skips.
+    pub fatal: Option<u32>,
 }
 
 impl Decoder<'_> {
@@ -25,10 +30,12 @@ impl Decoder<'_> {
     pub(super) fn emit(
         &mut self,
         mut draft: Draft,
-        notes: Notes,
+        mut notes: Notes,
         record: impl Fn(usize) -> String,
     ) -> Result<()> {
-        let Notes { mut violations, left_out, bare, unchanged } = notes;
+        self.fill_from_folders(&mut draft, &mut notes)?;
+        let Notes { mut violations, left_out, bare, unchanged, mut needs, fatal } = notes;
+        needs.retain(|(record, _)| draft.ops[*record as usize] != Op::Delete);
         let (first, len) = (self.report.records, draft.ops.len());
         self.report.records += len as u64;
         let metadata = self.metadata.iter().map(|all| all.slice(first as usize, len));
@@ -49,7 +56,9 @@ impl Decoder<'_> {
         let skipped = self.skipped.saturating_sub(first).min(len as u64) as usize;
         let mut origins: Vec<u32> = (skipped as u32..len as u32).collect();
         violations.retain(|bad| bad.event >= skipped);
-        self.fields.count_header(origins.len() as u64);
+        for name in self.fields.in_header.iter().filter(|_| self.columns.is_for_source) {
+            self.report.unknown_fields.add(name, first + skipped as u64..first + len as u64);
+        }
         if origins.len() < len || !violations.is_empty() || !left_out.is_empty() {
             let mut is_out = vec![false; len];
             violations.iter().for_each(|bad| is_out[bad.event] = true);
@@ -103,9 +112,16 @@ impl Decoder<'_> {
                 error: message,
                 state,
                 record: record(event),
+                is_fatal: fatal == Some(event as u32),
             })?;
         }
-        if self.tells_origins {
+        // Only a record that becomes an event may change the table.
+        for (_, need) in
+            needs.into_iter().filter(|(record, _)| origins.binary_search(record).is_ok())
+        {
+            self.report.changes.add(need, &self.fields.new_names);
+        }
+        if self.columns.is_for_source {
             self.report.origins.extend(origins.iter().map(|&record| first + u64::from(record)));
         }
         if events.is_empty() {

@@ -1,14 +1,12 @@
 //! Matches the input's field names to columns.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use keelstore_core::{Column, ColumnType, Error, Op, Result};
+use keelstore_core::limits::NAME_BYTES_MAX;
+use keelstore_core::{Column, ColumnType, Error, Op, RESERVED_NAMES, Result, Schema};
 
 use crate::convert::Local;
 use crate::{Epoch, Raw, UnknownFields, excerpt, loose_name};
-
-/// Ignored fields are counted under at most this many distinct names. Any others share one count.
-const IGNORED_NAMES_MAX: usize = 64;
 
 /// The columns that records are read into.
 #[derive(Clone, Copy)]
@@ -20,9 +18,16 @@ pub(super) struct Columns<'a> {
     pub local: Local,
     /// The key columns, which a delete must provide.
     pub key: &'a [usize],
+    pub is_for_source: bool,
 }
 
 impl Columns<'_> {
+    /// Whether the column is widened for a value that does not fit.
+    #[inline]
+    pub fn widens(&self, column: usize) -> bool {
+        self.is_for_source && self.all[column].is_inferred
+    }
+
     #[inline]
     pub fn epoch_of(&self, column: usize) -> Option<Epoch> {
         self.epochs.get(column).copied().flatten().or(self.epoch)
@@ -32,6 +37,8 @@ impl Columns<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Target {
     Column(usize),
+    /// A field that needs a new column, by its place in [`Fields::new_names`].
+    New(usize),
     Op,
     Ignored,
 }
@@ -42,7 +49,7 @@ impl Target {
     pub fn json_type(self, columns: &[Column]) -> &ColumnType {
         match self {
             Self::Column(column) => &columns[column].ty,
-            Self::Op => &ColumnType::Text,
+            Self::Op | Self::New(_) => &ColumnType::Text,
             Self::Ignored => &ColumnType::Json,
         }
     }
@@ -55,9 +62,11 @@ pub(super) struct Fields<'a> {
     /// Column indexes by [`loose_name`]. The value is `None` if several columns have the same loose
     /// name.
     loose: Option<HashMap<String, Option<usize>>>,
-    ignored: BTreeMap<String, u64>,
+    /// The targets of other loose names: those that columns had before, and those of new fields.
+    others: HashMap<String, Target>,
+    pub new_names: Vec<String>,
     /// The ignored names of the last header or schema, which every record after it has.
-    in_header: Vec<String>,
+    pub in_header: Vec<String>,
 }
 
 impl<'a> Fields<'a> {
@@ -68,8 +77,19 @@ impl<'a> Fields<'a> {
             unknown,
             exact,
             loose: None,
-            ignored: BTreeMap::new(),
+            others: HashMap::new(),
+            new_names: Vec::new(),
             in_header: Vec::new(),
+        }
+    }
+
+    /// Lets a field feed the column that had its name, and never adds a dropped column again.
+    pub fn follow_renames(&mut self, table: &Schema) {
+        for (name, id) in &table.former_names {
+            let renamed =
+                self.columns.iter().position(|column| column.id == *id).map(Target::Column);
+            let dropped = (self.unknown == UnknownFields::Add).then_some(Target::Ignored);
+            self.others.extend(renamed.or(dropped).map(|target| (loose_name(name), target)));
         }
     }
 
@@ -92,7 +112,19 @@ impl<'a> Fields<'a> {
             Some(Some(column)) => Ok(Target::Column(*column)),
             Some(None) => Err(format!("field {name:?} matches several columns; spell it exactly")),
             None if loosened == "_op" => Ok(Target::Op),
+            None if self.others.contains_key(&loosened) => Ok(self.others[&loosened]),
             None if self.unknown == UnknownFields::Ignore => Ok(Target::Ignored),
+            None if self.unknown == UnknownFields::Add && is_column_name(&loosened) => {
+                let target = Target::New(self.new_names.len());
+                self.new_names.push(loosened.clone());
+                self.others.insert(loosened, target);
+                Ok(target)
+            }
+            None if self.unknown == UnknownFields::Add => Err(format!(
+                "field {:?} has a name that no column can have; \
+                 the option unknown_fields = 'ignore' leaves it out",
+                excerpt(name)
+            )),
             None => Err(format!(
                 "field {:?} matches no column; the option unknown_fields = 'ignore' leaves it out",
                 excerpt(name)
@@ -113,35 +145,19 @@ impl<'a> Fields<'a> {
             }
             targets.push(target);
         }
-        if !targets.is_empty() && self.in_header.len() == targets.len() {
+        if !targets.is_empty()
+            && targets.iter().all(|it| matches!(it, Target::Ignored | Target::New(_)))
+        {
             return Err(Error::invalid("it names none of the table's columns"));
         }
         Ok(targets)
     }
-
-    pub fn count_ignored(&mut self, name: &str) {
-        count(&mut self.ignored, name, 1);
-    }
-
-    pub fn count_header(&mut self, records: u64) {
-        for name in self.in_header.iter().filter(|_| records > 0) {
-            count(&mut self.ignored, name, records);
-        }
-    }
-
-    pub fn into_ignored(self) -> BTreeMap<String, u64> {
-        self.ignored
-    }
 }
 
-fn count(ignored: &mut BTreeMap<String, u64>, name: &str, times: u64) {
-    let name = excerpt(name);
-    if let Some(count) = ignored.get_mut(name.as_ref()) {
-        *count += times;
-    } else {
-        let name = if ignored.len() < IGNORED_NAMES_MAX { &name } else { "…" };
-        *ignored.entry(name.to_owned()).or_default() += times;
-    }
+fn is_column_name(name: &str) -> bool {
+    (1..=NAME_BYTES_MAX).contains(&name.len())
+        && !RESERVED_NAMES.contains(&name)
+        && !name.contains(char::is_control)
 }
 
 /// Parses the value of the `_op` field.

@@ -62,7 +62,7 @@ impl<'i> JsonRecords<'i> {
 
 impl<'s> Decoder<'s> {
     pub(super) fn read_ndjson(&mut self, input: &[u8]) -> Result<()> {
-        let (mut rows, mut earlier) = (Rows::new(self.columns), Earlier::default());
+        let (mut rows, mut earlier) = (Rows::new(self), Earlier::default());
         let mut start = 0;
         for end in memchr::memchr2_iter(b'\n', b'\r', input).chain([input.len()]) {
             let line = input[start..end].trim_ascii();
@@ -76,7 +76,7 @@ impl<'s> Decoder<'s> {
     }
 
     pub(super) fn read_json(&mut self, input: &[u8]) -> Result<()> {
-        let (mut rows, mut earlier) = (Rows::new(self.columns), Earlier::default());
+        let (mut rows, mut earlier) = (Rows::new(self), Earlier::default());
         let mut records = JsonRecords::new(input)?;
         while let Some(record) = records.next_record()? {
             let record = record.as_bytes();
@@ -107,12 +107,14 @@ impl<'s> Decoder<'s> {
         for (field, cell) in cells {
             let Field { name, target } = &spellings.fields[*field];
             match (*target, cell) {
-                (Target::Ignored, _) => self.fields.count_ignored(name),
+                (Target::Ignored, _) => self.count_ignored(name),
                 (Target::Column(column), Cell::Integer(value)) => {
                     rows.set_value(column, &Value::Integer(*value))?
                 }
                 (_, Cell::Other(raw)) => rows.set(*target, raw)?,
-                (Target::Op, Cell::Integer(_)) => unreachable!("it is read as text"),
+                (Target::Op | Target::New(_), Cell::Integer(_)) => {
+                    unreachable!("it is read as text")
+                }
             }
         }
         Ok(())
@@ -134,7 +136,7 @@ impl<'s> Decoder<'s> {
             field.clone_into(&mut name);
             let target = self.fields.target(&name)?;
             if target == Target::Ignored {
-                self.fields.count_ignored(&name);
+                self.count_ignored(&name);
             }
             let peek = reader.jiter.peek().map_err(describe_json_error)?;
             if let Some(known) = &mut spellings {

@@ -10,9 +10,10 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::Decoder;
+use super::changes::{Need, Wanted};
 use super::fields::{Columns, Target};
 use super::rows::Rows;
-use crate::convert::{describe_json_error, json_items};
+use crate::convert::{describe_json_error, is_exact, json_items};
 use crate::{Epoch, MessageOptions, Raw, convert};
 
 /// What Debezium sends for a large value that an update has not changed.
@@ -42,12 +43,18 @@ pub(super) enum Logical {
     Days,
     Timestamp(Epoch),
     TimeOfDay(Epoch),
+    /// An interval, as an approximate number of microseconds.
+    Duration,
+    /// Text that a column of this type reads as it is.
+    Typed(ColumnType),
+    /// An Avro record or map that holds a decimal which the Avro library cannot read.
+    Unreadable,
     Array(Box<Logical>),
 }
 
 impl Logical {
-    fn named(name: &str) -> Option<Self> {
-        let name = ["io.debezium.time.", "org.apache.kafka.connect.data."]
+    pub fn named(name: &str) -> Option<Self> {
+        let name = ["io.debezium.time.", "io.debezium.data.", "org.apache.kafka.connect.data."]
             .iter()
             .find_map(|start| name.strip_prefix(start));
         Some(match name? {
@@ -58,6 +65,10 @@ impl Logical {
             "Time" => Self::TimeOfDay(Epoch::Millis),
             "MicroTime" => Self::TimeOfDay(Epoch::Micros),
             "NanoTime" => Self::TimeOfDay(Epoch::Nanos),
+            "MicroDuration" | "NanoDuration" => Self::Duration,
+            "ZonedTimestamp" => Self::Typed(ColumnType::TimestampTz),
+            "Uuid" => Self::Typed(ColumnType::Uuid),
+            "Json" => Self::Typed(ColumnType::Json),
             _ => return None,
         })
     }
@@ -85,16 +96,29 @@ impl Logical {
         }
     }
 
-    /// Returns the Kafka Connect logical type of an Avro type. The Avro reader handles Avro's own
-    /// logical types.
-    pub fn of_avro(ty: &Json) -> Self {
-        match ty {
-            Json::Array(branches) => {
-                branches.iter().find(|ty| *ty != "null").map_or(Self::Plain, Self::of_avro)
-            }
-            _ if ty["type"] == "array" => Self::Array(Box::new(Self::of_avro(&ty["items"]))),
-            _ => ty["connect.name"].as_str().and_then(Self::named).unwrap_or(Self::Plain),
+    /// Whether the value is, or holds, a decimal that comes as bytes.
+    pub fn hides_a_decimal(&self) -> bool {
+        match self {
+            Self::Array(items) => items.hides_a_decimal(),
+            _ => matches!(self, Self::Decimal { .. } | Self::Unreadable),
         }
+    }
+
+    /// The type of a new column for such values, if the logical type decides it.
+    pub fn column_type(&self) -> Option<ColumnType> {
+        Some(match self {
+            Self::Unknown | Self::Plain | Self::Decimal { .. } | Self::Duration => return None,
+            Self::Bytes => ColumnType::Bytea,
+            Self::Days => ColumnType::Date,
+            Self::Timestamp(_) => ColumnType::Timestamp,
+            Self::TimeOfDay(_) => ColumnType::Text,
+            Self::Typed(ty) => ty.clone(),
+            Self::Unreadable => ColumnType::Json,
+            Self::Array(items) if items.hides_a_decimal() => {
+                ColumnType::Array(Box::new(ColumnType::Text))
+            }
+            Self::Array(items) => ColumnType::Array(Box::new(items.column_type()?)),
+        })
     }
 }
 
@@ -107,22 +131,27 @@ pub(super) struct Reading {
 }
 
 impl Decoder<'_> {
-    /// The column that a field with this target is read into, if any.
-    pub(super) fn column_to_read(
+    /// What a field with this target is read into, if anything.
+    pub(super) fn target_to_read(
         &mut self,
         name: &str,
         target: Result<Target, String>,
         reading: Reading,
-    ) -> Result<Option<usize>, String> {
+    ) -> Result<Option<Target>, String> {
         Ok(match target {
-            Ok(Target::Column(column)) if !reading.is_key || self.columns.key.contains(&column) => {
-                Some(column)
+            Ok(Target::Column(column)) if reading.is_key && self.columns.key.contains(&column) => {
+                target.ok()
             }
             // Ignore a deleted row's other fields, because their values may not be real.
             _ if reading.is_key => None,
+            Ok(Target::Column(column)) => {
+                self.supplied.see(column);
+                target.ok()
+            }
+            Ok(Target::New(_)) => target.ok(),
             target => {
                 target?;
-                self.fields.count_ignored(name);
+                self.count_ignored(name);
                 None
             }
         })
@@ -142,23 +171,66 @@ impl Reading {
         Self { is_key: true, ..Self::row(options) }
     }
 
+    /// `target` is a column or a new field.
     pub fn set(
         self,
         rows: &mut Rows,
         columns: Columns,
-        column: usize,
+        target: Target,
         raw: &Raw,
         logical: &Logical,
     ) -> Result<(), String> {
-        let ty = &columns.all[column].ty;
-        if self.has_placeholders && is_placeholder(raw, ty) {
+        let ty = target.json_type(columns.all);
+        let is_unchanged = self.has_placeholders && is_placeholder(raw, ty);
+        let column = match target {
+            Target::Column(column) => column,
+            Target::New(field) if !is_unchanged && *raw != Raw::Null => {
+                let declared = logical.column_type().map(Wanted::declared);
+                rows.need_column(
+                    field,
+                    declared.or(Wanted::of(&self.number(raw, logical).unwrap_or(raw.clone()))),
+                );
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        if is_unchanged {
             rows.set_unchanged(column);
             return Ok(());
+        }
+        let mut logical = logical;
+        if columns.widens(column) && *raw != Raw::Null {
+            let number = self.number(raw, logical);
+            match logical.column_type().map(|own| ty.widened_for(&own)) {
+                Some(Some(wide)) if wide != *ty => {
+                    rows.need(Need::Wider(column, wide));
+                    return Ok(());
+                }
+                None if rows.needs_wider(column, number.as_ref().unwrap_or(raw)) => return Ok(()),
+                // The column holds whatever came, so a number in it needs no explanation.
+                None if matches!(logical, Logical::Unknown) && *ty == ColumnType::Text => {
+                    logical = &Logical::Plain
+                }
+                _ => {}
+            }
         }
         match self.value(raw, logical, ty, columns.epoch_of(column)) {
             Ok(value) => rows.set_value(column, &value),
             Err(cause) => Err(rows.in_column(column, &cause)),
         }
+    }
+
+    /// The digits of a decimal that comes as bytes.
+    fn number(self, raw: &Raw, logical: &Logical) -> Option<Raw<'static>> {
+        let digits = match (raw, logical) {
+            (Raw::Text(text), &Logical::Decimal { scale }) => {
+                decimal(&BASE64_STANDARD.decode(&**text).ok()?, scale)
+            }
+            (Raw::Bytes(bytes), &Logical::Decimal { scale }) => decimal(bytes, scale),
+            (Raw::Json(text), _) if self.options.is_debezium => variable_decimal(text),
+            _ => None,
+        };
+        Some(Raw::Number(digits?.into()))
     }
 
     fn value<'a>(
@@ -168,9 +240,33 @@ impl Reading {
         ty: &ColumnType,
         epoch: Option<Epoch>,
     ) -> Result<Value<'a>, String> {
-        let as_is = |raw: &Raw<'a>| convert(raw, ty, epoch.unwrap_or_default());
         let is_debezium = self.options.is_debezium;
+        let as_is = |raw: &Raw<'a>| {
+            let value = convert(raw, ty, epoch.unwrap_or_default())?;
+            match (raw, ty) {
+                (
+                    Raw::Number(digits) | Raw::Text(digits),
+                    ColumnType::Decimal { .. } | ColumnType::Real,
+                ) if is_debezium && !is_exact(digits.trim_ascii(), ty) => Err(format!(
+                    "{raw} would be rounded in {ty}, so the original's type is wider; widen this one \
+                     with ALTER TABLE … ALTER COLUMN … TYPE"
+                )),
+                _ => Ok(value),
+            }
+        };
         match (raw, logical, ty) {
+(Raw::Json(_), _, _) if logical.hides_a_decimal() && !matches!(ty, ColumnType::Array(_)) => {
+ Err("it holds a decimal with a negative scale or too many digits, which cannot be read as JSON".to_owned())
+}
+(Raw::Number(_), Logical::Duration, ColumnType::Text) => Err(format!(
+ "{raw} is an interval as an approximate count; for its text, set the connector's \
+                 interval.handling.mode=string, or make the column BIGINT"
+)),
+(Raw::Number(_), Logical::Unknown, ColumnType::Text) if is_debezium => Err(format!(
+ "{raw} may stand for an interval or a time; have the converter send schemas, set the \
+                 connector's interval.handling.mode=string, or make the column a number"
+)),
+(Raw::Bytes(_), Logical::Decimal { .. }, _) => as_is(&self.number(raw, logical).ok_or("its decimal is out of range")?),
             (Raw::Json(text), _, ColumnType::Array(_)) if text.starts_with('[') => {
                 let items = json_items(text, &ColumnType::Text).map_err(describe_json_error)?;
                 self.value(&Raw::List(items), logical, ty, epoch).map(Value::into_owned)

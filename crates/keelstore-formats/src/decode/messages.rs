@@ -5,16 +5,17 @@ use std::borrow::Cow;
 use arrow::array::ArrayRef;
 use keelstore_core::{ColumnBuilder, MICROS_RANGE, Micros, Result, Value};
 
-use super::avro::{self, AvroSchemas, Records};
+use super::avro::{self, AvroSchemas, Records, SchemaId};
 use super::debezium::Wrappers;
 use super::fields::Target;
 use super::json::Earlier;
 use super::logical::Reading;
 use super::rows::{Rows, as_text};
+use super::supplied::{Supplied, lost_field};
 use super::{Decoder, Report};
 use crate::convert::JsonReader;
 use crate::text::utf8;
-use crate::{KeyFormat, MessageOptions, Metadata, Raw};
+use crate::{KeyFormat, MessageOptions, Metadata, Raw, Transform};
 
 /// One message of a stream. A message with a key and no value is a delete.
 #[derive(Clone, Copy, Default)]
@@ -27,13 +28,19 @@ pub struct Message<'i> {
 }
 
 impl MessageOptions {
-    /// The schemas that reading this message may need.
-    pub fn schema_ids(self, message: Message) -> impl Iterator<Item = u32> {
-        let key = message.key.filter(|_| self.key_format() == KeyFormat::Avro);
-        [key, message.value.filter(|_| self.is_avro)]
+    /// The schemas that reading this message needs.
+    pub fn schema_ids(
+        self,
+        message: Message,
+        transform: Option<&dyn Transform>,
+    ) -> impl Iterator<Item = SchemaId> + use<> {
+        let reads_key = message.value.is_none() && !self.ignores_deletes
+            || transform.is_some_and(|it| it.inputs().metadata.contains(&Metadata::Key));
+        let key = message.key.filter(|_| reads_key && self.key_format() == KeyFormat::Avro);
+        let value = message.value.filter(|_| self.is_avro);
+        [key.and_then(|key| SchemaId::of(key, true)), value.and_then(|it| SchemaId::of(it, false))]
             .into_iter()
             .flatten()
-            .filter_map(avro::schema_id)
     }
 }
 
@@ -41,9 +48,14 @@ impl Decoder<'_> {
     pub fn decode_messages(
         mut self,
         messages: &[Message],
+        partitions: usize,
         options: MessageOptions,
         schemas: &AvroSchemas,
     ) -> Result<Report> {
+        self.partitions = partitions;
+        if options.is_debezium {
+            self.supplied = Supplied::new(self.columns.all, &self.report.conventions.supplied);
+        }
         let has_avro_keys = options.key_format() == KeyFormat::Avro;
         let wanted = self.transform.map_or(&[][..], |transform| &transform.inputs().metadata);
         let reads_avro_keys = has_avro_keys && wanted.contains(&Metadata::Key);
@@ -51,7 +63,7 @@ impl Decoder<'_> {
         let keys = keys.as_deref();
         self.metadata = wanted.iter().map(|&wanted| metadata(wanted, messages, keys)).collect();
 
-        let mut rows = Rows::new(self.columns);
+        let mut rows = Rows::new(&self);
         let (mut earlier, mut wrappers) =
             (Earlier::default(), [Wrappers::default(), Wrappers::default()]);
         let mut rest = messages;
@@ -63,12 +75,14 @@ impl Decoder<'_> {
                 Some(_) => options.is_avro,
                 None => has_avro_keys,
             };
-            let payloads = rest.iter().map(|m| m.value.or(m.key).filter(|_| payload(m)));
+            let payloads = rest
+                .iter()
+                .map(|m| Some((m.value.or(m.key).filter(|_| payload(m))?, m.value.is_none())));
             as_avro = options.needs_registry().then(|| Records::decode(schemas, payloads));
             (some, rest) = rest.split_at(as_avro.as_ref().map_or(rest.len(), Records::len));
             let mut avro = as_avro.as_ref().map(avro::Reader::new);
             for (nth, message) in some.iter().enumerate() {
-                let fill = |this: &mut Self, rows: &mut Rows| {
+                let mut read = |this: &mut Self, rows: &mut Rows| {
                     if let Some(Err(cause)) = keys.map(|keys| &keys[first + nth])
                         && (message.value.is_some() || !options.ignores_deletes)
                     {
@@ -110,6 +124,18 @@ impl Decoder<'_> {
                         }
                     }
                 };
+                let fill = |this: &mut Self, rows: &mut Rows| {
+                    if !options.is_debezium {
+                        return read(this, rows);
+                    }
+                    this.supplied.start_row();
+                    read(this, rows)?;
+                    let Some(lost) = this.supplied.end_row(message.partition) else {
+                        return Ok(());
+                    };
+                    rows.set_fatal();
+                    Err(lost_field(&this.columns.all[lost].name, this.transform.is_some()))
+                };
                 if !self.add_record(
                     &mut rows,
                     message.value.or(message.key).unwrap_or_default(),
@@ -120,6 +146,7 @@ impl Decoder<'_> {
             }
         }
         self.end_batch(rows)?;
+        self.report.conventions.supplied = self.supplied.names(self.columns.all);
         Ok(self.finish())
     }
 
@@ -174,7 +201,7 @@ type KeyText = Result<Option<String>, String>;
 fn avro_keys(messages: &[Message], schemas: &AvroSchemas) -> Vec<KeyText> {
     let mut texts = Vec::new();
     while let rest @ [_, ..] = &messages[texts.len()..] {
-        let keys = Records::decode(schemas, rest.iter().map(|message| message.key));
+        let keys = Records::decode(schemas, rest.iter().map(|message| Some((message.key?, true))));
         texts.extend(
             (0..keys.len()).map(|nth| rest[nth].key.map_or(Ok(None), |_| keys.as_text(nth))),
         );

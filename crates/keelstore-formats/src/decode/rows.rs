@@ -6,10 +6,11 @@ use arrow::array::BooleanBufferBuilder;
 use keelstore_core::limits::ROW_BYTES_MAX;
 use keelstore_core::{ColumnBuilder, ColumnType, Draft, Given, Op, Result, Value, Violation};
 
+use super::changes::{Need, Wanted, wider_for};
 use super::emit::Notes;
 use super::fields::{self, Columns, Target};
 use super::{BATCH_EVENTS_MAX, Decoder};
-use crate::{OnError, Raw};
+use crate::{Conventions, OnError, Raw};
 
 const BATCH_INPUT_BYTES_MAX: usize = 32 << 20;
 const BATCH_CELLS_MAX: usize = 4 << 20;
@@ -42,13 +43,15 @@ pub(super) struct Rows<'s, 'i> {
     notes: Notes,
     /// Whether the last record truncates the table.
     truncates: bool,
+    pub conventions: Conventions,
 }
 
 impl<'s, 'i> Rows<'s, 'i> {
-    pub fn new(inputs: Columns<'s>) -> Self {
+    pub fn new(decoder: &Decoder<'s>) -> Self {
+        let (inputs, conventions) = (decoder.columns, decoder.report.conventions.clone());
         let columns = inputs.all.iter().map(|_| None).collect();
         let (ops, records, notes) = Default::default();
-        Self { inputs, columns, ops, records, input_bytes: 0, notes, truncates: false }
+        Self { inputs, columns, ops, records, input_bytes: 0, notes, truncates: false, conventions }
     }
 
     pub fn set_op(&mut self, op: Op) {
@@ -81,6 +84,16 @@ impl<'s, 'i> Rows<'s, 'i> {
         self.notes.unchanged.push((self.current(), column));
     }
 
+    /// Notes that the table must change for the current record.
+    pub fn need(&mut self, need: Need) {
+        self.notes.needs.push((self.current(), need));
+    }
+
+    /// Makes the current record's fault one that no option skips.
+    pub fn set_fatal(&mut self) {
+        self.notes.fatal = Some(self.current());
+    }
+
     pub fn has_key(&self) -> bool {
         let is_set = |filling: &Filling| filling.present.len() == self.ops.len();
         self.inputs.key.iter().all(|&column| self.columns[column].as_ref().is_some_and(is_set))
@@ -95,14 +108,35 @@ impl<'s, 'i> Rows<'s, 'i> {
                 (Raw::Text(text), ColumnType::Text) => {
                     self.set_value(index, &Value::Text(Cow::Borrowed(text)))
                 }
-                (_, ty) => match self.inputs.local.convert(raw, ty, self.inputs.epoch_of(index)) {
-                    Ok(value) => self.set_value(index, &value),
-                    Err(cause) => Err(self.in_column(index, &cause)),
-                },
+                _ if self.needs_wider(index, raw) => Ok(()),
+                _ => {
+                    let (column, epoch) = (&self.inputs.all[index], self.inputs.epoch_of(index));
+                    match self.inputs.local.convert(raw, column, epoch, &mut self.conventions) {
+                        Ok(value) => self.set_value(index, &value),
+                        Err(cause) => Err(self.in_column(index, &cause)),
+                    }
+                }
             },
+            Target::New(field) => {
+                self.need_column(field, Wanted::of(raw));
+                Ok(())
+            }
             Target::Op => fields::op_named(raw).map(|op| self.set_op(op)),
             Target::Ignored => Ok(()),
         }
+    }
+
+    pub fn need_column(&mut self, field: usize, wanted: Option<Wanted>) {
+        if let Some(wanted) = wanted {
+            self.need(Need::Column(field, wanted));
+        }
+    }
+
+    /// Notes if the column must be widened for this value, and returns whether it must.
+    #[inline]
+    pub fn needs_wider(&mut self, index: usize, raw: &Raw) -> bool {
+        let wider = self.inputs.widens(index).then(|| wider_for(raw, &self.inputs.all[index].ty));
+        wider.flatten().map(|ty| self.need(Need::Wider(index, ty))).is_some()
     }
 
     #[cold]
@@ -142,6 +176,7 @@ impl<'s> Decoder<'s> {
         record: &'i [u8],
         fill: impl FnOnce(&mut Self, &mut Rows<'s, 'i>) -> Result<(), String>,
     ) -> Result<bool> {
+        self.record = self.report.records + rows.ops.len() as u64;
         rows.ops.push(Op::Upsert);
         rows.records.push(record);
         rows.input_bytes += record.len();
@@ -149,12 +184,14 @@ impl<'s> Decoder<'s> {
             ..=ROW_BYTES_MAX => fill(self, rows),
             len => Err(format!("its {len} bytes are past the record limit of 16 MiB")),
         };
-        let must_stop = filled.is_err() && self.options.on_error == OnError::Stop;
+        let must_stop = filled.is_err()
+            && (self.options.on_error == OnError::Stop || rows.notes.fatal.is_some());
         if let Err(message) = filled {
             rows.notes.violations.push(Violation::new(rows.ops.len() - 1, message));
         }
         if must_stop || rows.truncates || rows.is_full() {
-            self.end_batch(std::mem::replace(rows, Rows::new(self.columns)))?;
+            self.report.conventions.clone_from(&rows.conventions);
+            self.end_batch(std::mem::replace(rows, Rows::new(self)))?;
         }
         Ok(!self.has_stopped())
     }
@@ -164,6 +201,7 @@ impl<'s> Decoder<'s> {
         if len == 0 {
             return Ok(());
         }
+        self.report.conventions = rows.conventions;
         let finish = |mut filling: Filling| {
             filling.pad_to(len);
             let present = Some(filling.present.finish()).filter(|bits| bits.count_set_bits() < len);

@@ -2,14 +2,14 @@
 
 use keelstore_core::ColumnType;
 
-use crate::convert::{Marks, has_two_meanings, iso_time, plain_number};
-use crate::{DecimalMark, Epoch, InputOptions, Raw, convert};
+use crate::convert::{
+    DECIMAL_SCALE_MAX, FLOAT_DIGITS_MAX, Marks, has_two_meanings, iso_time, plain_number,
+};
+use crate::{DateOrder, DecimalMark, Epoch, InputOptions, Raw, convert, excerpt};
 
-/// Numbers with more decimal places than this are taken for measurements (floats), not amounts
-/// (decimals).
-const DECIMAL_SCALE_MAX: usize = 9;
-/// The most significant digits that a float is ever written with.
-const FLOAT_DIGITS_MAX: usize = 17;
+/// Once a field has this many more plain texts than numbers and dates, the rest are not examined.
+const TEXTS_LEAD_MAX: u64 = 1000;
+const UNIT_SIGNS: [char; 8] = ['$', '€', '£', '¥', '₹', '₩', '₽', '%'];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -78,6 +78,12 @@ pub(super) struct Values {
     /// The error for the first value that is certainly a date, but whose day and month are
     /// ambiguous.
     open_date: Option<String>,
+    date_order: Option<DateOrder>,
+    /// The number of values that are numbers or dates, and of those that are plain text.
+    typed: u64,
+    texts: u64,
+    first_text: Option<String>,
+    has_other_texts: bool,
 }
 
 impl Values {
@@ -85,6 +91,39 @@ impl Values {
         if *self.declared.get_or_insert_with(|| ty.clone()) != ty {
             self.also_declared = Some(ty);
         }
+    }
+
+    pub fn see_unsigned(&mut self, value: u64) {
+        self.digits.is_past_bigint |= i64::try_from(value).is_err();
+    }
+
+    fn is_surely_text(&self) -> bool {
+        self.has_other_texts && self.texts > self.typed + TEXTS_LEAD_MAX
+    }
+
+    fn count(&mut self, kind: Kind, text: &str) {
+        self.typed += u64::from(matches!(kind, Kind::Number | Kind::Date | Kind::Timestamp));
+        if kind == Kind::Text {
+            self.texts += 1;
+            self.has_other_texts |= self.first_text.get_or_insert_with(|| text.to_owned()) != text;
+        }
+    }
+
+    /// Names the value that makes the field text, if it would otherwise be numbers or dates.
+    pub fn note(&self) -> Option<String> {
+        let text = self.first_text.as_ref()?;
+        let bare = text.trim_matches(|char| UNIT_SIGNS.contains(&char)).trim();
+        let is_amount = bare != text
+            && [DecimalMark::Point, DecimalMark::Comma]
+                .iter()
+                .any(|mark| plain_number(bare, *mark).is_some());
+        let advice = match self.has_other_texts {
+            _ if is_amount => "a number cannot have a currency or percent sign",
+            false if self.typed > 0 => "if it stands for NULL in CSV, give it as the option null",
+            true if self.typed > self.texts => "most other values are numbers or dates",
+            _ => return None,
+        };
+        Some(format!("the value \"{}\" makes it TEXT; {advice}", excerpt(text)))
     }
 
     fn join(&mut self, kind: Kind) {
@@ -107,15 +146,16 @@ impl Values {
                 self.digits.see(digits);
                 Kind::Number
             }
-            Raw::Text(_) if self.kind == Some(Kind::Text) => return,
+            Raw::Text(_) if self.is_surely_text() => return,
             Raw::Text(text) => self.kind_of_string(text.trim(), options),
             _ => Kind::Json,
         };
+        self.count(kind, if let Raw::Text(text) = raw { text } else { "" });
         self.join(kind);
     }
 
     pub fn see_cell(&mut self, text: &str, options: &InputOptions) {
-        if self.kind == Some(Kind::Text) {
+        if self.is_surely_text() {
             return;
         }
         let text = text.trim();
@@ -131,6 +171,7 @@ impl Values {
         } else {
             self.kind_of_string(text, options)
         };
+        self.count(kind, text);
         self.join(kind);
     }
 
@@ -171,7 +212,17 @@ impl Values {
             return kind;
         }
         match iso_time(text, options.date_order) {
-            Ok(iso) => iso.and_then(|iso| of_iso(&iso)).unwrap_or(Kind::Text),
+            Ok(None) => Kind::Text,
+            Ok(Some((iso, order))) => {
+                if order.is_some_and(|order| *self.date_order.get_or_insert(order) != order) {
+                    self.open_date.get_or_insert_with(|| {
+                        format!(
+                            "{text:?}: earlier dates have the day and the month in the other order"
+                        )
+                    });
+                }
+                of_iso(&iso).unwrap_or(Kind::Text)
+            }
             Err(cause) if cause.contains("date_order") => {
                 self.open_date.get_or_insert_with(|| format!("{text:?}: {cause}"));
                 Kind::Date
@@ -200,6 +251,9 @@ impl Values {
                 return Err(format!(
                     "it is {ty} in one file and has more places in another, {differ}"
                 ));
+            }
+            (Some(ColumnType::BigInt), None, _) if self.digits.is_past_bigint => {
+                ColumnType::Decimal { precision: 20, scale: 0 }
             }
             (Some(declared), ..) => declared,
             (_, Some(Kind::Number), _) if may_be_codes => ColumnType::Text,

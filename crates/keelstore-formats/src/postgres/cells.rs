@@ -14,6 +14,7 @@ use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, MICROS_RANGE, Result, Va
 use super::{
     EPOCH_DAYS, EPOCH_MICROS, Type, array_text, column_type, element_of, field_type, numeric,
 };
+use crate::convert::unpack;
 use crate::interval::{interval_text, time_of_day_text};
 use crate::{Epoch, Shown, Zone, convert_array, offset_text};
 
@@ -54,9 +55,7 @@ impl Cells {
         let strict = CastOptions { safe: false, ..CastOptions::default() };
         let to = |array: &ArrayRef, ty| cast_with_options(array, &ty, &strict).map_err(cannot_send);
         let kind = match (element_of(&ty), column_type(&ty), array.data_type()) {
-            (_, _, A::Dictionary(_, values)) => {
-                return Self::new(field, &to(array, (**values).clone())?, ty);
-            }
+            (_, _, A::Dictionary(..)) => return Self::new(field, &unpack(array)?, ty),
             (Some(element), _, A::List(item) | A::LargeList(item) | A::FixedSizeList(item, _)) => {
                 let list = to(array, A::LargeList(item.clone()))?;
                 let list = list.as_list::<i64>();

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, StringViewBuilder};
-use csv_core::{ReadFieldResult, ReaderBuilder};
+
 use keelstore_core::limits::ROW_BYTES_MAX;
 use keelstore_core::{Column, Error, Result, SqlState};
 
@@ -29,7 +29,7 @@ enum Found {
 pub struct CopyReader {
     format: CopyFormat,
     columns: Vec<(String, Type)>,
-    csv: csv_core::Reader,
+
     input: Vec<u8>,
     has_begun: bool,
     has_ended: bool,
@@ -38,12 +38,9 @@ pub struct CopyReader {
 
 impl CopyReader {
     pub fn new<'a>(format: CopyFormat, columns: impl Iterator<Item = &'a Column>) -> Self {
-        let mut csv = ReaderBuilder::new();
-        csv.delimiter(format.delimiter).quote(format.quote);
-        csv.escape(Some(format.escape).filter(|&escape| escape != format.quote));
         Self {
             columns: columns.map(|column| (column.name.clone(), wire_type(&column.ty))).collect(),
-            csv: csv.build(),
+
             input: Vec::new(),
             has_begun: false,
             has_ended: false,
@@ -198,39 +195,46 @@ impl CopyReader {
         Ok(Found::Incomplete)
     }
 
+    /// PostgreSQL's CSV is not what CSV libraries read. A quote may open anywhere in a cell, and the
+    /// escape character is special only within quotes, before a quote or itself.
     fn csv_record<'a>(
-        &mut self,
+        &self,
         input: &'a [u8],
         is_last: bool,
         cells: &mut Record<'a>,
     ) -> Result<Found> {
-        let (mut start, mut at, mut cell, mut room) = (0, 0, Vec::new(), [0; 512]);
-        self.csv.reset();
-        // Feed the reader a newline first. Otherwise it would strip a byte-order mark from each
-        // record.
-        self.csv.read_field(b"\n", &mut room);
-        while at < input.len() {
-            // The library would skip a blank line, which is a record of one empty cell.
-            let (result, read, written) = match input[0] {
-                b'\r' | b'\n' => (ReadFieldResult::Field { record_end: true }, 1, 0),
-                _ => self.csv.read_field(&input[at..], &mut room),
-            };
-            at += read;
-            cell.extend_from_slice(&room[..written]);
-            let ReadFieldResult::Field { record_end } = result else { continue };
-            let raw = &input[start..at - 1];
-            if record_end && start == 0 && raw == END_MARK.as_bytes() {
-                return Ok(Found::End);
-            }
-            let text = if raw == cell { Cow::Borrowed(raw) } else { Cow::Owned(cell.clone()) };
-            self.push(cells, (raw != self.format.null.as_bytes()).then_some(text))?;
-            cell.clear();
-            start = at;
-            match &input[at - 1..] {
-                _ if !record_end => {}
-                [b'\r', b'\n', ..] => return Ok(Found::Record(at + 1)),
-                [b'\r'] if !is_last => break,
-                _ => return Ok(Found::Record(at)),
+        let CopyFormat { delimiter, quote, escape, .. } = self.format;
+        let (mut start, mut at, mut is_in_quotes) = (0, 0, false);
+        // The text of the current cell, once it has had a quote.
+        let mut unquoted = None::<Vec<u8>>;
+        while let Some(&byte) = input.get(at) {
+            at += 1;
+            if is_in_quotes
+                && byte == escape
+                && let Some(&next) = input.get(at)
+                && [quote, escape].contains(&next)
+            {
+                unquoted.get_or_insert_default().push(next);
+                at += 1;
+            } else if byte == quote {
+                unquoted.get_or_insert_with(|| input[start..at - 1].to_vec());
+                is_in_quotes = !is_in_quotes;
+            } else if !is_in_quotes && [delimiter, b'\n', b'\r'].contains(&byte) {
+                let raw = &input[start..at - 1];
+                if byte != delimiter && start == 0 && raw == END_MARK.as_bytes() {
+                    return Ok(Found::End);
+                }
+                let plain = (raw != self.format.null.as_bytes()).then_some(Cow::Borrowed(raw));
+                self.push(cells, unquoted.take().map(Cow::Owned).or(plain))?;
+                start = at;
+                match &input[at - 1..] {
+                    _ if byte == delimiter => {}
+                    [b'\r', b'\n', ..] => return Ok(Found::Record(at + 1)),
+                    [b'\r'] if !is_last => break,
+                    _ => return Ok(Found::Record(at)),
+                }
+            } else if let Some(text) = &mut unquoted {
+                text.push(byte);
             }
         }
         Ok(Found::Incomplete)

@@ -36,7 +36,7 @@ pub(super) struct Unread {
 
 /// Formats an event for comparison, as text because NaN does not equal itself. In a delete, a NULL
 /// field counts as absent.
-fn as_text(mut event: Event) -> String {
+pub(super) fn as_text(mut event: Event) -> String {
     for field in event.fields.iter_mut().filter(|_| event.op == Op::Delete) {
         field.take_if(|value| *value == Value::Null);
     }
@@ -184,7 +184,7 @@ impl Unread {
     }
 }
 
-fn decode(sim: &Sim, schema: &Schema, payload: &Payload, inline: &Bytes) -> Vec<Event> {
+pub(super) fn decode(sim: &Sim, schema: &Schema, payload: &Payload, inline: &Bytes) -> Vec<Event> {
     let stored = payload.file.map(|file| {
         let stored = sim.store.lock().get(&file.to_string()).cloned();
         stored.unwrap_or_else(|| panic!("the catalog names {file}, which is missing"))

@@ -47,8 +47,7 @@ pub(crate) struct History {
     /// Every set of offsets that each topic's source has had, with the end of the log at that time.
     offsets: BTreeSet<(Position, String, Offsets)>,
     pub(super) named: BTreeSet<String>,
-    /// The last position of each write that had an idempotency key, by key and request hash.
-    pub(super) keys: BTreeMap<(String, u128), Position>,
+
     /// The number of records that writers and sources have skipped.
     pub(super) rejects: u64,
     pub feeds: Vec<Feed>,
@@ -65,7 +64,7 @@ pub(crate) struct History {
 }
 
 /// Panics with the first row that only one side has.
-pub(super) fn expect_rows(what: &str, found: &[Row], expected: &[Row]) {
+pub(crate) fn expect_rows(what: &str, found: &[Row], expected: &[Row]) {
     // Rows are compared as text, because NaN does not equal itself.
     let mut surplus = BTreeMap::<String, i64>::new();
     for (rows, sign) in [(found, 1), (expected, -1)] {
@@ -88,7 +87,7 @@ impl History {
             copy: None,
             offsets: BTreeSet::new(),
             named: BTreeSet::new(),
-            keys: BTreeMap::new(),
+
             rejects: 0,
             feeds: Vec::new(),
             log: Vec::new(),
@@ -104,7 +103,11 @@ impl History {
         Position(self.log.len() as u64)
     }
 
-    pub(super) fn append(&mut self, placed: &LogEntry, effect: Effect) {
+    /// `checks_merges` says that no event may fail unless its writer was told. Format 1 did not check.
+    pub(super) fn append(&mut self, placed: &LogEntry, effect: Effect, checks_merges: bool) {
+        let told = matches!(effect, Effect::Events { .. })
+            .then(|| placed.entry.payload().expect("it has events").rejected);
+        let before = told.map(|_| self.model_at(self.head()).rejected);
         assert_eq!(placed.position, self.head().next(), "the log has a gap");
         let last = self.log.last().map(|last| last.committed_at);
         assert!(last <= Some(placed.committed_at), "commit times go back");
@@ -117,10 +120,26 @@ impl History {
                 self.schema.revision + 1,
                 "an alteration is lost or repeated"
             );
+            reach_if(
+                schema.columns.iter().any(|new| {
+                    self.schema.columns.iter().any(|it| it.id == new.id && it.ty != new.ty)
+                }),
+                Rare::ColumnWidened,
+            );
             self.schema = schema.clone();
         }
         self.log.push(Logged { effect, committed_at: placed.committed_at, copy_of: None });
         assert!(self.truncates().count() <= self.truncates_sent, "a TRUNCATE is applied twice");
+        if let Some((told, before)) = told.zip(before) {
+            let failed = self.model_at(self.head()).rejected - before;
+            reach_if(told > 0, Rare::EventSkippedBeforeItsCommit);
+            reach_if(failed > told, Rare::EventRejectedByTheApplier);
+            assert!(
+                told == failed || !checks_merges,
+                "{failed} events fail at {}, and their writer is told of {told}",
+                placed.position
+            );
+        }
     }
 
     pub(super) fn commit_ended(&mut self) {
@@ -237,11 +256,22 @@ impl History {
         model
     }
 
+    /// The rows that have the keys of these events.
+    pub(super) fn rows_of_keys(&mut self, position: Position, events: &[Event]) -> Vec<Row> {
+        let model = self.model_at(position);
+        let has_key = |row: &Row, event: &Event| {
+            model.schema.key_columns().iter().all(|&c| event.fields[c].as_ref() == Some(&row[c]))
+        };
+        model
+            .rows()
+            .into_iter()
+            .filter(|row| events.iter().any(|event| has_key(row, event)))
+            .collect()
+    }
+
     /// The number of rows that `system.rejects` must list once the whole log is flushed.
     pub fn expected_rejects(&mut self) -> u64 {
-        let by_the_applier = self.model_at(self.head()).rejected;
-        reach_if(by_the_applier > 0, Rare::EventRejectedByTheApplier);
-        self.rejects + by_the_applier
+        self.rejects + self.model_at(self.head()).rejected
     }
 
     /// Checks the snapshot that a read returned. `promised` is the newest position that had been
@@ -261,12 +291,9 @@ impl History {
 
         let model = self.model_at(position);
         assert_eq!(schema, model.schema, "the read at {position} has the wrong schema");
-        let (mut rows, dropped) = (model.rows(), model.dropped);
+        let (rows, dropped) = (model.rows(), model.dropped);
         expect_rows(&format!("the read at {position}"), &rows_of(&schema, snapshot.parts()), &rows);
-        let has_key = |row: &Row, probe: &Event| {
-            schema.key_columns().iter().all(|&c| probe.fields[c].as_ref() == Some(&row[c]))
-        };
-        rows.retain(|row| probes.iter().any(|probe| has_key(row, probe)));
+        let rows = self.rows_of_keys(position, probes);
         expect_rows("a look-up", &rows_of(&schema, snapshot.found.iter()), &rows);
 
         let snapshots = || snapshot.shards.iter().map(|shard| &shard.snapshot);

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelstore_storage::Cache;
+use keelstore_storage::{Cache, Mapping};
 
 use super::Process;
 
@@ -48,9 +48,10 @@ impl Cache for Process {
         Ok(Box::new(CacheFile { process: self.this(), path: path.to_owned(), bytes: Vec::new() }))
     }
 
-    fn map(&self, path: &str) -> io::Result<Bytes> {
+    fn map(&self, path: &str) -> io::Result<Mapping> {
         self.use_cache(false)?;
-        self.cache.lock().get(path).cloned().ok_or(ErrorKind::NotFound.into())
+        let bytes = self.cache.lock().get(path).cloned().ok_or(ErrorKind::NotFound)?;
+        Ok(Mapping { bytes, is_unchanged: Box::new(|| true) })
     }
 
     fn delete(&self, path: &str) -> io::Result<()> {

@@ -6,9 +6,10 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use keelstore_catalog::{
-    AppendOutcome, Catalog, CatalogChange, CatalogHeads, CheckpointCommit, Commit, CommitResult,
-    Definitions, Entry, ExpiryLimits, FileName, FormatVersion, LogEntry, NodeRecord,
-    ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState,
+    AppendOutcome, Catalog, CatalogChange, CatalogHeads, CatalogTransaction, CheckpointCommit,
+    Commit, CommitMark, CommitResult, Definitions, Entry, ExpiryLimits, FileName, FormatVersion,
+    LogEntry, NodeRecord, ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor,
+    SourcesAtHead, TableState, TransactionOutcome,
 };
 use keelstore_core::{Error, ErrorKind, Position, Result, SourceId, TableId};
 
@@ -57,6 +58,7 @@ fn count_commit(result: &Result<CommitResult>, appended: bool) {
             AppendOutcome::Outdated => reach(Rare::WriteOutdated),
             AppendOutcome::Fenced => reach(Rare::SourceFenced),
             AppendOutcome::StaleEpoch => reach(Rare::StalledWriteRefused),
+            AppendOutcome::Unproven => reach(Rare::CommitUnproven),
             AppendOutcome::KeyReused => {}
         }
     }
@@ -113,16 +115,37 @@ impl Catalog for Process {
         self.write(Call::Commit, about, commit).await
     }
 
-    async fn commit_together(&self, commits: Arc<[Commit]>) -> Result<Vec<CommitResult>> {
-        let about = (commits[0].table, commits[0].sequence);
-        let commit = move |sim: &Sim| {
-            let result = at_once(sim.catalog.commit_together(commits.clone()));
-            for commit in commits.iter() {
-                sim.oracle.lock().committed(sim, commit.table, commit.now);
+    async fn transact(&self, transaction: Arc<CatalogTransaction>) -> Result<TransactionOutcome> {
+        let about = transaction.commits.first().map(|commit| (commit.table, commit.sequence));
+        let transact = move |sim: &Sim| {
+            let result = at_once(sim.catalog.transact(transaction.clone()));
+            let mut oracle = sim.oracle.lock();
+            oracle.committed_together(sim, &transaction.commits);
+            if let Ok(TransactionOutcome::Committed(_)) = result {
+                transaction
+                    .changes
+                    .iter()
+                    .for_each(|change| oracle.definitions_changed(sim, change));
             }
             result
         };
-        self.write(Call::Commit, about, commit).await
+        self.write(about.map_or(Call::CatalogChange, |_| Call::Commit), about, transact).await
+    }
+
+    async fn heads_of(&self, tables: &[TableId]) -> Result<Vec<Position>> {
+        let tables = tables.to_vec();
+        self.read("heads", move |catalog| at_once(catalog.heads_of(&tables))).await
+    }
+
+    async fn last_commits(&self, table: TableId) -> Result<Vec<(CommitMark, Position)>> {
+        self.read("commits", move |catalog| at_once(catalog.last_commits(table))).await
+    }
+
+    async fn scrub_passwords(&self, is_forced: bool) -> Result<()> {
+        self.write(Call::CatalogChange, "scrub", move |sim| {
+            at_once(sim.catalog.scrub_passwords(is_forced))
+        })
+        .await
     }
 
     async fn head(&self, table: TableId) -> Result<Position> {
@@ -145,7 +168,7 @@ impl Catalog for Process {
         &self,
         table: TableId,
         key: String,
-        request: u128,
+        request: Option<u128>,
     ) -> Result<Option<AppendOutcome>> {
         self.read("key", move |catalog| at_once(catalog.idempotent_outcome(table, key, request)))
             .await

@@ -27,7 +27,7 @@ impl Streams for Process {
         Ok(())
     }
 
-    async fn avro_schema(&self, _: &Registry, _: u32) -> Result<String> {
+    async fn avro_schema(&self, _: &Registry, _: &str, _: u32) -> Result<String> {
         unreachable!("simulated records are JSON")
     }
 
@@ -55,6 +55,10 @@ impl Topic for Connection {
 
     async fn state(&self) -> Result<TopicState> {
         self.call(Call::AskBroker, |sim, topic| sim.topics.state(topic)).await
+    }
+
+    async fn tombstone_retention(&self) -> Result<Option<Duration>> {
+        Ok(None)
     }
 
     async fn offsets_at(&self, _: Micros) -> Result<Offsets> {

@@ -1,7 +1,7 @@
 //! What an operator does to tables and sources.
 
 use fastrand::Rng;
-use keelstore_catalog::{SourceState, Start};
+use keelstore_catalog::{FormatVersion, SourceDefinition, SourceState, Start};
 use keelstore_core::{ErrorKind, Result, TableDefinition};
 use keelstore_engine::ResetTo;
 use keelstore_formats::OnError;
@@ -20,10 +20,20 @@ pub(super) fn create(client: Client, table: &TablePlan) -> Operation {
         result => result,
     };
     Box::pin(async move {
-        let created = client.engine.create_table(&name, schema.definition().clone()).await;
+        let definition = schema.definition().clone();
+        let is_in_a_transaction = client.process.sim.random.lock().u8(..4) == 0;
+        let created = match is_in_a_transaction {
+            true => {
+                client.engine.transact(async |it| it.create_table(&name, definition).await).await
+            }
+            false => client.engine.create_table(&name, definition).await,
+        };
         may_exist(client.told("CREATE TABLE", created))?;
         let Some(source) = source else { return Ok(()) };
-        let created = client.engine.create_source(&name, &name, source, SourceState::Running).await;
+        let created = client
+            .engine
+            .transact(async |it| it.create_source(&name, &name, source, SourceState::Running).await)
+            .await;
         may_exist(client.told("CREATE SOURCE", created))
     })
 }
@@ -31,13 +41,16 @@ pub(super) fn create(client: Client, table: &TablePlan) -> Operation {
 /// Sets a source's state. A failed source is also told to skip bad records, since one of those may
 /// have stopped it.
 pub(super) async fn set_state(client: Client, source: String, next: SourceState) -> Result<()> {
-    let altered = client.engine.alter_source(&source, |definition, state| {
+    let alter = |definition: &mut SourceDefinition, state: &mut SourceState| {
         if let SourceState::Failed(_) = std::mem::replace(state, next) {
             definition.input.on_error = OnError::Skip;
         }
         Ok(())
-    });
-    client.told("ALTER SOURCE", altered.await)
+    };
+    client.told(
+        "ALTER SOURCE",
+        client.engine.transact(async |it| it.alter_source(&source, alter).await).await,
+    )
 }
 
 pub(super) async fn set_read_only(client: Client, table: String, read_only: bool) -> Result<()> {
@@ -49,9 +62,10 @@ pub(super) async fn set_read_only(client: Client, table: String, read_only: bool
 
 pub(super) fn alter(client: Client, table: &TablePlan, mut random: Rng) -> Operation {
     let (name, shape, now) = (table.name.clone(), table.shape.clone(), client.engine.now());
-    Box::pin(
-        async move { client.alter(&name, |table| altered(&mut random, table, &shape, now)).await },
-    )
+    let can_widen = client.engine.world().catalog.write_version() > FormatVersion::V1;
+    Box::pin(async move {
+        client.alter(&name, |table| altered(&mut random, table, &shape, now, can_widen)).await
+    })
 }
 
 pub(super) fn reset(client: Client, table: &TablePlan, random: &mut Rng) -> Operation {

@@ -46,6 +46,7 @@ pub(crate) fn altered(
     table: &Schema,
     shape: &Schema,
     now: Micros,
+    can_widen: bool,
 ) -> TableDefinition {
     let mut table = table.definition().clone();
     let merged: Vec<_> = (0..shape.columns.len()).filter(|&c| !shape.identifies(c)).collect();
@@ -53,13 +54,16 @@ pub(crate) fn altered(
         let column = &shape.columns[pick(random, &merged)];
         let (name, spare) = (&column.name, spare_name(&column.name));
         // An edit that the table refuses changes nothing.
-        let _ = match random.u8(..5) {
+        let _ = match random.u8(..6) {
             0 => {
                 set_options(random, &mut table);
                 Ok(())
             }
             _ if table.id_of(name).is_err() => {
                 table.add_column(column.clone(), WriteTime::utc(now))
+            }
+            5 if can_widen && column.ty.is_integer() => {
+                table.widen_column(name, ColumnType::BigInt)
             }
             1 | 2 if table.id_of(&spare).is_err() => table.rename_column(name, &spare),
             _ if table.columns.len() > 1 => table.drop_column(name),

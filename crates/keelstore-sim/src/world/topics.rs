@@ -101,8 +101,11 @@ impl Topics {
     pub(crate) fn state(&self, topic: &str) -> TopicState {
         let mut state = self.state.lock();
         let partitions = state.streams.entry(topic.to_owned()).or_default().partitions.iter();
-        let bounds =
-            partitions.map(|slots| PartitionBounds { earliest: 0, end: slots.len() as i64 });
+        let bounds = partitions.map(|slots| slots.len() as i64).map(|end| PartitionBounds {
+            earliest: 0,
+            end,
+            high_watermark: end,
+        });
         TopicState { id: Some(topic.to_owned()), partitions: (0..).zip(bounds).collect() }
     }
 
@@ -131,6 +134,7 @@ impl Topics {
                     fetched.records.push(TopicRecord {
                         partition,
                         offset: *offset,
+                        leader_epoch: None,
                         timestamp: None,
                         key: None,
                         value,

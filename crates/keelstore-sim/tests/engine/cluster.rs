@@ -66,7 +66,7 @@ fn a_dead_node_loses_at_once_what_nobody_else_serves_and_the_rest_later() {
             assert!(seconds.contains(&started.elapsed().as_secs()), "{:?}", started.elapsed());
             assert_eq!(a.settled().await.len() as u32, 6 * replicas);
             assert_eq!(a.judged_rows().await.len(), 40);
-            engine.drop_table("t", false).await.unwrap();
+            engine.transact(async |it| it.drop_table("t", false)).await.unwrap();
         }
     });
 }

@@ -160,7 +160,12 @@ async fn retry_in_another_order(sim: Arc<Sim>, first_attempt_wins: bool) {
     drop(harness.node.process.break_at(Call::Commit, Fate::Answered));
     let mut first = harness.node.process.break_at(Call::Commit, Fate::Answered);
     let source = source_of("in", OnError::Stop);
-    harness.client.engine.create_source("in", "t", source, SourceState::Running).await.unwrap();
+    harness
+        .client
+        .engine
+        .transact(async |it| it.create_source("in", "t", source, SourceState::Running).await)
+        .await
+        .unwrap();
     first.arrived().await;
     harness.node.process.crash();
 

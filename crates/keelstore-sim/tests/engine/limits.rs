@@ -168,7 +168,7 @@ fn a_dropped_table_leaves_no_file() {
         harness.write(&[bump(1)]).await.unwrap();
         harness.table.flush().await.unwrap();
         harness.write(&[bump(2)]).await.unwrap();
-        harness.client.engine.drop_table("t", false).await.unwrap();
+        harness.client.engine.transact(async |it| it.drop_table("t", false)).await.unwrap();
         let only_the_claim =
             || sim.store.lock().len() == 1 && harness.node.process.cache.lock().is_empty();
         eventually("its files are gone", async || only_the_claim()).await;

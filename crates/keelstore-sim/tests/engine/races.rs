@@ -110,11 +110,12 @@ fn a_drop_that_a_swap_overtakes_takes_neither_table() {
         engine.create_table("u", counters()).await.unwrap();
         let other = Harness::on(&sim, harness.successor()).await;
         let mut change = harness.node.process.break_at(Call::CatalogChange, Fate::Answered);
-        let (dropped, ()) = tokio::join!(engine.drop_table("u", false), async {
-            change.arrived().await;
-            other.client.engine.swap_tables("t", "u").await.unwrap();
-            drop(change);
-        });
+        let (dropped, ()) =
+            tokio::join!(engine.transact(async |it| it.drop_table("u", false)), async {
+                change.arrived().await;
+                other.client.engine.transact(async |it| it.swap_tables("t", "u")).await.unwrap();
+                drop(change);
+            });
         assert_eq!(dropped.unwrap_err().kind, ErrorKind::Outdated);
         assert_eq!(engine.names().tables.len(), 2);
     });

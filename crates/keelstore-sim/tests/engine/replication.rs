@@ -129,7 +129,7 @@ fn a_backup_of_a_table_that_is_dropped_while_it_loads_ends() {
         let new = Harness::on(&sim, node).await;
         let (backed_up, dropped) = tokio::join!(
             new.client.engine.back_up(&new.table, "b"),
-            new.client.engine.drop_table("t", false)
+            new.client.engine.transact(async |it| it.drop_table("t", false))
         );
         assert_eq!((backed_up.is_ok(), dropped.is_ok()), (false, true));
     });

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Client;
+use super::{Client, Transaction};
 use crate::common::action::Action;
 use crate::common::error::ended;
 use crate::common::rows::Rows;
@@ -59,6 +59,21 @@ impl Running {
 
     pub fn begin_to_finish(&self) -> Result<()> {
         self.statement.begin_to_finish()
+    }
+
+    /// Lets a statement whose commit has failed be cancelled again.
+    pub fn resume(&self) {
+        self.statement.resume();
+    }
+
+    /// Ends a statement that may have written. Commits its writes, unless the transaction holds them.
+    pub async fn finish(&self, transaction: &mut Transaction) -> Result<()> {
+        transaction.work.end_statement();
+        if !transaction.holds() && !transaction.work.is_empty() {
+            self.begin_to_finish()?;
+            transaction.commit_work(&self.client).await?;
+        }
+        Ok(())
     }
 
     /// Runs the query in its own task, so that it can be cancelled and release its memory even

@@ -1,10 +1,11 @@
 //! The session settings behind SET and SHOW. Drivers set and read many of PostgreSQL's settings.
-//! Except for the time zone, a setting that would change query results accepts only its default.
+//! Except for the time zone and the isolation level, a setting that would change query results accepts only its default.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use Takes::{Anything, Flag, Nothing, Only, Span, ZoneName};
+use Takes::{Anything, Flag, Level, Nothing, Only, Span, ZoneName};
 use keelstore_core::{Error, Result};
 use keelstore_formats::{Zone, choose};
 
@@ -19,6 +20,7 @@ enum Takes {
     /// Any value is accepted, because the setting has no effect in Keelstore.
     Anything,
     Flag,
+    Level,
     Span,
     ZoneName,
 }
@@ -27,8 +29,10 @@ const STATEMENT_TIMEOUT: &str = "statement_timeout";
 const IDLE_TIMEOUT: &str = "idle_session_timeout";
 const STALL_TIMEOUT: &str = "idle_in_transaction_session_timeout";
 const TIME_ZONE: &str = "TimeZone";
-const READ_ONLY: &str = "default_transaction_read_only";
-const ISOLATION: Takes = Only(&["readuncommitted"]);
+pub(crate) const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
+pub(crate) const ISOLATION: &str = "transaction_isolation";
+pub(crate) const DEFAULT_ISOLATION: &str = "default_transaction_isolation";
+const REPEATABLE_READ: &str = "repeatable read";
 /// The reported `server_version`. Clients use it to choose which catalog queries to send.
 const VERSION: &str = concat!("15.0 (Keelstore ", env!("CARGO_PKG_VERSION"), ")");
 /// The upper limit of the stall timeout. No user can raise it, because a stalled client keeps a
@@ -44,8 +48,8 @@ const SETTINGS: [(&str, &str, Takes, bool); 27] = [
     ("client_min_messages", "notice", Anything, false),
     ("DateStyle", "ISO, MDY", Only(&["iso", "iso,ymd", "iso,dmy"]), true),
     ("default_table_access_method", "keelstore", Nothing, false),
-    ("default_transaction_isolation", "read committed", ISOLATION, false),
-    (READ_ONLY, "off", Flag, true),
+    (DEFAULT_ISOLATION, "read committed", Level, false),
+    (DEFAULT_READ_ONLY, "off", Flag, true),
     ("extra_float_digits", "1", Anything, false),
     (STALL_TIMEOUT, "5min", Span, false),
     (IDLE_TIMEOUT, "1h", Span, false),
@@ -69,19 +73,24 @@ const SETTINGS: [(&str, &str, Takes, bool); 27] = [
     ("standard_conforming_strings", "on", Only(&["true"]), true),
     (STATEMENT_TIMEOUT, "0", Span, false),
     (TIME_ZONE, "UTC", ZoneName, true),
-    ("transaction_isolation", "read committed", ISOLATION, false),
+    (ISOLATION, "read committed", Level, false),
 ];
+
+type Values = BTreeMap<&'static str, Arc<str>>;
+
+/// The session's values and the local ones, at a savepoint.
+pub(crate) struct SavedSettings(Values, Values);
 
 #[derive(Default)]
 pub(crate) struct Settings {
-    session: BTreeMap<&'static str, String>,
+    session: Values,
     /// The values of SET LOCAL, which last until the transaction ends.
-    local: BTreeMap<&'static str, String>,
+    local: Values,
     /// The values that the client set when it connected. RESET restores them.
-    initial: BTreeMap<&'static str, String>,
+    initial: Values,
     /// A copy of `session` from before the current transaction first changed a setting, for
     /// rollback.
-    committed: Option<BTreeMap<&'static str, String>>,
+    committed: Option<Values>,
     pub revision: u64,
 }
 
@@ -107,7 +116,7 @@ impl Settings {
         let initial = self.initial.get(name).cloned();
         let given = value.or(initial.as_deref()).unwrap_or(default);
         let bare = |text: &str| text.replace([' ', '"'], "").to_ascii_lowercase();
-        let mut zone = None;
+        let (mut zone, is_local) = (None, is_local || name == ISOLATION);
         let value = match takes {
             _ if given.len() > VALUE_BYTES_MAX || given.contains('\0') => {
                 return Err(Error::invalid(format!("{name} takes a short text")));
@@ -126,6 +135,20 @@ impl Settings {
                 given,
                 &[("on", "on"), ("off", "off"), ("true", "on"), ("false", "off")],
             )?,
+            Level => match &*bare(given) {
+                "readcommitted" | "readuncommitted" => default,
+                "repeatableread" => REPEATABLE_READ,
+                "serializable" => {
+                    return Err(Error::unsupported(
+                        "SERIALIZABLE is not supported; the highest level is REPEATABLE READ",
+                    ));
+                }
+                _ => {
+                    return Err(Error::invalid(format!(
+                        "{name} cannot be {given:?}; it takes '{default}' or '{REPEATABLE_READ}'"
+                    )));
+                }
+            },
             Span if span(given).is_none() => {
                 let advice = "it takes a time such as '30s', or 0 for none";
                 return Err(Error::invalid(format!("{name} cannot be {given:?}; {advice}")));
@@ -135,7 +158,7 @@ impl Settings {
         };
         self.local.remove(name);
         self.committed.get_or_insert_with(|| self.session.clone());
-        if is_local { &mut self.local } else { &mut self.session }.insert(name, value.to_owned());
+        if is_local { &mut self.local } else { &mut self.session }.insert(name, value.into());
         self.revision += 1;
         Ok(())
     }
@@ -161,6 +184,15 @@ impl Settings {
         self.end_transaction();
     }
 
+    pub fn save(&self) -> SavedSettings {
+        SavedSettings(self.session.clone(), self.local.clone())
+    }
+
+    pub fn restore(&mut self, SavedSettings(session, local): &SavedSettings) {
+        (self.session, self.local, self.revision) =
+            (session.clone(), local.clone(), self.revision + 1);
+    }
+
     pub fn end_transaction(&mut self) {
         self.committed = None;
         self.revision += std::mem::take(&mut self.local).len() as u64;
@@ -169,7 +201,9 @@ impl Settings {
     /// Returns the canonical spelling of the setting's name, and its current value.
     pub fn get(&self, name: &str) -> Result<(&'static str, &str)> {
         let &(name, default, ..) = find(name)?;
-        Ok((name, self.local.get(name).or(self.session.get(name)).map_or(default, String::as_str)))
+        let value = |name| self.local.get(name).or(self.session.get(name));
+        let inherited = || value(DEFAULT_ISOLATION).filter(|_| name == ISOLATION);
+        Ok((name, value(name).or_else(inherited).map_or(default, |value| value)))
     }
 
     pub fn all(&self) -> impl Iterator<Item = (&'static str, &str)> {
@@ -189,7 +223,11 @@ impl Settings {
     }
 
     pub fn is_read_only(&self) -> bool {
-        self.get(READ_ONLY).is_ok_and(|(_, value)| value == "on")
+        self.get(DEFAULT_READ_ONLY).is_ok_and(|(_, value)| value == "on")
+    }
+
+    pub fn is_repeatable(&self) -> bool {
+        self.get(ISOLATION).is_ok_and(|(_, value)| value == REPEATABLE_READ)
     }
 
     fn limit(&self, name: &str) -> Duration {

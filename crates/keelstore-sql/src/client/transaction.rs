@@ -1,23 +1,22 @@
-//! A client's transaction: the writes that are buffered until they commit together.
-//!
-//! Queries cannot see buffered writes, so a query that would need to see them is refused. An UPDATE
-//! or a DELETE that names its keys reads only those rows, so it may run if no buffered write has
-//! any of those keys.
+//! A client's transaction: its block, its savepoints and its modes. The engine's transaction holds
+//! its writes.
 
-use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use keelstore_core::{Error, ErrorKind, Events, Micros, Result, TableId, WriteTime};
-use keelstore_engine::{Table, Write, commit_together};
-use parking_lot::Mutex;
+use keelstore_catalog::Role;
+use keelstore_core::{Error, ErrorKind, Events, Micros, Result, SqlState, WriteTime};
+use keelstore_engine::{Engine, Names, ReadView, Savepoint, Table};
 
 use super::Client;
+use super::settings::SavedSettings;
 use crate::common::action::Action;
-use crate::exec::scan::buffered::{BufferedKeys, BufferedTables};
 use crate::postgres_semantics::functions::Context;
 
-const KEYS_MAX: usize = 1 << 20;
 const SAVEPOINTS_MAX: usize = 10_000;
+/// A savepoint keeps the events that were in memory when it was made. Past this many savepoints,
+/// the events go to the store first.
+const SAVEPOINTS_IN_MEMORY: usize = 64;
 
 /// The state of a client's transaction block, which lasts from BEGIN to COMMIT or ROLLBACK.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,61 +27,62 @@ pub enum Block {
 }
 
 pub(crate) struct Transaction {
+    engine: Arc<Engine>,
+    pub work: keelstore_engine::Transaction,
     pub block: Block,
     /// Set if the transaction was declared READ ONLY or READ WRITE. Otherwise the session's default
     /// applies.
     pub is_read_only: Option<bool>,
-    /// Whether writes may be buffered across statements. If not, each statement commits its own
-    /// writes.
-    may_buffer: bool,
+    /// Whether writes may be held across statements. If not, each statement commits its own.
+    may_hold: bool,
     pub is_last: bool,
-    writes: BTreeMap<TableId, (Arc<Table>, Write)>,
-    /// The tables in `writes` that have received events.
-    pub buffered: BufferedTables,
+    /// Of the actions so far, the one that needs the highest role. It is `None` until the first
+    /// statement that reads or writes.
+    highest: Option<Action>,
+    /// The table that the last statement has written to.
+    written: Option<Arc<Table>>,
     /// The value of `DEFAULT now()`.
     pub now: WriteTime,
-    /// The number of times that `push` has added events.
-    pub pushes: u64,
-    /// Each savepoint's name, with the value of `pushes` when it was created.
-    savepoints: Vec<(String, u64)>,
+    savepoints: Vec<(String, Savepoint, SavedSettings)>,
 }
 
 impl Transaction {
-    pub fn new(may_buffer: bool) -> Self {
-        let (writes, buffered, savepoints) = Default::default();
-        let (block, now) = (Block::None, WriteTime::default());
+    pub fn new(engine: Arc<Engine>, may_hold: bool) -> Self {
         Self {
-            block,
+            work: engine.transaction(),
+            engine,
+            block: Block::None,
             is_read_only: None,
-            may_buffer,
+            may_hold,
             is_last: false,
-            writes,
-            buffered,
-            now,
-            pushes: 0,
-            savepoints,
+            highest: None,
+            written: None,
+            now: WriteTime::default(),
+            savepoints: Vec::new(),
         }
     }
 
-    /// Whether the current statement's writes are buffered until a later commit.
-    pub fn buffers(&self) -> bool {
-        self.may_buffer && (self.block != Block::None || !self.is_last)
+    /// Whether the current statement's writes are held until a later commit.
+    pub fn holds(&self) -> bool {
+        self.may_hold && (self.block != Block::None || !self.is_last)
     }
 
-    /// Drops the open writes that have no events, because they would only block VACUUM.
-    pub fn drop_empty_writes(&mut self) {
-        self.writes.retain(|table, _| self.buffered.contains_key(table));
+    /// Whether the statement that is about to run is the whole transaction, and so can run again
+    /// after a conflict.
+    pub fn is_one_statement(&self) -> bool {
+        !self.holds() && self.work.is_empty() && !self.work.is_repeatable()
     }
 
     pub fn admit(&self, client: &Client, action: Action) -> Result<()> {
         use Action::{Commit, Rollback, RollbackTo};
         if self.block == Block::Failed && !matches!(action, Commit | Rollback | RollbackTo) {
-            return Err(keelstore_core::SqlState::InFailedTransaction
+            return Err(SqlState::InFailedTransaction
                 .error("the transaction has failed, and takes only ROLLBACK"));
-        } else if action.role() > keelstore_catalog::Role::Reader && self.only_reads(client) {
+        } else if action.role() > Role::Reader && self.only_reads(client) {
             let cause = format!("a read-only transaction takes no {}", action.name());
-            return Err(Error::new(ErrorKind::Forbidden, cause)
-                .with_state(keelstore_core::SqlState::ReadOnlyTransaction));
+            return Err(
+                Error::new(ErrorKind::Forbidden, cause).with_state(SqlState::ReadOnlyTransaction)
+            );
         }
         Ok(())
     }
@@ -91,92 +91,103 @@ impl Transaction {
         self.is_read_only.unwrap_or_else(|| client.settings.lock().is_read_only())
     }
 
+    /// Whether the isolation level can no longer change.
+    pub fn has_begun(&self) -> bool {
+        self.highest.is_some() || !self.savepoints.is_empty()
+    }
+
+    /// Must be called before each statement that reads or writes.
+    pub fn start_statement(&mut self, client: &Client, action: Action) {
+        if self.highest.is_none() {
+            // A statement that stands alone reads at one cut anyway.
+            self.work.set_repeatable(self.holds() && client.settings.lock().is_repeatable());
+        }
+        self.highest = self.highest.filter(|it| it.role() >= action.role()).or(Some(action));
+    }
+
+    /// The names and the rows that the next statement sees.
+    pub fn sight(&mut self) -> Result<(Arc<Names>, ReadView)> {
+        Ok((self.work.names()?, self.work.read_view()))
+    }
+
     /// Opens a write to `table`. Must be called before a statement pushes its first events. The first
     /// such statement sets the instant of `DEFAULT now()`, and each has its own time zone.
     pub async fn open(&mut self, table: &Arc<Table>, statement: &Context) -> Result<()> {
-        let instant =
-            if self.buffered.is_empty() { Micros(statement.now) } else { self.now.instant };
-        self.now = statement.write_time(instant);
-        match self.writes.get(&table.id()).filter(|_| self.buffered.contains_key(&table.id())) {
-            None => drop(self.writes.insert(table.id(), (table.clone(), table.begin().await?))),
-            Some((first, _))
-                if (first.schema(), first.name()) == (table.schema(), table.name()) => {}
-            Some(_) => {
-                let name = table.name();
-                return Err(Error::conflict(format!(
-                    "table {name:?} was altered after this transaction wrote to it; try again"
-                )));
-            }
-        }
-        Ok(())
+        let is_first = self.written.replace(table.clone()).is_none();
+        self.now =
+            statement.write_time(if is_first { Micros(statement.now) } else { self.now.instant });
+        self.work.open(table).await
     }
 
-    pub async fn push(&mut self, table: TableId, batches: Vec<Events>) -> Result<()> {
-        let buffers = self.buffers();
-        let (table, write) = self.writes.get_mut(&table).expect("it was opened");
-        if batches.iter().all(Events::is_empty) {
-            return Ok(());
-        }
-        self.pushes += 1;
-        let is_tracked = buffers && table.schema().is_keyed();
-        let none_yet = || Arc::new(BufferedKeys(Mutex::new(is_tracked.then(HashSet::new))));
-        let BufferedKeys(keys) = &**self.buffered.entry(table.id()).or_insert_with(none_yet);
-        if !buffers {
-            return write.push(batches).await;
-        }
-        for events in batches {
-            keys.lock().take_if(|keys| keys.len() + events.len() > KEYS_MAX);
-            if let Some(keys) = &mut *keys.lock() {
-                keys.extend(events.keys(table.schema()).hashes());
-            }
-            write.buffer(events).await?;
-        }
-        Ok(())
+    /// `read_in` is the view in which the statement has read the table, if it has.
+    pub async fn push(
+        &mut self,
+        table: &Arc<Table>,
+        batches: Vec<Events>,
+        read_in: Option<&ReadView>,
+    ) -> Result<()> {
+        self.work.push(table, batches, read_in, self.holds()).await
     }
 
-    /// Discards the buffered writes to a table that has been truncated or dropped.
-    pub fn forget(&mut self, table: TableId) {
-        self.writes.remove(&table);
-        self.buffered.remove(&table);
-    }
-
-    pub fn discard_writes(&mut self) {
-        (self.writes, self.buffered, self.pushes) = Default::default();
+    /// Starts a transaction of one statement again. With `needed`, the time of the last attempt, other
+    /// writers of its table wait for it.
+    pub async fn start_again(&mut self, needed: Option<Duration>) {
+        self.work = self.engine.transaction();
+        if let Some((table, needed)) = self.written.take().zip(needed) {
+            self.work.take_turn(&table, needed).await;
+        }
     }
 
     pub fn roll_back(&mut self) {
-        *self = Self::new(self.may_buffer);
+        *self = Self::new(self.engine.clone(), self.may_hold);
     }
 
     pub fn fail(&mut self) {
-        if self.block == Block::None { self.roll_back() } else { self.block = Block::Failed }
-    }
-
-    /// Commits the buffered writes. The transaction ends even if the commit fails.
-    pub async fn commit(&mut self, client: &Client) -> Result<()> {
-        let Self { writes, buffered, .. } = std::mem::replace(self, Self::new(self.may_buffer));
-        if buffered.is_empty() {
-            return Ok(());
+        if self.block == Block::None {
+            return self.roll_back();
         }
-        client.authorize(Action::WriteRows)?;
-        let writes = writes.into_iter().filter(|(table, _)| buffered.contains_key(table));
-        commit_together(writes.map(|(_, (_, write))| write).collect()).await
+        self.block = Block::Failed;
+        // Only ROLLBACK can follow, so release the snapshots and the writes now.
+        if self.savepoints.is_empty() {
+            self.work = self.engine.transaction();
+        }
     }
 
-    pub fn save(&mut self, name: String) -> Result<()> {
+    /// Commits what is held, and leaves the modes as they are.
+    pub async fn commit_work(&mut self, client: &Client) -> Result<()> {
+        let work = std::mem::replace(&mut self.work, self.engine.transaction());
+        let Some(action) = self.highest.filter(|_| !work.is_empty()) else { return Ok(()) };
+        client.authorize(action)?;
+        work.commit().await
+    }
+
+    /// Commits and ends the transaction. If the commit fails, it rolls back.
+    pub async fn commit(&mut self, client: &Client) -> Result<()> {
+        let committed = self.commit_work(client).await;
+        self.roll_back();
+        match committed {
+            Ok(()) => client.settings.lock().end_transaction(),
+            Err(_) => client.settings.lock().roll_back(),
+        }
+        committed
+    }
+
+    pub async fn save(&mut self, client: &Client, name: String) -> Result<()> {
         if self.block == Block::None {
             return Err(Error::invalid("SAVEPOINT needs BEGIN before it"));
         } else if self.savepoints.len() == SAVEPOINTS_MAX || name.len() > 255 {
             let limit =
                 format!("a transaction takes {SAVEPOINTS_MAX} savepoints, with short names");
             return Err(Error::too_large(limit));
+        } else if self.savepoints.len() >= SAVEPOINTS_IN_MEMORY {
+            self.work.spill().await?;
         }
-        self.savepoints.push((name, self.pushes));
+        self.savepoints.push((name, self.work.savepoint(), client.settings.lock().save()));
         Ok(())
     }
 
     fn savepoint(&self, name: &str) -> Result<usize> {
-        let found = self.savepoints.iter().rposition(|(own, _)| own == name);
+        let found = self.savepoints.iter().rposition(|(own, ..)| own == name);
         found.ok_or_else(|| Error::not_found("savepoint", name))
     }
 
@@ -185,18 +196,12 @@ impl Transaction {
         Ok(())
     }
 
-    pub fn roll_back_to(&mut self, name: &str) -> Result<()> {
+    pub fn roll_back_to(&mut self, client: &Client, name: &str) -> Result<()> {
         let index = self.savepoint(name)?;
-        match self.savepoints[index].1 {
-            0 => self.discard_writes(),
-            pushes if pushes == self.pushes => {}
-            _ => {
-                return Err(Error::unsupported(
-                    "undoing only some of a transaction's writes is not supported; use ROLLBACK",
-                ));
-            }
-        }
         self.savepoints.truncate(index + 1);
+        let (_, work, settings) = &self.savepoints[index];
+        self.work.roll_back_to(work);
+        client.settings.lock().restore(settings);
         self.block = Block::Open;
         Ok(())
     }

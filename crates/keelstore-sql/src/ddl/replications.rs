@@ -1,6 +1,6 @@
 //! Runs the replication, backup and VACUUM statements: parses their options and calls the engine.
 
-use keelstore_catalog::{RemoteServer, ReplicationState, Secret, Upstream};
+use keelstore_catalog::{Password, RemoteServer, ReplicationState, Upstream};
 use keelstore_core::ColumnType::BigInt;
 use keelstore_core::{Error, ErrorKind, Result, Value};
 use keelstore_engine::{Attempts, Engine, ReplicationOptions};
@@ -115,7 +115,7 @@ fn set_link(upstream: &mut Upstream, name: &str, value: &str) -> bool {
     match name {
         "table" => value.clone_into(table),
         "user" => server.user = text,
-        "password" => server.password = text.map(Secret),
+        "password" => server.password = text.map(Password::new),
         _ => return false,
     }
     true

@@ -3,14 +3,14 @@
 mod verifier;
 
 use keelstore_core::{Error, ErrorKind, Result};
-use keelstore_engine::Engine;
+use keelstore_engine::{Engine, Transaction};
 
 pub use verifier::Verifier;
 
 use crate::common::error::unless;
 use crate::parser::UserStatement;
 
-pub(crate) async fn run(engine: &Engine, statement: UserStatement) -> Result<()> {
+pub(crate) fn run(engine: &Engine, work: &mut Transaction, statement: UserStatement) -> Result<()> {
     match statement {
         UserStatement::Create { .. } if engine.users().is_empty() => Err(Error::invalid(
             "authentication is off; start the server with KEELSTORE_ADMIN_PASSWORD to turn it on",
@@ -21,15 +21,15 @@ pub(crate) async fn run(engine: &Engine, statement: UserStatement) -> Result<()>
             Err(Error::invalid("a user's name cannot hold a colon or a control character"))
         }
         UserStatement::Create { name, password, role, if_not_exists } => {
-            let created = engine.create_user(&name, role, Verifier::for_password(&password)?).await;
+            let created = work.create_user(&name, role, Verifier::for_password(&password)?);
             unless(if_not_exists, ErrorKind::AlreadyExists, created)
         }
         UserStatement::Alter { name, password, role } => {
             let verifier = password.as_deref().map(Verifier::for_password).transpose()?;
-            engine.alter_user(&name, role, verifier).await
+            work.alter_user(&name, role, verifier)
         }
         UserStatement::Drop { name, if_exists } => {
-            unless(if_exists, ErrorKind::NotFound, engine.drop_user(&name).await)
+            unless(if_exists, ErrorKind::NotFound, work.drop_user(&name))
         }
     }
 }

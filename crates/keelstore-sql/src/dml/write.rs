@@ -1,4 +1,4 @@
-//! INSERT, UPDATE, DELETE and PURGE. Each finds its rows with a query at a single log position, and
+//! INSERT, UPDATE, DELETE and PURGE. Each finds its rows with a query in the statement's view, and
 //! adds them as events to the client's transaction.
 
 mod change;
@@ -19,7 +19,7 @@ use keelstore_formats::{Epoch, convert_column};
 pub use load::Load;
 pub(crate) use values::is_default;
 
-use crate::client::{Running, Transaction};
+use crate::client::Transaction;
 use crate::common::rows::Rows;
 use crate::parser::{Statement, identifier, located, table_name};
 use crate::planner::bind::{Binder, refuse};
@@ -29,8 +29,9 @@ use change::Change;
 /// Validates and writes the events of one statement. The first invalid event fails the statement,
 /// and nothing is written.
 struct Writer<'a> {
-    table: &'a Table,
+    table: &'a Arc<Table>,
     transaction: &'a mut Transaction,
+    planner: &'a Planner,
     /// Set for ON CONFLICT DO UPDATE: the columns that reject NULL, because the clause would store
     /// a NULL that the table skips.
     refuses_null: Option<Vec<usize>>,
@@ -41,10 +42,10 @@ impl<'a> Writer<'a> {
     async fn begin(
         table: &'a Arc<Table>,
         transaction: &'a mut Transaction,
-        planner: &Planner,
+        planner: &'a Planner,
     ) -> Result<Self> {
         transaction.open(table, &planner.context).await?;
-        Ok(Self { table, transaction, refuses_null: None, events: 0 })
+        Ok(Self { table, transaction, planner, refuses_null: None, events: 0 })
     }
 
     async fn push(&mut self, draft: Draft, mut known: Vec<Violation>) -> Result<()> {
@@ -57,7 +58,9 @@ impl<'a> Writer<'a> {
             return Err(state.error(format!("record {}: {message}", self.events + event + 1)));
         }
         self.events += events.len();
-        self.transaction.push(self.table.id(), vec![events]).await
+        self.transaction
+            .push(self.table, vec![events], self.planner.names.statement.view_of(self.table))
+            .await
     }
 
     /// Writes a query's rows into the columns `targets`. The columns in `defaults` are set to their
@@ -75,7 +78,7 @@ impl<'a> Writer<'a> {
             let (mut columns, mut known) = (vec![None; schema.columns.len()], Vec::new());
             for (array, &target) in batch.columns().iter().zip(targets) {
                 let (given, bad) =
-                    convert_column(array, &schema.columns[target], Epoch::Millis, true)?;
+                    convert_column(array, &schema.columns[target], Epoch::default(), true)?;
                 columns[target] = Some(given);
                 known.extend(bad);
             }
@@ -89,16 +92,6 @@ impl<'a> Writer<'a> {
         }
         Ok(())
     }
-}
-
-/// Ends a statement that writes. Commits its events, unless the transaction buffers them.
-pub(crate) async fn finish(running: &Running, transaction: &mut Transaction) -> Result<()> {
-    transaction.drop_empty_writes();
-    if !transaction.buffers() {
-        running.begin_to_finish()?;
-        transaction.commit(&running.client).await?;
-    }
-    Ok(())
 }
 
 /// The table that a statement writes to.

@@ -83,12 +83,7 @@ pub(super) async fn resolve(
     }
     for init in all.iter().filter_map(InitPlan::of) {
         let run = async || match init.run(statement).await {
-            Err(error)
-                if error.kind != ErrorKind::Invalid
-                    || crate::exec::scan::is_refused_as_buffered(&error) =>
-            {
-                Err(error)
-            }
+            Err(error) if error.kind != ErrorKind::Invalid => Err(error),
             value => Ok(value),
         };
         init.value.get_or_try_init(run).await?;

@@ -1,12 +1,12 @@
 //! A table as DataFusion sees it, for one statement.
 //!
-//! The first scan that is planned pins a position, and every other scan of the table in that
-//! statement reads at the same position. If a scan's filter fixes the whole key, the scan looks up
+//! Every scan of a statement reads in that statement's view, and so at one cut across all
+//! its tables. If a scan's filter fixes the whole key, the scan looks up
 //! those keys. Otherwise it reads the chunks that their zone maps cannot rule out. A scan whose
 //! rows are not all on this node is `distributed`.
 
 mod aggregates;
-pub(crate) mod buffered;
+
 mod changes;
 mod distributed;
 mod exec;
@@ -30,8 +30,8 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use keelstore_core::{Error, Part, Position, SqlState};
-use keelstore_engine::{KeyColumns, PinnedRead, Table, TableSnapshot, to_keys};
+use keelstore_core::{Part, Position};
+use keelstore_engine::{KeyColumns, PinnedRead, ReadView, Table, TableSnapshot};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -41,32 +41,19 @@ pub(crate) use distributed::DistributedScanExec;
 pub(crate) use wire::ScanCodec;
 
 use super::peers::Cluster;
-use super::scan::buffered::BufferedKeys;
+
 use crate::common::error::to_datafusion;
 use exec::ScanExec;
 use filter::Filter;
 use truncated::implied_range;
 
-pub(crate) fn refuse_as_buffered(table: &Table) -> Error {
-    let cause =
-        "has writes that this transaction holds, which nothing can read yet; COMMIT them first";
-    SqlState::InvalidTransactionState.error(format!("table {:?} {cause}", table.name()))
-}
-
-pub(crate) fn is_refused_as_buffered(error: &Error) -> bool {
-    error.state() == SqlState::InvalidTransactionState
-}
-
 #[derive(Clone)]
 pub(crate) struct TableAtOnePosition {
-    table: Arc<Table>,
+    pub table: Arc<Table>,
     schema: SchemaRef,
     /// Whether a scan that specifies whole keys also returns their tombstones as rows.
     has_tombstones: bool,
-    /// The keys of the transaction's buffered writes to this table, if there are any.
-    buffered: Option<Arc<BufferedKeys>>,
-    /// Whether the statement modifies the rows that this scan finds.
-    is_target: bool,
+    view: ReadView,
     pinned: Arc<OnceCell<Arc<PinnedRead>>>,
     /// The pins of key look-ups. Other nodes keep the rows they found only while these pins exist.
     look_ups: Arc<Mutex<Vec<Arc<PinnedRead>>>>,
@@ -143,14 +130,13 @@ impl Scan {
 }
 
 impl TableAtOnePosition {
-    pub fn new(table: Arc<Table>, buffered: Option<Arc<BufferedKeys>>) -> Self {
+    pub fn new(table: Arc<Table>, view: ReadView) -> Self {
         let fields: Vec<_> = table.schema().columns.iter().map(|c| c.ty.field(&c.name)).collect();
         Self {
             schema: Arc::new(Schema::new(fields)),
             table,
             has_tombstones: false,
-            buffered,
-            is_target: false,
+            view,
             pinned: Arc::default(),
             look_ups: Arc::default(),
         }
@@ -158,39 +144,27 @@ impl TableAtOnePosition {
 
     /// Returns this table as the target of an UPDATE, DELETE or PURGE, pinned at the same position.
     pub fn to_change(&self, is_purge: bool) -> Self {
-        Self { is_target: true, has_tombstones: is_purge, ..self.clone() }
+        Self { has_tombstones: is_purge, ..self.clone() }
     }
 
-    /// Rejects a scan that would have to see a buffered write. `keys` are the keys that the scan
-    /// reads, or `None` if it reads all rows.
-    fn check_buffered_writes(&self, keys: Option<&KeyColumns>) -> Result<()> {
-        let Some(buffered) = &self.buffered else { return Ok(()) };
-        match keys.filter(|_| self.is_target) {
-            Some(keys) if !buffered.may_have_any(&to_keys(keys.clone())) => Ok(()),
-            _ => Err(to_datafusion(refuse_as_buffered(&self.table))),
-        }
-    }
-
-    async fn pinned(&self) -> Result<&Arc<PinnedRead>> {
-        let read = async || self.table.read(None).await.map(Arc::new).map_err(to_datafusion);
-        self.pinned.get_or_try_init(read).await
-    }
-
-    /// Looks up the rows of `keys` at the pinned position. The key index has only the current
-    /// state, so this returns `None` if the table has advanced since an earlier scan pinned it.
-    async fn look_up(
+    /// Reads the table in the statement's view. With `keys`, it returns whether it has looked them up.
+    async fn read(
         &self,
-        keys: KeyColumns,
-        is_in_cluster: bool,
-    ) -> Result<Option<Arc<PinnedRead>>> {
-        let found = Arc::new(self.table.read(Some(keys)).await.map_err(to_datafusion)?);
-        if self.pinned.get_or_init(|| async { found.clone() }).await.position != found.position {
-            return Ok(None);
+        keys: Option<KeyColumns>,
+        state: &dyn Session,
+    ) -> Result<(Arc<PinnedRead>, Access)> {
+        let read = async |keys| self.view.table(&self.table, keys).await.map_err(to_datafusion);
+        if keys.is_some()
+            && let (found, true) = read(keys).await?
+        {
+            if state.config().get_extension::<Cluster>().is_some() {
+                self.look_ups.lock().push(found.clone());
+            }
+            return Ok((found, Access::LookUp));
         }
-        if is_in_cluster {
-            self.look_ups.lock().push(found.clone());
-        }
-        Ok(Some(found))
+        let all =
+            self.pinned.get_or_try_init(async || read(None).await.map(|(all, _)| all)).await?;
+        Ok((all.clone(), Access::Rows))
     }
 }
 
@@ -238,16 +212,9 @@ impl TableProvider for TableAtOnePosition {
         if let Some(filter) = filter.as_mut().filter(|_| self.has_tombstones) {
             filter.takes_tombstones = filter.key_lists(self.table.schema()).is_some();
         }
-        let mut found = None;
         let keys = filter.as_ref().and_then(|filter| filter.keys(self.table.schema()));
-        self.check_buffered_writes(keys.as_ref())?;
-        if let Some(keys) = keys {
-            found = self.look_up(keys, state.config().get_extension::<Cluster>().is_some()).await?;
-        }
-        let (pinned, access) = match &found {
-            Some(found) => (found, Access::LookUp),
-            None => (self.pinned().await?, Access::Rows),
-        };
+        let (pinned, access) = self.read(keys, state).await?;
+        let pinned = &pinned;
         let scan = Scan::new(self.table.name(), pinned, &self.schema, projection, access);
         Scan { filter: filter.map(Arc::new), ..scan }.plan(pinned, state)
     }

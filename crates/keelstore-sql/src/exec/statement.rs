@@ -1,32 +1,41 @@
 //! The context shared by all plans of one statement.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::execution::SessionState;
-use keelstore_engine::Table;
+use keelstore_core::{Result, TableId};
+use keelstore_engine::{Engine, ReadView, Table};
 use parking_lot::Mutex;
 
 use super::scan::TableAtOnePosition;
-use super::scan::buffered::BufferedTables;
 
-/// A statement's session and open tables. Each table is opened once, so all uses of it, including
-/// those in views, read at one position. Other nodes keep their snapshots only while this context
-/// exists.
+/// A statement's session and open tables. All of them, including those in views, are read at one
+/// cut. Other nodes keep their snapshots only while this context exists.
 pub(crate) struct StatementContext {
     pub session: Arc<SessionState>,
-    buffered: BufferedTables,
-    opened: Mutex<HashMap<String, Arc<TableAtOnePosition>>>,
+    view: ReadView,
+    opened: Mutex<BTreeMap<TableId, Arc<TableAtOnePosition>>>,
 }
 
 impl StatementContext {
-    pub fn new(session: Arc<SessionState>, buffered: BufferedTables) -> Arc<Self> {
-        Arc::new(Self { session, buffered, opened: Mutex::default() })
+    pub fn new(session: Arc<SessionState>, view: ReadView) -> Arc<Self> {
+        Arc::new(Self { session, view, opened: Mutex::default() })
     }
 
     pub fn open(&self, table: &Arc<Table>) -> Arc<TableAtOnePosition> {
-        let buffered = || self.buffered.get(&table.id()).cloned();
-        let new = || Arc::new(TableAtOnePosition::new(table.clone(), buffered()));
-        self.opened.lock().entry(table.name().to_owned()).or_insert_with(new).clone()
+        let new = || Arc::new(TableAtOnePosition::new(table.clone(), self.view.clone()));
+        self.opened.lock().entry(table.id()).or_insert_with(new).clone()
+    }
+
+    /// The statement's view, if the statement reads this table.
+    pub fn view_of(&self, table: &Table) -> Option<&ReadView> {
+        self.opened.lock().contains_key(&table.id()).then_some(&self.view)
+    }
+
+    /// Takes the cut. Call it once the whole statement is bound, and before any of it runs.
+    pub async fn pin(&self, engine: &Engine) -> Result<()> {
+        let tables: Vec<_> = self.opened.lock().values().map(|it| it.table.clone()).collect();
+        engine.pin(&self.view, &tables).await
     }
 }

@@ -1,7 +1,7 @@
 //! Parses the statements that control transactions and settings.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
-use keelstore_core::{Error, Result};
+use keelstore_core::Result;
 
 use super::Words;
 use crate::common::action::Action;
@@ -10,14 +10,19 @@ use crate::common::action::Action;
 /// it.
 pub(crate) const INTERVAL_ZONE: &str = "INTERVAL ";
 
+/// The modes of a transaction that a statement names.
+#[derive(Default)]
+pub(crate) struct Modes {
+    pub is_read_only: Option<bool>,
+    pub isolation: Option<&'static str>,
+}
+
 /// A statement that affects only the client's own state. A name of `None` means ALL.
 pub(crate) enum ClientStatement {
-    Begin {
-        is_read_only: Option<bool>,
-    },
-    SetTransaction {
-        is_read_only: Option<bool>,
-    },
+    Begin(Modes),
+    SetTransaction(Modes),
+    /// SET SESSION CHARACTERISTICS.
+    SetDefaults(Modes),
     Commit,
     Rollback,
     Savepoint(String),
@@ -38,13 +43,13 @@ pub(crate) enum ClientStatement {
 impl ClientStatement {
     pub fn action(&self) -> Action {
         match self {
-            Self::Begin { .. } => Action::Begin,
+            Self::Begin(_) => Action::Begin,
             Self::Commit => Action::Commit,
             Self::Rollback => Action::Rollback,
             Self::Savepoint(_) => Action::Savepoint,
             Self::Release(_) => Action::Release,
             Self::RollbackTo(_) => Action::RollbackTo,
-            Self::Set { .. } | Self::SetTransaction { .. } => Action::Set,
+            Self::Set { .. } | Self::SetTransaction(_) | Self::SetDefaults(_) => Action::Set,
             Self::Reset(_) => Action::Reset,
             Self::Show(_) => Action::Show,
             Self::Deallocate(_) => Action::Deallocate,
@@ -58,7 +63,7 @@ impl Words<'_> {
         use ClientStatement as S;
         let shows_more = ["TABLES", "COLUMNS", "CREATE", "FULL", "EXTENDED"];
         Ok(Some(if self.take_with_noise("BEGIN") || self.take("START TRANSACTION") {
-            S::Begin { is_read_only: self.transaction_modes()? }
+            S::Begin(self.transaction_modes()?)
         } else if self.take_with_noise("COMMIT") || self.take_with_noise("END") {
             S::Commit
         } else if self.take_with_noise("ROLLBACK") || self.take_with_noise("ABORT") {
@@ -91,27 +96,25 @@ impl Words<'_> {
         found
     }
 
-    /// Parses the transaction modes. Returns whether they specify READ ONLY, or `None` if they
-    /// specify neither that nor READ WRITE.
-    fn transaction_modes(&mut self) -> Result<Option<bool>> {
-        let mut is_read_only = None;
+    fn transaction_modes(&mut self) -> Result<Modes> {
+        let mut modes = Modes::default();
         loop {
             if self.take("ISOLATION LEVEL") {
-                if !self.take("READ COMMITTED") && !self.take("READ UNCOMMITTED") {
-                    return Err(Error::unsupported(
-                        "an isolation level above READ COMMITTED is not supported: \
-                         each statement reads the newest rows",
-                    ));
+                let levels =
+                    ["READ COMMITTED", "READ UNCOMMITTED", "REPEATABLE READ", "SERIALIZABLE"];
+                modes.isolation = levels.into_iter().find(|level| self.take(level));
+                if modes.isolation.is_none() {
+                    return self.expected("READ COMMITTED or REPEATABLE READ");
                 }
             } else if self.take("READ ONLY") {
-                is_read_only = Some(true);
+                modes.is_read_only = Some(true);
             } else if self.take("READ WRITE") {
-                is_read_only = Some(false);
+                modes.is_read_only = Some(false);
             } else if !(self.take("NOT DEFERRABLE")
                 || self.take("DEFERRABLE")
                 || self.0.consume_token(&Token::Comma))
             {
-                return Ok(is_read_only);
+                return Ok(modes);
             }
         }
     }
@@ -139,15 +142,11 @@ impl Words<'_> {
 
     fn set(&mut self) -> Result<ClientStatement> {
         if self.take("SESSION CHARACTERISTICS AS TRANSACTION") {
-            let (name, value) = match self.transaction_modes()? {
-                Some(flag) => ("default_transaction_read_only", Some(flag.to_string())),
-                None => ("default_transaction_isolation", None),
-            };
-            return Ok(ClientStatement::Set { name: name.to_owned(), value, is_local: false });
+            return self.transaction_modes().map(ClientStatement::SetDefaults);
         }
         let is_local = !self.take("SESSION") && self.take("LOCAL");
         if self.take("TRANSACTION") {
-            return Ok(ClientStatement::SetTransaction { is_read_only: self.transaction_modes()? });
+            return Ok(ClientStatement::SetTransaction(self.transaction_modes()?));
         }
         let (name, mut values) = (self.setting()?, Vec::new());
         let _ = self.take("TO") || self.0.consume_token(&Token::Eq);

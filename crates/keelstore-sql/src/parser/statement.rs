@@ -102,6 +102,18 @@ pub(crate) enum Statement {
 }
 
 impl Statement {
+    pub fn cannot_roll_back(&self) -> bool {
+        match self {
+            Self::AlterSource { alteration, .. } => {
+                matches!(alteration, Alteration::Reset { .. } | Alteration::ResetOffsets { .. })
+            }
+            Self::Rebalance { is_dry_run } => !is_dry_run,
+            _ => {
+                matches!(self, Self::Replication(_) | Self::AlterNode { .. } | Self::UpgradeCluster)
+            }
+        }
+    }
+
     pub fn action(&self) -> Action {
         use ReplicationStatement as C;
         match self {

@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::dialect::{Dialect, Precedence};
 use datafusion::sql::sqlparser::tokenizer::Token;
-use keelstore_core::{Column, ColumnId, Error, MergeRule, Result};
+use keelstore_core::{Column, ColumnId, ColumnType, Error, MergeRule, Result};
 
 use super::{DIALECT, Options, Words, column_type, syntax};
 
@@ -31,6 +31,7 @@ pub(crate) enum Edit {
     Add { column: Box<(Column, Option<Expr>)>, if_not_exists: bool },
     Drop { column: String, if_exists: bool },
     Rename { column: String, to: String },
+    Widen { column: String, to: ColumnType },
     Set(Options),
 }
 
@@ -92,8 +93,12 @@ impl Words<'_> {
         let of_key = ["ADD PRIMARY KEY", "ADD CONSTRAINT", "DROP PRIMARY KEY", "DROP CONSTRAINT"];
         if of_key.iter().any(|words| self.take(words)) {
             fixed("the key")
-        } else if self.take("ALTER") {
-            fixed("a column's type, default and rule")
+        } else if self.take("ALTER COLUMN") || self.take("ALTER") {
+            let column = self.name()?;
+            if !self.take("SET DATA TYPE") && !self.take("TYPE") {
+                return fixed("a column's default, NOT NULL and rule");
+            }
+            Ok(Edit::Widen { column, to: column_type(&self.0.parse_data_type().map_err(syntax)?)? })
         } else if self.take("ADD COLUMN") || self.take("ADD") {
             let (if_not_exists, mut alone) = (self.take("IF NOT EXISTS"), CreateTable::default());
             self.column(&mut alone)?;
@@ -111,7 +116,9 @@ impl Words<'_> {
         } else if self.take("SET") {
             self.options().map(Edit::Set)
         } else {
-            self.expected("ADD COLUMN, DROP COLUMN, RENAME COLUMN, RENAME TO, SET or SWAP WITH")
+            self.expected(
+                "ADD COLUMN, ALTER COLUMN, DROP COLUMN, RENAME COLUMN, RENAME TO, SET or SWAP WITH",
+            )
         }
     }
 

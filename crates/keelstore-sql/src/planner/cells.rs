@@ -56,9 +56,9 @@ pub(crate) fn literal_for<'a>(expr: &'a Expr, ty: &ColumnType) -> Option<Raw<'a>
 /// Converts a raw value to type `ty`. A quoted time is parsed as anywhere else in a statement, so
 /// in the session's time zone.
 pub(crate) fn read<'a>(raw: &Raw<'a>, ty: &ColumnType, context: &Context) -> Result<Value<'a>> {
-    let Raw::Text(text) = raw else { return convert_value(raw, ty, Epoch::Millis) };
+    let Raw::Text(text) = raw else { return convert_value(raw, ty, Epoch::default()) };
     if !ty.is_time() {
-        return convert_value(raw, ty, Epoch::Millis);
+        return convert_value(raw, ty, Epoch::default());
     }
     let own = Type::from(ty);
     let time = from_text(text, &own, context)?;

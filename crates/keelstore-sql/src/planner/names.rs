@@ -52,8 +52,7 @@ impl Names {
     /// Returns the table that `name` refers to in this statement, the same one that its queries
     /// see.
     pub fn table_named(&self, name: &str) -> Result<Arc<Table>> {
-        let missing = || self.client.engine.table(name).err().unwrap_or_else(Error::outdated);
-        self.defined.tables.get(name).cloned().ok_or_else(missing)
+        self.defined.table(name)
     }
 
     pub fn changes(&self, table: &str, after: Position) -> Result<Arc<dyn TableProvider>> {

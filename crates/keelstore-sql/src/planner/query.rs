@@ -56,6 +56,7 @@ impl Planner {
     }
 
     pub async fn execute(&self, Plan { steps, schema }: Plan) -> Result<Rows> {
+        self.names.statement.pin(&self.names.client.engine).await?;
         let (batches, own) = (exec::run(&self.names.statement, steps).await?, schema.clone());
         Ok(Rows {
             schema,

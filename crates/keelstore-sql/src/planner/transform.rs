@@ -81,7 +81,7 @@ impl Transforms for SqlTransforms {
         })?;
         let epoch = source.input.epoch.unwrap_or_default();
         let all = || exprs.outputs.iter().chain([&exprs.op, &exprs.filter]).flatten();
-        if epoch != Epoch::Millis && all().any(casts_number_to_time) {
+        if !matches!(epoch, Epoch::Unstated | Epoch::Millis) && all().any(casts_number_to_time) {
             return Err(Error::invalid(
                 "a cast reads a number as milliseconds, whatever the option epoch says; leave the \
                  cast out, or declare the column as a timestamp",

@@ -1,13 +1,13 @@
 //! Runs the statements that concern only the client: transactions and settings.
 
 use keelstore_core::ColumnType::Text;
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, Result, SqlState};
 
 use super::outcome::{Effect, Outcome};
-use crate::client::{Block, Client, Transaction};
+use crate::client::{Block, Client, DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION, Transaction};
 use crate::common::action::Action;
 use crate::common::rows::{Rows, text};
-use crate::parser::ClientStatement as S;
+use crate::parser::{ClientStatement as S, Modes};
 
 const READ_ONLY: &str = "transaction_read_only";
 
@@ -22,30 +22,35 @@ pub(crate) async fn run(
             let rows = show(client, transaction, name.as_deref())?;
             return Ok(Outcome { action, effect: Effect::Rows(rows) });
         }
+        S::Set { name, value, .. } if name.eq_ignore_ascii_case(ISOLATION) => {
+            set_isolation(client, transaction, value.as_deref())?
+        }
         S::Set { name, value, is_local } => {
             client.settings.lock().set(&name, value.as_deref(), is_local)?;
         }
         S::Reset(Some(name)) => client.settings.lock().set(&name, None, false)?,
         S::Reset(None) => client.settings.lock().reset_all(),
-        S::Begin { is_read_only } => {
+        S::Begin(modes) => {
+            set_modes(client, transaction, modes)?;
             transaction.block = Block::Open;
-            transaction.is_read_only = is_read_only.or(transaction.is_read_only);
         }
-        S::SetTransaction { is_read_only } => {
-            transaction.is_read_only = is_read_only.or(transaction.is_read_only);
+        S::SetTransaction(modes) => set_modes(client, transaction, modes)?,
+        S::SetDefaults(Modes { is_read_only, isolation }) => {
+            let is_read_only = is_read_only.map(|flag| if flag { "on" } else { "off" });
+            for (name, value) in [(DEFAULT_ISOLATION, isolation), (DEFAULT_READ_ONLY, is_read_only)]
+            {
+                value.map_or(Ok(()), |_| client.settings.lock().set(name, value, false))?;
+            }
         }
-        S::Commit if transaction.block != Block::Failed => {
-            client.settings.lock().end_transaction();
-            transaction.commit(client).await?;
-        }
+        S::Commit if transaction.block != Block::Failed => transaction.commit(client).await?,
         S::Commit | S::Rollback => {
             client.settings.lock().roll_back();
             transaction.roll_back();
             action = Action::Rollback;
         }
-        S::Savepoint(name) => transaction.save(name)?,
+        S::Savepoint(name) => transaction.save(client, name).await?,
         S::Release(name) => transaction.release(&name)?,
-        S::RollbackTo(name) => transaction.roll_back_to(&name)?,
+        S::RollbackTo(name) => transaction.roll_back_to(client, &name)?,
         S::Deallocate(name) => effect = Effect::Deallocate(name),
         S::Discard => {
             client.settings.lock().reset_all();
@@ -60,6 +65,23 @@ pub(crate) async fn run(
         _ => "here each statement commits by itself",
     };
     Err(Error::invalid(format!("{} needs the PostgreSQL port; {advice}", action.name())))
+}
+
+fn set_modes(client: &Client, transaction: &mut Transaction, modes: Modes) -> Result<()> {
+    modes.isolation.map_or(Ok(()), |level| set_isolation(client, transaction, Some(level)))?;
+    transaction.is_read_only = modes.is_read_only.or(transaction.is_read_only);
+    Ok(())
+}
+
+fn set_isolation(client: &Client, transaction: &Transaction, level: Option<&str>) -> Result<()> {
+    let mut settings = client.settings.lock();
+    let was_repeatable = settings.is_repeatable();
+    settings.set(ISOLATION, level, true)?;
+    if transaction.has_begun() && settings.is_repeatable() != was_repeatable {
+        return Err(SqlState::ActiveTransaction
+            .error("the isolation level must be set before the transaction's first statement"));
+    }
+    Ok(())
 }
 
 /// Runs SHOW for one setting, or for all of them if `name` is `None`.

@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, Expr, GroupByExpr, Ident, Query, Select, SelectItem, TableFactor,
     TableWithJoins, Value, WildcardAdditionalOptions,
 };
-use keelstore_core::{ColumnType, plain};
+use keelstore_core::{ColumnType, check_files, plain};
 use keelstore_formats::{Epoch, Raw, convert};
 
 use crate::client::{Client, Transaction};
@@ -113,14 +113,16 @@ impl LookUp {
     pub async fn run(
         &self,
         client: &Client,
-        transaction: &Transaction,
+        transaction: &mut Transaction,
         params: &[Param],
     ) -> Option<RecordBatch> {
-        let table = client.engine.table(&self.table).ok()?;
+        transaction.start_statement(client, Action::Query);
+        let table = transaction.work.table(&self.table).ok()?;
         let schema = table.schema();
         if client.engine.world().member.is_some()
             || self.terms.len() != schema.key_columns().len()
-            || transaction.buffered.contains_key(&table.id())
+            || transaction.work.has_changed(table.id())
+            || transaction.work.is_repeatable()
             || transaction.admit(client, Action::Query).is_err()
             || client.authorize(Action::Query).is_err()
         {
@@ -163,7 +165,8 @@ impl LookUp {
         };
         let arrays = columns.iter().zip(shape.fields());
         let arrays = arrays.map(|(&(c, _), field)| plain(found.chunk.column(c), field.data_type()));
-        RecordBatch::try_new(shape.clone(), arrays.collect()).ok()
+        let row = RecordBatch::try_new(shape.clone(), arrays.collect()).ok();
+        row.filter(|_| check_files([found]).is_ok())
     }
 }
 
@@ -191,5 +194,5 @@ fn key_value(
         }
     };
     let raw = Raw::Text(text.into());
-    Some(convert(&raw, ty, Epoch::Millis).ok().filter(|_| fits)?.into_owned())
+    Some(convert(&raw, ty, Epoch::default()).ok().filter(|_| fits)?.into_owned())
 }

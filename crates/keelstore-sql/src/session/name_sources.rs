@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use datafusion::execution::SessionState;
 use keelstore_core::Result;
+use keelstore_engine::ReadView;
 
 use crate::client::Client;
-use crate::exec::scan::buffered::BufferedTables;
+
 use crate::exec::statement::StatementContext;
 use crate::pg_catalog::{Catalog, Inventory};
 use crate::planner::names::{BuiltInSchemas, Found, Names, Relation};
@@ -24,11 +25,15 @@ pub(super) struct NameSources {
 }
 
 impl NameSources {
-    pub fn planner(&self, buffered: BufferedTables) -> Planner {
+    pub fn planner(&self, view: ReadView) -> Planner {
         let Self { client, session, defined } = self.clone();
         let catalog = Catalog::new(client.clone(), defined.clone(), Box::new(self.clone()));
-        let built_in = Arc::new(Schemas { client: client.clone(), catalog: Arc::new(catalog) });
-        let statement = StatementContext::new(session, buffered);
+        let built_in = Arc::new(Schemas {
+            client: client.clone(),
+            defined: defined.clone(),
+            catalog: Arc::new(catalog),
+        });
+        let statement = StatementContext::new(session, view);
         Planner::new(Arc::new(Names { client, statement, built_in, defined }))
     }
 }
@@ -39,7 +44,7 @@ impl Inventory for NameSources {
     }
 
     fn relations(&self) -> Vec<Relation> {
-        let mut relations = self.planner(BufferedTables::new()).relations();
+        let mut relations = self.planner(ReadView::default()).relations();
         relations.extend(system::list(&self.client).map(|(name, columns)| Relation {
             schema: "system",
             name: name.to_owned(),
@@ -53,6 +58,7 @@ impl Inventory for NameSources {
 
 struct Schemas {
     client: Arc<Client>,
+    defined: Arc<keelstore_engine::Names>,
     catalog: Arc<Catalog>,
 }
 
@@ -61,7 +67,8 @@ impl BuiltInSchemas for Schemas {
         if schema != "system" {
             return Ok(self.catalog.relation(schema, name));
         }
-        Ok(system::table(&self.client, name)?.map(|rows| Found::Table { rows, key: Vec::new() }))
+        Ok(system::table(&self.client, &self.defined, name)?
+            .map(|rows| Found::Table { rows, key: Vec::new() }))
     }
 
     fn server_info(&self) -> Arc<dyn ServerInfo> {

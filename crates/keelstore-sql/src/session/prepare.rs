@@ -13,7 +13,7 @@ use crate::common::action::Action;
 use crate::common::rows;
 use crate::ddl::{define, preview, replications};
 use crate::dml::write;
-use crate::exec::scan::buffered::BufferedTables;
+
 use crate::parser::{ClientStatement, Param, Params, ReplicationStatement, Statement};
 use crate::postgres_semantics::types::Type;
 use crate::system;
@@ -31,7 +31,7 @@ impl Prepared {
     /// Returns the whole result if the statement is a point lookup that completes quickly, and
     /// otherwise `None`. This uses almost no CPU time.
     pub async fn look_up(&self, client: &Client, params: &[Param]) -> Option<RecordBatch> {
-        self.look_up.as_ref()?.run(client, &*client.transaction.lock().await, params).await
+        self.look_up.as_ref()?.run(client, &mut *client.transaction.lock().await, params).await
     }
 }
 
@@ -56,7 +56,7 @@ impl Sql {
             self.engine.refresh().await?;
             client.authorize(prepared.action)?;
             let (statement, _, _memory) = self.parse(&prepared.text, Params::Open)?;
-            let planner = self.planner(client, BufferedTables::new());
+            let planner = self.planner(client, &mut *client.transaction.lock().await)?;
             let mut binder = planner.binder();
             let known =
                 |&oid: &u32| Type::of_oid(oid).filter(|ty| !matches!(ty, Type::Text | Type::Char));
@@ -93,12 +93,14 @@ impl Sql {
         let (statement, _, _memory) = self.parse(&prepared.text, params)?;
         Ok(Some(match statement {
             Statement::Query(query) => {
-                let planner = self.planner(client, BufferedTables::new());
+                let planner = self.planner(client, &mut *client.transaction.lock().await)?;
                 let mut binder = planner.binder();
                 binder.is_describing = true;
                 binder.statement(&query, client.presentation())?.schema
             }
-            Statement::ShowCreateTable(name) => define::show_table(&*engine.table(&name)?)?.schema,
+            Statement::ShowCreateTable(name) => {
+                define::show_table(&*client.transaction.lock().await.work.table(&name)?)?.schema
+            }
             Statement::Client(ClientStatement::Show(name)) => {
                 client_statements::show(client, &*client.transaction.lock().await, name.as_deref())?
                     .schema

@@ -1,22 +1,67 @@
 //! Runs a statement: checks that it is allowed, lists it in `system.queries`, and retries it where
 //! that is safe.
 
+mod define;
 mod dispatch;
 
 use std::sync::Arc;
 
-use keelstore_core::Result;
+use futures::FutureExt;
+use keelstore_catalog::Role;
+use keelstore_core::{ErrorKind, Result, SqlState};
 use keelstore_formats::postgres::CopyReader;
+use tokio::time::Instant;
 
 use super::look_up::LookUp;
 use super::outcome::{Effect, Outcome};
 use super::{Sql, client_statements};
-use crate::client::{Block, Client, Running};
+use crate::client::{Block, Client, Running, Transaction};
 use crate::common::action::Action;
 use crate::common::rows::Rows;
 use crate::dml::write::Load;
-use crate::exec::scan::is_refused_as_buffered;
-use crate::parser::{Params, Statement};
+
+use crate::parser::{Params, ReplicationStatement, Statement};
+
+/// A statement that has lost this many conflicts makes the table's other writers wait for it.
+const CONFLICTS_BEFORE_A_TURN: u32 = 2;
+const CONFLICTS_MAX: u32 = 100;
+
+/// Prepares for a statement that no ROLLBACK can undo, or that needs a table's committed rows. Within
+/// BEGIN it is refused. Otherwise the statements before it commit first.
+async fn make_way(
+    client: &Client,
+    transaction: &mut Transaction,
+    statement: &Statement,
+) -> Result<()> {
+    let name = statement.action().name();
+    let cause = match statement {
+        Statement::Vacuum { .. } if transaction.work.is_repeatable() => {
+            format!("{name} would wait for this transaction's snapshot; COMMIT first")
+        }
+        Statement::Flush(table)
+        | Statement::Compact(table)
+        | Statement::Check(table)
+        | Statement::Vacuum { table, .. }
+        | Statement::Replication(ReplicationStatement::BackUp { table, .. }) => {
+            if !transaction
+                .work
+                .table(table)
+                .is_ok_and(|table| transaction.work.has_changed(table.id()))
+            {
+                return Ok(());
+            }
+            format!("this transaction has changed table {table:?}; COMMIT before {name}")
+        }
+        _ if statement.cannot_roll_back() => format!(
+            "this {name} cannot be rolled back, so it cannot run inside a transaction block"
+        ),
+        _ => return Ok(()),
+    };
+    match transaction.block {
+        Block::None => transaction.commit_work(client).await,
+        _ => Err(SqlState::ActiveTransaction.error(cause)),
+    }
+}
 
 impl Sql {
     /// Runs one statement. A query's rows are computed on the runtime that calls this.
@@ -48,43 +93,59 @@ impl Sql {
             }
             Statement::Query(ref query) => {
                 if let Some(look_up) = LookUp::of(query)
-                    && let Some(row) = look_up.run(client, &transaction, &[]).await
+                    && let Some(row) = look_up.run(client, &mut transaction, &[]).await
                 {
                     return outcome(Effect::Rows(Rows::of(row)));
                 }
             }
-            // This statement takes effect immediately, so the writes before it must commit first.
-            _ if transaction.block == Block::None && !action.changes_rows() => {
-                transaction.commit(client).await?;
-            }
-            _ => {}
+            _ => make_way(client, &mut transaction, &statement).await?,
         }
-
+        transaction.start_statement(client, action);
         let (running, mut attempts) = (Running::start(client, action, sql), engine.attempts());
         if !action.can_be_stopped() {
             running.begin_to_finish()?;
         }
+        let (is_one_statement, mut conflicts) = (transaction.is_one_statement(), 0);
+        let writes = action.role() > Role::Reader;
+        let before = (writes && !is_one_statement).then(|| transaction.work.savepoint());
         let effect = loop {
-            let pushes = transaction.pushes;
-            let attempt = self.dispatch(statement, &running, &mut transaction, &mut attempts);
+            let (start, mut is_committing) = (Instant::now(), false);
+            let attempt = async {
+                let effect =
+                    self.dispatch(statement, &running, &mut transaction, &mut attempts).await?;
+                is_committing = writes;
+                if writes {
+                    running.finish(&mut transaction).await?;
+                }
+                Ok(effect)
+            };
             let error = match running.unless_stopped(attempt).await {
                 Ok(effect) => break effect,
                 Err(error) => error,
             };
-            // The statement's events can be discarded only together with all of the transaction's,
-            // so only if no earlier statement has pushed any.
-            if pushes == 0 {
-                transaction.discard_writes();
+            // Another writer has changed a row that this statement has read.
+            let has_lost =
+                is_one_statement && action.changes_rows() && error.kind == ErrorKind::Conflict;
+            conflicts += u32::from(has_lost);
+            let runs_again = match has_lost {
+                true => conflicts < CONFLICTS_MAX,
+                false => {
+                    (is_one_statement || !is_committing)
+                        && engine.should_redo(&error, &mut attempts).await
+                }
+            };
+            if !runs_again {
+                return Err(error);
+            } else if action.can_be_stopped() {
+                running.resume();
             }
-            if transaction.pushes != pushes {
-                return Err(error);
-            } else if is_refused_as_buffered(&error)
-                && transaction.block == Block::None
-                && pushes > 0
-            {
-                transaction.commit(client).await?;
-            } else if !engine.should_redo(&error, &mut attempts).await {
-                return Err(error);
+            match &before {
+                Some(before) => transaction.work.roll_back_to(before),
+                None if writes => {
+                    let needed = (conflicts >= CONFLICTS_BEFORE_A_TURN).then(|| start.elapsed());
+                    running.unless_stopped(transaction.start_again(needed).map(Ok)).await?;
+                }
+                None => {}
             }
             (statement, _, _memory) = self.parse(sql, params)?;
         };

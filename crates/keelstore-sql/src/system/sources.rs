@@ -7,12 +7,16 @@ use keelstore_engine::{PartitionStatus, SourceStatus};
 use super::Page;
 use crate::common::rows::text;
 
-pub(super) fn rows(source: &SourceStatus) -> Page {
+const HIDDEN: &str =
+    "the source has stopped; the cause may quote a record, so only an admin sees it";
+
+/// `sees_records` says that the client may read rejected records.
+pub(super) fn rows(source: &SourceStatus, sees_records: bool) -> Page {
     let (state, error) = match &source.state {
-        SourceState::Running => ("running", source.outage.as_ref()),
+        SourceState::Running => ("running", source.outage.as_deref()),
         SourceState::Paused => ("paused", None),
         SourceState::Finished => ("finished", None),
-        SourceState::Failed(cause) => ("failed", Some(cause)),
+        SourceState::Failed(cause) => ("failed", Some(if sees_records { cause } else { HIDDEN })),
     };
     let unknown = Some(&source.unknown_fields).filter(|fields| !fields.is_empty());
     let number = |number: Option<i64>| number.map_or(Value::Null, Value::Integer);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use keelstore_core::{Result, Upsert, Value};
-use keelstore_engine::{Engine, ShardStatus, Table};
+use keelstore_engine::{Names, ShardStatus, Table};
 
 use super::Page;
 use crate::common::rows::{count, text};
@@ -14,8 +14,8 @@ async fn describe(table: &Table) -> Result<(u64, Vec<ShardStatus>)> {
     Ok((pinned.position.0, pinned.describe().await?))
 }
 
-pub(super) fn all(engine: &Engine) -> Vec<Arc<Table>> {
-    engine.names().tables.values().cloned().collect()
+pub(super) fn all(names: &Names) -> Vec<Arc<Table>> {
+    names.tables.values().cloned().collect()
 }
 
 /// Returns a table's row of `system.tables`. A table that is out of service shows its error, and

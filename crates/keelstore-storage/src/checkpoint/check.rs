@@ -76,7 +76,7 @@ pub async fn check(
 /// Reports damage so that the table is loaded again, and returns the error.
 fn rebuild(table: &TableStorage, cause: &str) -> Error {
     let error = Error::corrupt(format!("{cause}; the replica is being rebuilt"));
-    (table.on_damage)(error.clone());
+    table.report_damage(&error);
     error
 }
 

@@ -8,6 +8,7 @@ use keelstore_catalog::{
 };
 use keelstore_core::{
     Digest, Error, ErrorKind, Home, Part, Result, Rewrite, Schema, SegmentId, Snapshot,
+    check_files, mapped_files,
 };
 
 use super::check::{check_cached, digest};
@@ -49,9 +50,10 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
     assert_eq!(job.end.position, job.snapshot.state.position);
     let mut current = by_segment(&job.snapshot.parts);
     let schema = job.snapshot.schema.clone();
-    let ids = |schema: &Schema| schema.columns.iter().map(|column| column.id).collect::<Vec<_>>();
-    let (columns, columns_before) = (ids(&schema), ids(&job.previous.schema));
-    let has_dropped = columns_before.iter().any(|id| !columns.contains(id));
+    let typed =
+        |schema: &Schema| Vec::from_iter(schema.columns.iter().map(|it| (it.id, it.ty.clone())));
+    let (columns, columns_before) = (typed(&schema), typed(&job.previous.schema));
+    let has_dropped = columns_before.iter().any(|(id, _)| columns.iter().all(|now| now.0 != *id));
     // TRUNCATE drops segments from the shard, so the snapshot may lack some.
     let with_live_rows = |record: &SegmentRecord| {
         let live_rows = current.get(&record.id())?.iter().map(|part| part.live_rows as u64).sum();
@@ -80,7 +82,21 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
     // Verify the cached segments first. Damage would become durable if it were copied to a new
     // segment or included in a new digest.
     let is_read = |segment| has_other_columns || chosen.contains(&segment);
+    let report = |cause: &Error| table.report_damage(cause);
+    check_files(&*job.published).inspect_err(report)?;
     check_cached(table, &job.previous, is_read, &job.published).await?;
+    // An update has copied cells from each row that it replaced.
+    let were_updated = segments.iter().filter(|now| {
+        !is_read(now.id())
+            && job
+                .previous
+                .segments
+                .iter()
+                .any(|it| it.file == now.file && it.live_rows > now.live_rows)
+    });
+    let copied_from = mapped_files(were_updated.flat_map(|segment| &current[&segment.id()]));
+    let verify = move || copied_from.iter().try_for_each(|file| file.verify());
+    storage.backends.pool.run(verify).await.inspect_err(report)?;
     let mut files = table.new_files();
     segments.retain(|segment| !chosen.contains(&segment.id()));
     let (mut kept, mut with_dead_rows) = (Vec::new(), Vec::new());
@@ -129,6 +145,7 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
             .await?;
     }
 
+    check_files(&*job.published).inspect_err(report)?;
     let (shard, sequence) = (job.previous.shard, job.previous.sequence + 1);
     let checkpoint =
         Checkpoint { shard, sequence, end: job.end, schema, state, segments, live_bitmaps: live };

@@ -37,6 +37,17 @@ impl NewFiles {
     pub fn release(&mut self) -> Vec<FileName> {
         std::mem::take(&mut self.names)
     }
+
+    /// Takes ownership again of released files that the catalog has refused.
+    pub fn take_back(&mut self, names: Vec<FileName>) {
+        self.names.extend(names);
+    }
+
+    /// Deletes some of the files, which are no longer needed.
+    pub fn discard(&mut self, names: Vec<FileName>) {
+        self.names.retain(|name| !names.contains(name));
+        self.storage.discard(names);
+    }
 }
 
 impl Drop for NewFiles {

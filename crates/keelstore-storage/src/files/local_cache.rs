@@ -2,12 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use bytes::Bytes;
 use memmap2::Mmap;
 
-use super::{Cache, folder};
+use super::{Cache, Mapping, folder};
 
 pub struct LocalCache {
     root: PathBuf,
@@ -29,11 +30,22 @@ impl Cache for LocalCache {
         Ok(Box::new(BufWriter::new(File::create_new(path)?)))
     }
 
-    fn map(&self, path: &str) -> io::Result<Bytes> {
-        let file = File::open(self.root.join(path))?;
+    fn map(&self, path: &str) -> io::Result<Mapping> {
+        let path = self.root.join(path);
+        let file = File::open(&path)?;
+        let then = file.metadata()?;
         // SAFETY: a mapped file must not change. This process writes a cache file once, before it
-        // maps it, and the data folder's lock keeps other servers out.
-        Ok(Bytes::from_owner(unsafe { Mmap::map(&file) }?))
+        // maps it, and the data folder's lock keeps other servers out. Readers also ask
+        // `is_unchanged` before they use the bytes.
+        let bytes = Bytes::from_owner(unsafe { Mmap::map(&file) }?);
+        // Once the path no longer leads to this file, nothing can open it for writing.
+        let is_unchanged = Box::new(move || {
+            !fs::metadata(&path).is_ok_and(|now| {
+                now.ino() == then.ino()
+                    && (now.len(), now.modified().ok()) != (then.len(), then.modified().ok())
+            })
+        });
+        Ok(Mapping { bytes, is_unchanged })
     }
 
     fn delete(&self, path: &str) -> io::Result<()> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use clap::Args;
-use keelstore_formats::{Format, OutputFormat};
+use keelstore_formats::{Conventions, Format, OutputFormat};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::blocking::{self, RequestBuilder, Response};
 use reqwest::header::{ACCEPT, CONTENT_TYPE};
@@ -17,7 +17,9 @@ use reqwest::redirect::Policy;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::http::WriteResponse;
+use crate::http::{
+    LOAD_HEADER, REPLAYED_HEADER, WriteResponse, conventions_header, conventions_in,
+};
 use crate::platform::tls::Trust;
 
 pub const DEFAULT_URL: &str = "http://127.0.0.1:7480";
@@ -51,6 +53,14 @@ pub struct Client {
 pub struct Refusal {
     code: String,
     message: String,
+    /// If the idempotency key was used for another request, the number of records that it had.
+    pub first_records: Option<u64>,
+}
+
+pub struct Written {
+    pub receipt: WriteResponse,
+    pub is_repeat: bool,
+    pub conventions: Conventions,
 }
 
 impl Refusal {
@@ -101,7 +111,7 @@ impl Client {
             false => "is `keelstore serve` running there?",
         };
         let message = format!("no answer from {}: {cause}; {advice}", self.url);
-        Refusal { code: Refusal::UNREACHABLE.to_owned(), message }
+        Refusal { code: Refusal::UNREACHABLE.to_owned(), message, first_records: None }
     }
 
     fn send(&self, mut request: RequestBuilder) -> Result<Response, Refusal> {
@@ -117,8 +127,11 @@ impl Client {
         if status.is_success() {
             return Ok(response);
         }
-        let foreign =
-            || Refusal { code: String::new(), message: format!("{} answered {status}", self.url) };
+        let foreign = || Refusal {
+            code: String::new(),
+            message: format!("{} answered {status}", self.url),
+            first_records: None,
+        };
         let mut refusal =
             serde_json::from_reader(response).map_or_else(|_| foreign(), |it: Envelope| it.error);
         if refusal.code == "unauthenticated" && self.password.is_none() {
@@ -161,12 +174,21 @@ impl Client {
         (format, body): (Format, Bytes),
         options: &[(&str, String)],
         key: &str,
-    ) -> Result<WriteResponse, Refusal> {
+        conventions: &Conventions,
+    ) -> Result<Written, Refusal> {
         let url =
             format!("{}/v1/tables/{}/rows", self.url, utf8_percent_encode(table, NON_ALPHANUMERIC));
         let request = self.http.post(url).query(options).header("Idempotency-Key", key);
         let request = request.header(CONTENT_TYPE, format.content_type()).body(body);
-        serde_json::from_reader(self.send(request)?).map_err(|error| self.unreachable(error))
+        let response = self.send(request.header(LOAD_HEADER, conventions_header(conventions)))?;
+        let is_repeat = response.headers().contains_key(REPLAYED_HEADER);
+        let conventions = response
+            .headers()
+            .get(LOAD_HEADER)
+            .and_then(|it| conventions_in(it).ok())
+            .unwrap_or_default();
+        let receipt = serde_json::from_reader(response).map_err(|error| self.unreachable(error))?;
+        Ok(Written { receipt, is_repeat, conventions })
     }
 }
 

@@ -86,6 +86,7 @@ async fn stream(services: &Services, url: &str, opens_browser: bool) -> Result<(
             options: InputOptions::default(),
             idempotency_key: None,
             first_record: 1,
+            of_a_load: None,
         };
         ingest.run(services, "orders").await?;
         if tick == 0 {

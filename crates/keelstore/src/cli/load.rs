@@ -54,6 +54,7 @@ impl Load {
     pub fn run(self) -> Result<()> {
         let format = self.format.as_ref().map(|name| choose("format", name, &Format::BY_NAME));
         let (format, options) = (format.transpose()?, self.flags.options()?);
+        options.check_for_direct_write()?;
         let mut cutting = Cutting { format, options, columns: self.key.clone() };
         // Check all file names first, so that a misspelt one is found before anything is loaded.
         let mut inputs =

@@ -19,7 +19,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{
     ClientConfigKey, GetOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
 };
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 /// How long to wait for any progress from the store. An upload reports no progress, so it gets one
 /// more second for each MiB.
@@ -77,6 +77,25 @@ impl Bucket {
         let prefix =
             Path::parse(prefix).map_err(|error| Error::invalid(format!("{url}: {error}")))?;
         Ok(Self { objects: PrefixStore::new(objects, prefix), url: url.to_owned() })
+    }
+
+    /// Lists a folder, and waits for as long as the store has an outage. A refusal, such as for wrong
+    /// credentials or a missing bucket, is an error at once.
+    pub async fn list_patiently(&self, folder: &str) -> Result<Vec<String>> {
+        let is_refusal = |cause: &str| {
+            [301, 400, 401, 403, 404]
+                .iter()
+                .any(|code| cause.contains(&format!("status code: {code}")))
+        };
+        loop {
+            match Store::list(self, folder).await {
+                Err(error) if !is_refusal(&error.message) => {
+                    tracing::warn!("waiting for the store: {error}")
+                }
+                listed => return listed,
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
     }
 
     /// Runs a call to the store with a timeout. If `missing` names a file, the absence of that file

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use keelstore_catalog::RemoteServer;
+use keelstore_catalog::{Password, RemoteServer};
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, Result};
 use keelstore_engine::RemoteServers;
@@ -65,7 +65,7 @@ impl RemoteServers for OtherServers {
         if user.is_some() || password.is_some() {
             call = call.basic_auth(
                 user.as_deref().unwrap_or(""),
-                password.as_ref().map(|password| &password.0),
+                password.as_ref().map(Password::text).transpose()?,
             );
         }
         let mut response = call.send().await.map_err(failed)?;

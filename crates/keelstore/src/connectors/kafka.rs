@@ -5,12 +5,13 @@
 
 mod allowed;
 mod client;
+mod describe;
 mod reader;
 mod registry;
 mod settings;
-mod topic_id;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use keelstore_catalog::{Offsets, Registry, TopicAddress};
@@ -23,17 +24,16 @@ use rdkafka::{Offset, TopicPartitionList};
 use super::files::Folder;
 use crate::platform::blocking::blocking;
 use crate::platform::tls::Trust;
-use client::{Client, REQUEST_TIMEOUT};
+use client::{Access, Client, REQUEST_TIMEOUT};
 
 pub struct Kafka {
-    /// The folder from which certificates may be read.
-    folder: Folder,
+    access: Access,
     registries: registry::Client,
 }
 
 impl Kafka {
     pub fn new(folder: Folder, trust: Trust) -> Self {
-        Self { folder, registries: registry::Client::new(trust) }
+        Self { registries: registry::Client::new(trust.clone()), access: Access { folder, trust } }
     }
 }
 
@@ -43,38 +43,45 @@ impl Streams for Kafka {
         registry::check(registry)?;
         // A client without brokers connects to nothing, but still reads its certificates.
         let alone = TopicAddress { brokers: String::new(), ..address.clone() };
-        Client::new(&alone, &self.folder).map(drop).map_err(|error| Error::invalid(error.message))
+        Client::new(&alone, &self.access, false)
+            .map(drop)
+            .map_err(|error| Error::invalid(error.message))
     }
 
-    async fn avro_schema(&self, registry: &Registry, id: u32) -> Result<String> {
-        self.registries.schema(registry, id).await
+    async fn avro_schema(&self, registry: &Registry, subject: &str, id: u32) -> Result<String> {
+        self.registries.schema(registry, subject, id).await
     }
 
     fn topic(&self, address: &TopicAddress) -> Arc<dyn Topic> {
         Arc::new(KafkaTopic {
             address: address.clone(),
-            folder: self.folder.clone(),
-            asker: Mutex::default(),
+            access: self.access.clone(),
+            askers: Default::default(),
         })
     }
 }
 
 struct KafkaTopic {
     address: TopicAddress,
-    folder: Folder,
-    /// A separate client for metadata and offset requests. A broker answers a connection's requests
-    /// in order, so on the reader's connection they would wait behind its long fetches.
-    asker: Mutex<Option<Arc<Client>>>,
+    access: Access,
+    /// Separate clients for metadata and offset requests. A broker answers a connection's requests
+    /// in order, so on the reader's connection they would wait behind its long fetches. The second
+    /// one sees uncommitted records.
+    askers: [Mutex<Option<Arc<Client>>>; 2],
 }
 
 impl KafkaTopic {
     async fn ask<T: Send + 'static>(
         &self,
+        sees_uncommitted: bool,
         question: impl FnOnce(&Client) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let client = match &mut *self.asker.lock() {
+        let asker = &self.askers[usize::from(sees_uncommitted)];
+        let client = match &mut *asker.lock() {
             Some(client) => client.clone(),
-            none => none.insert(Arc::new(Client::new(&self.address, &self.folder)?)).clone(),
+            none => none
+                .insert(Arc::new(Client::new(&self.address, &self.access, sees_uncommitted)?))
+                .clone(),
         };
         let answer = blocking(move || {
             client.take_news();
@@ -85,7 +92,7 @@ impl KafkaTopic {
         });
         // Discard the client after an error. Its cached metadata may be the cause, for example if
         // the topic was recreated.
-        answer.await.inspect_err(|_| *self.asker.lock() = None)
+        answer.await.inspect_err(|_| *asker.lock() = None)
     }
 }
 
@@ -123,29 +130,40 @@ fn offsets(client: &Client, partitions: &[i32], when: Offset) -> Result<Offsets>
 #[async_trait]
 impl Topic for KafkaTopic {
     async fn id(&self) -> Result<Option<String>> {
-        self.ask(topic_id::topic_id).await
+        self.ask(false, describe::topic_id).await
     }
 
     async fn state(&self) -> Result<TopicState> {
-        self.ask(|client| {
+        let committed = self.ask(false, |client| {
             let partitions = partitions(client)?;
             let earliest = offsets(client, &partitions, Offset::Beginning)?;
-            let ends = offsets(client, &partitions, Offset::End)?;
-            let bounds = |partition: i32| match (earliest.get(&partition), ends.get(&partition)) {
-                (Some(&earliest), Some(&end)) => Ok((partition, PartitionBounds { earliest, end })),
-                _ => Err(client.outage(format!("partition {partition} has no offsets yet"))),
-            };
+            Ok((offsets(client, &partitions, Offset::End)?, earliest, partitions))
+        });
+        let (ends, earliest, partitions) = committed.await?;
+        self.ask(true, move |client| {
+            let marks = offsets(client, &partitions, Offset::End)?;
+            let bounds =
+                |partition: i32| match [&earliest, &ends, &marks].map(|all| all.get(&partition)) {
+                    [Some(&earliest), Some(&end), Some(&high_watermark)] => {
+                        Ok((partition, PartitionBounds { earliest, end, high_watermark }))
+                    }
+                    _ => Err(client.outage(format!("partition {partition} has no offsets yet"))),
+                };
             let partitions = partitions.into_iter().map(bounds).collect::<Result<_, Error>>()?;
             // Fetch the id last, so that a recreated topic's offsets never come with the old
             // topic's id.
-            Ok(TopicState { partitions, id: topic_id::topic_id(client)? })
+            Ok(TopicState { partitions, id: describe::topic_id(client)? })
         })
         .await
     }
 
+    async fn tombstone_retention(&self) -> Result<Option<Duration>> {
+        self.ask(false, describe::tombstone_retention).await
+    }
+
     async fn offsets_at(&self, time: Micros) -> Result<Offsets> {
         let millis = (time.0.max(0) as u64).div_ceil(1000) as i64;
-        self.ask(move |client| {
+        self.ask(true, move |client| {
             let partitions = partitions(client)?;
             // Fetch the end offsets first, so that a record which arrives between the two requests
             // is not missed.
@@ -159,9 +177,10 @@ impl Topic for KafkaTopic {
     }
 
     async fn read(&self, from: &Offsets) -> Result<Box<dyn TopicReader>> {
-        let (address, folder, from) = (self.address.clone(), self.folder.clone(), from.clone());
+        let (address, access, from) = (self.address.clone(), self.access.clone(), from.clone());
         Ok(Box::new(
-            blocking(move || reader::Reader::new(Client::new(&address, &folder)?, &from)).await?,
+            blocking(move || reader::Reader::new(Client::new(&address, &access, false)?, &from))
+                .await?,
         ))
     }
 }

@@ -21,6 +21,12 @@ impl Failure {
         Self { status, code, message: message.into(), details: Map::new() }
     }
 
+    /// Adds a field to the error, if there is a value for it.
+    pub fn with(mut self, name: &str, value: Option<u64>) -> Self {
+        self.details.extend(value.map(|value| (name.to_owned(), json!(value))));
+        self
+    }
+
     pub fn unsupported_media(message: impl Into<String>) -> Self {
         Self::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type", message)
     }

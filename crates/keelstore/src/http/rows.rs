@@ -4,11 +4,12 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
-use axum::http::{HeaderMap, header};
+use axum::http::{HeaderMap, HeaderValue, header};
 use keelstore_catalog::Receipt;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
-use keelstore_core::{Error, Position, Result};
-use keelstore_formats::{Format, InputOptions, request_too_large};
+use keelstore_core::{Error, ErrorKind, Position, Result};
+use keelstore_formats::{Conventions, Format, InputOptions, request_too_large};
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::body::{self, Limit};
@@ -16,6 +17,21 @@ use super::{Failure, Services, content_type};
 use crate::serving::ingest::Ingest;
 
 const IDEMPOTENCY_KEY_BYTES_MAX: usize = 255;
+
+/// Marks the answer to a write that was applied earlier.
+pub const REPLAYED_HEADER: &str = "idempotent-replayed";
+/// Carries a file's [`Conventions`] from one piece of `keelstore load` to the next.
+pub const LOAD_HEADER: &str = "keelstore-load";
+
+pub fn conventions_header(conventions: &Conventions) -> HeaderValue {
+    let json = serde_json::to_string(conventions).expect("they are JSON");
+    utf8_percent_encode(&json, NON_ALPHANUMERIC).to_string().try_into().expect("it is ASCII")
+}
+
+pub fn conventions_in(header: &HeaderValue) -> Result<Conventions> {
+    let json: Vec<_> = percent_decode(header.as_bytes()).collect();
+    serde_json::from_slice(&json).map_err(|error| Error::invalid(format!("{LOAD_HEADER}: {error}")))
+}
 
 /// The body of the answer to a write.
 #[derive(Serialize, Deserialize)]
@@ -31,7 +47,7 @@ pub async fn write(
     parameters: Result<Query<Vec<(String, String)>>, QueryRejection>,
     headers: HeaderMap,
     body: Body,
-) -> Result<Json<WriteResponse>, Failure> {
+) -> Result<(HeaderMap, Json<WriteResponse>), Failure> {
     // Read the body first: a client that is still sending would not see an early error.
     let limit = Limit { bytes: REQUEST_BYTES_MAX, error: request_too_large };
     let (body, _memory) = body::read(&services.engine, &headers, body, limit).await?;
@@ -42,6 +58,7 @@ pub async fn write(
         options: InputOptions::default(),
         idempotency_key: idempotency_key(&headers)?,
         first_record: 1,
+        of_a_load: headers.get(LOAD_HEADER).map(conventions_in).transpose()?,
     };
     if let Some(charset) = charset(&headers) {
         ingest.options.set("encoding", charset)?;
@@ -59,8 +76,25 @@ pub async fn write(
             .into());
         }
     }
-    let Receipt { position, rows, rejected } = ingest.run(&services, &table).await?;
-    Ok(Json(WriteResponse { position, rows, rejected }))
+    let (key, is_of_a_load) = (ingest.idempotency_key.clone(), ingest.of_a_load.is_some());
+    let (Receipt { position, rows, rejected, is_repeat }, conventions) =
+        match (ingest.run(&services, &table).await, key) {
+            (Err(error), Some(key)) if error.kind == ErrorKind::Conflict => {
+                let first =
+                    services.engine.table(&table)?.first_answer(&key, None).await?.transpose()?;
+                return Err(Failure::from(error)
+                    .with("first_records", first.map(|it| it.rows + it.rejected)));
+            }
+            (written, _) => written?,
+        };
+    let mut headers = HeaderMap::new();
+    if is_repeat {
+        headers.insert(REPLAYED_HEADER, HeaderValue::from_static("true"));
+    }
+    if is_of_a_load {
+        headers.insert(LOAD_HEADER, conventions_header(&conventions));
+    }
+    Ok((headers, Json(WriteResponse { position, rows, rejected })))
 }
 
 fn format(headers: &HeaderMap) -> Result<Format, Failure> {

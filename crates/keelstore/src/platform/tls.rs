@@ -4,6 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::crypto::CryptoProvider;
@@ -65,6 +67,19 @@ impl Trust {
         let mut named = authorities.map_or(Ok(Vec::new()), certificates)?;
         named.extend(own.map(certificates).transpose()?.into_iter().flatten().take(1));
         Ok(Self(named))
+    }
+
+    /// The system's authorities and the named certificates, in PEM, for a client that is not rustls.
+    pub fn as_pem(&self) -> String {
+        let all = rustls_native_certs::load_native_certs().certs.into_iter().chain(self.0.clone());
+        let one = |der: CertificateDer| {
+            let lines: Vec<_> = der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
+            format!(
+                "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
+                lines.join("\n")
+            )
+        };
+        all.map(one).collect()
     }
 
     /// Builds a client's TLS configuration. This reads the system's certificates, which takes a

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use keelstore_engine::Settings;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
@@ -41,6 +42,9 @@ pub struct ServerOptions {
     /// The only local folder that SQL may read or write [default: none]
     #[arg(long, env = "KEELSTORE_FILES", value_name = "DIR")]
     pub files: Option<PathBuf>,
+    /// Remove the stored passwords that the encryption key cannot open, instead of refusing to start
+    #[arg(long, env = "KEELSTORE_FORGET_LOST_PASSWORDS", value_parser = BoolishValueParser::new())]
+    pub forget_lost_passwords: bool,
     #[command(flatten)]
     pub log: LogOptions,
 }

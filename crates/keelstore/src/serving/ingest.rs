@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use keelstore_catalog::{Receipt, RejectRecord, WriterCursor};
-use keelstore_core::{Error, Result, WriteTime};
-use keelstore_engine::{MemoryUse, Table, Write};
-use keelstore_formats::{Decoder, Format, InputOptions, OnError, Report, parts};
+use keelstore_core::{Error, ErrorKind, Result, WriteTime};
+use keelstore_engine::{FailedEvent, MemoryUse, Table, Write};
+use keelstore_formats::{Conventions, Decoder, Format, InputOptions, OnError, Report, parts};
 use keelstore_sql::Action;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::services::Services;
 use crate::connectors::unpack;
@@ -26,11 +26,21 @@ pub struct Ingest {
     pub idempotency_key: Option<String>,
     /// The number of the first record in error messages. It is above 1 for a later piece of a file.
     pub first_record: u64,
+    /// Set for a piece of `keelstore load`: what the file's earlier pieces have shown.
+    pub of_a_load: Option<Conventions>,
+}
+
+/// A write that is ready to commit.
+struct Staged {
+    write: Write,
+    rejects: Vec<RejectRecord>,
+    conventions: Conventions,
 }
 
 impl Ingest {
     /// Decodes and commits the body. Starts again if the table is altered meanwhile.
-    pub async fn run(self, services: &Services, table: &str) -> Result<Receipt> {
+    pub async fn run(self, services: &Services, table: &str) -> Result<(Receipt, Conventions)> {
+        self.options.check_for_direct_write()?;
         let (mut attempts, _timer) = (services.engine.attempts(), Action::WriteRows.start_timer());
         loop {
             let attempt =
@@ -42,32 +52,53 @@ impl Ingest {
         }
     }
 
-    async fn attempt(mut self, services: &Services, table: &Arc<Table>) -> Result<Receipt> {
-        let (key, body) = (self.idempotency_key.take(), self.body.clone());
+    async fn attempt(
+        mut self,
+        services: &Services,
+        table: &Arc<Table>,
+    ) -> Result<(Receipt, Conventions)> {
+        let (key, body, first_record) =
+            (self.idempotency_key.take(), self.body.clone(), self.first_record);
+        // The same body means other events under other options. A load that is run again with other
+        // options must still recognize the pieces that it has written.
+        let seed = match self.of_a_load.is_some() || self.options == InputOptions::default() {
+            true => 0,
+            false => xxh3_64(&serde_json::to_vec(&self.options).expect("options are JSON")),
+        };
         let staged = self.stage(services, table).await;
-        let Some(key) = key else {
-            let (write, rejects) = staged?;
-            return write.commit(WriterCursor::None, rejects).await;
+        let commit = async |Staged { write, rejects, conventions }, cursor| {
+            let failed = |FailedEvent { event, error }| {
+                error.at(format_args!("record {}", first_record.saturating_add(event)))
+            };
+            Ok((write.try_commit(cursor, rejects).await?.map_err(failed)?, conventions))
         };
+        let Some(key) = key else { return commit(staged?, WriterCursor::None).await };
         let request = match body.len() {
-            ..SMALL_BODY_BYTES => xxh3_128(&body),
-            _ => services.engine.world().pool.run(move || Ok(xxh3_128(&body))).await?,
+            ..SMALL_BODY_BYTES => xxh3_128_with_seed(&body, seed),
+            _ => {
+                services
+                    .engine
+                    .world()
+                    .pool
+                    .run(move || Ok(xxh3_128_with_seed(&body, seed)))
+                    .await?
+            }
         };
-        match staged {
-            Ok((write, rejects)) => write.commit(WriterCursor::Key { key, request }, rejects).await,
-            // A retried request gets its first answer, even if there is no capacity to stage it
-            // now.
-            Err(error) => table.first_answer(&key, request).await?.unwrap_or(Err(error)),
+        let cursor = WriterCursor::Key { key: key.clone(), request };
+        match async { commit(staged?, cursor).await }.await {
+            // A retried request gets its first answer, even if it could not be written now.
+            Err(error) if error.kind != ErrorKind::OutcomeUnknown => {
+                let first = table.first_answer(&key, Some(request)).await?;
+                first.unwrap_or(Err(error)).map(|receipt| (receipt, Conventions::default()))
+            }
+            answer => answer,
         }
     }
 
     /// Decodes and stages the write, without committing it.
-    async fn stage(
-        self,
-        services: &Services,
-        table: &Arc<Table>,
-    ) -> Result<(Write, Vec<RejectRecord>)> {
-        let Self { mut format, mut body, options, first_record, .. } = self;
+    async fn stage(self, services: &Services, table: &Arc<Table>) -> Result<Staged> {
+        let Self { mut format, mut body, options, first_record, of_a_load, .. } = self;
+        let conventions = of_a_load.unwrap_or_default();
         let engine = &services.engine;
 
         let (schema, now, on_error) = (table.schema().clone(), engine.now(), options.on_error);
@@ -93,7 +124,9 @@ impl Ingest {
         let (mut write, _turn) = (table.begin().await?, turn);
         let for_parts = options.clone();
         let decode = move |body: &Bytes, sink: &mut dyn FnMut(_) -> Result<()>| {
-            Decoder::new(&schema, &options, WriteTime::utc(now), sink).decode(format, body)
+            Decoder::new(&schema, &options, WriteTime::utc(now), sink)
+                .continuing(conventions.clone())
+                .decode(format, body)
         };
         let mut report = Report::default();
         let mut batches = Vec::new();
@@ -138,9 +171,17 @@ impl Ingest {
             }
         }
 
-        let place = |index: u64| format!("record {}", first_record.saturating_add(index));
+        let place = move |index: u64| format!("record {}", first_record.saturating_add(index));
         if let (Some(bad), OnError::Stop) = (report.rejects.first(), on_error) {
             return Err(bad.state.error(&bad.error).at(place(bad.index)));
+        }
+
+        if on_error == OnError::Skip {
+            // For each rejected record, the number of events before it.
+            let gaps: Vec<_> =
+                report.rejects.iter().zip(0..).map(|(bad, nth)| bad.index - nth).collect();
+            let record = move |event| event + gaps.partition_point(|gap| *gap <= event) as u64;
+            write.skip_failed_events(move |event| format!("write, {}", place(record(event))));
         }
         write.push(batches).await?;
         let rejects = report.rejects.into_iter().map(|reject| RejectRecord {
@@ -149,6 +190,6 @@ impl Ingest {
             error: reject.error,
             record: reject.record,
         });
-        Ok((write, rejects.collect()))
+        Ok(Staged { write, rejects: rejects.collect(), conventions: report.conventions })
     }
 }

@@ -1,2 +1,21 @@
 -- Without a key, a database that has a publication FOR ALL TABLES refuses every update of this row.
 ALTER TABLE keelstore.root ADD PRIMARY KEY (identity);
+
+-- How much any row can still grow, as far as that is proved.
+ALTER TABLE keelstore.tables ADD headroom BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE keelstore.tables ALTER headroom SET DEFAULT (1::BIGINT << 60) - 1;
+
+-- An idempotency key also holds under the name that its write used, so it outlives its table. The
+-- name becomes NULL once a new table has been created under it.
+ALTER TABLE keelstore.idempotency_keys
+    DROP CONSTRAINT idempotency_keys_table_id_fkey, ADD name TEXT;
+UPDATE keelstore.idempotency_keys SET name = tables.name FROM keelstore.tables WHERE id = table_id;
+CREATE INDEX ON keelstore.idempotency_keys (name, key);
+
+-- Has a row while old pages may still hold the unencrypted passwords of format 1.
+CREATE TABLE keelstore.unscrubbed (one BOOLEAN PRIMARY KEY);
+INSERT INTO keelstore.unscrubbed SELECT true FROM keelstore.root;
+
+-- Setting a column's type, even to the same one, discards the samples that statistics keep of it.
+ALTER TABLE keelstore.sources ALTER record TYPE BYTEA, ALTER record SET STATISTICS 0;
+ALTER TABLE keelstore.replications ALTER record TYPE BYTEA, ALTER record SET STATISTICS 0;

@@ -1,1 +1,23 @@
--- Format 2 has the same tables. Only what their records may hold has grown.
+-- An idempotency key also holds under the name that its write used, so it outlives its table.
+CREATE TABLE named_keys (
+    table_id INTEGER NOT NULL,
+    key TEXT NOT NULL,
+    at INTEGER NOT NULL,
+    write INTEGER NOT NULL,     -- how many writes the table had taken
+    record BLOB NOT NULL,
+    name TEXT,                  -- NULL once a new table has been created under it
+    echo INTEGER AS (at + write) STORED CHECK (echo = at + write),
+    PRIMARY KEY (table_id, key)
+) STRICT;
+
+INSERT INTO named_keys
+SELECT table_id, key, at, write, keys.record, name
+FROM idempotency_keys keys JOIN tables ON id = table_id;
+
+DROP TABLE idempotency_keys;
+ALTER TABLE named_keys RENAME TO idempotency_keys;
+CREATE INDEX idempotency_keys_by_name ON idempotency_keys (name, key);
+
+-- Has a row while freed pages may still hold the unencrypted passwords of format 1.
+CREATE TABLE unscrubbed (one INTEGER PRIMARY KEY) STRICT;
+INSERT INTO unscrubbed SELECT 1 FROM root;

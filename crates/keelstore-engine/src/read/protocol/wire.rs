@@ -5,15 +5,19 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
 
 use keelstore_catalog::records::{from_json, to_json};
-use keelstore_catalog::{FileName, FormatVersion, record_enums, record_structs};
+use keelstore_catalog::{Entry, FileName, FormatVersion, record_enums, record_structs};
 use keelstore_core::{Error, Micros, Position, Result, Schema, ShardId, ShardState, TableId};
 use keelstore_storage::checkpoint::CheckResult;
 
 use super::{
-    KeyColumns, LeasedRows, NodeRequest, PeerRequest, PeerResponse, RequestTarget, SegmentStatus,
-    ShardStatus, SnapshotTaken, TableRequest,
+    Examination, Findings, KeyColumns, LeasedRows, MergeFailure, NodeRequest, OverlayGoal,
+    OverlayRequest, PeerRequest, PeerResponse, RequestTarget, SegmentStatus, ShardStatus,
+    SnapshotTaken, TableRequest,
 };
 use crate::runtime::{PeerReply, Peers, StatementStatus};
 
@@ -28,6 +32,30 @@ record_structs! {
         revision: u64 = "revision",
         rows: Option<u64> = "rows",
         found: u64 = "found",
+    }
+
+    OverlayRequest {
+        base: u64 = "base",
+        entries: Vec<(Bytes, Entry)> = "entries",
+        goal: OverlayGoal = "goal",
+    }
+
+    MergeFailure {
+        entry: u64 = "entry",
+        ordinal: u32 = "ordinal",
+        error: Error = "error",
+        record: String = "record",
+    }
+
+    Examination {
+        changed_after: Option<Position> = "changed_after",
+        among: Option<Vec<u64>> = "among",
+        measures_fullness: bool = "measures_fullness",
+    }
+
+    Findings {
+        changed: Vec<(u64, Position)> = "changed",
+        fullness: u64 = "fullness",
     }
 
     ShardStatus {
@@ -75,6 +103,12 @@ record_enums! {
         Node(request: NodeRequest) = "node",
     }
 
+    OverlayGoal {
+        Scan = "scan",
+        LookUp(keys: KeyColumns) = "look_up",
+        Trial = "trial",
+    }
+
     NodeRequest {
         Statements = "statements",
         Cancel(id: u64) = "cancel",
@@ -90,6 +124,9 @@ record_enums! {
             check_index: bool = "check_index",
             counts_rows: bool = "counts",
         } = "read",
+        Overlay(request: OverlayRequest) = "overlay",
+        Examine(examination: Examination) = "examine",
+        TakeTurn { span: Duration = "span" } = "take_turn",
         Describe = "describe",
         Check = "check",
         Release = "release",
@@ -121,6 +158,8 @@ record_enums! {
     PeerResponse {
         Paused(position: Position) = "held",
         Read(taken: SnapshotTaken) = "read",
+        Overlaid(taken: SnapshotTaken, failures: Vec<MergeFailure>) = "overlaid",
+        Examined(findings: Findings) = "examined",
         Described(shards: Vec<ShardStatus>) = "described",
         Checked(results: Vec<CheckResult>) = "checked",
         Leased(rows: LeasedRows) = "offered",

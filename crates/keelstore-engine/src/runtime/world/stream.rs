@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use keelstore_catalog::{Offsets, Registry, TopicAddress};
@@ -12,9 +13,9 @@ use keelstore_core::{Micros, Result};
 pub trait Streams: Send + Sync {
     /// Checks that the topic's address and the registry are allowed, without connecting to them.
     fn check(&self, address: &TopicAddress, registry: &Registry) -> Result<()>;
-    /// Returns the complete Avro schema with this id. If the registry has no such schema, the error
-    /// is invalid input.
-    async fn avro_schema(&self, registry: &Registry, id: u32) -> Result<String>;
+    /// Returns the complete Avro schema with this id. `subject` tells the registry which of its
+    /// contexts to look in. If it has no such schema, the error is [`NotFound`](keelstore_core::ErrorKind).
+    async fn avro_schema(&self, registry: &Registry, subject: &str, id: u32) -> Result<String>;
     /// Returns a handle to the topic, without connecting yet.
     fn topic(&self, address: &TopicAddress) -> Arc<dyn Topic>;
 }
@@ -25,7 +26,11 @@ pub trait Topic: Send + Sync {
     /// brokers have no such id.
     async fn id(&self) -> Result<Option<String>>;
     async fn state(&self) -> Result<TopicState>;
-    /// Returns the offset of each partition's first record at or after `time`, or else its end.
+    /// How long the topic keeps a tombstone, or `None` if it is not compacted.
+    async fn tombstone_retention(&self) -> Result<Option<Duration>>;
+
+    /// Returns the offset of each partition's first record at or after `time`, or else its high
+    /// watermark. The records of open transactions count.
     async fn offsets_at(&self, time: Micros) -> Result<Offsets>;
     /// Reads the committed records of these partitions, from these offsets.
     async fn read(&self, from: &Offsets) -> Result<Box<dyn TopicReader>>;
@@ -48,6 +53,8 @@ pub struct PartitionBounds {
     pub earliest: i64,
     /// The last stable offset: nothing from here on is known to be committed.
     pub end: i64,
+    /// The offset that the next record will get. It is past `end` while a transaction is open.
+    pub high_watermark: i64,
 }
 
 #[derive(Debug, Default)]
@@ -65,6 +72,7 @@ pub struct Fetched {
 pub struct TopicRecord {
     pub partition: i32,
     pub offset: i64,
+    pub leader_epoch: Option<i32>,
     pub timestamp: Option<Micros>,
     pub key: Option<Range<usize>>,
     pub value: Option<Range<usize>>,

@@ -35,15 +35,15 @@ fn date<'t>(text: &'t str, format: &str) -> Option<(NaiveDate, &'t str)> {
 }
 
 /// Rewrites a date or timestamp in one of these spellings as ISO 8601. Returns `None` for other
-/// text.
+/// text. If no `order` is given, it also returns the one that the date proves, if any.
 pub(crate) fn iso_time(
     text: &str,
     order: Option<DateOrder>,
-) -> Result<Option<String>, &'static str> {
+) -> Result<Option<(String, Option<DateOrder>)>, &'static str> {
     if text.len() > BYTES_MAX {
         return Ok(None);
     } else if let Some(date) = compact(text).filter(|_| text.len() == 8) {
-        return Ok(Some(date.to_string()));
+        return Ok(Some((date.to_string(), None)));
     }
     let text = text.replace(['\u{a0}', '\u{202f}'], " ");
     let (weekday, text) = match text.split_once([',', ' ']) {
@@ -51,7 +51,13 @@ pub(crate) fn iso_time(
         _ => (None::<Weekday>, text.as_str()),
     };
     let known = YEAR_FIRST_OR_NAMED.iter().find_map(|format| date(text, format));
-    let found = match (known, date(text, "%d/%m/%Y"), date(text, "%m/%d/%Y"), order) {
+    let (day_first, month_first) = (date(text, "%d/%m/%Y"), date(text, "%m/%d/%Y"));
+    let proven = match (known, day_first, month_first, order) {
+        (None, Some(_), None, None) => Some(DayFirst),
+        (None, None, Some(_), None) => Some(MonthFirst),
+        _ => None,
+    };
+    let found = match (known, day_first, month_first, order) {
         (Some(found), ..) => found,
         (_, Some(found), _, Some(DayFirst)) | (_, _, Some(found), Some(MonthFirst)) => found,
         (_, Some(one), Some(other), _) if one != other => {
@@ -70,8 +76,8 @@ pub(crate) fn iso_time(
         (date, _) if weekday.is_some_and(|day| day != date.weekday()) => {
             Err("its weekday is wrong")
         }
-        (date, "") => Ok(Some(date.to_string())),
-        (date, rest) => Ok(time(rest).map(|time| format!("{date}T{time}"))),
+        (date, "") => Ok(Some((date.to_string(), proven))),
+        (date, rest) => Ok(time(rest).map(|time| (format!("{date}T{time}"), proven))),
     }
 }
 

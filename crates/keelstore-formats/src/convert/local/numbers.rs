@@ -55,6 +55,13 @@ pub(crate) struct Marks {
 }
 
 impl Marks {
+    pub fn of(mark: Option<DecimalMark>) -> Self {
+        Self { point: mark == Some(Point), comma: mark == Some(Comma) }
+    }
+
+    pub fn only(self) -> Option<DecimalMark> {
+        (self.point != self.comma).then_some(if self.point { Point } else { Comma })
+    }
     pub fn see(&mut self, text: &str) {
         let is_new = !self.point && text.contains(['.', ',']) || !self.comma && text.contains(',');
         if (is_new || text.matches('.').count() > 1) && !has_two_meanings(text) {

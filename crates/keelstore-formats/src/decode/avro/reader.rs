@@ -3,16 +3,17 @@
 use std::collections::HashMap;
 
 use arrow::array::{Array, ArrayRef, AsArray, StructArray};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, FieldRef};
 use keelstore_core::{ColumnType, Value};
 
 use super::Records;
 use crate::convert::by_kernel;
-use crate::decode::Decoder;
+use crate::decode::changes::Wanted;
 use crate::decode::debezium::no_row;
 use crate::decode::fields::Target;
 use crate::decode::logical::{Logical, Reading};
 use crate::decode::rows::Rows;
+use crate::decode::{Decoder, declared_type};
 use crate::{MessageOptions, Raw, RawCells};
 
 pub(in crate::decode) struct Reader<'a> {
@@ -34,6 +35,8 @@ struct Field {
     /// The field converted to its column's type, if a kernel can convert the whole array at once.
     converted: Option<ArrayRef>,
     cells: Result<RawCells, String>,
+    /// The type of a new column for the field, unless its values must decide it.
+    declared: Option<ColumnType>,
 }
 
 fn has_union(ty: &DataType) -> bool {
@@ -55,14 +58,15 @@ impl Row {
         only: Option<Target>,
         options: MessageOptions,
     ) -> Self {
-        let field = |(name, array): (&str, &ArrayRef)| {
+        let field = |(field, array): (&FieldRef, &ArrayRef)| {
+            let name = field.name().as_str();
             let target = only.map_or_else(|| decoder.fields.target(name), Ok);
             let logical = logicals.get(name).cloned().unwrap_or(Logical::Plain);
             let converted = match target {
                 // Debezium's text may be a placeholder for an unchanged value, so it must be
                 // checked cell by cell.
                 Ok(Target::Column(column))
-                    if logical == Logical::Plain
+                    if matches!(logical, Logical::Plain | Logical::Typed(_))
                         && !has_union(array.data_type())
                         && (!options.is_debezium || array.data_type().is_primitive()) =>
                 {
@@ -74,9 +78,14 @@ impl Row {
                 true => Err("a union of several types is not supported".to_owned()),
                 false => RawCells::new(array, false).map_err(|error| error.message),
             };
-            Field { name: name.to_owned(), target, logical, converted, cells }
+            // Debezium's decimal of variable scale is a record.
+            let is_declared = logical.column_type().is_none()
+                && !logical.hides_a_decimal()
+                && !(options.is_debezium && matches!(array.data_type(), DataType::Struct(_)));
+            let declared = is_declared.then(|| declared_type(field));
+            Field { name: name.to_owned(), target, logical, converted, cells, declared }
         };
-        let fields = all.column_names().into_iter().zip(all.columns()).map(field).collect();
+        let fields = all.fields().iter().zip(all.columns()).map(field).collect();
         Self { all, fields }
     }
 
@@ -97,23 +106,26 @@ impl Row {
                 rows.set(Target::Op, &raw(&ColumnType::Text)?)?;
                 continue;
             }
-            let Some(column) =
-                decoder.column_to_read(&field.name, field.target.clone(), reading)?
+            let Some(target) =
+                decoder.target_to_read(&field.name, field.target.clone(), reading)?
             else {
                 continue;
             };
-            match &field.converted {
-                Some(converted) => rows.set_value(column, &Value::at(converted.as_ref(), row))?,
-                None => {
-                    let columns = decoder.columns;
-                    reading.set(
-                        rows,
-                        columns,
-                        column,
-                        &raw(&columns.all[column].ty)?,
-                        &field.logical,
-                    )?;
+            let columns = decoder.columns;
+            match (target, &field.converted, &field.declared) {
+                (Target::Column(column), Some(converted), _) => {
+                    rows.set_value(column, &Value::at(converted.as_ref(), row))?
                 }
+                (Target::New(new), _, Some(ty)) if raw(ty)? != Raw::Null => {
+                    rows.need_column(new, Some(Wanted::declared(ty.clone())))
+                }
+                _ => reading.set(
+                    rows,
+                    columns,
+                    target,
+                    &raw(target.json_type(columns.all))?,
+                    &field.logical,
+                )?,
             }
         }
         Ok(())

@@ -16,6 +16,8 @@ pub struct AvroSchema {
     pub(super) for_library: arrow_avro::schema::AvroSchema,
     /// False for a key that is a single value, which the library reads as a record of one field.
     pub(super) is_record: bool,
+    /// Whether the schema is `["null", record]`, which the library also reads as a record of one field.
+    pub(super) is_in_union: bool,
     /// The logical types of the top-level fields. `row_logicals` has those of the row inside a
     /// Debezium envelope.
     pub(super) logicals: HashMap<String, Logical>,
@@ -38,23 +40,41 @@ impl AvroSchema {
         let unusable = |cause: &str| format!("its schema, {id}, cannot be used: {cause}");
         let mut schema: Json =
             serde_json::from_str(text).map_err(|error| unusable(&error.to_string()))?;
-        let is_record = schema["type"] == "record";
-        if !is_record {
+        let branches = schema.as_array().into_iter().flatten().filter(|branch| *branch != "null");
+        let is_in_union =
+            matches!(branches.collect::<Vec<_>>()[..], [only] if only["type"] == "record");
+        let is_record = is_in_union || schema["type"] == "record";
+        if let Some([only]) = schema.as_array().map(Vec::as_slice) {
+            schema = json!([only, "null"]);
+        }
+        if is_in_union || !is_record {
             schema = json!({"type": "record", "name": "_key", "fields": [{"name": "_key", "type": schema}]});
         }
         let shape = Shape::of(&schema, "", &mut HashMap::new()).map_err(unusable)?;
         split_names(&mut schema);
-        // Search both `before` and `after`: the first defines the row's type, and the second only
-        // refers to it by name.
-        let rows = fields(&schema).filter(|(name, _)| ["before", "after"].contains(name));
-        let row =
-            rows.flat_map(|(_, ty)| ty.as_array().map_or(std::slice::from_ref(ty), Vec::as_slice));
-        let logical = |(name, ty): (&str, &Json)| (name.to_owned(), Logical::of_avro(ty));
+        let top = if is_in_union { &mut schema["fields"][0]["type"] } else { &mut schema };
+        let (mut logicals, mut row_logicals, mut named) =
+            (HashMap::new(), HashMap::new(), HashMap::new());
+        for (name, ty) in fields_mut(top) {
+            // Search both `before` and `after`: the first defines the row's type, and the second
+            // only refers to it by name.
+            let mut hides_a_decimal = false;
+            for (name, ty) in
+                fields_mut(ty).into_iter().filter(|_| name == "before" || name == "after")
+            {
+                let logical = logical(ty, true, &mut named);
+                hides_a_decimal |= logical.hides_a_decimal();
+                row_logicals.insert(name, logical);
+            }
+            let own = logical(ty, true, &mut named);
+            logicals.insert(name, if hides_a_decimal { Logical::Unreadable } else { own });
+        }
         Ok(Self {
             id,
             is_record,
-            logicals: fields(&schema).map(logical).collect(),
-            row_logicals: row.flat_map(fields).map(logical).collect(),
+            is_in_union,
+            logicals,
+            row_logicals,
             shape,
             for_library: arrow_avro::schema::AvroSchema::new(schema.to_string()),
         })
@@ -91,6 +111,72 @@ fn split_names(ty: &mut Json) {
 fn fields(record: &Json) -> impl Iterator<Item = (&str, &Json)> {
     let all = record["fields"].as_array().into_iter().flatten();
     all.map(|field| (field["name"].as_str().unwrap_or_default(), &field["type"]))
+}
+
+/// The fields of a record, or of the records in a union.
+fn fields_mut(ty: &mut Json) -> Vec<(String, &mut Json)> {
+    match ty {
+        Json::Array(branches) => branches.iter_mut().flat_map(fields_mut).collect(),
+        ty => {
+            let all = ty.get_mut("fields").and_then(Json::as_array_mut).into_iter().flatten();
+            all.filter_map(|field| {
+                Some((field["name"].as_str()?.to_owned(), field.get_mut("type")?))
+            })
+            .collect()
+        }
+    }
+}
+
+/// Returns the logical type that the library leaves to us. It misreads or refuses some decimals, so
+/// those are turned into plain bytes here. `is_column` says that the value is not inside a record or
+/// a map, and `named` has the result for each named type so far.
+fn logical(ty: &mut Json, is_column: bool, named: &mut HashMap<String, Logical>) -> Logical {
+    let mut around = |parts: Vec<&mut Json>| {
+        let parts: Vec<_> = parts.into_iter().map(|part| logical(part, false, named)).collect();
+        if parts.iter().any(Logical::hides_a_decimal) {
+            Logical::Unreadable
+        } else {
+            Logical::Plain
+        }
+    };
+    let found = match ty {
+        Json::String(name) => {
+            return name
+                .rsplit('.')
+                .next()
+                .and_then(|it| named.get(it))
+                .cloned()
+                .unwrap_or(Logical::Plain);
+        }
+        Json::Array(branches) => {
+            let all: Vec<_> =
+                branches.iter_mut().map(|branch| logical(branch, is_column, named)).collect();
+            return all.into_iter().find(|it| *it != Logical::Plain).unwrap_or(Logical::Plain);
+        }
+        _ if ty["type"] == "record" => {
+            around(fields_mut(ty).into_iter().map(|(_, ty)| ty).collect())
+        }
+        _ if ty["type"] == "map" => around(vec![&mut ty["values"]]),
+        _ if ty["type"] == "array" => {
+            Logical::Array(Box::new(logical(&mut ty["items"], is_column, named)))
+        }
+        Json::Object(parts) if parts.get("logicalType").is_some_and(|it| it == "decimal") => {
+            let [precision, scale] = ["precision", "scale"]
+                .map(|key| parts.get(key).and_then(Json::as_i64).unwrap_or(0));
+            if (1..=if is_column { 38 } else { 76 }).contains(&precision)
+                && (0..=precision).contains(&scale)
+            {
+                return Logical::Plain;
+            }
+            parts.remove("logicalType");
+            scale.try_into().map_or(Logical::Unreadable, |scale| Logical::Decimal { scale })
+        }
+        _ => ty["connect.name"].as_str().and_then(Logical::named).unwrap_or(Logical::Plain),
+    };
+    if let Some(name) = ty["name"].as_str().filter(|_| found != Logical::Plain) {
+        named.insert(name.to_owned(), found.clone());
+    }
+    found
 }
 
 impl Shape {

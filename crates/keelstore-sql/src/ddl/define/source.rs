@@ -1,11 +1,13 @@
 //! Builds a source's definition from its options.
 
 use keelstore_catalog::{
-    Origin, Secret, SourceDefinition, SourceState, Start, Stop, TopicAddress, TransformDefinition,
+    Origin, Password, SourceDefinition, SourceState, Start, Stop, TopicAddress, TransformDefinition,
 };
 use keelstore_core::{ColumnType, Error, Micros, Result, Value};
-use keelstore_engine::{Engine, ResetTo};
-use keelstore_formats::{Epoch, Format, InputOptions, KeyFormat, Raw, choose, convert};
+use keelstore_engine::{Engine, ResetTo, Transaction};
+use keelstore_formats::{
+    Epoch, Format, InputOptions, KeyFormat, Raw, UnknownFields, choose, convert,
+};
 
 use super::{flag, unknown_option};
 use crate::parser::{Alteration, Options, Selection};
@@ -26,10 +28,12 @@ const OF_A_TOPIC: [&str; 10] = [
     "\"kafka.*\"",
 ];
 
+/// `can_add` says that the table's former column names are known, so that none would be added again.
 pub(crate) fn source(
     reads_files: bool,
     options: &Options,
     selection: Selection,
+    can_add: bool,
 ) -> Result<(SourceDefinition, SourceState)> {
     let required = |name: &str| {
         let given = options.iter().find(|(given, value)| given == name && !value.trim().is_empty());
@@ -45,6 +49,10 @@ pub(crate) fn source(
             TopicAddress { brokers: required("brokers")?, topic: required("topic")?, settings };
         Origin::Topic { address, messages, registry }
     });
+    if can_add {
+        source.input.unknown_fields = UnknownFields::Add;
+    }
+    select(&mut source, selection);
     let mut state = SourceState::Running;
     for (name, value) in options {
         match name.as_str() {
@@ -60,7 +68,6 @@ pub(crate) fn source(
         }
     }
     check(&source)?;
-    select(&mut source, selection);
     Ok((source, state))
 }
 
@@ -70,6 +77,10 @@ fn select(source: &mut SourceDefinition, Selection { columns, select }: Selectio
         let old = source.transform.take().unwrap_or_else(all);
         let (columns, select) = (columns.unwrap_or(old.columns), select.unwrap_or(old.select));
         source.transform = Some(TransformDefinition { columns, select });
+        // A transform says which fields are wanted.
+        if source.input.unknown_fields == UnknownFields::Add {
+            source.input.unknown_fields = UnknownFields::Ignore;
+        }
     }
 }
 
@@ -118,11 +129,11 @@ fn set(source: &mut SourceDefinition, name: &str, value: &str) -> Result<()> {
             }
             "schema_registry" => registry.url = text(),
             "schema_registry_user" => registry.user = text(),
-            "schema_registry_password" => registry.password = text().map(Secret),
+            "schema_registry_password" => registry.password = text().map(Password::new),
             _ if of_input(false).contains(&name) && source.input.set(name, value)? => {}
             _ => match (name.strip_prefix("kafka."), text()) {
                 (Some(key), Some(value)) => {
-                    drop(address.settings.insert(key.to_owned(), Secret(value)))
+                    drop(address.settings.insert(key.to_owned(), Password::new(value)))
                 }
                 (Some(key), None) => drop(address.settings.remove(key)),
                 (None, _) => {
@@ -164,7 +175,7 @@ fn check_address(TopicAddress { brokers, topic, .. }: &TopicAddress) -> Result<(
 /// Parses an option's value as a timestamp. `otherwise` is the error that lists the keywords which
 /// the option also accepts.
 fn time(value: &str, otherwise: Error) -> Result<Micros> {
-    match convert(&Raw::Text(value.into()), &ColumnType::TimestampTz, Epoch::Millis) {
+    match convert(&Raw::Text(value.into()), &ColumnType::TimestampTz, Epoch::default()) {
         Ok(Value::Integer(micros)) => Ok(Micros(micros)),
         _ => Err(Error::invalid(format!("{otherwise} or a timestamp"))),
     }
@@ -177,6 +188,7 @@ fn start(name: &str, value: &str) -> Result<Start> {
 
 pub(crate) async fn alter_source(
     engine: &Engine,
+    work: &mut Transaction,
     source: &str,
     alteration: Alteration,
 ) -> Result<()> {
@@ -191,7 +203,7 @@ pub(crate) async fn alter_source(
             (ResetTo::Offsets(serde_json::from_str(&offsets).map_err(wrong)?), force)
         }
         _ => {
-            return engine
+            return work
                 .alter_source(source, |source, state| alter(source, state, alteration))
                 .await;
         }

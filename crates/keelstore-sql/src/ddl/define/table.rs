@@ -2,10 +2,10 @@
 
 use datafusion::sql::sqlparser::ast::Expr;
 use keelstore_core::{
-    Column, ColumnDefault, ColumnId, Error, Grain, Late, PartitionBy, Result, TableDefinition,
-    Upsert, Value,
+    Column, ColumnDefault, ColumnId, ColumnType, Error, Grain, Late, PartitionBy, Result,
+    TableDefinition, Upsert, Value,
 };
-use keelstore_engine::Engine;
+
 use keelstore_formats::choose;
 
 use super::{flag, number, unknown_option};
@@ -22,13 +22,9 @@ pub(super) const UPSERTS: [(&str, Upsert); 4] = [
     ("first", Upsert::First),
 ];
 
-pub(crate) async fn table(
-    engine: &Engine,
-    planner: &Planner,
-    create: &CreateTable,
-) -> Result<TableDefinition> {
+pub(crate) async fn table(planner: &Planner, create: &CreateTable) -> Result<TableDefinition> {
     let mut table = match &create.like {
-        Some(like) => engine.table(like)?.schema().afresh(),
+        Some(like) => planner.names.table_named(like)?.schema().afresh(),
         None => declared(planner, create).await?,
     };
     for (name, value) in &create.options {
@@ -67,6 +63,17 @@ pub(crate) async fn edit(
         },
         Edit::Drop { column, if_exists } if *if_exists && table.id_of(column).is_err() => Ok(()),
         Edit::Drop { column, .. } => table.drop_column(column),
+        Edit::Widen { column, to } => {
+            // A number would lose its trailing zeros on the way to TEXT, unlike in a cast.
+            if *to == ColumnType::Text
+                && table.columns.iter().any(|it| it.name == *column && it.ty != *to)
+            {
+                return Err(Error::unsupported(format!(
+                    "column {column:?} cannot become TEXT; build a new table and SWAP them"
+                )));
+            }
+            table.widen_column(column, to.clone())
+        }
         Edit::Rename { column, to } => table.rename_column(column, to),
         Edit::Set(options) => options.iter().try_for_each(|(name, value)| {
             if FIXED.contains(&name.as_str()) {
@@ -153,7 +160,7 @@ async fn evaluate_default(
     expr: &Expr,
 ) -> Result<Option<ColumnDefault>> {
     let spelled = expr.to_string().to_lowercase();
-    let is_today = spelled == "current_date" && column.ty == keelstore_core::ColumnType::Date;
+    let is_today = spelled == "current_date" && column.ty == ColumnType::Date;
     if is_today || ["now()", "current_timestamp", "current_timestamp()"].contains(&spelled.as_str())
     {
         return Ok(Some(ColumnDefault::Now));

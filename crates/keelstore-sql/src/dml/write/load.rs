@@ -10,7 +10,7 @@ use keelstore_engine::Table;
 use keelstore_formats::{Decoder, InputOptions};
 use tokio::sync::OwnedMutexGuard;
 
-use super::{columns_named, finish};
+use super::columns_named;
 use crate::client::{Running, Transaction};
 use crate::postgres_semantics::functions::Context;
 use crate::postgres_semantics::functions::cast::{from_text, to_text};
@@ -35,7 +35,8 @@ impl Load {
         is_copy: bool,
     ) -> Result<Self> {
         let engine = &running.client.engine;
-        let table = engine.table(table)?;
+        transaction.start_statement(&running.client, running.action);
+        let table = transaction.work.table(table)?;
         let context = Context { zone: running.client.zone(), now: engine.now().0, catalog: None };
         running.unless_stopped(transaction.open(&table, &context)).await?;
         Ok(Self { running, transaction, table, context, is_copy, records: 0 })
@@ -80,14 +81,14 @@ impl Load {
                 return Err(bad.state.error(&bad.error).at(format_args!("record {number}")));
             }
             *records += report.records;
-            transaction.push(table.id(), batches).await
+            transaction.push(table, batches, None).await
         };
         running.unless_stopped(push).await
     }
 
     /// Ends the load, and returns the number of rows written.
     pub async fn finish(mut self) -> Result<u64> {
-        finish(&self.running, &mut self.transaction).await?;
+        self.running.finish(&mut self.transaction).await?;
         Ok(self.records)
     }
 }

@@ -29,16 +29,23 @@ pub(super) async fn draft(
             row + 1
         )));
     }
+    // Bind all cells before any runs, so that their subqueries read at one cut.
+    let plans_of = |(place, &target): (usize, &usize)| {
+        let ty = &schema.columns[target].ty;
+        let is_computed = |expr: &&Expr| !is_default(expr) && literal_for(expr, ty).is_none();
+        let exprs: Vec<_> =
+            rows.iter().map(|row| &row[place]).filter(is_computed).map(|expr| (expr, ty)).collect();
+        exprs
+            .chunks(EXPRESSIONS_PER_QUERY)
+            .map(|exprs| planner.binder().cells(None, None, exprs))
+            .collect()
+    };
+    let plans: Vec<Vec<_>> = targets.iter().enumerate().map(plans_of).collect::<Result<_>>()?;
     let (mut columns, mut known) = (vec![None; schema.columns.len()], Vec::new());
-    for (place, &target) in targets.iter().enumerate() {
-        let column = &schema.columns[target];
+    for ((place, &target), plans) in targets.iter().enumerate().zip(plans) {
+        let (column, mut computed) = (&schema.columns[target], Vec::new());
         let cells = || rows.iter().map(|row| &row[place]);
-        let is_computed =
-            |expr: &&Expr| !is_default(expr) && literal_for(expr, &column.ty).is_none();
-        let (exprs, mut computed): (Vec<_>, _) =
-            (cells().filter(is_computed).map(|expr| (expr, &column.ty)).collect(), Vec::new());
-        for exprs in exprs.chunks(EXPRESSIONS_PER_QUERY) {
-            let plan = planner.binder().cells(None, None, exprs)?;
+        for plan in plans {
             for array in evaluate(planner, plan).await? {
                 computed.push(RawCells::new(&array, true)?);
             }

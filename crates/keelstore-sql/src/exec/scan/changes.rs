@@ -17,9 +17,10 @@ use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
-use keelstore_core::{ColumnType, Error, Part, Position};
+use keelstore_core::{ColumnType, Error, Part, Position, SqlState};
 use keelstore_engine::TableSnapshot;
 
+use super::exec::checked;
 use super::select::Selection;
 use super::{Access, Scan, TableAtOnePosition};
 use crate::common::error::to_datafusion;
@@ -59,9 +60,14 @@ impl TableProvider for Changes {
         _: &[Expr],
         _: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        self.table.check_buffered_writes(None)?;
-        let (pinned, name, after) =
-            (self.table.pinned().await?, self.table.table.name(), self.after);
+        let (name, after) = (self.table.table.name(), self.after);
+        if self.table.view.has_own_writes(&self.table.table) {
+            let cause = format!(
+                "this transaction's writes to table {name:?} have no position yet; COMMIT them first"
+            );
+            return Err(to_datafusion(SqlState::InvalidTransactionState.error(cause)));
+        }
+        let pinned = &self.table.read(None, state).await?.0;
         let (position, horizon) = (pinned.position, pinned.horizon());
         let problem = if after > position {
             format!("table {name:?} is only at position {position}, so it has no {after}")
@@ -146,6 +152,7 @@ impl PartitionStream for Partition {
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let this = self.clone();
         let batches = (0..self.parts.len()).map(move |nth| this.read(&this.parts[nth]));
+        let batches = checked(self.parts.clone(), batches);
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), futures::stream::iter(batches)))
     }
 }

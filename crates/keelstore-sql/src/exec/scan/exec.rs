@@ -2,6 +2,7 @@
 //! the filter.
 
 use std::fmt;
+use std::iter::once_with;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -19,13 +20,14 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
-use keelstore_core::Part;
+use keelstore_core::{Part, check_files};
 
 use super::Scan;
 use super::filter::Filter;
 use super::group_codes::GroupCodes;
 use super::select::Selection;
 use super::total::Total;
+use crate::common::error::to_datafusion;
 
 /// A partition with fewer rows than this is not worth a separate task.
 const PARTITION_ROWS_MIN: usize = 16_384;
@@ -59,6 +61,15 @@ pub(super) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProper
         Boundedness::Bounded,
     );
     Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
+}
+
+/// Fails a scan if a file behind its chunks has been written to, before or while it reads them.
+pub(super) fn checked(
+    parts: Arc<[Part]>,
+    batches: impl Iterator<Item = Result<RecordBatch>>,
+) -> impl Iterator<Item = Result<RecordBatch>> {
+    let check = move || check_files(parts.iter()).err().map(|error| Err(to_datafusion(error)));
+    once_with(check.clone()).flatten().chain(batches).chain(once_with(check).flatten())
 }
 
 impl ScanExec {
@@ -187,11 +198,15 @@ impl ExecutionPlan for ScanExec {
     fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let (scan, parts) = (self.clone(), self.partitions[partition].clone());
         let step = if self.totals.is_empty() { 1 } else { TOTALS_PER_BATCH };
+        let all = parts.clone();
         let batches = (0..parts.len()).step_by(step).filter_map(move |at| match step {
             1 => scan.read(&parts[at]).transpose(),
             _ => Some(scan.read_totals(&parts[at..parts.len().min(at + step)])),
         });
-        let batches = RecordBatchStreamAdapter::new(self.schema(), futures::stream::iter(batches));
+        let batches = RecordBatchStreamAdapter::new(
+            self.schema(),
+            futures::stream::iter(checked(all, batches)),
+        );
         Ok(Box::pin(cooperative(batches)))
     }
 

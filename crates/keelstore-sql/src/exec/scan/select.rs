@@ -11,7 +11,7 @@ use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Int32Type, Int64Type, UInt8Type, UInt16Type, UInt32Type,
 };
 use datafusion::common::Result;
-use keelstore_core::DictionaryText;
+use keelstore_core::{DictionaryText, is_encoding_of, plain};
 
 pub(super) enum Selection {
     /// All rows. The value is the row count.
@@ -113,6 +113,14 @@ impl Selection {
         use DataType::{Int32, UInt8, UInt16, UInt32};
         if let Some(DictionaryText { codes, values }) = DictionaryText::of(array) {
             return Ok(Arc::new(DictionaryText { codes: &self.of_fixed(codes), values }.plain()));
+        }
+        if !is_encoding_of(array, ty) {
+            // The column was widened after this chunk was made.
+            let narrow = match self {
+                Self::All(_) => array.clone(),
+                Self::Some(rows) => take(array, rows, None)?,
+            };
+            return Ok(plain(&narrow, ty));
         }
         macro_rules! widen {
             ($narrow:ty, $wide:ty) => {

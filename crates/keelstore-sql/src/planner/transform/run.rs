@@ -146,6 +146,10 @@ impl Transform for Compiled {
         &self.reads[column]
     }
 
+    fn writes(&self, column: usize) -> bool {
+        self.planned.exprs.outputs[column].is_some()
+    }
+
     fn apply(&self, records: &Draft, bare: &[u32], now: Micros) -> Result<Transformed> {
         let (planned, len, mut failures) = (&self.planned, records.ops.len(), Failures::default());
         let for_now = self

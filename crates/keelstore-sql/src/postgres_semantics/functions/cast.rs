@@ -21,7 +21,7 @@ pub(crate) fn unreadable(text: &str, ty: &Type) -> Error {
 
 /// Converts a value by the input rules, which also apply to files.
 pub(super) fn as_input(raw: &Raw, ty: &ColumnType) -> Result<Datum<'static>> {
-    Ok(Datum::of_value(convert_value(raw, ty, Epoch::Millis)?, 0).into_owned())
+    Ok(Datum::of_value(convert_value(raw, ty, Epoch::default())?, 0).into_owned())
 }
 
 pub(crate) fn from_text<'a>(text: &'a str, to: &Type, context: &Context) -> Result<Datum<'a>> {

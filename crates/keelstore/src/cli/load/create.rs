@@ -1,7 +1,7 @@
 //! `load --create`
 
 use anyhow::{Context, Result, ensure};
-use keelstore_formats::{Cutting, Inference, loose_name};
+use keelstore_formats::{Cutting, Inference, Inferred, loose_name};
 
 use super::input::Input;
 use crate::cli::client::Client;
@@ -33,16 +33,19 @@ pub fn table(
     }
     let (columns, key) =
         (inference.columns()?, Vec::from_iter(key.iter().map(|it| loose_name(it))));
-    let names: Vec<_> = columns.iter().map(|(name, _)| name).collect();
+    let names: Vec<_> = columns.iter().map(|column| &column.name).collect();
     ensure!(!names.is_empty(), "the input has no fields to make columns of");
     for column in &key {
         ensure!(names.contains(&column), "--key names {column:?}, and the fields are {names:?}");
     }
     let mut parts: Vec<_> =
-        columns.iter().map(|(name, ty)| format!("{} {ty}", quoted(name))).collect();
+        columns.iter().map(|Inferred { name, ty, .. }| format!("{} {ty}", quoted(name))).collect();
     if !key.is_empty() {
         let key: Vec<_> = key.iter().map(|column| quoted(column)).collect();
         parts.push(format!("PRIMARY KEY ({})", key.join(", ")));
+    }
+    for Inferred { name, note, .. } in &columns {
+        note.iter().for_each(|note| eprintln!("column {name:?}: {}", crate::cli::printable(note)));
     }
     let name = quoted(name);
     client.rows::<()>(&format!("CREATE TABLE {name} ({})", parts.join(", ")), &[])?;

@@ -2,11 +2,13 @@
 //!
 //! A file that fits in one request is loaded atomically. A larger file is cut into pieces, each
 //! with an idempotency key. If a repeated write would change the table, the key is a hash of the
-//! file's path and its bytes so far. The server then recognises the pieces of an earlier run, and
-//! the client keeps no state that an interruption could lose. Any other table can simply be written
-//! again.
+//! file's path, its earlier pieces, and the piece's first record. The server then recognises the
+//! pieces of an earlier run, and the client keeps no state that an interruption could lose. Any
+//! other table can simply be written again.
+//!
+//! If a file has grown, its last piece has the old key and more records. The server tells how many
+//! it had, and the piece is split there.
 
-use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
@@ -15,12 +17,12 @@ use bytes::Bytes;
 use indicatif::HumanCount;
 use keelstore_core::limits::{REQUEST_BYTES_MAX, ROW_BYTES_MAX};
 use keelstore_core::{Error, MergeRule};
-use keelstore_formats::{Cutting, loose_name};
+use keelstore_formats::{Conventions, Cutting, Piece, loose_name};
 use serde::Deserialize;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::input::Input;
-use crate::cli::client::{Client, Refusal};
+use crate::cli::client::{Client, Refusal, Written};
 use crate::http::WriteResponse;
 
 /// The target size of a piece. It is below the request limit, because a piece can exceed it by an
@@ -41,8 +43,6 @@ pub struct Target<'a> {
     columns: Vec<Column>,
     /// A part of each idempotency key, which distinguishes this load from others of the same files.
     run: String,
-    /// The newest log position seen. A receipt at or before it belongs to an earlier write.
-    position: Cell<u64>,
 }
 
 /// What has been committed of one file.
@@ -66,12 +66,11 @@ impl<'a> Target<'a> {
     pub fn find(client: &'a Client, table: &'a str, label: Option<&str>) -> Result<Option<Self>> {
         let columns = "SELECT name, is_key, merge FROM system.columns WHERE table_name = $1";
         let columns: Vec<Column> = client.rows(columns, &[table])?;
-        let state = "SELECT position, truncated_at, error FROM system.tables WHERE name = $1";
-        let state: Vec<(Option<u64>, Option<u64>, Option<String>)> =
-            client.rows(state, &[table])?;
-        let (position, truncated_at) = match state.into_iter().next() {
+        let state = "SELECT truncated_at, error FROM system.tables WHERE name = $1";
+        let state: Vec<(Option<u64>, Option<String>)> = client.rows(state, &[table])?;
+        let truncated_at = match state.into_iter().next() {
             None => return Ok(None),
-            Some((Some(position), Some(truncated_at), _)) => (position, truncated_at),
+            Some((Some(truncated_at), _)) => truncated_at,
             Some((.., error)) => bail!("{}", error.unwrap_or_default()),
         };
         let adds = |column: &Column| {
@@ -82,7 +81,7 @@ impl<'a> Target<'a> {
             true => format!("{truncated_at} {label:?}"),
             false => fastrand::u128(..).to_string(),
         };
-        Ok(Some(Self { client, table, columns, run, position: position.into() }))
+        Ok(Some(Self { client, table, columns, run }))
     }
 
     pub fn column_names(&self) -> Vec<String> {
@@ -104,42 +103,65 @@ impl<'a> Target<'a> {
         options: &[(&str, String)],
         loaded: &mut Loaded,
     ) -> Result<()> {
-        let mut hash = Xxh3::new();
+        let (mut hash, mut conventions) = (Xxh3::new(), Conventions::default());
         let path = input.full_path.as_ref().unwrap_or(&input.path);
         hash.update(format!("{} {path:?}", self.run).as_bytes());
         input.cut(cutting, PIECE_BYTES, |piece, bar| {
-            let first_record = loaded.records() + 1;
-            let options = [options, &[("first_record", first_record.to_string())]].concat();
-            bar.set_message(format!("writing from record {}", HumanCount(first_record)));
-            hash.update(&piece.bytes);
-            let (key, body) = (format!("load-{:032x}", hash.digest128()), Bytes::from(piece.bytes));
-            let receipt = with_retries(&mut loaded.in_doubt, || {
-                self.client.write(self.table, (piece.format, body.clone()), &options, &key)
-            });
-            let WriteResponse { position, rows, rejected } =
-                receipt.map_err(|refusal| Error::invalid(refusal.to_string()))?;
-            if rows > 0 && position.0 <= self.position.get() {
-                loaded.earlier += rows + rejected;
-            } else {
-                (loaded.rows, loaded.rejected) = (loaded.rows + rows, loaded.rejected + rejected);
-                self.position.set(self.position.get().max(position.0));
+            let mut waiting = vec![piece];
+            while let Some(mut piece) = waiting.pop() {
+                let first_record = loaded.records() + 1;
+                let options = [options, &[("first_record", first_record.to_string())]].concat();
+                bar.set_message(format!("writing from record {}", HumanCount(first_record)));
+                piece.trim_end();
+                let mut key = hash.clone();
+                key.update(&piece.first_record(cutting));
+                let key = format!("load-{:032x}", key.digest128());
+                let (format, body) = (piece.format, Bytes::from(piece.bytes));
+                let (mut was_in_doubt, send) = (false, || self.client.write(self.table, (format, body.clone()), &options, &key, &conventions));
+                let written = with_retries(&mut was_in_doubt, send);
+                loaded.in_doubt = was_in_doubt && written.is_err();
+                match written {
+                    Ok(Written { receipt: WriteResponse { rows, rejected, .. }, is_repeat, conventions: found }) => {
+                        if is_repeat && !was_in_doubt {
+                            loaded.earlier += rows + rejected;
+                        } else {
+                            (loaded.rows, loaded.rejected) = (loaded.rows + rows, loaded.rejected + rejected);
+                        }
+                        hash.update(&body);
+                        conventions = found;
+                    }
+                    Err(Refusal { first_records: Some(records), .. }) => {
+                        let piece = Piece { format, bytes: body.into() };
+                        match piece.split(cutting, records).filter(|[old, _]| old.bytes.len() < piece.bytes.len()) {
+                            Some([old, new]) => waiting.extend([new, old]),
+                            // Two pipes are not the same input merely because they start alike.
+                            None if input.full_path.is_none() => {
+                                hash.update(b"another input");
+                                waiting.push(piece);
+                            }
+                            None => return Err(Error::invalid(format!(
+                                "an earlier load had {records} records from record {first_record} on, and they have \
+                                 changed since. To count the whole file again, give a new --label"
+                            ))),
+                        }
+                    }
+                    Err(refusal) => return Err(Error::invalid(refusal.to_string())),
+                }
             }
             Ok(())
         })
     }
 }
 
+/// Sets `in_doubt` if an attempt went unanswered.
 fn with_retries(
     in_doubt: &mut bool,
-    send: impl Fn() -> Result<WriteResponse, Refusal>,
-) -> Result<WriteResponse, Refusal> {
+    send: impl Fn() -> Result<Written, Refusal>,
+) -> Result<Written, Refusal> {
     let mut failing_since = None;
     loop {
         match send() {
-            Ok(receipt) => {
-                *in_doubt = false;
-                return Ok(receipt);
-            }
+            Ok(written) => return Ok(written),
             Err(refusal) => {
                 *in_doubt |= refusal.leaves_doubt();
                 if !refusal.is_retryable()

@@ -1,6 +1,8 @@
 //! One S3 object, or all objects under a prefix. The usual `AWS_` environment variables supply the
 //! endpoint and the credentials.
 
+mod odd_keys;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +21,7 @@ use tokio::runtime::Handle;
 
 use super::cut;
 use crate::connectors::bucket::is_a_buckets_name;
+use odd_keys::{Connector, escaped, unescaped};
 
 /// An object is read in blocks of this size. Each block has its own request, so that no request
 /// stays open while the reader waits for its table.
@@ -34,6 +37,14 @@ pub(super) struct S3 {
 
 fn outage(error: impl std::fmt::Display) -> Error {
     Error::unavailable(format!("S3 failed: {error}"))
+}
+
+/// An archived object cannot be read until it is restored, so waiting for it does not help.
+fn unreadable(error: object_store::Error) -> Error {
+    match error.to_string().contains("InvalidObjectState") {
+        true => Error::invalid("it is archived, and S3 serves it only once it is restored"),
+        false => outage(error),
+    }
 }
 
 impl S3 {
@@ -52,9 +63,13 @@ impl S3 {
             retry_timeout: Duration::from_secs(30),
             ..RetryConfig::default()
         };
-        let store = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry).build();
+        let (connector, builder) =
+            (Connector::default(), AmazonS3Builder::from_env().with_bucket_name(bucket));
+        let store = builder.with_retry(retry).with_http_connector(connector.clone()).build();
+        let store = store.map_err(|error| Error::invalid(error.to_string()))?;
+        connector.0.get_or_init(|| store.credentials().clone());
         Ok(Self {
-            store: Arc::new(store.map_err(|error| Error::invalid(error.to_string()))?),
+            store: Arc::new(store),
             bucket: bucket.to_owned(),
             path: Path::parse(key).map_err(|error| wrong(&error))?,
             is_folder: key.is_empty() || key.ends_with('/'),
@@ -65,7 +80,7 @@ impl S3 {
     fn listed(&self, object: ObjectMeta) -> Listed {
         let path = object.location.as_ref().strip_prefix(self.path.as_ref()).unwrap_or_default();
         Listed {
-            path: path.trim_start_matches('/').to_owned(),
+            path: unescaped(path.trim_start_matches('/')),
             version: format!("{} {}", object.size, object.e_tag.unwrap_or_default()),
             modified: Micros(object.last_modified.timestamp_micros()),
         }
@@ -92,7 +107,8 @@ impl Location for S3 {
     }
 
     async fn read(&self, file: &Listed, cutting: &Cutting) -> Result<Box<dyn Pieces>> {
-        let path = Path::parse(format!("{}/{}", self.path, file.path)).map_err(outage)?;
+        let below = if file.path.is_empty() { String::new() } else { escaped(&file.path) };
+        let path = Path::parse(format!("{}/{below}", self.path)).map_err(outage)?;
         let (size, tag) = file.version.split_once(' ').expect("it was listed here");
         let (size, tag) =
             (size.parse().map_err(outage)?, Some(tag.to_owned()).filter(|tag| !tag.is_empty()));
@@ -109,7 +125,7 @@ impl Location for S3 {
             }
         };
         let blocks =
-            stream::iter((0..size).step_by(BLOCK_BYTES as usize)).then(get).map_err(outage);
+            stream::iter((0..size).step_by(BLOCK_BYTES as usize)).then(get).map_err(unreadable);
         cut::start(&name, cutting, &self.scratch, blocks)
     }
 

@@ -6,7 +6,7 @@ use keelstore_formats::choose;
 
 use crate::connectors::files::Folder;
 
-const NAMES: [&str; 21] = [
+const NAMES: [&str; 22] = [
     "security.protocol",
     "sasl.mechanism",
     "sasl.mechanisms",
@@ -22,6 +22,7 @@ const NAMES: [&str; 21] = [
     "ssl.endpoint.identification.algorithm",
     "enable.ssl.certificate.verification",
     "client.id",
+    "group.id",
     "client.rack",
     "fetch.min.bytes",
     "fetch.max.bytes",

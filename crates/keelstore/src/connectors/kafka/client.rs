@@ -14,8 +14,16 @@ use rdkafka::error::KafkaError;
 
 use super::{allowed, settings};
 use crate::connectors::files::Folder;
+use crate::platform::tls::Trust;
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Access {
+    /// The folder from which certificates may be read.
+    pub folder: Folder,
+    pub trust: Trust,
+}
 
 pub struct Client {
     consumer: Option<BaseConsumer<LastFailure>>,
@@ -38,16 +46,32 @@ impl ClientContext for LastFailure {
 impl ConsumerContext for LastFailure {}
 
 impl Client {
-    pub fn new(address: &TopicAddress, folder: &Folder) -> Result<Self> {
+    /// With `sees_uncommitted`, the offsets that the client is told count the records of open transactions.
+    pub fn new(
+        address: &TopicAddress,
+        Access { folder, trust }: &Access,
+        sees_uncommitted: bool,
+    ) -> Result<Self> {
         let mut config = settings::consumer(&address.brokers);
-        for (name, value) in &address.settings {
-            config.set(name, allowed::value(name, &value.0, folder)?);
+        if sees_uncommitted {
+            config.set("isolation.level", "read_uncommitted");
         }
-        let uses_sasl = config
-            .get("security.protocol")
-            .is_some_and(|word| word.to_ascii_lowercase().starts_with("sasl"));
+        for (name, value) in &address.settings {
+            config.set(name, allowed::value(name, value.text()?, folder)?);
+        }
+        let protocol = config.get("security.protocol").unwrap_or_default().to_ascii_lowercase();
+        // The OpenSSL that is built in does not know where the system keeps its authorities.
+        if protocol.ends_with("ssl")
+            && !address.settings.keys().any(|name| name.starts_with("ssl.ca."))
+            && let authorities = trust.as_pem()
+            && !authorities.is_empty()
+        {
+            config.set("ssl.ca.pem", authorities);
+        }
         // Require a mechanism: librdkafka's default is Kerberos, which runs a program.
-        if uses_sasl && !address.settings.keys().any(|name| name.starts_with("sasl.mechanism")) {
+        if protocol.starts_with("sasl")
+            && !address.settings.keys().any(|name| name.starts_with("sasl.mechanism"))
+        {
             return Err(Error::invalid(
                 "SASL needs \"kafka.sasl.mechanism\": 'PLAIN', 'SCRAM-SHA-256' or 'SCRAM-SHA-512'",
             ));

@@ -7,9 +7,12 @@ use async_trait::async_trait;
 use keelstore_catalog::Offsets;
 use keelstore_core::{Micros, Result};
 use keelstore_engine::{Fetched, TopicReader, TopicRecord};
+use rdkafka::bindings::rd_kafka_message_leader_epoch;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
-use rdkafka::error::RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure, Resolve};
+use rdkafka::error::RDKafkaErrorCode::{
+    AllBrokersDown, BrokerTransportFailure, GroupAuthorizationFailed, Resolve,
+};
 use rdkafka::{Message, Offset, TopicPartitionList};
 
 use super::client::Client;
@@ -57,6 +60,8 @@ fn fetch(client: &Client) -> Result<Fetched> {
             Err(KafkaError::MessageConsumption(
                 BrokerTransportFailure | Resolve | AllBrokersDown,
             )) => break,
+            // librdkafka looks for the group's coordinator, which this consumer never needs.
+            Err(KafkaError::MessageConsumption(GroupAuthorizationFailed)) => break,
             // After this error the source restarts from the catalog's offsets. It then compares
             // them with the broker's, which distinguishes lost records from an outage.
             Err(error) => return Err(client.outage(error)),
@@ -66,9 +71,12 @@ fn fetch(client: &Client) -> Result<Fetched> {
             fetched.bytes.len() - bytes.len()..fetched.bytes.len()
         };
         let (key, value) = (message.key().map(&mut keep), message.payload().map(&mut keep));
+        // SAFETY: the message is alive, and the crate does not wrap this call.
+        let leader_epoch = unsafe { rd_kafka_message_leader_epoch(message.ptr()) };
         fetched.records.push(TopicRecord {
             partition: message.partition(),
             offset: message.offset(),
+            leader_epoch: (leader_epoch >= 0).then_some(leader_epoch),
             timestamp: message
                 .timestamp()
                 .to_millis()

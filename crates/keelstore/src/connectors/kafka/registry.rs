@@ -3,12 +3,12 @@
 //! A record is treated as bad only if the registry itself answers that it has no such schema. Any
 //! other failure, including a refused password, is an outage.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use keelstore_catalog::Registry;
-use keelstore_core::{Error, Result};
+use keelstore_catalog::{Password, Registry};
+use keelstore_core::{Error, ErrorKind, Result};
 use reqwest::{StatusCode, Url, redirect};
 use serde::Deserialize;
 use serde_json::Value;
@@ -38,7 +38,6 @@ struct Registered {
 
 #[derive(Deserialize)]
 struct Reference {
-    name: String,
     subject: String,
     version: i64,
 }
@@ -80,16 +79,24 @@ impl Client {
     }
 
     /// Fetches a schema by id, and inlines the types that it references from other schemas.
-    pub async fn schema(&self, registry: &Registry, id: u32) -> Result<String> {
+    pub async fn schema(&self, registry: &Registry, subject: &str, id: u32) -> Result<String> {
         let unusable = |cause: String| Error::invalid(format!("its schema, {id}, {cause}"));
+        let missing = |cause: String| Error { kind: ErrorKind::NotFound, ..unusable(cause) };
         // A registry's ids are signed 32-bit numbers. It would answer a larger id as an unknown
         // route.
         let found = match i32::try_from(id) {
-            Ok(id) => self.get(registry, &["schemas", "ids", &id.to_string()]).await?,
+            Ok(id) => {
+                // A subject need not be named after its topic. Without one, the registry looks in its default context.
+                let path = ["schemas", "ids", &id.to_string()];
+                match self.get(registry, &path, &[("subject", subject)]).await? {
+                    None => self.get(registry, &path, &[]).await?,
+                    found => found,
+                }
+            }
             Err(_) => None,
         };
         let Registered { schema, kind, mut references } =
-            found.ok_or_else(|| unusable("is not in the registry".to_owned()))?;
+            found.ok_or_else(|| missing("is not in the registry".to_owned()))?;
         if let Some(kind) = kind.filter(|kind| kind != "AVRO") {
             return Err(unusable(format!("is {kind:?} and not Avro")));
         }
@@ -97,20 +104,21 @@ impl Client {
             serde_json::from_str::<Value>(text)
                 .map_err(|error| unusable(format!("is not JSON: {error}")))
         };
-        let mut types = HashMap::new();
-        while let Some(Reference { name, subject, version }) = references.pop() {
-            if types.contains_key(&name) {
+        let (mut types, mut seen) = (HashMap::new(), HashSet::new());
+        while let Some(Reference { subject, version }) = references.pop() {
+            if !seen.insert((subject.clone(), version)) {
                 continue;
-            } else if types.len() == REFERENCES_MAX {
+            } else if seen.len() > REFERENCES_MAX {
                 return Err(unusable(format!("is past the limit of {REFERENCES_MAX} references")));
             }
-            let found = self
-                .get(registry, &["subjects", &subject, "versions", &version.to_string()])
-                .await?;
+            // A schema may refer to a version that has been deleted softly.
+            let path = ["subjects", &subject, "versions", &version.to_string()];
+            let found = self.get(registry, &path, &[("deleted", "true")]).await?;
             let found = found.ok_or_else(|| {
-                unusable(format!("refers to {subject:?}, which is not in the registry"))
+                missing(format!("refers to {subject:?}, which is not in the registry"))
             })?;
-            types.insert(name, parse(&found.schema)?);
+            // The reference's own name may be any label, such as a file's name.
+            types.extend(named_types(parse(&found.schema)?));
             references.extend(found.references);
         }
         let mut schema = parse(&schema)?;
@@ -118,7 +126,12 @@ impl Client {
         Ok(schema.to_string())
     }
 
-    async fn get(&self, registry: &Registry, path: &[&str]) -> Result<Option<Registered>> {
+    async fn get(
+        &self,
+        registry: &Registry,
+        path: &[&str],
+        query: &[(&str, &str)],
+    ) -> Result<Option<Registered>> {
         let mut url = url(registry)?;
         let outage = |cause: String| {
             Error::unavailable(format!(
@@ -131,10 +144,10 @@ impl Client {
         };
         url.path_segments_mut().expect("it is HTTP").pop_if_empty().extend(path);
         let client = self.client(url.scheme() == "https").as_ref();
-        let mut request = client.map_err(|error| outage(error.to_string()))?.get(url);
+        let mut request = client.map_err(|error| outage(error.to_string()))?.get(url).query(query);
         if let Some(user) = &registry.user {
-            request =
-                request.basic_auth(user, registry.password.as_ref().map(|password| &password.0));
+            request = request
+                .basic_auth(user, registry.password.as_ref().map(Password::text).transpose()?);
         }
         let (mut response, mut body) = (request.send().await.map_err(failed)?, Vec::new());
         while body.len() <= ANSWER_BYTES_MAX
@@ -154,6 +167,19 @@ impl Client {
             status => Err(outage(format!("it answers {status}"))),
         }
     }
+}
+
+/// The types that a schema defines at its top, by their full names.
+fn named_types(schema: Value) -> Vec<(String, Value)> {
+    let name = match (&schema, schema["name"].as_str(), schema["namespace"].as_str()) {
+        (Value::Array(all), ..) => return all.iter().cloned().flat_map(named_types).collect(),
+        (_, Some(name), Some(space)) if !name.contains('.') && !space.is_empty() => {
+            format!("{space}.{name}")
+        }
+        (_, Some(name), _) => name.to_owned(),
+        _ => return Vec::new(),
+    };
+    vec![(name, schema)]
 }
 
 /// Inlines each of `types` at the place where the schema first names it.

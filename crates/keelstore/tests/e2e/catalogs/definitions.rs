@@ -105,7 +105,7 @@ pub async fn a_source_is_fenced_by_its_generation_and_its_cursor(catalog: &dyn C
         let cursor = WriterCursor::Source {
             id,
             generation,
-            next: cursor(sequence),
+            next: Box::new(cursor(sequence)),
             finished: Some(format!("{ODD}{nth}")),
         };
         let sent = commit(table, nth, vec![Append { cursor, ..append(&[nth]) }]);

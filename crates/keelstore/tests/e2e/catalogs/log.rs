@@ -5,8 +5,9 @@ use std::sync::Arc;
 use futures::future::join_all;
 use keelstore_catalog::AppendOutcome::{Applied, KeyReused, Outdated, Repeated, StaleEpoch};
 use keelstore_catalog::{
-    Append, Catalog, Checkpoint, CheckpointCommit, Commit, Entry, ExpiryLimits, FileKind, FileName,
-    LogAction, Payload, Receipt, RejectRecord, TableHead, WriterCursor,
+    Append, Catalog, CatalogTransaction, Checkpoint, CheckpointCommit, Commit, Entry, ExpiryLimits,
+    FileKind, FileName, LogAction, Payload, Receipt, RejectRecord, TableHead, TransactionOutcome,
+    WriterCursor,
 };
 use keelstore_core::ErrorKind::Conflict;
 use keelstore_core::{Micros, Position, ShardId, TableId};
@@ -20,6 +21,7 @@ pub fn entry(id: u64, file: Option<FileName>) -> Entry {
         now: Micros(1),
         utc_offset_seconds: 0,
         bytes: 0,
+        rejected: 0,
         file,
         ranges: Vec::new(),
     });
@@ -29,7 +31,7 @@ pub fn entry(id: u64, file: Option<FileName>) -> Entry {
 /// Returns an append that has one entry of two events for each id.
 pub fn append(ids: &[u64]) -> Append {
     let entries = ids.iter().map(|&id| entry(id, None)).collect();
-    Append { revision: 0, name: None, entries, cursor: WriterCursor::None, rejects: Vec::new() }
+    Append { entries, ..Append::default() }
 }
 
 /// Returns a commit whose writer's clock runs backwards: a higher sequence has an earlier time.
@@ -44,7 +46,7 @@ pub fn commit(table: TableId, sequence: u64, appends: Vec<Append>) -> Arc<Commit
 }
 
 fn receipt(position: u64, rows: u64) -> Receipt {
-    Receipt { position: Position(position), rows, rejected: 0 }
+    Receipt { position: Position(position), rows, rejected: 0, is_repeat: false }
 }
 
 fn keyed(key: &str, request: u128, append: Append) -> Append {
@@ -149,8 +151,9 @@ pub async fn each_write_passes_or_fails_by_itself(catalog: &dyn Catalog) {
         Applied(receipt(3, 2)),
     ];
     assert_eq!(catalog.commit(commit(table, 1, appends)).await.unwrap().outcomes, expected);
-    let known =
-        async |key: &str| catalog.idempotent_outcome(table, key.into(), u128::MAX).await.unwrap();
+    let known = async |key: &str| {
+        catalog.idempotent_outcome(table, key.into(), Some(u128::MAX)).await.unwrap()
+    };
     assert_eq!([known("k'").await, known("late").await], [Some(Repeated(first)), None]);
     assert_eq!(
         catalog.definitions(Some(revision)).await.unwrap().unwrap().tables[0].schema,
@@ -221,9 +224,10 @@ pub async fn keys_and_rejects_are_forgotten(catalog: &dyn Catalog) {
     let left = async |rejects_before, keys_before, keys_writes| {
         let (rejects_before, keys_before) = (Micros(rejects_before), Micros(keys_before));
         catalog.expire(ExpiryLimits { rejects_before, keys_before, keys_writes }).await.unwrap();
-        let known =
-            join_all((1..=3).map(|nth| catalog.idempotent_outcome(table, nth.to_string(), 0)))
-                .await;
+        let known = join_all(
+            (1..=3).map(|nth| catalog.idempotent_outcome(table, nth.to_string(), Some(0))),
+        )
+        .await;
         let known: Vec<_> = known.into_iter().map(|known| known.unwrap().is_some()).collect();
         (known, catalog.rejects(0).await.unwrap())
     };
@@ -256,15 +260,19 @@ pub async fn commits_to_several_tables_land_together_and_once(catalog: &dyn Cata
     let together = async |sequence, second: TableId, revision| {
         let one = |table, append| Arc::into_inner(commit(table, sequence, vec![append])).unwrap();
         let both = [one(a, append(&[1])), one(second, Append { revision, ..append(&[2, 3]) })];
-        let answer = catalog.commit_together(both.into()).await;
+        let transaction = CatalogTransaction { commits: both.into(), changes: Vec::new() };
+        let answer = match catalog.transact(Arc::new(transaction)).await {
+            Ok(TransactionOutcome::Committed(all)) => Some(all[1].outcomes[0]),
+            _ => None,
+        };
         let heads = [catalog.head(a).await.unwrap().0, catalog.head(b).await.unwrap().0];
-        (answer.map(|all| all[1].outcomes[0]).map_err(|error| error.kind), heads)
+        (answer, heads)
     };
-    let refused = Err(keelstore_core::ErrorKind::Outdated);
+    let refused = None;
     assert_eq!(together(1, b, 7).await, (refused, [0, 0]));
     assert_eq!(together(2, TableId(99), 0).await, (refused, [0, 0]));
     for _ in 0..2 {
-        assert_eq!(together(4, b, 0).await, (Ok(Applied(receipt(2, 4))), [1, 2]));
+        assert_eq!(together(4, b, 0).await, (Some(Applied(receipt(2, 4))), [1, 2]));
     }
     assert_eq!(together(3, b, 0).await, (refused, [1, 2]));
     assert_eq!(

@@ -8,7 +8,9 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use keelstore_catalog::{Catalog, FormatVersion, NewCatalog, PostgresCatalog, SqliteCatalog};
+use keelstore_catalog::{
+    Catalog, CatalogTransaction, FormatVersion, NewCatalog, PostgresCatalog, SqliteCatalog,
+};
 use keelstore_core::{Position, Result};
 use tokio::runtime::Runtime;
 
@@ -66,8 +68,17 @@ impl Both {
         self.agree("head", async |it| it.head(table).await).await;
         self.agree("log", async |it| it.read_log(table, after).await).await;
         self.agree("state", async |it| it.table_state(table).await).await;
-        self.agree("key", async |it| it.idempotent_outcome(table, key.clone(), request).await)
-            .await;
+        for request in [Some(request), None] {
+            self.agree("key", async |it| it.idempotent_outcome(table, key.clone(), request).await)
+                .await;
+        }
+        self.agree("heads of", async |it| it.heads_of(&[table]).await).await;
+        self.agree("last commits", async |it| {
+            it.last_commits(table)
+                .await
+                .map(|all| BTreeSet::from_iter(all.iter().map(|it| format!("{it:?}"))))
+        })
+        .await;
         self.agree("cursor", async |it| it.source_cursor(source).await).await;
         self.agree("files", async |it| it.source_files(source).await).await;
         self.agree("replication", async |it| it.replication_cursor(replication).await).await;
@@ -95,14 +106,18 @@ impl Both {
                 let change = calls.change();
                 self.agree(&change, async |it| it.change(change.clone()).await).await;
             }
-            25..65 => {
+            25..58 => {
                 let commit = Arc::new(calls.commit(table, true));
                 self.agree(&commit, async |it| it.commit(commit.clone()).await).await;
             }
-            65..70 => {
+            58..70 => {
                 let tables = BTreeSet::from([table, calls.table()]).into_iter();
-                let commits: Arc<[_]> = tables.map(|table| calls.commit(table, false)).collect();
-                self.agree(&commits, async |it| it.commit_together(commits.clone()).await).await;
+                let commits = tables.map(|table| calls.commit(table, false)).collect();
+                let changes =
+                    calls.random.bool().then(|| calls.change()).filter(|it| it.is_transactional());
+                let all =
+                    Arc::new(CatalogTransaction { commits, changes: Vec::from_iter(changes) });
+                self.agree(&all, async |it| it.transact(all.clone()).await).await;
             }
             70..83 => {
                 let publish = Arc::new(calls.checkpoint(table));

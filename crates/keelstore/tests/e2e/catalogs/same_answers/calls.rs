@@ -8,10 +8,10 @@ use fastrand::Rng;
 use keelstore_catalog::{
     Append, AppliedDelta, Catalog, CatalogChange, Checkpoint, CheckpointCommit, Commit,
     CursorReset, Definitions, Entry, ExpiryLimits, ExportedFiles, ExportedSource, FileKind,
-    FileLists, FileName, FileProgress, FormatVersion, LogAction, NodeRecord, Origin, Placement,
-    RejectRecord, ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
-    Role, Secret, SourceCursor, SourceDefinition, SourceState, Staging, TableIdentity, TableState,
-    Upstream, User, WriterCursor,
+    FileLists, FileName, FileProgress, FormatVersion, LogAction, MergeChecks, NodeRecord, Origin,
+    Placement, RejectRecord, ReplicationCursor, ReplicationDefinition, ReplicationRecord,
+    ReplicationState, Role, Secret, SourceCursor, SourceDefinition, SourceState, Staging,
+    TableIdentity, TableState, Upstream, User, WriterCursor,
 };
 use keelstore_core::{
     Column, ColumnId, ColumnType, Micros, Position, Schema, ShardId, SourceId, TableDefinition,
@@ -155,7 +155,7 @@ impl Calls {
             records: 1,
         });
         let (generation, finished) = (self.near(source.generation), finished.then(|| self.path()));
-        Some(WriterCursor::Source { id: source.id, generation, next, finished })
+        Some(WriterCursor::Source { id: source.id, generation, next: Box::new(next), finished })
     }
 
     fn replication_cursor(&mut self, table: TableId) -> Option<WriterCursor> {
@@ -182,6 +182,7 @@ impl Calls {
                 revision: 0,
                 asked_at: Micros(0),
                 is_last: false,
+                mark: None,
             };
             let next = ReplicationCursor {
                 sequence: sequence + 1,
@@ -217,7 +218,14 @@ impl Calls {
         };
         let name = self.random.bool().then(|| self.table_name(table));
         let (cursor, rejects) = (cursor.unwrap_or(WriterCursor::None), self.rejects());
-        Append { revision, name, entries, cursor, rejects }
+        let head = self.tables.get(&table).map_or(0, |state| state.head.position.0);
+        let checked_at = self.random.bool().then(|| Position(self.near(head)));
+        let checks = MergeChecks {
+            growth: u64::from(self.is_rare()),
+            checked_at,
+            headroom: checked_at.map(|_| self.random.u64(..3)),
+        };
+        Append { revision, name, entries, cursor, rejects, checks }
     }
 
     pub fn commit(&mut self, table: TableId, is_alone: bool) -> Commit {
@@ -262,7 +270,7 @@ impl Calls {
     fn change_of_source(&mut self) -> Option<CatalogChange> {
         let mut source = self.random.choice(self.all().sources)?;
         if self.is_rare() {
-            return Some(CatalogChange::DropSource { id: source.id });
+            return Some(CatalogChange::DropSource { id: source.id, name: source.name });
         }
         (source.generation, source.state) = (self.near(source.generation), SourceState::Paused);
         let reset = self.random.bool().then(|| CursorReset {

@@ -1,0 +1,118 @@
+//! Applies entries that are not committed to a snapshot, without changing the shard.
+//!
+//! A transaction reads its own writes this way, and a write that could fail in the merge is tried
+//! out this way before it commits. The rows of the keys concerned move into a private [`Shard`], so
+//! the code that merges them is the code that will merge them after the commit.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::BooleanBufferBuilder;
+
+use crate::{
+    Chunk, CommittedBatch, Keys, Micros, Part, Position, Rejected, Result, Schema, Shard, Snapshot,
+};
+
+/// What a shard's key index said about some key hashes, at one moment.
+#[derive(Default)]
+pub struct Probe {
+    /// The shard's chunks at that moment.
+    pub(crate) parts: Arc<[Part]>,
+    /// The rows that may have those hashes, by the address of their chunk.
+    pub(crate) rows: HashMap<usize, Vec<usize>>,
+}
+
+pub(crate) fn address_of(chunk: &Arc<Chunk>) -> usize {
+    Arc::as_ptr(chunk) as usize
+}
+
+pub struct Overlay {
+    /// The rows that the entries can merge with.
+    shard: Shard,
+    /// The snapshot's other rows. They are in no index.
+    rest: Vec<Part>,
+    /// The size of the chunks that `shard` shares with the snapshot.
+    shared_bytes: u64,
+}
+
+impl Overlay {
+    /// Prepares for entries whose keys have these sorted `hashes`.
+    ///
+    /// `probe` may be later than the snapshot. It then misses only rows that have died or moved
+    /// since, and those are searched. So the cost follows the keys and the changes, not the shard.
+    pub fn new(snapshot: &Snapshot, hashes: &[u64], probe: &Probe) -> Self {
+        let later: HashMap<_, _> =
+            probe.parts.iter().map(|part| (address_of(&part.chunk), part)).collect();
+        let (mut taken, mut rest) = (Vec::new(), Vec::new());
+        for part in snapshot.parts.iter() {
+            let address = address_of(&part.chunk);
+            let died = match later.get(&address) {
+                _ if hashes.is_empty() => None,
+                Some(later) if later.live_rows == part.live_rows => None,
+                Some(later) => Some(&part.live & &!&later.live),
+                None => Some(part.live.clone()),
+            };
+            let mut rows = probe.rows.get(&address).cloned().unwrap_or_default();
+            if let Some(died) = died {
+                let died = died.set_indices().zip(part.chunk.keys.hashes_of(died.set_indices()));
+                let wanted = died.filter(|(_, hash)| hashes.binary_search(hash).is_ok());
+                rows.extend(wanted.map(|(row, _)| row));
+            }
+            if rows.is_empty() {
+                rest.push(part.clone());
+                continue;
+            }
+            let mut mask = BooleanBufferBuilder::new(part.live.len());
+            mask.resize(part.live.len());
+            rows.into_iter().for_each(|row| mask.set_bit(row, true));
+            let mask = mask.finish();
+            taken.push(Part::new(part.chunk.clone(), part.home, &part.live & &mask));
+            rest.push(Part::new(part.chunk.clone(), part.home, &part.live & &!&mask));
+        }
+        let shard = Shard::load(snapshot.schema.clone(), snapshot.state, taken);
+        Self { shared_bytes: shard.memory_bytes(), shard, rest }
+    }
+
+    pub fn schema(&self) -> &Arc<Schema> {
+        self.shard.schema()
+    }
+
+    /// The memory that the overlay takes besides the snapshot.
+    pub fn memory_bytes(&self) -> u64 {
+        self.shard.memory_bytes().saturating_sub(self.shared_bytes) + self.shard.index_bytes()
+    }
+
+    pub fn apply(&mut self, events: CommittedBatch) -> Result<Vec<Rejected>> {
+        self.shard.apply(vec![events])
+    }
+
+    pub fn truncate(&mut self, position: Position) {
+        self.shard.truncate(position);
+        (self.rest, self.shared_bytes) = Default::default();
+    }
+
+    pub fn alter(&mut self, position: Position, to: Arc<Schema>) {
+        let from = self.shard.schema();
+        self.rest = self.rest.drain(..).map(|part| part.altered(from, &to)).collect();
+        self.shard.alter(position, to);
+    }
+
+    pub fn retain(&mut self, position: Position, from: Micros) {
+        for part in &mut self.rest {
+            let live = &part.live & &!&part.chunk.rows_before(self.shard.schema(), from);
+            *part = Part::new(part.chunk.clone(), part.home, live);
+        }
+        self.shard.retain(position, from);
+    }
+
+    /// The keys must be among those that the overlay was prepared for.
+    pub fn look_up(&self, keys: &Keys) -> Result<Vec<Part>> {
+        self.shard.look_up(keys)
+    }
+
+    pub fn into_snapshot(mut self) -> Snapshot {
+        let own = self.shard.snapshot();
+        self.rest.extend(own.parts.iter().cloned());
+        Snapshot { parts: self.rest.into(), ..own }
+    }
+}

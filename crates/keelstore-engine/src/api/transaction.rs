@@ -1,0 +1,312 @@
+//! A transaction: writes and changes of definitions that are held, and then commit together.
+//!
+//! - Its statements see what it holds: the names through [`Transaction::names`], and the rows
+//!   through a [`ReadView`].
+//! - It takes no lock. What it has relied on is checked when it commits, and a conflict fails it.
+//!
+//! `tables`, `sources` and `users` have the statements that change definitions.
+
+mod sources;
+mod tables;
+mod users;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelstore_catalog::{CatalogChange, Definitions, WriterCursor};
+use keelstore_core::{Error, ErrorKind, Events, Result, TableId};
+
+use super::drafts::DraftClaim;
+use super::{Engine, EngineState, Names};
+use crate::commit::{Turn, commit_together};
+use crate::read::{PinnedTables, ReadView, TableHandle};
+use crate::table::Table;
+use crate::wal::{Write, WriteMark};
+
+/// Under REPEATABLE READ, a snapshot is kept of at most this many tables that the first statement
+/// does not name. They are the ones that were written to last.
+const SPARE_SNAPSHOTS_MAX: usize = 64;
+
+pub struct Transaction {
+    engine: Arc<EngineState>,
+    writes: BTreeMap<TableId, (Arc<TableHandle>, Write)>,
+    changes: Vec<CatalogChange>,
+    drafts: Vec<DraftClaim>,
+    /// The definitions with `changes` applied. Their revision is that of the committed ones.
+    edited: Option<(Arc<Definitions>, Arc<Names>)>,
+    /// The state that all statements read, under REPEATABLE READ.
+    snapshot: Option<Arc<tokio::sync::Mutex<PinnedTables>>>,
+    turn: Option<Turn>,
+}
+
+/// A state that a transaction can go back to.
+#[derive(Clone)]
+pub struct Savepoint {
+    writes: BTreeMap<TableId, WriteMark>,
+    changes: usize,
+    drafts: usize,
+}
+
+impl Engine {
+    pub fn transaction(&self) -> Transaction {
+        Transaction::new(self.inner.clone())
+    }
+
+    /// Takes the cut of a view, unless it has one. `named` are the tables that its statement reads.
+    /// Call it before the first [`ReadView::table`].
+    pub async fn pin(&self, view: &ReadView, named: &[Arc<Table>]) -> Result<()> {
+        self.inner.pin(view, named).await
+    }
+
+    /// Runs `work` in a transaction of its own, and commits it.
+    pub async fn transact(
+        &self,
+        work: impl AsyncFnOnce(&mut Transaction) -> Result<()>,
+    ) -> Result<()> {
+        let mut transaction = self.transaction();
+        work(&mut transaction).await?;
+        transaction.commit().await
+    }
+}
+
+impl EngineState {
+    async fn pin(&self, view: &ReadView, named: &[Arc<Table>]) -> Result<()> {
+        let needed = Vec::from_iter(named.iter().map(|table| table.handle.clone()));
+        if !view.is_repeatable {
+            return view.cut_of(&needed).await;
+        }
+        let mut snapshot = view.committed.lock().await;
+        if snapshot.is_taken() {
+            return Ok(());
+        }
+        let all = self.tables();
+        let mut spare = all.clone();
+        spare.retain(|table| table.is_readable() && named.iter().all(|it| it.id() != table.id));
+        spare.sort_by_cached_key(|table| std::cmp::Reverse(table.applier.written_at()));
+        spare.truncate(SPARE_SNAPSHOTS_MAX);
+        snapshot.take_for_transaction(&needed, &spare, &all).await
+    }
+}
+
+impl Transaction {
+    fn new(engine: Arc<EngineState>) -> Self {
+        let (writes, changes, drafts) = Default::default();
+        Self { engine, writes, changes, drafts, edited: None, snapshot: None, turn: None }
+    }
+
+    /// Whether a commit would do nothing.
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.writes.values().all(|(_, write)| write.is_empty())
+    }
+
+    pub fn changes_definitions(&self) -> bool {
+        !self.changes.is_empty() || self.writes.values().any(|(_, write)| write.is_altering())
+    }
+
+    /// Whether the transaction holds any write to this table, or any change of its name.
+    pub fn has_changed(&self, table: TableId) -> bool {
+        self.writes.get(&table).is_some_and(|(_, write)| !write.is_empty())
+            || self.has_renamed(table)
+    }
+
+    fn has_renamed(&self, table: TableId) -> bool {
+        self.changes.iter().any(|change| {
+            matches!(change, CatalogChange::RenameTables(all) if all.iter().any(|it| it.0 == table))
+        })
+    }
+
+    /// The definitions and the names, as this transaction sees them.
+    fn view(&mut self) -> Result<(Arc<Definitions>, Arc<Names>)> {
+        let running = self.engine.running.lock();
+        if !self.changes_definitions() || running.is_stopped {
+            return Ok((running.definitions.clone(), running.names.clone()));
+        } else if let Some(edited) = &self.edited
+            && edited.0.revision == running.definitions.revision
+        {
+            return Ok(edited.clone());
+        }
+        let mut all = (*running.definitions).clone();
+        for change in &self.changes {
+            all.apply(change).map_err(|error| {
+                Error::conflict(format!("another client's change came first: {error}; try again"))
+            })?;
+        }
+        for table in &mut all.tables {
+            if let Some((_, write)) = self.writes.get(&table.id).filter(|it| it.1.is_altering()) {
+                table.schema = write.schema().clone();
+            }
+        }
+        let names = Arc::new(running.names_in(&all));
+        Ok(self.edited.insert((Arc::new(all), names)).clone())
+    }
+
+    pub fn names(&mut self) -> Result<Arc<Names>> {
+        Ok(self.view()?.1)
+    }
+
+    pub fn table(&mut self, name: &str) -> Result<Arc<Table>> {
+        self.names()?.table(name)
+    }
+
+    /// Holds a change, if the definitions allow it.
+    fn change(&mut self, change: CatalogChange) -> Result<()> {
+        let mut all = (*self.view()?.0).clone();
+        all.apply(&change)?;
+        self.changes.push(change);
+        let running = self.engine.running.lock();
+        self.edited = (running.revision == Some(all.revision)).then(|| {
+            let names = Arc::new(running.names_in(&all));
+            (Arc::new(all), names)
+        });
+        Ok(())
+    }
+
+    /// Chooses between READ COMMITTED and REPEATABLE READ, before the first statement.
+    pub fn set_repeatable(&mut self, is_repeatable: bool) {
+        self.snapshot = is_repeatable.then(Arc::default);
+    }
+
+    pub fn is_repeatable(&self) -> bool {
+        self.snapshot.is_some()
+    }
+
+    /// What the next statement sees.
+    pub fn read_view(&self) -> ReadView {
+        let writes = self.writes.iter().filter(|(_, (_, write))| !write.is_empty());
+        ReadView {
+            committed: self.snapshot.clone().unwrap_or_default(),
+            own: writes.map(|(id, (_, write))| (*id, write.own_writes())).collect(),
+            is_repeatable: self.is_repeatable(),
+        }
+    }
+
+    /// Returns the transaction's write to a table, and starts one if there is none.
+    fn write_to(&mut self, table: &Table) -> Result<&mut Write> {
+        if self.writes.get(&table.id()).is_none_or(|(_, write)| write.is_empty()) {
+            // A rename is checked by itself, and commits after the write.
+            let name = (!self.has_renamed(table.id())).then(|| table.name.clone());
+            let write = Write::new(table.handle.wal(), table.schema.clone(), name);
+            self.writes.insert(table.id(), (table.handle.clone(), write));
+        }
+        match self.writes.get_mut(&table.id()) {
+            Some((_, write)) if *write.schema() == table.schema => Ok(write),
+            _ => Err(Error::conflict(format!(
+                "table {:?} was altered after this transaction wrote to it; try again",
+                table.name
+            ))),
+        }
+    }
+
+    /// Must be called before a statement pushes its first events to a table.
+    pub async fn open(&mut self, table: &Arc<Table>) -> Result<()> {
+        table.check_writable()?;
+        if self.writes.get(&table.id()).is_none_or(|(_, write)| write.is_empty()) {
+            table.wait_for_admission().await?;
+        }
+        self.write_to(table).map(drop)
+    }
+
+    /// Adds events. If they were computed from their keys' rows, `read_in` is the view in which
+    /// those were read. `is_held` says that other statements may follow before the commit.
+    pub async fn push(
+        &mut self,
+        table: &Arc<Table>,
+        batches: Vec<Events>,
+        read_in: Option<&ReadView>,
+        is_held: bool,
+    ) -> Result<()> {
+        if batches.iter().all(Events::is_empty) {
+            return Ok(());
+        }
+        // Under REPEATABLE READ, any write may rest on an earlier query of its key.
+        let repeatable = self.snapshot.clone().map(|committed| ReadView {
+            committed,
+            own: BTreeMap::new(),
+            is_repeatable: true,
+        });
+        if let Some(view) = &repeatable {
+            self.engine.pin(view, std::slice::from_ref(table)).await?;
+        }
+        let (_, write) = self.writes.get_mut(&table.id()).expect("it was opened");
+        if let Some(view) = read_in.or(repeatable.as_ref()).filter(|_| table.schema.is_keyed()) {
+            let point = view.read_point(&table.handle).await?;
+            batches.iter().for_each(|events| write.note_read(point, events));
+        }
+        if !is_held {
+            return write.push(batches).await;
+        }
+        for events in batches {
+            write.buffer(events).await?;
+        }
+        Ok(())
+    }
+
+    /// Drops the writes that have nothing in them, because an open write blocks VACUUM.
+    pub fn end_statement(&mut self) {
+        self.writes.retain(|_, (_, write)| !write.is_empty());
+    }
+
+    /// Moves the held events from memory to the store, so that no savepoint keeps them in memory.
+    pub async fn spill(&mut self) -> Result<()> {
+        for (_, write) in self.writes.values_mut() {
+            write.encode_the_rest(false).await?;
+        }
+        Ok(())
+    }
+
+    pub fn savepoint(&self) -> Savepoint {
+        let writes = self.writes.iter().filter(|(_, (_, write))| !write.is_empty());
+        Savepoint {
+            writes: writes.map(|(id, (_, write))| (*id, write.mark())).collect(),
+            changes: self.changes.len(),
+            drafts: self.drafts.len(),
+        }
+    }
+
+    /// Undoes everything since the savepoint. Later savepoints must not be used afterwards.
+    pub fn roll_back_to(&mut self, savepoint: &Savepoint) {
+        self.writes.retain(|id, (_, write)| {
+            savepoint.writes.get(id).inspect(|mark| write.roll_back(mark)).is_some()
+        });
+        self.changes.truncate(savepoint.changes);
+        self.drafts.truncate(savepoint.drafts);
+        self.edited = None;
+    }
+
+    /// Keeps other writers from committing to a table until this transaction ends, so that a
+    /// statement which keeps losing conflicts can finish. `needed` is how long an attempt took.
+    pub async fn take_turn(&mut self, table: &Table, needed: Duration) {
+        self.turn = None;
+        let span = self.engine.node.settings.turn_span(4 * needed);
+        self.turn = Some(Turn::take(&table.handle, true, span).await);
+    }
+
+    pub async fn commit(mut self) -> Result<()> {
+        self.end_statement();
+        let changes_definitions = self.changes_definitions();
+        let Self { engine, mut writes, mut changes, drafts: _claims, turn, .. } = self;
+        for change in &mut changes {
+            if let CatalogChange::DropTable { id, .. } = change {
+                writes.remove(id);
+            }
+            engine.node.encrypt_passwords(change)?;
+        }
+        let mut writes: Vec<_> = writes.into_values().collect();
+        let committed = match (writes.len(), changes.is_empty(), &turn) {
+            (0, true, _) => Ok(()),
+            (1, true, None) => {
+                writes.remove(0).1.commit(WriterCursor::None, Vec::new()).await.map(drop)
+            }
+            _ => commit_together(&engine.node, &engine.transactions, writes, changes, turn).await,
+        };
+        // The statements were allowed when they ran, so another client's change is the cause.
+        let committed = committed.map_err(|error| match error.kind {
+            ErrorKind::AlreadyExists | ErrorKind::NotFound => {
+                Error { kind: ErrorKind::Outdated, ..error }
+            }
+            _ => error,
+        });
+        if changes_definitions { engine.follow(committed).await } else { committed }
+    }
+}

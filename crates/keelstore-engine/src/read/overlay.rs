@@ -1,0 +1,192 @@
+//! Derives a new pin from a pinned read, by applying entries that are not committed. Each node does
+//! that for the shards that it has pinned, so no stored row travels.
+
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use keelstore_catalog::{Entry, LogAction, LogEntry};
+use keelstore_core::{
+    CommittedBatch, Error, ErrorKind, HashRange, Overlay, Position, Rejected, Result, Schema,
+    ShardEvents, ShardId, check_files,
+};
+use keelstore_formats::event_as_json;
+
+use super::handle::TableHandle;
+use super::protocol::{
+    KeyColumns, MergeFailure, OverlayGoal, OverlayRequest, TableRequest, to_keys,
+};
+use super::{NodePin, PinnedRead, ask};
+use crate::apply::{ShardSnapshot, TableSnapshot};
+use crate::runtime::{MemoryUse, Reservation};
+use crate::wal::{ShardBatch, read_shard_batches};
+
+impl PinnedRead {
+    /// Returns the table as it would be with these entries appended. With `keys`, the result has
+    /// only the rows of those keys.
+    pub(crate) async fn with_entries(
+        &self,
+        entries: Vec<Entry>,
+        keys: Option<KeyColumns>,
+    ) -> Result<Self> {
+        let goal = keys.map_or(OverlayGoal::Scan, OverlayGoal::LookUp);
+        match self.derive(entries, goal).await? {
+            (_, failures) if !failures.is_empty() => Err(failures[0].error.clone()),
+            (derived, _) => Ok(derived),
+        }
+    }
+
+    /// Returns the events of these entries that would fail in the merge, in order.
+    pub(crate) async fn try_out(&self, entries: Vec<Entry>) -> Result<Vec<MergeFailure>> {
+        Ok(self.derive(entries, OverlayGoal::Trial).await?.1)
+    }
+
+    async fn derive(
+        &self,
+        entries: Vec<Entry>,
+        goal: OverlayGoal,
+    ) -> Result<(Self, Vec<MergeFailure>)> {
+        let (table, nodes) = (self.table.clone(), self.nodes.clone());
+        let mut derived = Self { pin: table.node.world.random.next(), nodes, table, ..*self };
+        self.table.pins.open(derived.pin);
+        let entries = entries.into_iter().map(|entry| (entry.inline.clone(), entry)).collect();
+        let request = OverlayRequest { base: self.pin, entries, goal };
+        let on_node = async |NodePin { node, .. }: &NodePin| {
+            ask(&self.table, node, derived.pin, TableRequest::Overlay(request.clone()))
+                .await?
+                .overlaid()
+        };
+        let (answers, mut all) = (try_join_all(self.nodes.iter().map(on_node)).await?, Vec::new());
+        for (node, (taken, failures)) in derived.nodes.iter_mut().zip(answers) {
+            (node.rows, node.found) = (taken.rows, taken.found);
+            all.extend(failures);
+        }
+        all.sort_by_key(|failure| (failure.entry, failure.ordinal));
+        Ok((derived, all))
+    }
+}
+
+/// One entry, as one shard sees it.
+struct Step {
+    position: Position,
+    action: LogAction,
+    events: Option<ShardEvents>,
+}
+
+fn reserve(memory: &mut Reservation, bytes: u64) -> Result<()> {
+    if memory.bytes() + bytes > memory.available() {
+        let cause = "the writes are too large to be merged in memory before they commit; \
+                     split them, or raise --memory";
+        return Err(Error::new(ErrorKind::Exhausted, cause));
+    }
+    memory.resize(memory.bytes() + bytes);
+    Ok(())
+}
+
+/// Reads a shard's part of the entries. `only` has the hashes of the only keys that matter.
+async fn steps(
+    table: &TableHandle,
+    mut schema: Arc<Schema>,
+    entries: &[LogEntry],
+    (shard, only): (ShardId, Option<&[u64]>),
+    memory: &mut Reservation,
+) -> Result<(Vec<Step>, Vec<u64>)> {
+    let (mut steps, mut hashes) = (Vec::new(), only.unwrap_or_default().to_vec());
+    for logged in entries {
+        let mut events = None;
+        if let LogAction::Alter(next) = &logged.entry.action {
+            schema = next.clone();
+        } else if logged.entry.payload().is_some() {
+            let mut batches = read_shard_batches(table, &schema, logged, |of| of == shard).await?;
+            let Some((_, ShardBatch::Events(all))) = batches.pop() else { continue };
+            let own = events.insert(match only {
+                Some(only) => all.of_keys(&schema, only)?,
+                None => all,
+            });
+            let fixed = own.events.len() as u64 * schema.fixed_row_bytes();
+            reserve(memory, fixed + own.events.total_size() as u64)?;
+            if schema.is_keyed() && only.is_none() {
+                hashes.extend(own.events.keys(&schema).hashes());
+            }
+        }
+        steps.push(Step { position: logged.position, action: logged.entry.action.clone(), events });
+    }
+    Ok((steps, hashes))
+}
+
+/// One node's part of [`PinnedRead::derive`].
+pub(super) async fn overlay(
+    table: &TableHandle,
+    OverlayRequest { base, entries, goal }: OverlayRequest,
+) -> Result<(TableSnapshot, Vec<MergeFailure>)> {
+    let (base, node) = (table.pins.get(base)?, &table.node);
+    let (first, now) = (base.position.next().0, node.world.clock.now());
+    let logged = |(position, (inline, entry))| {
+        LogEntry::new(Position(position), 0, now, Entry { inline, ..entry })
+    };
+    let entries: Vec<_> = (first..).zip(entries).map(logged).collect();
+    let keys =
+        if let OverlayGoal::LookUp(keys) = &goal { Some(to_keys(keys.clone())) } else { None };
+    let mut only = keys.as_ref().map(|keys| keys.hashes());
+    only.iter_mut().for_each(|only| only.sort_unstable());
+
+    let mut derived = TableSnapshot { shards: Vec::new(), found: Vec::new(), ..(*base).clone() };
+    let (mut kept, mut failures) = (node.memory.reservation(MemoryUse::Queries), Vec::new());
+    for shard in &base.shards {
+        let id = shard.checkpoint.shard;
+        let is_here = |hash: &u64| HashRange::shard_of(*hash, table.shards) == id;
+        if only.as_ref().is_some_and(|only| !only.iter().any(is_here)) {
+            continue;
+        }
+        let mut memory = node.memory.reservation(MemoryUse::Queries);
+        let (steps, mut hashes) =
+            steps(table, base.schema.clone(), &entries, (id, only.as_deref()), &mut memory).await?;
+        hashes.sort_unstable();
+        hashes.dedup();
+        let hashes: Arc<[u64]> = hashes.into();
+        let probe = table.applier.probe(id, hashes.clone()).await;
+        let (snapshot, keys) = (shard.snapshot.clone(), keys.clone());
+        let apply = move || {
+            let (mut overlay, mut failures) =
+                (Overlay::new(&snapshot, &hashes, &probe), Vec::new());
+            for Step { position, action, events } in steps {
+                let before = overlay.memory_bytes();
+                match (action, events) {
+                    (_, Some(numbered)) => {
+                        let batch = CommittedBatch { position, committed_at: now, numbered };
+                        for Rejected { ordinal, reason, event, .. } in overlay.apply(batch)? {
+                            let record = event_as_json(overlay.schema(), &event)?;
+                            failures.push(MergeFailure {
+                                entry: position.0 - first,
+                                ordinal,
+                                error: reason,
+                                record,
+                            });
+                        }
+                    }
+                    (LogAction::Truncate, _) => overlay.truncate(position),
+                    (LogAction::Alter(schema), _) => overlay.alter(position, schema),
+                    (LogAction::Retain { from }, _) => overlay.retain(position, from),
+                    (action, _) => {
+                        return Err(Error::bug(format!("{action:?} in a client's write")));
+                    }
+                }
+                reserve(&mut memory, overlay.memory_bytes().saturating_sub(before))?;
+            }
+            let found = keys.map(|keys| overlay.look_up(&keys)).transpose()?;
+            let bytes = overlay.memory_bytes();
+            let result = overlay.into_snapshot();
+            check_files(&*snapshot.parts)?;
+            Ok((result, bytes, found, failures))
+        };
+        let (snapshot, bytes, found, failed) = node.world.pool.run(apply).await?;
+        failures.extend(failed);
+        derived.found.extend(found.into_iter().flatten());
+        derived.schema = snapshot.schema.clone();
+        if let OverlayGoal::Scan = goal {
+            reserve(&mut kept, bytes)?;
+            derived.shards.push(ShardSnapshot { snapshot, ..shard.clone() });
+        }
+    }
+    derived.overlay_memory = Some(Arc::new(kept));
+    Ok((derived, failures))
+}
