@@ -3,6 +3,8 @@
 
 #![expect(clippy::disallowed_methods, reason = "this is where the real world is handed in")]
 
+use std::fs::{File, Permissions, TryLockError, set_permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -13,8 +15,6 @@ use keelstore_storage::{LocalCache, LocalStore, Store, create_durably, sync_fold
 use parking_lot::Mutex;
 
 use crate::runtime::{Keyring, Locations, Member, RemoteServers, Streams, Transforms, World};
-
-use std::fs::{File, TryLockError};
 
 /// Keeps other processes out of a data folder until it is dropped, or the process dies.
 pub struct FolderLock(#[expect(dead_code, reason = "the lock lasts while it is open")] File);
@@ -38,6 +38,13 @@ pub fn open(
 ) -> Result<(World, FolderLock)> {
     let failed = |error| Error::unavailable(format!("cannot use {}: {error}", data.display()));
     create_durably(data).map_err(failed)?;
+    // Rows lie in the folder unencrypted, so the machine's other users must not enter it.
+    let mode = data.metadata().map_err(failed)?.permissions().mode();
+    if mode & 0o007 != 0
+        && let Err(error) = set_permissions(data, Permissions::from_mode(mode & !0o077))
+    {
+        tracing::warn!("every user of this machine can read {}: {error}", data.display());
+    }
     let lock = File::create(data.join("lock")).map_err(failed)?;
     match lock.try_lock() {
         Ok(()) => {}

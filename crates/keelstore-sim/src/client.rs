@@ -38,6 +38,8 @@ pub struct Request {
     pub key: Option<(String, u128)>,
     /// How many records the writer skipped.
     pub rejects: u64,
+    /// Whether an event that cannot be merged is skipped. Otherwise it refuses the write.
+    pub skips: bool,
 }
 
 impl Request {
@@ -117,7 +119,7 @@ impl Client {
         note(|| format!("p{} gets write {tag}: {request:?}", self.process.id));
         let stage = async {
             let mut write = table.begin().await?;
-            if !request.events.len().is_multiple_of(4) {
+            if request.skips {
                 write.skip_failed_events(|event| event.to_string());
             }
             for batch in request.events.chunks(request.batch_events) {

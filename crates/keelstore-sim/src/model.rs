@@ -31,6 +31,20 @@ impl Event {
         let field = |column: &Column| self.fields[from.column_named(&column.name)?].clone();
         Self { op: self.op, fields: to.columns.iter().map(field).collect() }
     }
+
+    /// Like [`Self::onto`], but a field also feeds the column that had its name, as in a source.
+    pub(crate) fn as_a_source_reads(&self, from: &Schema, to: &Schema) -> Self {
+        let mut event = self.onto(from, to);
+        for (name, id) in to.former_names.iter().filter(|(name, _)| to.column_named(name).is_none())
+        {
+            if let Some((column, field)) =
+                to.columns.iter().position(|it| it.id == *id).zip(from.column_named(name))
+            {
+                event.fields[column] = event.fields[column].take().or(self.fields[field].clone());
+            }
+        }
+        event
+    }
 }
 
 #[derive(Clone, Debug)]

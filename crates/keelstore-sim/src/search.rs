@@ -163,6 +163,7 @@ impl Search {
             batch_events: pick(&mut self.random, &[10, 1000]),
             key: self.random.bool().then_some(key),
             rejects: u64::from(self.random.u8(..8) == 0),
+            skips: self.random.u8(..4) > 0,
         });
         self.keyed.extend(request.key.as_ref().map(|_| request.clone()));
         Box::pin(async move { client.write(request).await.map(drop) })
@@ -177,6 +178,7 @@ impl Search {
             batch_events: 1000,
             key: None,
             rejects: 0,
+            skips: false,
         };
         let (requests, is_repeatable) =
             (self.plan.tables.iter_mut().map(request).collect(), self.random.bool());

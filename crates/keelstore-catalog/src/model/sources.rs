@@ -35,6 +35,8 @@ pub struct SourceCursor {
     /// The source has read every record that its topic had at this time.
     pub caught_up_at: Option<Micros>,
     pub conventions: Conventions,
+    /// The latest modification time that any finished file had when it was read.
+    pub newest_file: Option<Micros>,
 }
 
 /// What tells a record from another one that a broker later stores at the same offset.

@@ -77,13 +77,15 @@ record_structs! {
         files: u64 = "files",
         file: Option<FileProgress> = "file",
         unknown_fields: BTreeMap<String, u64> = "unknown_fields",
-        // A node of format 1 drops these three, and the checks that need them start afresh.
+        // A node of format 1 drops these four, and the checks that need them start afresh.
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         last_records: BTreeMap<i32, RecordMark> = "last_records",
         #[serde(default, skip_serializing_if = "is_default")]
         caught_up_at: Option<Micros> = "caught_up_at",
         #[serde(default, skip_serializing_if = "is_default")]
         conventions: Conventions = "conventions",
+        #[serde(default, skip_serializing_if = "is_default")]
+        newest_file: Option<Micros> = "newest_file",
     }
 
     RecordMark {

@@ -96,7 +96,14 @@ async fn steps(
         if let LogAction::Alter(next) = &logged.entry.action {
             schema = next.clone();
         } else if logged.entry.payload().is_some() {
-            let mut batches = read_shard_batches(table, &schema, logged, |of| of == shard).await?;
+            let read = read_shard_batches(table, &schema, logged, |of| of == shard).await;
+            // Nothing refers to the files of an uncommitted write, so a sweep may have taken them.
+            let mut batches = read.map_err(|error| match error.kind {
+                ErrorKind::Corrupt => Error::unavailable(format!(
+                    "the write was held for too long; try again ({error})"
+                )),
+                _ => error,
+            })?;
             let Some((_, ShardBatch::Events(all))) = batches.pop() else { continue };
             let own = events.insert(match only {
                 Some(only) => all.of_keys(&schema, only)?,
@@ -119,7 +126,9 @@ pub(super) async fn overlay(
     OverlayRequest { base, entries, goal }: OverlayRequest,
 ) -> Result<(TableSnapshot, Vec<MergeFailure>)> {
     let (base, node) = (table.pins.get(base)?, &table.node);
-    let (first, now) = (base.position.next().0, node.world.clock.now());
+    // A commit's time is never before the cut-off for tombstones, even if this clock is.
+    let cut_offs = base.shards.iter().map(|shard| shard.snapshot.state.cut_offs.expired_before);
+    let (first, now) = (base.position.next().0, cut_offs.fold(node.world.clock.now(), Ord::max));
     let logged = |(position, (inline, entry))| {
         LogEntry::new(Position(position), 0, now, Entry { inline, ..entry })
     };

@@ -42,6 +42,8 @@ pub(crate) async fn ending(
     for source in &mut sources {
         source.name = free_name(&source.name, table, &taken);
         taken.insert(source.name.clone());
+        // Here the files may be copies, with times of their own.
+        source.cursor.newest_file = None;
     }
     let replication = ReplicationRecord { state: ReplicationState::Promoted, ..record.clone() };
     Ok(CatalogChange::EndReplication { replication, next: Box::new(next), sources, is_dropped })

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use futures::future::join;
 use keelstore_catalog::{FileProgress, Origin, SourceCursor, Start, Stop};
-use keelstore_core::{Error, ErrorKind, Result, SqlState};
+use keelstore_core::{Error, ErrorKind, Micros, Result, SqlState};
 use keelstore_formats::{Conventions, Cutting, Piece, Reject};
 use tokio::time::sleep;
 
@@ -23,6 +23,9 @@ pub(super) struct Folder<'a> {
     pub location: Arc<dyn Location>,
     pub cutting: Cutting,
     url: &'a str,
+    /// Of the files that have been read, the one that was modified last.
+    newest_read: Option<Listed>,
+    is_empty: bool,
 }
 
 impl Folder<'_> {
@@ -44,9 +47,15 @@ pub(super) async fn unread(source: &Source) -> Result<(Folder<'_>, Vec<Listed>)>
         _ => source.table.schema.columns.iter().map(|column| column.name.clone()).collect(),
     };
     let cutting = Cutting { format: *format, options: definition.input.clone(), columns };
-    let folder = Folder { location: world.locations.open(url)?, cutting, url };
+    let location = world.locations.open(url)?;
     let done = world.catalog.source_files(source.record.id).await?;
-    let mut files = folder.location.list().await?;
+    let mut files = location.list().await?;
+    let newest_read = files
+        .iter()
+        .filter(|file| done.contains(&file.path))
+        .max_by_key(|file| file.modified)
+        .cloned();
+    let folder = Folder { location, cutting, url, newest_read, is_empty: files.is_empty() };
     files.retain(|file| {
         !file.path.split('/').any(Listed::is_hidden)
             && !done.contains(&file.path)
@@ -70,15 +79,23 @@ pub(super) async fn read_all(source: &Source) -> Result<()> {
             Stop::Never | Stop::Offsets(_) => false,
         };
         let (folder, mut files) = unread(source).await?;
+        if is_last_look && folder.is_empty && cursor.files == 0 && cursor.file.is_none() {
+            return Err(Error::invalid(format!(
+                "there is no file at {:?}; if some come later, RESUME the source",
+                folder.url
+            )));
+        }
+        cursor = check_unchanged(source, &folder, cursor).await?;
         if let Some(FileProgress { path, version, records }) = cursor.file.clone() {
             let is_it = |file: &Listed| file.path == path;
             let listed = files.iter().position(is_it).map(|nth| files.remove(nth));
+            let modified = listed.as_ref().map(|file| file.modified);
             cursor = match listed.filter(|file| file.version == version) {
                 Some(file) => read(source, &mut decoding, &folder, &file, cursor).await?,
                 None => {
                     let cause =
                         format!("it was changed or removed after {records} records were read");
-                    give_up(source, &folder, &path, cursor, cause).await?
+                    give_up(source, &folder, (&path, modified), cursor, cause).await?
                 }
             };
         }
@@ -95,12 +112,52 @@ pub(super) async fn read_all(source: &Source) -> Result<()> {
     }
 }
 
+/// Reports, once, a file that was changed after it had been read. Its new records cannot be told
+/// from its old ones, so it is not read again.
+async fn check_unchanged(
+    source: &Source,
+    folder: &Folder<'_>,
+    cursor: SourceCursor,
+) -> Result<SourceCursor> {
+    let Some(file) =
+        folder.newest_read.as_ref().filter(|file| cursor.newest_file < Some(file.modified))
+    else {
+        return Ok(cursor);
+    };
+    let mut decoded = Decoded { now: source.node().world.clock.now(), ..Decoded::default() };
+    if cursor.newest_file.is_some() {
+        let error = "it has changed since it was read, and is not read again. Put any new records in a new file, and RESUME the source";
+        decoded.report.rejects.push(file_reject(error.to_owned()));
+    }
+    let (name, next) = (
+        folder.name(&file.path),
+        SourceCursor { newest_file: Some(file.modified), ..cursor.clone() },
+    );
+    source.commit(&cursor, decoded, Arc::new(move |_| name.clone()), |_| (next.clone(), None)).await
+}
+
+fn file_reject(error: String) -> Reject {
+    Reject {
+        index: 0,
+        error,
+        state: SqlState::DataException,
+        record: String::new(),
+        is_fatal: false,
+    }
+}
+
 fn is_the_files(error: &Error) -> bool {
     matches!(error.kind, ErrorKind::Invalid | ErrorKind::TooLarge)
 }
 
-fn finished(cursor: SourceCursor) -> SourceCursor {
-    SourceCursor { files: cursor.files + 1, file: None, ..cursor }
+/// `modified` is the file's time, if it is still there.
+fn finished(cursor: SourceCursor, modified: Option<Micros>) -> SourceCursor {
+    SourceCursor {
+        files: cursor.files + 1,
+        file: None,
+        newest_file: cursor.newest_file.max(modified),
+        ..cursor
+    }
 }
 
 async fn read(
@@ -134,7 +191,14 @@ async fn read(
         };
         let decoded = match decoded {
             Err(error) if is_the_files(&error) => {
-                return give_up(source, folder, &file.path, cursor, error.message).await;
+                return give_up(
+                    source,
+                    folder,
+                    (&file.path, Some(file.modified)),
+                    cursor,
+                    error.message,
+                )
+                .await;
             }
             decoded => decoded?,
         };
@@ -145,7 +209,10 @@ async fn read(
         if is_last || first + len > applied {
             let progress = |stop: Option<u64>| {
                 if is_last && stop.is_none() {
-                    return (finished(cursor.clone()), Some(file.path.clone()));
+                    return (
+                        finished(cursor.clone(), Some(file.modified)),
+                        Some(file.path.clone()),
+                    );
                 }
                 let (Listed { path, version, .. }, records) =
                     (file.clone(), first + stop.unwrap_or(len));
@@ -172,22 +239,15 @@ async fn read(
 async fn give_up(
     source: &Source,
     folder: &Folder<'_>,
-    path: &str,
+    (path, modified): (&str, Option<Micros>),
     cursor: SourceCursor,
     error: String,
 ) -> Result<SourceCursor> {
     let mut decoded = Decoded { now: source.node().world.clock.now(), ..Decoded::default() };
-    let state = SqlState::DataException;
-    decoded.report.rejects.push(Reject {
-        index: 0,
-        error,
-        state,
-        record: String::new(),
-        is_fatal: false,
-    });
+    decoded.report.rejects.push(file_reject(error));
     let progress = |stop: Option<u64>| match stop {
         Some(_) => (cursor.clone(), None),
-        None => (finished(cursor.clone()), Some(path.to_owned())),
+        None => (finished(cursor.clone(), modified), Some(path.to_owned())),
     };
     let name = folder.name(path);
     source.commit(&cursor, decoded, Arc::new(move |_| name.clone()), progress).await

@@ -57,7 +57,7 @@ impl Decoder<'_> {
                         .filter(|&row| nulls.as_ref().is_none_or(|it| it.is_valid(row)));
                     needs.extend(rows.map(|row| (row as u32, Need::Column(new, wanted.clone()))));
                 }
-                Target::Column(index) => {
+                Target::Column(index) | Target::Former(index) => {
                     let (column, epoch) = (&self.columns.all[index], self.columns.epoch_of(index));
                     let (given, mut bad) =
                         convert_column(array, column, epoch.unwrap_or_default(), false)?;

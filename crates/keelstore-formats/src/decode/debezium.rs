@@ -140,7 +140,7 @@ impl Decoder<'_> {
             // Read the value as text, because Debezium sends a JSON column as a string.
             let raw = reader.value(peek, &ColumnType::Text).map_err(describe_json_error)?;
             let target = self.fields.target(&name);
-            if let Some(target) = self.target_to_read(&name, target, reading)? {
+            if let Some(target) = self.target_to_read(rows, &name, target, reading)? {
                 let logical = logicals.and_then(|all| all.get(&name)).unwrap_or(&Logical::Unknown);
                 reading.set(rows, self.columns, target, &raw, logical)?;
             }

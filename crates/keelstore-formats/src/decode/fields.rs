@@ -37,6 +37,8 @@ impl Columns<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Target {
     Column(usize),
+    /// A column's former name. Its present name wins if a record has both.
+    Former(usize),
     /// A field that needs a new column, by its place in [`Fields::new_names`].
     New(usize),
     Op,
@@ -48,7 +50,7 @@ impl Target {
     #[inline]
     pub fn json_type(self, columns: &[Column]) -> &ColumnType {
         match self {
-            Self::Column(column) => &columns[column].ty,
+            Self::Column(column) | Self::Former(column) => &columns[column].ty,
             Self::Op | Self::New(_) => &ColumnType::Text,
             Self::Ignored => &ColumnType::Json,
         }
@@ -87,7 +89,7 @@ impl<'a> Fields<'a> {
     pub fn follow_renames(&mut self, table: &Schema) {
         for (name, id) in &table.former_names {
             let renamed =
-                self.columns.iter().position(|column| column.id == *id).map(Target::Column);
+                self.columns.iter().position(|column| column.id == *id).map(Target::Former);
             let dropped = (self.unknown == UnknownFields::Add).then_some(Target::Ignored);
             self.others.extend(renamed.or(dropped).map(|target| (loose_name(name), target)));
         }
@@ -134,10 +136,18 @@ impl<'a> Fields<'a> {
 
     /// The targets of a header or a schema, which must name each column at most once.
     pub fn targets<'n>(&mut self, names: impl Iterator<Item = &'n str>) -> Result<Vec<Target>> {
-        let mut targets = Vec::new();
+        let found = names.map(|name| Ok((name, self.target(name).map_err(Error::invalid)?)));
+        let (found, mut targets) = (found.collect::<Result<Vec<_>>>()?, Vec::new());
         self.in_header.clear();
-        for name in names {
-            let target = self.target(name).map_err(Error::invalid)?;
+        for &(name, mut target) in &found {
+            if let Target::Former(column) = target {
+                let own = Target::Column(column);
+                target = if targets.contains(&own) || found.iter().any(|it| it.1 == own) {
+                    Target::Ignored
+                } else {
+                    own
+                };
+            }
             if target == Target::Ignored {
                 self.in_header.push(name.to_owned());
             } else if targets.contains(&target) {

@@ -22,7 +22,7 @@ impl Decoder<'_> {
         let text = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
         // The innermost folder wins.
         for (name, value) in path.rsplit('/').skip(1).filter_map(|folder| folder.split_once('=')) {
-            if let Ok(target @ (Target::Column(_) | Target::New(_))) =
+            if let Ok(target @ (Target::Column(_) | Target::Former(_) | Target::New(_))) =
                 self.fields.target(&text(name))
             {
                 self.folders.push((target, (!NULLS.contains(&value)).then(|| text(value))));
@@ -39,7 +39,7 @@ impl Decoder<'_> {
             };
             let typed = text.as_ref().map_or(Raw::Null, |text| typed_cell(text.into(), None));
             let index = match (*target, Wanted::of(&typed)) {
-                (Target::Column(index), _) => index,
+                (Target::Column(index) | Target::Former(index), _) => index,
                 (Target::New(field), Some(wanted)) => {
                     all_need(&|| Need::Column(field, wanted.clone()));
                     continue;

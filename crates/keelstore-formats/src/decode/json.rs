@@ -7,6 +7,7 @@ use super::Decoder;
 use super::fields::Target;
 use super::rows::Rows;
 use super::spellings::{Cell, Field, Spellings};
+use crate::Raw;
 use crate::convert::{JsonReader, describe_json_error};
 use crate::text::utf8;
 
@@ -112,8 +113,8 @@ impl<'s> Decoder<'s> {
                     rows.set_value(column, &Value::Integer(*value))?
                 }
                 (_, Cell::Other(raw)) => rows.set(*target, raw)?,
-                (Target::Op | Target::New(_), Cell::Integer(_)) => {
-                    unreachable!("it is read as text")
+                (_, Cell::Integer(value)) => {
+                    rows.set(*target, &Raw::Number(value.to_string().into()))?
                 }
             }
         }

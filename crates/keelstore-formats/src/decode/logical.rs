@@ -134,10 +134,15 @@ impl Decoder<'_> {
     /// What a field with this target is read into, if anything.
     pub(super) fn target_to_read(
         &mut self,
+        rows: &mut Rows,
         name: &str,
-        target: Result<Target, String>,
+        mut target: Result<Target, String>,
         reading: Reading,
     ) -> Result<Option<Target>, String> {
+        rows.is_former = false;
+        if let Ok(Target::Former(column)) = target {
+            (rows.is_former, target) = (true, Ok(Target::Column(column)));
+        }
         Ok(match target {
             Ok(Target::Column(column)) if reading.is_key && self.columns.key.contains(&column) => {
                 target.ok()

@@ -43,6 +43,10 @@ pub(super) struct Rows<'s, 'i> {
     notes: Notes,
     /// Whether the last record truncates the table.
     truncates: bool,
+    /// Whether the field that is being read has a column's former name.
+    pub is_former: bool,
+    /// The current record's values of such fields.
+    former_values: Vec<(usize, Value<'static>)>,
     pub conventions: Conventions,
 }
 
@@ -51,7 +55,18 @@ impl<'s, 'i> Rows<'s, 'i> {
         let (inputs, conventions) = (decoder.columns, decoder.report.conventions.clone());
         let columns = inputs.all.iter().map(|_| None).collect();
         let (ops, records, notes) = Default::default();
-        Self { inputs, columns, ops, records, input_bytes: 0, notes, truncates: false, conventions }
+        Self {
+            inputs,
+            columns,
+            ops,
+            records,
+            input_bytes: 0,
+            notes,
+            truncates: false,
+            is_former: false,
+            former_values: Vec::new(),
+            conventions,
+        }
     }
 
     pub fn set_op(&mut self, op: Op) {
@@ -94,9 +109,23 @@ impl<'s, 'i> Rows<'s, 'i> {
         self.notes.fatal = Some(self.current());
     }
 
-    pub fn has_key(&self) -> bool {
-        let is_set = |filling: &Filling| filling.present.len() == self.ops.len();
-        self.inputs.key.iter().all(|&column| self.columns[column].as_ref().is_some_and(is_set))
+    fn is_set(&self, column: usize) -> bool {
+        self.columns[column].as_ref().is_some_and(|filling| filling.present.len() == self.ops.len())
+    }
+
+    pub fn has_key(&mut self) -> bool {
+        self.use_former_values();
+        self.inputs.key.iter().all(|&column| self.is_set(column))
+    }
+
+    #[inline]
+    fn use_former_values(&mut self) {
+        self.is_former = false;
+        while let Some((column, value)) = self.former_values.pop() {
+            if !self.is_set(column) {
+                self.set_value(column, &value).expect("it is not set yet");
+            }
+        }
     }
 
     /// Sets a field of the current record.
@@ -117,6 +146,10 @@ impl<'s, 'i> Rows<'s, 'i> {
                     }
                 }
             },
+            Target::Former(index) => {
+                self.is_former = true;
+                self.set(Target::Column(index), raw).map(|()| self.is_former = false)
+            }
             Target::New(field) => {
                 self.need_column(field, Wanted::of(raw));
                 Ok(())
@@ -147,6 +180,10 @@ impl<'s, 'i> Rows<'s, 'i> {
     /// Sets a cell of the current record. The value must already fit the column's type.
     #[inline]
     pub fn set_value(&mut self, index: usize, value: &Value) -> Result<(), String> {
+        if self.is_former {
+            self.former_values.push((index, value.clone().into_owned()));
+            return Ok(());
+        }
         let filling = self.columns[index].get_or_insert_with(|| Filling {
             values: ColumnBuilder::new(&self.inputs.all[index].ty),
             present: BooleanBufferBuilder::new(0),
@@ -184,6 +221,7 @@ impl<'s> Decoder<'s> {
             ..=ROW_BYTES_MAX => fill(self, rows),
             len => Err(format!("its {len} bytes are past the record limit of 16 MiB")),
         };
+        rows.use_former_values();
         let must_stop = filled.is_err()
             && (self.options.on_error == OnError::Stop || rows.notes.fatal.is_some());
         if let Err(message) = filled {

@@ -54,6 +54,7 @@ impl Client {
             self.read_own_writes(&work.read_view(), table, request, *tag).await?;
         }
 
+        sent.iter().for_each(|(tag, _)| sim.oracle.lock().write_queued(self.process.id, *tag));
         let answer = work.commit().await;
         sim.oracle.lock().transaction_answered(sent.iter().map(|it| it.0), &answer);
         match answer {

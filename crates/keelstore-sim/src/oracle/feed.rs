@@ -7,7 +7,7 @@ use bytes::Bytes;
 use keelstore_catalog::{
     Catalog, CursorReset, Offsets, Origin, Payload, SourceCursor, SourceDefinition, SourceRecord,
 };
-use keelstore_core::{Op, Position, Schema, SourceId, Value};
+use keelstore_core::{Events, Op, Position, Schema, SourceId, Value};
 use keelstore_engine::decode_shard_events;
 
 use super::Copy;
@@ -138,7 +138,7 @@ impl Unread {
                 for slot in sim.topics.slots(&feed.topic, partition, from, to) {
                     match slot {
                         Slot::Event { event, shape, .. } => {
-                            events.push(as_text(event.onto(&shape, schema)))
+                            events.push(as_text(event.as_a_source_reads(&shape, schema)))
                         }
                         Slot::Bad => bad_records += 1,
                         Slot::Gap => {}
@@ -198,14 +198,18 @@ pub(super) fn decode(sim: &Sim, schema: &Schema, payload: &Payload, inline: &Byt
             payload.write_time(),
         );
         let share = share.expect("a committed payload can be read");
-        for (index, (&ordinal, &op)) in share.ordinals.iter().zip(share.events.ops()).enumerate() {
-            let field = |column| {
-                let given = share.events.column(column).filter(|given| given.is_present(index))?;
-                Some(Value::at(&given.values, index).into_owned())
-            };
-            let fields = (0..schema.columns.len()).map(field).collect();
-            by_ordinal.insert(ordinal, Event { op, fields });
-        }
+        by_ordinal.extend(share.ordinals.iter().copied().zip(one_by_one(schema, &share.events)));
     }
     by_ordinal.into_values().collect()
+}
+
+pub(super) fn one_by_one(schema: &Schema, events: &Events) -> Vec<Event> {
+    let event = |(index, &op)| {
+        let field = |column| {
+            let given = events.column(column).filter(|given| given.is_present(index))?;
+            Some(Value::at(&given.values, index).into_owned())
+        };
+        Event { op, fields: (0..schema.columns.len()).map(field).collect() }
+    };
+    events.ops().iter().enumerate().map(event).collect()
 }

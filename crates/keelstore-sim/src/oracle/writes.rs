@@ -3,15 +3,15 @@
 
 use std::sync::Arc;
 
-use keelstore_catalog::{LogAction, LogEntry, Receipt};
+use keelstore_catalog::{Catalog, FormatVersion, LogAction, LogEntry, Receipt};
 use keelstore_core::{Error, ErrorKind, Micros, Position, TableId};
 use keelstore_engine::Table;
 
 use super::Oracle;
-use super::feed::{as_text, decode};
+use super::feed::{as_text, decode, one_by_one};
 use super::history::{Effect, expect_rows};
 use crate::run::{reach, reach_if};
-use crate::{Rare, Request, Sim};
+use crate::{Rare, Request, Sim, to_events};
 
 /// One attempt to send a client's request.
 pub(super) struct Attempt {
@@ -31,6 +31,8 @@ pub(super) struct Landed {
     table: TableId,
     end: Position,
     skipped: u64,
+    /// Whether its idempotency key also holds under its table's name. In format 1 it did not.
+    is_named: bool,
 }
 
 #[derive(PartialEq)]
@@ -61,11 +63,16 @@ impl Oracle {
                 decode(sim, schema, first.payload().expect("it has events"), &first.inline);
             let logged: Vec<_> = logged.into_iter().skip(events.len()).map(as_text).collect();
             let is_next = |tag: &&Micros| {
-                let Attempt { request, landed, answer, .. } = &self.attempts[tag.0 as usize];
-                landed.is_none()
+                let Attempt { request, landed, answer, revision, .. } =
+                    &self.attempts[tag.0 as usize];
+                *revision == schema.revision
+                    && landed.is_none()
                     && answer.is_none()
-                    && logged
-                        .starts_with(&Vec::from_iter(request.events.iter().cloned().map(as_text)))
+                    && logged.starts_with(&Vec::from_iter(
+                        one_by_one(schema, &to_events(schema, &request.events, **tag))
+                            .into_iter()
+                            .map(as_text),
+                    ))
             };
             let next = *tags
                 .push_mut(*queue.find(is_next).expect("an entry holds events that nobody sent"));
@@ -85,10 +92,11 @@ impl Oracle {
         }
         reach_if(effects.len() > 1, Rare::CommitOfSeveralEntries);
         reach_if(tags.len() > 1, Rare::EntryShared);
+        let is_named = sim.catalog.write_version() > FormatVersion::V1;
         let own = &entries[..effects.len()];
         let skipped = own.iter().filter_map(|it| it.entry.payload()).map(|it| it.rejected).sum();
         for tag in tags {
-            self.landed(tag, Landed { table, end: own[own.len() - 1].position, skipped });
+            self.landed(tag, Landed { table, end: own[own.len() - 1].position, skipped, is_named });
         }
         effects
     }
@@ -116,7 +124,8 @@ impl Oracle {
         if let Some(key) = &request.key {
             let earlier = self.keys.entry(key.clone()).or_default();
             let is_twice = |(name, it): &(String, Landed)| {
-                *name == request.table && !self.tables[&it.table].is_dropped
+                it.table == table
+                    || it.is_named && *name == request.table && !self.tables[&it.table].is_dropped
             };
             assert!(
                 !earlier.iter().any(is_twice),
@@ -160,7 +169,7 @@ impl Oracle {
         let Request { key, events, rejects, .. } = &*attempt.request;
         let earlier = key.as_ref().and_then(|key| self.keys.get(key)).into_iter().flatten();
         let first = earlier.map(|(_, it)| *it).rfind(|it| it.end == receipt.position);
-        let Landed { table, end, skipped } =
+        let Landed { table, end, skipped, .. } =
             attempt.landed.or(first).unwrap_or_else(|| panic!("write {tag} is not in the log"));
         reach_if(table != attempt.table, Rare::KeyRepeatedAfterASwap);
         let (rows, is_repeat) =

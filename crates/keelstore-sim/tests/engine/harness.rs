@@ -69,6 +69,7 @@ pub fn request(events: &[Event], key: Option<(&str, u128)>) -> Arc<Request> {
         batch_events: usize::MAX,
         key,
         rejects: 0,
+        skips: true,
     })
 }
 

@@ -99,7 +99,10 @@ fn an_idempotency_key_ends_with_its_time_or_its_number_of_writes() {
                 .await;
         let write = async |hash| harness.client.write(request(&[bump(1)], Some(("a", hash)))).await;
         let first = write(1).await.unwrap();
-        assert_eq!(write(1).await.unwrap(), first);
+        assert_eq!(
+            write(1).await.unwrap(),
+            keelstore_catalog::Receipt { is_repeat: true, ..first }
+        );
         assert_eq!(write(2).await.unwrap_err().kind, ErrorKind::Conflict);
 
         harness.node.process.move_clock(25 * 3_600_000_000);

@@ -175,36 +175,13 @@ def test_held_writes_commit_together_or_not_at_all(db, tx):
     ]
 
 
-@pytest.mark.parametrize(
-    "sql",
-    [
-        "SELECT * FROM t",
-        "SELECT n FROM t WHERE k = 7",
-        "SELECT * FROM v",
-        "SELECT * FROM changes('t', 0)",
-        "INSERT INTO u SELECT * FROM t",
-        "UPDATE t SET n = 0",
-        "UPDATE t SET n = 0 WHERE k IN (1, 2)",
-        "UPDATE t SET n = (SELECT n FROM t WHERE k = 1) WHERE k = 2",
-        "COPY t TO STDOUT",
-        "ALTER TABLE t RENAME TO w",
-        "VACUUM t",
-    ],
-)
-def test_what_would_have_to_read_a_held_write_is_refused(db, tx, sql):
-    db.execute("CREATE VIEW v AS SELECT * FROM t")
-    tx.execute("INSERT INTO t VALUES (1, 1)")
-    with pytest.raises(errors.InvalidTransactionState, match="COMMIT them first"):
-        tx.execute(sql)
-    tx.rollback()
-
-
-def test_a_transaction_changes_keys_one_by_one_and_its_ddl_takes_effect_at_once(db, tx):
+def test_a_transaction_changes_keys_one_by_one_and_reads_its_own_tables(db, tx):
     db.execute("INSERT INTO t SELECT value, 1 FROM generate_series(1, 4)")
     tx.cursor().executemany("UPDATE t SET n = n + %s WHERE k = %s", [(10, 1), (20, 2)])
     tx.execute("DELETE FROM t WHERE k = 3")
     tx.execute("CREATE TABLE w (k INT)")
-    assert keys(db, "w") == keys(tx, "u") == []
+    tx.execute("INSERT INTO w SELECT k FROM t WHERE n > %s", [1])
+    assert keys(tx, "w") == [1, 2]
     tx.commit()
     assert db.execute("SELECT * FROM t ORDER BY k").fetchall() == [(1, 11), (2, 21), (4, 1)]
 
@@ -243,10 +220,6 @@ def test_savepoints_and_modes_promise_only_what_holds(db, tx):
     tx.commit()
     assert keys(db) == [1]
     for sql, error in [
-        (
-            "INSERT INTO t VALUES (2); SAVEPOINT s; INSERT INTO t VALUES (3); ROLLBACK TO s",
-            errors.FeatureNotSupported,
-        ),
         ("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", errors.FeatureNotSupported),
         ("SET TRANSACTION READ ONLY; DELETE FROM t", errors.ReadOnlySqlTransaction),
         ("SET DateStyle = 'German'", errors.FeatureNotSupported),
@@ -255,6 +228,13 @@ def test_savepoints_and_modes_promise_only_what_holds(db, tx):
             tx.execute(sql)
         tx.rollback()
     assert keys(db) == [1]
+
+
+def test_a_year_before_christ_is_refused_in_text_and_in_binary(db):
+    days = (-746117).to_bytes(4, signed=True)
+    for value, is_binary in [(b"0044-03-15 BC", 0), (days, 1)]:
+        result = db.pgconn.exec_params(b"SELECT $1::TEXT", [value], [1082], [is_binary])
+        assert result.ntuples == 0 and result.error_message
 
 
 def test_a_copy_that_fails_or_is_given_up_writes_nothing(db, tx):

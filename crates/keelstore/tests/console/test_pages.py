@@ -51,7 +51,7 @@ def test_sources_rejects_and_shards_show_markup_as_text(console: Console, guarde
     guarded.sql(f'CREATE TABLE "{MARKUP}" (id INT PRIMARY KEY, "{MARKUP}" INT MERGE MAX)')
     for name, on_error in [("skipping", "skip"), ("stopping", "stop")]:
         guarded.sql(f"""CREATE SOURCE {name} INTO "{MARKUP}" FROM FILES
-            WITH (url = 'marked/', on_error = '{on_error}')""")
+            WITH (url = 'marked/', on_error = '{on_error}', unknown_fields = 'ignore')""")
 
     console.open(guarded, "#/sources")
     expect(console.row("skipping")).to_contain_text("Unknown fields: <b data-injected> (1)")

@@ -93,17 +93,13 @@ fn each_record_is_read_with_the_schema_that_wrote_it() {
         (&old, json!({"k": 2, "ts": 1, "a": "z", "b": null, "n": 1})),
     ];
     let values = values.map(|(schema, value)| topic.write("value", schema, value));
-    topic.send(values.clone());
+    topic.send(values);
     topic.read_into_t("");
     topic.server.wait_for(
         "SELECT k, a, b, n FROM t ORDER BY k",
         json!([[1, "y", "p", (1_i64 << 40) + 1], [2, "z", null, 3]]),
     );
-    topic.server.wait_for("SELECT unknown_fields FROM system.sources", json!([[{"c": 2}]]));
-
-    topic.server.sql("ALTER TABLE t ADD COLUMN c DOUBLE PRECISION");
-    topic.send([values[2].clone()]);
-    topic.server.wait_for("SELECT c FROM t ORDER BY k", json!([[0.5], [null]]));
+    assert_eq!(topic.server.sql("SELECT c FROM t"), json!([[0.5], [0.5]]));
 }
 
 #[test]
@@ -143,7 +139,7 @@ fn every_type_of_avro_has_a_column() {
         (logical("long", "timestamp-micros"), "TIMESTAMPTZ", json!(micros), json!(time)),
         (logical("long", "timestamp-nanos"), "TIMESTAMPTZ", json!(micros * 1000), json!(time)),
         (logical("long", "local-timestamp-micros"), "TIMESTAMPTZ", json!(micros), json!(time)),
-        (json!("long"), "TIMESTAMPTZ", json!(millis), json!(time)),
+        (json!("long"), "TIMESTAMPTZ", json!(1_772_618_460_000_i64), json!("2026-03-04T10:01:00Z")),
         (logical("long", "time-micros"), "TEXT", json!(micros), json!("00:00:01.500")),
         (
             json!({"type": "array", "items": ["null", "int"]}),
@@ -384,4 +380,31 @@ fn a_schema_and_its_records_have_their_limits() {
     topic.read_into_t(", on_error = 'skip'");
     wait_until_caught_up(&topic.server);
     expect_rejects(&topic.server, &["64 levels", "100,000 fields", "too large", "64 references"]);
+}
+
+#[test]
+fn an_odd_decimal_and_a_record_in_a_union_are_read() {
+    let mut topic = Topic::new("avro_odd", &[]);
+    let decimal = |precision, scale| json!({"type": "bytes", "logicalType": "decimal", "precision": precision, "scale": scale});
+    let odd = json!(["null", events(&[("n", decimal(9, -2)), ("unread", decimal(200, 0))])]);
+    // The serializer refuses such decimals, so the record is written by hand: the union's second
+    // branch, k = 1, ts = 1, the digits 123, and 40 bytes.
+    let id = topic.registry.register("avro_odd-value", &odd);
+    topic.send([[&[0][..], &id.to_be_bytes(), &[2, 2, 2, 2, 123, 80], &[1; 40]].concat()]);
+    topic.read_into_t(", unknown_fields = 'ignore'");
+    topic.server.wait_for("SELECT k, n FROM t", json!([[1, 12_300]]));
+}
+
+#[test]
+fn the_registry_is_asked_by_subject_again_after_a_miss_and_not_for_unread_keys() {
+    let mut topic = Topic::new("avro_asked", &[]);
+    let value = topic.one_more(1);
+    topic.registry.miss_next(3);
+    topic.send_keyed(
+        (0..50_i64).map(|key| [Some((key << 24).to_be_bytes().into()), Some(value.clone())]),
+    );
+    topic.read_into_t("");
+    topic.server.wait_for(TOTALS, json!([[1, 50]]));
+    let asked = topic.registry.asked();
+    assert!(asked.len() < 6 && asked[0].ends_with("?subject=avro_asked-value"), "{asked:?}");
 }

@@ -141,7 +141,7 @@ fn an_interrupted_backup_leaves_the_last_one() {
     fixture.server.sql("TRUNCATE t");
     add(&fixture.server, 500);
     let mut totals = Vec::new();
-    for bytes in (0..20).map(|step| step * 600) {
+    for bytes in (0..40).map(|step| step * 900) {
         proxy.break_after(bytes);
         let answer = fixture.server.try_sql(&format!("BACKUP TABLE t TO '{url}'"), json!([]));
         other.sql("DROP TABLE IF EXISTS t");

@@ -136,14 +136,11 @@ fn a_replica_that_differs_is_found_and_rebuilt() {
         let at = fs::read(&path).ok()?.windows(7).position(|bytes| bytes == b"written")?;
         Some((fs::File::options().write(true).open(path).unwrap(), at as u64))
     });
-    // The damage shows once the replica has adopted the segment, and only CHECK TABLE can detect
-    // it.
-    eventually("its answer is wrong", || {
+    // The damage shows once the replica has adopted the segment.
+    let checks = eventually("the check finds the damage", || {
         cached.0.write_all_at(b"garbled", cached.1).unwrap();
-        b.sql("SELECT a FROM t").to_string().contains("garbled").then_some(())
+        Some(a.sql("CHECK TABLE t")).filter(|checks| checks[1][5] == false)
     });
-
-    let checks = a.sql("CHECK TABLE t");
     assert_ne!(checks[0][4], checks[1][4], "{checks}");
     assert_eq!(
         (&checks[0][5], &checks[1][1], &checks[1][5]),
@@ -184,6 +181,23 @@ fn an_outage_of_the_catalog_or_the_store_asks_for_retries_and_passes() {
     }
     ledger.retry(&a);
     ledger.check(&b);
+}
+
+#[test]
+fn a_node_that_starts_during_an_outage_of_the_store_waits() {
+    let (database, proxy) = (PostgreSQL::start(), FaultProxy::to(""));
+    let cluster =
+        Cluster { endpoint: proxy.address.clone(), ..Cluster::new(&database, Store::shared()) };
+    let refused =
+        Cluster { variables: vec!["AWS_SECRET_ACCESS_KEY=wrong".to_owned()], ..cluster.clone() };
+    let node = std::thread::scope(|scope| {
+        let node = scope.spawn(|| cluster.try_node("a").unwrap());
+        std::thread::sleep(Duration::from_secs(6));
+        proxy.lead_to(&Store::shared().address);
+        node.join().unwrap()
+    });
+    assert!(node.read("log").contains("waiting for the store"));
+    expect_refusal(&refused, "b", "403");
 }
 
 #[test]

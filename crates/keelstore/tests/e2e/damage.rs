@@ -143,8 +143,8 @@ fn a_damaged_cache_is_rebuilt() {
 }
 
 #[test]
-fn damage_to_a_mapped_cache_is_not_made_durable() {
-    for statement in ["COMPACT TABLE t", "CHECK TABLE t"] {
+fn damage_to_a_mapped_cache_reaches_no_answer_and_no_file() {
+    for statement in ["COMPACT TABLE t", "CHECK TABLE t", QUERY, "UPDATE t SET n = n"] {
         let mut stored = Stored::new();
         stored.0.restart().unwrap();
         expect_right_answers(&stored.0);

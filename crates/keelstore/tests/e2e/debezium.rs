@@ -145,6 +145,7 @@ fn what_is_not_a_change_event_is_rejected() {
 #[test]
 fn a_truncation_is_applied_once_and_not_past_a_bad_record() {
     let (broker, mut server) = setup("dbz_truncation", 1);
+    server.sql("ALTER TABLE t DROP COLUMN n, ADD COLUMN n BIGINT");
     let add = |k: i32| event("c", json!({"k": k, "ts": 1, "n": 1})).to_string();
     let records = [add(1), "{".to_owned(), event("t", Value::Null).to_string(), add(2)];
     broker.produce("dbz_truncation", 0, records);
@@ -187,9 +188,70 @@ fn a_placeholder_does_not_decide_whether_an_event_is_kept() {
     let (broker, server) = setup("dbz_deciding", 1);
     let records = ["kept", PLACEHOLDER].map(|a| event("u", json!({"k": 1, "ts": 1, "a": a})));
     broker.produce("dbz_deciding", 0, records.iter().map(Value::to_string));
+    server.sql("ALTER TABLE t DROP COLUMN n");
     create_source(&server, &broker, "dbz_deciding", &format!("{DEBEZIUM}, paused = true"));
     server.sql("ALTER SOURCE dbz_deciding AS SELECT k, ts WHERE a <> 'left out'");
     server.sql("ALTER SOURCE dbz_deciding RESUME");
     let error = failure(&server);
     assert!(error.contains("offset 1") && error.contains("REPLICA IDENTITY FULL"), "{error}");
+}
+
+#[test]
+fn a_value_that_would_be_rounded_or_misread_stops_the_mirror() {
+    let (broker, server) = setup("dbz_widened", 1);
+    server.sql("DROP TABLE t");
+    server.sql("CREATE TABLE t (k INT PRIMARY KEY, v DECIMAL(9,2))");
+    let records = ["1.50", "1.2345"].map(|v| event("u", json!({"k": v.len(), "v": v})).to_string());
+    broker.produce("dbz_widened", 0, records);
+    create_source(&server, &broker, "dbz_widened", DEBEZIUM);
+    assert!(failure(&server).contains("ALTER COLUMN"));
+    server.sql("ALTER TABLE t ALTER COLUMN v TYPE DECIMAL(12,4)");
+    server.sql("ALTER SOURCE dbz_widened RESUME");
+    server.wait_for("SELECT v FROM t ORDER BY k", json!([["1.5000"], ["1.2345"]]));
+
+    let interval = json!({"type": "int64", "name": "io.debezium.time.MicroDuration"});
+    let records =
+        [wrapped(interval, 1, json!(5_000_000)), event("c", json!({"k": 2, "v": 5_000_000}))];
+    let server = read("dbz_intervals", "(k INT PRIMARY KEY, v TEXT)", "", &records);
+    expect_rejects(&server, &["interval.handling.mode=string"; 2]);
+}
+
+#[test]
+fn a_column_that_is_renamed_upstream_stops_the_mirror_even_if_it_skips() {
+    let (broker, server) = setup("dbz_renamed", 1);
+    server.sql("DROP TABLE t");
+    server.sql("CREATE TABLE t (k INT PRIMARY KEY, old TEXT)");
+    let records =
+        [json!({"k": 1, "old": "a"}), json!({"k": 2, "old": "b"}), json!({"k": 1, "new": "c"})];
+    broker.produce("dbz_renamed", 0, records.map(|row| event("u", row).to_string()));
+    create_source(&server, &broker, "dbz_renamed", &format!("{DEBEZIUM}, on_error = 'skip'"));
+    for _ in 0..2 {
+        assert!(failure(&server).contains("RENAME COLUMN"));
+        assert_eq!(server.sql("SELECT * FROM t ORDER BY k"), json!([[1, "a"], [2, "b"]]));
+        server.sql("ALTER SOURCE dbz_renamed RESUME");
+    }
+    server.sql("ALTER TABLE t RENAME COLUMN old TO new");
+    server.sql("ALTER SOURCE dbz_renamed RESUME");
+    server.wait_for("SELECT * FROM t ORDER BY k", json!([[1, "c"], [2, "b"]]));
+}
+
+#[test]
+fn what_a_mirror_cannot_follow_is_refused() {
+    let (broker, server) = setup("dbz_unordered", 2);
+    let create = format!(
+        "CREATE SOURCE s INTO t FROM KAFKA WITH (brokers = '{}', topic = 'dbz_unordered'{DEBEZIUM})",
+        broker.address
+    );
+    server.try_sql(&create, json!([])).fails(400, &["\"n\" has MERGE SUM"]);
+    server.sql("ALTER TABLE t DROP COLUMN n");
+    server.sql(&create);
+    broker.produce(
+        "dbz_unordered",
+        0,
+        [event("u", json!({"k": 1, "ts": 1, "a": PLACEHOLDER})).to_string()],
+    );
+    assert!(failure(&server).contains("offset 0"));
+    server.sql("ALTER SOURCE s RESET TO LATEST");
+    broker.produce("dbz_unordered", 1, [event("t", Value::Null).to_string()]);
+    assert!(failure(&server).contains("TRUNCATE"));
 }

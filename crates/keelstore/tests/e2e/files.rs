@@ -30,7 +30,7 @@ fn every_format_and_compression_gives_the_same_rows() {
     let bodies = bodies(2.0).map(|(_, body)| body).into_iter().chain(arrow_file.into_inner());
     let files: Vec<_> = formats.into_iter().zip(bodies).collect();
     let rows = |copies: usize| {
-        let at = "1970-01-01T00:00:01Z";
+        let at = "2026-03-04T10:01:00Z";
         json!([[1, "x,\n\"y\"", at, 1, copies], [2, "", at, 2, copies], [3, null, at, 3, copies]])
     };
     let counted = "SELECT k, a, at, n, count(*) FROM t GROUP BY k, a, at, n ORDER BY k";
@@ -55,7 +55,7 @@ fn ignored_fields_are_counted_in_every_format() {
     for (nth, (_, body)) in bodies(2.0).into_iter().enumerate() {
         fixture.put(&format!("in/{nth}"), body);
     }
-    fixture.source("in/", "");
+    fixture.source("in/", ", unknown_fields = 'ignore'");
     fixture.expect(5, 30);
     let counted = "SELECT unknown_fields ->> 'at' FROM system.sources";
     assert_eq!(fixture.server.sql(counted), json!([["15"]]));
@@ -74,7 +74,6 @@ fn new_files_are_read_once_in_order_and_hidden_ones_never() {
         fixture.expect(2, 11);
         assert_eq!(fixture.server.sql("SELECT a FROM t"), json!([["second"]]));
 
-        fixture.put("in/a.csv", adding(1_000_000));
         fixture.put("in/0-sorts-first.csv", adding(100));
         fixture.expect(3, 111);
 

@@ -8,6 +8,7 @@ use std::process::Command;
 use keelstore_catalog::FormatVersion;
 use serde_json::json;
 
+use crate::secrets::is_in_any_file;
 use crate::support::broker::Broker;
 use crate::support::nodes::{Cluster, settle};
 use crate::support::postgresql::{PostgreSQL, program};
@@ -179,7 +180,10 @@ fn open(fixture: &Path, version: FormatVersion, database: &PostgreSQL) {
     };
     let place = Place::new("second.csv");
     place.unpack(fixture.join("machine.tar.gz"), "");
+    let plain = format!("\"password\":\"{PASSWORD}\"");
+    assert_eq!(is_in_any_file(&place.path("data"), &plain), version == FormatVersion::V1);
     check(place.machine(false), "machine");
+    assert!(!is_in_any_file(&place.path("data"), &plain));
 
     let place = Place::new("second.csv");
     place.unpack(fixture.join("backup.tar.gz"), "files");
@@ -208,6 +212,8 @@ fn open(fixture: &Path, version: FormatVersion, database: &PostgreSQL) {
     node.sql("ALTER CLUSTER UPGRADE");
     assert_eq!(write_format(), json!([[FormatVersion::NEWEST.number()]]));
     node.sql(jsonb);
+    database.sql("CHECKPOINT");
+    assert!(!is_in_any_file(&database.file("base"), &plain));
 }
 
 /// A format gets its fixture when it is released. Until then `a_fresh_one_opens` covers it.

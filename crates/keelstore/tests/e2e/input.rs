@@ -24,7 +24,7 @@ pub fn batch(n: f64) -> RecordBatch {
             "a",
             Arc::new(DictionaryArray::<Int8Type>::from_iter([Some("x,\n\"y\""), Some(""), None])),
         ),
-        ("at", Arc::new(TimestampNanosecondArray::from(vec![1_000_000_000; 3]))),
+        ("at", Arc::new(TimestampNanosecondArray::from(vec![1_772_618_460_000_000_000; 3]))),
         ("n", Arc::new(Float64Array::from(vec![1.0, n, 3.0]))),
     ];
     RecordBatch::try_from_iter(columns).unwrap()
@@ -39,9 +39,10 @@ pub fn parquet(batch: &RecordBatch) -> Vec<u8> {
 /// [`batch`] in every format.
 pub fn bodies(n: f64) -> [(&'static str, Vec<u8>); 5] {
     let records = [(1, json!("x,\n\"y\""), 1.0), (2, json!(""), n), (3, json!(null), 3.0)];
-    let records = records.map(|(k, a, n)| json!({"K": k, "a": a, "at": 1000, "n": n}));
+    let records =
+        records.map(|(k, a, n)| json!({"K": k, "a": a, "at": 1_772_618_460_000_i64, "n": n}));
     let csv = format!(
-        "\u{feff}K, a ,at,n\r\n1,\"x,\n\"\"y\"\"\",1000,1\r\n2,\"\",1970-01-01 00:00:01,{n}\r\n\r\n3,,1000,3"
+        "\u{feff}K, a ,at,n\r\n1,\"x,\n\"\"y\"\"\",1772618460000,1\r\n2,\"\",2026-03-04 10:01:00,{n}\r\n\r\n3,,1772618460000,3"
     );
     let mut stream = StreamWriter::try_new(Vec::new(), &batch(n).schema()).unwrap();
     stream.write(&batch(n)).unwrap();
@@ -67,7 +68,7 @@ fn every_format_gives_the_same_rows_and_tells_absent_from_null() {
         server.sql("TRUNCATE t");
         server.sql("INSERT INTO t (k, a, b) VALUES (3, 'replaced', 'kept')");
         assert_eq!(server.write("t", content_type, body).ok()["rows"], 3);
-        let at = "1970-01-01T00:00:01Z";
+        let at = "2026-03-04T10:01:00Z";
         let expected =
             json!([[1, "x,\n\"y\"", null, at, 1], [2, "", null, at, 2], [3, null, "kept", at, 3]]);
         assert_eq!(server.sql("SELECT * FROM t ORDER BY k"), expected, "{content_type}");

@@ -232,7 +232,7 @@ fn two_sources_merge_into_one_row_and_a_record_with_no_value_deletes_it() {
     broker.produce("counts", 0, (1..4).map(|k| json!({"k": k, "ts": 9, "n": k}).to_string()));
     create_source(&server, &broker, "counts", ", deletes = 'ignore'");
     wait_until_caught_up(&server);
-    create_source(&server, &broker, "names", "");
+    create_source(&server, &broker, "names", ", unknown_fields = 'ignore'");
     server.wait_for(
         "SELECT ts, a, n FROM t ORDER BY k",
         json!([[9, "x", 1], [9, "x", 2], [9, "x", 3]]),

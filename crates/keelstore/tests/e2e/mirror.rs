@@ -12,7 +12,7 @@ use crate::support::connect::Connect;
 use crate::support::docs;
 use crate::support::postgresql::{PostgreSQL, program};
 use crate::support::registry::Registry;
-use crate::support::server::{NDJSON, Server};
+use crate::support::server::{NDJSON, Server, eventually};
 
 /// The three encodings: JSON with schemas, JSON without, and Avro. Each name is the prefix of that
 /// encoding's topics and mirror tables.
@@ -254,8 +254,16 @@ fn unchanged_large_values_stay(parts: &mut Parts) {
     // After a change of key, there is no stored row from which to take the unchanged large values.
     parts.database.sql("UPDATE large SET id = 3 WHERE id = 2; UPDATE large SET n = 2 WHERE id = 1");
     for table in FORMS.iter().flat_map(|form| [format!("{form}_large"), format!("{form}_merged")]) {
+        let failed = format!(
+            "SELECT name FROM system.sources WHERE table_name = '{table}' AND error LIKE '%no stored row%'"
+        );
+        let source = eventually("the source stops", || {
+            Some(parts.server.sql(&failed)[0][0].as_str()?.to_owned())
+        });
+        for change in ["SET (on_error = 'skip')", "RESUME"] {
+            parts.server.sql(&format!("ALTER SOURCE {source} {change}"));
+        }
         parts.server.wait_for(&format!("SELECT id, n FROM {table}"), json!([[1, 2]]));
-        parts.server.sql(&format!("FLUSH TABLE {table}"));
         let rejects = format!(
             "SELECT error LIKE '%no stored row%REPLICA IDENTITY FULL%' FROM system.rejects \
              WHERE table_name = '{table}'"

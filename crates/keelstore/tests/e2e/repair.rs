@@ -212,7 +212,7 @@ fn options_columns_and_the_select_are_altered_one_by_one() {
 #[test]
 fn sums_stay_exact_while_the_table_and_its_sources_change() {
     let (broker, mut server) = setup("flowing", 2);
-    create_source(&server, &broker, "flowing", "");
+    create_source(&server, &broker, "flowing", ", unknown_fields = 'ignore'");
     server.sql(&format!(
         "CREATE SOURCE doubled INTO t FROM KAFKA (k BIGINT, n BIGINT)
          WITH (brokers = '{}', topic = 'flowing') AS SELECT k + 100 AS k, 1 AS ts, n * 2 AS n",
@@ -270,7 +270,7 @@ fn sums_stay_exact_while_the_table_and_its_sources_change() {
 }
 
 #[test]
-fn a_renamed_column_fails_a_transform_and_is_unknown_to_a_plain_source() {
+fn a_renamed_column_fails_a_transform_and_is_followed_by_a_plain_source() {
     let (broker, server) = setup("renamed", 1);
     broker.create_topic("plain", 1);
     create_source(&server, &broker, "plain", "");
@@ -284,10 +284,8 @@ fn a_renamed_column_fails_a_transform_and_is_unknown_to_a_plain_source() {
     assert!(error.contains("no column \"n\"") && error.contains("AS SELECT"), "{error}");
     server.sql("ALTER SOURCE renamed AS SELECT k, ts, n AS total");
     server.sql("ALTER SOURCE renamed RESUME");
-    broker.produce("plain", 0, [r#"{"k": 0, "ts": 1, "n": 1, "total": 100}"#]);
+    broker.produce("plain", 0, [r#"{"k": 0, "ts": 1, "n": 100}"#]);
     server.wait_for("SELECT count(*), sum(total) FROM t", json!([[5, 110]]));
-    let unknown = "SELECT unknown_fields FROM system.sources WHERE name = 'plain'";
-    assert_eq!(server.sql(unknown), json!([[{"n": 1}]]));
 }
 
 #[test]

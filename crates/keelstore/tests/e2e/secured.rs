@@ -108,6 +108,7 @@ fn a_secured_broker_is_read() {
     let secured = Secured::start();
     each_way_to_log_in_works_also_after_a_restart(&secured);
     a_refused_login_is_an_outage_that_says_why(&secured);
+    without_an_authority_of_its_own_a_source_trusts_what_the_server_does(&secured);
     run_page("sources.md", &secured.server(), &secured.broker, |block| {
         block.replace("localhost:9093", &secured.sasl)
     });
@@ -139,6 +140,18 @@ fn each_way_to_log_in_works_also_after_a_restart(secured: &Secured) {
 
     server.crash_and_restart();
     server.wait_for("SELECT count(*) FROM system.sources WHERE lag = 0", json!([[6]]));
+}
+
+fn without_an_authority_of_its_own_a_source_trusts_what_the_server_does(secured: &Secured) {
+    let authority = secured.certificates.path().join("ca.pem");
+    let server = Server::under(
+        &["env", "-i"],
+        &["serve", "--data", "data", "--tls-ca", authority.to_str().unwrap()],
+    );
+    server.sql(TABLE_T);
+    let settings = [&login("PLAIN", PASSWORD, "")[..], &[("group.id", "ours")]].concat();
+    server.sql(&statement("s", &secured.sasl, &settings));
+    server.wait_for(TOTALS, json!([[10, 10]]));
 }
 
 fn a_refused_login_is_an_outage_that_says_why(secured: &Secured) {

@@ -14,6 +14,7 @@ pub mod programs;
 pub mod registry;
 pub mod replication;
 pub mod s3;
+pub mod s3_front;
 pub mod server;
 pub mod slt;
 pub mod sources;

@@ -42,6 +42,8 @@ fn parse(trace: &str, folder: &Path) -> Vec<Step> {
             "unlink" | "unlinkat" => Step::Delete(named()),
             "write" | "writev" | "pwrite64" | "pwritev" | "ftruncate" => Step::Write(described()),
             "fsync" | "fdatasync" => Step::Sync(described()),
+            // The key is synced under another name, and its folder is synced before the server listens.
+            _ if call.contains("encryption.key") => continue,
             name if name.starts_with("rename") => panic!("this test knows no renames: {line}"),
             _ => continue,
         });

@@ -84,7 +84,7 @@ fn a_transform_reads_a_records_key_time_and_place() {
 }
 
 #[test]
-fn a_bare_column_keeps_its_absence_and_an_expression_does_not() {
+fn an_absent_field_stays_absent_through_an_expression() {
     let (broker, server) = (Broker::shared(), Server::start());
     server.sql(
         "CREATE TABLE t (k INT PRIMARY KEY, bare TEXT DEFAULT 'd' MERGE LAST,
@@ -99,12 +99,7 @@ fn a_bare_column_keeps_its_absence_and_an_expression_does_not() {
     wait_until_caught_up(&server);
     assert_eq!(
         server.sql("SELECT * FROM t ORDER BY k"),
-        json!([
-            [1, "o", null, "o"],
-            [2, null, null, "o"],
-            [3, "n", "N", "o"],
-            [4, "d", null, null]
-        ])
+        json!([[1, "o", "o", "o"], [2, null, null, "o"], [3, "n", "N", "o"], [4, "d", "d", null]])
     );
 }
 

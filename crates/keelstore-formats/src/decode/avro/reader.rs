@@ -107,7 +107,7 @@ impl Row {
                 continue;
             }
             let Some(target) =
-                decoder.target_to_read(&field.name, field.target.clone(), reading)?
+                decoder.target_to_read(rows, &field.name, field.target.clone(), reading)?
             else {
                 continue;
             };

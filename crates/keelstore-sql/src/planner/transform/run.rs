@@ -256,10 +256,7 @@ impl Compiled {
         failures: &mut Failures,
     ) -> Result<Given> {
         let (planned, column) = (&self.planned, &self.planned.table.columns[index]);
-        let bare = planned.exprs.outputs[index]
-            .as_ref()
-            .and_then(Expr::try_as_col)
-            .map(|bare| &records.columns[planned.index(bare)]);
+        let bare = planned.exprs.outputs[index].as_ref().and_then(Expr::try_as_col);
         let values = some.evaluate(expr, &format!("column {:?}", column.name), failures)?;
         let (Given { mut values, .. }, bad) =
             convert_column(&values, column, planned.epoch, bare.is_none())?;
@@ -272,15 +269,19 @@ impl Compiled {
             (values, present) =
                 (take(&values, &places, None)?, places.nulls().map(|nulls| nulls.inner().clone()));
         }
-        // If the output is a bare input column, a value that is absent in the input stays absent.
-        if let Some(input) =
-            bare.filter(|input| input.as_ref().is_none_or(|input| input.present.is_some()))
+        // A NULL that comes only from absent fields is absent too, so it erases no stored value.
+        let inputs: Vec<_> =
+            self.reads[index].iter().map(|&input| records.columns[input].as_ref()).collect();
+        if !inputs.is_empty()
+            && inputs.iter().all(|input| input.is_none_or(|it| it.present.is_some()))
         {
             let is_present = |nth: usize| {
                 present.as_ref().is_none_or(|present: &BooleanBuffer| present.value(nth))
-                    && input
-                        .as_ref()
-                        .is_some_and(|input| input.is_present(kept.records[nth] as usize))
+                    && (values.is_valid(nth)
+                        || inputs
+                            .iter()
+                            .flatten()
+                            .any(|it| it.is_present(kept.records[nth] as usize)))
             };
             present = Some(BooleanBuffer::collect_bool(kept.records.len(), is_present));
         }

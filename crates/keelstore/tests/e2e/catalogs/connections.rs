@@ -5,7 +5,8 @@ use std::sync::Arc;
 use futures::future::join_all;
 use keelstore_catalog::{Catalog, FormatVersion, NewCatalog, NodeRecord, PostgresCatalog};
 
-use crate::support::postgresql::PostgreSQL;
+use crate::support::postgresql::{PostgreSQL, program};
+use crate::support::programs::stdout;
 
 /// A script that sets PostgreSQL up so that the user `secure` needs TLS and a password.
 const SECURE: &str = "
@@ -83,4 +84,61 @@ async fn an_old_node_cannot_rejoin_after_the_upgrade() {
     let refusal = heartbeat("old", FormatVersion::V1).await.unwrap_err();
     assert!(refusal.message.contains("node_knows_format_2"), "{refusal}");
     heartbeat("old", FormatVersion::V2).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_database_that_was_set_up_by_the_book_is_accepted() {
+    // PostgreSQL's manual makes a certificate of version 1, with no extensions.
+    let server = PostgreSQL::prepared(
+        "openssl req -new -nodes -out server.csr -keyout server.key -subj /CN=db
+        openssl x509 -req -in server.csr -days 2 -signkey server.key -out server.crt
+        chmod 600 server.key
+        echo 'ssl = on' >> postgresql.conf",
+    );
+    server.sql("CREATE USER limited; CREATE SCHEMA keelstore AUTHORIZATION limited; CREATE PUBLICATION everything FOR ALL TABLES");
+    for mode in ["prefer", "require"] {
+        let url = format!("postgres://limited@127.0.0.1:{}/postgres?sslmode={mode}", server.port);
+        super::create(&PostgresCatalog::open(&url, NewCatalog::new(7)).await.unwrap(), mode).await;
+    }
+}
+
+#[tokio::test]
+async fn a_commit_waits_for_a_synchronous_standby_whatever_the_server_says() {
+    let server = PostgreSQL::prepared("echo 'synchronous_commit = local' >> postgresql.conf");
+    let catalog =
+        Arc::new(PostgresCatalog::open(&server.database("one"), NewCatalog::new(7)).await.unwrap());
+    server.sql("ALTER SYSTEM SET synchronous_standby_names = 'absent'; SELECT pg_reload_conf(), pg_sleep(1)");
+    let commit = tokio::spawn(async move { super::create(&*catalog, "t").await });
+    while server.sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'") == "0" {
+        assert!(!commit.is_finished(), "the commit did not wait");
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    }
+}
+
+#[tokio::test]
+async fn connections_leave_a_primary_that_has_become_read_only() {
+    let (old, mut new) = (PostgreSQL::start(), PostgreSQL::start());
+    new.crash();
+    let url = format!("postgres://postgres@127.0.0.1:{},127.0.0.1:{}/postgres", old.port, new.port);
+    let catalog = PostgresCatalog::open(&url, NewCatalog::new(7)).await.unwrap();
+    let heartbeat = async || {
+        catalog
+            .heartbeat(Arc::new(NodeRecord {
+                newest_format: FormatVersion::NEWEST,
+                ..NodeRecord::default()
+            }))
+            .await
+    };
+    heartbeat().await.unwrap();
+
+    new.restart();
+    let mut dump = std::process::Command::new(program("pg_dump"));
+    new.sql(&stdout(
+        dump.arg(format!("postgres://postgres@127.0.0.1:{}/postgres", old.port)).output().unwrap(),
+    ));
+    old.sql(
+        "ALTER SYSTEM SET default_transaction_read_only = on; SELECT pg_reload_conf(), pg_sleep(1)",
+    );
+    let _on_the_old_primary = heartbeat().await;
+    heartbeat().await.unwrap();
 }

@@ -22,7 +22,7 @@ const SEEDS: u64 = 12;
 const STEPS: usize = 400;
 
 /// A fragment of each answer that some seed must produce. Otherwise the test would prove little.
-const EXPECTED: [&str; 14] = [
+const EXPECTED: [&str; 15] = [
     "Applied",
     "Repeated",
     "KeyReused",
@@ -30,7 +30,8 @@ const EXPECTED: [&str; 14] = [
     "Fenced",
     "StaleEpoch",
     "a later commit of this writer",
-    "nothing was written",
+    "Refused(",
+    "Unproven",
     "another checkpoint was published first",
     "the checkpoint took so long",
     "the table was dropped",

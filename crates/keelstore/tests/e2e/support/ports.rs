@@ -6,11 +6,12 @@ use std::sync::LazyLock;
 use arrow::array::RecordBatch;
 use arrow_flight::FlightInfo;
 use arrow_flight::sql::client::FlightSqlServiceClient;
-use futures::TryStreamExt;
+use futures::{SinkExt, TryStreamExt};
 use tokio::runtime::Runtime;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 use tonic::transport::{Channel, Endpoint};
 
+use super::postgresql::PostgreSQL;
 use super::server::Server;
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
@@ -28,10 +29,33 @@ impl Pg {
     pub fn connect(server: &Server) -> Result<Self, String> {
         let (user, password) = server.login.clone().unwrap_or(("anyone".into(), "none".into()));
         let mut config = tokio_postgres::Config::new();
-        config.host("127.0.0.1").port(server.pg_port()).user(user).password(password);
+        Self::with(config.port(server.pg_port()).user(user).password(password))
+    }
+
+    pub fn to(database: &PostgreSQL) -> Self {
+        Self::with(tokio_postgres::Config::new().port(database.port).user("postgres")).unwrap()
+    }
+
+    fn with(config: &mut tokio_postgres::Config) -> Result<Self, String> {
+        config.host("127.0.0.1");
         let (client, connection) = RUNTIME.block_on(config.connect(NoTls)).map_err(said)?;
         RUNTIME.spawn(connection);
         Ok(Self(client))
+    }
+
+    /// Runs a statement that must succeed, and returns how many rows it changed.
+    #[track_caller]
+    pub fn count(&self, sql: &str) -> u64 {
+        RUNTIME.block_on(self.0.execute(sql, &[])).map_err(said).unwrap()
+    }
+
+    pub fn copy(&self, sql: &str, data: String) -> Result<u64, String> {
+        let copy = async {
+            let mut sink = std::pin::pin!(self.0.copy_in(sql).await?);
+            sink.send(bytes::Bytes::from(data)).await?;
+            sink.finish().await
+        };
+        RUNTIME.block_on(copy).map_err(said)
     }
 
     /// Runs SQL, and returns the first cell of each row.

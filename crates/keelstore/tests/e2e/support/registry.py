@@ -34,6 +34,8 @@ class Registry(ThreadingHTTPServer):
         self.subjects: dict[str, list[Json]] = {}
         # The status of every answer, or 0 to hang up without one.
         self.outage: int | None = None
+        self.misses = 0
+        self.asked: list[str] = []
 
     def answer(self, path: list[str], posted: Json) -> tuple[int, Json]:
         match path:
@@ -45,6 +47,9 @@ class Registry(ThreadingHTTPServer):
                 return 200, self.version(subject, versions.index(posted) + 1)
             case ["subjects", subject, "versions", version]:
                 return 200, self.version(subject, int(version))
+            case ["schemas", "ids", _] if self.misses:
+                self.misses -= 1
+                return 404, {"error_code": 40403, "message": "Schema not found"}
             case ["schemas", "ids", number] if 0 < int(number) <= len(self.schemas):
                 return 200, self.schemas[int(number) - 1]
             case ["schemas", "ids", number] if int(number) < 2**31:
@@ -72,6 +77,8 @@ class Routes(BaseHTTPRequestHandler):
         else:
             path = [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]
             with self.server.lock:
+                if path[0] == "schemas":
+                    self.server.asked.append(self.path)
                 status, body = self.server.answer(path, posted and json.loads(posted))
         self.send_response(status)
         self.end_headers()
@@ -184,7 +191,7 @@ def main() -> None:
     writer = Writer(registry.url)
     print(json.dumps(registry.url), flush=True)
     for line in sys.stdin:
-        answer = None
+        answer: Json = None
         match json.loads(line, object_hook=bytes_or_object):
             case {"write": arguments}:
                 answer = list(writer.write(*arguments))
@@ -192,6 +199,13 @@ def main() -> None:
                 threading.Thread(target=writer.relay, args=arguments, daemon=True).start()
             case {"outage": status}:
                 registry.outage = status
+            case {"misses": count}:
+                registry.misses = count
+            case {"asked": _}:
+                answer = registry.asked
+            case {"register": [subject, schema]}:
+                path = ["subjects", subject, "versions"]
+                answer = registry.answer(path, {"schema": schema})[1]["id"]
         print(json.dumps(answer), flush=True)
 
 

@@ -60,6 +60,22 @@ impl Registry {
         self.ask(json!({"relay": [brokers, twins.collect::<Value>()]}));
     }
 
+    /// Registers a schema without the serializer, and returns its id.
+    pub fn register(&mut self, subject: &str, schema: &Value) -> u32 {
+        serde_json::from_value(self.ask(json!({"register": [subject, schema.to_string()]})))
+            .unwrap()
+    }
+
+    /// Makes the registry miss this many look-ups of ids, as a replica that lags would.
+    pub fn miss_next(&mut self, count: u32) {
+        self.ask(json!({"misses": count}));
+    }
+
+    /// The paths of the look-ups of ids so far.
+    pub fn asked(&mut self) -> Vec<String> {
+        serde_json::from_value(self.ask(json!({"asked": null}))).unwrap()
+    }
+
     /// Makes the registry answer every request with this status. With 0 it hangs up instead.
     pub fn set_outage(&mut self, status: Option<u16>) {
         self.ask(json!({"outage": status}));

@@ -1,0 +1,141 @@
+//! One client's transactions, compared with PostgreSQL's. `histories.rs` has concurrent clients.
+
+use fastrand::Rng;
+
+use crate::support::nodes::Cluster;
+use crate::support::ports::Pg;
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::Server;
+
+fn statement(random: &mut Rng) -> String {
+    let [t, u] = [(); 2].map(|()| random.choice(["a", "a", "b", "b", "c"]).unwrap());
+    let (k, n, point) = (random.u8(..6), random.u8(..100), random.choice(["p", "q", "r"]).unwrap());
+    match random.u8(..44) {
+        0..4 => "BEGIN".to_owned(),
+        4 => "BEGIN ISOLATION LEVEL REPEATABLE READ".to_owned(),
+        5..7 => "COMMIT".to_owned(),
+        7 => "ROLLBACK".to_owned(),
+        8..11 => format!("SAVEPOINT {point}"),
+        11..13 => format!("ROLLBACK TO {point}"),
+        13 => format!("RELEASE {point}"),
+        14..17 => format!("CREATE TABLE IF NOT EXISTS {t} (k INT PRIMARY KEY, n INT)"),
+        17 => format!("DROP TABLE IF EXISTS {t}"),
+        18 => format!("TRUNCATE {t}"),
+        19 => format!("ALTER TABLE {t} RENAME TO {u}"),
+        20 => format!("ALTER TABLE {t} ALTER COLUMN n TYPE BIGINT"),
+        21 => format!("SET application_name = 'x{n}'"),
+        22 => "SHOW application_name".to_owned(),
+        23..29 => format!("INSERT INTO {t} VALUES ({k}, {n}) ON CONFLICT (k) DO UPDATE SET n = excluded.n"),
+        29 => format!("INSERT INTO {t} SELECT k, n + 1 FROM {u} ON CONFLICT (k) DO UPDATE SET n = excluded.n"),
+        30..32 => format!("UPDATE {t} SET n = n + {n} WHERE k = {k}"),
+        32..34 => format!("UPDATE {t} SET n = n + (SELECT count(*) FROM {u}) WHERE n > {n}"),
+        34 => format!("DELETE FROM {t} WHERE k = {k} OR n > {n} + 60"),
+        35..37 => format!("SELECT n FROM {t} WHERE k = {k}"),
+        37 => format!("SELECT count(*) || ' ' || sum(x.n * y.k) FROM {t} x JOIN {u} y USING (k)"),
+        38 => "SELECT table_name FROM information_schema.tables WHERE table_schema = 'public' ORDER BY 1".to_owned(),
+        _ => format!("SELECT k || ' ' || n FROM {t} ORDER BY k"),
+    }
+}
+
+fn expect_the_answers_of_postgresql(server: &Server, database: &PostgreSQL, statements: usize) {
+    let (ours, theirs) = (Pg::connect(server).unwrap(), Pg::to(database));
+    let (mut random, mut script, mut rows) = (Rng::with_seed(1), Vec::new(), 0);
+    let mut both = |sql: String| {
+        let [ours, theirs] = [&ours, &theirs].map(|it| it.run(&sql));
+        script.push(sql);
+        let recent = &script[script.len().saturating_sub(30)..];
+        assert_eq!(
+            ours.as_ref().ok(),
+            theirs.as_ref().ok(),
+            "{ours:?} {theirs:?} after {recent:#?}"
+        );
+        rows += ours.as_ref().map_or(0, Vec::len);
+        ours.is_ok()
+    };
+    for _ in 0..statements {
+        // Usually go on from an error, or most statements would only find a failed transaction.
+        if !both(statement(&mut random)) && !both("ROLLBACK TO p".to_owned()) {
+            both("ROLLBACK".to_owned());
+        }
+    }
+    assert!(rows > statements / 10, "the script reads too little: {rows} rows");
+}
+
+#[test]
+fn random_transactions_give_the_answers_of_postgresql() {
+    expect_the_answers_of_postgresql(&Server::start(), &PostgreSQL::start(), 2500);
+}
+
+#[test]
+fn they_do_in_a_cluster_too() {
+    let database = PostgreSQL::start();
+    let [_a, b, _c] = Cluster::new(&database, Store::shared()).nodes(["a", "b", "c"]);
+    expect_the_answers_of_postgresql(&b, &database, 500);
+}
+
+#[track_caller]
+fn expect_state(client: &Pg, sql: &str, state: &str) {
+    let error = client.run(sql).unwrap_err();
+    assert!(error.starts_with(state), "{sql}: {error}");
+    client.run("ROLLBACK").unwrap();
+}
+
+#[test]
+fn others_see_nothing_of_a_transaction_before_its_commit_even_after_a_crash() {
+    let mut server = Server::guarded(&[]);
+    server.sql("CREATE TABLE t (k INT PRIMARY KEY)");
+    server.sql("INSERT INTO t VALUES (1)");
+    let changes = "BEGIN; CREATE TABLE u (k INT); INSERT INTO u SELECT * FROM t; DROP TABLE t; \
+        CREATE VIEW v AS SELECT * FROM u; CREATE USER ana PASSWORD 'x'";
+    let all = "SELECT table_name FROM information_schema.tables WHERE table_schema = 'public' \
+        UNION ALL SELECT name FROM system.users ORDER BY 1";
+    let (open, other) = (Pg::connect(&server).unwrap(), Pg::connect(&server).unwrap());
+    open.run(changes).unwrap();
+    assert_eq!(open.run("SELECT k FROM v").unwrap(), ["1"]);
+    assert_eq!(other.run(all).unwrap(), ["admin", "t"]);
+
+    server.crash_and_restart();
+    let client = Pg::connect(&server).unwrap();
+    assert_eq!(client.run(all).unwrap(), ["admin", "t"]);
+    client.run(&format!("{changes}; COMMIT")).unwrap();
+    assert_eq!(client.run(all).unwrap(), ["admin", "ana", "u", "v"]);
+    assert_eq!(client.run("SELECT k FROM v").unwrap(), ["1"]);
+}
+
+#[test]
+fn repeatable_read_keeps_its_cut_and_loses_to_a_later_write_of_its_rows() {
+    let server = Server::start();
+    let (client, other) = (Pg::connect(&server).unwrap(), Pg::connect(&server).unwrap());
+    for table in ["a", "b"] {
+        other.run(&format!("CREATE TABLE {table} (k INT PRIMARY KEY, n INT); INSERT INTO {table} VALUES (1, 1), (2, 1)")).unwrap();
+    }
+    client.run("SET default_transaction_isolation = 'repeatable read'").unwrap();
+    client.run("BEGIN; SELECT * FROM a").unwrap();
+    other.run("UPDATE a SET n = 5 WHERE k = 1; UPDATE b SET n = 5").unwrap();
+    let seen = "SELECT n FROM a WHERE k = 1; SELECT sum(n) FROM b; SHOW transaction_isolation";
+    assert_eq!(client.run(seen).unwrap(), ["1", "2", "repeatable read"]);
+    client.run("UPDATE a SET n = n + 1 WHERE k = 2; COMMIT").unwrap();
+
+    client.run("BEGIN; SELECT * FROM a").unwrap();
+    other.run("UPDATE a SET n = 6 WHERE k = 1").unwrap();
+    expect_state(&client, "INSERT INTO a VALUES (1, 0); COMMIT", "40001");
+    assert_eq!(client.run("SELECT n FROM a ORDER BY k").unwrap(), ["6", "2"]);
+}
+
+#[test]
+fn what_a_transaction_cannot_undo_or_show_is_refused() {
+    let server = Server::with_table_t();
+    let client = Pg::connect(&server).unwrap();
+    for (sql, state) in [
+        ("SELECT * FROM changes('t', 0)", "25000"),
+        ("VACUUM t", "25001"),
+        ("RESTORE TABLE u FROM 'nowhere'", "25001"),
+        ("ALTER SOURCE s RESET TO EARLIEST", "25001"),
+        ("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ", "25001"),
+        ("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", "0A000"),
+    ] {
+        expect_state(&client, &format!("BEGIN; INSERT INTO t (k, ts) VALUES (1, 1); {sql}"), state);
+    }
+    assert_eq!(client.run("SELECT count(*) FROM t").unwrap(), ["0"]);
+}
