@@ -32,7 +32,11 @@ pub(crate) struct Reply {
 
 pub(crate) fn answer(replies: Vec<Reply>, answer: &Answer) {
     for Reply { sender, rows } in replies {
-        let own = |receipt: Receipt| Receipt { rows: rows.unwrap_or(receipt.rows), ..receipt };
+        // An entry that is shared has no rejects.
+        let own = |receipt: Receipt| Receipt {
+            rows: rows.map_or(receipt.rows, |rows| rows - receipt.rejected),
+            ..receipt
+        };
         let _ = sender.send(answer.clone().map(|committed| committed.map(own)));
     }
 }

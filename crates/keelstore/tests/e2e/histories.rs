@@ -92,10 +92,9 @@ fn transfers_between_tables_are_seen_whole(servers: &[Server]) {
             while !is_over.load(SeqCst) {
                 let sums = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT sum(n) FROM left_side; \
                 SELECT sum(n) FROM right_side; COMMIT";
+                // The cut may leave out a table whose replicas are still starting.
                 assert_eq!(
-                    client
-                        .run(sums)
-                        .unwrap()
+                    until_it_commits(&client, || client.run(sums))
                         .iter()
                         .map(|sum| sum.parse::<i32>().unwrap())
                         .sum::<i32>(),

@@ -68,6 +68,9 @@ impl Transaction {
 
     pub fn rename_table(&mut self, name: &str, to: &str) -> Result<()> {
         check_name(to)?;
+        if name == to {
+            return Err(Error::already_exists("table", to));
+        }
         let rename = (self.table(name)?.id(), name.to_owned(), to.to_owned());
         self.change(CatalogChange::RenameTables(vec![rename]))
     }
