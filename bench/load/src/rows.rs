@@ -36,7 +36,7 @@ fn unless_blocked(result: io::Result<usize>) -> io::Result<usize> {
 async fn client(socket: TcpStream, seed: u64, writes: u64, keys: u64) -> Result<()> {
     socket.set_nodelay(true)?;
     let mut random = fastrand::Rng::with_seed(seed);
-    for ts in 0..writes {
+    for ts in (1_767_225_600_000_u64..).take(writes as usize) {
         let (id, n) = (random.u64(..keys), random.u32(..50_000));
         let row = format!(
             r#"{{"id":{id},"ts":{ts},"customer":{n},"product":{n},"region":"region-07","status":"shipped","quantity":3,"price":12.5,"paid":1,"note":"order: 0123456789abcdef"}}"#

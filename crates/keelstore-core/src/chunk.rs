@@ -11,13 +11,11 @@ use arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
 
-pub use stored::Layout;
+pub use stored::{Layout, MappedFile};
 
 use crate::bucket::micros;
 use crate::gather::{Pick, gather, gather_blanked};
-use crate::{
-    DictionaryText, Keys, MappedFile, Micros, Position, Result, Schema, is_encoding_of, plain, size,
-};
+use crate::{DictionaryText, Keys, Micros, Position, Result, Schema, is_encoding_of, plain, size};
 use versions::CellVersions;
 
 pub(crate) const CHUNK_ROW_BITS: u32 = 15;

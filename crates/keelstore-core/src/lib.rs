@@ -22,6 +22,7 @@ pub mod limits;
 mod mapped;
 mod merge;
 mod overlay;
+mod probe;
 mod rewrite;
 mod schema;
 mod shard;
@@ -35,7 +36,7 @@ mod widen;
 
 pub use bucket::{Grain, PartitionBy};
 pub use builder::ColumnBuilder;
-pub use chunk::{Chunk, Layout};
+pub use chunk::{Chunk, Layout, MappedFile};
 pub use dictionary::DictionaryText;
 pub use digest::Digest;
 pub use encoding::{is_encoding_of, plain};
@@ -47,9 +48,10 @@ pub use growth::{FULL, Growth};
 pub use ids::{ColumnId, Micros, Position, SegmentId, ShardId, SourceId, TableId};
 pub use index::INDEX_BYTES_PER_KEY;
 pub use key::{HashRange, Keys};
-pub use mapped::{MappedFile, check_files, mapped_files};
+pub use mapped::{check_files, mapped_files};
 pub use merge::CommittedBatch;
-pub use overlay::{Overlay, Probe};
+pub use overlay::Overlay;
+pub use probe::Probe;
 pub use rewrite::Rewrite;
 pub use schema::{
     Column, ColumnDefault, Late, MergeRule, RESERVED_NAMES, Schema, TableDefinition, Upsert,

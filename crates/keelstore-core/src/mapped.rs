@@ -1,18 +1,10 @@
-//! The file that a chunk's memory is mapped from. Unlike other memory, it can change under us.
+//! Checks the files that chunks are mapped from.
 
 use std::collections::HashSet;
-use std::fmt::Debug;
+
 use std::sync::Arc;
 
-use crate::{Part, Result};
-
-pub trait MappedFile: Debug + Send + Sync {
-    /// Fails if anything has written to the file since its checksum was verified. It reads no data.
-    fn check_unchanged(&self) -> Result<()>;
-
-    /// Verifies the checksum again. This also finds damage that the disk itself has caused.
-    fn verify(&self) -> Result<()>;
-}
+use crate::{MappedFile, Part, Result};
 
 /// The distinct files behind these parts.
 pub fn mapped_files<'a>(parts: impl IntoIterator<Item = &'a Part>) -> Vec<Arc<dyn MappedFile>> {

@@ -9,22 +9,10 @@ use std::sync::Arc;
 
 use arrow::array::BooleanBufferBuilder;
 
+use crate::probe::{Probe, address_of};
 use crate::{
-    Chunk, CommittedBatch, Keys, Micros, Part, Position, Rejected, Result, Schema, Shard, Snapshot,
+    CommittedBatch, Keys, Micros, Part, Position, Rejected, Result, Schema, Shard, Snapshot,
 };
-
-/// What a shard's key index said about some key hashes, at one moment.
-#[derive(Default)]
-pub struct Probe {
-    /// The shard's chunks at that moment.
-    pub(crate) parts: Arc<[Part]>,
-    /// The rows that may have those hashes, by the address of their chunk.
-    pub(crate) rows: HashMap<usize, Vec<usize>>,
-}
-
-pub(crate) fn address_of(chunk: &Arc<Chunk>) -> usize {
-    Arc::as_ptr(chunk) as usize
-}
 
 pub struct Overlay {
     /// The rows that the entries can merge with.

@@ -12,12 +12,12 @@ mod apply;
 mod remove;
 mod slots;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use crate::gather::Pick;
 use crate::index::{Address, Found, KeyIndex};
-use crate::overlay::{Probe, address_of};
+use crate::probe::{Probe, address_of};
 use crate::{
     Chunk, Error, Events, Home, Keys, Micros, Part, Position, Result, Schema, ShardState, Snapshot,
 };
@@ -123,6 +123,19 @@ impl Shard {
             Ok(Part::all_live(Arc::new(chunk), Home::Memory))
         };
         found.chunk_by(|a, b| a.slot() == b.slot()).map(part).collect()
+    }
+
+    /// Fails if a file that a look-up of these keys would read has been written to.
+    pub fn check_files_of(&self, keys: &Keys) -> Result<()> {
+        let mut slots = BTreeSet::new();
+        for hash in keys.hashes() {
+            self.index.find(hash, |at| {
+                slots.insert(at.slot());
+                false
+            });
+        }
+        let mut files = slots.into_iter().filter_map(|slot| self.slots.chunk(slot).file.as_ref());
+        files.try_for_each(|file| file.check_unchanged())
     }
 
     /// Finds the rows that may have these key hashes, for an [`Overlay`](crate::Overlay).

@@ -43,8 +43,8 @@ pub(crate) use protocol::{
 };
 pub use protocol::{KeyColumns, SegmentStatus, ShardStatus, to_keys};
 pub(crate) use respond::respond;
-pub(crate) use view::PinnedTables;
 pub use view::ReadView;
+pub(crate) use view::{FirstReads, PinnedTables};
 
 use crate::apply::TableSnapshot;
 use protocol::SnapshotTaken;

@@ -18,8 +18,8 @@ use std::fmt;
 
 use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, SqlState, Value};
 
+pub(crate) use array::by_kernel;
 pub use array::{RawCells, convert_array, convert_column, nanos_per};
-pub(crate) use array::{by_kernel, unpack};
 pub(crate) use digits::{DECIMAL_SCALE_MAX, Digits, FLOAT_DIGITS_MAX, is_exact};
 pub(crate) use json::{JsonReader, describe_json_error, is_json};
 pub use jsonb::jsonb_text;

@@ -16,7 +16,7 @@ use keelstore_core::{ColumnType, Error, Result};
 use crate::convert::{JsonReader, Marks};
 use crate::csv::nameless_cell;
 use crate::csv::{self, Layout};
-use crate::decode::{JsonRecords, declared_type};
+use crate::decode::{JsonRecords, declared_type, fields_in};
 use crate::guard::guarded;
 use crate::{Cutting, Format, Piece, Raw, UnknownFields, loose_name};
 use values::Values;
@@ -103,6 +103,16 @@ impl<'c> Inference<'c> {
                 Ok(())
             }
         }
+    }
+
+    /// Examines the fields that a file's path gives, as in `region=north/`.
+    pub fn add_folders(&mut self, path: &str) -> Result<()> {
+        for (name, text) in fields_in(path).filter(|(name, _)| !name.is_empty()) {
+            let place = self.place(&name)?;
+            text.iter()
+                .for_each(|text| self.columns[place].1.see_cell(text, &self.cutting.options));
+        }
+        Ok(())
     }
 
     fn add_csv(&mut self, text: &[u8]) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Users' Parquet files. They are turned into Arrow streams, and read as those.
 
+mod footer;
+
 use std::io::Write;
 use std::sync::Arc;
 
@@ -16,7 +18,7 @@ use parquet::arrow::arrow_reader::{
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
 use parquet::basic::{Compression, Type};
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{FileMetaData, ParquetMetaData, ParquetMetaDataReader};
+
 use parquet::file::properties::WriterProperties;
 use parquet::file::reader::ChunkReader;
 
@@ -32,7 +34,7 @@ pub(crate) const BATCH_ROWS: usize = 8192;
 pub(crate) fn open_parquet<R: ChunkReader + 'static>(
     input: R,
 ) -> Result<ParquetRecordBatchReaderBuilder<R>, ParquetError> {
-    let footer = mended(ParquetMetaDataReader::new().parse_and_finish(&input)?)?;
+    let footer = footer::read(&input)?;
     let mut metadata = ArrowReaderMetadata::try_new(Arc::new(footer), ArrowReaderOptions::new())?;
     let leaves = metadata.parquet_schema().columns().iter();
     let is_int96: Vec<_> = leaves.map(|leaf| leaf.physical_type() == Type::INT96).collect();
@@ -48,29 +50,6 @@ pub(crate) fn open_parquet<R: ChunkReader + 'static>(
         metadata = ArrowReaderMetadata::try_new(metadata.metadata().clone(), options)?;
     }
     Ok(ParquetRecordBatchReaderBuilder::new_with_metadata(input, metadata))
-}
-
-/// Corrects two mistakes of some writers: a total of rows that is not that of the row groups, and a
-/// dictionary page offset of 0 for a column that has none.
-fn mended(footer: ParquetMetaData) -> Result<ParquetMetaData, ParquetError> {
-    let (mut groups, file) = (footer.row_groups().to_vec(), footer.file_metadata());
-    for chunk in groups.iter_mut().flat_map(|group| group.columns_mut()) {
-        if chunk.dictionary_page_offset() == Some(0) {
-            *chunk = chunk.clone().into_builder().set_dictionary_page_offset(None).build()?;
-        }
-    }
-    let rows = groups.iter().try_fold(0_i64, |sum, group| {
-        sum.checked_add(group.num_rows()).filter(|_| group.num_rows() >= 0)
-    });
-    let file = FileMetaData::new(
-        file.version(),
-        rows.ok_or_else(|| ParquetError::General("its number of rows is impossible".to_owned()))?,
-        file.created_by().map(str::to_owned),
-        file.key_value_metadata().cloned(),
-        file.schema_descr_ptr(),
-        file.column_orders().cloned(),
-    );
-    Ok(ParquetMetaData::new(file, groups))
 }
 
 /// `is_int96` has an item for each leaf of the schema, in order.

@@ -8,14 +8,14 @@ use arrow::array::{
     IntervalMonthDayNanoArray, RecordBatch, RecordBatchOptions, StringViewArray,
 };
 use arrow::buffer::NullBuffer;
-use arrow::compute::{CastOptions, cast_with_options};
+use arrow::compute::{CastOptions, cast, cast_with_options, take};
 use arrow::datatypes::{DataType, Field, Fields, IntervalUnit, Schema, TimeUnit};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use chrono::{DateTime, FixedOffset, SecondsFormat};
 use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, Result};
 
 use crate::Zone;
-use crate::convert::unpack;
+
 use crate::interval::interval_text;
 
 /// A timestamp without a zone is in UTC, and RFC 3339 has no way to leave the zone out.
@@ -286,4 +286,25 @@ pub(crate) fn without_unused_bytes(batch: &RecordBatch) -> Result<RecordBatch> {
     let columns = batch.columns().iter().map(without_unused_views).collect::<Result<_>>()?;
     let options = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
     Ok(RecordBatch::try_new_with_options(batch.schema(), columns, &options)?)
+}
+
+/// Undoes dictionary and run-end encoding. Text becomes views, which share the repeated bytes.
+pub(crate) fn unpack(array: &ArrayRef) -> Result<ArrayRef> {
+    let values = match array.data_type() {
+        DataType::Dictionary(_, values) => values.as_ref(),
+        DataType::RunEndEncoded(_, values) => values.data_type(),
+        _ => return Ok(array.clone()),
+    };
+    let plain = match values {
+        DataType::Utf8 | DataType::LargeUtf8 => &DataType::Utf8View,
+        DataType::Binary | DataType::LargeBinary => &DataType::BinaryView,
+        other => other,
+    };
+    // Arrow's cast of a dictionary to views would lose the NULLs among its values.
+    let unpacked = match array.as_any_dictionary_opt() {
+        Some(dictionary) => cast(dictionary.values(), plain)
+            .and_then(|values| take(&values, dictionary.keys(), None)),
+        None => cast(array, plain),
+    };
+    unpacked.map_err(|error| Error::invalid(error.to_string()))
 }

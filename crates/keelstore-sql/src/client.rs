@@ -1,6 +1,7 @@
 //! The client that statements run for: its user, its settings and its transaction.
 
 mod running;
+mod script;
 mod settings;
 mod transaction;
 
@@ -14,6 +15,7 @@ use keelstore_formats::Zone;
 use parking_lot::Mutex;
 
 pub(crate) use running::Running;
+pub(crate) use script::Script;
 pub use settings::setting_set_by;
 pub(crate) use settings::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION, Settings};
 pub use transaction::Block;
@@ -49,7 +51,7 @@ impl Client {
         Self::new(engine, login, false)
     }
 
-    /// Creates a client for a connection, whose writes are held until COMMIT or [`Self::sync`].
+    /// Creates a client for a connection, whose writes are held until COMMIT or a sync.
     pub fn for_connection(engine: &Arc<Engine>, login: Option<Login>) -> Arc<Self> {
         Self::new(engine, login, true)
     }
@@ -145,18 +147,9 @@ impl Client {
         transaction.fail();
     }
 
-    /// Records whether [`Self::sync`] follows the next statement. If so, that statement
+    /// Records whether a [sync](crate::Sql::sync) follows the next statement. If so, that statement
     /// autocommits, and can be retried after a conflict.
     pub async fn set_last(&self, is_last: bool) {
         self.transaction.lock().await.is_last = is_last;
-    }
-
-    /// Commits the held writes, unless a transaction block is in progress.
-    pub async fn sync(&self) -> Result<()> {
-        let mut transaction = self.transaction.lock().await;
-        if transaction.block != Block::None {
-            return Ok(());
-        }
-        transaction.commit(self).await
     }
 }

@@ -10,7 +10,7 @@ mod replication;
 mod rows;
 mod sql;
 
-pub use rows::{LOAD_HEADER, REPLAYED_HEADER, WriteResponse, conventions_header, conventions_in};
+pub use rows::{LOAD_HEADER, REPLAYED_HEADER, WriteResponse, from_load_header, load_header};
 
 use axum::extract::State;
 use axum::handler::Handler;

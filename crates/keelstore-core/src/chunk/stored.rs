@@ -117,3 +117,12 @@ impl Chunk {
         Some(chunk.noting_narrow_columns(schema))
     }
 }
+
+/// The file that a chunk's memory is mapped from. Unlike other memory, it can change under us.
+pub trait MappedFile: std::fmt::Debug + Send + Sync {
+    /// Fails if anything has written to the file since its checksum was verified. It reads no data.
+    fn check_unchanged(&self) -> Result<()>;
+
+    /// Verifies the checksum again. This also finds damage that the disk itself has caused.
+    fn verify(&self) -> Result<()>;
+}

@@ -107,7 +107,7 @@ impl Engine {
 
     /// Checks that `table` can be replaced, and makes it read-only: any write that it acknowledged
     /// from now on would be lost when it is dropped.
-    async fn prepare_to_replace(&self, table: &Table, source: TableIdentity) -> Result<()> {
+    async fn prepare_to_replace(&self, table: &Arc<Table>, source: TableIdentity) -> Result<()> {
         if let Some(other) = &table.replicated_by {
             let name = table.name();
             Err(Error::invalid(format!(
@@ -120,7 +120,7 @@ impl Engine {
         }
     }
 
-    async fn set_read_only(&self, table: &Table, read_only: bool) -> Result<()> {
+    async fn set_read_only(&self, table: &Arc<Table>, read_only: bool) -> Result<()> {
         if table.schema.read_only == read_only {
             return Ok(());
         }

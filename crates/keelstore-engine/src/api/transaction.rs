@@ -20,7 +20,7 @@ use keelstore_core::{Error, ErrorKind, Events, Result, TableId};
 use super::drafts::DraftClaim;
 use super::{Engine, EngineState, Names};
 use crate::commit::{Turn, commit_together};
-use crate::read::{PinnedTables, ReadView, TableHandle};
+use crate::read::{FirstReads, PinnedTables, ReadView, TableHandle};
 use crate::table::Table;
 use crate::wal::{Write, WriteMark};
 
@@ -38,6 +38,9 @@ pub struct Transaction {
     /// The state that all statements read, under REPEATABLE READ.
     snapshot: Option<Arc<tokio::sync::Mutex<PinnedTables>>>,
     turn: Option<Turn>,
+    first_reads: FirstReads,
+    /// The tables that it has altered, truncated, renamed or dropped, each as it was before that.
+    redefined: Vec<Arc<Table>>,
 }
 
 /// A state that a transaction can go back to.
@@ -46,6 +49,7 @@ pub struct Savepoint {
     writes: BTreeMap<TableId, WriteMark>,
     changes: usize,
     drafts: usize,
+    redefined: usize,
 }
 
 impl Engine {
@@ -91,8 +95,18 @@ impl EngineState {
 
 impl Transaction {
     fn new(engine: Arc<EngineState>) -> Self {
-        let (writes, changes, drafts) = Default::default();
-        Self { engine, writes, changes, drafts, edited: None, snapshot: None, turn: None }
+        let (writes, changes, drafts, first_reads, redefined) = Default::default();
+        Self {
+            engine,
+            writes,
+            changes,
+            drafts,
+            edited: None,
+            snapshot: None,
+            turn: None,
+            first_reads,
+            redefined,
+        }
     }
 
     /// Whether a commit would do nothing.
@@ -178,6 +192,7 @@ impl Transaction {
             committed: self.snapshot.clone().unwrap_or_default(),
             own: writes.map(|(id, (_, write))| (*id, write.own_writes())).collect(),
             is_repeatable: self.is_repeatable(),
+            first_reads: self.first_reads.clone(),
         }
     }
 
@@ -222,8 +237,8 @@ impl Transaction {
         // Under REPEATABLE READ, any write may rest on an earlier query of its key.
         let repeatable = self.snapshot.clone().map(|committed| ReadView {
             committed,
-            own: BTreeMap::new(),
             is_repeatable: true,
+            ..ReadView::default()
         });
         if let Some(view) = &repeatable {
             self.engine.pin(view, std::slice::from_ref(table)).await?;
@@ -261,6 +276,7 @@ impl Transaction {
             writes: writes.map(|(id, (_, write))| (*id, write.mark())).collect(),
             changes: self.changes.len(),
             drafts: self.drafts.len(),
+            redefined: self.redefined.len(),
         }
     }
 
@@ -271,6 +287,7 @@ impl Transaction {
         });
         self.changes.truncate(savepoint.changes);
         self.drafts.truncate(savepoint.drafts);
+        self.redefined.truncate(savepoint.redefined);
         self.edited = None;
     }
 
@@ -285,12 +302,34 @@ impl Transaction {
     pub async fn commit(mut self) -> Result<()> {
         self.end_statement();
         let changes_definitions = self.changes_definitions();
-        let Self { engine, mut writes, mut changes, drafts: _claims, turn, .. } = self;
+        let Self {
+            engine,
+            mut writes,
+            mut changes,
+            drafts: _claims,
+            turn,
+            first_reads,
+            redefined,
+            ..
+        } = self;
         for change in &mut changes {
             if let CatalogChange::DropTable { id, .. } = change {
                 writes.remove(id);
             }
             engine.node.encrypt_passwords(change)?;
+        }
+        // The transaction may have copied a table that it now replaces. A write that came in between
+        // would be missing from the copy, and lost.
+        for table in redefined {
+            if let Some(point) = first_reads.lock().remove(&table.id()) {
+                let empty = || {
+                    (
+                        table.handle.clone(),
+                        Write::new(table.handle.wal(), table.schema.clone(), None),
+                    )
+                };
+                writes.entry(table.id()).or_insert_with(empty).1.note_read_of_all(point);
+            }
         }
         let mut writes: Vec<_> = writes.into_values().collect();
         let committed = match (writes.len(), changes.is_empty(), &turn) {

@@ -1,8 +1,6 @@
 //! Answers the requests that have waited for the applier to reach their positions.
 
-use std::collections::BTreeSet;
-
-use keelstore_core::{Error, HashRange, Keys, Position, Result, ShardId};
+use keelstore_core::{Error, Keys, Position, Result, ShardId};
 
 use super::Applier;
 use super::commands::{ReplicaRequest, TableSnapshot};
@@ -41,8 +39,6 @@ impl Applier {
         check_index: bool,
     ) -> Result<TableSnapshot> {
         let (mut shards, mut found) = (Vec::new(), Vec::new());
-        let shard_of = |hash| HashRange::shard_of(hash, self.table.shards);
-        let of_keys = keys.map(|keys| BTreeSet::from_iter(keys.hashes().into_iter().map(shard_of)));
         for &shard in wanted {
             let index = self.replica(shard)?;
             let replica = &mut self.replicas[index];
@@ -51,12 +47,10 @@ impl Applier {
                     "shard {shard} is past position {position}"
                 )));
             }
-            // A look-up reads only its keys' shards. A scan checks the files again as it reads them.
-            if of_keys.as_ref().is_none_or(|of_keys| of_keys.contains(&shard)) {
-                replica
-                    .check_files()
-                    .inspect_err(|cause| self.table.storage.report_damage(cause))?;
-            }
+            // A scan checks the files again as it reads them.
+            let checked = keys
+                .map_or_else(|| replica.check_files(), |keys| replica.shard.check_files_of(keys));
+            checked.inspect_err(|cause| self.table.storage.report_damage(cause))?;
             if let Some(keys) = keys {
                 found.extend(replica.shard.look_up(keys)?);
             }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use keelstore_catalog::LogAction;
 use keelstore_core::{Error, Position, Result, Schema, TableId};
 use tokio::sync::Mutex;
 
@@ -82,6 +83,13 @@ impl PinnedTables {
     }
 }
 
+/// Where a transaction has first read the stored rows of each table.
+pub(crate) type FirstReads = Arc<parking_lot::Mutex<BTreeMap<TableId, ReadPoint>>>;
+
+fn point_of(read: &PinnedRead) -> ReadPoint {
+    ReadPoint { position: read.position, retained_from: read.state.cut_offs.retained_from }
+}
+
 /// See the [module](self). The default view has no transaction.
 #[derive(Clone, Default)]
 pub struct ReadView {
@@ -89,6 +97,7 @@ pub struct ReadView {
     pub(crate) own: BTreeMap<TableId, OwnWrites>,
     /// Whether `committed` outlasts the statement.
     pub(crate) is_repeatable: bool,
+    pub(crate) first_reads: FirstReads,
 }
 
 impl ReadView {
@@ -120,6 +129,9 @@ impl ReadView {
         if base.revision != own.map_or(schema.revision, |own| own.revision) {
             return Err(Error::outdated());
         }
+        if !entries.iter().any(|entry| matches!(entry.action, LogAction::Truncate)) {
+            self.first_reads.lock().entry(table.id).or_insert(point_of(&base));
+        }
         let can_derive = table.node.require_current_peers("reading a transaction's own writes");
         if entries.is_empty() && (keys.is_none() || is_new || can_derive.is_err()) {
             return Ok((base, is_new && keys.is_some()));
@@ -131,6 +143,6 @@ impl ReadView {
 
     pub(crate) async fn read_point(&self, table: &Arc<TableHandle>) -> Result<ReadPoint> {
         let (base, _) = self.committed.lock().await.get(table, None).await?;
-        Ok(ReadPoint { position: base.position, retained_from: base.state.cut_offs.retained_from })
+        Ok(point_of(&base))
     }
 }

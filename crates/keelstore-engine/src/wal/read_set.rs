@@ -20,6 +20,13 @@ pub(crate) struct ReadSet {
 }
 
 impl ReadSet {
+    /// Makes any change of the table after `point` a conflict.
+    pub fn add_whole_table(&mut self, point: ReadPoint) {
+        self.first =
+            Some(self.first.filter(|first| first.position < point.position).unwrap_or(point));
+        (self.is_whole_table, self.keys) = (true, Vec::new());
+    }
+
     pub fn add(&mut self, point: ReadPoint, hashes: Vec<u64>, keys_max: usize) {
         self.first.get_or_insert(point);
         self.is_whole_table |= self.keys.len() + hashes.len() > keys_max;

@@ -110,6 +110,11 @@ impl Write {
         }
     }
 
+    /// Makes the write fail if its table has any other write between `point` and the commit.
+    pub(crate) fn note_read_of_all(&mut self, point: ReadPoint) {
+        self.reads.add_whole_table(point);
+    }
+
     /// Adds events, after those already added. They must have been checked against this table.
     /// After an error the write must be dropped.
     pub async fn push(&mut self, batches: Vec<Events>) -> Result<()> {

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, new_null_array};
-use arrow::compute::{CastOptions, cast, cast_with_options, max, min, take};
+use arrow::compute::{CastOptions, cast, cast_with_options, max, min};
 use arrow::datatypes::{DataType, Decimal128Type, Float32Type, Float64Type, Int64Type, TimeUnit};
 use keelstore_core::{
     Column, ColumnBuilder, ColumnType, DAYS_RANGE, Error, Given, MICROS_PER_DAY, MICROS_RANGE,
@@ -15,6 +15,7 @@ use keelstore_core::{
 
 use super::views::views_of;
 use super::{Raw, convert_value};
+use crate::shown::unpack;
 use crate::{Epoch, Shown};
 
 /// [`convert_array`] for a table's column, whose name the errors then carry.
@@ -55,27 +56,6 @@ pub fn convert_array(
         }));
     }
     Ok((builder.finish(), violations))
-}
-
-/// Undoes dictionary and run-end encoding. Text becomes views, which share the repeated bytes.
-pub(crate) fn unpack(array: &ArrayRef) -> Result<ArrayRef> {
-    let values = match array.data_type() {
-        DataType::Dictionary(_, values) => values.as_ref(),
-        DataType::RunEndEncoded(_, values) => values.data_type(),
-        _ => return Ok(array.clone()),
-    };
-    let plain = match values {
-        DataType::Utf8 | DataType::LargeUtf8 => &DataType::Utf8View,
-        DataType::Binary | DataType::LargeBinary => &DataType::BinaryView,
-        other => other,
-    };
-    // Arrow's cast of a dictionary to views would lose the NULLs among its values.
-    let unpacked = match array.as_any_dictionary_opt() {
-        Some(dictionary) => cast(dictionary.values(), plain)
-            .and_then(|values| take(&values, dictionary.keys(), None)),
-        None => cast(array, plain),
-    };
-    unpacked.map_err(|error| Error::invalid(error.to_string()))
 }
 
 pub(crate) fn by_kernel(array: &ArrayRef, ty: &ColumnType) -> Option<ArrayRef> {

@@ -1,14 +1,10 @@
-//! Finds records within a piece, so that a load can tell a file that has grown from a new one.
-
-use arrow::ipc::reader::StreamReader;
+//! Finds records within a piece, so that a load can go on in a file that has grown.
 
 use super::{Cutting, Piece};
 use crate::Format;
 use crate::csv::Layout;
-use crate::decode::JsonRecords;
-use crate::guard::guarded;
+
 use crate::json_lines::is_not_in_lines;
-use crate::output::row_as_json;
 
 impl Piece {
     fn is_in_lines(&self) -> bool {
@@ -39,23 +35,6 @@ impl Piece {
         if self.is_in_lines() {
             while self.bytes.pop_if(|byte| b"\r\n".contains(byte)).is_some() {}
         }
-    }
-
-    /// The text of the first record. It is empty if there is none.
-    pub fn first_record(&self, cutting: &Cutting) -> Vec<u8> {
-        let found = || match self.format {
-            _ if self.is_in_lines() => {
-                let (start, end) = self.ends(cutting, 1)?;
-                Some(self.bytes[start..end].trim_ascii().to_vec())
-            }
-            Format::Arrow | Format::Parquet => {
-                let read = || StreamReader::try_new(&self.bytes[..], None)?.next().transpose();
-                let batch = guarded("Arrow", read).ok()?.filter(|batch| batch.num_rows() > 0)?;
-                Some(row_as_json(&batch, 0).into_bytes())
-            }
-            _ => Some(JsonRecords::new(&self.bytes).ok()?.next_record().ok()??.into()),
-        };
-        found().unwrap_or_default()
     }
 
     /// Splits CSV or NDJSON after this many records. Returns `None` for other formats, and if the

@@ -23,7 +23,16 @@ pub(super) struct Wanted {
 }
 
 impl Wanted {
-    pub fn declared(exact: ColumnType) -> Self {
+    pub fn declared(mut exact: ColumnType) -> Self {
+        // An array cannot be widened, so its elements get a type that rounds nothing.
+        if let ColumnType::Array(element) = &mut exact {
+            match **element {
+                ColumnType::Real => **element = ColumnType::Double,
+                ColumnType::Decimal { .. } => **element = ColumnType::Text,
+                _ if element.is_integer() => **element = ColumnType::BigInt,
+                _ => {}
+            }
+        }
         Self { exact, all_fit_double: false, has_float: false }
     }
 

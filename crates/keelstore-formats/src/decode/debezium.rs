@@ -6,7 +6,8 @@ use jiter::{JiterError, Peek};
 use keelstore_core::ColumnType;
 
 use super::Decoder;
-use super::logical::{Logical, Reading};
+use super::logical::Logical;
+use super::reading::Reading;
 use super::rows::Rows;
 use crate::convert::{JsonReader, describe_json_error};
 use crate::{MessageOptions, excerpt};

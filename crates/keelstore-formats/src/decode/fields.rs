@@ -95,6 +95,11 @@ impl<'a> Fields<'a> {
         }
     }
 
+    pub fn former_name(&self, column: usize) -> String {
+        let names = self.others.iter().filter(|(_, target)| **target == Target::Former(column));
+        names.map(|(name, _)| name).min().cloned().unwrap_or_default()
+    }
+
     pub fn target(&mut self, name: &str) -> Result<Target, String> {
         if let Some(&column) = self.exact.get(name) {
             return Ok(Target::Column(column));

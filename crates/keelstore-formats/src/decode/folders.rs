@@ -16,16 +16,21 @@ use crate::Raw;
 /// How these programs write NULL.
 const NULLS: [&str; 2] = ["__HIVE_DEFAULT_PARTITION__", "NULL"];
 
+/// The fields that the folders of a path give, each with its text. The innermost comes first, and wins.
+pub(crate) fn fields_in(path: &str) -> impl Iterator<Item = (String, Option<String>)> {
+    let text = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
+    let fields = path.rsplit('/').skip(1).filter_map(|folder| folder.split_once('='));
+    fields.map(move |(name, value)| (text(name), (!NULLS.contains(&value)).then(|| text(value))))
+}
+
 impl Decoder<'_> {
     /// Takes the values of fields that records lack from the folders in `path`.
     pub fn in_folders(mut self, path: &str) -> Self {
-        let text = |part| percent_decode_str(part).decode_utf8_lossy().into_owned();
-        // The innermost folder wins.
-        for (name, value) in path.rsplit('/').skip(1).filter_map(|folder| folder.split_once('=')) {
+        for (name, value) in fields_in(path) {
             if let Ok(target @ (Target::Column(_) | Target::Former(_) | Target::New(_))) =
-                self.fields.target(&text(name))
+                self.fields.target(&name)
             {
-                self.folders.push((target, (!NULLS.contains(&value)).then(|| text(value))));
+                self.folders.push((target, value));
             }
         }
         self

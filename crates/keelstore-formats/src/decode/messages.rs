@@ -9,7 +9,7 @@ use super::avro::{self, AvroSchemas, Records, SchemaId};
 use super::debezium::Wrappers;
 use super::fields::Target;
 use super::json::Earlier;
-use super::logical::Reading;
+use super::reading::Reading;
 use super::rows::{Rows, as_text};
 use super::supplied::{Supplied, lost_field};
 use super::{Decoder, Report};

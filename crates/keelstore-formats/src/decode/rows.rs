@@ -47,6 +47,8 @@ pub(super) struct Rows<'s, 'i> {
     pub is_former: bool,
     /// The current record's values of such fields.
     former_values: Vec<(usize, Value<'static>)>,
+    /// The columns for which the current record has both a former name and the present one.
+    shadowed: Vec<usize>,
     pub conventions: Conventions,
 }
 
@@ -65,6 +67,7 @@ impl<'s, 'i> Rows<'s, 'i> {
             truncates: false,
             is_former: false,
             former_values: Vec::new(),
+            shadowed: Vec::new(),
             conventions,
         }
     }
@@ -122,8 +125,9 @@ impl<'s, 'i> Rows<'s, 'i> {
     fn use_former_values(&mut self) {
         self.is_former = false;
         while let Some((column, value)) = self.former_values.pop() {
-            if !self.is_set(column) {
-                self.set_value(column, &value).expect("it is not set yet");
+            match self.is_set(column) {
+                true => self.shadowed.push(column),
+                false => self.set_value(column, &value).expect("it is not set yet"),
             }
         }
     }
@@ -222,6 +226,9 @@ impl<'s> Decoder<'s> {
             len => Err(format!("its {len} bytes are past the record limit of 16 MiB")),
         };
         rows.use_former_values();
+        while let Some(column) = rows.shadowed.pop() {
+            self.count_ignored(&self.fields.former_name(column));
+        }
         let must_stop = filled.is_err()
             && (self.options.on_error == OnError::Stop || rows.notes.fatal.is_some());
         if let Err(message) = filled {

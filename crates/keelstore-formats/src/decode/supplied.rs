@@ -64,10 +64,9 @@ pub(super) fn lost_field(name: &str, has_transform: bool) -> String {
     let advice = match has_transform {
         true => "Give the source a column list and a transform for the fields that it has now",
         false => {
-            "If it was renamed, rename it here with ALTER TABLE … RENAME COLUMN; if it was dropped, drop it here"
+            "If it was renamed, rename it here with ALTER TABLE … RENAME COLUMN, after dropping any \
+             column that has the new name. If it was dropped, drop it here"
         }
     };
-    format!(
-        "column {name:?}: earlier rows had this field, and this row does not. {advice}; then RESUME the source"
-    )
+    format!("column {name:?}: earlier rows had this field, and this row does not. {advice}")
 }

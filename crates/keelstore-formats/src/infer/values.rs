@@ -119,7 +119,9 @@ impl Values {
                 .any(|mark| plain_number(bare, *mark).is_some());
         let advice = match self.has_other_texts {
             _ if is_amount => "a number cannot have a currency or percent sign",
-            false if self.typed > 0 => "if it stands for NULL in CSV, give it as the option null",
+            false if self.typed > 0 => {
+                "the option null reads it as NULL in CSV, and a row of totals must be removed"
+            }
             true if self.typed > self.texts => "most other values are numbers or dates",
             _ => return None,
         };

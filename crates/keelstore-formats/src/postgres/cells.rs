@@ -14,8 +14,8 @@ use keelstore_core::{ColumnType, Error, MICROS_PER_DAY, MICROS_RANGE, Result, Va
 use super::{
     EPOCH_DAYS, EPOCH_MICROS, Type, array_text, column_type, element_of, field_type, numeric,
 };
-use crate::convert::unpack;
 use crate::interval::{interval_text, time_of_day_text};
+use crate::shown::unpack;
 use crate::{Epoch, Shown, Zone, convert_array, offset_text};
 
 /// A column of any Arrow type, ready to be written as its [`field_type`].

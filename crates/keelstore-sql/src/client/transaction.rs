@@ -8,8 +8,8 @@ use keelstore_catalog::Role;
 use keelstore_core::{Error, ErrorKind, Events, Micros, Result, SqlState, WriteTime};
 use keelstore_engine::{Engine, Names, ReadView, Savepoint, Table};
 
-use super::Client;
 use super::settings::SavedSettings;
+use super::{Client, Script};
 use crate::common::action::Action;
 use crate::postgres_semantics::functions::Context;
 
@@ -41,6 +41,8 @@ pub(crate) struct Transaction {
     highest: Option<Action>,
     /// The table that the last statement has written to.
     written: Option<Arc<Table>>,
+    /// `None` once running the statements again could contradict what the client has seen.
+    pub script: Option<Script>,
     /// The value of `DEFAULT now()`.
     pub now: WriteTime,
     savepoints: Vec<(String, Savepoint, SavedSettings)>,
@@ -57,6 +59,7 @@ impl Transaction {
             is_last: false,
             highest: None,
             written: None,
+            script: Some(Script::default()),
             now: WriteTime::default(),
             savepoints: Vec::new(),
         }
@@ -102,6 +105,14 @@ impl Transaction {
             // A statement that stands alone reads at one cut anyway.
             self.work.set_repeatable(self.holds() && client.settings.lock().is_repeatable());
         }
+        // After other writes, the commit is left to the sync, which can run them all again.
+        self.is_last &= self.work.is_empty();
+        let only_writes =
+            matches!(action, Action::Insert | Action::Update | Action::Delete | Action::Purge);
+        let sees_no_own_write = action.is_query() && self.work.is_empty();
+        if self.work.is_repeatable() || !only_writes && !sees_no_own_write {
+            self.script = None;
+        }
         self.highest = self.highest.filter(|it| it.role() >= action.role()).or(Some(action));
     }
 
@@ -129,8 +140,8 @@ impl Transaction {
         self.work.push(table, batches, read_in, self.holds()).await
     }
 
-    /// Starts a transaction of one statement again. With `needed`, the time of the last attempt, other
-    /// writers of its table wait for it.
+    /// Discards the writes for another attempt. With `needed`, the time of the last attempt, the other
+    /// writers of the table that was written last wait for this one.
     pub async fn start_again(&mut self, needed: Option<Duration>) {
         self.work = self.engine.transaction();
         if let Some((table, needed)) = self.written.take().zip(needed) {
@@ -161,15 +172,10 @@ impl Transaction {
         work.commit().await
     }
 
-    /// Commits and ends the transaction. If the commit fails, it rolls back.
-    pub async fn commit(&mut self, client: &Client) -> Result<()> {
-        let committed = self.commit_work(client).await;
+    pub fn end(&mut self, client: &Client, has_committed: bool) {
         self.roll_back();
-        match committed {
-            Ok(()) => client.settings.lock().end_transaction(),
-            Err(_) => client.settings.lock().roll_back(),
-        }
-        committed
+        let mut settings = client.settings.lock();
+        if has_committed { settings.end_transaction() } else { settings.roll_back() }
     }
 
     pub async fn save(&mut self, client: &Client, name: String) -> Result<()> {
@@ -202,7 +208,7 @@ impl Transaction {
         let (_, work, settings) = &self.savepoints[index];
         self.work.roll_back_to(work);
         client.settings.lock().restore(settings);
-        self.block = Block::Open;
+        (self.block, self.script) = (Block::Open, None);
         Ok(())
     }
 }

@@ -42,10 +42,10 @@ pub(crate) async fn run(
                 value.map_or(Ok(()), |_| client.settings.lock().set(name, value, false))?;
             }
         }
-        S::Commit if transaction.block != Block::Failed => transaction.commit(client).await?,
+        // The caller has committed, unless the transaction had failed.
+        S::Commit if transaction.block != Block::Failed => {}
         S::Commit | S::Rollback => {
-            client.settings.lock().roll_back();
-            transaction.roll_back();
+            transaction.end(client, false);
             action = Action::Rollback;
         }
         S::Savepoint(name) => transaction.save(client, name).await?,

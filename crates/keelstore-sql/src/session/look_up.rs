@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, Expr, GroupByExpr, Ident, Query, Select, SelectItem, TableFactor,
     TableWithJoins, Value, WildcardAdditionalOptions,
 };
-use keelstore_core::{ColumnType, check_files, plain};
+use keelstore_core::{ColumnType, plain};
 use keelstore_formats::{Epoch, Raw, convert};
 
 use crate::client::{Client, Transaction};
@@ -165,8 +165,7 @@ impl LookUp {
         };
         let arrays = columns.iter().zip(shape.fields());
         let arrays = arrays.map(|(&(c, _), field)| plain(found.chunk.column(c), field.data_type()));
-        let row = RecordBatch::try_new(shape.clone(), arrays.collect()).ok();
-        row.filter(|_| check_files([found]).is_ok())
+        RecordBatch::try_new(shape.clone(), arrays.collect()).ok()
     }
 }
 

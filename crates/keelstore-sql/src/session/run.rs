@@ -1,6 +1,7 @@
 //! Runs a statement: checks that it is allowed, lists it in `system.queries`, and retries it where
 //! that is safe.
 
+mod commit;
 mod define;
 mod dispatch;
 
@@ -82,7 +83,10 @@ impl Sql {
         let outcome = |effect| Ok(Outcome { action, effect });
         match statement {
             Statement::Client(own) => {
-                let _timer = (action == Action::Commit).then(|| action.start_timer());
+                if action == Action::Commit && transaction.block != Block::Failed {
+                    let _timer = action.start_timer();
+                    self.commit(client, &mut transaction).await?;
+                }
                 return client_statements::run(client, &mut transaction, own).await;
             }
             Statement::CopyIn { table, columns, format } => {
@@ -109,11 +113,11 @@ impl Sql {
         let writes = action.role() > Role::Reader;
         let before = (writes && !is_one_statement).then(|| transaction.work.savepoint());
         let effect = loop {
-            let (start, mut is_committing) = (Instant::now(), false);
+            let start = Instant::now();
             let attempt = async {
                 let effect =
                     self.dispatch(statement, &running, &mut transaction, &mut attempts).await?;
-                is_committing = writes;
+
                 if writes {
                     running.finish(&mut transaction).await?;
                 }
@@ -129,10 +133,7 @@ impl Sql {
             conflicts += u32::from(has_lost);
             let runs_again = match has_lost {
                 true => conflicts < CONFLICTS_MAX,
-                false => {
-                    (is_one_statement || !is_committing)
-                        && engine.should_redo(&error, &mut attempts).await
-                }
+                false => engine.should_redo(&error, &mut attempts).await,
             };
             if !runs_again {
                 return Err(error);
@@ -149,6 +150,12 @@ impl Sql {
             }
             (statement, _, _memory) = self.parse(sql, params)?;
         };
+        if let (Effect::Written(rows), true) = (&effect, transaction.holds()) {
+            transaction.script = transaction
+                .script
+                .take()
+                .and_then(|it| it.with(sql, params, *rows, client.settings_revision()));
+        }
         outcome(match effect {
             Effect::Rows(rows) if action.is_query() => Effect::Rows(running.watch(rows)),
             Effect::CopyOut(rows, format) => Effect::CopyOut(running.watch(rows), format),

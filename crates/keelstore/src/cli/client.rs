@@ -17,10 +17,9 @@ use reqwest::redirect::Policy;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::http::{
-    LOAD_HEADER, REPLAYED_HEADER, WriteResponse, conventions_header, conventions_in,
-};
+use crate::http::{LOAD_HEADER, REPLAYED_HEADER, WriteResponse, from_load_header, load_header};
 use crate::platform::tls::Trust;
+use crate::serving::ingest::OfALoad;
 
 pub const DEFAULT_URL: &str = "http://127.0.0.1:7480";
 const PASSWORD: &str = "KEELSTORE_PASSWORD";
@@ -174,18 +173,18 @@ impl Client {
         (format, body): (Format, Bytes),
         options: &[(&str, String)],
         key: &str,
-        conventions: &Conventions,
+        of_a_load: &OfALoad,
     ) -> Result<Written, Refusal> {
         let url =
             format!("{}/v1/tables/{}/rows", self.url, utf8_percent_encode(table, NON_ALPHANUMERIC));
         let request = self.http.post(url).query(options).header("Idempotency-Key", key);
         let request = request.header(CONTENT_TYPE, format.content_type()).body(body);
-        let response = self.send(request.header(LOAD_HEADER, conventions_header(conventions)))?;
+        let response = self.send(request.header(LOAD_HEADER, load_header(of_a_load)))?;
         let is_repeat = response.headers().contains_key(REPLAYED_HEADER);
         let conventions = response
             .headers()
             .get(LOAD_HEADER)
-            .and_then(|it| conventions_in(it).ok())
+            .and_then(|it| from_load_header(it).ok())
             .unwrap_or_default();
         let receipt = serde_json::from_reader(response).map_err(|error| self.unreachable(error))?;
         Ok(Written { receipt, is_repeat, conventions })

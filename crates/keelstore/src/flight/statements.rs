@@ -171,6 +171,6 @@ impl Flight {
                 }
             }
         }
-        client.sync().await.map(|()| written)
+        self.services.sql.sync(&client).await.map(|()| written)
     }
 }

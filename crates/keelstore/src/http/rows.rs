@@ -8,8 +8,9 @@ use axum::http::{HeaderMap, HeaderValue, header};
 use keelstore_catalog::Receipt;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind, Position, Result};
-use keelstore_formats::{Conventions, Format, InputOptions, request_too_large};
+use keelstore_formats::{Format, InputOptions, request_too_large};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode, utf8_percent_encode};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::body::{self, Limit};
@@ -20,15 +21,16 @@ const IDEMPOTENCY_KEY_BYTES_MAX: usize = 255;
 
 /// Marks the answer to a write that was applied earlier.
 pub const REPLAYED_HEADER: &str = "idempotent-replayed";
-/// Carries a file's [`Conventions`] from one piece of `keelstore load` to the next.
+/// In a request of `keelstore load`, an [`OfALoad`](crate::serving::ingest::OfALoad). In its answer, the
+/// conventions for the next piece.
 pub const LOAD_HEADER: &str = "keelstore-load";
 
-pub fn conventions_header(conventions: &Conventions) -> HeaderValue {
-    let json = serde_json::to_string(conventions).expect("they are JSON");
+pub fn load_header(value: &impl Serialize) -> HeaderValue {
+    let json = serde_json::to_string(value).expect("it is JSON");
     utf8_percent_encode(&json, NON_ALPHANUMERIC).to_string().try_into().expect("it is ASCII")
 }
 
-pub fn conventions_in(header: &HeaderValue) -> Result<Conventions> {
+pub fn from_load_header<T: DeserializeOwned>(header: &HeaderValue) -> Result<T> {
     let json: Vec<_> = percent_decode(header.as_bytes()).collect();
     serde_json::from_slice(&json).map_err(|error| Error::invalid(format!("{LOAD_HEADER}: {error}")))
 }
@@ -58,7 +60,7 @@ pub async fn write(
         options: InputOptions::default(),
         idempotency_key: idempotency_key(&headers)?,
         first_record: 1,
-        of_a_load: headers.get(LOAD_HEADER).map(conventions_in).transpose()?,
+        of_a_load: headers.get(LOAD_HEADER).map(from_load_header).transpose()?,
     };
     if let Some(charset) = charset(&headers) {
         ingest.options.set("encoding", charset)?;
@@ -92,7 +94,7 @@ pub async fn write(
         headers.insert(REPLAYED_HEADER, HeaderValue::from_static("true"));
     }
     if is_of_a_load {
-        headers.insert(LOAD_HEADER, conventions_header(&conventions));
+        headers.insert(LOAD_HEADER, load_header(&conventions));
     }
     Ok((headers, Json(WriteResponse { position, rows, rejected })))
 }

@@ -86,7 +86,7 @@ impl<'a> Connection<'a> {
             let ends_a_batch = matches!(frame.0, b'S' | b'F') || frame.0 == b'Q' && !is_skipping;
             let done = match frame.0 {
                 b'X' => return Err(Failure::Gone),
-                b'S' => self.client.sync().await.map_err(Failure::from),
+                b'S' => self.services.sql.sync(&self.client).await.map_err(Failure::from),
                 // After an error, all messages up to the next Sync are skipped, as is the rest of a
                 // COPY.
                 b'Q' | b'P' | b'B' | b'D' | b'E' | b'C' | b'H' if is_skipping => continue,
@@ -215,7 +215,7 @@ impl<'a> Connection<'a> {
             }
             let rows = self.complete(effect).await?;
             if index == last {
-                self.client.sync().await?;
+                self.services.sql.sync(&self.client).await?;
             }
             self.wire.send(tag(action, rows))?;
             if self.wire.is_full() {

@@ -25,7 +25,9 @@ fn variable(name: &str) -> Option<Vec<u8>> {
 fn from_file(data: &Path) -> io::Result<Vec<u8>> {
     let path = data.join(FILE);
     match std::fs::read(&path) {
-        Ok(key) if key.trim_ascii().is_empty() => return Err(io::Error::other("it is empty")),
+        Ok(key) if key.trim_ascii().is_empty() => {
+            return Err(io::Error::other("it is empty; put the key back, or remove the file"));
+        }
         Err(error) if error.kind() == ErrorKind::NotFound => {}
         read => return read,
     }
@@ -34,6 +36,7 @@ fn from_file(data: &Path) -> io::Result<Vec<u8>> {
         .fill(&mut random)
         .map_err(|_| io::Error::other("there are no random bytes"))?;
     let key = hex::encode(random);
+    tracing::info!("there is no {}, so a new key is made", path.display());
     writeln!(file, "{key}")?;
     file.as_file().sync_all()?;
     file.persist(path)?;

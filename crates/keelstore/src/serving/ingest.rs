@@ -8,6 +8,7 @@ use keelstore_core::{Error, ErrorKind, Result, WriteTime};
 use keelstore_engine::{FailedEvent, MemoryUse, Table, Write};
 use keelstore_formats::{Conventions, Decoder, Format, InputOptions, OnError, Report, parts};
 use keelstore_sql::Action;
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
@@ -26,8 +27,15 @@ pub struct Ingest {
     pub idempotency_key: Option<String>,
     /// The number of the first record in error messages. It is above 1 for a later piece of a file.
     pub first_record: u64,
-    /// Set for a piece of `keelstore load`: what the file's earlier pieces have shown.
-    pub of_a_load: Option<Conventions>,
+    pub of_a_load: Option<OfALoad>,
+}
+
+/// What `keelstore load` tells about the file that a body is a piece of.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct OfALoad {
+    pub path: String,
+    /// What the earlier pieces have shown.
+    pub conventions: Conventions,
 }
 
 /// A write that is ready to commit.
@@ -98,7 +106,7 @@ impl Ingest {
     /// Decodes and stages the write, without committing it.
     async fn stage(self, services: &Services, table: &Arc<Table>) -> Result<Staged> {
         let Self { mut format, mut body, options, first_record, of_a_load, .. } = self;
-        let conventions = of_a_load.unwrap_or_default();
+        let OfALoad { path, conventions } = of_a_load.unwrap_or_default();
         let engine = &services.engine;
 
         let (schema, now, on_error) = (table.schema().clone(), engine.now(), options.on_error);
@@ -126,6 +134,7 @@ impl Ingest {
         let decode = move |body: &Bytes, sink: &mut dyn FnMut(_) -> Result<()>| {
             Decoder::new(&schema, &options, WriteTime::utc(now), sink)
                 .continuing(conventions.clone())
+                .in_folders(&path)
                 .decode(format, body)
         };
         let mut report = Report::default();

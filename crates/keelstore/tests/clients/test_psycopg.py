@@ -189,6 +189,22 @@ def test_a_transaction_changes_keys_one_by_one_and_reads_its_own_tables(db, tx):
     assert keys(db) == [9]
 
 
+def test_pipelined_updates_of_one_row_all_count(db, tx):
+    def add(autocommit):
+        with psycopg.connect(autocommit=autocommit) as own:
+            for _ in range(10):
+                own.cursor().executemany("UPDATE t SET n = n + 1 WHERE k = %s", [(1,), (1,)])
+                own.commit()
+
+    db.execute("INSERT INTO t VALUES (1, 0)")
+    threads = [threading.Thread(target=add, args=[nth % 2 == 0]) for nth in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert db.execute("SELECT n FROM t").fetchall() == [(80,)]
+
+
 def test_many_small_writes_keep_their_order(db, tx):
     db.execute("CREATE TABLE lists (k INT PRIMARY KEY, seen INT[] MERGE APPEND)")
     tx.cursor().executemany("INSERT INTO lists VALUES (1, %s)", [[[n]] for n in range(600)])
@@ -233,7 +249,7 @@ def test_savepoints_and_modes_promise_only_what_holds(db, tx):
 def test_a_year_before_christ_is_refused_in_text_and_in_binary(db):
     days = (-746117).to_bytes(4, signed=True)
     for value, is_binary in [(b"0044-03-15 BC", 0), (days, 1)]:
-        result = db.pgconn.exec_params(b"SELECT $1::TEXT", [value], [1082], [is_binary])
+        result = db.pgconn.exec_params(b"SELECT $1::DATE", [value], [1082], [is_binary])
         assert result.ntuples == 0 and result.error_message
 
 

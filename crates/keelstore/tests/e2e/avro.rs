@@ -389,10 +389,29 @@ fn an_odd_decimal_and_a_record_in_a_union_are_read() {
     let odd = json!(["null", events(&[("n", decimal(9, -2)), ("unread", decimal(200, 0))])]);
     // The serializer refuses such decimals, so the record is written by hand: the union's second
     // branch, k = 1, ts = 1, the digits 123, and 40 bytes.
-    let id = topic.registry.register("avro_odd-value", &odd);
+    let id = topic.registry.register("avro_odd-value", &odd, json!([]));
     topic.send([[&[0][..], &id.to_be_bytes(), &[2, 2, 2, 2, 123, 80], &[1; 40]].concat()]);
     topic.read_into_t(", unknown_fields = 'ignore'");
     topic.server.wait_for("SELECT k, n FROM t", json!([[1, 12_300]]));
+}
+
+#[test]
+fn a_reference_may_be_deleted_and_have_any_name() {
+    let mut topic = Topic::new("avro_deleted", &[]);
+    topic.registry.register(
+        "deleted",
+        &json!({"type": "enum", "name": "Size", "namespace": "shop", "symbols": ["S", "L"]}),
+        json!([]),
+    );
+    let references = json!([{"name": "size.avsc", "subject": "deleted", "version": 1}]);
+    let id = topic.registry.register(
+        "avro_deleted-value",
+        &events(&[("a", json!("shop.Size"))]),
+        references,
+    );
+    topic.send([[&[0][..], &id.to_be_bytes(), &[2, 2, 2]].concat()]);
+    topic.read_into_t("");
+    topic.server.wait_for("SELECT k, a FROM t", json!([[1, "L"]]));
 }
 
 #[test]

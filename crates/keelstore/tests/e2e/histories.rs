@@ -42,7 +42,8 @@ fn no_increment_is_lost(servers: &[Server]) {
     servers[0].sql("CREATE TABLE counter (k INT PRIMARY KEY, n INT)");
     servers[0].sql("INSERT INTO counter VALUES (1, 0)");
     at_once(servers, 8, |_, client| {
-        (0..25).for_each(|_| drop(client.run("UPDATE counter SET n = n + 1").unwrap()))
+        let forms = ["UPDATE counter SET n = n + 1", "BEGIN; UPDATE counter SET n = n + 1; COMMIT"];
+        forms.iter().cycle().take(25).for_each(|sql| drop(client.run(sql).unwrap()))
     });
     assert_eq!(servers[0].sql("SELECT n FROM counter"), json!([[200]]));
 

@@ -344,4 +344,7 @@ fn the_guide_holds(parts: &Parts) {
             .replace("localhost", "127.0.0.1")
             .replace("psql ", &format!("'{}' -X ", program("psql").display()))
     });
+    let has_all_tables =
+        "SELECT puballtables FROM pg_publication WHERE pubname = 'dbz_publication'";
+    assert_eq!(parts.database.sql(has_all_tables), "f");
 }

@@ -110,7 +110,10 @@ fn a_dropped_name_is_not_added_again_and_a_renamed_one_feeds_its_column() {
         server.sql("SELECT * FROM t ORDER BY k"),
         json!([[1, "a"], [2, "b"], [3, "c"], [4, "d"]])
     );
-    assert_eq!(server.sql("SELECT unknown_fields -> 'secret' FROM system.sources"), json!([[1]]));
+    assert_eq!(
+        server.sql("SELECT unknown_fields FROM system.sources"),
+        json!([[{"secret": 1, "old": 2}]])
+    );
 }
 
 #[test]

@@ -82,10 +82,21 @@ fn a_file_that_has_grown_loads_only_its_new_records() {
             stdout(load(&server, name, if records == 5 { text.trim_end() } else { &text }, &["t"]));
             assert_eq!(server.sql(TOTAL), json!([[records]]));
         }
-        let changed = format!("{header}{line}{}", line.replace('1', "2").repeat(7));
-        fails(load(&server, name, &changed, &["t"]), &["changed since", "--label"]);
+        for kept in [0, 1, 2, 5] {
+            let changed =
+                format!("{header}{}{}", line.repeat(kept), line.replace('1', "2").repeat(7));
+            fails(load(&server, name, &changed, &["t"]), &["changed since", "--label"]);
+        }
         assert_eq!(server.sql(TOTAL), json!([[6]]));
     }
+}
+
+#[test]
+fn a_load_takes_columns_from_the_path() {
+    let server = Server::start();
+    fs::create_dir_all(server.folder.path().join("year=2026/region=north")).unwrap();
+    stdout(load(&server, "year=2026/region=north/a.csv", "k\n1\n", &["--create", "t"]));
+    assert_eq!(server.sql("SELECT k, region, year FROM t"), json!([[1, "north", 2026]]));
 }
 
 /// Replaces the footer of a Parquet file.

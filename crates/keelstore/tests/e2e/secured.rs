@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::support::broker::{Broker, reserve_address};
 use crate::support::programs::stdout;
-use crate::support::server::{Server, TABLE_T};
+use crate::support::server::{Server, TABLE_T, tool};
 use crate::support::sources::{TOTALS, events, run_page};
 
 /// The example in the docs uses the same password.
@@ -23,6 +23,15 @@ const CERTIFICATES: &str = "
     $new -nodes -subj /CN=broker -keyout broker.key -out broker.pem $leaf -addext subjectAltName=IP:127.0.0.1
     $new -passout pass:key-sesame -subj /CN=client -keyout client.key -out client.pem $leaf
     cat broker.key broker.pem > keystore.pem";
+
+/// Lets the user read topics, and do nothing else. In particular, it has no right on any group.
+const GRANT: &str = "
+import sys
+from confluent_kafka import admin as a
+client = a.AdminClient({'bootstrap.servers': sys.argv[1]})
+read = a.AclBinding(a.ResourceType.TOPIC, '*', a.ResourcePatternType.LITERAL, 'User:keelstore', '*',
+                    a.AclOperation.READ, a.AclPermissionType.ALLOW)
+client.create_acls([read])[read].result()";
 
 struct Secured {
     broker: Broker,
@@ -42,7 +51,9 @@ impl Secured {
         let (folder, modules) = (certificates.path().display(), "org.apache.kafka.common.security");
         let scram = format!("sasl.jaas.config={modules}.scram.ScramLoginModule required;");
         let properties = format!(
-            "ssl.keystore.type=PEM\nssl.keystore.location={folder}/keystore.pem\n\
+            "authorizer.class.name=org.apache.kafka.metadata.authorizer.StandardAuthorizer\n\
+             super.users=User:ANONYMOUS;User:CN=client\n\
+             ssl.keystore.type=PEM\nssl.keystore.location={folder}/keystore.pem\n\
              ssl.truststore.type=PEM\nssl.truststore.location={folder}/ca.pem\n\
              listener.name.ssl.ssl.client.auth=required\n\
              sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512\n\
@@ -61,6 +72,8 @@ impl Secured {
             &properties,
             &[&users[0], &users[1]],
         );
+        let mut python = std::process::Command::new(tool("python/bin/python"));
+        stdout(python.args(["-c", GRANT, &broker.address]).output().unwrap());
         broker.create_topic("secured", 1);
         broker.produce("secured", 0, events(0..10));
         Self { broker, sasl, unencrypted, mutual, certificates }
@@ -136,6 +149,7 @@ fn each_way_to_log_in_works_also_after_a_restart(secured: &Secured) {
         server.sql(&statement(name, &secured.mutual, &[&tls[..], &settings].concat()));
     }
     server.wait_for(TOTALS, json!([[10, 60]]));
+    assert!(!server.read("log").contains("retrying"), "{}", server.read("log"));
     expect_no_secret(&server);
 
     server.crash_and_restart();

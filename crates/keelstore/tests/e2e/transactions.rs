@@ -124,6 +124,47 @@ fn repeatable_read_keeps_its_cut_and_loses_to_a_later_write_of_its_rows() {
 }
 
 #[test]
+fn a_table_that_was_copied_is_not_replaced_if_it_has_had_a_write_since() {
+    let server = Server::start();
+    let (client, other) = (Pg::connect(&server).unwrap(), Pg::connect(&server).unwrap());
+    other.run("CREATE TABLE t (k INT PRIMARY KEY, n INT)").unwrap();
+    let copy = "BEGIN; CREATE TABLE copy (LIKE t); INSERT INTO copy SELECT * FROM t";
+    let replacements = [
+        "ALTER TABLE t SWAP WITH copy; DROP TABLE copy",
+        "DROP TABLE t; ALTER TABLE copy RENAME TO t",
+        "TRUNCATE t",
+        "ALTER TABLE t DROP COLUMN n",
+    ];
+    for (k, replace) in replacements.iter().enumerate() {
+        client.run(copy).unwrap();
+        other.run(&format!("INSERT INTO t VALUES ({k}, 1)")).unwrap();
+        expect_state(&client, &format!("{replace}; COMMIT"), "40001");
+    }
+    for replace in &replacements[..2] {
+        client.run(&format!("{copy}; {replace}; COMMIT")).unwrap();
+    }
+    assert_eq!(client.run("SELECT sum(n) FROM t").unwrap(), ["4"]);
+}
+
+#[test]
+fn a_transaction_that_has_only_written_runs_again_unless_its_counts_change() {
+    let server = Server::start();
+    let (client, other) = (Pg::connect(&server).unwrap(), Pg::connect(&server).unwrap());
+    other.run("CREATE TABLE t (k INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 0)").unwrap();
+    for (own, commits) in [
+        ("", true),
+        (" AND n < 20", false),
+        ("; SELECT n FROM t", false),
+        ("; SET TIME ZONE 'Asia/Tokyo'", false),
+    ] {
+        client.run(&format!("BEGIN; SELECT 1; UPDATE t SET n = n + 1 WHERE k = 1{own}")).unwrap();
+        other.run("UPDATE t SET n = n + 10").unwrap();
+        assert_eq!(client.run("COMMIT").is_ok(), commits, "{own}");
+    }
+    assert_eq!(client.run("SELECT n FROM t").unwrap(), ["41"]);
+}
+
+#[test]
 fn what_a_transaction_cannot_undo_or_show_is_refused() {
     let server = Server::with_table_t();
     let client = Pg::connect(&server).unwrap();

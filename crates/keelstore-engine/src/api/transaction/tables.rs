@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use keelstore_catalog::{CatalogChange, LogAction};
-use keelstore_core::{Error, Result, Schema, SqlState, TableDefinition};
+use keelstore_core::{Error, Result, Schema, SqlState, TableDefinition, TableId};
 
 use super::Transaction;
 use crate::api::check_name;
@@ -32,7 +32,11 @@ impl Transaction {
 
     /// Alters a table. `definition` must be the table's current one, changed only by adding,
     /// dropping, renaming or widening columns, or by setting options that can be altered.
-    pub async fn alter_table(&mut self, table: &Table, definition: TableDefinition) -> Result<()> {
+    pub async fn alter_table(
+        &mut self,
+        table: &Arc<Table>,
+        definition: TableDefinition,
+    ) -> Result<()> {
         let schema = table.altered(definition)?;
         // Compare the definitions as text, since a DEFAULT can be NaN, which is not equal to
         // itself.
@@ -53,6 +57,7 @@ impl Transaction {
         let now = self.engine.node.world.clock.now();
         let from = schema.cut_off(now).filter(|_| schema.retention != table.schema.retention);
         self.edited = None;
+        self.redefined.push(table.clone());
         let write = self.write_to(table)?;
         write.push_action(LogAction::Alter(schema)).await?;
         if let Some(from) = from {
@@ -61,9 +66,15 @@ impl Transaction {
         Ok(())
     }
 
-    pub async fn truncate(&mut self, table: &Table) -> Result<()> {
+    pub async fn truncate(&mut self, table: &Arc<Table>) -> Result<()> {
         table.check_writable()?;
+        self.redefined.push(table.clone());
         self.write_to(table)?.push_action(LogAction::Truncate).await
+    }
+
+    fn redefine(&mut self, name: &str) -> Result<TableId> {
+        let table = self.table(name)?;
+        Ok(self.redefined.push_mut(table).id())
     }
 
     pub fn rename_table(&mut self, name: &str, to: &str) -> Result<()> {
@@ -71,7 +82,7 @@ impl Transaction {
         if name == to {
             return Err(Error::already_exists("table", to));
         }
-        let rename = (self.table(name)?.id(), name.to_owned(), to.to_owned());
+        let rename = (self.redefine(name)?, name.to_owned(), to.to_owned());
         self.change(CatalogChange::RenameTables(vec![rename]))
     }
 
@@ -80,16 +91,16 @@ impl Transaction {
         if a == b {
             return Err(Error::invalid("a table cannot be swapped with itself"));
         }
-        let names = self.names()?;
-        let rename = |from: &str, to: &str| {
-            names.table(from).map(|table| (table.id(), from.to_owned(), to.to_owned()))
+        let mut rename = |from: &str, to: &str| {
+            self.redefine(from).map(|id| (id, from.to_owned(), to.to_owned()))
         };
-        self.change(CatalogChange::RenameTables(vec![rename(a, b)?, rename(b, a)?]))
+        let renames = vec![rename(a, b)?, rename(b, a)?];
+        self.change(CatalogChange::RenameTables(renames))
     }
 
     /// Drops a table. With `cascade`, also drops its sources.
     pub fn drop_table(&mut self, name: &str, cascade: bool) -> Result<()> {
-        let id = self.table(name)?.id();
+        let id = self.redefine(name)?;
         self.change(CatalogChange::DropTable { id, name: name.to_owned(), cascade })
     }
 

@@ -18,7 +18,7 @@ pub(super) async fn run(
     let (is_one_statement, work) = (transaction.is_one_statement(), &mut transaction.work);
     match statement {
         Statement::User(statement) => users::run(engine, work, statement),
-        Statement::Truncate(name) => work.truncate(&*names.table(&name)?).await,
+        Statement::Truncate(name) => work.truncate(&names.table(&name)?).await,
         Statement::CreateTable { create, if_not_exists } => {
             let definition = define::table(planner, &create).await?;
             let created = match is_one_statement {

@@ -30,6 +30,7 @@ pub fn table(
             })
         });
         read.with_context(|| input.to_string())?;
+        inference.add_folders(&input.path.to_string_lossy())?;
     }
     let (columns, key) =
         (inference.columns()?, Vec::from_iter(key.iter().map(|it| loose_name(it))));

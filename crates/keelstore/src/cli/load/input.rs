@@ -6,7 +6,7 @@ use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use keelstore_formats::{Cutting, Piece, cut};
 
@@ -22,6 +22,11 @@ impl Input {
     pub fn new(path: &Path) -> Result<Self> {
         let mut input = Self { path: path.to_owned(), full_path: None, copy: None };
         let unreadable = || format!("cannot read {}", path.display());
+        ensure!(
+            input.is_stdin() || !path.is_dir(),
+            "{} is a folder; name its files",
+            path.display()
+        );
         if !input.is_stdin() && path.metadata().with_context(unreadable)?.is_file() {
             input.full_path = path.canonicalize().ok();
         }

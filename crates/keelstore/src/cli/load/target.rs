@@ -2,7 +2,7 @@
 //!
 //! A file that fits in one request is loaded atomically. A larger file is cut into pieces, each
 //! with an idempotency key. If a repeated write would change the table, the key is a hash of the
-//! file's path, its earlier pieces, and the piece's first record. The server then recognises the
+//! file's path and its earlier pieces. The server then recognises the
 //! pieces of an earlier run, and the client keeps no state that an interruption could lose. Any
 //! other table can simply be written again.
 //!
@@ -24,6 +24,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::input::Input;
 use crate::cli::client::{Client, Refusal, Written};
 use crate::http::WriteResponse;
+use crate::serving::ingest::OfALoad;
 
 /// The target size of a piece. It is below the request limit, because a piece can exceed it by an
 /// eighth, or by one record.
@@ -43,6 +44,7 @@ pub struct Target<'a> {
     columns: Vec<Column>,
     /// A part of each idempotency key, which distinguishes this load from others of the same files.
     run: String,
+    has_label: bool,
 }
 
 /// What has been committed of one file.
@@ -81,7 +83,7 @@ impl<'a> Target<'a> {
             true => format!("{truncated_at} {label:?}"),
             false => fastrand::u128(..).to_string(),
         };
-        Ok(Some(Self { client, table, columns, run }))
+        Ok(Some(Self { client, table, columns, run, has_label: label.is_some() }))
     }
 
     pub fn column_names(&self) -> Vec<String> {
@@ -103,7 +105,13 @@ impl<'a> Target<'a> {
         options: &[(&str, String)],
         loaded: &mut Loaded,
     ) -> Result<()> {
-        let (mut hash, mut conventions) = (Xxh3::new(), Conventions::default());
+        let (mut hash, mut of_a_load) = (
+            Xxh3::new(),
+            OfALoad {
+                path: input.path.to_string_lossy().into_owned(),
+                conventions: Conventions::default(),
+            },
+        );
         let path = input.full_path.as_ref().unwrap_or(&input.path);
         hash.update(format!("{} {path:?}", self.run).as_bytes());
         input.cut(cutting, PIECE_BYTES, |piece, bar| {
@@ -114,10 +122,11 @@ impl<'a> Target<'a> {
                 bar.set_message(format!("writing from record {}", HumanCount(first_record)));
                 piece.trim_end();
                 let mut key = hash.clone();
-                key.update(&piece.first_record(cutting));
+                // Nothing but their bytes says that two pipes without a label are the same input.
+if input.full_path.is_none() && !self.has_label { key.update(&piece.bytes); }
                 let key = format!("load-{:032x}", key.digest128());
                 let (format, body) = (piece.format, Bytes::from(piece.bytes));
-                let (mut was_in_doubt, send) = (false, || self.client.write(self.table, (format, body.clone()), &options, &key, &conventions));
+                let (mut was_in_doubt, send) = (false, || self.client.write(self.table, (format, body.clone()), &options, &key, &of_a_load));
                 let written = with_retries(&mut was_in_doubt, send);
                 loaded.in_doubt = was_in_doubt && written.is_err();
                 match written {
@@ -128,20 +137,15 @@ impl<'a> Target<'a> {
                             (loaded.rows, loaded.rejected) = (loaded.rows + rows, loaded.rejected + rejected);
                         }
                         hash.update(&body);
-                        conventions = found;
+                        of_a_load.conventions = found;
                     }
                     Err(Refusal { first_records: Some(records), .. }) => {
                         let piece = Piece { format, bytes: body.into() };
                         match piece.split(cutting, records).filter(|[old, _]| old.bytes.len() < piece.bytes.len()) {
                             Some([old, new]) => waiting.extend([new, old]),
-                            // Two pipes are not the same input merely because they start alike.
-                            None if input.full_path.is_none() => {
-                                hash.update(b"another input");
-                                waiting.push(piece);
-                            }
                             None => return Err(Error::invalid(format!(
                                 "an earlier load had {records} records from record {first_record} on, and they have \
-                                 changed since. To count the whole file again, give a new --label"
+                                 changed since. To load the whole file as a new one, give a new --label"
                             ))),
                         }
                     }

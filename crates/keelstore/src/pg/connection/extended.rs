@@ -40,6 +40,12 @@ fn types(schema: &Schema) -> Vec<Type> {
 /// and PostgreSQL ignores it for these types.
 fn without_zone<'a>(text: &'a str, ty: &Type) -> &'a str {
     match (text.as_bytes().get(10), ty) {
+        // The era must stay, so that it is refused.
+        _ if (*ty == Type::DATE || *ty == Type::TIMESTAMP)
+            && text.to_ascii_uppercase().contains("BC") =>
+        {
+            text
+        }
         (Some(b' ' | b'T'), &Type::DATE) => &text[..10],
         (Some(b' ' | b'T'), &Type::TIMESTAMP) => {
             text[10..].find(['+', '-']).map_or(text, |at| text[..10 + at].trim_end())

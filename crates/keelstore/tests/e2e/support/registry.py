@@ -74,6 +74,8 @@ class Routes(BaseHTTPRequestHandler):
             status, body = self.server.outage, {"error_code": 50001, "message": "Out of order"}
         elif LOGIN and self.headers.get("Authorization") != expected:
             status, body = 401, {"error_code": 401, "message": "Unauthorized"}
+        elif self.path.startswith("/subjects/deleted/") and "deleted=true" not in self.path:
+            status, body = 404, {"error_code": 40401, "message": "Subject not found"}
         else:
             path = [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]
             with self.server.lock:
@@ -203,9 +205,9 @@ def main() -> None:
                 registry.misses = count
             case {"asked": _}:
                 answer = registry.asked
-            case {"register": [subject, schema]}:
+            case {"register": [subject, posted]}:
                 path = ["subjects", subject, "versions"]
-                answer = registry.answer(path, {"schema": schema})[1]["id"]
+                answer = registry.answer(path, posted)[1]["id"]
         print(json.dumps(answer), flush=True)
 
 

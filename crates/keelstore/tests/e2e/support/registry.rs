@@ -61,8 +61,8 @@ impl Registry {
     }
 
     /// Registers a schema without the serializer, and returns its id.
-    pub fn register(&mut self, subject: &str, schema: &Value) -> u32 {
-        serde_json::from_value(self.ask(json!({"register": [subject, schema.to_string()]})))
+    pub fn register(&mut self, subject: &str, schema: &Value, references: Value) -> u32 {
+        serde_json::from_value(self.ask(json!({"register": [subject, {"schema": schema.to_string(), "references": references}]})))
             .unwrap()
     }
 
