@@ -202,9 +202,21 @@ impl Model {
     }
 }
 
-/// Computes a row's values from its cells. Returns `None` if a SUM overflows.
+/// Computes a row's values from its cells. Returns `None` if a SUM overflows, or if the row's text
+/// alone is past the limit of a row.
 fn evaluate(schema: &Schema, row: &Live) -> Option<Row> {
-    (0..schema.columns.len()).map(|column| evaluate_column(schema, row, column)).collect()
+    fn text_bytes(value: &Value) -> usize {
+        match value {
+            Value::Text(text) => text.len(),
+            Value::List(items) => items.iter().map(text_bytes).sum(),
+            _ => 0,
+        }
+    }
+    let values = (0..schema.columns.len()).map(|index| evaluate_column(schema, row, index));
+    let fits = |values: &Row| {
+        values.iter().map(text_bytes).sum::<usize>() <= keelstore_core::limits::ROW_BYTES_MAX
+    };
+    values.collect::<Option<_>>().filter(fits)
 }
 
 fn evaluate_column(schema: &Schema, row: &Live, index: usize) -> Option<Value<'static>> {

@@ -130,8 +130,7 @@ impl Harness {
         self.client.write(request(events, None)).await
     }
 
-    /// Reads a snapshot without the oracle's check, because the model knows nothing of damage or
-    /// size limits.
+    /// Reads a snapshot without the oracle's check, because the model knows nothing of damage.
     pub async fn snapshot(&self) -> Result<Arc<TableSnapshot>> {
         Ok(self.table.read(None).await?.own().expect("this node holds every shard"))
     }

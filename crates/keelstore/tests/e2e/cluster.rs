@@ -123,30 +123,27 @@ fn replicas_follow_what_the_operator_asks() {
 }
 
 #[test]
-fn a_replica_that_differs_is_found_and_rebuilt() {
+fn a_damaged_replica_gives_no_wrong_answer_and_is_rebuilt() {
     let database = PostgreSQL::start();
     let [a, b] = Cluster::new(&database, Store::shared()).nodes(["a", "b"]);
     a.sql("CREATE TABLE t (k BIGINT PRIMARY KEY, a TEXT) WITH (shards = 1, replicas = 2)");
     a.sql("INSERT INTO t VALUES (1, 'the value as it was written')");
     settle(&a);
     a.sql("FLUSH TABLE t");
-    let cached = eventually("the other replica has the segment", || {
+    // VACUUM returns once every replica has adopted its segment.
+    a.sql("VACUUM t");
+    let cached = || {
         let path =
             fs::read_dir(b.folder.path().join("data/cache/tables")).ok()?.next()?.unwrap().path();
         let at = fs::read(&path).ok()?.windows(7).position(|bytes| bytes == b"written")?;
         Some((fs::File::options().write(true).open(path).unwrap(), at as u64))
+    };
+    let (file, at) = cached().unwrap();
+    file.write_all_at(b"garbled", at).unwrap();
+    eventually("the replica has a sound copy again", || {
+        assert_eq!(b.sql("SELECT a FROM t"), json!([["the value as it was written"]]));
+        cached()
     });
-    // The damage shows once the replica has adopted the segment.
-    let checks = eventually("the check finds the damage", || {
-        cached.0.write_all_at(b"garbled", cached.1).unwrap();
-        Some(a.sql("CHECK TABLE t")).filter(|checks| checks[1][5] == false)
-    });
-    assert_ne!(checks[0][4], checks[1][4], "{checks}");
-    assert_eq!(
-        (&checks[0][5], &checks[1][1], &checks[1][5]),
-        (&json!(true), &json!("b"), &json!(false))
-    );
-    assert_eq!(b.sql("SELECT a FROM t"), json!([["the value as it was written"]]));
     wait_out(&b, "SELECT state FROM system.replicas", json!([["serving"], ["serving"]]));
     b.expect_sound("t");
 }

@@ -40,19 +40,22 @@ pub fn run_with(
             continue;
         }
         ran += 1;
-        let mut shown = stdout(output());
-        if let Some(expected) = blocks.next_if(|next| next.starts_with("text\n")) {
-            let expected = edit(&expected["text\n".len()..]);
-            let deadline = Instant::now() + Duration::from_secs(90);
-            while shown.trim_end() != expected.trim_end()
-                && body.starts_with("SELECT")
-                && Instant::now() < deadline
-            {
-                std::thread::sleep(Duration::from_millis(100));
-                shown = stdout(output());
-            }
-            assert_eq!(shown.trim_end(), expected.trim_end(), "{page}: {body}");
+        let mut shown = output();
+        let Some(expected) = blocks.next_if(|next| next.starts_with("text\n")) else {
+            stdout(shown);
+            continue;
+        };
+        let expected = edit(&expected["text\n".len()..]);
+        // A source may not have brought the rows yet, or the column.
+        let deadline = Instant::now() + Duration::from_secs(90);
+        while shown.stdout.trim_ascii_end() != expected.trim_end().as_bytes()
+            && body.starts_with("SELECT")
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_millis(100));
+            shown = output();
         }
+        assert_eq!(stdout(shown).trim_end(), expected.trim_end(), "{page}: {body}");
     }
     assert!(ran > 0, "{page} has no example");
 }
