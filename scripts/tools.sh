@@ -30,15 +30,20 @@ fetch_once() {
   cp "$recipe" "$folder/recipe"
 }
 
+# need_venv NAME REQUIREMENTS
+need_venv() {
+  python3 -c 'import ensurepip' 2>/dev/null || install_package "Python's venv" python3-venv
+  fetch_once "$1" "$2" make_venv "$KEELSTORE_TOOLS/$1" "$2"
+}
+
 make_venv() {
-  python3 -m venv "$KEELSTORE_TOOLS/python"
-  "$PYTHON_BIN/pip" install --quiet --requirement bench/requirements.txt
+  python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --requirement "$2"
 }
 
 need_python() {
-  python3 -c 'import ensurepip' 2>/dev/null || install_package "Python's venv" python3-venv
   PYTHON_BIN="$KEELSTORE_TOOLS/python/bin"
-  fetch_once python bench/requirements.txt make_venv
+  need_venv python bench/requirements.txt
 }
 
 need_kafka() {
@@ -55,7 +60,7 @@ need_debezium() {
     -DoutputDirectory="$KEELSTORE_TOOLS/debezium/lib"
 }
 
-# The JDBC driver and node-postgres. Python's clients come with need_python.
+# The JDBC driver, node-postgres, pgx and dbt. Python's other clients come with need_python.
 need_clients() {
   need_program javac openjdk-17-jdk-headless
   need_program mvn maven
@@ -65,6 +70,9 @@ need_clients() {
     dependency:copy-dependencies -DoutputDirectory="$KEELSTORE_TOOLS/jdbc/lib"
   fetch_once node scripts/clients/npm.txt npm install --silent --ignore-scripts --no-audit \
     --prefix "$KEELSTORE_TOOLS/node" "$(cat scripts/clients/npm.txt)"
+  need_venv dbt scripts/clients/dbt.txt
+  need_program go golang
+  go -C crates/keelstore/tests/clients/pgx mod download
 }
 
 # The S3 server is SeaweedFS. The tests find it as s3/bin/weed.

@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use keelstore_core::{ErrorKind, Micros, Position, Result, SourceId, TableId};
+use keelstore_core::{ColumnId, ErrorKind, Micros, Position, Result, SourceId, TableId};
 
 use crate::model::{
     AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
-    CommitResult, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
+    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
     RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use crate::version::FormatVersion;
@@ -95,6 +95,14 @@ pub trait Catalog: Send + Sync {
     async fn replication_cursor(&self, replication: SourceId) -> Result<(ReplicationCursor, u64)>;
     /// The entry of each split that is staged.
     async fn staged(&self, replication: SourceId) -> Result<BTreeMap<u32, Entry>>;
+
+    /// Changes a serial column's counter, and returns its new value. A counter starts at its first floor.
+    async fn step_counter(
+        &self,
+        table: TableId,
+        column: ColumnId,
+        step: CounterStep,
+    ) -> Result<i64>;
 
     async fn table_state(&self, table: TableId) -> Result<TableState>;
     /// Replaces a shard's checkpoint, if the current one is its predecessor. Returns the position

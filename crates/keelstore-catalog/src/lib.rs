@@ -21,16 +21,17 @@ mod version;
 pub use interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog, TableHead, until_settled};
 pub use model::{
     Append, AppendOutcome, AppliedDelta, CatalogChange, CatalogTransaction, Checkpoint,
-    CheckpointCommit, Commit, CommitMark, CommitResult, CursorReset, Definitions, DeltaSplit,
-    Entry, ExportedFiles, ExportedSource, FileKind, FileLists, FileName, FileProgress, InputColumn,
-    LogAction, LogEnd, LogEntry, MergeChecks, NodeRecord, Offsets, Origin, Password, Payload,
-    PayloadRange, Placement, Receipt, RecordMark, ReferencedFiles, Registry, RejectRecord,
-    RemoteServer, ReplicaAssignment, ReplicaProgress, ReplicationCursor, ReplicationDefinition,
-    ReplicationRecord, ReplicationState, Role, RowSizeStats, Secret, SegmentRecord, SnapshotDelta,
-    SourceCursor, SourceDefinition, SourceRecord, SourceState, SourcesAtHead, SplitLocation,
-    Staging, Start, Stop, TABLES_FOLDER, TableIdentity, TableRecord, TableState, Takeover,
-    TopicAddress, TransactionOutcome, TransformDefinition, Upstream, User, Users, WriterCursor,
-    draft_name, draft_owner,
+    CheckpointCommit, Commit, CommitMark, CommitResult, CounterStep, CursorReset, Definitions,
+    DeltaSplit, Entry, ExportedFiles, ExportedSource, FileKind, FileLists, FileName, FileProgress,
+    InputColumn, LogAction, LogEnd, LogEntry, MergeChecks, NodeRecord, Object, ObjectKind, Objects,
+    Offsets, Origin, PUBLIC, Password, Payload, PayloadRange, Placement, Receipt, RecordMark,
+    ReferencedFiles, Registry, RejectRecord, RemoteServer, ReplicaAssignment, ReplicaProgress,
+    ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState, Role,
+    RowSizeStats, Secret, SegmentRecord, SnapshotDelta, SourceCursor, SourceDefinition,
+    SourceRecord, SourceState, SourcesAtHead, SplitLocation, Staging, Start, Stop, TABLES_FOLDER,
+    TableIdentity, TableRecord, TableState, Takeover, TopicAddress, TransactionOutcome,
+    TransformDefinition, Upstream, User, Users, View, WriterCursor, draft_name, draft_owner,
+    stored_name, temporary_owner, temporary_schema,
 };
 pub use postgres::PostgresCatalog;
 pub use sqlite::SqliteCatalog;

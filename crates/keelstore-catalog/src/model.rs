@@ -9,6 +9,7 @@ mod delta;
 mod files;
 mod log;
 mod nodes;
+mod objects;
 mod placement;
 mod replications;
 mod secret;
@@ -31,6 +32,10 @@ pub use log::{
     CommitMark, Entry, LogAction, LogEnd, LogEntry, Payload, PayloadRange, RejectRecord,
 };
 pub use nodes::{NodeRecord, ReplicaProgress, RowSizeStats};
+pub use objects::{
+    CounterStep, Object, ObjectKind, Objects, PUBLIC, View, stored_name, temporary_owner,
+    temporary_schema,
+};
 pub use placement::{Placement, ReplicaAssignment};
 pub use replications::{
     AppliedDelta, FileLists, RemoteServer, ReplicationCursor, ReplicationDefinition,

@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use keelstore_core::{Error, ErrorKind, Position, Result, SourceId, TableId};
+use keelstore_core::{ColumnId, Error, ErrorKind, Position, Result, SourceId, TableId};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio_postgres::Row;
@@ -27,7 +27,7 @@ use tokio_postgres::types::FromSql;
 use crate::interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog, TableHead};
 use crate::model::{
     AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
-    CommitResult, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
+    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
     RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use crate::records::{Record, decode_record, encode_record};
@@ -248,6 +248,29 @@ impl Catalog for PostgresCatalog {
 
     async fn staged(&self, replication: SourceId) -> Result<BTreeMap<u32, Entry>> {
         replications::staged(&self.connections, replication).await
+    }
+
+    async fn step_counter(
+        &self,
+        table: TableId,
+        column: ColumnId,
+        step: CounterStep,
+    ) -> Result<i64> {
+        let sql = "INSERT INTO keelstore.counters AS own
+            SELECT id, $2, least($3::BIGINT::NUMERIC + $5::BIGINT, $6::BIGINT) FROM keelstore.tables WHERE id = $1
+            ON CONFLICT (table_id, column_id) DO UPDATE SET last = CASE
+                WHEN $4 OR own.last < $3 THEN excluded.last ELSE least(own.last::NUMERIC + $5, $6) END
+            RETURNING last";
+        let (id, of, CounterStep { floor, resets, by }) =
+            (table.0 as i64, i64::from(column.0), step);
+        match &self
+            .connections
+            .run(Access::Write, sql, &[&id, &of, &floor, &resets, &by, &i64::MAX])
+            .await?[..]
+        {
+            [row] => self::column(row, "last"),
+            _ => Err(self.missing(table).await),
+        }
     }
 
     async fn table_state(&self, table: TableId) -> Result<TableState> {

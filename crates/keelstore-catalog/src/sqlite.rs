@@ -19,13 +19,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use keelstore_core::{ErrorKind, Pool, Position, Result, SourceId, TableId};
+use keelstore_core::{ColumnId, ErrorKind, Pool, Position, Result, SourceId, TableId};
 use parking_lot::Mutex;
 
 use crate::interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog};
 use crate::model::{
     AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
-    CommitResult, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
+    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
     RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use crate::rules::source_dropped;
@@ -233,6 +233,15 @@ impl Catalog for SqliteCatalog {
 
     async fn staged(&self, replication: SourceId) -> Result<BTreeMap<u32, Entry>> {
         self.read(move |tx| replications::staged(tx, replication)).await
+    }
+
+    async fn step_counter(
+        &self,
+        table: TableId,
+        column: ColumnId,
+        step: CounterStep,
+    ) -> Result<i64> {
+        self.write(move |tx| definitions::step_counter(tx, table, column, step)).await
     }
 
     async fn table_state(&self, table: TableId) -> Result<TableState> {

@@ -1,16 +1,18 @@
 //! A chunk: up to 32,768 stored rows in columns, never changed once made.
 
+mod row_id;
 mod stored;
 pub(crate) mod versions;
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::{Array, ArrayRef, Int64Array, make_comparator};
+use arrow::array::{Array, ArrayRef, FixedSizeBinaryArray, Int64Array, make_comparator};
 use arrow::buffer::{BooleanBuffer, ScalarBuffer};
 use arrow::compute::SortOptions;
 use arrow::datatypes::DataType;
 
+pub use row_id::RowId;
 pub use stored::{Layout, MappedFile};
 
 use crate::bucket::micros;
@@ -70,6 +72,9 @@ pub struct Chunk {
     pub(crate) positions: ScalarBuffer<u64>,
     pub(crate) ordinals: ScalarBuffer<u32>,
     pub(crate) deletes: Option<Deletes>,
+    /// In a table without a key, each row's [`RowId`]. `None` if the positions and ordinals imply them.
+    pub(crate) ids: Option<FixedSizeBinaryArray>,
+    id_range: OnceLock<(RowId, RowId)>,
     pub(crate) keys: Keys,
     /// An upper bound on the size of any row in the chunk.
     pub(crate) size_bound: usize,
@@ -94,6 +99,8 @@ impl Chunk {
             keys: Keys::new(schema.key_columns().iter().map(|&column| &columns[column])),
             size_bound: size::row_size_bound(columns.iter().map(AsRef::as_ref), 0..positions.len()),
             has_narrow_columns: false,
+            ids: None,
+            id_range: OnceLock::new(),
             file: None,
             ranges: vec![OnceLock::new(); schema.columns.len()],
             newest: OnceLock::new(),
@@ -154,7 +161,10 @@ impl Chunk {
         let versions: Vec<_> = chunks.iter().map(|chunk| &chunk.versions).collect();
         let rows = picks.iter().map(|pick| (chunks[pick.source()], pick.row()));
         let deletes = rows.clone().map(|(chunk, row)| (chunk.is_tombstone(row), chunk.delete(row)));
-        Ok(Self::new(
+        let has_ids = chunks.iter().any(|chunk| chunk.ids.is_some());
+        let ids =
+            has_ids.then(|| row_id::id_array(rows.clone().map(|(chunk, row)| chunk.row_id(row))));
+        let gathered = Self::new(
             schema,
             (0..schema.columns.len()).map(column).collect::<Result<_>>()?,
             CellVersions::gather(schema, &versions, picks)?,
@@ -165,7 +175,8 @@ impl Chunk {
                 .any(|chunk| chunk.has_deletes())
                 .then(|| Deletes::collect(deletes))
                 .flatten(),
-        ))
+        );
+        Ok(Self { ids, ..gathered })
     }
 
     /// Returns a copy of the chunk in the most compact encodings. It shares no memory with `self`.
@@ -184,15 +195,29 @@ impl Chunk {
             Some(&array) => array.clone(),
             None => to.earlier(index, self.rows()).expect("the column was added"),
         };
-        let altered = Self::new(
+        let altered = self.with_columns(from, to, (0..to.columns.len()).map(column).collect());
+        Self { file: self.file.clone(), ..altered.noting_narrow_columns(to) }
+    }
+
+    /// Returns a chunk that has this one's hidden state, and these columns of the schema `to`.
+    pub(crate) fn with_columns(&self, from: &Schema, to: &Schema, columns: Vec<ArrayRef>) -> Self {
+        let chunk = Self::new(
             to,
-            (0..to.columns.len()).map(column).collect(),
+            columns,
             self.versions.altered(from, to, self.rows()),
             self.positions.clone(),
             self.ordinals.clone(),
             self.deletes.clone(),
         );
-        Self { file: self.file.clone(), ..altered.noting_narrow_columns(to) }
+        Self { ids: self.ids.clone(), ..chunk }
+    }
+
+    /// Returns the hash of each row's key, or of its id if the table has no key.
+    pub(crate) fn identity_hashes(&self, rows: impl Iterator<Item = usize>) -> Vec<u64> {
+        match self.keys.has_columns() {
+            true => self.keys.hashes_of(rows),
+            false => rows.map(|row| self.row_id(row).hash()).collect(),
+        }
     }
 
     /// Relabels rows from another table as rows of the log entry at `position`, with ordinals that
@@ -202,6 +227,7 @@ impl Chunk {
             positions: vec![position.0; self.rows()].into(),
             ordinals: (ordinal..ordinal + self.rows() as u32).collect(),
             newest: position.into(),
+            id_range: OnceLock::new(),
             ..self
         }
     }
@@ -225,6 +251,11 @@ impl Chunk {
 
     pub fn rows(&self) -> usize {
         self.positions.len()
+    }
+
+    /// The number of columns.
+    pub fn width(&self) -> usize {
+        self.columns.len()
     }
 
     /// Returns a column, which may have any encoding or a narrower type. [`crate::plain`] decodes it.
@@ -268,7 +299,8 @@ impl Chunk {
     }
 
     pub(crate) fn memory_bytes(&self) -> u64 {
-        let hidden = self.rows() * if self.has_deletes() { 28 } else { 12 };
+        let hidden = self.rows()
+            * (12 + 16 * (usize::from(self.has_deletes()) + usize::from(self.ids.is_some())));
         let columns: usize = self.columns.iter().map(Array::get_array_memory_size).sum();
         let versions: usize = self.versions.arrays.iter().map(Array::get_array_memory_size).sum();
         (size_of::<Self>() + hidden + columns + versions) as u64

@@ -31,7 +31,10 @@ impl Digest {
     pub fn of(schema: &Schema, chunk: &Chunk, rows: &BooleanBuffer) -> Self {
         let rows: Vec<usize> = rows.set_indices().collect();
         let identity = |&row: &usize| {
-            let hash = mix(mix(chunk.positions[row]) ^ u64::from(chunk.ordinals[row]));
+            let mut hash = mix(mix(chunk.positions[row]) ^ u64::from(chunk.ordinals[row]));
+            if let Some(id) = chunk.ids.as_ref().and_then(|_| chunk.stored_id(row)) {
+                hash = mix(hash ^ id.hash());
+            }
             let Some(delete) = chunk.delete(row) else { return hash };
             let hash = mix(mix(hash ^ delete.version as u64) ^ delete.committed_at.0 as u64);
             hash ^ u64::from(chunk.is_tombstone(row))

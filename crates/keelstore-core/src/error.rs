@@ -11,6 +11,24 @@ pub use sql_state::SqlState;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Why an event of a draft cannot be written.
+#[derive(Debug)]
+pub struct Violation {
+    pub event: usize,
+    pub message: String,
+    pub state: SqlState,
+}
+
+impl Violation {
+    pub fn new(event: usize, message: String) -> Self {
+        Self { event, message, state: SqlState::DataException }
+    }
+
+    pub fn of_error(event: usize, error: Error) -> Self {
+        Self { event, state: error.state(), message: error.message }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ErrorKind {
     /// The input is wrong. Fix it.
@@ -140,11 +158,12 @@ impl Error {
     /// `kind` is what was looked for, such as "table".
     pub fn not_found(kind: &str, name: &str) -> Self {
         let state = match kind {
-            "table" | "view" => SqlState::UndefinedTable,
+            "table" | "view" | "sequence" => SqlState::UndefinedTable,
+            "schema" => SqlState::InvalidSchemaName,
             "column" => SqlState::UndefinedColumn,
             "savepoint" => SqlState::InvalidSavepoint,
             "prepared statement" => SqlState::InvalidStatementName,
-            "portal" => SqlState::InvalidCursorName,
+            "portal" | "cursor" => SqlState::InvalidCursorName,
             _ => SqlState::UndefinedObject,
         };
         Self::new(ErrorKind::NotFound, format!("{kind} {name:?} does not exist")).with_state(state)
@@ -152,7 +171,9 @@ impl Error {
 
     pub fn already_exists(kind: &str, name: &str) -> Self {
         let state = match kind {
-            "table" | "view" => SqlState::DuplicateTable,
+            "table" | "view" | "sequence" => SqlState::DuplicateTable,
+            "schema" => SqlState::DuplicateSchema,
+            "cursor" => SqlState::DuplicateCursor,
             "prepared statement" => SqlState::DuplicatePreparedStatement,
             _ => SqlState::DuplicateObject,
         };

@@ -8,7 +8,7 @@ use std::ops::Range;
 use arrow::array::{Array, ArrayRef, BooleanBufferBuilder};
 use arrow::buffer::BooleanBuffer;
 
-pub use draft::{Draft, Violation};
+pub use draft::Draft;
 pub use shard_events::ShardEvents;
 
 use crate::gather::{Pick, gather};

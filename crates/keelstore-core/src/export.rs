@@ -84,7 +84,7 @@ fn pack(schema: &Arc<Schema>, parts: Vec<Part>) -> Result<Vec<Chunk>> {
 }
 
 /// Groups rows by destination shard, omitting shards that get none. Without a key, all rows go to
-/// the shard that owns `any_hash`.
+/// the shard that owns `any_hash`, and tombstones go to every shard, since any may have their rows.
 pub fn route_rows(
     schema: &Arc<Schema>,
     chunks: Vec<Chunk>,
@@ -102,7 +102,10 @@ pub fn route_rows(
                 mask.resize(chunk.rows());
                 mask
             };
-            masks[shard].get_or_insert_with(empty).set_bit(row, true);
+            let is_for_all = !schema.is_keyed() && chunk.is_tombstone(row);
+            for mask in if is_for_all { &mut masks[..] } else { &mut masks[shard..=shard] } {
+                mask.get_or_insert_with(empty).set_bit(row, true);
+            }
         }
         for (parts, mask) in parts.iter_mut().zip(masks) {
             parts

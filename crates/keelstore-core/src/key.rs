@@ -78,6 +78,15 @@ impl KeyColumn {
         }
     }
 
+    fn integer(&self, row: usize) -> i64 {
+        match self {
+            Self::Int16(values) => values[row].into(),
+            Self::Int32(values) => values[row].into(),
+            Self::Int64(values) => values[row],
+            _ => unreachable!("keys of different tables"),
+        }
+    }
+
     fn encode(&self, row: usize, out: &mut Vec<u8>) {
         fn prefixed(bytes: &[u8], out: &mut Vec<u8>) {
             out.extend((bytes.len() as u32).to_le_bytes());
@@ -110,6 +119,10 @@ impl Keys {
 
     fn is_null(&self, column: usize, row: usize) -> bool {
         matches!(self.nulls.get(column), Some(Some(nulls)) if nulls.is_null(row))
+    }
+
+    pub(crate) fn has_columns(&self) -> bool {
+        !self.columns.is_empty()
     }
 
     pub fn hashes(&self) -> Vec<u64> {
@@ -177,7 +190,8 @@ impl Keys {
             (C::Boolean(a), C::Boolean(b)) => a.value(row) == b.value(other_row),
             (C::Bytes(a), C::Bytes(b)) => a.value(row) == b.value(other_row),
             (C::Uuid(a), C::Uuid(b)) => a.value(row) == b.value(other_row),
-            _ => unreachable!("keys of different tables"),
+            // One side is from before the column was widened.
+            (a, b) => a.integer(row) == b.integer(other_row),
         })
     }
 }

@@ -21,8 +21,10 @@ mod key;
 pub mod limits;
 mod mapped;
 mod merge;
+mod modifier;
 mod overlay;
 mod probe;
+mod retype;
 mod rewrite;
 mod schema;
 mod shard;
@@ -36,13 +38,13 @@ mod widen;
 
 pub use bucket::{Grain, PartitionBy};
 pub use builder::ColumnBuilder;
-pub use chunk::{Chunk, Layout, MappedFile};
+pub use chunk::{Chunk, Layout, MappedFile, RowId};
 pub use dictionary::DictionaryText;
 pub use digest::Digest;
 pub use encoding::{is_encoding_of, plain};
 pub use environment::{Clock, Pool, Random};
-pub use error::{Error, ErrorKind, Result, SqlState, TextPosition};
-pub use events::{Draft, Events, Given, Op, ShardEvents, Violation};
+pub use error::{Error, ErrorKind, Result, SqlState, TextPosition, Violation};
+pub use events::{Draft, Events, Given, Op, ShardEvents};
 pub use export::{Split, check_rows, route_rows};
 pub use growth::{FULL, Growth};
 pub use ids::{ColumnId, Micros, Position, SegmentId, ShardId, SourceId, TableId};
@@ -50,12 +52,14 @@ pub use index::INDEX_BYTES_PER_KEY;
 pub use key::{HashRange, Keys};
 pub use mapped::{check_files, mapped_files};
 pub use merge::CommittedBatch;
+pub use modifier::{CHAR_LENGTH_MAX, EnumType, Modifier};
 pub use overlay::Overlay;
 pub use probe::Probe;
+pub use retype::{Conversion, Retyping};
 pub use rewrite::Rewrite;
 pub use schema::{
-    Column, ColumnDefault, Late, MergeRule, RESERVED_NAMES, Schema, TableDefinition, Upsert,
-    WriteTime,
+    Column, ColumnDefault, Constraint, Identity, Late, MergeRule, RESERVED_NAMES, ROW_ID, Schema,
+    Sequence, TableDefinition, Upsert, WriteTime,
 };
 pub use shard::{Rejected, Shard};
 pub use shard_state::{CutOffs, Lifted, ShardState};

@@ -11,7 +11,7 @@ use arrow::array::BooleanBufferBuilder;
 
 use crate::probe::{Probe, address_of};
 use crate::{
-    CommittedBatch, Keys, Micros, Part, Position, Rejected, Result, Schema, Shard, Snapshot,
+    Chunk, CommittedBatch, Keys, Micros, Part, Position, Rejected, Result, Schema, Shard, Snapshot,
 };
 
 pub struct Overlay {
@@ -33,6 +33,11 @@ impl Overlay {
             probe.parts.iter().map(|part| (address_of(&part.chunk), part)).collect();
         let (mut taken, mut rest) = (Vec::new(), Vec::new());
         for part in snapshot.parts.iter() {
+            if !snapshot.schema.is_keyed() {
+                // There is no index to build, and a tombstone may name any row.
+                taken.push(part.clone());
+                continue;
+            }
             let address = address_of(&part.chunk);
             let died = match later.get(&address) {
                 _ if hashes.is_empty() => None,
@@ -72,6 +77,11 @@ impl Overlay {
 
     pub fn apply(&mut self, events: CommittedBatch) -> Result<Vec<Rejected>> {
         self.shard.apply(vec![events])
+    }
+
+    /// In a keyed table, this must follow a TRUNCATE.
+    pub fn put(&mut self, position: Position, chunks: Vec<Chunk>) -> Result<()> {
+        self.shard.put(position, chunks)
     }
 
     pub fn truncate(&mut self, position: Position) {

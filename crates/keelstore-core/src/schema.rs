@@ -11,11 +11,25 @@ use std::time::Duration;
 
 use arrow::array::ArrayRef;
 
-use crate::{ColumnId, ColumnType, MICROS_PER_DAY, Micros, PartitionBy, Result, Value, encoding};
+use crate::{
+    ColumnId, ColumnType, MICROS_PER_DAY, Micros, Modifier, PartitionBy, Result, Value, encoding,
+};
+
+/// The name of the column that has row ids, in stored chunks and in `changes`.
+pub const ROW_ID: &str = "_row_id";
 
 /// The names of the columns that inputs, transforms, previews and `changes` add to a table's own.
-pub const RESERVED_NAMES: [&str; 8] =
-    ["_op", "_key", "_timestamp", "_partition", "_offset", "_position", "_origin", "_error"];
+pub const RESERVED_NAMES: [&str; 9] = [
+    "_op",
+    "_key",
+    "_timestamp",
+    "_partition",
+    "_offset",
+    "_position",
+    "_origin",
+    "_error",
+    ROW_ID,
+];
 
 /// What a later event does to the row that its key already has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +100,39 @@ pub enum ColumnDefault {
     Constant(Value<'static>),
     /// The time of the write.
     Now,
+    /// The next value of the column's own sequence.
+    Serial(Sequence),
+    /// The text of any other SQL expression, such as `gen_random_uuid()`.
+    Expression(String),
+}
+
+/// How a serial column counts. The catalog has the counter itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sequence {
+    pub start: i64,
+    pub increment: i64,
+    /// `None` for a column that was declared as SERIAL.
+    pub identity: Option<Identity>,
+}
+
+impl Default for Sequence {
+    fn default() -> Self {
+        Self { start: 1, increment: 1, identity: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Identity {
+    Always,
+    ByDefault,
+}
+
+/// A constraint that was declared NOT ENFORCED. It is only a note for the table's readers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Constraint {
+    pub name: String,
+    /// As it was written, such as `UNIQUE (email)`.
+    pub text: String,
 }
 
 /// The value of `DEFAULT now()` for one write.
@@ -120,6 +167,8 @@ pub struct Column {
     pub earlier: Option<Value<'static>>,
     /// Whether a source added the column and chose its type. Sources may widen such a column.
     pub is_inferred: bool,
+    pub modifier: Option<Modifier>,
+    pub comment: Option<String>,
 }
 
 impl Column {
@@ -133,23 +182,48 @@ impl Column {
             merge: None,
             earlier: None,
             is_inferred: false,
+            modifier: None,
+            comment: None,
         }
+    }
+
+    pub fn sequence(&self) -> Option<Sequence> {
+        if let Some(ColumnDefault::Serial(sequence)) = self.default { Some(sequence) } else { None }
+    }
+
+    /// Whether the writer must compute the default. The applier cannot, since a table is a pure
+    /// function of its log.
+    pub fn is_generated(&self) -> bool {
+        matches!(self.default, Some(ColumnDefault::Serial(_) | ColumnDefault::Expression(_)))
     }
 
     /// Returns the column's value when a write at `now` omits it.
     pub fn default_value(&self, now: WriteTime) -> Value<'static> {
+        let rounded = |micros| {
+            let rounded =
+                self.modifier.as_ref().and_then(|it| it.apply(Value::Integer(micros)).ok());
+            rounded.unwrap_or(Value::Integer(micros))
+        };
         match (&self.default, &self.ty) {
-            (None, _) => Value::Null,
+            (None | Some(ColumnDefault::Serial(_) | ColumnDefault::Expression(_)), _) => {
+                Value::Null
+            }
             (Some(ColumnDefault::Constant(value)), _) => value.clone(),
             (Some(ColumnDefault::Now), ColumnType::Date) => {
                 Value::Integer(now.local().div_euclid(MICROS_PER_DAY))
             }
-            (Some(ColumnDefault::Now), ColumnType::Timestamp) => Value::Integer(now.local()),
-            (Some(ColumnDefault::Now), _) => Value::Integer(now.instant.0),
+            (Some(ColumnDefault::Now), ColumnType::Timestamp) => rounded(now.local()),
+            (Some(ColumnDefault::Now), _) => rounded(now.instant.0),
         }
     }
 
     /// The column's name in stored data. Renaming the column does not change it.
+    /// Applies the column's modifier, if it has one.
+    pub(crate) fn modified(&self, values: &ArrayRef) -> (ArrayRef, Vec<crate::Violation>) {
+        let apply = |modifier: &crate::Modifier| modifier.applied_to(&self.name, &self.ty, values);
+        self.modifier.as_ref().map_or_else(|| (values.clone(), Vec::new()), apply)
+    }
+
     pub(crate) fn stored_name(&self) -> String {
         format!("c{}", self.id)
     }
@@ -182,6 +256,8 @@ pub struct TableDefinition {
     pub former_names: BTreeMap<String, ColumnId>,
     /// Whether `former_names` goes back to the table's creation. Format 1 did not record them.
     pub knows_former_names: bool,
+    pub comment: Option<String>,
+    pub constraints: Vec<Constraint>,
 }
 
 impl TableDefinition {
@@ -205,6 +281,8 @@ impl TableDefinition {
             dropped_id_max: ColumnId(0),
             former_names: BTreeMap::new(),
             knows_former_names: true,
+            comment: None,
+            constraints: Vec::new(),
         }
     }
 }

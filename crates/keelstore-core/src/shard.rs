@@ -42,7 +42,7 @@ pub struct Shard {
     /// A lower bound on the commit times of the deletes that have not expired.
     oldest_delete: Option<Micros>,
     /// The removals since the last checkpoint.
-    removals: Vec<Removal>,
+    removals: Vec<(Position, Removal)>,
 }
 
 impl Shard {

@@ -11,6 +11,8 @@ pub struct ShardState {
     /// The highest position of anything that was removed without leaving a tombstone.
     pub horizon: Position,
     pub truncated_at: Position,
+    /// In a table without a key, the highest position of a tombstone that has expired.
+    pub expired_through: Position,
     pub cut_offs: CutOffs,
     pub lifted: Option<Lifted>,
     /// The number of events that the shard has received, whatever their outcome. Each row of a put
@@ -47,6 +49,11 @@ pub struct Lifted {
 }
 
 impl ShardState {
+    /// Combines the states of two shards at one position. Only their horizons differ in what matters.
+    pub fn with_highest_of(self, other: Self) -> Self {
+        let expired_through = self.expired_through.max(other.expired_through);
+        Self { horizon: self.horizon.max(other.horizon), expired_through, ..self }
+    }
     pub(super) fn lift(&mut self, at: Position) {
         let retained_from = std::mem::replace(&mut self.cut_offs.retained_from, NEVER);
         if retained_from > NEVER {

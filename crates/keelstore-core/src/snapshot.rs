@@ -63,9 +63,9 @@ impl Part {
         }
     }
 
-    /// The hash of each live row's key, in the order of the rows.
+    /// The hash of each live row's key or id, in the order of the rows.
     pub fn live_key_hashes(&self) -> Vec<u64> {
-        self.chunk.keys.hashes_of(self.live.set_indices())
+        self.chunk.identity_hashes(self.live.set_indices())
     }
 
     pub fn visible_rows(&self) -> usize {

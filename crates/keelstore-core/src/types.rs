@@ -42,6 +42,11 @@ pub enum ColumnType {
     Json,
     /// JSON with sorted keys and normalized spacing.
     Jsonb,
+    /// A decimal number with any digits and its own scale. Like the next two types, it is
+    /// [stored as text](Self::is_stored_as_text).
+    Numeric,
+    Time,
+    Interval,
     Array(Box<ColumnType>),
 }
 
@@ -55,7 +60,9 @@ impl ColumnType {
             Self::Real => DataType::Float32,
             Self::Double => DataType::Float64,
             Self::Decimal { precision, scale } => DataType::Decimal128(*precision, *scale as i8),
-            Self::Text | Self::Json | Self::Jsonb => DataType::Utf8View,
+            Self::Text | Self::Json | Self::Jsonb | Self::Numeric | Self::Time | Self::Interval => {
+                DataType::Utf8View
+            }
             Self::Bytea => DataType::BinaryView,
             Self::Uuid => DataType::FixedSizeBinary(16),
             Self::Date => DataType::Date32,
@@ -135,12 +142,24 @@ impl ColumnType {
         })
     }
 
+    /// The type of an array's elements, or the type itself if it is no array.
+    pub fn scalar(&self) -> &Self {
+        if let Self::Array(element) = self { element } else { self }
+    }
+
+    /// Whether values are stored as the text that PostgreSQL shows for them. Parquet has no type for
+    /// every such value. A query parses the text, so neither zone maps nor merges can compare it.
+    pub fn is_stored_as_text(&self) -> bool {
+        matches!(self.scalar(), Self::Numeric | Self::Time | Self::Interval)
+    }
+
     pub fn is_integer(&self) -> bool {
         matches!(self, Self::SmallInt | Self::Int | Self::BigInt)
     }
 
     pub fn is_number(&self) -> bool {
-        self.is_integer() || matches!(self, Self::Real | Self::Double | Self::Decimal { .. })
+        self.is_integer()
+            || matches!(self, Self::Real | Self::Double | Self::Decimal { .. } | Self::Numeric)
     }
 
     pub fn is_json(&self) -> bool {
@@ -170,6 +189,9 @@ impl fmt::Display for ColumnType {
             Self::TimestampTz => "TIMESTAMPTZ",
             Self::Json => "JSON",
             Self::Jsonb => "JSONB",
+            Self::Numeric => "NUMERIC",
+            Self::Time => "TIME",
+            Self::Interval => "INTERVAL",
             Self::Array(element) => return write!(f, "{element}[]"),
         })
     }

@@ -35,11 +35,22 @@ impl ColumnType {
             | (Self::Date, Self::Timestamp)
             | (Self::Boolean | Self::Json, Self::Text) => true,
             (_, Self::Text) if self.is_number() => true,
+            // With a scale, the value would lose the zeros at its end.
+            (_, Self::Numeric) if self.digits().is_some_and(|(_, scale)| scale == 0) => true,
             (_, Self::Decimal { .. }) => {
                 self.digits().zip(to.digits()).is_some_and(|(a, b)| a.0 <= b.0 && a.1 <= b.1)
             }
             _ => self == to,
         }
+    }
+
+    /// Whether a key's or a version's column can widen to `to`: every value keeps its hash and its order.
+    pub fn widens_in_a_key_to(&self, to: &Self) -> bool {
+        let is_alike = match (self, to) {
+            (Self::Decimal { scale, .. }, Self::Decimal { scale: other, .. }) => scale == other,
+            _ => self == to || self.is_integer() && to.is_integer(),
+        };
+        is_alike && self.widens_to(to)
     }
 
     /// A type that both types widen to, if there is one. It is TEXT only as a last resort.

@@ -7,6 +7,7 @@
 
 mod drafts;
 mod member;
+mod names;
 mod nodes;
 mod passwords;
 mod replications;
@@ -23,10 +24,12 @@ use std::sync::atomic::AtomicBool;
 
 use keelstore_catalog::{CatalogChange, Definitions, RejectRecord, Users};
 use keelstore_core::limits::NAME_BYTES_MAX;
-use keelstore_core::{Error, ErrorKind, Micros, Result, SourceId, SqlState, TableId};
+use keelstore_core::{Error, ErrorKind, Micros, Result, SourceId, TableId};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
+pub use drafts::TemporarySchema;
+pub use names::Names;
 pub use nodes::{NodeState, NodeStatus, ReplicaState, ReplicaStatus};
 pub use replications::ReplicationOptions;
 pub use transaction::{Savepoint, Transaction};
@@ -41,27 +44,6 @@ use crate::wal::TransactionWriter;
 
 /// The most attempts at a statement or a write whose table is altered during each attempt.
 const ATTEMPTS_MAX: u32 = 16;
-
-#[derive(Default)]
-pub struct Names {
-    pub tables: BTreeMap<String, Arc<Table>>,
-    /// Each view's query, by name.
-    pub views: BTreeMap<String, String>,
-    is_stopping: bool,
-}
-
-impl Names {
-    pub fn table(&self, name: &str) -> Result<Arc<Table>> {
-        match self.tables.get(name) {
-            Some(table) => Ok(table.clone()),
-            None if self.is_stopping => Err(Error::unavailable("the server is stopping")),
-            None if self.views.contains_key(name) => {
-                Err(SqlState::WrongObjectType.error(format!("{name:?} is a view, not a table")))
-            }
-            None => Err(Error::not_found("table", name)),
-        }
-    }
-}
 
 /// Tracks the attempts at one statement or write.
 pub struct Attempts {
@@ -151,7 +133,7 @@ impl Engine {
     /// Stops every task, and waits until they have ended.
     pub async fn stop(&self) {
         // Keep the users: an empty list would turn authentication off.
-        let names = Arc::new(Names { is_stopping: true, ..Names::default() });
+        let names = Arc::new(Names::of_a_stopped_engine());
         let stopped =
             Running { is_stopped: true, names, users: self.users(), ..Running::default() };
         let Running { tables, sources, replications, .. } =
@@ -235,8 +217,16 @@ impl Engine {
         self.inner.running.lock().users.clone()
     }
 
+    /// Finds a table that any client may name. The name of one in `public` may start with that schema.
     pub fn table(&self, name: &str) -> Result<Arc<Table>> {
-        self.names().table(name)
+        let names = self.names();
+        let own = name.strip_prefix("public.").filter(|own| {
+            !names.has_relation(name) && names.objects.split(own).0 == keelstore_catalog::PUBLIC
+        });
+        match names.temporary.contains_key(name) {
+            true => Err(Error::not_found("table", name)),
+            false => names.table(own.unwrap_or(name)),
+        }
     }
 
     pub fn attempts(&self) -> Attempts {

@@ -104,7 +104,10 @@ async fn run(handle: Arc<ApplierHandle>, mut inbox: Inbox) {
         *table.progress.lock() =
             ReplicaProgress { error: Some(error.message.clone()), ..ReplicaProgress::default() };
         let error = error.at(format_args!("table {:?}", table.name()));
-        if table.health.set(&Health::Failed(error.clone())) {
+        // A table that has just been dropped is not found, and that is no fault.
+        if table.health.set(&Health::Failed(error.clone()))
+            && error.kind != keelstore_core::ErrorKind::NotFound
+        {
             tracing::error!(error = error.message, "a table is out of service");
         }
         let retry_at = Instant::now() + pause_after(table, &error);

@@ -32,7 +32,7 @@ mod wal;
 
 pub use api::{
     Attempts, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus,
-    ReplicationOptions, Savepoint, Transaction,
+    ReplicationOptions, Savepoint, TemporarySchema, Transaction,
 };
 pub use apply::{ShardSnapshot, TableSnapshot};
 pub use cluster::ReplicaMove;
@@ -48,4 +48,4 @@ pub use runtime::{
 };
 pub use source::{PartitionStatus, Preview, PreviewRow, ResetTo, SourceStatus};
 pub use table::Table;
-pub use wal::{FailedEvent, Write, decode_shard_events};
+pub use wal::{FailedEvent, Write, decode_shard_events, decode_shard_rows};

@@ -44,7 +44,7 @@ pub(crate) use protocol::{
 pub use protocol::{KeyColumns, SegmentStatus, ShardStatus, to_keys};
 pub(crate) use respond::respond;
 pub use view::ReadView;
-pub(crate) use view::{FirstReads, PinnedTables};
+pub(crate) use view::{FirstReads, PinnedTables, point_of};
 
 use crate::apply::TableSnapshot;
 use protocol::SnapshotTaken;
@@ -298,7 +298,7 @@ async fn take(
     {
         (pinned.position, pinned.revision, node_pin.rows, node_pin.found) =
             (state.position, revision, rows, found);
-        pinned.state = ShardState { horizon: state.horizon.max(pinned.state.horizon), ..state };
+        pinned.state = state.with_highest_of(pinned.state);
     }
     Ok(pinned)
 }

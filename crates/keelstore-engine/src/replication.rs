@@ -34,6 +34,7 @@ use tokio::time::{Instant, sleep_until};
 pub use backup::BackupSummary;
 pub(crate) use backup::back_up;
 pub(crate) use end::ending;
+pub(crate) use export::{decode_split, fetch_split, lease, withdraw_leases};
 pub(crate) use serve::serve_request;
 pub(crate) use upstream::describe;
 

@@ -5,8 +5,12 @@
 
 use std::sync::Arc;
 
-use keelstore_catalog::{AppendOutcome, FormatVersion, LogAction, Receipt, WriterCursor};
-use keelstore_core::{Column, Error, Result, Schema, SqlState, TableDefinition, TableId};
+use keelstore_catalog::{
+    AppendOutcome, CounterStep, FormatVersion, LogAction, Receipt, WriterCursor,
+};
+use keelstore_core::{
+    Column, ColumnId, Error, ErrorKind, Result, Schema, SqlState, TableDefinition, TableId,
+};
 
 use crate::read::{
     self, KeyColumns, PinnedRead, ReadView, ReplicaCheck, ReplicaPreference, TableHandle,
@@ -77,6 +81,16 @@ impl Table {
 
     fn write(&self) -> Write {
         Write::new(self.handle.wal(), self.schema.clone(), Some(self.name.clone()))
+    }
+
+    /// Changes a serial column's counter, and returns its new value. No ROLLBACK undoes that.
+    pub async fn step_counter(&self, column: ColumnId, step: CounterStep) -> Result<i64> {
+        let stepped = self.handle.node.world.catalog.step_counter(self.id(), column, step).await;
+        stepped.map_err(|error| match error.kind {
+            // At worst, some values are never used.
+            ErrorKind::OutcomeUnknown => Error::unavailable(error.message),
+            _ => self.handle.explain(error),
+        })
     }
 
     pub async fn wait_for_admission(&self) -> Result<()> {

@@ -27,8 +27,8 @@ use tokio::task::JoinSet;
 
 pub(crate) use group_commit::{GroupWriter, WRITES_PER_COMMIT_MAX};
 pub(crate) use notice::{BacklogClaim, CommitNotice, QueuedEntry};
-pub use payload::decode_shard_events;
 pub(crate) use payload::{ShardBatch, ShardBatches, read_shard_batches};
+pub use payload::{decode_shard_events, decode_shard_rows};
 pub use pending::FailedEvent;
 pub(crate) use pending::{PendingWrite, answer};
 pub(crate) use read_set::ReadPoint;

@@ -8,6 +8,7 @@ mod jsonb;
 mod list;
 mod local;
 mod number;
+mod spelled;
 #[cfg(test)]
 mod tests;
 mod time;
@@ -71,7 +72,8 @@ impl<T: Into<Cow<'static, str>>> From<T> for Cause {
 /// [`convert`], with an error that has its SQLSTATE.
 pub fn convert_value<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Result<Value<'a>, Error> {
     to_type(raw, ty, epoch).map_err(|cause| {
-        let unreadable = match ty.is_time() {
+        let unreadable = match ty.is_time() || matches!(ty, ColumnType::Time | ColumnType::Interval)
+        {
             true => SqlState::InvalidDatetimeFormat,
             false => SqlState::InvalidTextRepresentation,
         };
@@ -104,6 +106,8 @@ fn to_type<'a>(raw: &Raw<'a>, ty: &ColumnType, epoch: Epoch) -> Converted<'a> {
         (Raw::Text(text) | Raw::Number(text) | Raw::SqlNumber(text), _) if ty.is_time() => {
             time::convert(text.trim_ascii(), ty, epoch)
         }
+        (Raw::Text(text), T::Time) => spelled::time_of_day(text.trim_ascii()),
+        (Raw::Text(text), T::Interval) => spelled::interval(text),
         (Raw::Time(micros), _) if ty.is_time() => time::of_micros(*micros, ty),
         (Raw::Time(micros), T::Text) => Ok(Value::Text(time::show(*micros).into())),
         (Raw::Boolean(value), T::Boolean) => Ok(Value::Boolean(*value)),

@@ -1,4 +1,33 @@
-//! Writes times of day and intervals as PostgreSQL does.
+//! Times of day and intervals, in PostgreSQL's text forms.
+
+mod parse;
+mod unit;
+
+use keelstore_core::MICROS_PER_DAY;
+
+pub use parse::{interval_from_text, seconds};
+pub use unit::Unit;
+
+const SECOND: i64 = 1_000_000;
+const MINUTE: i64 = 60 * SECOND;
+const HOUR: i64 = 60 * MINUTE;
+const DAY: i64 = MICROS_PER_DAY;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Interval {
+    pub months: i32,
+    pub days: i32,
+    pub micros: i64,
+}
+
+impl Interval {
+    /// Returns the length in microseconds, at 30 days per month. Intervals are compared by this
+    /// length.
+    pub fn length(self) -> i128 {
+        let days = i128::from(self.months) * 30 + i128::from(self.days);
+        days * i128::from(MICROS_PER_DAY) + i128::from(self.micros)
+    }
+}
 
 pub fn time_of_day_text(micros: i64) -> String {
     let (sign, micros) = (if micros < 0 { "-" } else { "" }, micros.unsigned_abs());

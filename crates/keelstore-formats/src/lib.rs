@@ -38,10 +38,11 @@ pub use decode::{
 };
 pub use guard::{catching, silence_reader_panics};
 pub use infer::{Inference, Inferred};
+pub use interval::{Interval, Unit, interval_from_text, seconds};
 pub use names::loose_name;
 pub use options::{
     DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageOptions, OnError,
-    UnknownFields, choose,
+    UnknownFields, choose, word_for,
 };
 pub use output::{Encoder, OutputFormat, event_as_json, steps, type_name};
 pub use parquet::{ParquetEncoder, unpack_parquet};

@@ -103,6 +103,22 @@ pub enum KeyFormat {
     Text,
 }
 
+impl KeyFormat {
+    pub const BY_NAME: [(&str, Self); 3] =
+        [("json", Self::Json), ("avro", Self::Avro), ("text", Self::Text)];
+}
+
+const ON_ERROR: [(&str, OnError); 2] = [("stop", OnError::Stop), ("skip", OnError::Skip)];
+const UNKNOWN_FIELDS: [(&str, UnknownFields); 3] = [
+    ("error", UnknownFields::Error),
+    ("ignore", UnknownFields::Ignore),
+    ("add", UnknownFields::Add),
+];
+const DECIMAL_MARKS: [(&str, DecimalMark); 2] =
+    [("point", DecimalMark::Point), ("comma", DecimalMark::Comma)];
+const DATE_ORDERS: [(&str, DateOrder); 2] =
+    [("dmy", DateOrder::DayFirst), ("mdy", DateOrder::MonthFirst)];
+
 /// The mark between a number's whole part and its fraction. The other mark may separate thousands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -183,33 +199,37 @@ impl InputOptions {
         }
     }
 
+    /// The options that are set, as [`Self::set`] takes them.
+    pub fn given(&self) -> Vec<(&'static str, String)> {
+        let words = [
+            ("on_error", word_for(self.on_error, &ON_ERROR)),
+            ("unknown_fields", word_for(self.unknown_fields, &UNKNOWN_FIELDS)),
+            ("epoch", self.epoch.and_then(|it| word_for(it, &Epoch::BY_NAME))),
+            ("decimal", self.decimal.and_then(|it| word_for(it, &DECIMAL_MARKS))),
+            ("date_order", self.date_order.and_then(|it| word_for(it, &DATE_ORDERS))),
+            ("null", self.null.as_deref()),
+            ("encoding", self.encoding.as_deref()),
+        ];
+        let others = [
+            ("delimiter", self.delimiter.map(|byte| char::from(byte).to_string())),
+            ("skip_lines", self.skip_lines.map(|lines| lines.to_string())),
+        ];
+        let all =
+            words.into_iter().map(|(name, word)| (name, word.map(str::to_owned))).chain(others);
+        all.filter_map(|(name, value)| Some((name, value?))).collect()
+    }
+
     /// Sets an option by name. Returns `false` if there is none of that name.
     pub fn set(&mut self, name: &str, value: &str) -> Result<bool> {
         let refuse =
             |takes| Error::invalid(format!("{name} cannot be {value:?}; it takes {takes}"));
         match name {
-            "on_error" => {
-                self.on_error =
-                    choose(name, value, &[("stop", OnError::Stop), ("skip", OnError::Skip)])?;
-            }
-            "unknown_fields" => {
-                let choices = [
-                    ("error", UnknownFields::Error),
-                    ("ignore", UnknownFields::Ignore),
-                    ("add", UnknownFields::Add),
-                ];
-                self.unknown_fields = choose(name, value, &choices)?;
-            }
+            "on_error" => self.on_error = choose(name, value, &ON_ERROR)?,
+            "unknown_fields" => self.unknown_fields = choose(name, value, &UNKNOWN_FIELDS)?,
             "epoch" => self.epoch = Some(choose(name, value, &Epoch::BY_NAME)?),
             "null" => self.null = Some(value.to_owned()),
-            "decimal" => {
-                let choices = [("point", DecimalMark::Point), ("comma", DecimalMark::Comma)];
-                self.decimal = Some(choose(name, value, &choices)?);
-            }
-            "date_order" => {
-                let choices = [("dmy", DateOrder::DayFirst), ("mdy", DateOrder::MonthFirst)];
-                self.date_order = Some(choose(name, value, &choices)?);
-            }
+            "decimal" => self.decimal = Some(choose(name, value, &DECIMAL_MARKS)?),
+            "date_order" => self.date_order = Some(choose(name, value, &DATE_ORDERS)?),
             "encoding" => self.encoding = Some(encoding_named(value)?.name().to_owned()),
             "delimiter" => {
                 self.delimiter = Some(match value.as_bytes() {
@@ -234,4 +254,9 @@ pub fn choose<T: Copy>(option: &str, value: &str, choices: &[(&str, T)]) -> Resu
         let words: Vec<_> = choices.iter().map(|(word, _)| format!("'{word}'")).collect();
         Error::invalid(format!("{option} cannot be {value:?}; it takes {}", words.join(", ")))
     })
+}
+
+/// The inverse of [`choose`].
+pub fn word_for<'a, T: PartialEq>(value: T, choices: &[(&'a str, T)]) -> Option<&'a str> {
+    choices.iter().find(|(_, choice)| *choice == value).map(|(word, _)| *word)
 }

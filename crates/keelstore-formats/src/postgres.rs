@@ -12,7 +12,7 @@ mod numeric;
 mod tests;
 
 use arrow::datatypes::{DataType, Field};
-use keelstore_core::ColumnType;
+use keelstore_core::{Column, ColumnType, Modifier};
 use postgres_types::Kind;
 pub use postgres_types::Type;
 
@@ -67,7 +67,9 @@ fn element_of(ty: &Type) -> Option<&Type> {
 
 pub fn wire_type(ty: &ColumnType) -> Type {
     match ty {
-        ColumnType::Decimal { .. } => Type::NUMERIC,
+        ColumnType::Decimal { .. } | ColumnType::Numeric => Type::NUMERIC,
+        ColumnType::Time => Type::TIME,
+        ColumnType::Interval => Type::INTERVAL,
         // Arrays have one dimension, so an array of arrays is sent as JSON.
         ColumnType::Array(element) => array_of(&wire_type(element))
             .filter(|_| !matches!(**element, ColumnType::Array(_)))
@@ -134,16 +136,38 @@ pub fn type_length(ty: &Type) -> i16 {
     }
 }
 
-/// Returns PostgreSQL's type modifier: a DECIMAL's precision and scale packed into one number, or
-/// -1 for other types.
-pub fn type_modifier(ty: &ColumnType) -> i32 {
-    match ty {
-        ColumnType::Decimal { precision, scale } => {
-            (i32::from(*precision) << 16 | i32::from(*scale)) + 4
+/// Returns the PostgreSQL type of a table's column, and its modifier as `pg_attribute` has it. An enum
+/// counts as text.
+pub fn declared_type(column: &Column) -> (Type, i32) {
+    let (scalar, modifier) = match (&column.modifier, column.ty.scalar()) {
+        (&Some(Modifier::Varchar(length)), _) => (Type::VARCHAR, length as i32 + 4),
+        (&Some(Modifier::Char(length)), _) => (Type::BPCHAR, length as i32 + 4),
+        (&Some(Modifier::Precision(places)), ty) => (wire_type(ty), places.into()),
+        (_, &ColumnType::Decimal { precision, scale }) => {
+            (Type::NUMERIC, (i32::from(precision) << 16 | i32::from(scale)) + 4)
         }
-        ColumnType::Array(element) => type_modifier(element),
-        _ => -1,
-    }
+        (_, ty) => (wire_type(ty), -1),
+    };
+    let array = array_of(&scalar).filter(|_| column.ty != *column.ty.scalar());
+    (array.unwrap_or(scalar), modifier)
+}
+
+/// The field metadata key for a result column's type modifier.
+const MODIFIER: &str = "keelstore:postgres_modifier";
+
+/// Marks a result column with the type and the modifier of the column or the cast that it comes from.
+pub fn with_declared_type(field: Field, column: &Column) -> Field {
+    let (ty, modifier) = declared_type(column);
+    let mut field = with_wire_type(field, &ty);
+    field.metadata_mut().insert(MODIFIER.to_owned(), modifier.to_string());
+    field
+}
+
+/// Returns PostgreSQL's type modifier for a result column, or -1 if it has none.
+pub fn type_modifier(field: &Field) -> i32 {
+    let marked = field.metadata().get(MODIFIER).and_then(|text| text.parse().ok());
+    let of_type = |ty| declared_type(&Column::new(Default::default(), "", ty)).1;
+    marked.or_else(|| ColumnType::of_field(field).map(of_type)).unwrap_or(-1)
 }
 
 /// Formats an array in PostgreSQL's text form. An item that is `None` is written as NULL.

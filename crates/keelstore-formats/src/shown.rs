@@ -38,6 +38,8 @@ enum Cells {
     Bytes(BinaryViewArray),
     Uuid(BinaryViewArray),
     Interval(IntervalMonthDayNanoArray),
+    /// Times of day, in microseconds. Arrow cannot show 24:00.
+    Time(Int64Array),
     /// A difference of timestamps, in microseconds.
     Duration(Int64Array),
     /// Timestamps in a zone other than UTC.
@@ -87,6 +89,7 @@ impl Shown {
             A::Binary | A::LargeBinary | A::BinaryView | A::FixedSizeBinary(_) => {
                 Cells::Bytes(to(A::BinaryView)?.as_binary_view().clone())
             }
+            A::Time64(TimeUnit::Microsecond) => Cells::Time(to(A::Int64)?.as_primitive().clone()),
             A::Interval(_) => {
                 Cells::Interval(to(A::Interval(IntervalUnit::MonthDayNano))?.as_primitive().clone())
             }
@@ -157,6 +160,7 @@ impl Shown {
             Cells::Uuid(bytes) => {
                 uuid::Uuid::from_slice(bytes.value(row)).map_err(cannot_show)?.to_string()
             }
+            Cells::Time(values) => crate::interval::time_of_day_text(values.value(row)),
             Cells::Interval(values) => {
                 let parts = values.value(row);
                 interval_text(parts.months, parts.days, parts.nanoseconds / 1000)

@@ -1,5 +1,6 @@
 //! A simulated user of one node. It reports each request to the oracle, which checks the answer.
 
+mod stored_rows;
 mod transaction;
 
 use std::sync::Arc;

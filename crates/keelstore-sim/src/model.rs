@@ -85,6 +85,19 @@ impl Model {
         self.keys.clear();
     }
 
+    /// Deletes one row that has these values from a table without a key.
+    pub(crate) fn remove(&mut self, row: &Row) {
+        let wanted = format!("{:?}", Some(row));
+        let is_it = |key: &Key| {
+            key.row
+                .as_ref()
+                .is_some_and(|own| format!("{:?}", evaluate(&self.schema, own)) == wanted)
+        };
+        let name = self.keys.iter().find(|(_, key)| is_it(key)).map(|(name, _)| name.clone());
+        self.keys
+            .remove(&name.unwrap_or_else(|| panic!("{row:?} is deleted, and is not in the table")));
+    }
+
     pub fn alter(&mut self, schema: Arc<Schema>) {
         for row in self.keys.values_mut().filter_map(|key| key.row.as_mut()) {
             let cell = |column: &Column| match self

@@ -22,7 +22,7 @@ use crate::run::{reach, reach_if};
 use crate::world::at_once;
 use crate::{Rare, Sim};
 use copy::Copy;
-use feed::{Feed, Unread};
+use feed::{Feed, Unread, row_ids};
 use history::Effect;
 use writes::{Attempt, Landed};
 
@@ -172,11 +172,26 @@ impl Oracle {
         history.rejects += unread.bad_records;
         let log = log_after(sim, table, head);
         let mut entries = &log[..];
+        // The last delta of a restore makes its table writable before it puts its rows.
+        let was_writable = !self.table(table).schema.read_only;
+        let actions: Vec<_> = log.iter().take(2).map(|logged| &logged.entry.action).collect();
+        let is_a_rewrite =
+            was_writable && matches!(actions[..], [LogAction::Truncate, LogAction::Alter(_)]);
+        reach_if(is_a_rewrite, Rare::TableRewritten);
         while let Some(placed) = entries.first() {
             reach_if(placed.committed_at > now, Rare::CommitTimeHeldAgainstTheClock);
             let schema = self.table(table).schema.clone();
             let is_a_copy = self.table(table).copy.is_some() && schema.read_only;
             let effects = match &placed.entry.action {
+                LogAction::Truncate | LogAction::Put(_) if is_a_rewrite => vec![Effect::Rewritten],
+                LogAction::Put(payload) if was_writable => {
+                    vec![self.table(table).deleting(row_ids(
+                        sim,
+                        &schema,
+                        payload,
+                        &placed.entry.inline,
+                    ))]
+                }
                 LogAction::Put(_) | LogAction::SetCutOffs(_) => {
                     assert!(self.table(table).copy.is_some(), "a delta lands after its end");
                     vec![Effect::Copied]

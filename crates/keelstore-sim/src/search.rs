@@ -197,6 +197,9 @@ impl Search {
         let reader = (client.clone(), name.clone());
         let read = async move { reader.0.read(&reader.1, &probes).await.map(drop) };
         let is_read_only = client.engine.table(&name).is_ok_and(|table| table.schema().read_only);
+        let is_keyless = client.engine.table(&name).is_ok_and(|table| !table.schema().is_keyed());
+        let has_format_2 =
+            client.engine.world().catalog.write_version() > keelstore_catalog::FormatVersion::V1;
         match self.random.u8(..255) {
             235.. => self.transaction(client),
             220..224 => Box::pin(async move { client.vacuum(&name).await }),
@@ -246,6 +249,11 @@ impl Search {
                 )
             }),
             102..106 if has_source => create(client, plan),
+            106..110 if has_format_2 => Box::pin(async move { client.rewrite(&name).await }),
+            110..130 if has_format_2 && is_keyless => {
+                let salt = self.random.u8(..);
+                Box::pin(async move { client.delete_some(&name, salt).await })
+            }
             210..220 if self.plan.swaps => Box::pin(async move {
                 client
                     .told("SWAP", client.engine.transact(async |it| it.swap_tables("a", "b")).await)

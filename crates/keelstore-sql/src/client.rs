@@ -1,7 +1,10 @@
 //! The client that statements run for: its user, its settings and its transaction.
 
+mod connection;
+mod cursors;
 mod running;
 mod script;
+mod search_path;
 mod settings;
 mod transaction;
 
@@ -10,12 +13,15 @@ use std::time::Duration;
 
 use keelstore_catalog::Role;
 use keelstore_core::{Error, ErrorKind, Result};
-use keelstore_engine::{Engine, StatementCanceller};
+use keelstore_engine::{Engine, Names, StatementCanceller};
 use keelstore_formats::Zone;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
+pub(crate) use connection::{Connection, PreparedText};
 pub(crate) use running::Running;
 pub(crate) use script::Script;
+pub(crate) use search_path::{BUILT_IN_SCHEMAS, SearchPath, TEMPORARY, sequence_name};
 pub use settings::setting_set_by;
 pub(crate) use settings::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION, Settings};
 pub use transaction::Block;
@@ -41,7 +47,11 @@ pub struct Client {
     pub(crate) transaction: Arc<tokio::sync::Mutex<Transaction>>,
     /// Cancels the statement whose result the client is waiting for.
     canceller: Mutex<Option<StatementCanceller>>,
+    /// Tells the port to close the connection.
+    pub terminated: CancellationToken,
     pub(crate) is_connection: bool,
+    pub(crate) connection: Mutex<Connection>,
+    pub(crate) running_statements: Arc<std::sync::atomic::AtomicUsize>,
     presentation: Mutex<Presentation>,
 }
 
@@ -66,12 +76,50 @@ impl Client {
             transaction,
             canceller,
             is_connection,
+            terminated: CancellationToken::new(),
+            connection: Mutex::default(),
+            running_statements: Arc::default(),
             presentation: Mutex::default(),
         })
     }
 
     pub(crate) fn user_name(&self) -> Option<&str> {
         self.login.as_ref().map(|login| login.name.as_str())
+    }
+
+    /// The name that SQL gives the user. Without users, every client is the admin.
+    pub(crate) fn current_user(&self) -> &str {
+        self.user_name().unwrap_or("admin")
+    }
+
+    pub(crate) fn search_path(&self, defined: Arc<Names>) -> SearchPath {
+        let schemas = self.settings.lock().search_path(self.current_user());
+        SearchPath {
+            defined,
+            schemas,
+            temporary: self.connection.lock().temporary.as_ref().map(|it| it.name.clone()),
+        }
+    }
+
+    /// Refuses a statement whose effect would end with a single request.
+    pub(crate) fn require_connection(&self, what: &str) -> Result<()> {
+        match self.is_connection {
+            true => Ok(()),
+            false => Err(Error::invalid(format!(
+                "{what} needs the PostgreSQL port; here each statement stands alone"
+            ))),
+        }
+    }
+
+    /// Returns the columns of an open cursor. PostgreSQL's protocol can describe it like a portal.
+    pub fn cursor_columns(&self, name: &str) -> Option<arrow::datatypes::SchemaRef> {
+        self.connection.lock().cursors.get(name).ok().map(|cursor| cursor.schema.clone())
+    }
+
+    /// Ends the cursors and drops the temporary tables. A connection must call this as it ends,
+    /// because its cursors refer to it.
+    pub fn close(&self) {
+        self.connection.lock().discard();
     }
 
     /// Checks that the user's role allows `action`. This is the only permission check. It looks the
@@ -143,6 +191,7 @@ impl Client {
         let mut transaction = self.transaction.lock().await;
         if transaction.block == Block::None {
             self.settings.lock().roll_back();
+            self.connection.lock().cursors.end_transaction(false);
         }
         transaction.fail();
     }

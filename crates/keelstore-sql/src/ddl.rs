@@ -1,6 +1,10 @@
-//! The statements that define things: tables, sources, users, replications and backups.
+//! The statements that define things: tables, views and the other objects of a schema, sources,
+//! users, replications and backups.
 
 pub(crate) mod define;
+pub(crate) mod drop;
+pub(crate) mod objects;
 pub(crate) mod preview;
+pub(crate) mod relations;
 pub(crate) mod replications;
 pub(crate) mod users;

@@ -32,7 +32,7 @@ pub use datafusion_distributed::grpc::BoxCloneSyncChannel;
 pub use ddl::users::Verifier;
 pub use dml::write::Load;
 pub use exec::distributed::Channels;
-pub use parser::{Param, Params, Script, check_syntax, quoted, split};
+pub use parser::{Param, Params, Script, check_syntax, quoted, split, split_name};
 pub use planner::names::Relation;
 pub use planner::transform::SqlTransforms;
 pub use session::Sql;

@@ -1,16 +1,22 @@
 //! Parses a statement. `sqlparser` handles tokens, expressions and queries. The grammar of
 //! Keelstore's own statements is implemented here.
 
+mod alter_table;
+mod change;
 mod client;
 mod copy_to_from;
+mod cursor;
 mod dialect;
 mod dispatch;
 mod fetch;
 mod replications;
 
+mod name;
+mod objects;
 mod operand;
 mod params;
 mod pieces;
+mod references;
 mod respell;
 mod script;
 mod source;
@@ -22,22 +28,29 @@ mod types;
 mod users;
 mod weight;
 
-use datafusion::sql::sqlparser::ast::{self, Ident, ObjectName};
+use datafusion::sql::sqlparser::ast::{self, Ident};
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan};
 use keelstore_core::limits::NESTING_MAX;
 use keelstore_core::{Error, Result, SqlState, TextPosition};
 
+pub(crate) use alter_table::{AlterTable, ColumnEdit, Edit};
+pub(crate) use change::{Change, Clause, Step};
 pub(crate) use client::{ClientStatement, INTERVAL_ZONE, Modes};
+pub use name::split_name;
+pub(crate) use name::{DATABASE, Name, identifiers};
+pub(crate) use objects::{Kind, ObjectStatement};
 pub(crate) use params::param_number;
 pub use params::{Param, Params};
+pub(crate) use references::{Named, Reference, qualify, references};
 pub(crate) use replications::ReplicationStatement;
 pub use script::{Script, split};
-pub(crate) use spelling::{show_default, show_name, show_text};
-pub(crate) use statement::{Alteration, Selection, Statement};
-pub(crate) use table::{AlterTable, CreateTable, Edit};
-pub(crate) use types::column_type;
+pub(crate) use spelling::{show_default, show_name, show_stored_name, show_text, show_type};
+pub(crate) use statement::{Alteration, Insert, Selection, Statement};
+pub(crate) use statement::{CursorStatement, Execution, Preparation};
+pub(crate) use table::{Constraints, CreateTable, DeclaredColumn, not_enforced};
+pub(crate) use types::{DeclaredType, LENGTH_MAX, column_type, no_such_type};
 pub(crate) use users::UserStatement;
 pub(crate) use weight::{GROWTH_MAX, too_heavy};
 
@@ -88,6 +101,11 @@ fn parse_tokens(
     let purge =
         tokens.first_mut().filter(|first| first.token.to_string().eq_ignore_ascii_case("PURGE"));
     let is_purge = purge.map(|first| first.token = Token::make_keyword("DELETE")).is_some();
+    // The parser does not know this clause of INSERT.
+    let is_insert = respell::starts_with(&tokens, "INSERT");
+    let clause = (0..if is_insert { tokens.len() } else { 0 })
+        .find(|&at| respell::starts_with(&tokens[at..], "OVERRIDING SYSTEM VALUE"));
+    let overrides_identity = clause.map(|at| drop(tokens.drain(at..at + 3))).is_some();
     // The parser's own end-of-input token has no location, and an error at the end needs one.
     let end = tokens.last().map_or(Location::empty(), |last| last.span.end);
     tokens.push(TokenWithSpan::new(Token::EOF, Span::new(end, end)));
@@ -103,7 +121,12 @@ fn parse_tokens(
         );
     }
     let statement = match statement? {
-        Statement::Delete { delete, .. } => Statement::Delete { delete, is_purge },
+        Statement::Change(delete) if is_purge => {
+            Statement::Change(Box::new(Change { action: Action::Purge, ..*delete }))
+        }
+        Statement::Insert(insert) => {
+            Statement::Insert(Box::new(Insert { overrides_identity, ..*insert }))
+        }
         statement => statement,
     };
     let ended = words.0.consume_token(&Token::SemiColon);
@@ -141,16 +164,19 @@ pub fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// Returns the unqualified name of a table in `public`, the only schema that can be changed.
-pub(crate) fn table_name(name: &ObjectName) -> Result<String> {
-    let parts: Vec<_> = name.0.iter().map(|part| part.as_ident().map(identifier)).collect();
-    match parts.iter().map(Option::as_deref).collect::<Vec<_>>()[..] {
-        [Some(table)]
-        | [Some("public"), Some(table)]
-        | [Some("keelstore"), Some("public"), Some(table)] => Ok(table.to_owned()),
-        _ => Err(Error::invalid(format!(
-            "{name} is not in the schema public, the only one that takes changes"
-        ))),
+/// Parses the stored text of a DEFAULT.
+pub(crate) fn stored_expr(sql: &str) -> Result<ast::Expr> {
+    let (tokens, readings, _) = tokens::read(sql, Params::NONE, |_| Ok(()))?;
+    let dialect = Metered::for_tokens(readings);
+    let parser = Parser::new(&dialect).with_recursion_limit(NESTING_MAX * 8);
+    parser.with_tokens_with_locations(tokens).parse_expr().map_err(syntax)
+}
+
+/// Returns an "unsupported" error for the first of these clauses that is present.
+pub(crate) fn refuse(clauses: &[(bool, &str)]) -> Result<()> {
+    match clauses.iter().find(|(is_given, _)| *is_given) {
+        Some((_, clause)) => Err(Error::unsupported(format!("{clause} is not supported"))),
+        None => Ok(()),
     }
 }
 
@@ -216,8 +242,27 @@ impl Words<'_> {
         self.0.parse_identifier().map(|ident| identifier(&ident)).map_err(syntax)
     }
 
-    fn table(&mut self) -> Result<String> {
-        table_name(&self.0.parse_object_name(false).map_err(syntax)?)
+    fn table(&mut self) -> Result<Name> {
+        Name::of(&self.0.parse_object_name(false).map_err(syntax)?)
+    }
+
+    /// Skips the ONLY before a table's name. No table inherits from another.
+    fn take_only(&mut self) {
+        let has_name = matches!(self.0.peek_nth_token_ref(1).token, Token::Word(_));
+        let _ = has_name && self.take("ONLY");
+    }
+
+    fn expr(&mut self) -> Result<ast::Expr> {
+        self.0.parse_expr().map_err(syntax)
+    }
+
+    /// Parses `item, …`.
+    fn separated<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.0.consume_token(&Token::Comma) {
+            items.push(item(self)?);
+        }
+        Ok(items)
     }
 
     fn string(&mut self, what: &str) -> Result<String> {
@@ -246,10 +291,14 @@ impl Words<'_> {
 
     /// Parses the query that ends the statement, and returns its original text.
     fn query_text(&mut self) -> Result<String> {
+        let text = self.rest_of_text()?;
+        self.query().map(|_| text)
+    }
+
+    fn rest_of_text(&self) -> Result<String> {
         let text =
             self.1.ok_or_else(|| Error::invalid("a query that is stored takes no parameters"))?;
         let start = self.0.peek_token_ref().span.start;
-        self.query()?;
         let line: usize =
             text.split_inclusive('\n').take(start.line as usize - 1).map(str::len).sum();
         let column =

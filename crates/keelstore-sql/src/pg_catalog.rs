@@ -1,10 +1,13 @@
 //! The schemas `pg_catalog` and `information_schema`, through which tools list what exists.
 //!
-//! `tables` declares their tables and views, `rows` produces the tables' contents, and `objects`
-//! assigns the OIDs by which rows refer to each other.
+//! `tables` declares their tables and views, and `rows` produces the tables' contents. `objects`
+//! assigns the OIDs by which rows refer to each other. `info` and `sequences` answer the functions
+//! that read the catalog.
 
+mod info;
 mod objects;
 mod rows;
+mod sequences;
 mod tables;
 
 use std::collections::HashMap;
@@ -17,65 +20,92 @@ use async_trait::async_trait;
 use datafusion::catalog::{MemTable, Session, TableProvider};
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
+use futures::future::BoxFuture;
 use keelstore_core::Result;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
-use crate::client::Client;
+use crate::client::{Client, SearchPath};
 use crate::common::error::to_datafusion;
+use crate::common::presentation::Presentation;
 use crate::planner::names::{Found, Relation};
 use objects::Objects;
-use tables::{TABLES, Table, VIEWS};
+use tables::{Table, VIEWS};
 
 /// The system catalog as one statement sees it. Each part is built when it is first needed.
 pub(crate) struct Catalog {
     client: Arc<Client>,
-    defined: Arc<keelstore_engine::Names>,
+    path: SearchPath,
     inventory: Box<dyn Inventory>,
+    runtime: Handle,
+    /// Whether the statement's transaction is read-only.
+    only_reads: bool,
     objects: OnceLock<Objects>,
     relations: OnceLock<Vec<Relation>>,
     rows: Mutex<HashMap<&'static str, RecordBatch>>,
+    /// The highest stored value of each serial column that was asked for, by its sequence's OID.
+    highest: Mutex<HashMap<i64, Option<i64>>>,
 }
 
-/// Lists the relations of the other schemas. The `session` layer implements it.
+/// What the catalog needs from the layers above it. The `session` layer implements it.
 pub(crate) trait Inventory: Send + Sync {
     fn system_tables(&self) -> Vec<&'static str>;
+    fn connections(&self) -> Vec<Arc<Client>>;
     /// Lists the relations, which binds every view. The binder must never call this, because a view
     /// may itself refer to the catalog's tables.
-    fn relations(&self) -> Vec<Relation>;
+    fn relations(&self, presentation: Presentation) -> Vec<Relation>;
+    /// Runs a query whose result is one BIGINT.
+    fn number(&self, query: String) -> BoxFuture<'_, Result<Option<i64>>>;
 }
 
 impl Catalog {
     pub fn new(
         client: Arc<Client>,
-        defined: Arc<keelstore_engine::Names>,
+        path: SearchPath,
         inventory: Box<dyn Inventory>,
+        only_reads: bool,
     ) -> Self {
-        let (objects, relations, rows) = Default::default();
-        Self { client, defined, inventory, objects, relations, rows }
+        let (objects, relations, rows, highest) = Default::default();
+        Self {
+            client,
+            path,
+            inventory,
+            runtime: Handle::current(),
+            only_reads,
+            objects,
+            relations,
+            rows,
+            highest,
+        }
     }
 
     fn objects(&self) -> &Objects {
-        self.objects.get_or_init(|| Objects::new(&self.defined, &self.inventory.system_tables()))
+        self.objects.get_or_init(|| Objects::new(&self.path, &self.inventory.system_tables()))
     }
 
     fn relations(&self) -> &[Relation] {
-        self.relations.get_or_init(|| self.inventory.relations())
+        self.relations.get_or_init(|| self.inventory.relations(self.client.presentation()))
     }
 
-    /// Finds a table or a view in `pg_catalog` or `information_schema`.
+    /// Waits for the engine inside a function, which cannot be asynchronous.
+    fn wait<T>(&self, work: impl Future<Output = T>) -> T {
+        tokio::task::block_in_place(|| self.runtime.block_on(work))
+    }
+
+    /// Finds a table or a view in `pg_catalog` or `information_schema`, or a sequence in any schema.
     pub fn relation(self: &Arc<Self>, schema: &str, name: &str) -> Option<Found> {
-        let name = if schema == "pg_catalog" && !name.contains('.') {
-            name.to_owned()
-        } else {
-            format!("{schema}.{name}")
+        let name = match schema {
+            "pg_catalog" if !name.contains('.') => name.to_owned(),
+            "pg_catalog" | "information_schema" => format!("{schema}.{name}"),
+            _ => return self.sequence_view(schema, name).map(Found::View),
         };
         let view =
             VIEWS.iter().find(|view| view.0 == name).map(|view| Found::View(view.1.to_owned()));
-        let rows = |table| Found::Table {
+        let rows = |table: &'static Table| Found::Catalog {
             rows: Arc::new(Reader { catalog: self.clone(), table }),
-            key: Vec::new(),
+            types: &table.types,
         };
-        view.or_else(|| TABLES.iter().find(|table| table.name == name).map(rows))
+        view.or_else(|| Table::named(&name).map(rows))
     }
 
     fn batch(&self, table: &'static Table) -> Result<RecordBatch> {

@@ -5,6 +5,7 @@
 //! planning.
 
 pub(crate) mod client_statements;
+pub(crate) mod connections;
 pub(crate) mod latency;
 pub(crate) mod look_up;
 pub(crate) mod name_sources;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use datafusion::execution::SessionState;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion_distributed::Worker;
+use keelstore_catalog::{ObjectKind, PUBLIC};
 use keelstore_core::Result;
 use keelstore_engine::{Engine, Names};
 
@@ -32,6 +34,7 @@ use crate::parser::{self, Params, Statement};
 use crate::pg_catalog::Inventory;
 use crate::planner::names::Relation;
 use crate::planner::query::Planner;
+use connections::Connections;
 use name_sources::NameSources;
 
 /// The approximate memory that one token takes while its statement is parsed and planned.
@@ -45,6 +48,7 @@ pub struct Sql {
     engine: Arc<Engine>,
     session: Arc<SessionState>,
     cluster: Option<Arc<Cluster>>,
+    connections: Arc<Connections>,
 }
 
 impl Sql {
@@ -58,7 +62,7 @@ impl Sql {
         let mut session = setup::build(&engine, spill).map_err(from_datafusion)?;
         let cluster = channels.map(|channels| Cluster::join(&mut session, &engine, channels));
         let cluster = cluster.transpose().map_err(from_datafusion)?;
-        Ok(Self { session: Arc::new(session), engine, cluster })
+        Ok(Self { session: Arc::new(session), engine, cluster, connections: Arc::default() })
     }
 
     /// Returns the worker that serves requests from the other nodes' [`Channels`].
@@ -71,7 +75,18 @@ impl Sql {
         self.engine.refresh().await?;
         client.authorize(Action::Query)?;
         let names = client.transaction.lock().await.work.names()?;
-        Ok(self.sources(client, names).relations())
+        Ok(self.sources(client, names).relations(client.presentation()))
+    }
+
+    /// The schemas that users can have tables in.
+    pub fn schemas(&self) -> Vec<String> {
+        let names = self.engine.names();
+        names
+            .objects
+            .all(ObjectKind::Schema)
+            .map(|it| it.0.clone())
+            .chain([PUBLIC.to_owned()])
+            .collect()
     }
 
     /// Parses a statement. Also returns its number of parameters, and a memory reservation that the
@@ -91,10 +106,22 @@ impl Sql {
     /// A planner for the transaction's next statement.
     fn planner(&self, client: &Arc<Client>, transaction: &mut Transaction) -> Result<Planner> {
         let (names, view) = transaction.sight()?;
-        Ok(self.sources(client, names).planner(view))
+        let described = transaction.fixed_names(client, &names).map(|it| self.sources(client, it));
+        let sources = self.sources(client, names);
+        Ok(sources.planner_with(
+            described.as_ref().unwrap_or(&sources),
+            view,
+            transaction.only_reads(client),
+        ))
     }
 
     fn sources(&self, client: &Arc<Client>, defined: Arc<Names>) -> NameSources {
-        NameSources { client: client.clone(), session: self.session.clone(), defined }
+        let (session, connections) = (self.session.clone(), self.connections.clone());
+        NameSources {
+            client: client.clone(),
+            session,
+            connections,
+            path: client.search_path(defined),
+        }
     }
 }

@@ -73,7 +73,11 @@ static DEFINITIONS: [Definition; 10] = [
             ("default", Text),
         ],
         needs: Action::Query,
-        read: |_, names| stream::iter(tables::all(&names)).map(tables::column_rows).boxed(),
+        read: |_, names| {
+            stream::iter(tables::all(&names))
+                .map(move |table| tables::column_rows(&names, table))
+                .boxed()
+        },
     },
     Definition {
         name: "segments",

@@ -40,7 +40,8 @@ struct Listed<'a>(&'a Port, CancelKey);
 
 impl Drop for Listed<'_> {
     fn drop(&mut self) {
-        let _client = self.0.clients.lock().remove(&self.1);
+        let client = self.0.clients.lock().remove(&self.1);
+        client.inspect(|client| client.close());
     }
 }
 

@@ -7,6 +7,7 @@ use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Schema, SourceId, TableId};
 
 use super::delta::ExportedSource;
+use super::objects::{Object, ObjectKind, Objects, View};
 use super::placement::Placement;
 use super::replications::{
     ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
@@ -20,8 +21,8 @@ use super::users::{User, Users};
 pub struct Definitions {
     pub revision: u64,
     pub tables: Vec<TableRecord>,
-    /// Each view's query, by name.
-    pub views: BTreeMap<String, String>,
+    pub views: BTreeMap<String, View>,
+    pub objects: Objects,
     pub sources: Vec<SourceRecord>,
     pub replications: Vec<ReplicationRecord>,
     pub users: Users,
@@ -68,11 +69,19 @@ pub enum CatalogChange {
     },
     CreateView {
         name: String,
-        query: String,
+        view: View,
         or_replace: bool,
     },
     DropView {
         name: String,
+    },
+    /// Creates, alters or drops an object, if it still equals `was`. `None` means no such object. With
+    /// `next` equal to `was`, it makes sure that a transaction's schema or type is still there.
+    SetObject {
+        kind: ObjectKind,
+        name: String,
+        was: Option<Object>,
+        next: Option<Object>,
     },
     CreateSource {
         name: String,
@@ -133,6 +142,7 @@ impl CatalogChange {
                 | Self::DropTable { .. }
                 | Self::CreateView { .. }
                 | Self::DropView { .. }
+                | Self::SetObject { .. }
                 | Self::CreateSource { .. }
                 | Self::AlterSource(_, None)
                 | Self::DropSource { .. }

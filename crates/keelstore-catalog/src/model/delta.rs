@@ -42,6 +42,8 @@ pub struct SnapshotDelta {
     pub asked_at: Micros,
     /// Whether this is the last delta of a backup.
     pub is_last: bool,
+    /// Set by a replica table without a key that stores the rows' ids. Format 1 cannot.
+    pub keeps_row_ids: bool,
 }
 
 #[derive(Clone, Debug)]

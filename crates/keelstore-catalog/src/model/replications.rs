@@ -46,6 +46,8 @@ pub struct AppliedDelta {
     pub revision: u64,
     pub asked_at: Micros,
     pub is_last: bool,
+    /// Whether every copied row has its [id](keelstore_core::RowId), so that a delete can find it.
+    pub has_row_ids: bool,
 }
 
 /// What a replication's commit does besides appending its entries.

@@ -24,24 +24,18 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
             UNION ALL SELECT 'replication', id, name, generation, table_id, record
             FROM keelstore.replications
             UNION ALL SELECT 'view', 0, name, 0, 0, record FROM keelstore.views
+            UNION ALL SELECT 'object', 0, name, 0, 0, record FROM keelstore.objects_TAG()
             UNION ALL SELECT 'user', 0, name, 0, 0, record FROM keelstore.users
             UNION ALL SELECT 'placement', 0, '', 0, 0, record FROM keelstore.placement
             UNION ALL SELECT 'root', 0, '', 0, 0, ''
         ) every WHERE (SELECT revision FROM keelstore.root) IS DISTINCT FROM $1::BIGINT ORDER BY id";
-    let rows =
-        catalog.connections.run(Access::Read, sql, &[&known.map(|known| known as i64)]).await?;
+    let rows = catalog
+        .connections
+        .run(Access::Read, &tagged(sql), &[&known.map(|known| known as i64)])
+        .await?;
     let Some(first) = rows.first() else { return Ok(None) };
     catalog.observe_write_version(first)?;
-    let (tables, views, sources, replications, users, placement) = Default::default();
-    let mut all = Definitions {
-        revision: number(first, "revision")?,
-        tables,
-        views,
-        sources,
-        replications,
-        users,
-        placement,
-    };
+    let mut all = Definitions { revision: number(first, "revision")?, ..Definitions::default() };
     for row in &rows {
         let (id, name, count) = (number(row, "id")?, column(row, "name")?, number(row, "count")?);
         match column(row, "kind")? {
@@ -61,6 +55,7 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
                 all.replications.push(record);
             }
             "view" => drop(all.views.insert(name, record(row, "record")?)),
+            "object" => all.objects.insert(name, record(row, "record")?),
             "user" => drop(all.users.insert(name, record(row, "record")?)),
             "placement" => all.placement = record(row, "record")?,
             _ => {}

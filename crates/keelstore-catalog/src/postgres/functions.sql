@@ -220,6 +220,15 @@ BEGIN
 END
 $$;
 
+-- Format 1 has no table of objects.
+CREATE FUNCTION keelstore.objects_TAG() RETURNS TABLE (name TEXT, record BYTEA)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF (SELECT format_version FROM keelstore.root) > 1 THEN
+        RETURN QUERY SELECT each.name, each.record FROM keelstore.objects each;
+    END IF;
+END $$;
+
 -- Writes one change of definitions, which the caller has checked.
 CREATE FUNCTION keelstore.change_TAG(step JSONB, blobs BYTEA[]) RETURNS VOID
 LANGUAGE plpgsql AS $$
@@ -238,6 +247,9 @@ BEGIN
     WHEN 'set_view' THEN
         DELETE FROM keelstore.views WHERE name = own;
         INSERT INTO keelstore.views SELECT own, envelope WHERE envelope IS NOT NULL;
+    WHEN 'set_object' THEN
+        DELETE FROM keelstore.objects WHERE kind = step->>'of' AND name = own;
+        INSERT INTO keelstore.objects SELECT step->>'of', own, envelope WHERE envelope IS NOT NULL;
     WHEN 'set_user' THEN
         DELETE FROM keelstore.users WHERE name = own;
         INSERT INTO keelstore.users SELECT own, envelope WHERE envelope IS NOT NULL;

@@ -28,10 +28,14 @@ fn steps(change: &CatalogChange, blobs: &mut Blobs) -> Result<Vec<Value>> {
             return Ok(renames.iter().map(step).collect());
         }
         CatalogChange::DropTable { id, .. } => json!({"kind": "drop_table", "table": id}),
-        CatalogChange::CreateView { name, query, .. } => {
-            json!({"kind": "set_view", "name": name, "record": blobs.add_record(query)?})
+        CatalogChange::CreateView { name, view, .. } => {
+            json!({"kind": "set_view", "name": name, "record": blobs.add_record(view)?})
         }
         CatalogChange::DropView { name } => json!({"kind": "set_view", "name": name}),
+        CatalogChange::SetObject { kind, name, next, .. } => {
+            let record = next.as_ref().map(|object| blobs.add_record(object)).transpose()?;
+            json!({"kind": "set_object", "of": kind.name(), "name": name, "record": record})
+        }
         CatalogChange::SetUser { name, next, .. } => {
             let record = next.as_ref().map(|user| blobs.add_record(user)).transpose()?;
             json!({"kind": "set_user", "name": name, "record": record})

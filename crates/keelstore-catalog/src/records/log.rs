@@ -115,6 +115,8 @@ record_structs! {
         position: Position = "position",
         horizon: Position = "horizon",
         truncated_at: Position = "truncated_at",
+        #[serde(default, skip_serializing_if = "is_default")]
+        expired_through: Position = "expired_through",
         cut_offs: CutOffs = "cut_offs",
         lifted: Option<Lifted> = "lifted",
         events: u64 = "events",

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use keelstore_core::{CutOffs, Micros, Position, Schema, TableId};
 
+use super::record::is_default;
 use crate::model::{
     AppliedDelta, CommitMark, DeltaSplit, ExportedFiles, ExportedSource, Password, RemoteServer,
     ReplicationCursor, ReplicationDefinition, ReplicationState, SnapshotDelta, SourceCursor,
@@ -55,8 +56,9 @@ record_structs! {
         revision: u64 = "revision",
         asked_at: Micros = "asked_at",
         is_last: bool = "is_last",
+        #[serde(default, skip_serializing_if = "is_default")]
+        has_row_ids: bool = "has_row_ids",
     }
-
     SnapshotDelta {
         after: Position = "after",
         position: Position = "position",
@@ -72,8 +74,9 @@ record_structs! {
         splits: Vec<DeltaSplit> = "splits",
         asked_at: Micros = "asked_at",
         is_last: bool = "is_last",
+        #[serde(default, skip_serializing_if = "is_default")]
+        keeps_row_ids: bool = "keeps_row_ids",
     }
-
     DeltaSplit {
         rows: u64 = "rows",
         bytes: u64 = "bytes",

@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use keelstore_core::{
-    Column, ColumnDefault, ColumnId, ColumnType, Grain, Late, MergeRule, PartitionBy, Result,
-    Schema, TableDefinition, Upsert, Value,
+    Column, ColumnDefault, ColumnId, ColumnType, Constraint, EnumType, Grain, Identity, Late,
+    MergeRule, Modifier, PartitionBy, Result, Schema, Sequence, TableDefinition, Upsert, Value,
 };
 
 use super::record::{Record, is_default};
@@ -35,6 +36,10 @@ record_structs! {
         former_names: BTreeMap<String, ColumnId> = "former_names",
         #[serde(default, skip_serializing_if = "is_default")]
         knows_former_names: bool = "knows_former_names",
+        #[serde(default, skip_serializing_if = "is_default")]
+        comment: Option<String> = "comment" since V2 as "a comment",
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        constraints: Vec<Constraint> = "constraints" since V2 as "a constraint that is NOT ENFORCED",
     }
 
     Column {
@@ -47,6 +52,23 @@ record_structs! {
         earlier: Option<Value<'static>> = "earlier",
         #[serde(default, skip_serializing_if = "is_default")]
         is_inferred: bool = "is_inferred",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        modifier: Option<Modifier> = "modifier" since V2 as "an enum, or a type with a length or a precision",
+        #[serde(default, skip_serializing_if = "is_default")]
+        comment: Option<String> = "comment" since V2 as "a comment",
+    }
+    Constraint {
+        name: String = "name",
+        text: String = "text",
+    }
+    EnumType {
+        name: String = "name",
+        labels: Vec<String> = "labels",
+    }
+    Sequence {
+        start: i64 = "start",
+        increment: i64 = "increment",
+        identity: Option<Identity> = "identity",
     }
 
     PartitionBy {
@@ -72,6 +94,9 @@ record_enums! {
         TimestampTz = "timestamp_tz",
         Json = "json",
         Jsonb = "jsonb" since V2 as "the type JSONB",
+        Numeric = "numeric" since V2 as "NUMERIC without a precision",
+        Time = "time" since V2 as "the type TIME",
+        Interval = "interval" since V2 as "the type INTERVAL",
         Array(element: Box<ColumnType>) = "array",
     }
 
@@ -89,6 +114,18 @@ record_enums! {
     ColumnDefault {
         Constant(value: Value<'static>) = "constant",
         Now = "now",
+        Serial(sequence: Sequence) = "serial" since V2 as "a serial or an identity column",
+        Expression(text: String) = "expression" since V2 as "a DEFAULT that is not a constant",
+    }
+    Identity {
+        Always = "always",
+        ByDefault = "by_default",
+    }
+    Modifier {
+        Varchar(length: u32) = "varchar",
+        Char(length: u32) = "char",
+        Precision(places: u8) = "precision",
+        Enum(own: Arc<EnumType>) = "enum",
     }
 
     MergeRule {

@@ -1,10 +1,11 @@
 //! Decides whether a change of definitions is allowed. Both catalogs ask before they write it.
 
-use keelstore_core::{Error, Result, SourceId};
+use keelstore_core::{Error, Result, SourceId, SqlState};
 
 use super::errors::dropped;
 use crate::model::{
-    CatalogChange, Definitions, ReplicationRecord, Role, SourceRecord, User, Users,
+    CatalogChange, Definitions, Object, ObjectKind, ReplicationRecord, Role, SourceRecord, User,
+    Users,
 };
 
 impl Definitions {
@@ -26,7 +27,13 @@ impl Definitions {
                 self.sources.retain(|source| source.table != id);
                 self.replications.retain(|replication| replication.table != id);
             }
-            CatalogChange::CreateView { name, query, .. } => drop(self.views.insert(name, query)),
+            CatalogChange::CreateView { name, view, .. } => drop(self.views.insert(name, view)),
+            CatalogChange::SetObject { name, next: Some(object), .. } => {
+                self.objects.insert(name, object)
+            }
+            CatalogChange::SetObject { kind, name, next: None, .. } => {
+                self.objects.remove(kind, &name)
+            }
             CatalogChange::DropView { name } => drop(self.views.remove(&name)),
             CatalogChange::CreateSource { name, table, definition, state, .. } => {
                 let (id, generation) = (SourceId(0), 0);
@@ -45,6 +52,41 @@ impl Definitions {
             _ => return Err(Error::bug("this change cannot be part of a transaction")),
         }
         Ok(())
+    }
+
+    fn check_object_change(
+        &self,
+        kind: ObjectKind,
+        name: &str,
+        was: Option<&Object>,
+        next: Option<&Object>,
+    ) -> Result<()> {
+        match (self.objects.get(kind, name), was) {
+            (Some(_), None) => return Err(Error::already_exists(kind.name(), name)),
+            (now, was) if now != was => {
+                return Err(Error::conflict(format!("{} {name:?} changed meanwhile", kind.name())));
+            }
+            _ if kind != ObjectKind::Schema || was.is_some() == next.is_some() => return Ok(()),
+            _ => {}
+        }
+        let others = [ObjectKind::Enum, ObjectKind::Sequence]
+            .into_iter()
+            .flat_map(|kind| self.objects.all(kind));
+        let mut names = self
+            .tables
+            .iter()
+            .map(|it| &it.name)
+            .chain(self.views.keys())
+            .chain(others.map(|it| it.0));
+        match names.find(|other| other.split_once('.').is_some_and(|(start, _)| start == name)) {
+            None => Ok(()),
+            Some(other) if next.is_none() => Err(SqlState::DependentObjectsStillExist.error(
+                format!("schema {name:?} still has {other:?}; drop that first, or add CASCADE"),
+            )),
+            Some(other) => Err(Error::invalid(format!(
+                "{other:?} in the schema public would seem to be in the schema {name:?}; rename it first"
+            ))),
+        }
     }
 
     /// Checks that the change can be applied to these definitions.
@@ -135,6 +177,9 @@ impl Definitions {
                 source(*id, name, Some(*generation))
             }
             CatalogChange::DropSource { id, name } => source(*id, name, None),
+            CatalogChange::SetObject { kind, name, was, next } => {
+                self.check_object_change(*kind, name, was.as_ref(), next.as_ref())
+            }
             CatalogChange::SetUser { name, was, next } => {
                 check_user_change(&self.users, name, was.as_ref(), next.as_ref())
             }

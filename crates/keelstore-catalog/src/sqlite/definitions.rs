@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use keelstore_core::limits::NAME_BYTES_MAX;
-use keelstore_core::{FULL, Result, Schema, SourceId, TableId};
+use keelstore_core::{ColumnId, FULL, Result, Schema, SourceId, TableId};
 
 use super::sources::source_cursor;
 use super::transaction::{Head, Tx, column, number, record};
 use super::{idempotency, replications};
 use crate::model::{
-    CatalogChange, Definitions, ExportedSource, ReplicationCursor, SourceCursor, SourceRecord,
-    SourceState, TableRecord, draft_owner,
+    CatalogChange, CounterStep, Definitions, ExportedSource, Objects, ReplicationCursor,
+    SourceCursor, SourceRecord, SourceState, TableRecord, draft_owner,
 };
 
 pub fn read(tx: &Tx) -> Result<Definitions> {
@@ -39,7 +39,14 @@ pub fn read(tx: &Tx) -> Result<Definitions> {
     let sql = "SELECT name, record FROM users";
     let users = tx.rows(sql, [], |row| Ok((column(row, 0)?, record(row, 1)?)))?;
     let users = users.into_iter().collect();
-    Ok(Definitions { revision, tables, views, sources, replications, users, placement })
+    let mut objects = Objects::default();
+    if tx.is_past_format_1() {
+        tx.rows("SELECT name, record FROM objects", [], |row| {
+            objects.insert(column(row, 0)?, record(row, 1)?);
+            Ok(())
+        })?;
+    }
+    Ok(Definitions { revision, tables, views, objects, sources, replications, users, placement })
 }
 
 pub fn change(tx: &Tx, change: CatalogChange) -> Result<()> {
@@ -76,8 +83,17 @@ pub fn write(tx: &Tx, change: CatalogChange) -> Result<()> {
             replications::end(tx, &replication, &next, is_dropped)?;
         }
         CatalogChange::RenameTables(renames) => rename(tx, renames)?,
-        CatalogChange::CreateView { name, query, .. } => {
-            tx.execute("REPLACE INTO views VALUES (?, ?)", (name, tx.encode(&query)?))?;
+        CatalogChange::CreateView { name, view, .. } => {
+            tx.execute("REPLACE INTO views VALUES (?, ?)", (name, tx.encode(&view)?))?;
+        }
+        CatalogChange::SetObject { kind, name, next: Some(object), .. } => {
+            tx.execute(
+                "REPLACE INTO objects VALUES (?, ?, ?)",
+                (kind.name(), name, tx.encode(&object)?),
+            )?;
+        }
+        CatalogChange::SetObject { kind, name, next: None, .. } => {
+            tx.execute("DELETE FROM objects WHERE kind = ? AND name = ?", (kind.name(), name))?;
         }
         CatalogChange::DropView { name } => {
             tx.execute("DELETE FROM views WHERE name = ?", [name])?;
@@ -174,6 +190,17 @@ fn rename(tx: &Tx, renames: Vec<(TableId, String, String)>) -> Result<()> {
         tx.set_head(id, &Head { name, ..tx.head(id)? })?;
     }
     Ok(())
+}
+
+pub fn step_counter(tx: &Tx, table: TableId, column: ColumnId, step: CounterStep) -> Result<i64> {
+    tx.head(table)?;
+    let (table, sql) =
+        (table.0 as i64, "SELECT record FROM counters WHERE table_id = ? AND column_id = ?");
+    let last =
+        tx.record::<i64>(sql, (table, column.0))?.filter(|last| !step.resets && *last > step.floor);
+    let last = last.unwrap_or(step.floor).saturating_add(step.by);
+    tx.execute("REPLACE INTO counters VALUES (?, ?, ?)", (table, column.0, tx.encode(&last)?))
+        .map(|_| last)
 }
 
 fn new_id(tx: &Tx) -> Result<i64> {

@@ -43,9 +43,9 @@ async fn fill(catalog: SqliteCatalog) -> Result<()> {
     for (table, name) in [(TableId(1), "b"), (TableId(3), "c")] {
         let name = || name.to_owned();
         catalog.change(CatalogChange::CreateTable { name: name(), schema: schema.clone() }).await?;
-        let query = name();
+        let view = crate::View { query: name(), ..Default::default() };
         catalog
-            .change(CatalogChange::CreateView { name: name() + "v", query, or_replace: false })
+            .change(CatalogChange::CreateView { name: name() + "v", view, or_replace: false })
             .await?;
         let next = Some(User { id: 1, role: Role::Admin, verifier: Secret(name()) });
         catalog.change(CatalogChange::SetUser { name: name(), was: None, next }).await?;

@@ -10,13 +10,14 @@ use super::versions::{CellVersions, Groups};
 use super::{CHUNK_ROWS_MAX, Chunk, Deletes};
 use crate::encoding::is_encoding_of;
 use crate::widen::is_narrower;
-use crate::{Column, Error, Result, Schema, plain};
+use crate::{Column, ColumnType, Error, ROW_ID, Result, Schema, plain};
 
 /// The Arrow columns, visible and hidden, in which one or more chunks are stored.
 pub struct Layout {
     pub schema: SchemaRef,
     groups: Groups,
     with_deletes: bool,
+    with_ids: bool,
 }
 
 impl Layout {
@@ -24,13 +25,20 @@ impl Layout {
     pub fn common<'a>(schema: &Schema, chunks: impl Iterator<Item = &'a Chunk> + Clone) -> Self {
         let types = schema.columns.iter().map(|column| column.ty.arrow());
         let groups = Groups::common(schema, chunks.clone().map(|chunk| &chunk.versions.groups));
-        Self::new(schema, types, groups, chunks.into_iter().any(Chunk::has_deletes))
+        let with_ids = chunks.clone().any(|chunk| chunk.ids.is_some());
+        Self::new(schema, types, groups, chunks.into_iter().any(Chunk::has_deletes), with_ids)
     }
 
     /// Returns the chunk's own layout, so that storing the chunk converts nothing.
     pub fn of(schema: &Schema, chunk: &Chunk) -> Self {
         let types = chunk.columns.iter().map(|array| array.data_type().clone());
-        Self::new(schema, types, chunk.versions.groups.clone(), chunk.has_deletes())
+        Self::new(
+            schema,
+            types,
+            chunk.versions.groups.clone(),
+            chunk.has_deletes(),
+            chunk.ids.is_some(),
+        )
     }
 
     fn new(
@@ -38,6 +46,7 @@ impl Layout {
         types: impl Iterator<Item = DataType>,
         groups: Groups,
         with_deletes: bool,
+        with_ids: bool,
     ) -> Self {
         let columns = schema.columns.iter().zip(types);
         let columns = columns.map(|(column, ty)| Field::new(column.stored_name(), ty, true));
@@ -49,7 +58,13 @@ impl Layout {
             fields.push(Field::new("_delete_version", DataType::Int64, true));
             fields.push(Field::new("_delete_time", DataType::Int64, true));
         }
-        Self { schema: Arc::new(arrow::datatypes::Schema::new(fields)), groups, with_deletes }
+        fields.extend(with_ids.then(|| Field::new(ROW_ID, DataType::FixedSizeBinary(16), false)));
+        Self {
+            schema: Arc::new(arrow::datatypes::Schema::new(fields)),
+            groups,
+            with_deletes,
+            with_ids,
+        }
     }
 }
 
@@ -77,6 +92,7 @@ impl Chunk {
             columns.push(Arc::new(deletes.versions));
             columns.push(Arc::new(deletes.times));
         }
+        columns.extend(layout.with_ids.then(|| self.row_ids()));
         Ok(RecordBatch::try_new(layout.schema.clone(), columns)?)
     }
 
@@ -94,7 +110,13 @@ impl Chunk {
             Some(&array) => {
                 let ty = column.ty.arrow();
                 let fits = match schema.identifies(index) {
-                    true => is_encoding_of(array, &ty) && !array.data_type().is_unsigned_integer(),
+                    true => {
+                        let own = ColumnType::of_arrow(array.data_type());
+                        let is_narrower = is_narrower(array, &ty)
+                            && own.is_some_and(|own| own.widens_in_a_key_to(&column.ty));
+                        (is_encoding_of(array, &ty) || is_narrower)
+                            && !array.data_type().is_unsigned_integer()
+                    }
                     false => is_encoding_of(array, &ty) || is_narrower(array, &ty),
                 };
                 fits.then(|| array.clone())
@@ -114,7 +136,13 @@ impl Chunk {
         let ordinals = named.get("_ordinal")?.as_primitive_opt::<UInt32Type>()?.values().clone();
         let versions = CellVersions::named(schema, batch)?;
         let chunk = Self::new(schema, columns, versions, positions, ordinals, deletes);
-        Some(chunk.noting_narrow_columns(schema))
+        let ids = match named.get(ROW_ID) {
+            Some(ids) => {
+                Some(ids.as_fixed_size_binary_opt().filter(|ids| ids.value_length() == 16)?.clone())
+            }
+            None => None,
+        };
+        Some(Self { ids, ..chunk.noting_narrow_columns(schema) })
     }
 }
 

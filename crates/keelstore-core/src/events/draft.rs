@@ -9,7 +9,8 @@ use arrow::compute::{interleave, take};
 use super::{Events, Given, Op};
 use crate::limits::ROW_BYTES_MAX;
 use crate::{
-    Column, ColumnBuilder, Error, MergeRule, Result, Schema, Sketch, SqlState, Upsert, WriteTime,
+    Column, ColumnBuilder, MergeRule, Result, Schema, Sketch, SqlState, Upsert, Violation,
+    WriteTime,
 };
 
 /// Decoded events whose values have their columns' types, but which are not yet checked.
@@ -17,24 +18,6 @@ pub struct Draft {
     pub ops: Vec<Op>,
     /// One item for each column of the table; `None` where no event has the field.
     pub columns: Vec<Option<Given>>,
-}
-
-/// Why an event of a draft cannot be written.
-#[derive(Debug)]
-pub struct Violation {
-    pub event: usize,
-    pub message: String,
-    pub state: SqlState,
-}
-
-impl Violation {
-    pub fn new(event: usize, message: String) -> Self {
-        Self { event, message, state: SqlState::DataException }
-    }
-
-    pub fn of_error(event: usize, error: Error) -> Self {
-        Self { event, state: error.state(), message: error.message }
-    }
 }
 
 impl Draft {
@@ -101,6 +84,12 @@ impl Draft {
                 assert_eq!(given.values.len(), events.len());
                 assert_eq!(given.values.data_type(), &schema.columns[column].ty.arrow());
             }
+            if let Some(given) = events.columns[column].as_mut() {
+                let (values, violations) = schema.columns[column].modified(&given.values);
+                given.values = values;
+                violations.into_iter().for_each(&mut add);
+            }
+            check_generated(schema, &events, column, &mut add);
             if schema.identifies(column) {
                 let values = identifying(schema, &events, column)?;
                 events.columns[column] = Some(Given::everywhere(values));
@@ -129,6 +118,18 @@ impl Draft {
 }
 
 impl Events {
+    /// Every column of the rows that these events would make, if each were its key's first.
+    pub fn with_defaults(&self, schema: &Schema) -> Result<Vec<ArrayRef>> {
+        let filled = |(index, column)| {
+            let given = self.column(index);
+            let is_absent = BooleanBuffer::collect_bool(self.len(), |event| {
+                !given.is_some_and(|it| it.is_present(event))
+            });
+            with_default(column, given, self.now, &is_absent)
+        };
+        schema.columns.iter().enumerate().map(filled).collect()
+    }
+
     fn choose(&self, events: &[u32]) -> Result<Self> {
         let indices = UInt32Array::from(events.to_vec());
         self.select(events, |array| Ok(take(array, &indices, None)?))
@@ -160,6 +161,22 @@ fn with_default(
     let default = ColumnBuilder::collect(&column.ty, [column.default_value(now)]);
     let pick = |(event, is_wanted)| if is_wanted { (1, 0) } else { (0, event) };
     Ok(interleave(&[&values, &default], &wanted.iter().enumerate().map(pick).collect::<Vec<_>>())?)
+}
+
+fn check_generated(
+    schema: &Schema,
+    events: &Events,
+    index: usize,
+    report: &mut impl FnMut(Violation),
+) {
+    let (column, given) = (&schema.columns[index], events.column(index));
+    for (event, &op) in events.ops.iter().enumerate().take_while(|_| column.is_generated()) {
+        if op == Op::Upsert && !given.is_some_and(|given| given.is_present(event)) {
+            let cause =
+                "the field is missing, and only INSERT, MERGE and COPY can compute its DEFAULT";
+            report(Violation::new(event, format!("column {:?}: {cause}", column.name)));
+        }
+    }
 }
 
 fn check_sketches(

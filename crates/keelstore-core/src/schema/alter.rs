@@ -35,7 +35,7 @@ impl TableDefinition {
         self.check_free(&column.name)?;
         let earlier = column.default_value(now);
         let array = ColumnBuilder::collect(&column.ty, [earlier.clone()]);
-        if column.not_null && earlier == Value::Null {
+        if column.not_null && earlier == Value::Null && !column.is_generated() {
             return Err(Error::invalid(
                 "a new NOT NULL column needs a DEFAULT, for the rows there are",
             ));
@@ -85,22 +85,29 @@ impl TableDefinition {
         Ok(())
     }
 
-    /// Changes a column's type to one that it [widens to](ColumnType::widens_to).
-    pub fn widen_column(&mut self, name: &str, to: ColumnType) -> Result<()> {
-        let id = self.id_of(name)?;
-        let role = self.role_of(id);
-        let column = self.columns.iter_mut().find(|column| column.id == id).expect("it was found");
-        let refuse = |cause: String| {
-            let from = &column.ty;
-            Err(Error::unsupported(format!(
-                "column {name:?} cannot go from {from} to {to}: {cause}"
-            )))
-        };
-        if !column.ty.widens_to(&to) {
-            return refuse("only a widening that keeps every value is supported".to_owned());
-        } else if let Some(role) = role.filter(|_| column.ty != to) {
-            return refuse(format!("it is {role}"));
+    pub fn column_mut(&mut self, name: &str) -> Result<&mut Column> {
+        let found = self.columns.iter_mut().find(|column| column.name == name);
+        found.ok_or_else(|| Error::not_found("column", name))
+    }
+
+    /// Whether the column can get the type `to` while its stored cells stay as they are.
+    pub fn can_widen(&self, column: &Column, to: &ColumnType) -> bool {
+        match self.role_of(column.id) {
+            Some(_) => column.ty.widens_in_a_key_to(to),
+            None => column.ty.widens_to(to),
         }
+    }
+
+    /// Changes a column's type to one that it [can widen to](Self::can_widen).
+    pub fn widen_column(&mut self, name: &str, to: ColumnType) -> Result<()> {
+        let old = self.column_mut(name)?.clone();
+        if !self.can_widen(&old, &to) {
+            return Err(Error::unsupported(format!(
+                "column {name:?} cannot widen from {} to {to}",
+                old.ty
+            )));
+        }
+        let column = self.column_mut(name)?;
         let default = match &mut column.default {
             Some(ColumnDefault::Constant(value)) => Some(value),
             _ => None,
@@ -131,8 +138,7 @@ impl Schema {
         let last = self.last_id();
         let follows = |column: &Column| match self.columns.iter().find(|old| old.id == column.id) {
             Some(old) => {
-                old.ty.widens_to(&column.ty)
-                    && (old.ty == column.ty || self.role_of(old.id).is_none())
+                self.can_widen(old, &column.ty)
                     && (old.merge, old.earlier.is_some())
                         == (column.merge, column.earlier.is_some())
             }

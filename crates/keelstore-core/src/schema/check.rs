@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{ColumnDefault, Late, MergeRule, RESERVED_NAMES, Schema, Upsert};
 use crate::limits::{COLUMNS_MAX, NAME_BYTES_MAX, SHARDS_MAX};
-use crate::{ColumnType, Error, Result, Value, WriteTime};
+use crate::{ColumnType, Error, Modifier, Result, Value, WriteTime};
 
 fn require(holds: bool, otherwise: impl Into<String>) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::invalid(otherwise)) }
@@ -71,6 +71,25 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
     )?;
     require(!RESERVED_NAMES.contains(&&*column.name), "that name is reserved")?;
     check_type(ty)?;
+    require(
+        column.modifier.as_ref().is_none_or(|it| it.suits(ty)),
+        format!("{ty} cannot have this length or precision"),
+    )?;
+    if let Some(sequence) = column.sequence() {
+        require(ty.is_integer(), format!("{ty} cannot be a serial or an identity column"))?;
+        require(sequence.increment > 0, "a sequence needs an INCREMENT above 0")?;
+    }
+    // Two equal values of these types can have different stored forms.
+    let has_no_order = matches!(
+        ty,
+        ColumnType::Json
+            | ColumnType::Jsonb
+            | ColumnType::Numeric
+            | ColumnType::Interval
+            | ColumnType::Array(_)
+    );
+    let advice =
+        if *ty == ColumnType::Numeric { "; declare its digits, as in NUMERIC(18,2)" } else { "" };
     if column.default == Some(ColumnDefault::Now) {
         require(ty.is_time(), format!("now() cannot be the DEFAULT of {ty}"))?;
     }
@@ -80,10 +99,13 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
         "its DEFAULT is not of its type",
     )?;
     if schema.key_columns.contains(&index) {
-        use ColumnType::{Array, Double, Json, Jsonb, Real};
         require(
-            !matches!(ty, Real | Double | Json | Jsonb | Array(_)),
-            format!("{ty} cannot be a key"),
+            !has_no_order && !matches!(ty, ColumnType::Real | ColumnType::Double),
+            format!("{ty} cannot be a key{advice}"),
+        )?;
+        require(
+            column.sequence().is_none() || schema.version_column.is_none(),
+            "a key cannot be serial in a table with a version, as a tombstone could drop a new row",
         )?;
     }
     if schema.version_column == Some(index) {
@@ -97,10 +119,7 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
         require(ty.is_time(), format!("partition_by takes a date or a timestamp, not {ty}"))?;
     }
     if schema.sort_columns.contains(&index) {
-        require(
-            !matches!(ty, ColumnType::Json | ColumnType::Jsonb | ColumnType::Array(_)),
-            format!("sort_by takes no {ty}"),
-        )?;
+        require(!has_no_order, format!("sort_by takes no {ty}{advice}"))?;
     }
     if let Some(rule) = column.merge {
         require(schema.is_keyed(), "MERGE needs a PRIMARY KEY")?;
@@ -108,17 +127,29 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
         require(!schema.identifies(index), "the key and the version take no MERGE")?;
         let fits = match rule {
             MergeRule::LastNonNull | MergeRule::Last | MergeRule::First => true,
-            MergeRule::Sum => ty.is_number(),
+            MergeRule::Sum => ty.is_number() && !has_no_order,
             MergeRule::Hll => *ty == ColumnType::Bytea,
-            MergeRule::Min | MergeRule::Max => {
-                !matches!(ty, ColumnType::Json | ColumnType::Jsonb | ColumnType::Array(_))
+            MergeRule::Min | MergeRule::Max | MergeRule::Union
+                if matches!(column.modifier, Some(Modifier::Enum(_))) =>
+            {
+                return Err(Error::invalid(format!("MERGE {rule} does not work on an enum")));
+            }
+            MergeRule::Min | MergeRule::Max => !has_no_order,
+            MergeRule::Union
+                if matches!(ty.scalar(), ColumnType::Numeric | ColumnType::Interval) =>
+            {
+                false
             }
             MergeRule::Union | MergeRule::Append => matches!(ty, ColumnType::Array(_)),
         };
-        require(fits, format!("MERGE {rule} does not work on {ty}"))?;
+        require(fits, format!("MERGE {rule} does not work on {ty}{advice}"))?;
     }
     if schema.upsert == Upsert::Partial && !schema.identifies(index) {
         let rule = schema.rule(index);
+        require(
+            !column.is_generated(),
+            "in a partial table, only the key can have a computed DEFAULT, as a later event would replace it",
+        )?;
         let takes_default =
             matches!(rule, MergeRule::Last | MergeRule::LastNonNull | MergeRule::Sum);
         require(
@@ -142,7 +173,7 @@ fn is_of(value: &Value, ty: &ColumnType) -> bool {
         | (Value::Boolean(_), T::Boolean)
         | (Value::Float(_), T::Real | T::Double)
         | (Value::Decimal(_), T::Decimal { .. })
-        | (Value::Text(_), T::Text | T::Json | T::Jsonb)
+        | (Value::Text(_), T::Text | T::Json | T::Jsonb | T::Numeric | T::Time | T::Interval)
         | (Value::Bytes(_), T::Bytea) => true,
         (Value::Bytes(bytes), T::Uuid) => bytes.len() == 16,
         (Value::Integer(_), _) => ty.is_integer() || ty.is_time(),

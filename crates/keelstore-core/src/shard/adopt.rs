@@ -8,6 +8,7 @@ use std::sync::Arc;
 use arrow::buffer::BooleanBuffer;
 
 use super::Shard;
+use super::remove::{Removal, has_expired};
 use crate::index::Address;
 use crate::{Chunk, Home, Part, Position, Result, Rewrite, Schema, SegmentId};
 
@@ -31,19 +32,43 @@ impl Shard {
         added: Vec<Part>,
     ) -> usize {
         assert!(position <= self.state.position);
-        self.removals.retain(|removal| removal.position > position);
-        let mut outdated = 0;
+        self.removals.retain(|(at, _)| *at > position);
+        let (mut outdated, mut deleted) = (0, Vec::new());
+        for (_, removal) in &self.removals {
+            if let Removal::Deleted(ids) = removal {
+                deleted.extend_from_slice(ids);
+            }
+        }
+        deleted.sort_unstable();
         for part in added {
+            // After a TRUNCATE, the schema may be one that the old rows do not fit.
+            if self.state.truncated_at > position {
+                outdated += part.live_rows;
+                continue;
+            }
             let Part { chunk, home, mut live, .. } = part.altered(schema, &self.schema);
             if self.schema.is_keyed() {
                 outdated += self.move_rows_to(chunk, home);
                 continue;
             }
-            for removal in &self.removals {
-                live = match removal.before {
-                    Some(cut_off) => &live & &!&chunk.rows_before(&self.schema, cut_off),
-                    None => BooleanBuffer::new_unset(live.len()),
+            for (_, removal) in &self.removals {
+                let removed = match *removal {
+                    Removal::Before(cut_off) => chunk.rows_before(&self.schema, cut_off),
+                    Removal::Expired(before) if chunk.has_deletes() => {
+                        BooleanBuffer::collect_bool(live.len(), |row| {
+                            has_expired(&chunk, row, before)
+                        })
+                    }
+                    _ => continue,
                 };
+                live = &live & &!&removed;
+            }
+            let deleted = chunk.rows_with_ids(&deleted);
+            if !deleted.is_empty() {
+                live = &live
+                    & &BooleanBuffer::collect_bool(live.len(), |row| {
+                        deleted.binary_search(&row).is_err()
+                    });
             }
             outdated += live.len() - live.count_set_bits();
             self.slots.add(&Part::new(chunk, home, live));

@@ -107,18 +107,21 @@ impl Shard {
     }
 
     /// Stores rows copied from another table. Each replaces its key's current row, ignoring the
-    /// merge rules. In a table without a key, the rows are appended.
+    /// merge rules. In a table without a key, rows are appended, and tombstones delete rows by id.
     pub fn put(&mut self, position: Position, chunks: Vec<Chunk>) -> Result<()> {
         assert!(position > self.state.position);
         let mut ordinal = 0;
         for chunk in chunks {
             let mut chunk = chunk.placed_at(position, ordinal);
             ordinal += chunk.rows() as u32;
-            self.state.events += chunk.rows() as u64;
             if !self.schema.is_keyed() {
-                self.append(chunk, std::iter::empty(), &[]);
+                if let Some(chunk) = self.delete_by_id(position, chunk)? {
+                    self.state.events += chunk.rows() as u64;
+                    self.append(chunk, std::iter::empty(), &[]);
+                }
                 continue;
             }
+            self.state.events += chunk.rows() as u64;
             let Distinct { hashes, first_events, .. } = Distinct::of(&chunk.keys);
             // A correct source never sends a key twice, but the index must not depend on that.
             if hashes.len() < chunk.rows() {

@@ -79,6 +79,10 @@ impl Slots {
         BitIndexIterator::new(&slot.live, 0, slot.chunk.rows()).collect()
     }
 
+    pub fn is_live(&self, address: Address) -> bool {
+        bit_util::get_bit(&self.slot(address.slot()).live, address.row())
+    }
+
     /// The slot that the next chunk will get.
     pub fn next(&self) -> usize {
         self.free.last().copied().unwrap_or(self.slots.len())

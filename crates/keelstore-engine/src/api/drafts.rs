@@ -3,15 +3,19 @@
 //!
 //! Its name contains a pin that its transaction keeps open. A draft whose pin is closed is dropped.
 //! If that happens by mistake, the transaction's commit fails.
+//!
+//! A temporary table is dropped in the same way. Its schema's name contains its connection's pin.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelstore_catalog::{CatalogChange, draft_name, draft_owner};
+use keelstore_catalog::{
+    CatalogChange, draft_name, draft_owner, temporary_owner, temporary_schema,
+};
 use keelstore_core::{ErrorKind, Result, TableId};
 use tokio::time::Instant;
 
-use super::EngineState;
+use super::{Engine, EngineState};
 use crate::read::Pins;
 
 /// A transaction's claim on a draft.
@@ -32,6 +36,19 @@ impl DraftClaim {
     }
 }
 
+/// The schema of one connection's temporary tables. They are dropped soon after this is.
+pub struct TemporarySchema {
+    pub name: String,
+    _claim: DraftClaim,
+}
+
+impl Engine {
+    pub fn temporary_schema(&self) -> TemporarySchema {
+        let claim = DraftClaim::new(&self.inner);
+        TemporarySchema { name: temporary_schema(claim.pin), _claim: claim }
+    }
+}
+
 impl Drop for DraftClaim {
     fn drop(&mut self) {
         self.pins.close(self.pin, std::iter::empty());
@@ -49,7 +66,10 @@ impl AbandonedDrafts {
         // A new pin takes a heartbeat to reach the leader.
         let grace = 2 * node.settings.failure_timeout() * u32::from(view.is_some());
         for table in all.tables.iter().filter(|_| node.is_leader()) {
-            let Some(pin) = draft_owner(&table.name) else { continue };
+            let Some(pin) = draft_owner(&table.name).or_else(|| temporary_owner(&table.name))
+            else {
+                continue;
+            };
             let mut others = view.iter().flat_map(|view| view.live_nodes());
             if engine.registries.pins.opened().contains(&pin)
                 || others.any(|it| it.pins.contains(&pin))

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures::future::join_all;
 use keelstore_catalog::{
     CatalogChange, ReplicationDefinition, ReplicationState, TableIdentity, Takeover, Upstream,
+    temporary_owner,
 };
 use keelstore_core::{Error, ErrorKind, Position, Result, Schema, TableDefinition};
 use tokio::time::{Instant, sleep};
@@ -60,6 +61,9 @@ impl Engine {
         options: ReplicationOptions,
     ) -> Result<()> {
         check_name(name).and(check_name(table))?;
+        if temporary_owner(table).is_some() {
+            return Err(Error::invalid("a temporary table cannot be restored or replicated into"));
+        }
         if self.find_replication(name).await?.is_some() {
             return Err(Error::already_exists("replication", name));
         }

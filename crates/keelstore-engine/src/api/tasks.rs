@@ -27,9 +27,9 @@ impl Running {
             let (handle, name, schema) = (self.tables[id].0.clone(), name.clone(), schema.clone());
             let replicated_by =
                 all.replications.iter().find(|it| it.claims(*id)).map(|it| it.name.clone());
-            (name.clone(), Arc::new(Table { handle, name, schema, replicated_by }))
+            Table { handle, name, schema, replicated_by }
         };
-        Names { tables: named.map(table).collect(), views: all.views.clone(), is_stopping: false }
+        Names::new(all, named.map(table))
     }
 }
 
@@ -56,6 +56,7 @@ impl EngineState {
             let started =
                 started.unwrap_or_else(|| start_table(self.node.clone(), &self.registries, record));
             started.0.storage.set_name(draft_owner(&record.name).map_or(&record.name, |_| "(new)"));
+            started.0.is_keyed.store(record.schema.is_keyed(), Ordering::SeqCst);
             if self.node.cluster.is_some() {
                 started.0.applier.assign(placement.shards_on(self.node.name(), record.id));
             }

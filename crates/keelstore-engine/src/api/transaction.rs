@@ -6,6 +6,7 @@
 //!
 //! `tables`, `sources` and `users` have the statements that change definitions.
 
+mod rewrite;
 mod sources;
 mod tables;
 mod users;
@@ -14,8 +15,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelstore_catalog::{CatalogChange, Definitions, WriterCursor};
-use keelstore_core::{Error, ErrorKind, Events, Result, TableId};
+use keelstore_catalog::{CatalogChange, Definitions, FormatVersion, WriterCursor};
+use keelstore_core::{Error, ErrorKind, Events, Result, RowId, TableId};
 
 use super::drafts::DraftClaim;
 use super::{Engine, EngineState, Names};
@@ -255,6 +256,40 @@ impl Transaction {
             write.buffer(events).await?;
         }
         Ok(())
+    }
+
+    /// Makes the commit fail if the keys of these events change after `view` has read them.
+    pub async fn note_read(
+        &mut self,
+        table: &Table,
+        batches: &[Events],
+        view: &ReadView,
+    ) -> Result<()> {
+        let point = view.read_point(&table.handle).await?;
+        let (_, write) = self.writes.get_mut(&table.id()).expect("it was opened");
+        batches.iter().for_each(|events| write.note_read(point, events));
+        Ok(())
+    }
+
+    /// Deletes rows of a table without a key. `view` is the one in which they were read.
+    pub async fn delete_rows(
+        &mut self,
+        table: &Table,
+        ids: Vec<RowId>,
+        view: &ReadView,
+    ) -> Result<()> {
+        self.engine
+            .node
+            .write_version()
+            .require(FormatVersion::V2, "changing rows of a table without a key")?;
+        let point = view.read_point(&table.handle).await?;
+        let (_, write) = self.writes.get_mut(&table.id()).expect("it was opened");
+        write.delete_rows(point, ids).await
+    }
+
+    /// The definitions of all sources and replications, as this transaction sees them.
+    pub fn definitions(&mut self) -> Result<Arc<Definitions>> {
+        Ok(self.view()?.0)
     }
 
     /// Drops the writes that have nothing in them, because an open write blocks VACUUM.

@@ -176,7 +176,7 @@ impl Replica {
                     self.shard.truncate(end.position);
                     self.unflushed.has_truncate = true;
                 }
-                Effect::Expire { before } => self.shard.expire(before),
+                Effect::Expire { before } => self.shard.expire(end.position, before),
                 Effect::Retain { from } => self.shard.retain(end.position, from),
                 Effect::Alter(schema) => self.shard.alter(end.position, schema),
                 Effect::Put(chunks) => self.shard.put(end.position, chunks)?,

@@ -10,7 +10,7 @@
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use keelstore_catalog::{LogAction, ReferencedFiles};
+use keelstore_catalog::{FormatVersion, LogAction, ReferencedFiles};
 use keelstore_core::{Error, Result};
 use keelstore_storage::gc;
 
@@ -21,7 +21,7 @@ use crate::table::Table;
 pub(crate) async fn vacuum(table: &Table, removes_rejects: bool) -> Result<()> {
     let (handle, schema) = (&table.handle, &table.schema);
     let (world, id) = (&handle.node.world, handle.id);
-    if schema.is_keyed() && !schema.read_only {
+    if !schema.read_only && (schema.is_keyed() || handle.node.write_version() > FormatVersion::V1) {
         let before = world.clock.now().before(schema.tombstone_ttl);
         table.log(vec![LogAction::Expire { before }]).await?;
     }

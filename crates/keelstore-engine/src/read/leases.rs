@@ -89,6 +89,10 @@ impl ExportLeases {
         let _memory = node.memory.admit(2 * split.bytes, node.settings.write_wait_max).await?;
         let enclose = move || {
             let chunks = split.packed(&schema)?;
+            if !schema.is_keyed() && chunks.iter().any(|chunk| chunk.has_deletes()) {
+                version
+                    .require(FormatVersion::V2, "copying a delete from a table without a key")?;
+            }
             let envelope =
                 enclose_batches(ROW_ENVELOPES, version, encode_chunks(&schema, &chunks)?, true)?;
             Ok(Some(envelope.concat().into()))

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use keelstore_catalog::{Entry, LogAction, LogEntry};
 use keelstore_core::{
     CommittedBatch, Error, ErrorKind, HashRange, Overlay, Position, Rejected, Result, Schema,
-    ShardEvents, ShardId, check_files,
+    ShardId, check_files,
 };
 use keelstore_formats::event_as_json;
 
@@ -69,7 +69,7 @@ impl PinnedRead {
 struct Step {
     position: Position,
     action: LogAction,
-    events: Option<ShardEvents>,
+    events: Option<ShardBatch>,
 }
 
 fn reserve(memory: &mut Reservation, bytes: u64) -> Result<()> {
@@ -104,16 +104,26 @@ async fn steps(
                 )),
                 _ => error,
             })?;
-            let Some((_, ShardBatch::Events(all))) = batches.pop() else { continue };
-            let own = events.insert(match only {
-                Some(only) => all.of_keys(&schema, only)?,
-                None => all,
-            });
+            let own = match (batches.pop(), only) {
+                (None, _) => continue,
+                (Some((_, ShardBatch::Events(all))), Some(only)) => all.of_keys(&schema, only)?,
+                (Some((_, ShardBatch::Events(all))), None) => all,
+                (Some((_, rows)), _) => {
+                    reserve(memory, logged.entry.payload_bytes() / u64::from(table.shards))?;
+                    steps.push(Step {
+                        position: logged.position,
+                        action: logged.entry.action.clone(),
+                        events: Some(rows),
+                    });
+                    continue;
+                }
+            };
             let fixed = own.events.len() as u64 * schema.fixed_row_bytes();
             reserve(memory, fixed + own.events.total_size() as u64)?;
             if schema.is_keyed() && only.is_none() {
                 hashes.extend(own.events.keys(&schema).hashes());
             }
+            events = Some(ShardBatch::Events(own));
         }
         steps.push(Step { position: logged.position, action: logged.entry.action.clone(), events });
     }
@@ -160,7 +170,8 @@ pub(super) async fn overlay(
             for Step { position, action, events } in steps {
                 let before = overlay.memory_bytes();
                 match (action, events) {
-                    (_, Some(numbered)) => {
+                    (_, Some(ShardBatch::Rows(chunks))) => overlay.put(position, chunks)?,
+                    (_, Some(ShardBatch::Events(numbered))) => {
                         let batch = CommittedBatch { position, committed_at: now, numbered };
                         for Rejected { ordinal, reason, event, .. } in overlay.apply(batch)? {
                             let record = event_as_json(overlay.schema(), &event)?;

@@ -47,7 +47,7 @@ pub(crate) async fn respond(
             };
             let snapshot = table.applier.request(read, command).await?;
             let states = snapshot.shards.iter().map(|shard| shard.snapshot.state);
-            let state = states.max_by_key(|state| state.horizon).expect("a piece has a shard");
+            let state = states.reduce(ShardState::with_highest_of).expect("a piece has a shard");
             Ok(PeerResponse::Read(keep(table, pin, snapshot, state, counts_rows)))
         }
         TableRequest::Overlay(request) => {

@@ -86,7 +86,7 @@ impl PinnedTables {
 /// Where a transaction has first read the stored rows of each table.
 pub(crate) type FirstReads = Arc<parking_lot::Mutex<BTreeMap<TableId, ReadPoint>>>;
 
-fn point_of(read: &PinnedRead) -> ReadPoint {
+pub(crate) fn point_of(read: &PinnedRead) -> ReadPoint {
     ReadPoint { position: read.position, retained_from: read.state.cut_offs.retained_from }
 }
 

@@ -7,6 +7,7 @@
 //! The nodes that keep the rows grant export leases on them, so any node can serve any split.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use futures::future::{join_all, try_join_all};
@@ -19,15 +20,16 @@ use keelstore_formats::catching;
 use keelstore_storage::{Author, ROW_ENVELOPES, decode_chunk, open_batches};
 
 use super::protocol::KnownFiles;
-use crate::read::{self, NodePin, PeerResponse, TableHandle, TableRequest};
+use crate::read::{self, NodePin, PeerResponse, PinnedRead, TableHandle, TableRequest};
 
 /// Returns the reason why a replica table at position `after` needs the whole table, or `None` if
 /// the changed rows are enough.
 fn why_whole(state: &ShardState, is_keyed: bool, after: Position) -> Option<String> {
-    // In a table without a key, rows never change. A removed row either never reached the replica
-    // table, or is removed there by the same cut-off.
-    if is_keyed && state.horizon > after {
-        Some(format!("position {after} is behind the source's horizon, {}", state.horizon))
+    // In a table without a key, rows never change. A row that retention has removed either never
+    // reached the replica table, or is removed there by the same cut-off.
+    let horizon = if is_keyed { state.horizon } else { state.expired_through };
+    if horizon > after {
+        Some(format!("position {after} is behind the source's horizon, {horizon}"))
     } else if state.lifted.is_some_and(|lifted| lifted.higher_at > after) {
         Some(format!("the source's retention was raised more than once after position {after}"))
     } else {
@@ -66,7 +68,7 @@ pub(crate) async fn export_delta(
 ) -> Result<SnapshotDelta> {
     let asked_at = table.node.world.clock.now();
     let (pinned, mut sources) = read::pin_with_sources(table).await?;
-    let (state, position, pin) = (pinned.state, pinned.position, pinned.pin);
+    let (state, position) = (pinned.state, pinned.position);
     let commits = table.node.world.catalog.last_commits(table.id).await?;
     // A process never writes under an earlier one's id, so a commit that a restore has undone is
     // never made up for, however far the log grows again.
@@ -82,31 +84,12 @@ pub(crate) async fn export_delta(
     let mark = commits.iter().max_by_key(|(_, end)| *end).map(|(mark, _)| *mark);
     let files = new_files(table, &sources, known).await?;
     let is_truncated = state.truncated_at > after;
-    let cause = why_whole(&state, table.is_keyed, after).filter(|_| after.0 > 0 && !is_truncated);
+    let cause = why_whole(&state, table.is_keyed.load(Ordering::SeqCst), after)
+        .filter(|_| after.0 > 0 && !is_truncated);
     if is_truncated || cause.is_some() {
         after = Position(0);
     }
-    let lease = async |node_pin: &NodePin| {
-        let request = TableRequest::Lease { reader, after, split_bytes };
-        read::ask(table, &node_pin.node, pin, request).await?.leased()
-    };
-    let leased = try_join_all(pinned.nodes.iter().map(lease)).await?;
-
-    let mut splits = Vec::new();
-    for (node_pin, leased) in pinned.nodes.iter().zip(&leased) {
-        splits.extend((0..).zip(&leased.splits).map(|(index, &(rows, bytes))| {
-            (
-                index,
-                DeltaSplit {
-                    rows,
-                    bytes,
-                    place: SplitLocation::Lease { node: node_pin.node.clone(), pin, index },
-                },
-            )
-        }));
-    }
-    // Interleave the nodes' splits, so that all nodes stay busy and no export lease expires unused.
-    splits.sort_by_key(|(index, _)| *index);
+    let Leased { schema, keys, splits } = lease(table, &pinned, reader, after, split_bytes).await?;
     sources.iter_mut().for_each(|source| source.definition.forget_passwords());
     let lifted = state.lifted.filter(|lifted| lifted.at > after && after.0 > 0);
     Ok(SnapshotDelta {
@@ -114,15 +97,53 @@ pub(crate) async fn export_delta(
         position,
         mark,
         cause,
-        schema: leased[0].schema.clone(),
+        schema,
         lifted: lifted.map(|lifted| lifted.retained_from),
         cut_offs: state.cut_offs,
-        keys: leased.iter().map(|leased| leased.keys).sum(),
+        keys,
         sources,
         files,
-        splits: splits.into_iter().map(|(_, split)| split).collect(),
+        splits,
         asked_at,
         is_last: false,
+        keeps_row_ids: false,
+    })
+}
+
+pub(crate) struct Leased {
+    pub schema: Arc<Schema>,
+    /// How many rows the whole table has, tombstones included.
+    pub keys: u64,
+    pub splits: Vec<DeltaSplit>,
+}
+
+/// Has the nodes of a read keep its rows that changed after a position, for `reader`.
+pub(crate) async fn lease(
+    table: &TableHandle,
+    pinned: &PinnedRead,
+    reader: u64,
+    after: Position,
+    split_bytes: u64,
+) -> Result<Leased> {
+    let pin = pinned.pin;
+    let lease = async |node_pin: &NodePin| {
+        let request = TableRequest::Lease { reader, after, split_bytes };
+        read::ask(table, &node_pin.node, pin, request).await?.leased()
+    };
+    let leased = try_join_all(pinned.nodes.iter().map(lease)).await?;
+    let mut splits = Vec::new();
+    for (node_pin, leased) in pinned.nodes.iter().zip(&leased) {
+        for (index, &(rows, bytes)) in (0..).zip(&leased.splits) {
+            let place = SplitLocation::Lease { node: node_pin.node.clone(), pin, index };
+            splits.push((index, DeltaSplit { rows, bytes, place }));
+        }
+    }
+    // Interleave the nodes' splits, so that all nodes stay busy and no export lease expires unused.
+    splits.sort_by_key(|(index, _)| *index);
+    Ok(Leased {
+        schema: leased[0].schema.clone(),
+        keys: leased.iter().map(|leased| leased.keys).sum(),
+        splits: splits.into_iter().map(|(_, split)| split).collect(),
     })
 }
 

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_catalog::{
-    AppliedDelta, DeltaSplit, FileLists, LogAction, ReplicationCursor, SnapshotDelta, Staging,
-    WriterCursor,
+    AppliedDelta, DeltaSplit, FileLists, FormatVersion, LogAction, ReplicationCursor,
+    SnapshotDelta, Staging, WriterCursor,
 };
-use keelstore_core::{CutOffs, Error, Result, Schema, TableDefinition};
+use keelstore_core::{Chunk, CutOffs, Error, Result, Schema, TableDefinition};
 
 use super::Replication;
 use super::protocol::KnownFiles;
@@ -35,15 +35,15 @@ impl Replication {
         let (delta, is_staged) = match cursor.staging.take() {
             Some(delta) => (delta, true),
             None => {
-                let after =
-                    cursor.applied.as_ref().map(|it| (it.position, it.mark)).unwrap_or_default();
-                let delta =
+                // Rows that were copied in format 1 have no ids, so they are copied once more.
+                let keeps_row_ids = !self.table.schema.is_keyed()
+                    && self.node().write_version() > FormatVersion::V1;
+                let usable = cursor.applied.as_ref().filter(|it| it.has_row_ids || !keeps_row_ids);
+                let after = usable.map(|it| (it.position, it.mark)).unwrap_or_default();
+                let mut delta =
                     upstream.delta(after, known_files(&cursor), settings.entry_bytes_max()).await?;
-                if cursor
-                    .applied
-                    .as_ref()
-                    .is_some_and(|applied| self.brings_nothing(applied, &delta))
-                {
+                delta.keeps_row_ids = keeps_row_ids && !delta.schema.is_keyed();
+                if usable.is_some_and(|applied| self.brings_nothing(applied, &delta)) {
                     *self.current_at.lock() = Some(delta.asked_at);
                     return Ok(());
                 }
@@ -76,7 +76,7 @@ impl Replication {
         // Check again: other writes may have used up the capacity meanwhile.
         self.check_capacity(&cursor, &delta, 0)?;
         let (leases, revision) = (delta.leases(), delta.schema.revision);
-        let is_altered = is_altered(&cursor, &delta);
+        let (is_altered, has_row_ids) = (is_altered(&cursor, &delta), delta.keeps_row_ids);
         let SnapshotDelta {
             position, mark, cut_offs, keys, sources, files, asked_at, is_last, ..
         } = delta;
@@ -92,6 +92,7 @@ impl Replication {
             revision,
             asked_at,
             is_last,
+            has_row_ids,
         });
         let next = Box::new(ReplicationCursor { sequence: sequence + 1, applied, ..cursor });
         self.commit(write, sequence, Staging::Clear { next, appends_them: is_staged, lists })
@@ -125,8 +126,10 @@ impl Replication {
     ) -> Result<()> {
         let (handle, known) =
             (&self.table.handle, cursor.applied.as_ref().map_or(0, |applied| applied.keys));
-        let new_keys =
-            handle.is_keyed.then(|| handle.largest_node_share(delta.keys.saturating_sub(known)));
+        let new_keys = delta
+            .schema
+            .is_keyed()
+            .then(|| handle.largest_node_share(delta.keys.saturating_sub(known)));
         if delta.splits.is_empty() {
             Ok(())
         } else {
@@ -138,7 +141,8 @@ impl Replication {
     /// shards, replicas, revision and read-only flag are local.
     fn schema_after(&self, delta: &SnapshotDelta) -> Result<Arc<Schema>> {
         let own = &self.table.schema;
-        if !own.leads_to(&delta.schema) {
+        // A whole delta replaces every row, so any schema can follow.
+        if !delta.is_whole() && !own.leads_to(&delta.schema) {
             return Err(Error::invalid(
                 "the source's columns are not those of the table that was copied",
             ));
@@ -191,7 +195,7 @@ impl Replication {
         let mut fetched = stream::iter(fetches).buffered(self.node().settings.splits_at_once());
         for split in &delta.splits {
             let Some(chunks) = fetched.try_next().await?.flatten() else { return Ok(None) };
-            write.push_rows(schema, chunks, split.bytes, false).await?;
+            write.push_rows(schema, to_store(delta, chunks), split.bytes, false).await?;
         }
         Ok(Some(write))
     }
@@ -213,7 +217,7 @@ impl Replication {
             self.table.wait_for_admission().await?;
             let Some(chunks) = upstream.rows(schema, split).await? else { return Ok(None) };
             let mut write = self.write();
-            write.push_rows(schema, chunks, split.bytes, true).await?;
+            write.push_rows(schema, to_store(delta, chunks), split.bytes, true).await?;
             let entry = write.take_entry();
             let staging = Staging::Add { split: number, entry: entry.clone() };
             self.commit(write, cursor.sequence, staging).await.map(|()| Some((number, entry)))
@@ -244,6 +248,14 @@ impl Replication {
         let (id, generation) = (self.record.id, self.record.generation);
         let cursor = WriterCursor::Replication { id, generation, sequence, staging };
         write.commit(cursor, Vec::new()).await.map(drop)
+    }
+}
+
+fn to_store(delta: &SnapshotDelta, chunks: Vec<Chunk>) -> Vec<Chunk> {
+    if delta.keeps_row_ids {
+        chunks.into_iter().map(Chunk::with_copied_ids).collect()
+    } else {
+        chunks
     }
 }
 

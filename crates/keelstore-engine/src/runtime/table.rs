@@ -5,6 +5,7 @@ mod health;
 mod metrics;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use keelstore_catalog::{ReplicaProgress, TableIdentity, TableRecord};
 use keelstore_core::{Error, ErrorKind, Position, Result, TableId};
@@ -22,7 +23,8 @@ use health::HealthCell;
 pub(crate) struct TableContext {
     pub id: TableId,
     pub shards: u32,
-    pub is_keyed: bool,
+    /// It follows the definitions, since a table can get a key later.
+    pub is_keyed: AtomicBool,
     pub node: Arc<NodeContext>,
     pub storage: TableStorage,
     pub admission: Admission,
@@ -38,7 +40,7 @@ impl TableContext {
         Self {
             id: record.id,
             shards: record.schema.shards,
-            is_keyed: record.schema.is_keyed(),
+            is_keyed: record.schema.is_keyed().into(),
             node,
             storage,
             admission: Admission::default(),

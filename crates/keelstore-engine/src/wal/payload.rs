@@ -146,7 +146,7 @@ pub fn decode_shard_events(
     }
 }
 
-fn decode_rows(schema: &Schema, envelope: &Bytes) -> Result<Vec<Chunk>> {
+pub fn decode_shard_rows(schema: &Schema, envelope: &Bytes) -> Result<Vec<Chunk>> {
     let batches = open_batches(ROW_ENVELOPES, envelope, Author::Own)?;
     batches.into_iter().map(|batch| decode_chunk(schema, batch)).collect()
 }
@@ -167,7 +167,7 @@ pub(crate) async fn read_shard_batches(
     let read = async |range: &PayloadRange| {
         let (schema, now, world) = (schema.clone(), payload.write_time(), &table.node.world);
         let decode = move |envelope: Bytes| match has_rows {
-            true => decode_rows(&schema, &envelope).map(ShardBatch::Rows),
+            true => decode_shard_rows(&schema, &envelope).map(ShardBatch::Rows),
             false => decode_shard_events(&schema, &envelope, now).map(ShardBatch::Events),
         };
         let batch = if payload.file.is_some() {

@@ -11,7 +11,9 @@ use bytes::Bytes;
 use futures::future::{join_all, try_join_all};
 use keelstore_catalog::{Entry, FileKind, LogAction, Payload, RowSizeStats};
 use keelstore_core::limits::REQUEST_BYTES_MAX;
-use keelstore_core::{Chunk, Events, Growth, Op, Result, Schema, Upsert, WriteTime};
+use keelstore_core::{
+    Chunk, Events, Growth, Op, Position, Result, RowId, Schema, Upsert, WriteTime,
+};
 use keelstore_storage::NewFiles;
 
 pub(crate) use buffer::{OwnWrites, WriteMark};
@@ -103,10 +105,14 @@ impl Write {
 
     /// Makes the write fail if any key of these events changes between `point` and the commit.
     pub(crate) fn note_read(&mut self, point: ReadPoint, events: &Events) {
+        self.note_hashes(point, events.keys(&self.schema).hashes());
+    }
+
+    fn note_hashes(&mut self, point: ReadPoint, hashes: Vec<u64>) {
         // After its own TRUNCATE, a transaction sees no row that another could change.
         if !self.entries.iter().any(|entry| matches!(entry.action, LogAction::Truncate)) {
             let keys_max = self.wal.table.node.memory.limit() / 1024;
-            self.reads.add(point, events.keys(&self.schema).hashes(), keys_max as usize);
+            self.reads.add(point, hashes, keys_max as usize);
         }
     }
 
@@ -228,6 +234,8 @@ impl Write {
     ) -> Result<()> {
         let id = self.wal.table.node.world.random.next();
         let rows = chunks.iter().map(|chunk| chunk.rows() as u64).sum();
+        // Any key may be among the rows.
+        self.key_events = Some(Arc::default());
         let resident = self.memory.bytes();
         self.memory.resize(resident + bytes.min(REQUEST_BYTES_MAX as u64));
         let encoded = EncodedPayload::of_rows(&self.wal.table, schema, chunks, id, bytes).await?;
@@ -235,6 +243,24 @@ impl Write {
         let (payload, inline, upload) = self.place(encoded, rows, WriteTime::default(), !is_staged);
         self.entries_mut().push(Entry { id, action: LogAction::Put(payload), inline });
         upload.await
+    }
+
+    /// Deletes rows of a table without a key. They were read at `point`, with this write on top.
+    pub(crate) async fn delete_rows(
+        &mut self,
+        point: ReadPoint,
+        mut ids: Vec<RowId>,
+    ) -> Result<()> {
+        self.encode_the_rest(false).await?;
+        let stored = ids.iter().filter(|id| !id.is_after(point.position));
+        self.note_hashes(point, stored.map(|id| id.hash()).collect());
+        let own = Position(point.position.0 + self.entries.len() as u64 + 1);
+        ids.iter_mut()
+            .filter(|id| id.is_after(point.position))
+            .for_each(|id| *id = id.relative_to(own));
+        let (schema, now) = (self.schema.clone(), self.wal.table.node.world.clock.now());
+        let bytes = ids.len() as u64 * (schema.fixed_row_bytes() + 32) * u64::from(schema.shards);
+        self.push_rows(&schema, Chunk::tombstones(&schema, &ids, now), bytes, false).await
     }
 
     /// Decides whether the next entry's payload is inline or in a file. Returns the payload, its

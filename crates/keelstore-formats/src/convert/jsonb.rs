@@ -72,7 +72,8 @@ fn write_value(
         Peek::Object => write_object(reader, depth, out)?,
         _ => {
             let number = reader.known_number_bytes(at)?;
-            write_number(str::from_utf8(number).expect("a number is ASCII"), out)?;
+            write_number(str::from_utf8(number).expect("a number is ASCII"), out)
+                .map_err(Refusal)?;
         }
     }
     Ok(())
@@ -103,12 +104,12 @@ fn write_object(reader: &mut Jiter, depth: usize, out: &mut String) -> Result<()
 
 /// Writes a number without its exponent, by moving the decimal point. Every digit that ends up
 /// after the point is kept.
-fn write_number(number: &str, out: &mut String) -> Result<(), Refusal> {
+pub(super) fn write_number(number: &str, out: &mut String) -> Result<(), Cause> {
     let unsigned = number.trim_start_matches('-');
     let (significand, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));
     let exponent = exponent.parse().ok().filter(|it| (-EXPONENT_MAX..=EXPONENT_MAX).contains(it));
     let Some(exponent) = exponent else {
-        return Err(Refusal(Cause::new(SqlState::NumericValueOutOfRange, EXPONENT_TOO_LARGE)));
+        return Err(Cause::new(SqlState::NumericValueOutOfRange, EXPONENT_TOO_LARGE));
     };
     if number.starts_with('-') && significand.contains(|digit| !matches!(digit, '0' | '.')) {
         out.push('-');

@@ -17,6 +17,7 @@ pub(super) fn convert(text: &str, ty: &ColumnType, round_to_integer: bool) -> Co
             let fits = digits.unsigned_abs() < 10_u128.pow(precision.into());
             return if fits { Ok(Value::Decimal(digits)) } else { Err(OUT_OF_RANGE) };
         }
+        ColumnType::Numeric => return super::spelled::numeric(text),
         ColumnType::SmallInt => (i16::MIN.into(), i16::MAX.into()),
         ColumnType::Int => (i32::MIN.into(), i32::MAX.into()),
         _ => (i64::MIN, i64::MAX),

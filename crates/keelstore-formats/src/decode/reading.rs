@@ -169,11 +169,11 @@ impl Reading {
 (Raw::Json(_), _, _) if logical.hides_a_decimal() && !matches!(ty, ColumnType::Array(_)) => {
  Err("it holds a decimal with a negative scale or too many digits, which cannot be read as JSON".to_owned())
 }
-(Raw::Number(_), Logical::Duration, ColumnType::Text) => Err(format!(
+(Raw::Number(_), Logical::Duration, ColumnType::Text | ColumnType::Interval) => Err(format!(
  "{raw} is an interval as an approximate count; for its text, set the connector's \
                  interval.handling.mode=string, or make the column BIGINT"
 )),
-(Raw::Number(_), Logical::Unknown, ColumnType::Text) if is_debezium => Err(format!(
+(Raw::Number(_), Logical::Unknown, ColumnType::Text | ColumnType::Time | ColumnType::Interval) if is_debezium => Err(format!(
  "{raw} may stand for an interval or a time; have the converter send schemas, set the \
                  connector's interval.handling.mode=string, or make the column a number"
 )),
@@ -222,19 +222,12 @@ impl Reading {
                     _ => as_is(raw),
                 }
             }
-            (Raw::Number(digits), Logical::TimeOfDay(unit), ColumnType::Text) => {
+            (Raw::Number(digits), Logical::TimeOfDay(unit), ColumnType::Text | ColumnType::Time) => {
                 let micros = convert(raw, &ColumnType::Timestamp, *unit);
                 let Ok(Value::Integer(micros @ 0..=MICROS_PER_DAY)) = micros else {
                     return Err(format!("{digits} is not a time of day"));
                 };
-                let (seconds, fraction) = (micros / 1_000_000, micros % 1_000_000);
-                let text = format!(
-                    "{:02}:{:02}:{:02}.{fraction:06}",
-                    seconds / 3600,
-                    seconds / 60 % 60,
-                    seconds % 60
-                );
-                Ok(Value::Text(text.trim_end_matches('0').trim_end_matches('.').to_owned().into()))
+                Ok(Value::Text(crate::interval::time_of_day_text(micros).into()))
             }
             (Raw::Number(digits), Logical::Days | Logical::Timestamp(_), ColumnType::Text) => {
                 let Value::Integer(micros) =

@@ -172,7 +172,7 @@ impl Cells {
                 (Value::Bytes(bytes), _) => out.put_slice(&bytes),
                 (Value::Boolean(value), _) => out.put_u8(value.into()),
                 (Value::Integer(value), &Type::INT2) => out.put_i16(value as i16),
-                (Value::Integer(value), &Type::INT4) => out.put_i32(value as i32),
+                (Value::Integer(value), &Type::INT4 | &Type::OID) => out.put_i32(value as i32),
                 (Value::Integer(value), &Type::INT8) => out.put_i64(value),
                 (Value::Integer(days), &Type::DATE) => out.put_i32((days - EPOCH_DAYS) as i32),
                 (Value::Integer(micros), _) => out.put_i64(micros - EPOCH_MICROS),

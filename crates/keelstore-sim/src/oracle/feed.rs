@@ -7,8 +7,8 @@ use bytes::Bytes;
 use keelstore_catalog::{
     Catalog, CursorReset, Offsets, Origin, Payload, SourceCursor, SourceDefinition, SourceRecord,
 };
-use keelstore_core::{Events, Op, Position, Schema, SourceId, Value};
-use keelstore_engine::decode_shard_events;
+use keelstore_core::{Events, Op, Position, RowId, Schema, SourceId, Value};
+use keelstore_engine::{decode_shard_events, decode_shard_rows};
 
 use super::Copy;
 use crate::run::{reach, reach_if};
@@ -184,19 +184,33 @@ impl Unread {
     }
 }
 
-pub(super) fn decode(sim: &Sim, schema: &Schema, payload: &Payload, inline: &Bytes) -> Vec<Event> {
+/// The envelope of each shard in a payload.
+fn envelopes(sim: &Sim, payload: &Payload, inline: &Bytes) -> Vec<Bytes> {
     let stored = payload.file.map(|file| {
         let stored = sim.store.lock().get(&file.to_string()).cloned();
         stored.unwrap_or_else(|| panic!("the catalog names {file}, which is missing"))
     });
+    let whole = stored.as_ref().unwrap_or(inline);
+    payload
+        .ranges
+        .iter()
+        .map(|it| whole.slice(it.bytes.start as usize..it.bytes.end as usize))
+        .collect()
+}
+
+pub(super) fn row_ids(sim: &Sim, schema: &Schema, payload: &Payload, inline: &Bytes) -> Vec<RowId> {
+    // Every shard gets all the tombstones.
+    let chunks = envelopes(sim, payload, inline)
+        .into_iter()
+        .take(1)
+        .flat_map(|it| decode_shard_rows(schema, &it).expect("a committed payload can be read"));
+    chunks.flat_map(|chunk| RowId::all_in(&chunk.row_ids())).collect()
+}
+
+pub(super) fn decode(sim: &Sim, schema: &Schema, payload: &Payload, inline: &Bytes) -> Vec<Event> {
     let mut by_ordinal = BTreeMap::new();
-    for range in &payload.ranges {
-        let bytes = range.bytes.start as usize..range.bytes.end as usize;
-        let share = decode_shard_events(
-            schema,
-            &stored.as_ref().unwrap_or(inline).slice(bytes),
-            payload.write_time(),
-        );
+    for envelope in envelopes(sim, payload, inline) {
+        let share = decode_shard_events(schema, &envelope, payload.write_time());
         let share = share.expect("a committed payload can be read");
         by_ordinal.extend(share.ordinals.iter().copied().zip(one_by_one(schema, &share.events)));
     }

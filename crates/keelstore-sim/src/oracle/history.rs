@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use keelstore_catalog::{Checkpoint, LogEntry, Offsets};
-use keelstore_core::{Digest, Micros, Position, Schema, ShardId, TableDefinition};
+use keelstore_core::{Digest, Micros, Position, RowId, Schema, ShardId, TableDefinition};
 use keelstore_engine::TableSnapshot;
 
 use super::{Copy, Feed};
@@ -26,6 +26,10 @@ pub(super) enum Effect {
     Alter(Arc<Schema>),
     /// A part of a replication delta. The oracle knows only the result of the whole delta.
     Copied,
+    /// The values of the rows that are deleted from a table without a key.
+    Deleted(Vec<Row>),
+    /// A part of a rewrite, which leaves all rows as they were.
+    Rewritten,
 }
 
 struct Logged {
@@ -56,6 +60,10 @@ pub(crate) struct History {
     /// The newest position that a client has been told of. No later read may be older.
     promised: Position,
     truncates_sent: usize,
+    /// The rows that a client has tried to delete by their ids, as it read them under a revision.
+    doomed: BTreeMap<(u64, RowId), Row>,
+    /// The position at which each of them was deleted.
+    deleted: BTreeMap<RowId, Position>,
     checkpoints: BTreeMap<ShardId, Position>,
     /// Each shard's digest by position, with the process that first reported it. The process is
     /// `None` if the digest came from a checkpoint or a check.
@@ -94,6 +102,8 @@ impl History {
             commit_ends: BTreeSet::from([Position(0)]),
             promised: Position(0),
             truncates_sent: 0,
+            doomed: BTreeMap::new(),
+            deleted: BTreeMap::new(),
             checkpoints: BTreeMap::new(),
             digests: BTreeMap::new(),
         }
@@ -219,6 +229,30 @@ impl History {
         self.promise(first.expect("an acknowledged TRUNCATE is not in the log"));
     }
 
+    pub fn deletes_sent(&mut self, revision: u64, rows: Vec<(RowId, Row)>) {
+        self.doomed.extend(rows.into_iter().map(|(id, row)| ((revision, id), row)));
+    }
+
+    /// The effect of the next entry, which has tombstones with these ids.
+    pub(super) fn deleting(&mut self, ids: Vec<RowId>) -> Effect {
+        reach(Rare::RowWithoutAKeyDeleted);
+        let position = self.head().next();
+        let row = |id| {
+            assert!(self.deleted.insert(id, position).is_none(), "{id:?} is deleted twice");
+            self.doomed
+                .get(&(self.schema.revision, id))
+                .expect("nobody has deleted this row")
+                .clone()
+        };
+        Effect::Deleted(ids.into_iter().map(row).collect())
+    }
+
+    pub fn deletes_acknowledged(&mut self, ids: &[RowId]) {
+        for id in ids {
+            self.promise(*self.deleted.get(id).expect("an acknowledged DELETE is not in the log"));
+        }
+    }
+
     pub fn alteration_acknowledged(&mut self, sent: TableDefinition) {
         let sent = format!("{:?}", TableDefinition { revision: sent.revision + 1, ..sent });
         let is_it = |logged: &Logged| matches!(&logged.effect, Effect::Alter(to) if format!("{to:?}") == sent);
@@ -248,7 +282,8 @@ impl History {
                 Effect::Expire { before } => model.expire(*before),
                 Effect::Retain { from } => model.retain(*from),
                 Effect::Alter(schema) => model.alter(schema.clone()),
-                Effect::Copied => {}
+                Effect::Deleted(rows) => rows.iter().for_each(|row| model.remove(row)),
+                Effect::Copied | Effect::Rewritten => {}
             }
             logged.copy_of.iter().for_each(|source| model.copy(source));
         }

@@ -7,11 +7,11 @@ use std::sync::{Arc, Weak};
 use async_trait::async_trait;
 use keelstore_catalog::{
     AppendOutcome, Catalog, CatalogChange, CatalogHeads, CatalogTransaction, CheckpointCommit,
-    Commit, CommitMark, CommitResult, Definitions, Entry, ExpiryLimits, FileName, FormatVersion,
-    LogEntry, NodeRecord, ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor,
-    SourcesAtHead, TableState, TransactionOutcome,
+    Commit, CommitMark, CommitResult, CounterStep, Definitions, Entry, ExpiryLimits, FileName,
+    FormatVersion, LogEntry, NodeRecord, ReferencedFiles, RejectRecord, ReplicationCursor,
+    SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
-use keelstore_core::{Error, ErrorKind, Position, Result, SourceId, TableId};
+use keelstore_core::{ColumnId, Error, ErrorKind, Position, Result, SourceId, TableId};
 
 use super::Process;
 use crate::run::{reach, reach_if};
@@ -205,6 +205,16 @@ impl Catalog for Process {
 
     async fn staged(&self, id: SourceId) -> Result<BTreeMap<u32, Entry>> {
         self.read("splits", move |catalog| at_once(catalog.staged(id))).await
+    }
+
+    async fn step_counter(
+        &self,
+        table: TableId,
+        column: ColumnId,
+        step: CounterStep,
+    ) -> Result<i64> {
+        let change = move |sim: &Sim| at_once(sim.catalog.step_counter(table, column, step));
+        self.write(Call::CatalogChange, ("counter", table), change).await
     }
 
     async fn table_state(&self, table: TableId) -> Result<TableState> {

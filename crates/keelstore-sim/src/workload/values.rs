@@ -59,6 +59,9 @@ pub(super) fn value(ty: &ColumnType, nth: u8) -> Value<'static> {
         }
         ColumnType::Text => Value::Text(text.into()),
         ColumnType::Json | ColumnType::Jsonb => Value::Text(format!("{text:?}").into()),
+        ColumnType::Numeric => Value::Text(format!("{nth}.50").into()),
+        ColumnType::Time => Value::Text(format!("12:{:02}:00", nth % 60).into()),
+        ColumnType::Interval => Value::Text(format!("{} days", u32::from(nth) + 2).into()),
         ColumnType::Bytea => Value::Bytes(text.into_bytes().into()),
         ColumnType::Uuid => Value::Bytes(vec![nth; 16].into()),
         ColumnType::Array(element) => {

@@ -2,6 +2,7 @@
 //! and can be cancelled.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::{Error, Result};
@@ -23,7 +24,25 @@ pub(crate) struct Running {
     pub action: Action,
     statement: RunningStatement,
     deadline: Option<Instant>,
+    pub shown: Arc<str>,
+    _busy: Option<Busy>,
     _timer: HistogramTimer,
+}
+
+/// While this exists, `pg_stat_activity` shows its client as active.
+struct Busy(Arc<AtomicUsize>);
+
+impl Busy {
+    fn new(client: &Client) -> Self {
+        client.running_statements.fetch_add(1, Ordering::Relaxed);
+        Self(client.running_statements.clone())
+    }
+}
+
+impl Drop for Busy {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 impl Running {
@@ -33,10 +52,27 @@ impl Running {
             len if len < sql.len() => format!("{}…", &sql[..len]),
             _ => sql.to_owned(),
         };
-        let statement = client.engine.start_statement(client.user_name().map(str::to_owned), shown);
+        let statement =
+            client.engine.start_statement(client.user_name().map(str::to_owned), shown.clone());
+        let (shown, mut connection) = (Arc::<str>::from(shown), client.connection.lock());
+        connection.last_statement = Some((shown.clone(), client.engine.now()));
+        drop(connection);
         *client.canceller.lock() = Some(statement.canceller.clone());
         let deadline = Instant::now().checked_add(client.settings.lock().statement_timeout());
-        Self { client: client.clone(), action, statement, deadline, _timer: action.start_timer() }
+        Self {
+            client: client.clone(),
+            action,
+            statement,
+            deadline,
+            shown,
+            _busy: Some(Busy::new(client)),
+            _timer: action.start_timer(),
+        }
+    }
+
+    /// Makes this the query of a cursor, which mostly waits. Each FETCH has its own time limit.
+    pub fn for_cursor(self) -> Self {
+        Self { deadline: None, _busy: None, ..self }
     }
 
     /// Awaits `work`. If the statement is cancelled or times out first, drops `work` and returns an

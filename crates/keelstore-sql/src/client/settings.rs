@@ -1,82 +1,33 @@
 //! The session settings behind SET and SHOW. Drivers set and read many of PostgreSQL's settings.
-//! Except for the time zone and the isolation level, a setting that would change query results accepts only its default.
+//! Except for the time zone, the search path and the isolation level, a setting that would change
+//! query results accepts only its default. A name with a dot is the client's own, and takes any text.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+mod known;
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use Takes::{Anything, Flag, Level, Nothing, Only, Span, ZoneName};
-use keelstore_core::{Error, Result};
+use keelstore_catalog::PUBLIC;
+use keelstore_core::{Error, Result, SqlState};
 use keelstore_formats::{Zone, choose};
+use known::Takes::{self, Anything, Flag, Level, Nothing, Only, Schemas, Span, ZoneName};
+pub(crate) use known::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION};
+use known::{IDLE_TIMEOUT, SEARCH_PATH, SETTINGS, STALL_TIMEOUT, STATEMENT_TIMEOUT, TIME_ZONE};
 
-use crate::parser::{ClientStatement, INTERVAL_ZONE, Params, Statement, parse};
+use crate::parser::{ClientStatement, INTERVAL_ZONE, Params, Statement, identifiers, parse};
 use crate::postgres_semantics::functions::time::{Unit, interval_from_text};
 
-enum Takes {
-    Nothing,
-    /// Only the default value is accepted. The list has other spellings of that value, in lower
-    /// case with no spaces.
-    Only(&'static [&'static str]),
-    /// Any value is accepted, because the setting has no effect in Keelstore.
-    Anything,
-    Flag,
-    Level,
-    Span,
-    ZoneName,
-}
-
-const STATEMENT_TIMEOUT: &str = "statement_timeout";
-const IDLE_TIMEOUT: &str = "idle_session_timeout";
-const STALL_TIMEOUT: &str = "idle_in_transaction_session_timeout";
-const TIME_ZONE: &str = "TimeZone";
-pub(crate) const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
-pub(crate) const ISOLATION: &str = "transaction_isolation";
-pub(crate) const DEFAULT_ISOLATION: &str = "default_transaction_isolation";
 const REPEATABLE_READ: &str = "repeatable read";
-/// The reported `server_version`. Clients use it to choose which catalog queries to send.
-const VERSION: &str = concat!("15.0 (Keelstore ", env!("CARGO_PKG_VERSION"), ")");
+
 /// The upper limit of the stall timeout. No user can raise it, because a stalled client keeps a
 /// query's memory reserved, or blocks VACUUM.
 const STALL_MAX: Duration = Duration::from_hours(1);
-const VALUE_BYTES_MAX: usize = 1024;
+const VALUE_BYTES_MAX: usize = 8192;
+const CUSTOM_SETTINGS_MAX: usize = 256;
 
-/// Each setting's name, its default, the values it accepts, and whether the protocol reports it.
-const SETTINGS: [(&str, &str, Takes, bool); 27] = [
-    ("application_name", "", Anything, true),
-    ("bytea_output", "hex", Only(&[]), false),
-    ("client_encoding", "UTF8", Only(&["utf-8", "unicode"]), true),
-    ("client_min_messages", "notice", Anything, false),
-    ("DateStyle", "ISO, MDY", Only(&["iso", "iso,ymd", "iso,dmy"]), true),
-    ("default_table_access_method", "keelstore", Nothing, false),
-    (DEFAULT_ISOLATION, "read committed", Level, false),
-    (DEFAULT_READ_ONLY, "off", Flag, true),
-    ("extra_float_digits", "1", Anything, false),
-    (STALL_TIMEOUT, "5min", Span, false),
-    (IDLE_TIMEOUT, "1h", Span, false),
-    ("in_hot_standby", "off", Nothing, true),
-    ("integer_datetimes", "on", Nothing, true),
-    ("IntervalStyle", "postgres", Only(&[]), true),
-    ("lc_collate", "C", Nothing, false),
-    ("lock_timeout", "0", Span, false),
-    ("max_identifier_length", "255", Nothing, false),
-    ("max_index_keys", "1600", Nothing, false),
-    ("password_encryption", "scram-sha-256", Only(&[]), false),
-    (
-        "search_path",
-        "public",
-        Only(&["$user,public", "pg_catalog,public", "public,pg_catalog"]),
-        false,
-    ),
-    ("server_encoding", "UTF8", Nothing, true),
-    ("server_version", VERSION, Nothing, true),
-    ("server_version_num", "150000", Nothing, false),
-    ("standard_conforming_strings", "on", Only(&["true"]), true),
-    (STATEMENT_TIMEOUT, "0", Span, false),
-    (TIME_ZONE, "UTC", ZoneName, true),
-    (ISOLATION, "read committed", Level, false),
-];
-
-type Values = BTreeMap<&'static str, Arc<str>>;
+type Values = BTreeMap<Cow<'static, str>, Arc<str>>;
 
 /// The session's values and the local ones, at a savepoint.
 pub(crate) struct SavedSettings(Values, Values);
@@ -91,15 +42,28 @@ pub(crate) struct Settings {
     /// A copy of `session` from before the current transaction first changed a setting, for
     /// rollback.
     committed: Option<Values>,
+    /// The client's own settings that it has ever set. As in PostgreSQL, they are empty once reset.
+    custom: BTreeSet<String>,
     pub revision: u64,
 }
 
-fn find(name: &str) -> Result<&'static (&'static str, &'static str, Takes, bool)> {
-    SETTINGS.iter().find(|(own, ..)| own.eq_ignore_ascii_case(name)).ok_or_else(|| {
-        Error::unsupported(format!(
+/// Returns a setting's canonical name, its default, and the values that it accepts.
+fn find(name: &str) -> Result<(Cow<'static, str>, &'static str, &'static Takes)> {
+    match SETTINGS.iter().find(|(own, ..)| own.eq_ignore_ascii_case(name)) {
+        Some((name, default, takes, _)) => Ok((Cow::Borrowed(name), default, takes)),
+        None if name.len() <= 255
+            && identifiers(name, '.', true).is_ok_and(|parts| parts.len() > 1) =>
+        {
+            Ok((name.to_ascii_lowercase().into(), "", &Anything))
+        }
+        None => Err(Error::unsupported(format!(
             "the setting {name:?} is not supported; SHOW ALL lists those that are"
-        ))
-    })
+        ))),
+    }
+}
+
+fn schemas_in(path: &str) -> Result<Vec<String>> {
+    if ["", "\"\""].contains(&path.trim()) { Ok(Vec::new()) } else { identifiers(path, ',', true) }
 }
 
 /// Parses a duration. A number with no unit is in milliseconds.
@@ -112,8 +76,16 @@ impl Settings {
     /// Changes a setting. A `value` of `None` resets it to its initial value, or else to its
     /// default.
     pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
-        let &(name, default, ref takes, _) = find(name)?;
-        let initial = self.initial.get(name).cloned();
+        let (key, default, takes) = find(name)?;
+        let (name, initial) = (&*key, self.initial.get(&key).cloned());
+        if matches!(key, Cow::Owned(_)) && !self.custom.contains(name) {
+            if self.custom.len() == CUSTOM_SETTINGS_MAX {
+                return Err(Error::too_large(format!(
+                    "a session takes {CUSTOM_SETTINGS_MAX} settings of its own"
+                )));
+            }
+            self.custom.insert(name.to_owned());
+        }
         let given = value.or(initial.as_deref()).unwrap_or(default);
         let bare = |text: &str| text.replace([' ', '"'], "").to_ascii_lowercase();
         let (mut zone, is_local) = (None, is_local || name == ISOLATION);
@@ -154,11 +126,13 @@ impl Settings {
                 return Err(Error::invalid(format!("{name} cannot be {given:?}; {advice}")));
             }
             Span | Anything => given,
+            Schemas => schemas_in(given).map(|_| given)?,
             ZoneName => zone.insert(zone_of(given)?).name(),
         };
         self.local.remove(name);
         self.committed.get_or_insert_with(|| self.session.clone());
-        if is_local { &mut self.local } else { &mut self.session }.insert(name, value.into());
+        if is_local { &mut self.local } else { &mut self.session }
+            .insert(key.clone(), value.into());
         self.revision += 1;
         Ok(())
     }
@@ -199,19 +173,31 @@ impl Settings {
     }
 
     /// Returns the canonical spelling of the setting's name, and its current value.
-    pub fn get(&self, name: &str) -> Result<(&'static str, &str)> {
-        let &(name, default, ..) = find(name)?;
-        let value = |name| self.local.get(name).or(self.session.get(name));
+    pub fn get(&self, name: &str) -> Result<(Cow<'static, str>, &str)> {
+        let (name, default, _) = find(name)?;
+        if matches!(name, Cow::Owned(_)) && !self.custom.contains(&*name) {
+            return Err(
+                SqlState::UndefinedObject.error(format!("the setting {name:?} has not been set"))
+            );
+        }
+        let value = |name: &str| self.local.get(name).or(self.session.get(name));
         let inherited = || value(DEFAULT_ISOLATION).filter(|_| name == ISOLATION);
-        Ok((name, value(name).or_else(inherited).map_or(default, |value| value)))
+        let value = value(&name).or_else(inherited).map_or(default, |value| value);
+        Ok((name, value))
     }
 
     pub fn all(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        SETTINGS.iter().filter_map(|(name, ..)| self.get(name).ok())
+        SETTINGS.iter().filter_map(|(name, ..)| Some((*name, self.get(name).ok()?.1)))
+    }
+
+    /// The value that RESET would restore.
+    pub fn initial(&self, name: &str) -> Option<&str> {
+        let (key, default, _) = find(name).ok()?;
+        Some(self.initial.get(&key).map_or(default, |value| value))
     }
 
     pub fn reported(&self) -> Vec<(&'static str, String)> {
-        let reported = self.all().zip(&SETTINGS).filter(|(_, (.., is_reported))| *is_reported);
+        let reported = self.all().zip(SETTINGS).filter(|(_, (.., is_reported))| *is_reported);
         reported.map(|((name, value), _)| (name, value.to_owned())).collect()
     }
 
@@ -220,6 +206,16 @@ impl Settings {
         name.map_or_else(Zone::default, |name| {
             Zone::of_setting(name).expect("it was checked when it was set")
         })
+    }
+
+    /// The schemas of `search_path`, in which `$user` stands for `user`.
+    pub fn search_path(&self, user: &str) -> Arc<[String]> {
+        static DEFAULT: LazyLock<Arc<[String]>> = LazyLock::new(|| Arc::new([PUBLIC.to_owned()]));
+        let Some(path) = self.local.get(SEARCH_PATH).or(self.session.get(SEARCH_PATH)) else {
+            return DEFAULT.clone();
+        };
+        let schemas = schemas_in(path).expect("it was checked when it was set").into_iter();
+        schemas.map(|schema| if schema == "$user" { user.to_owned() } else { schema }).collect()
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -258,7 +254,9 @@ pub fn setting_set_by(sql: &str) -> Option<Result<(&'static str, String)>> {
     use ClientStatement::{Reset, Set};
     // Skip parsing other statements: they can be long, and nested deeply enough to overflow a small
     // stack.
-    if sql.len() > 1024 || !sql.to_ascii_lowercase().contains("time") {
+    if sql.len() > 1024
+        || !["time", "search_path"].iter().any(|word| sql.to_ascii_lowercase().contains(word))
+    {
         return None;
     }
     let (name, value) = match parse(sql, Params::NONE, |_| Ok(())).ok()?.0 {
@@ -266,7 +264,7 @@ pub fn setting_set_by(sql: &str) -> Option<Result<(&'static str, String)>> {
         Statement::Client(Reset(Some(name))) => (name, None),
         _ => return None,
     };
-    let name = ["statement_timeout", "timezone"]
+    let name = ["statement_timeout", "timezone", "search_path"]
         .into_iter()
         .find(|own| own.eq_ignore_ascii_case(&name))?;
     let mut settings = Settings::default();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelstore_catalog::Role;
-use keelstore_core::{Error, ErrorKind, Events, Micros, Result, SqlState, WriteTime};
+use keelstore_core::{Error, ErrorKind, Events, Micros, Result, SqlState, TableId, WriteTime};
 use keelstore_engine::{Engine, Names, ReadView, Savepoint, Table};
 
 use super::settings::SavedSettings;
@@ -45,7 +45,11 @@ pub(crate) struct Transaction {
     pub script: Option<Script>,
     /// The value of `DEFAULT now()`.
     pub now: WriteTime,
+    /// The temporary tables that were created with ON COMMIT DROP.
+    pub dropped_on_commit: Vec<TableId>,
     savepoints: Vec<(String, Savepoint, SavedSettings)>,
+    /// The names that the first statement of a read-only REPEATABLE READ transaction saw.
+    first_names: Option<Arc<Names>>,
 }
 
 impl Transaction {
@@ -61,7 +65,9 @@ impl Transaction {
             written: None,
             script: Some(Script::default()),
             now: WriteTime::default(),
+            dropped_on_commit: Vec::new(),
             savepoints: Vec::new(),
+            first_names: None,
         }
     }
 
@@ -107,8 +113,10 @@ impl Transaction {
         }
         // After other writes, the commit is left to the sync, which can run them all again.
         self.is_last &= self.work.is_empty();
-        let only_writes =
-            matches!(action, Action::Insert | Action::Update | Action::Delete | Action::Purge);
+        let only_writes = matches!(
+            action,
+            Action::Insert | Action::Update | Action::Delete | Action::Purge | Action::Merge
+        );
         let sees_no_own_write = action.is_query() && self.work.is_empty();
         if self.work.is_repeatable() || !only_writes && !sees_no_own_write {
             self.script = None;
@@ -119,6 +127,13 @@ impl Transaction {
     /// The names and the rows that the next statement sees.
     pub fn sight(&mut self) -> Result<(Arc<Names>, ReadView)> {
         Ok((self.work.names()?, self.work.read_view()))
+    }
+
+    /// The names that `pg_catalog` describes, if they are not the statement's own. pg_dump reads the
+    /// catalog in many statements, and needs them to agree.
+    pub fn fixed_names(&mut self, client: &Client, now: &Arc<Names>) -> Option<Arc<Names>> {
+        let is_fixed = self.work.is_repeatable() && self.work.is_empty() && self.only_reads(client);
+        is_fixed.then(|| self.first_names.get_or_insert_with(|| now.clone()).clone())
     }
 
     /// Opens a write to `table`. Must be called before a statement pushes its first events. The first
@@ -166,7 +181,14 @@ impl Transaction {
 
     /// Commits what is held, and leaves the modes as they are.
     pub async fn commit_work(&mut self, client: &Client) -> Result<()> {
-        let work = std::mem::replace(&mut self.work, self.engine.transaction());
+        let mut work = std::mem::replace(&mut self.work, self.engine.transaction());
+        for id in std::mem::take(&mut self.dropped_on_commit) {
+            if let Some(name) =
+                work.names()?.temporary.iter().find(|(_, it)| it.id() == id).map(|it| it.0)
+            {
+                work.drop_table(name, false)?;
+            }
+        }
         let Some(action) = self.highest.filter(|_| !work.is_empty()) else { return Ok(()) };
         client.authorize(action)?;
         work.commit().await
@@ -174,6 +196,7 @@ impl Transaction {
 
     pub fn end(&mut self, client: &Client, has_committed: bool) {
         self.roll_back();
+        client.connection.lock().cursors.end_transaction(has_committed);
         let mut settings = client.settings.lock();
         if has_committed { settings.end_transaction() } else { settings.roll_back() }
     }

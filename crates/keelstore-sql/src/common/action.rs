@@ -36,7 +36,7 @@ actions! {
         Query "SELECT",
         Explain "EXPLAIN",
         CopyOut "COPY",
-        ShowCreateTable "SHOW",
+        ShowCreate "SHOW",
         Show "SHOW",
         Set "SET",
         Reset "RESET",
@@ -47,14 +47,17 @@ actions! {
         Release "RELEASE",
         RollbackTo "ROLLBACK",
         Deallocate "DEALLOCATE",
-        Discard "DISCARD ALL",
+        DiscardAll "DISCARD ALL",
+        Discard "DISCARD", Declare "DECLARE CURSOR", Fetch "FETCH", Move "MOVE",
+        Close "CLOSE CURSOR", Prepare "PREPARE", Execute "EXECUTE", Unlisten "UNLISTEN",
+        Lock "LOCK TABLE", Analyze "ANALYZE",
         CancelQuery "CANCEL QUERY",
         Replicate "replicating a table";
     Writer:
         Insert "INSERT",
         Update "UPDATE",
         Delete "DELETE",
-        Purge "PURGE",
+        Purge "PURGE", Merge "MERGE",
         CopyIn "COPY",
         WriteRows "writing rows";
     Admin:
@@ -69,6 +72,11 @@ actions! {
         Vacuum "VACUUM",
         CreateView "CREATE VIEW",
         DropView "DROP VIEW",
+        AlterView "ALTER VIEW", CreateTableAs "CREATE TABLE AS", Comment "COMMENT",
+        CreateSchema "CREATE SCHEMA", AlterSchema "ALTER SCHEMA", DropSchema "DROP SCHEMA",
+        CreateType "CREATE TYPE", AlterType "ALTER TYPE", DropType "DROP TYPE",
+        CreateSequence "CREATE SEQUENCE", AlterSequence "ALTER SEQUENCE",
+        DropSequence "DROP SEQUENCE", ShowConnection "SHOW CREATE",
         CreateSource "CREATE SOURCE",
         AlterSource "ALTER SOURCE",
         PreviewSource "PREVIEW SOURCE",
@@ -96,10 +104,20 @@ impl Action {
     }
 
     /// Whether the action may return rows, and not just a row count.
-    pub fn may_return_rows(self) -> bool {
+    pub(crate) fn may_return_rows(self) -> bool {
         use Action::*;
-        matches!(self, Query | Explain | ShowCreateTable | Show | Check | PreviewSource)
-            || matches!(self, AlterReplication | BackUp | Rebalance)
+        matches!(
+            self,
+            Query
+                | Explain
+                | ShowCreate
+                | ShowConnection
+                | Fetch
+                | Execute
+                | Show
+                | Check
+                | PreviewSource
+        ) || matches!(self, AlterReplication | BackUp | Rebalance)
     }
 
     pub fn changes_rows(self) -> bool {
@@ -126,7 +144,15 @@ impl Action {
         self.role() < Role::Admin
             || matches!(
                 self,
-                CopyToFile | Flush | Compact | Check | Vacuum | PreviewSource | BackUp
+                CopyToFile
+                    | CreateTableAs
+                    | AlterTable
+                    | Flush
+                    | Compact
+                    | Check
+                    | Vacuum
+                    | PreviewSource
+                    | BackUp
             )
     }
 }

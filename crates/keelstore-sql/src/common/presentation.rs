@@ -9,6 +9,8 @@ pub enum Presentation {
     /// JSON or CSV. A NUMERIC is sent as text.
     #[default]
     Text,
-    /// Arrow or Parquet. A NUMERIC is sent as a decimal with a fixed scale.
+    /// Arrow. A computed NUMERIC is sent as a decimal with a fixed scale.
     Arrow,
+    /// Likewise, and an interval is sent as text.
+    Parquet,
 }

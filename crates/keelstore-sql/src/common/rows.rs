@@ -20,7 +20,7 @@ impl Rows {
         Self { schema: Arc::new(Schema::empty()), batches: stream::empty().boxed() }
     }
 
-    pub(crate) fn listed(columns: &Columns, rows: &[Vec<Value>]) -> Result<Self> {
+    pub(crate) fn listed(columns: &[(&str, ColumnType)], rows: &[Vec<Value>]) -> Result<Self> {
         batch(columns, rows).map(Self::of)
     }
 
@@ -31,11 +31,11 @@ impl Rows {
 
 pub(crate) type Columns = [(&'static str, ColumnType)];
 
-pub(crate) fn schema(columns: &Columns) -> SchemaRef {
+pub(crate) fn schema(columns: &[(&str, ColumnType)]) -> SchemaRef {
     Arc::new(Schema::new(columns.iter().map(|(name, ty)| ty.field(name)).collect::<Vec<_>>()))
 }
 
-pub(crate) fn batch(columns: &Columns, rows: &[Vec<Value>]) -> Result<RecordBatch> {
+pub(crate) fn batch(columns: &[(&str, ColumnType)], rows: &[Vec<Value>]) -> Result<RecordBatch> {
     let column = |(index, (_, ty)): (usize, &(&str, ColumnType))| {
         ColumnBuilder::collect(ty, rows.iter().map(|row| row[index].clone()))
     };

@@ -1,15 +1,19 @@
 //! Converts CREATE and ALTER statements to definitions, and definitions back to SQL.
 
+mod alter;
+mod options;
 mod show;
+mod show_source;
 mod source;
 mod table;
 
 use keelstore_core::{Error, Result};
 use keelstore_formats::choose;
 
-pub(crate) use show::show_table;
+pub(crate) use alter::alter_table;
+pub(crate) use show::{SHOW_COLUMNS, show_create};
 pub(crate) use source::{alter_source, source};
-pub(crate) use table::{edit, table};
+pub(crate) use table::table;
 
 pub(crate) fn flag(name: &str, value: &str) -> Result<bool> {
     choose(name, value, &[("false", false), ("true", true)])

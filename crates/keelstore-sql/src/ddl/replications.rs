@@ -3,9 +3,10 @@
 use keelstore_catalog::{Password, RemoteServer, ReplicationState, Upstream};
 use keelstore_core::ColumnType::BigInt;
 use keelstore_core::{Error, ErrorKind, Result, Value};
-use keelstore_engine::{Attempts, Engine, ReplicationOptions};
+use keelstore_engine::{Attempts, Engine, ReplicationOptions, Table};
 
 use super::define::{flag, number, unknown_option};
+use crate::client::SearchPath;
 use crate::common::error::unless;
 use crate::common::rows::{Columns, Rows, count};
 use crate::parser::{Options, ReplicationStatement};
@@ -19,11 +20,13 @@ const OF_THE_TABLE: [&str; 2] = ["shards", "replicas"];
 
 pub(crate) async fn run(
     engine: &Engine,
+    path: &SearchPath,
     statement: ReplicationStatement,
     attempts: &mut Attempts,
 ) -> Result<Option<Rows>> {
     let done = match statement {
         ReplicationStatement::Create { name, table, url, options, if_not_exists } => {
+            let table = path.place(&table)?;
             let server = RemoteServer { url: checked(url)?, user: None, password: None };
             let mut upstream = Upstream::Table { server, table: table.clone() };
             let mut copy = ReplicationOptions::default();
@@ -61,7 +64,7 @@ pub(crate) async fn run(
             unless(if_exists, ErrorKind::NotFound, engine.drop_replication(&name).await)
         }
         ReplicationStatement::BackUp { table, url } => {
-            let done = engine.back_up(&*engine.table(&table)?, &url).await?;
+            let done = engine.back_up(&*path.table(&table)?, &url).await?;
             let row = [done.position.0, done.rows, done.bytes].map(count).into();
             return Rows::listed(BACKUP_COLUMNS, &[row]).map(Some);
         }
@@ -78,13 +81,13 @@ pub(crate) async fn run(
                 }
             }
             attempts.make_this_the_last();
-            engine.restore(&table, &url, copy).await
+            engine.restore(&path.place(&table)?, &url, copy).await
         }
     };
     done.map(|()| None)
 }
 
-pub(crate) async fn vacuum(engine: &Engine, table: &str, options: &Options) -> Result<()> {
+pub(crate) async fn vacuum(engine: &Engine, table: &Table, options: &Options) -> Result<()> {
     let mut removes_rejects = false;
     for (name, value) in options {
         if name != "rejects" {
@@ -92,7 +95,7 @@ pub(crate) async fn vacuum(engine: &Engine, table: &str, options: &Options) -> R
         }
         removes_rejects = flag(name, value)?;
     }
-    engine.vacuum(&*engine.table(table)?, removes_rejects).await
+    engine.vacuum(table, removes_rejects).await
 }
 
 /// Validates the upstream's URL. It is shown in errors and in `system.replications`, so it must not

@@ -41,7 +41,7 @@ pub(crate) async fn run(
     };
     let location = engine.world().locations.open(url)?;
     let Rows { schema, mut batches } = planner
-        .run(&query, if format.is_some() { Presentation::Text } else { Presentation::Arrow })
+        .run(&query, if format.is_some() { Presentation::Text } else { Presentation::Parquet })
         .await?;
     let (mut file, mut rows) = (location.create().await?, 0);
     let last = if let Some(format) = format {

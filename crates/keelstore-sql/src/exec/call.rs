@@ -29,6 +29,7 @@ pub(crate) fn call_expr(call: Call, args: Vec<Expr>) -> Expr {
     };
     let name = match call.function.name {
         // A plan names a join key by its text, so casts to different digits must differ in it.
+        "$cast" if let Type::Enum(own) = &call.result => format!("as {}", own.name),
         "$cast" => format!("as {:?}", call.result),
         name => name.trim_start_matches('$').to_owned(),
     };

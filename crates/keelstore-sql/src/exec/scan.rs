@@ -24,13 +24,13 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use keelstore_core::{Part, Position};
+use keelstore_core::{ColumnType, Part, Position, ROW_ID};
 use keelstore_engine::{KeyColumns, PinnedRead, ReadView, Table, TableSnapshot};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -143,8 +143,15 @@ impl TableAtOnePosition {
     }
 
     /// Returns this table as the target of an UPDATE, DELETE or PURGE, pinned at the same position.
+    /// Without a key, its rows have their ids in a last column.
     pub fn to_change(&self, is_purge: bool) -> Self {
-        Self { has_tombstones: is_purge, ..self.clone() }
+        let fields = self.schema.fields().iter().cloned().chain(self.row_id_field());
+        let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        Self { schema, has_tombstones: is_purge && self.table.schema().is_keyed(), ..self.clone() }
+    }
+
+    fn row_id_field(&self) -> Option<FieldRef> {
+        (!self.table.schema().is_keyed()).then(|| ColumnType::Uuid.field(ROW_ID).into())
     }
 
     /// Reads the table in the statement's view. With `keys`, it returns whether it has looked them up.

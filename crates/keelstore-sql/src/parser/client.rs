@@ -37,7 +37,11 @@ pub(crate) enum ClientStatement {
     Reset(Option<String>),
     Show(Option<String>),
     Deallocate(Option<String>),
-    Discard,
+    Close(Option<String>),
+    DiscardAll,
+    DiscardTemporary,
+    /// It concerns something that Keelstore has none of, as in UNLISTEN or SET CONSTRAINTS.
+    Nothing(Action),
 }
 
 impl ClientStatement {
@@ -53,7 +57,10 @@ impl ClientStatement {
             Self::Reset(_) => Action::Reset,
             Self::Show(_) => Action::Show,
             Self::Deallocate(_) => Action::Deallocate,
-            Self::Discard => Action::Discard,
+            Self::Close(_) => Action::Close,
+            Self::DiscardAll => Action::DiscardAll,
+            Self::DiscardTemporary => Action::Discard,
+            Self::Nothing(action) => *action,
         }
     }
 }
@@ -75,6 +82,13 @@ impl Words<'_> {
             S::Savepoint(self.name()?)
         } else if self.take("RELEASE SAVEPOINT") || self.take("RELEASE") {
             S::Release(self.name()?)
+        } else if self.take("SET CONSTRAINTS") {
+            self.separated(Self::table)?;
+            let _ = self.take("DEFERRED") || self.require("IMMEDIATE").map(|()| true)?;
+            S::Nothing(Action::Set)
+        } else if self.take("UNLISTEN") {
+            let _ = self.0.consume_token(&Token::Mul) || self.name().map(|_| true)?;
+            S::Nothing(Action::Unlisten)
         } else if self.take("SET") {
             self.set()?
         } else if self.take("RESET") {
@@ -84,7 +98,11 @@ impl Words<'_> {
         } else if self.take("DEALLOCATE PREPARE") || self.take("DEALLOCATE") {
             S::Deallocate((!self.take("ALL")).then(|| self.name()).transpose()?)
         } else if self.take("DISCARD ALL") {
-            S::Discard
+            S::DiscardAll
+        } else if self.take("DISCARD TEMP") || self.take("DISCARD TEMPORARY") {
+            S::DiscardTemporary
+        } else if self.take("DISCARD PLANS") || self.take("DISCARD SEQUENCES") {
+            S::Nothing(Action::Discard)
         } else {
             return Ok(None);
         }))
@@ -128,6 +146,7 @@ impl Words<'_> {
             ("TIME ZONE", "timezone"),
             ("NAMES", "client_encoding"),
             ("SCHEMA", "search_path"),
+            ("SESSION AUTHORIZATION", "session_authorization"),
             ("TRANSACTION ISOLATION LEVEL", "transaction_isolation"),
         ];
         if let Some((_, name)) = others.into_iter().find(|(words, _)| self.take(words)) {
@@ -163,7 +182,9 @@ impl Words<'_> {
         }
         while values.is_empty() || self.0.consume_token(&Token::Comma) {
             let sign = if self.0.consume_token(&Token::Minus) { "-" } else { "" };
-            values.push(format!("{sign}{}", self.value()?));
+            let value = format!("{sign}{}", self.value()?);
+            // Each item of this list is one name, whatever it contains.
+            values.push(if name == "search_path" { super::show_name(&value) } else { value });
         }
         Ok(ClientStatement::Set { name, value: Some(values.join(", ")), is_local })
     }

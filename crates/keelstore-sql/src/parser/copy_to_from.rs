@@ -20,7 +20,9 @@ impl Words<'_> {
             }
             let columns: Vec<_> = columns.iter().map(|name| quoted(name)).collect();
             let columns = if columns.is_empty() { "*".to_owned() } else { columns.join(", ") };
-            stored_query(&format!("SELECT {columns} FROM {}", quoted(&table)))?
+            let parts: Vec<_> =
+                table.schema.iter().chain([&table.own]).map(|part| quoted(part)).collect();
+            stored_query(&format!("SELECT {columns} FROM {}", parts.join(".")))?
         };
         if self.take("FROM") {
             let advice = "use CREATE SOURCE … FROM FILES, `keelstore load`, or psql's \\copy";

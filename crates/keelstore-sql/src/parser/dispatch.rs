@@ -1,28 +1,64 @@
 //! Identifies a statement by its first words, and parses it.
 
 use datafusion::sql::sqlparser::ast;
+use datafusion::sql::sqlparser::tokenizer::Token;
 use keelstore_core::{Error, Result};
 
 use super::statement::Statement;
-use super::{Words, position_of, stored_query, syntax};
+use super::{
+    Change, Insert, Kind, Words, position_of, refuse, show_name, show_text, stored_query, syntax,
+};
+use crate::common::action::Action;
+
+const SHOW_COLUMNS: &str = "SELECT table_catalog, table_schema, table_name, column_name, data_type, is_nullable
+    FROM information_schema.columns WHERE (table_schema, table_name) = (SELECT nspname, relname
+    FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = $relation)";
+
+const DESCRIBE: &str = "SELECT attname AS name, format_type(atttypid, atttypmod) AS type, NOT attnotnull AS nullable,
+        coalesce(attnum = ANY (conkey), false) AS is_key, adbin AS \"default\", col_description(attrelid, attnum) AS comment
+    FROM pg_catalog.pg_attribute LEFT JOIN pg_catalog.pg_constraint ON conrelid = attrelid
+    LEFT JOIN pg_catalog.pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+    WHERE attrelid = $relation ORDER BY attnum";
 
 impl Words<'_> {
     pub(super) fn statement(&mut self) -> Result<Statement> {
-        Ok(if self.take("CREATE TABLE") {
+        let is_temporary =
+            ["TEMP", "TEMPORARY", "LOCAL TEMP", "LOCAL TEMPORARY", "GLOBAL TEMPORARY"];
+        let is_temporary = self.is_word(0, "CREATE")
+            && is_temporary.iter().any(|words| self.take(&format!("CREATE {words} TABLE")));
+        Ok(if is_temporary || self.take("CREATE TABLE") || self.take("CREATE UNLOGGED TABLE") {
             let if_not_exists = self.take("IF NOT EXISTS");
-            Statement::CreateTable { create: self.create_table()?, if_not_exists }
-        } else if self.take("DROP TABLE") {
-            let (if_exists, name) = (self.take("IF EXISTS"), self.table()?);
-            let cascade = !self.take("RESTRICT") && self.take("CASCADE");
-            Statement::DropTable { name, if_exists, cascade }
-        } else if self.take("SHOW CREATE TABLE") {
-            Statement::ShowCreateTable(self.table()?)
+            Statement::CreateTable {
+                create: Box::new(self.create_table(is_temporary)?),
+                if_not_exists,
+            }
+        } else if self.take("MERGE") {
+            Statement::Change(Box::new(self.merge()?))
+        } else if self.take("DESCRIBE TABLE") || self.take("DESCRIBE") || self.take("DESC") {
+            self.about_relation(DESCRIBE)?
+        } else if self.take("ANALYZE") {
+            let has_names = matches!(self.0.peek_token_ref().token, Token::Word(_));
+            Statement::Mention(
+                Action::Analyze,
+                if has_names { self.separated(Self::table)? } else { Vec::new() },
+            )
+        } else if self.take("LOCK TABLE") || self.take("LOCK") {
+            let names = self.separated(Self::table)?;
+            refuse(&[(!self.take("IN ACCESS SHARE MODE"), "LOCK, except IN ACCESS SHARE MODE,")])?;
+            self.take("NOWAIT");
+            Statement::Mention(Action::Lock, names)
         } else if self.take("SHOW TABLES") {
             Statement::Query(stored_query("SELECT * FROM information_schema.tables")?)
         } else if self.take("SHOW COLUMNS FROM") || self.take("SHOW COLUMNS IN") {
-            self.show_columns()?
+            self.about_relation(SHOW_COLUMNS)?
         } else if self.take("TRUNCATE TABLE") || self.take("TRUNCATE") {
-            Statement::Truncate(self.table()?)
+            self.take_only();
+            let names = self.separated(Self::table)?;
+            let restarts_identity =
+                !self.take("CONTINUE IDENTITY") && self.take("RESTART IDENTITY");
+            // No table refers to another, so there is nothing to cascade to.
+            let _ = self.take("RESTRICT") || self.take("CASCADE");
+            Statement::Truncate { names, restarts_identity }
         } else if self.take("FLUSH TABLE") {
             Statement::Flush(self.table()?)
         } else if self.take("COMPACT TABLE") {
@@ -42,16 +78,33 @@ impl Words<'_> {
                 return self.expected("DRAIN or RESUME");
             }
             Statement::AlterNode { name, drains }
-        } else if self.take("ALTER TABLE") {
-            let (if_exists, name) = (self.take("IF EXISTS"), self.table()?);
-            Statement::AlterTable { name, if_exists, alter: self.alter_table()? }
+        } else if let Some((_, kind)) = [("ALTER TABLE", Kind::Table), ("ALTER VIEW", Kind::View)]
+            .into_iter()
+            .find(|it| self.take(it.0))
+        {
+            let if_exists = self.take("IF EXISTS");
+            self.take_only();
+            Statement::AlterTable {
+                kind,
+                name: self.table()?,
+                if_exists,
+                alter: self.alter_table()?,
+            }
         } else if self.take("CREATE VIEW") {
             self.create_view(false)?
         } else if self.take("CREATE OR REPLACE VIEW") {
             self.create_view(true)?
-        } else if self.take("DROP VIEW") {
-            let if_exists = self.take("IF EXISTS");
-            Statement::DropView { name: self.table()?, if_exists }
+        } else if let Some(kind) = self.dropped_kind() {
+            let (if_exists, names) =
+                (self.take("IF EXISTS"), self.separated(|words| words.name_of(kind))?);
+            let cascade = !self.take("RESTRICT") && self.take("CASCADE");
+            Statement::Drop { kind, names, if_exists, cascade }
+        } else if let Some(kind) = self.shown_kind() {
+            Statement::ShowCreate(kind, self.name_of(kind)?)
+        } else if let Some(statement) = self.object_statement()? {
+            Statement::Object(statement)
+        } else if let Some(statement) = self.cursor_statement()? {
+            statement
         } else if self.take("COPY") {
             self.copy()?
         } else if self.take("CANCEL QUERY") {
@@ -70,22 +123,25 @@ impl Words<'_> {
     }
 
     fn create_view(&mut self, or_replace: bool) -> Result<Statement> {
-        let name = self.table()?;
+        let (name, mut columns) = (self.table()?, Vec::new());
+        if self.0.peek_token_ref().token == Token::LParen {
+            self.list(|words| words.name().map(|name| columns.push(show_name(&name))))?;
+        }
         self.require("AS")?;
-        let start = position_of(self.0.peek_token_ref().span.start);
-        Ok(Statement::CreateView { name, query: self.query_text()?, start, or_replace })
+        let (mut start, mut query) =
+            (position_of(self.0.peek_token_ref().span.start), self.query_text()?);
+        if !columns.is_empty() {
+            (start, query) =
+                (None, format!("SELECT * FROM ({query}\n) AS named ({})", columns.join(", ")));
+        }
+        Ok(Statement::CreateView { name, query, start, or_replace })
     }
 
-    /// Turns SHOW COLUMNS into a query for the columns of a table or a view, which must exist.
-    fn show_columns(&mut self) -> Result<Statement> {
-        let name = self.0.parse_object_name(false).map_err(syntax)?;
-        let name = format!("'{}'::regclass", name.to_string().replace('\'', "''"));
-        let query = format!(
-            "SELECT table_catalog, table_schema, table_name, column_name, data_type, is_nullable \
-             FROM information_schema.columns WHERE (table_schema, table_name) = (SELECT nspname, relname \
-             FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace WHERE c.oid = {name})"
-        );
-        stored_query(&query).map(Statement::Query)
+    /// Parses the name of a table or a view, which must exist, and puts it in a query as `$relation`.
+    fn about_relation(&mut self, query: &str) -> Result<Statement> {
+        let name = self.0.parse_object_name(false).map_err(syntax)?.to_string();
+        stored_query(&query.replace("$relation", &format!("{}::regclass", show_text(&name))))
+            .map(Statement::Query)
     }
 
     fn standard_statement(&mut self) -> Result<Statement> {
@@ -98,15 +154,13 @@ impl Words<'_> {
         };
         if ["CREATE", "ALTER"].contains(&start[0].as_str()) {
             return Err(unsupported());
-        } else if ["DESCRIBE", "DESC"].contains(&start[0].as_str()) {
-            return Err(Error::unsupported(
-                "DESCRIBE is not supported; use SHOW CREATE TABLE, or query system.columns",
-            ));
         }
         Ok(match self.0.parse_statement().map_err(syntax)? {
-            S::Insert(insert) => Statement::Insert(Box::new(insert)),
-            S::Update(update) => Statement::Update(Box::new(update)),
-            S::Delete(delete) => Statement::Delete { delete: Box::new(delete), is_purge: false },
+            S::Insert(written) => {
+                Statement::Insert(Box::new(Insert { written, overrides_identity: false }))
+            }
+            S::Update(update) => Statement::Change(Box::new(Change::of_update(update)?)),
+            S::Delete(delete) => Statement::Change(Box::new(Change::of_delete(delete)?)),
             S::Explain { statement, .. } if !matches!(*statement, S::Query(_)) => {
                 return Err(unsupported());
             }

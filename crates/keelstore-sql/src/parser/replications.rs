@@ -2,16 +2,16 @@
 
 use keelstore_core::Result;
 
-use super::{Options, Words};
+use super::{Name, Options, Words};
 
 pub(crate) enum ReplicationStatement {
-    Create { name: String, table: String, url: String, options: Options, if_not_exists: bool },
+    Create { name: String, table: Name, url: String, options: Options, if_not_exists: bool },
     Pause { name: String, is_paused: bool },
     Set { name: String, options: Options },
     Promote(String),
     Drop { name: String, if_exists: bool },
-    BackUp { table: String, url: String },
-    Restore { table: String, url: String, options: Options },
+    BackUp { table: Name, url: String },
+    Restore { table: Name, url: String, options: Options },
 }
 
 impl Words<'_> {

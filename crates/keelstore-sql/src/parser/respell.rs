@@ -32,7 +32,7 @@ const UNSUPPORTED: [(&str, &str); 16] = [
 ];
 
 /// Whether the tokens start with `words`, a space-separated list of words and punctuation.
-fn starts_with(tokens: &[TokenWithSpan], words: &str) -> bool {
+pub(super) fn starts_with(tokens: &[TokenWithSpan], words: &str) -> bool {
     words.split(' ').enumerate().all(|(nth, word)| match tokens.get(nth).map(|next| &next.token) {
         Some(Token::Word(own)) => own.quote_style.is_none() && own.value.eq_ignore_ascii_case(word),
         Some(Token::LParen) => word == "(",
@@ -144,6 +144,17 @@ fn replacement(last: &Token, next: &[TokenWithSpan]) -> Result<Option<(usize, Ve
                     "SET of an element is not supported; assign the whole column",
                 ));
             }
+            // The standard's way to write an array type, as in `text ARRAY`.
+            None if is("ARRAY")
+                && matches!(last, Token::Word(_) | Token::RParen)
+                && (matches!(nth(1), Token::Comma | Token::RParen | Token::EOF)
+                    || matches!(
+                        keyword(nth(1)),
+                        Keyword::NOT | Keyword::NULL | Keyword::DEFAULT
+                    )) =>
+            {
+                (1, vec![Token::LBracket, Token::RBracket])
+            }
             None if is("ISNULL") && !is("ISNULL (") => (1, words("IS NULL")),
             None if is("LIKE") && is_quantifier(1) => (1, vec![Token::DoubleTilde]),
             None if is("ILIKE") && is_quantifier(1) => (1, vec![Token::DoubleTildeAsterisk]),
@@ -152,6 +163,12 @@ fn replacement(last: &Token, next: &[TokenWithSpan]) -> Result<Option<(usize, Ve
             }
             None if is("NOT ILIKE") && is_quantifier(2) => {
                 (2, vec![Token::ExclamationMarkDoubleTildeAsterisk])
+            }
+            None if is("OPERATOR ( pg_catalog .")
+                && *nth(5) == Token::RParen
+                && is_quantifier(6) =>
+            {
+                (6, vec![nth(4).clone()])
             }
             None if is("USING <") => (2, words("ASC")),
             None if is("USING >") => (2, words("DESC")),

@@ -6,20 +6,17 @@ use keelstore_core::TextPosition;
 use keelstore_formats::postgres::CopyFormat;
 
 use super::{
-    AlterTable, ClientStatement, CreateTable, Options, ReplicationStatement, UserStatement,
+    AlterTable, Change, ClientStatement, CreateTable, Kind, Name, ObjectStatement, Options,
+    ReplicationStatement, UserStatement,
 };
 use crate::common::action::Action;
 
 pub(crate) enum Statement {
     Query(Box<ast::Statement>),
-    Insert(Box<ast::Insert>),
-    Update(Box<ast::Update>),
-    Delete {
-        delete: Box<ast::Delete>,
-        is_purge: bool,
-    },
+    Insert(Box<Insert>),
+    Change(Box<Change>),
     CopyIn {
-        table: String,
+        table: Name,
         /// An empty list means all columns.
         columns: Vec<String>,
         format: CopyFormat,
@@ -34,37 +31,45 @@ pub(crate) enum Statement {
         format: Option<String>,
     },
     CreateTable {
-        create: CreateTable,
+        create: Box<CreateTable>,
         if_not_exists: bool,
     },
+    /// `kind` is the word after ALTER. As in PostgreSQL, ALTER TABLE can also rename a view.
     AlterTable {
-        name: String,
+        kind: Kind,
+        name: Name,
         if_exists: bool,
         alter: AlterTable,
     },
     CreateView {
-        name: String,
+        name: Name,
         query: String,
         /// Where the query starts in the statement.
         start: Option<TextPosition>,
         or_replace: bool,
     },
-    DropView {
-        name: String,
-        if_exists: bool,
-    },
-    DropTable {
-        name: String,
+    Drop {
+        kind: Kind,
+        names: Vec<Name>,
         if_exists: bool,
         cascade: bool,
     },
-    ShowCreateTable(String),
-    Truncate(String),
-    Flush(String),
-    Compact(String),
-    Check(String),
+    Object(ObjectStatement),
+    ShowCreate(Kind, Name),
+    Truncate {
+        names: Vec<Name>,
+        restarts_identity: bool,
+    },
+    /// ANALYZE, or LOCK in a mode that keeps nobody from anything. Only the names are checked.
+    Mention(Action, Vec<Name>),
+    Cursor(CursorStatement),
+    Prepare(Preparation),
+    Execute(Execution),
+    Flush(Name),
+    Compact(Name),
+    Check(Name),
     Vacuum {
-        table: String,
+        table: Name,
         options: Options,
     },
     Replication(ReplicationStatement),
@@ -81,7 +86,7 @@ pub(crate) enum Statement {
     UpgradeCluster,
     CreateSource {
         name: String,
-        table: String,
+        table: Name,
         options: Options,
         selection: Selection,
         if_not_exists: bool,
@@ -101,7 +106,21 @@ pub(crate) enum Statement {
     },
 }
 
+pub(crate) struct Insert {
+    pub written: ast::Insert,
+    /// OVERRIDING SYSTEM VALUE.
+    pub overrides_identity: bool,
+}
+
 impl Statement {
+    /// Whether a write has RETURNING.
+    pub fn returns_written_rows(&self) -> bool {
+        match self {
+            Self::Insert(insert) => insert.written.returning.is_some(),
+            Self::Change(change) => change.returning.is_some(),
+            _ => false,
+        }
+    }
     pub fn cannot_roll_back(&self) -> bool {
         match self {
             Self::AlterSource { alteration, .. } => {
@@ -122,19 +141,32 @@ impl Statement {
             }
             Self::Query(_) => Action::Query,
             Self::Insert(_) => Action::Insert,
-            Self::Update(_) => Action::Update,
-            Self::Delete { is_purge: false, .. } => Action::Delete,
-            Self::Delete { is_purge: true, .. } => Action::Purge,
+            Self::Change(change) => change.action,
             Self::CopyIn { .. } => Action::CopyIn,
             Self::CopyOut { .. } => Action::CopyOut,
             Self::CopyToFile { .. } => Action::CopyToFile,
+            Self::CreateTable { create, .. } if create.query.is_some() => Action::CreateTableAs,
             Self::CreateTable { .. } => Action::CreateTable,
+            Self::AlterTable { kind: Kind::View, .. } => Action::AlterView,
             Self::AlterTable { .. } => Action::AlterTable,
             Self::CreateView { .. } => Action::CreateView,
-            Self::DropView { .. } => Action::DropView,
-            Self::DropTable { .. } => Action::DropTable,
-            Self::ShowCreateTable(_) => Action::ShowCreateTable,
-            Self::Truncate(_) => Action::Truncate,
+            Self::Drop { kind: Kind::View, .. } => Action::DropView,
+            Self::Drop { kind: Kind::Schema, .. } => Action::DropSchema,
+            Self::Drop { kind: Kind::Type, .. } => Action::DropType,
+            Self::Drop { kind: Kind::Sequence, .. } => Action::DropSequence,
+            Self::Drop { .. } => Action::DropTable,
+            Self::Object(statement) => statement.action(),
+            Self::ShowCreate(Kind::Source | Kind::Replication | Kind::User, _) => {
+                Action::ShowConnection
+            }
+            Self::ShowCreate(..) => Action::ShowCreate,
+            Self::Truncate { .. } => Action::Truncate,
+            Self::Mention(action, _) => *action,
+            Self::Cursor(CursorStatement::Declare { .. }) => Action::Declare,
+            Self::Cursor(CursorStatement::Fetch { is_move: true, .. }) => Action::Move,
+            Self::Cursor(CursorStatement::Fetch { .. }) => Action::Fetch,
+            Self::Prepare(_) => Action::Prepare,
+            Self::Execute(_) => Action::Execute,
             Self::Flush(_) => Action::Flush,
             Self::Compact(_) => Action::Compact,
             Self::Check(_) => Action::Check,
@@ -184,4 +216,29 @@ pub(crate) enum Alteration {
         offsets: String,
         force: bool,
     },
+}
+
+pub(crate) enum CursorStatement {
+    Declare {
+        name: String,
+        query: Box<ast::Statement>,
+        is_held: bool,
+    },
+    /// MOVE only counts the rows.
+    Fetch {
+        name: String,
+        count: u64,
+        is_move: bool,
+    },
+}
+
+pub(crate) struct Preparation {
+    pub name: String,
+    pub types: Vec<ast::DataType>,
+    pub text: String,
+}
+
+pub(crate) struct Execution {
+    pub name: String,
+    pub arguments: Vec<ast::Expr>,
 }

@@ -45,6 +45,10 @@ pub(super) fn read(
             let placed = |token| TokenWithSpan { token, span };
             match token {
                 Token::Whitespace(_) => {}
+                // The statement inside a PREPARE gets its values later.
+                Token::Placeholder(_) if respell::starts_with(&tokens, "PREPARE") => {
+                    tokens.push(placed(token))
+                }
                 Token::Placeholder(name) => {
                     let (index, text) = params.get(&name)?;
                     highest = highest.max(index + 1);

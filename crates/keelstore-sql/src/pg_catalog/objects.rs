@@ -1,22 +1,23 @@
-//! Maps each relation, constraint, schema and type to its OID, and each OID back to a name.
+//! Gives every object an OID, and finds objects by their OIDs and by their names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 
-use keelstore_core::{Error, Result, SqlState};
+use keelstore_catalog::{Object as Stored, ObjectKind};
+use keelstore_core::{EnumType, Sequence};
+use keelstore_engine::Table;
 use keelstore_formats::postgres;
 
-use super::Catalog;
 use super::tables::{TABLES, VIEWS};
-use crate::parser::show_name;
-use crate::postgres_semantics::functions::catalog::{ServerInfo, format_type};
-use crate::postgres_semantics::types::{Object, Type};
+use crate::client::{SearchPath, sequence_name};
+use crate::postgres_semantics::types::Object;
 
 pub(super) const PG_CATALOG: i64 = 11;
 const INFORMATION_SCHEMA: i64 = 12;
 pub(super) const SYSTEM: i64 = 13;
 pub(super) const PUBLIC: i64 = 2200;
-pub(super) const SCHEMAS: [(i64, &str); 4] = [
+const SCHEMAS: [(i64, &str); 4] = [
     (PG_CATALOG, "pg_catalog"),
     (INFORMATION_SCHEMA, "information_schema"),
     (SYSTEM, "system"),
@@ -27,180 +28,198 @@ pub(super) const SCHEMAS: [(i64, &str); 4] = [
 const FIRST_TABLE_OID: i64 = 16_384;
 /// An object that has no id gets its OID from a hash of its name.
 const FIRST_HASHED_OID: i64 = 1 << 30;
-/// A pseudo-schema for the types' input functions.
-const PROCEDURES: i64 = 0;
+
+pub(super) enum What {
+    Schema,
+    /// A table or a view of a built-in schema.
+    BuiltIn,
+    Table(Arc<Table>),
+    Key(Arc<Table>),
+    Index(Arc<Table>),
+    /// The DEFAULT of a column.
+    Default(Arc<Table>, usize),
+    /// A view, by its stored name.
+    View(String),
+    /// What PostgreSQL's catalog hangs a view's dependencies on. It has the view's OID.
+    Rule(i64),
+    /// A sequence, and the column that it counts for.
+    Sequence(Sequence, Option<(Arc<Table>, usize)>),
+    Enum(Arc<EnumType>),
+    /// The type of the arrays of an enum, and a label of an enum. Each has the enum's OID.
+    Array(i64),
+    Label(i64, usize),
+    /// A function that reads or writes a type's values.
+    Procedure,
+}
 
 pub(super) struct Entry {
+    pub oid: i64,
+    /// It is 0 for a schema.
     pub schema: i64,
     pub name: String,
-    /// The object's whole definition, followed for an index by the definition of each column.
-    pub definitions: Vec<String>,
+    pub what: What,
 }
 
 #[derive(Default)]
 pub(super) struct Objects {
-    pub by_oid: BTreeMap<i64, Entry>,
-    by_name: BTreeMap<(i64, String), i64>,
+    by_oid: BTreeMap<i64, Entry>,
+    by_name: HashMap<(Object, i64, String), i64>,
 }
 
-pub(super) fn table_oid(table: &keelstore_engine::Table) -> i64 {
+pub(super) fn table_oid(table: &Table) -> i64 {
     FIRST_TABLE_OID + 4 * table.id().0 as i64
 }
 
-/// Returns the name of a type's input function, which drivers use to recognize array types.
-pub(super) fn input_function(ty: &postgres::Type) -> String {
-    if ty.name().starts_with('_') { "array_in".to_owned() } else { format!("{}in", ty.name()) }
+/// Returns the names of a type's functions for input, output, binary input and binary output.
+/// Drivers recognize types by them.
+pub(super) fn functions_of(ty: &str) -> [String; 4] {
+    let has_gap = ["numeric", "uuid", "date", "time", "interval", "json", "enum"]
+        .iter()
+        .any(|start| ty.starts_with(start));
+    let stem = if ty.starts_with('_') {
+        "array_".to_owned()
+    } else {
+        format!("{ty}{}", if has_gap { "_" } else { "" })
+    };
+    ["in", "out", "recv", "send"].map(|end| format!("{stem}{end}"))
 }
 
 impl Objects {
-    pub fn new(defined: &keelstore_engine::Names, system_tables: &[&str]) -> Self {
-        let mut objects = Self::default();
-        for table in defined.tables.values() {
-            let (oid, schema, key_name) =
-                (table_oid(table), table.schema(), format!("{}_pkey", table.name()));
-            if schema.is_keyed() {
-                let columns: Vec<_> = schema
-                    .key_columns()
-                    .iter()
-                    .map(|&key| show_name(&schema.columns[key].name))
-                    .collect();
-                let (list, own, on) =
-                    (columns.join(", "), show_name(&key_name), show_name(table.name()));
-                objects.add(
-                    Some(oid + 1),
-                    PUBLIC,
-                    &key_name,
-                    vec![format!("PRIMARY KEY ({list})")],
-                );
-                let whole = format!("CREATE UNIQUE INDEX {own} ON public.{on} USING hash ({list})");
-                objects.add(Some(oid + 2), PUBLIC, &key_name, [vec![whole], columns].concat());
+    pub fn new(path: &SearchPath, system_tables: &[&str]) -> Self {
+        let (mut objects, defined) = (Self::default(), &*path.defined);
+        for (oid, name) in SCHEMAS {
+            objects.add(Some(oid), 0, name, What::Schema);
+        }
+        for name in
+            defined.objects.all(ObjectKind::Schema).map(|(name, _)| name).chain(&path.temporary)
+        {
+            objects.add(None, 0, name, What::Schema);
+        }
+        objects.add_built_in(system_tables);
+
+        // Another connection's temporary tables are left out, as their schema is.
+        let place = |objects: &Self, stored: &str| {
+            let (schema, name) = defined.objects.split(stored);
+            Some((objects.schema(schema)?, name.to_owned()))
+        };
+        for (stored, table) in defined.tables.iter().chain(&defined.temporary) {
+            if let Some((schema, name)) = place(&objects, stored) {
+                objects.add_table(table, schema, &name);
             }
         }
-        // Relations are added after keys, so that a relation wins if both have the same name.
-        defined.tables.values().for_each(|table| {
-            objects.add(Some(table_oid(table)), PUBLIC, table.name(), Vec::new())
-        });
-        defined
-            .views
-            .iter()
-            .for_each(|(name, query)| objects.add(None, PUBLIC, name, vec![query.clone()]));
-        system_tables.iter().for_each(|name| objects.add(None, SYSTEM, name, Vec::new()));
-        for name in TABLES.iter().map(|table| table.name).chain(VIEWS.map(|view| view.0)) {
-            let (schema, name) = name
-                .split_once('.')
-                .map_or((PG_CATALOG, name), |(_, name)| (INFORMATION_SCHEMA, name));
-            objects.add(None, schema, name, Vec::new());
+        for stored in defined.views.keys() {
+            if let Some((schema, name)) = place(&objects, stored) {
+                let oid = objects.add(None, schema, &name, What::View(stored.clone()));
+                objects.add(None, schema, &name, What::Rule(oid));
+            }
         }
-        let types = postgres::TYPES.iter().map(|(ty, ..)| ty).chain([&postgres::Type::TEXT_ARRAY]);
-        types.for_each(|ty| objects.add(None, PROCEDURES, &input_function(ty), Vec::new()));
+        for (stored, object) in defined.objects.all(ObjectKind::Sequence) {
+            if let (Some((schema, name)), Stored::Sequence(sequence)) =
+                (place(&objects, stored), object)
+            {
+                objects.add(None, schema, &name, What::Sequence(*sequence, None));
+            }
+        }
+        for (stored, own) in &defined.enums {
+            if let Some((schema, name)) = place(&objects, stored) {
+                let oid = objects.add(None, schema, &name, What::Enum(own.clone()));
+                objects.add(None, schema, &format!("_{name}"), What::Array(oid));
+                for (index, label) in own.labels.iter().enumerate() {
+                    objects.add(None, oid, label, What::Label(oid, index));
+                }
+            }
+        }
         objects
     }
 
-    fn add(&mut self, oid: Option<i64>, schema: i64, name: &str, definitions: Vec<String>) {
-        let first = FIRST_HASHED_OID
-            + (BuildHasherDefault::<DefaultHasher>::new().hash_one((schema, name)) >> 35) as i64;
-        let oid =
-            oid.or_else(|| (first..).find(|oid| !self.by_oid.contains_key(oid))).unwrap_or(first);
-        self.by_oid.insert(oid, Entry { schema, name: name.to_owned(), definitions });
-        self.by_name.insert((schema, name.to_owned()), oid);
+    fn add_built_in(&mut self, system_tables: &[&str]) {
+        for name in system_tables {
+            self.add(None, SYSTEM, name, What::BuiltIn);
+        }
+        let tables = TABLES.iter().map(|table| (Some(table.oid), table.name));
+        for (oid, name) in tables.chain(VIEWS.iter().map(|view| (None, view.0))) {
+            let (schema, name) = name
+                .split_once('.')
+                .map_or((PG_CATALOG, name), |(_, name)| (INFORMATION_SCHEMA, name));
+            self.add(oid, schema, name, What::BuiltIn);
+        }
+        let types = postgres::TYPES.iter().map(|(ty, ..)| ty.name()).chain(["_text", "enum"]);
+        for name in types.flat_map(functions_of) {
+            self.add(None, PG_CATALOG, &name, What::Procedure);
+        }
     }
 
-    pub fn oid(&self, schema: i64, name: &str) -> Option<i64> {
-        self.by_name.get(&(schema, name.to_owned())).copied()
-    }
-
-    pub fn procedure(&self, name: &str) -> Option<i64> {
-        self.oid(PROCEDURES, name)
-    }
-}
-
-impl Entry {
-    /// Whether the object can be named without its schema.
-    pub fn is_visible(&self) -> bool {
-        matches!(self.schema, PUBLIC | PG_CATALOG | PROCEDURES)
-    }
-}
-
-fn folded(part: &str) -> String {
-    let quoted = part.strip_prefix('"').and_then(|part| part.strip_suffix('"'));
-    quoted.map_or_else(|| part.to_ascii_lowercase(), |part| part.replace("\"\"", "\""))
-}
-
-impl ServerInfo for Catalog {
-    fn setting(&self, name: &str) -> Result<String> {
-        Ok(self.client.settings.lock().get(name)?.1.to_owned())
-    }
-
-    fn user_name(&self) -> Option<&str> {
-        self.client.user_name()
-    }
-
-    fn definition(&self, oid: i64, part: usize) -> Option<String> {
-        self.objects().by_oid.get(&oid)?.definitions.get(part).cloned()
-    }
-
-    fn is_visible(&self, oid: i64) -> Option<bool> {
-        self.objects().by_oid.get(&oid).map(Entry::is_visible)
-    }
-
-    /// Returns the OID of the object that `text` would name in a statement.
-    fn find(&self, kind: Object, text: &str) -> Result<i64> {
-        let text = text.trim();
-        let prefixed = text.split_once('.').and_then(|(first, name)| {
-            Some((SCHEMAS.iter().find(|it| it.1 == folded(first))?.0, name))
-        });
-        let name = folded(prefixed.map_or(text, |(_, name)| name));
-        let missing =
-            |state: SqlState, what: &str| state.error(format!("{what} {text:?} does not exist"));
-        match kind {
-            _ if let Ok(oid) = text.parse() => Ok(oid),
-            Object::Class => {
-                let schemas = prefixed.map_or(vec![PUBLIC, PG_CATALOG], |(schema, _)| vec![schema]);
-                schemas
-                    .into_iter()
-                    .find_map(|schema| self.objects().oid(schema, &name))
-                    .ok_or_else(|| Error::not_found("table", text))
+    fn add_table(&mut self, table: &Arc<Table>, schema: i64, name: &str) {
+        let oid = self.add(Some(table_oid(table)), schema, name, What::Table(table.clone()));
+        if table.schema().is_keyed() {
+            let name = format!("{name}_pkey");
+            self.add(Some(oid + 1), schema, &name, What::Key(table.clone()));
+            self.add(Some(oid + 2), schema, &name, What::Index(table.clone()));
+        }
+        for (index, column) in table.schema().columns.iter().enumerate() {
+            if let Some(sequence) = column.sequence() {
+                let name = &sequence_name(table, index)[table.name().len() - name.len()..];
+                self.add(
+                    None,
+                    schema,
+                    name,
+                    What::Sequence(sequence, Some((table.clone(), index))),
+                );
             }
-            Object::Namespace => SCHEMAS
-                .iter()
-                .find(|it| it.1 == name)
-                .map(|it| it.0)
-                .ok_or_else(|| Error::not_found("schema", text)),
-            Object::Procedure => self
-                .objects()
-                .procedure(&name)
-                .ok_or_else(|| missing(SqlState::UndefinedFunction, "function")),
-            Object::Type => {
-                let all = postgres::TYPES
-                    .iter()
-                    .flat_map(|(ty, array, _)| [ty, array])
-                    .map(|ty| (ty.name(), i64::from(ty.oid())));
-                let listed = all
-                    .into_iter()
-                    .find(|(own, oid)| {
-                        *own == name || format_type(*oid, -1).as_ref() == Some(&name)
-                    })
-                    .map(|it| it.1);
-                listed
-                    .or_else(|| Some(Type::named(&name)?.wire_type().oid().into()))
-                    .ok_or_else(|| missing(SqlState::UndefinedObject, "type"))
+            if column.default.is_some() && column.sequence().is_none_or(|it| it.identity.is_none())
+            {
+                self.add(None, oid, &column.name, What::Default(table.clone(), index));
             }
         }
     }
 
-    /// Returns the object's name, as a cast of its OID to text shows it.
-    fn name(&self, kind: Object, oid: i64) -> String {
-        let schema = |oid| SCHEMAS.iter().find(|it| it.0 == oid).map(|it| it.1.to_owned());
-        let name = match kind {
-            _ if oid == 0 => Some("-".to_owned()),
-            Object::Namespace => schema(oid),
-            Object::Type => format_type(oid, -1),
-            Object::Class | Object::Procedure => self.objects().by_oid.get(&oid).map(|entry| {
-                let prefix =
-                    schema(entry.schema).filter(|_| !entry.is_visible()).map(|schema| schema + ".");
-                prefix.unwrap_or_default() + &show_name(&entry.name)
-            }),
-        };
-        name.unwrap_or_else(|| oid.to_string())
+    fn add(&mut self, oid: Option<i64>, schema: i64, name: &str, what: What) -> i64 {
+        let kind = what.kind();
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((kind, schema, name));
+        let first = FIRST_HASHED_OID + (hash >> 35) as i64;
+        let oid =
+            oid.or_else(|| (first..).find(|oid| !self.by_oid.contains_key(oid))).unwrap_or(first);
+        if let Some(kind) = kind {
+            let known = self.by_name.entry((kind, schema, name.to_owned())).or_insert(oid);
+            // A name that a user has given wins over one that was derived from another.
+            if !matches!(what, What::Index(_) | What::Sequence(_, Some(_)) | What::Array(_)) {
+                *known = oid;
+            }
+        }
+        self.by_oid.insert(oid, Entry { oid, schema, name: name.to_owned(), what });
+        oid
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Entry> {
+        self.by_oid.values()
+    }
+
+    pub fn get(&self, oid: i64) -> Option<&Entry> {
+        self.by_oid.get(&oid)
+    }
+
+    pub fn oid(&self, kind: Object, schema: i64, name: &str) -> Option<i64> {
+        self.by_name.get(&(kind, schema, name.to_owned())).copied()
+    }
+
+    pub fn schema(&self, name: &str) -> Option<i64> {
+        self.oid(Object::Namespace, 0, name)
+    }
+}
+
+impl What {
+    /// The kind of name by which the object is found, if it has one.
+    pub fn kind(&self) -> Option<Object> {
+        match self {
+            Self::Schema => Some(Object::Namespace),
+            Self::BuiltIn
+            | Self::Table(_)
+            | Self::Index(_)
+            | Self::View(_)
+            | Self::Sequence(..) => Some(Object::Class),
+            Self::Enum(_) | Self::Array(_) => Some(Object::Type),
+            Self::Procedure => Some(Object::Procedure),
+            Self::Key(_) | Self::Default(..) | Self::Rule(_) | Self::Label(..) => None,
+        }
     }
 }

@@ -10,6 +10,7 @@ mod aggregate;
 mod aggregate_call;
 mod call;
 mod casts;
+mod change;
 mod compare;
 mod condition;
 mod conditional;
@@ -32,12 +33,14 @@ mod scope;
 mod select;
 mod set_operation;
 mod steps;
+mod stored;
 mod subquery;
 mod subquery_steps;
 mod table_function;
 mod type_name;
 mod window;
 mod with;
+mod write;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -48,11 +51,14 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use keelstore_core::{Error, Result};
 
+pub(crate) use change::{CHANGED_TWICE, Cell, Cells};
 pub(crate) use library::library_functions;
-pub(crate) use result::{Plan, Target, Transform, one_at_a_time};
+pub(crate) use result::{Plan, Transform, one_at_a_time};
+pub(crate) use write::Target;
 
 use super::names::Names;
-use crate::parser::{GROWTH_MAX, located, too_heavy};
+use crate::client::SearchPath;
+use crate::parser::{GROWTH_MAX, located, refuse, too_heavy};
 use crate::postgres_semantics::functions::Context;
 use crate::postgres_semantics::types::Type;
 use call::SPECIAL_FORMS;
@@ -85,10 +91,39 @@ enum Shown {
     BigInt,
     /// A NUMERIC that is known to have at most this many decimal places.
     Places(u8),
+    /// A stored NUMERIC. No Arrow decimal holds each of its values, so it is sent as text.
+    AnyDigits,
     /// Text that has been cast to VARCHAR.
     Varchar,
+    /// The value of a column or a cast whose type has this size.
+    Sized(Size),
+    /// An INT that is an `oid`, or text that is a `"char"`. Drivers expect these in the catalog.
+    Oid,
+    Letter,
+    /// Text that is a `name` in the catalog. A subscript gives one of its characters, counted from 0.
+    Name,
     /// A catalog array, such as `int2vector`, which is indexed from 0 and printed with spaces.
     Vector,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Size {
+    Length(u32),
+    Precision(u8),
+    /// The digits of the value's own [`Type::Decimal`].
+    Digits,
+}
+
+impl Shown {
+    fn of_catalog_type(name: &str) -> Self {
+        match name.trim_end_matches("[]") {
+            "oid" => Self::Oid,
+            "char" => Self::Letter,
+            "name" => Self::Name,
+            "int2vector" | "oidvector" => Self::Vector,
+            _ => Self::AsIs,
+        }
+    }
 }
 
 /// An output column of a query.
@@ -118,6 +153,11 @@ pub(crate) struct Binder<'a> {
     /// The tables and views that can be named. `None` for a source's transform, which reads no
     /// table.
     names: Option<&'a Arc<Names>>,
+    /// Where names are looked up. `None` for a source's transform.
+    pub path: Option<SearchPath>,
+    /// The table that the next name in FROM stands for, and afterwards the id of its rows.
+    target: Option<Target>,
+    row_id: Option<Typed>,
     context: Context,
     /// The SELECTs being bound. Like `definitions` and `open_views`, this is a stack with the
     /// innermost last.
@@ -132,8 +172,12 @@ pub(crate) struct Binder<'a> {
     made: usize,
     /// The types of the parameters that have no value yet, as far as they are known.
     pub params: Vec<Option<Type>>,
+    /// The indexes of the parameters that are cast to `oid`, or to an array of it.
+    pub oid_params: Vec<usize>,
     /// Whether the value of `now()` or a similar function has been used in an expression.
     pub reads_clock: bool,
+    /// Likewise for a function that reads the session or the catalog, such as `current_user`.
+    pub reads_session: bool,
     /// Whether the statement is only being described. It will not run, and each parameter is NULL.
     pub is_describing: bool,
     /// The planning work done so far. Planning cannot be cancelled, so it is limited to
@@ -149,6 +193,10 @@ impl<'a> Binder<'a> {
         Self {
             session,
             names,
+            path: names.map(|names| names.path.clone()),
+            target: None,
+            row_id: None,
+            oid_params: Vec::new(),
             context,
             frames: Vec::new(),
             definitions: Vec::new(),
@@ -160,6 +208,7 @@ impl<'a> Binder<'a> {
             made: 0,
             params: Vec::new(),
             reads_clock: false,
+            reads_session: false,
             is_describing: false,
             terms: 0,
             terms_max: GROWTH_MAX,
@@ -167,7 +216,7 @@ impl<'a> Binder<'a> {
         }
     }
 
-    /// Generates a unique name. It starts with `_`, which no table's column name does. `hint` makes
+    /// Generates a unique name. `hint` makes
     /// the output of EXPLAIN easier to read.
     fn fresh_name(&mut self, hint: &str) -> String {
         self.made += 1;
@@ -269,11 +318,6 @@ impl Output {
 
 fn unsupported<T>(what: impl std::fmt::Display) -> Result<T> {
     Err(Error::unsupported(format!("{what} is not supported")))
-}
-
-/// Returns an "unsupported" error for the first of these clauses that is present.
-pub(crate) fn refuse(clauses: &[(bool, &str)]) -> Result<()> {
-    clauses.iter().find(|(is_given, _)| *is_given).map_or(Ok(()), |(_, clause)| unsupported(clause))
 }
 
 fn check_width(terms: usize) -> Result<()> {

@@ -16,7 +16,7 @@ use super::bind::Plan;
 use super::query::Planner;
 use crate::exec::{InitPlan, plan};
 use crate::postgres_semantics::functions::Context;
-use crate::postgres_semantics::functions::cast::from_text;
+use crate::postgres_semantics::functions::cast::{from_text, to_text};
 use crate::postgres_semantics::types::{Type, array_of};
 
 fn literal(expr: &Expr) -> Option<Raw<'_>> {
@@ -57,7 +57,11 @@ pub(crate) fn literal_for<'a>(expr: &'a Expr, ty: &ColumnType) -> Option<Raw<'a>
 /// in the session's time zone.
 pub(crate) fn read<'a>(raw: &Raw<'a>, ty: &ColumnType, context: &Context) -> Result<Value<'a>> {
     let Raw::Text(text) = raw else { return convert_value(raw, ty, Epoch::default()) };
-    if !ty.is_time() {
+    if matches!(ty, ColumnType::Time | ColumnType::Interval) {
+        let own = Type::from(ty);
+        let text = to_text(&from_text(text, &own, context)?, &own, context)?.into_owned();
+        return convert_value(&Raw::Text(text.into()), ty, Epoch::default());
+    } else if !ty.is_time() {
         return convert_value(raw, ty, Epoch::default());
     }
     let own = Type::from(ty);
@@ -83,24 +87,23 @@ pub(crate) async fn evaluate(planner: &Planner, plan: Plan) -> Result<Vec<ArrayR
         .ok_or_else(|| Error::bug("the cells of VALUES have given no row"))
 }
 
-/// Evaluates an expression that must have the same value whenever it is evaluated.
+/// Evaluates a DEFAULT. Returns `None` if its value can differ from one write to the next.
 pub(crate) async fn constant(
     planner: &Planner,
     expr: &Expr,
     ty: &ColumnType,
-) -> Result<Value<'static>> {
-    let to_value = |raw: Raw| read(&raw, ty, &planner.context).map(Value::into_owned);
+) -> Result<Option<Value<'static>>> {
+    let to_value = |raw: Raw| read(&raw, ty, &planner.context).map(|it| Some(it.into_owned()));
     if let Some(raw) = literal_for(expr, ty) {
         return to_value(raw);
     }
     let plan = {
         let mut binder = planner.binder();
-        let plan = binder.cells(None, None, &[(expr, ty)])?;
-        if binder.reads_clock
-            || plan::is_volatile(&plan.steps)
-            || !InitPlan::all_in(&plan.steps, |_| true).is_empty()
-        {
-            return Err(Error::invalid("it must be a constant, or now()"));
+        let plan = binder.cells(&[(expr, ty)])?;
+        if !InitPlan::all_in(&plan.steps, |_| true).is_empty() {
+            return Err(Error::unsupported("a subquery is not supported here"));
+        } else if binder.reads_clock || binder.reads_session || plan::is_volatile(&plan.steps) {
+            return Ok(None);
         }
         plan
     };

@@ -4,17 +4,18 @@ use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
-use keelstore_core::{Error, Position, Result};
+use keelstore_catalog::ObjectKind;
+use keelstore_core::{Result, Schema};
 use keelstore_engine::Table;
 
-use crate::client::Client;
-use crate::exec::scan::Changes;
+use crate::client::{BUILT_IN_SCHEMAS, Client, SearchPath};
 use crate::exec::statement::StatementContext;
+use crate::parser::Name;
 use crate::postgres_semantics::functions::catalog::ServerInfo;
 
 /// A table or a view, as tools list it.
 pub struct Relation {
-    pub schema: &'static str,
+    pub schema: String,
     pub name: String,
     /// Empty for a view that fails to bind.
     pub columns: SchemaRef,
@@ -26,18 +27,24 @@ pub struct Relation {
 
 /// What a name in FROM resolves to.
 pub(crate) enum Found {
-    /// `key` lists the column indexes of the primary key. It is empty if the key can contain NULL.
+    /// `declared` is set for a user's table.
     Table {
         rows: Arc<dyn TableProvider>,
-        key: Vec<usize>,
+        declared: Option<Arc<Schema>>,
+    },
+    /// A table of `pg_catalog`, and the name of each column's type.
+    Catalog {
+        rows: Arc<dyn TableProvider>,
+        types: &'static [&'static str],
     },
     View(String),
 }
 
-/// The schemas `system`, `pg_catalog` and `information_schema`, which are built on top of the
-/// planner.
+/// The relations that are built on top of the planner: those of the schemas `system`, `pg_catalog`
+/// and `information_schema`, and the sequences of serial columns.
 pub(crate) trait BuiltInSchemas: Send + Sync {
     fn find(&self, schema: &str, name: &str) -> Result<Option<Found>>;
+
     fn server_info(&self) -> Arc<dyn ServerInfo>;
 }
 
@@ -45,56 +52,36 @@ pub(crate) struct Names {
     pub client: Arc<Client>,
     pub statement: Arc<StatementContext>,
     pub built_in: Arc<dyn BuiltInSchemas>,
-    pub defined: Arc<keelstore_engine::Names>,
+    pub path: SearchPath,
 }
 
 impl Names {
-    /// Returns the table that `name` refers to in this statement, the same one that its queries
-    /// see.
-    pub fn table_named(&self, name: &str) -> Result<Arc<Table>> {
-        self.defined.table(name)
-    }
-
-    pub fn changes(&self, table: &str, after: Position) -> Result<Arc<dyn TableProvider>> {
-        Ok(Arc::new(Changes::new((*self.statement.open(&self.table_named(table)?)).clone(), after)))
-    }
-
-    fn in_public(&self, name: &str) -> Option<Found> {
-        let Some(table) = self.defined.tables.get(name) else {
-            return self.defined.views.get(name).cloned().map(Found::View);
+    /// Resolves a name to its schema and relation.
+    pub fn find(&self, path: &SearchPath, name: &Name) -> Result<(String, Found)> {
+        let own = |stored: String| match path.defined.find_table(&stored) {
+            Some(table) => Some(Found::Table {
+                rows: self.statement.open(table),
+                declared: Some(table.schema().clone()),
+            }),
+            None => path.defined.views.get(&stored).map(|view| Found::View(view.query.clone())),
         };
-        let key = if table.schema().nulls_not_distinct {
-            Vec::new()
-        } else {
-            table.schema().key_columns().to_vec()
+        let may_be_sequence = |stored: Option<String>| {
+            name.own.ends_with("_seq")
+                || stored
+                    .is_some_and(|it| path.defined.objects.get(ObjectKind::Sequence, &it).is_some())
         };
-        Some(Found::Table { rows: self.statement.open(table), key })
-    }
-
-    /// Resolves a name to its schema and relation. An unqualified name is looked up in `public`
-    /// first, and then in `pg_catalog`.
-    pub fn find(&self, path: &[String]) -> Result<(&'static str, Found)> {
-        let path: Vec<_> = path.iter().map(String::as_str).collect();
-        let (schemas, name) = match path[..] {
-            [name] => (vec!["public", "pg_catalog"], name),
-            [schema, name] | ["keelstore", schema, name] => (vec![schema], name),
-            _ => (Vec::new(), ""),
-        };
-        for schema in ["public", "system", "pg_catalog", "information_schema"]
-            .into_iter()
-            .filter(|own| schemas.contains(own))
-        {
-            let found = match schema {
-                "public" => self.in_public(name),
-                _ => self.built_in.find(schema, name)?,
+        for schema in path.searched(name) {
+            let stored = path.within(schema, &name.own);
+            let found = match stored.clone().and_then(own) {
+                None if BUILT_IN_SCHEMAS.contains(&schema) || may_be_sequence(stored) => {
+                    self.built_in.find(schema, &name.own)?
+                }
+                found => found,
             };
             if let Some(found) = found {
-                return Ok((schema, found));
+                return Ok((schema.to_owned(), found));
             }
         }
-        Err(Error::not_found(
-            "table",
-            &if schemas.contains(&"public") { name.to_owned() } else { path.join(".") },
-        ))
+        Err(path.missing(name, "table"))
     }
 }

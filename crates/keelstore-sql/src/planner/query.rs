@@ -8,11 +8,16 @@ use datafusion::sql::sqlparser::ast;
 use futures::StreamExt;
 use keelstore_core::{Micros, Result, WriteTime};
 
+use keelstore_engine::ReadView;
+
 use super::bind::{Binder, Plan};
 use super::names::{Names, Relation};
+use crate::client::SearchPath;
 use crate::common::presentation::Presentation;
 use crate::common::rows::Rows;
 use crate::exec;
+use crate::exec::statement::StatementContext;
+use crate::parser::{quoted, stored_query};
 use crate::postgres_semantics::functions::Context;
 
 pub(crate) struct Planner {
@@ -26,25 +31,60 @@ impl Planner {
         Self { context: Context { zone, now, catalog: Some(names.built_in.server_info()) }, names }
     }
 
-    /// Lists the user's tables and views. This binds every view.
-    pub fn relations(&self) -> Vec<Relation> {
-        let Names { defined, statement, client, .. } = &*self.names;
-        let tables = defined
+    /// Lists the user's tables and views, with the columns that a query of each has. This binds every
+    /// view.
+    pub fn relations(&self, presentation: Presentation) -> Vec<Relation> {
+        let (path, mut relations) = (&self.names.path, Vec::new());
+        let is_own =
+            |name: &str| path.temporary.as_deref() == Some(path.defined.objects.split(name).0);
+        let tables = path
+            .defined
             .tables
             .iter()
-            .map(|(name, table)| (name, statement.open(table).schema(), Some(table.clone()), None));
-        let views = defined.views.iter().map(|(name, query)| {
-            let columns = self.binder().view_columns(name, query, client.presentation());
-            (name, columns.unwrap_or_else(|_| Arc::new(Schema::empty())), None, Some(query.clone()))
-        });
-        let relation = |(name, columns, table, query): (&String, _, _, _)| Relation {
-            schema: "public",
-            name: name.clone(),
-            columns,
-            table,
-            query,
+            .chain(path.defined.temporary.iter().filter(|it| is_own(it.0)));
+        let views =
+            path.defined.views.iter().map(|(name, view)| (name, None, Some(view.query.clone())));
+        for (stored, table, query) in
+            tables.map(|(name, table)| (name, Some(table.clone()), None)).chain(views)
+        {
+            let (schema, name) = path.defined.objects.split(stored);
+            let columns = match (&table, &query) {
+                (Some(table), _)
+                    if !table.schema().columns.iter().any(|it| it.ty.is_stored_as_text()) =>
+                {
+                    Ok(self.names.statement.open(table).schema())
+                }
+                (_, Some(query)) => self.binder().view_columns(stored, query, presentation),
+                _ => stored_query(&format!("TABLE {}.{}", quoted(schema), quoted(name)))
+                    .and_then(|all| Ok(self.binder().statement(&all, presentation)?.schema)),
+            };
+            let columns = columns.unwrap_or_else(|_| Arc::new(Schema::empty()));
+            relations.push(Relation {
+                schema: schema.to_owned(),
+                name: name.to_owned(),
+                columns,
+                table,
+                query,
+            });
+        }
+        relations
+    }
+
+    /// A planner for the same statement that reads its tables in another view.
+    pub fn in_view(&self, view: ReadView) -> Self {
+        let Names { client, statement, built_in, path } = &*self.names;
+        let statement = StatementContext::new(statement.session.clone(), view);
+        let names = Names {
+            client: client.clone(),
+            statement,
+            built_in: built_in.clone(),
+            path: path.clone(),
         };
-        tables.chain(views).map(relation).collect()
+        Self { names: Arc::new(names), context: self.context.clone() }
+    }
+
+    pub fn path(&self) -> &SearchPath {
+        &self.names.path
     }
 
     pub fn now(&self) -> WriteTime {

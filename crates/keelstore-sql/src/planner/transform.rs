@@ -70,7 +70,13 @@ impl Transforms for SqlTransforms {
             }
         }
         let input = Arc::new(EmptyTable::new(Arc::new(arrow::datatypes::Schema::new(fields))));
-        let own = Declared { session, select: plain_select(*query)?, input, table: table.clone() };
+        let own = Declared {
+            session,
+            select: plain_select(*query)?,
+            input,
+            columns: inputs.columns.clone(),
+            table: table.clone(),
+        };
         let (exprs, schema, reads_clock) = own.bind(Micros(0)).map_err(|mut error| {
             if declared.columns.is_empty() && error.state() == SqlState::UndefinedColumn {
                 error.message.push_str(" (with no columns declared, it reads those of the table)");
@@ -152,6 +158,7 @@ struct Declared {
     session: Arc<SessionState>,
     select: Box<ast::Select>,
     input: Arc<EmptyTable>,
+    columns: Vec<Column>,
     table: Arc<Schema>,
 }
 
@@ -163,7 +170,7 @@ impl Declared {
             Binder::new(&self.session, None, Context { now: now.0, ..Context::default() });
         let column =
             |name: &str| self.table.column_named(name).map(|column| &self.table.columns[column].ty);
-        let bound = binder.transform(&self.select, self.input.clone(), column)?;
+        let bound = binder.transform(&self.select, (self.input.clone(), &self.columns), column)?;
         let input = bound.input.clone();
         Ok((exprs(bound, &self.table)?, input, binder.reads_clock))
     }

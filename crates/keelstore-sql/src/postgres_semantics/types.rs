@@ -16,7 +16,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, IntervalUnit, TimeUnit};
-use keelstore_core::ColumnType;
+use keelstore_core::{Column, ColumnType, EnumType, Modifier};
 use keelstore_formats::postgres;
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +60,8 @@ pub(crate) enum Type {
     Jsonb,
     /// The OID of a catalog object, which is displayed as the object's name.
     Reg(Object),
+    /// Its values are its labels, as text.
+    Enum(Arc<EnumType>),
     Array(Box<Type>),
     Record(Arc<[(String, Type)]>),
     /// A type that only DataFusion's built-in functions produce and accept, such as a map.
@@ -112,6 +114,7 @@ impl Type {
         found.map(|(ty, ..)| ty.clone()).or(match name {
             "int" | "oid" | "xid" => Some(Self::Int),
             "varchar" | "character varying" | "name" | "char" => Some(Self::Text),
+            "aclitem" => Some(Self::Text),
             "int2vector" | "oidvector" => Some(Self::Int.array()),
             _ => None,
         })
@@ -126,6 +129,7 @@ impl Type {
     pub fn wire_type(&self) -> postgres::Type {
         match self {
             Self::Decimal { .. } => postgres::Type::NUMERIC,
+            Self::Enum(_) => postgres::Type::TEXT,
             Self::Record(_) => postgres::Type::RECORD,
             Self::Foreign(_) => postgres::Type::JSON,
             Self::Array(_) => match self.innermost() {
@@ -240,8 +244,8 @@ impl Type {
     /// Whether Arrow orders or compares this type differently from PostgreSQL, so that a
     /// [`sort_key`] is needed.
     pub fn needs_key(&self) -> bool {
-        use Type::{Array, Char, Interval, Json, Jsonb, Numeric, Record};
-        matches!(self, Numeric | Char | Interval | Json | Jsonb | Array(_) | Record(_))
+        use Type::{Array, Char, Enum, Interval, Json, Jsonb, Numeric, Record};
+        matches!(self, Numeric | Char | Enum(_) | Interval | Json | Jsonb | Array(_) | Record(_))
     }
 
     pub fn column_type(&self) -> Option<ColumnType> {
@@ -253,7 +257,7 @@ impl Type {
             &Self::Decimal { precision, scale } => ColumnType::Decimal { precision, scale },
             Self::Real => ColumnType::Real,
             Self::Double => ColumnType::Double,
-            Self::Unknown | Self::Text | Self::Char => ColumnType::Text,
+            Self::Unknown | Self::Text | Self::Char | Self::Enum(_) => ColumnType::Text,
             Self::Bytea => ColumnType::Bytea,
             Self::Uuid => ColumnType::Uuid,
             Self::Date => ColumnType::Date,
@@ -290,6 +294,14 @@ impl Type {
             other => other,
         };
         Field::new(name, arrow, true)
+    }
+
+    pub fn of_column(column: &Column) -> Self {
+        Self::from(&column.ty).map_leaves(&|stored| match &column.modifier {
+            Some(Modifier::Char(_)) => Self::Char,
+            Some(Modifier::Enum(own)) => Self::Enum(own.clone()),
+            _ => stored.clone(),
+        })
     }
 
     /// Returns the type that can represent an Arrow field's values, possibly after an Arrow cast.
@@ -330,6 +342,9 @@ impl From<&ColumnType> for Type {
             ColumnType::TimestampTz => Self::TimestampTz,
             ColumnType::Json => Self::Json,
             ColumnType::Jsonb => Self::Jsonb,
+            ColumnType::Numeric => Self::Numeric,
+            ColumnType::Time => Self::Time,
+            ColumnType::Interval => Self::Interval,
             ColumnType::Array(element) => Self::from(&**element).array(),
         }
     }
@@ -340,19 +355,10 @@ impl fmt::Display for Type {
         match self {
             Self::Decimal { .. } => f.write_str("numeric"),
             Self::Array(_) => write!(f, "{}[]", self.innermost()),
+            Self::Enum(own) => f.write_str(&own.name),
             Self::Record(_) => f.write_str("record"),
             Self::Foreign(arrow) => arrow.fmt(f),
             _ => f.write_str(self.entry().1),
         }
     }
-}
-
-/// The field metadata key whose value is the name of the field's type.
-pub(crate) const CATALOG_TYPE_KEY: &str = "keelstore:catalog_type";
-
-/// Returns the declared type of a catalog column, and whether it is a vector: an array whose
-/// subscripts start at 0.
-pub(crate) fn declared_type(field: &Field) -> Option<(Type, bool)> {
-    let name = field.metadata().get(CATALOG_TYPE_KEY)?;
-    Some((Type::named(name)?, name.ends_with("vector")))
 }

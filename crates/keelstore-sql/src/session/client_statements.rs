@@ -51,8 +51,18 @@ pub(crate) async fn run(
         S::Savepoint(name) => transaction.save(client, name).await?,
         S::Release(name) => transaction.release(&name)?,
         S::RollbackTo(name) => transaction.roll_back_to(client, &name)?,
+        S::Deallocate(name) if client.connection.lock().deallocate(name.as_deref()) => {}
         S::Deallocate(name) => effect = Effect::Deallocate(name),
-        S::Discard => {
+        S::Close(name) => client.connection.lock().cursors.close(name.as_deref())?,
+        S::Nothing(_) => {}
+        S::DiscardAll | S::DiscardTemporary if transaction.block != Block::None => {
+            return Err(SqlState::ActiveTransaction.error(
+                "this DISCARD cannot be rolled back, so it cannot run inside a transaction block",
+            ));
+        }
+        S::DiscardTemporary => client.connection.lock().temporary = None,
+        S::DiscardAll => {
+            client.connection.lock().discard();
             client.settings.lock().reset_all();
             effect = Effect::Deallocate(None);
         }
@@ -96,5 +106,5 @@ pub(crate) fn show(client: &Client, transaction: &Transaction, name: Option<&str
         return Rows::listed(&[("name", Text), ("setting", Text)], &rows.collect::<Vec<_>>());
     };
     let (name, value) = settings.get(name)?;
-    Rows::listed(&[(name, Text)], &[vec![text(value)]])
+    Rows::listed(&[(&name, Text)], &[vec![text(value)]])
 }

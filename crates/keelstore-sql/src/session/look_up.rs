@@ -12,12 +12,14 @@ use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, Expr, GroupByExpr, Ident, Query, Select, SelectItem, TableFactor,
     TableWithJoins, Value, WildcardAdditionalOptions,
 };
-use keelstore_core::{ColumnType, plain};
+use keelstore_core::{Column, ColumnType, Modifier, plain};
+use keelstore_formats::postgres::with_declared_type;
 use keelstore_formats::{Epoch, Raw, convert};
 
 use crate::client::{Client, Transaction};
 use crate::common::action::Action;
-use crate::parser::{Param, identifier, param_number, table_name};
+use crate::common::presentation::Presentation;
+use crate::parser::{Name, Param, identifier, param_number};
 use crate::postgres_semantics::types::Type;
 
 /// The longest that a lookup waits. After that it falls back to the planner, so that it is listed
@@ -25,7 +27,7 @@ use crate::postgres_semantics::types::Type;
 const WAIT_MAX: Duration = Duration::from_millis(50);
 
 pub(crate) struct LookUp {
-    table: String,
+    table: Name,
     /// Each selected column, with its name in the result. An empty list means all columns.
     columns: Vec<(String, String)>,
     /// Each column in the WHERE, with the value that it must equal.
@@ -71,8 +73,8 @@ impl LookUp {
             return None;
         };
         (joins.is_empty() && alias.as_ref().is_none_or(|it| it.columns.is_empty())).then_some(())?;
-        let table = table_name(name).ok()?;
-        let qualifier = alias.as_ref().map_or(table.clone(), |alias| identifier(&alias.name));
+        let table = Name::of(name).ok()?;
+        let qualifier = alias.as_ref().map_or(table.own.clone(), |alias| identifier(&alias.name));
         let column = |expr: &Expr| match expr {
             Expr::Identifier(name) => Some(identifier(name)),
             Expr::CompoundIdentifier(parts) => match <&[Ident; 2]>::try_from(&parts[..]).ok()? {
@@ -117,7 +119,7 @@ impl LookUp {
         params: &[Param],
     ) -> Option<RecordBatch> {
         transaction.start_statement(client, Action::Query);
-        let table = transaction.work.table(&self.table).ok()?;
+        let table = client.search_path(transaction.work.names().ok()?).table(&self.table).ok()?;
         let schema = table.schema();
         if client.engine.world().member.is_some()
             || self.terms.len() != schema.key_columns().len()
@@ -131,6 +133,9 @@ impl LookUp {
         let key_column = |&column: &usize| {
             let column = &schema.columns[column];
             let (_, value) = self.terms.iter().find(|(name, _)| *name == column.name)?;
+            // The planner pads a CHAR, and refuses a label that an enum lacks.
+            (!matches!(column.modifier, Some(Modifier::Char(_) | Modifier::Enum(_))))
+                .then_some(())?;
             Some((column.ty.clone(), vec![key_value(value, params, &column.ty)?]))
         };
         let key = schema.key_columns().iter().map(key_column).collect::<Option<_>>()?;
@@ -142,7 +147,23 @@ impl LookUp {
                 each.collect::<Option<_>>()?
             }
         };
-        let fields = columns.iter().map(|&(column, name)| schema.columns[column].ty.field(name));
+        let field = |column: &Column, name: &str| {
+            let (field, is_postgres) =
+                (column.ty.field(name), client.presentation() == Presentation::Postgres);
+            match &column.modifier {
+                // Only the PostgreSQL port can take these types as their stored text.
+                _ if column.ty.is_stored_as_text() && !is_postgres => None,
+                Some(Modifier::Char(_)) if !is_postgres => None,
+                _ if column.ty.is_stored_as_text() && column.ty != ColumnType::Numeric => None,
+                Some(_) if is_postgres => Some(with_declared_type(field, column)),
+                _ if column.ty == ColumnType::Numeric => Some(with_declared_type(field, column)),
+                _ => Some(field),
+            }
+        };
+        let fields: Vec<_> = columns
+            .iter()
+            .map(|&(column, name)| field(&schema.columns[column], name))
+            .collect::<Option<_>>()?;
         if client.zone().fixed_offset() != Some(0)
             && columns.iter().any(|&(column, _)| {
                 Type::from(&schema.columns[column].ty).innermost() == &Type::TimestampTz
@@ -150,7 +171,7 @@ impl LookUp {
         {
             return None;
         }
-        let shape = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
+        let shape = Arc::new(Schema::new(fields));
 
         let timer = Action::Query.start_timer();
         let pinned = tokio::time::timeout(WAIT_MAX, table.read(Some(key))).await;

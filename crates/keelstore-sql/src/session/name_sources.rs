@@ -3,13 +3,19 @@
 
 use std::sync::Arc;
 
+use arrow::array::AsArray;
+use arrow::datatypes::Int64Type;
 use datafusion::execution::SessionState;
+use futures::TryStreamExt;
+use futures::future::BoxFuture;
 use keelstore_core::Result;
 use keelstore_engine::ReadView;
 
-use crate::client::Client;
-
+use super::connections::Connections;
+use crate::client::{Client, SearchPath};
+use crate::common::presentation::Presentation;
 use crate::exec::statement::StatementContext;
+use crate::parser::stored_query;
 use crate::pg_catalog::{Catalog, Inventory};
 use crate::planner::names::{BuiltInSchemas, Found, Names, Relation};
 use crate::planner::query::Planner;
@@ -21,20 +27,31 @@ pub(super) struct NameSources {
     pub client: Arc<Client>,
     pub session: Arc<SessionState>,
     /// The tables and views as they were when the statement began.
-    pub defined: Arc<keelstore_engine::Names>,
+    pub path: SearchPath,
+    pub connections: Arc<Connections>,
 }
 
 impl NameSources {
-    pub fn planner(&self, view: ReadView) -> Planner {
-        let Self { client, session, defined } = self.clone();
-        let catalog = Catalog::new(client.clone(), defined.clone(), Box::new(self.clone()));
+    fn planner(&self, view: ReadView) -> Planner {
+        self.planner_with(self, view, true)
+    }
+
+    /// `described` has the names that `pg_catalog` lists.
+    pub fn planner_with(&self, described: &Self, view: ReadView, only_reads: bool) -> Planner {
+        let Self { client, session, path, .. } = self.clone();
+        let catalog = Catalog::new(
+            client.clone(),
+            described.path.clone(),
+            Box::new(described.clone()),
+            only_reads,
+        );
         let built_in = Arc::new(Schemas {
             client: client.clone(),
-            defined: defined.clone(),
+            defined: path.defined.clone(),
             catalog: Arc::new(catalog),
         });
         let statement = StatementContext::new(session, view);
-        Planner::new(Arc::new(Names { client, statement, built_in, defined }))
+        Planner::new(Arc::new(Names { client, statement, built_in, path }))
     }
 }
 
@@ -43,10 +60,29 @@ impl Inventory for NameSources {
         system::list(&self.client).map(|(name, _)| name).collect()
     }
 
-    fn relations(&self) -> Vec<Relation> {
-        let mut relations = self.planner(ReadView::default()).relations();
+    fn number(&self, query: String) -> BoxFuture<'_, Result<Option<i64>>> {
+        Box::pin(async move {
+            let rows = self
+                .planner(ReadView::default())
+                .run(&*stored_query(&query)?, Presentation::Arrow)
+                .await?;
+            let batches: Vec<_> = rows.batches.try_collect().await?;
+            Ok(batches
+                .iter()
+                .flat_map(|it| it.column(0).as_primitive::<Int64Type>())
+                .flatten()
+                .next())
+        })
+    }
+
+    fn connections(&self) -> Vec<Arc<Client>> {
+        self.connections.all()
+    }
+
+    fn relations(&self, presentation: Presentation) -> Vec<Relation> {
+        let mut relations = self.planner(ReadView::default()).relations(presentation);
         relations.extend(system::list(&self.client).map(|(name, columns)| Relation {
-            schema: "system",
+            schema: "system".to_owned(),
             name: name.to_owned(),
             columns,
             table: None,
@@ -68,7 +104,7 @@ impl BuiltInSchemas for Schemas {
             return Ok(self.catalog.relation(schema, name));
         }
         Ok(system::table(&self.client, &self.defined, name)?
-            .map(|rows| Found::Table { rows, key: Vec::new() }))
+            .map(|rows| Found::Table { rows, declared: None }))
     }
 
     fn server_info(&self) -> Arc<dyn ServerInfo> {

@@ -22,6 +22,8 @@ pub enum Effect {
     CopyOut(Rows, CopyFormat),
     /// The connection must drop the named prepared statement, or all of them if the name is `None`.
     Deallocate(Option<String>),
+    /// A MOVE that names no cursor. The port looks among its portals, and skips this many rows.
+    MovePortal(String, u64),
 }
 
 impl Outcome {
@@ -32,7 +34,7 @@ impl Outcome {
             Effect::Written(rows) => {
                 Rows::listed(&[("rows", ColumnType::BigInt)], &[vec![count(rows)]])
             }
-            Effect::Done | Effect::Deallocate(_) => Ok(Rows::none()),
+            Effect::Done | Effect::Deallocate(_) | Effect::MovePortal(..) => Ok(Rows::none()),
             Effect::CopyIn(_) | Effect::CopyOut(..) => {
                 Err(Error::invalid("COPY with STDIN or STDOUT needs the PostgreSQL port"))
             }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use keelstore_core::Result;
+use keelstore_formats::postgres;
 
 use super::look_up::LookUp;
 use super::{Sql, client_statements};
@@ -14,7 +15,9 @@ use crate::common::rows;
 use crate::ddl::{define, preview, replications};
 use crate::dml::write;
 
-use crate::parser::{ClientStatement, Param, Params, ReplicationStatement, Statement};
+use crate::parser::{
+    ClientStatement, CursorStatement, Param, Params, ReplicationStatement, Statement,
+};
 use crate::postgres_semantics::types::Type;
 use crate::system;
 
@@ -24,6 +27,8 @@ pub struct Prepared {
     pub action: Action,
     /// The number of parameters that the statement takes.
     pub params: usize,
+    /// Whether the statement may return rows, and not just a row count.
+    pub may_return_rows: bool,
     look_up: Option<LookUp>,
 }
 
@@ -40,7 +45,14 @@ impl Sql {
         let (statement, params, _) = self.parse(&text, Params::Open)?;
         let look_up =
             if let Statement::Query(query) = &statement { LookUp::of(query) } else { None };
-        Ok(Prepared { text, action: statement.action(), params, look_up })
+        let (action, writes_and_returns) = (statement.action(), statement.returns_written_rows());
+        Ok(Prepared {
+            text,
+            action,
+            params,
+            may_return_rows: action.may_return_rows() || writes_and_returns,
+            look_up,
+        })
     }
 
     /// Infers a type for each parameter whose entry in `oids` is 0, if its context in the statement
@@ -64,12 +76,27 @@ impl Sql {
             // An error is ignored here, because describing or running the statement will report it.
             let _ = match statement {
                 Statement::Query(query)
+                | Statement::Cursor(CursorStatement::Declare { query, .. })
                 | Statement::CopyOut { query, .. }
                 | Statement::CopyToFile { query, .. } => {
                     binder.statement(&query, client.presentation()).map(drop)
                 }
-                other => write::bind(&planner, &mut binder, other),
+                Statement::CreateTable { create, .. } => {
+                    create.query.map_or(Ok(()), |query| binder.table_of(&query).map(drop))
+                }
+                Statement::Insert(_) | Statement::Change(_) => {
+                    write::bind(&planner, &mut binder, &statement).map(drop)
+                }
+                _ => Ok(()),
             };
+            for index in
+                binder.oid_params.into_iter().filter(|&index| oids[index] == 0).collect::<Vec<_>>()
+            {
+                let is_array =
+                    binder.params[index].as_ref().is_some_and(|ty| ty.element().is_some());
+                oids[index] =
+                    if is_array { postgres::Type::OID_ARRAY } else { postgres::Type::OID }.oid();
+            }
             for (oid, ty) in oids.iter_mut().zip(binder.params).filter(|(oid, _)| **oid == 0) {
                 *oid = ty.map_or(0, |ty| ty.wire_type().oid());
             }
@@ -89,7 +116,11 @@ impl Sql {
         engine.refresh().await?;
         client.authorize(prepared.action)?;
         let nulls: Vec<_> = oids.iter().map(|&oid| Param { text: None, oid }).collect();
-        let params = if prepared.action.is_query() { Params::Typed(&nulls) } else { Params::Open };
+        let params = if prepared.action.is_query() || prepared.action.changes_rows() {
+            Params::Typed(&nulls)
+        } else {
+            Params::Open
+        };
         let (statement, _, _memory) = self.parse(&prepared.text, params)?;
         Ok(Some(match statement {
             Statement::Query(query) => {
@@ -98,9 +129,26 @@ impl Sql {
                 binder.is_describing = true;
                 binder.statement(&query, client.presentation())?.schema
             }
-            Statement::ShowCreateTable(name) => {
-                define::show_table(&*client.transaction.lock().await.work.table(&name)?)?.schema
+            Statement::Insert(_) | Statement::Change(_) => {
+                let planner = self.planner(client, &mut *client.transaction.lock().await)?;
+                let mut binder = planner.binder();
+                binder.is_describing = true;
+                let columns = write::bind(&planner, &mut binder, &statement)?;
+                return Ok(statement.returns_written_rows().then_some(columns));
             }
+            Statement::Cursor(CursorStatement::Fetch { name, is_move: false, .. }) => {
+                return Ok(client.cursor_columns(&name));
+            }
+            Statement::Execute(execution) => {
+                let own = client.connection.lock().prepared(&execution.name)?;
+                return Box::pin(self.describe(
+                    client,
+                    &self.prepare(own.text.clone())?,
+                    &own.oids,
+                ))
+                .await;
+            }
+            Statement::ShowCreate(..) => rows::schema(define::SHOW_COLUMNS),
             Statement::Client(ClientStatement::Show(name)) => {
                 client_statements::show(client, &*client.transaction.lock().await, name.as_deref())?
                     .schema

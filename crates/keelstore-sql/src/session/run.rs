@@ -4,13 +4,16 @@
 mod commit;
 mod define;
 mod dispatch;
+mod prepared;
 
 use std::sync::Arc;
 
-use futures::FutureExt;
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryStreamExt};
 use keelstore_catalog::Role;
 use keelstore_core::{ErrorKind, Result, SqlState};
 use keelstore_formats::postgres::CopyReader;
+use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
 
 use super::look_up::LookUp;
@@ -21,7 +24,7 @@ use crate::common::action::Action;
 use crate::common::rows::Rows;
 use crate::dml::write::Load;
 
-use crate::parser::{Params, ReplicationStatement, Statement};
+use crate::parser::{CursorStatement, Name, Params, ReplicationStatement, Statement};
 
 /// A statement that has lost this many conflicts makes the table's other writers wait for it.
 const CONFLICTS_BEFORE_A_TURN: u32 = 2;
@@ -44,14 +47,13 @@ async fn make_way(
         | Statement::Check(table)
         | Statement::Vacuum { table, .. }
         | Statement::Replication(ReplicationStatement::BackUp { table, .. }) => {
-            if !transaction
-                .work
-                .table(table)
-                .is_ok_and(|table| transaction.work.has_changed(table.id()))
-            {
-                return Ok(());
+            match client.search_path(transaction.work.names()?).table(table) {
+                Ok(table) if transaction.work.has_changed(table.id()) => format!(
+                    "this transaction has changed table {:?}; COMMIT before {name}",
+                    table.name()
+                ),
+                _ => return Ok(()),
             }
-            format!("this transaction has changed table {table:?}; COMMIT before {name}")
         }
         _ if statement.cannot_roll_back() => format!(
             "this {name} cannot be rolled back, so it cannot run inside a transaction block"
@@ -89,9 +91,41 @@ impl Sql {
                 }
                 return client_statements::run(client, &mut transaction, own).await;
             }
+            Statement::Prepare(preparation) => {
+                drop(transaction);
+                return Box::pin(self.prepare_in_sql(client, preparation))
+                    .await
+                    .and(outcome(Effect::Done));
+            }
+            Statement::Execute(execution) => {
+                drop(transaction);
+                let (prepared, params) = Box::pin(self.to_execute(client, execution)).await?;
+                return self.execute_boxed(client, &prepared.text, Params::Typed(&params)).await;
+            }
+            Statement::Cursor(CursorStatement::Fetch { name, count, is_move }) => {
+                if is_move && client.is_connection && client.cursor_columns(&name).is_none() {
+                    return outcome(Effect::MovePortal(name, count));
+                }
+                let rows = client.connection.lock().cursors.get(&name)?.fetch(count);
+                let rows = Running::start(client, action, sql).watch(rows);
+                if !is_move {
+                    return outcome(Effect::Rows(rows));
+                }
+                let moved =
+                    rows.batches.try_fold(0, async |sum, batch| Ok(sum + batch.num_rows() as u64));
+                return outcome(Effect::Written(moved.await?));
+            }
+            Statement::Cursor(CursorStatement::Declare { is_held, .. }) => {
+                client.require_connection("DECLARE")?;
+                if !is_held && transaction.block == Block::None {
+                    return Err(SqlState::NoActiveTransaction
+                        .error("DECLARE needs BEGIN before it, or WITH HOLD"));
+                }
+            }
             Statement::CopyIn { table, columns, format } => {
-                let running = Running::start(client, action, sql);
-                let load = Load::begin(running, transaction, &table, true).await?;
+                let load = self
+                    .begin_load(Running::start(client, action, sql), transaction, &table, true)
+                    .await?;
                 let reader = CopyReader::new(format, load.columns(&columns)?.into_iter());
                 return outcome(Effect::CopyIn(Box::new((load, reader))));
             }
@@ -108,6 +142,15 @@ impl Sql {
         let (running, mut attempts) = (Running::start(client, action, sql), engine.attempts());
         if !action.can_be_stopped() {
             running.begin_to_finish()?;
+        }
+        let cursor = match &statement {
+            Statement::Cursor(CursorStatement::Declare { name, is_held, .. }) => {
+                Some((name.clone(), *is_held))
+            }
+            _ => None,
+        };
+        if statement.returns_written_rows() {
+            transaction.script = None;
         }
         let (is_one_statement, mut conflicts) = (transaction.is_one_statement(), 0);
         let writes = action.role() > Role::Reader;
@@ -128,8 +171,9 @@ impl Sql {
                 Err(error) => error,
             };
             // Another writer has changed a row that this statement has read.
-            let has_lost =
-                is_one_statement && action.changes_rows() && error.kind == ErrorKind::Conflict;
+            let has_lost = is_one_statement
+                && (action.changes_rows() || action == Action::AlterTable)
+                && error.kind == ErrorKind::Conflict;
             conflicts += u32::from(has_lost);
             let runs_again = match has_lost {
                 true => conflicts < CONFLICTS_MAX,
@@ -157,18 +201,55 @@ impl Sql {
                 .and_then(|it| it.with(sql, params, *rows, client.settings_revision()));
         }
         outcome(match effect {
+            Effect::Rows(rows) if let Some((name, is_held)) = cursor => {
+                let (text, rows) = (running.shown.to_string(), running.for_cursor().watch(rows));
+                client
+                    .connection
+                    .lock()
+                    .cursors
+                    .open(name, text, rows, is_held)
+                    .map(|()| Effect::Done)?
+            }
             Effect::Rows(rows) if action.is_query() => Effect::Rows(running.watch(rows)),
             Effect::CopyOut(rows, format) => Effect::CopyOut(running.watch(rows), format),
             effect => effect,
         })
     }
 
+    fn execute_boxed<'a>(
+        &'a self,
+        client: &'a Arc<Client>,
+        sql: &'a str,
+        params: Params<'a>,
+    ) -> BoxFuture<'a, Result<Outcome>> {
+        self.execute(client, sql, params).boxed()
+    }
+
     /// Begins a write whose rows come in batches. `shown` is its text in `system.queries`.
-    pub async fn load(&self, client: &Arc<Client>, table: &str, shown: &str) -> Result<Load> {
+    pub async fn load(
+        &self,
+        client: &Arc<Client>,
+        (schema, table): (&str, &str),
+        shown: &str,
+    ) -> Result<Load> {
         self.engine.refresh().await?;
         client.authorize(Action::WriteRows)?;
         let transaction = client.transaction.clone().lock_owned().await;
-        Load::begin(Running::start(client, Action::WriteRows, shown), transaction, table, false)
+        let name = Name { schema: Some(schema.to_owned()), own: table.to_owned() };
+        self.begin_load(Running::start(client, Action::WriteRows, shown), transaction, &name, false)
             .await
+    }
+
+    async fn begin_load(
+        &self,
+        running: Running,
+        mut transaction: OwnedMutexGuard<Transaction>,
+        table: &Name,
+        is_copy: bool,
+    ) -> Result<Load> {
+        transaction.start_statement(&running.client, running.action);
+        let planner = self.planner(&running.client, &mut transaction)?;
+        let table = planner.path().table(table)?;
+        Load::begin(running, transaction, &planner, table, is_copy).await
     }
 }

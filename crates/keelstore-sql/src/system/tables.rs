@@ -6,8 +6,9 @@ use keelstore_core::{Result, Upsert, Value};
 use keelstore_engine::{Names, ShardStatus, Table};
 
 use super::Page;
+use crate::client::sequence_name;
 use crate::common::rows::{count, text};
-use crate::parser::show_default;
+use crate::parser::{show_default, show_stored_name, show_text, show_type};
 
 async fn describe(table: &Table) -> Result<(u64, Vec<ShardStatus>)> {
     let pinned = table.inspect().await?;
@@ -61,7 +62,7 @@ pub(super) async fn segment_rows(table: Arc<Table>) -> Result<Page> {
     Ok(rows)
 }
 
-pub(super) fn column_rows(table: Arc<Table>) -> Result<Page> {
+pub(super) fn column_rows(names: &Names, table: Arc<Table>) -> Result<Page> {
     let (schema, mut rows) = (table.schema(), Page::new());
     for (nth, column) in schema.columns.iter().enumerate() {
         let is_key = schema.key_columns().contains(&nth);
@@ -71,12 +72,21 @@ pub(super) fn column_rows(table: Arc<Table>) -> Result<Page> {
             text(table.name()),
             text(&column.name),
             count(nth as u64 + 1),
-            text(&column.ty),
+            text(show_type(&names.objects, column)),
             Value::Boolean(is_key),
             Value::Boolean(schema.version_column() == Some(nth)),
             Value::Boolean(!is_required),
             if is_merged { text(schema.rule(nth)) } else { Value::Null },
-            show_default(column)?.map_or(Value::Null, text),
+            column
+                .sequence()
+                .map(|_| {
+                    format!(
+                        "nextval({})",
+                        show_text(&show_stored_name(&names.objects, &sequence_name(&table, nth)))
+                    )
+                })
+                .or(show_default(column)?)
+                .map_or(Value::Null, text),
         ]);
     }
     Ok(rows)

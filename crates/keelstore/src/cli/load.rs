@@ -61,11 +61,13 @@ impl Load {
             self.files.iter().map(|path| Input::new(path)).collect::<Result<Vec<_>>>()?;
         let client = Client::new(&self.server)?;
         client.check_health()?;
-        let find = || Target::find(&client, &self.table, self.label.as_deref());
+        let named = |table| Target::find(&client, table, self.label.as_deref());
+        // The system tables list a table of `public` without its schema.
+        let table = self.table.strip_prefix("public.").unwrap_or(&self.table);
+        let find = || named(&self.table)?.map_or_else(|| named(table), |found| Ok(Some(found)));
         let target = match find()? {
             None if self.create => {
-                let statement =
-                    create::table(&client, &self.table, &self.key, &mut inputs, &cutting)?;
+                let statement = create::table(&client, table, &self.key, &mut inputs, &cutting)?;
                 writeln!(io::stdout(), "{};", super::printable(&statement))?;
                 find()?
             }

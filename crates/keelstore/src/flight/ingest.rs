@@ -1,6 +1,6 @@
 //! Bulk ingest: a stream of batches as one write.
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{DataType, Schema};
 use arrow_flight::sql::{CommandStatementIngest, TableExistsOption, TableNotExistOption};
 use keelstore_core::{ColumnType, Error, ErrorKind, Result};
 use keelstore_sql::quoted;
@@ -9,6 +9,7 @@ use super::Flight;
 use super::batches::Incoming;
 
 /// Returns the CREATE TABLE statement for an Arrow schema. The table has no primary key.
+/// `table` is its name as SQL spells it.
 fn create_statement(table: &str, schema: &Schema) -> Result<String> {
     let columns = schema.fields().iter().map(|field| {
         let (name, arrow) = (field.name(), field.data_type());
@@ -17,13 +18,19 @@ fn create_statement(table: &str, schema: &Schema) -> Result<String> {
                 "column {name:?}: no type holds {arrow}; create the table first"
             ))
         };
-        Ok(format!("{} {}", quoted(name), ColumnType::of_field(field).ok_or_else(none)?))
+        Ok(format!(
+            "{} {}",
+            quoted(name),
+            ColumnType::of_field(field)
+                .or(match arrow {
+                    DataType::Time32(_) | DataType::Time64(_) => Some(ColumnType::Time),
+                    DataType::Interval(_) | DataType::Duration(_) => Some(ColumnType::Interval),
+                    _ => None,
+                })
+                .ok_or_else(none)?
+        ))
     });
-    Ok(format!(
-        "CREATE TABLE {} ({})",
-        quoted(table),
-        columns.collect::<Result<Vec<_>>>()?.join(", ")
-    ))
+    Ok(format!("CREATE TABLE {} ({})", table, columns.collect::<Result<Vec<_>>>()?.join(", ")))
 }
 
 impl Flight {
@@ -33,21 +40,27 @@ impl Flight {
         command: CommandStatementIngest,
         mut incoming: Incoming,
     ) -> Result<i64> {
-        let is_other = |given: &Option<String>, own| {
-            given.as_deref().is_some_and(|it| !["", own].contains(&it))
-        };
-        if command.temporary
-            || is_other(&command.schema, "public")
-            || is_other(&command.catalog, "keelstore")
-        {
-            return Err(Error::invalid("only the tables of the schema public take rows"));
+        let given = |name: &Option<String>| name.clone().filter(|name| !name.is_empty());
+        if command.temporary || given(&command.catalog).is_some_and(|it| it != "keelstore") {
+            return Err(Error::invalid(
+                "only the lasting tables of the catalog keelstore take rows",
+            ));
         } else if let Some(name) = command.options.keys().next() {
             return Err(Error::invalid(format!("there is no option {name:?}; ingest takes none")));
         }
+        self.services.engine.refresh().await?;
         let (table, options) =
             (&command.table, command.table_definition_options.unwrap_or_default());
-        let (client, shown) = (self.client(), format!("ingest into {}", quoted(table)));
-        let begin = || self.services.sql.load(&client, table, &shown);
+        let (schema, own) = match given(&command.schema) {
+            Some(schema) => (schema, table.as_str()),
+            None => keelstore_sql::split_name(&self.services.sql.schemas(), table),
+        };
+        let name = format!("{}.{}", quoted(&schema), quoted(own));
+        let (client, shown) = (
+            self.client(),
+            format!("ingest into {}", if schema == "public" { quoted(own) } else { name.clone() }),
+        );
+        let begin = || self.services.sql.load(&client, (&schema, own), &shown);
         let mut load = match (begin().await, options.if_exists()) {
             (Ok(load), TableExistsOption::Append | TableExistsOption::Unspecified) => load,
             (Ok(_), TableExistsOption::Fail) => {
@@ -66,7 +79,7 @@ impl Flight {
             {
                 let schema =
                     incoming.schema().await?.ok_or_else(|| Error::invalid("no schema was sent"))?;
-                self.run(create_statement(table, &schema)?, Vec::new()).await?;
+                self.run(create_statement(&name, &schema)?, Vec::new()).await?;
                 begin().await?
             }
             (Err(error), _) => return Err(error),

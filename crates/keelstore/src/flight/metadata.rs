@@ -39,13 +39,18 @@ impl Flight {
         let (sql, client) = (self.services.sql.clone(), self.client());
         let answer = async move {
             let relations = sql.relations(&client).await?;
-            answer(command, &relations).map_err(|error| Error::invalid(error.to_string()))
+            answer(command, sql.schemas(), &relations)
+                .map_err(|error| Error::invalid(error.to_string()))
         };
         self.services.compute(answer).await
     }
 }
 
-fn answer(command: Command, relations: &[Relation]) -> Result<RecordBatch, FlightError> {
+fn answer(
+    command: Command,
+    schemas: Vec<String>,
+    relations: &[Relation],
+) -> Result<RecordBatch, FlightError> {
     match command {
         Command::CommandGetCatalogs(asked) => {
             let mut answer = asked.into_builder();
@@ -54,7 +59,10 @@ fn answer(command: Command, relations: &[Relation]) -> Result<RecordBatch, Fligh
         }
         Command::CommandGetDbSchemas(asked) => {
             let mut answer = asked.into_builder();
-            ["public", "system"].into_iter().for_each(|schema| answer.append(CATALOG, schema));
+            schemas
+                .into_iter()
+                .chain(["system".to_owned()])
+                .for_each(|schema| answer.append(CATALOG, schema));
             answer.build()
         }
         Command::CommandGetTableTypes(asked) => {
@@ -75,7 +83,7 @@ fn answer(command: Command, relations: &[Relation]) -> Result<RecordBatch, Fligh
         Command::CommandGetPrimaryKeys(asked) => {
             let is_asked = |it: &&Relation| {
                 it.name == asked.table
-                    && asked.db_schema.as_ref().is_none_or(|schema| schema == it.schema)
+                    && asked.db_schema.as_ref().is_none_or(|schema| *schema == it.schema)
                     && asked.catalog.as_ref().is_none_or(|catalog| catalog == CATALOG)
             };
             primary_key(relations.iter().find(is_asked))
@@ -115,11 +123,11 @@ fn types() -> XdbcTypeInfoDataBuilder {
 }
 
 fn primary_key(relation: Option<&Relation>) -> Result<RecordBatch, FlightError> {
-    let (mut table, mut key) = ("", Vec::new());
+    let ((schema, table), mut key) =
+        (relation.map_or(("", ""), |it| (&*it.schema, &*it.name)), Vec::new());
     if let Some(own) = relation.and_then(|relation| relation.table.as_ref()) {
         let columns = own.schema().key_columns().iter();
-        (table, key) =
-            (own.name(), columns.map(|&c| own.schema().columns[c].name.as_str()).collect());
+        key = columns.map(|&c| own.schema().columns[c].name.as_str()).collect();
     }
     let texts =
         |values: Vec<&str>| std::sync::Arc::new(arrow::array::StringArray::from(values)) as _;
@@ -128,7 +136,7 @@ fn primary_key(relation: Option<&Relation>) -> Result<RecordBatch, FlightError> 
         ColumnBuilder::collect(&ColumnType::Int, (1..=key.len() as i64).map(Value::Integer));
     Ok(RecordBatch::try_from_iter_with_nullable([
         ("catalog_name", same(CATALOG), true),
-        ("db_schema_name", same("public"), true),
+        ("db_schema_name", same(schema), true),
         ("table_name", same(table), false),
         ("column_name", texts(key.clone()), false),
         ("key_name", same(&name), true),

@@ -85,6 +85,7 @@ pub fn sql() -> Value {
             "params": {"type": ["array", "null"], "description": "The values of $1, $2 and so on"},
             "statement_timeout": {"type": ["string", "number", "null"], "examples": ["30s"]},
             "timezone": {"type": ["string", "null"], "examples": ["Europe/Berlin"]},
+            "search_path": {"type": ["string", "null"], "examples": ["shop, public"]},
         },
         "examples": [{"sql": "SELECT $1 + 1 AS n", "params": [41]}],
     });

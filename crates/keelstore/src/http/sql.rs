@@ -34,6 +34,7 @@ struct Request<'a> {
     params: Option<Vec<&'a RawValue>>,
     statement_timeout: Option<serde_json::Value>,
     timezone: Option<String>,
+    search_path: Option<String>,
 }
 
 pub async fn run(
@@ -123,6 +124,7 @@ async fn execute(sql: &Sql, client: &Arc<Client>, body: &[u8]) -> Result<Rows> {
         client.set("statement_timeout", limit.as_str().unwrap_or(&limit.to_string()))?;
     }
     request.timezone.map_or(Ok(()), |zone| client.set("timezone", &zone))?;
+    request.search_path.map_or(Ok(()), |path| client.set("search_path", &path))?;
     planning(body.len(), sql.execute(client, &request.sql, Params::Json(&params)))
         .await?
         .into_rows()

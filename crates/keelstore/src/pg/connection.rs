@@ -66,7 +66,8 @@ pub fn tag(action: Action, rows: u64) -> CommandComplete {
     CommandComplete::new(match action {
         // The protocol keeps the zero where PostgreSQL used to report a row's OID.
         Insert => format!("INSERT 0 {rows}"),
-        Query | Update | Delete | Purge | CopyIn | CopyOut | CopyToFile => {
+        CreateTableAs => format!("SELECT {rows}"),
+        Query | Update | Delete | Purge | Merge | Fetch | Move | CopyIn | CopyOut | CopyToFile => {
             format!("{} {rows}", action.name())
         }
         _ => action.name().to_owned(),
@@ -126,10 +127,14 @@ impl<'a> Connection<'a> {
 
     pub async fn next_frame(&mut self, is_idle: bool) -> Result<Frame> {
         let frame = timeout(self.client.patience(is_idle), self.wire.frame(MESSAGE_BYTES_MAX));
+        let frame = self.client.terminated.run_until_cancelled(frame);
         let (code, cause) = match self.port.stopping.run_until_cancelled(frame).await {
-            Some(Ok(frame)) => return frame,
-            Some(Err(_)) if is_idle => ("57P05", "the connection has passed idle_session_timeout"),
-            Some(Err(_)) => {
+            Some(None) => ("57P01", "pg_terminate_backend has closed the connection"),
+            Some(Some(Ok(frame))) => return frame,
+            Some(Some(Err(_))) if is_idle => {
+                ("57P05", "the connection has passed idle_session_timeout")
+            }
+            Some(Some(Err(_))) => {
                 ("25P03", "the connection has passed idle_in_transaction_session_timeout")
             }
             None => ("57P01", "the server is stopping"),
@@ -235,6 +240,7 @@ impl<'a> Connection<'a> {
             }
             Effect::CopyOut(rows, format) => self.copy_out(rows, format).await,
             Effect::CopyIn(both) => self.copy_in(both.0, both.1).await,
+            Effect::MovePortal(name, count) => self.skip_rows(name, count).await,
             Effect::Deallocate(name) => self.kept.deallocate(name.as_deref()).map(|()| 0),
         }
     }

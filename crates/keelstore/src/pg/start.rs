@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
-use keelstore_sql::{Client, Login, Presentation};
+use keelstore_sql::{Client, Login};
 use pgwire::messages::startup::{
     Authentication, BackendKeyData, GssEncRequest, NegotiateProtocolVersion, SASLInitialResponse,
     SecretKey, SslRequest, Startup,
@@ -32,8 +32,7 @@ pub async fn start(port: &Port, wire: &mut Wire, from: IpAddr) -> Result<(Arc<Cl
         true => Some(log_in(port, wire, from, &user).await?),
         false => None,
     };
-    let client = Client::for_connection(&port.services.engine, login);
-    client.present_as(Presentation::Postgres);
+    let (client, process_id) = port.services.sql.connect(login);
     for (name, value) in &startup.parameters {
         match name.to_ascii_lowercase().as_str() {
             // These are ignored. Drivers send their machine's values, and then follow what the
@@ -45,8 +44,8 @@ pub async fn start(port: &Port, wire: &mut Wire, from: IpAddr) -> Result<(Arc<Cl
     }
     let mut key: CancelKey =
         generate(&SystemRandom::new()).expect("the system has random numbers").expose();
-    // Clients read the first half of the key as a process id, so it must not be negative.
-    key[0] &= 0x7f;
+    // Clients read the first half of the key as a process id. The second half is the secret.
+    key[..4].copy_from_slice(&process_id.to_be_bytes());
     wire.send(Authentication::Ok)?;
     wire.send(BackendKeyData::new((&key[..4]).get_i32(), SecretKey::I32((&key[4..]).get_i32())))?;
     Ok((client, key))

@@ -81,7 +81,7 @@ impl Services {
         prepared: &Arc<Prepared>,
         oids: Vec<u32>,
     ) -> Result<Option<arrow::datatypes::SchemaRef>> {
-        if !prepared.action.may_return_rows() {
+        if !prepared.may_return_rows {
             return Ok(None);
         }
         let (sql, client, prepared) = (self.sql.clone(), client.clone(), prepared.clone());

@@ -84,9 +84,14 @@ def have_same_rows(expected, got, in_order):
     return all(are_close(a, b, expected.types) for a, b in zip(*both, strict=True))
 
 
+def is_enum(expected, got):
+    """Keelstore sends an enum as text. In PostgreSQL it has an OID above the built-in ones."""
+    return expected >= 16384 and got in (25, 1009)
+
+
 def have_same_types(expected, got):
     return all(
-        a == b or (a, b) in SUMS or any({a, b} <= alike for alike in ALIKE)
+        a == b or (a, b) in SUMS or any({a, b} <= alike for alike in ALIKE) or is_enum(a, b)
         for a, b in zip(expected.types, got.types, strict=True)
     )
 

@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
 use serde_json::json;
 
+use crate::support::replication::replicate;
 use crate::support::server::{NDJSON, Server, eventually};
+use crate::support::sources::{create_source, events, setup};
 
 const KEYS: i64 = 50;
 const COUNTERS: &str = "(k BIGINT PRIMARY KEY, n BIGINT MERGE SUM)";
@@ -215,4 +217,46 @@ fn views_take_no_parameters_and_nest_only_so_far() {
     refusal("SELECT n FROM #").fails(400, &["views nest past the limit of 32"]);
     assert_eq!(server.sql("SELECT n FROM v31"), json!([[1]]));
     refusal("SELECT n FROM # UNION ALL SELECT n FROM #").fails(400, &["limit", "terms"]);
+}
+
+#[test]
+fn a_column_changes_its_type_under_load_and_no_write_is_lost() {
+    let mut server = Server::start();
+    server.sql("CREATE TABLE t (k INT PRIMARY KEY, n BIGINT MERGE SUM, note TEXT DEFAULT '7')");
+    let statements = [
+        "ALTER TABLE t ALTER k TYPE BIGINT",
+        "ALTER TABLE t ALTER note DROP DEFAULT, ALTER note TYPE INT USING note::INT",
+        "FLUSH TABLE t",
+        "ALTER TABLE t ALTER n TYPE INT",
+        "ALTER TABLE t ALTER k TYPE TEXT",
+    ];
+    let writes = under_load(&server, &statements.map(str::to_owned), |writes| {
+        expect_whole(&server, "t", writes)
+    });
+    server.crash_and_restart();
+    assert_eq!(
+        server.sql("SELECT count(*), min(n), max(n), min(note), max(k) FROM t"),
+        json!([[KEYS, writes, writes, 7, "9"]])
+    );
+}
+
+#[test]
+fn a_source_and_a_replica_go_on_through_a_change_of_type() {
+    let ((broker, server), copy) = (setup("retyped", 2), Server::start());
+    create_source(&server, &broker, "retyped", "");
+    replicate(&server.url, &copy, "t", "");
+    std::thread::scope(|scope| {
+        let producer = scope.spawn(|| {
+            (0..40).for_each(|round| broker.produce("retyped", round % 2, events(0..2000)))
+        });
+        for ty in ["INT", "BIGINT", "DECIMAL(9,0)"].into_iter().cycle() {
+            server.sql(&format!("ALTER TABLE t ALTER n TYPE {ty}"));
+            if producer.is_finished() && ty == "INT" {
+                break;
+            }
+        }
+    });
+    for server in [&server, &copy] {
+        server.wait_for("SELECT count(*), min(n), max(n) FROM t", json!([[2000, 40, 40]]));
+    }
 }

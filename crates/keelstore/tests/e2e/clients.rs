@@ -94,6 +94,75 @@ fn sqlalchemy_and_pandas() {
     expect_success(&mut Target::start().pytest("test_sqlalchemy.py"));
 }
 
+/// Runs a client's tests on PostgreSQL, which proves their expected answers, and then on Keelstore.
+fn on_both(make: impl Fn(&Target) -> Command) {
+    let (real, target) = (PostgreSQL::start(), Target::start());
+    let mut on_real = make(&target);
+    on_real.env("PGPORT", real.port.to_string()).env_remove("PGSSLROOTCERT");
+    expect_success(on_real.envs([
+        ("PGUSER", "postgres"),
+        ("PGDATABASE", "postgres"),
+        ("PGSSLMODE", "disable"),
+    ]));
+    expect_success(&mut make(&target));
+}
+
+#[test]
+fn dbt() {
+    on_both(|target| {
+        let mut command = target.pytest("test_dbt.py");
+        command.env("DBT", tool("dbt/bin/dbt"));
+        command
+    });
+}
+
+#[test]
+fn asyncpg() {
+    on_both(|target| target.pytest("test_asyncpg.py"));
+}
+
+#[test]
+fn pgx() {
+    on_both(|target| {
+        let mut command = target.command("go");
+        command.args(["-C", &format!("{PROGRAMS}/pgx"), "run", "."]);
+        command
+    });
+}
+
+#[test]
+fn django() {
+    on_both(|target| target.pytest("test_django.py"));
+}
+
+#[test]
+fn sqlalchemys_orm() {
+    on_both(|target| target.pytest("test_orm.py"));
+}
+
+#[test]
+fn data_frames() {
+    on_both(|target| target.pytest("test_dataframes.py"));
+}
+
+#[test]
+fn what_dashboards_send() {
+    on_both(|target| target.pytest("test_dashboards.py"));
+}
+
+#[test]
+fn pg_dump() {
+    let real = PostgreSQL::start();
+    let url = format!("postgres://postgres@127.0.0.1:{}/postgres?sslmode=disable", real.port);
+    expect_success(
+        Target::start()
+            .pytest("test_pg_dump.py")
+            .env("REAL_POSTGRESQL", url)
+            .env("PG_DUMP", program("pg_dump"))
+            .env("PSQL", program("psql")),
+    );
+}
+
 #[test]
 fn adbc() {
     expect_success(&mut Target::start().pytest("test_adbc.py"));

@@ -122,7 +122,7 @@ fn fill(server: Server, broker: &Broker) {
     server.wait_for("SELECT count(*) > 0 FROM copied", json!([[true]]));
     server.sql("ALTER REPLICATION copying PAUSE");
     server.sql(&format!("ALTER REPLICATION copying SET (url = 'http://{NOWHERE}:7480')"));
-    for table in ["types", "rules", "keys", "events", "fed"] {
+    for table in ["types", "rules", "keys", "events", "fed", "later"] {
         server.sql(&format!("BACKUP TABLE {table} TO 'backups/{table}'"));
         let debt = server.metric(&format!("keelstore_flush_debt_bytes{{table=\"{table}\"}}"));
         assert!(debt > Some(0.0), "the log of {table} is flushed");

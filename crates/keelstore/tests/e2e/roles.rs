@@ -44,7 +44,20 @@ const STATEMENTS: &[(Who, &str)] = &[
     (Reader, "ROLLBACK TO s"),
     (Reader, "DEALLOCATE ALL"),
     (Reader, "DISCARD ALL"),
+    (Reader, "DISCARD TEMP"),
+    (Reader, "DECLARE c CURSOR FOR SELECT 1"),
+    (Reader, "FETCH missing"),
+    (Reader, "MOVE missing"),
+    (Reader, "CLOSE ALL"),
+    (Reader, "PREPARE p AS SELECT 1"),
+    (Reader, "EXECUTE missing"),
+    (Reader, "UNLISTEN *"),
+    (Reader, "LOCK TABLE t IN ACCESS SHARE MODE"),
+    (Reader, "ANALYZE t"),
     (Reader, "CANCEL QUERY 'none'"),
+    (Writer, "MERGE INTO t USING t AS s ON false WHEN MATCHED THEN DELETE"),
+    (Writer, "SELECT nextval('counted_n_seq')"),
+    (Writer, "SELECT setval('counted_n_seq', 1)"),
     (Writer, "INSERT INTO t VALUES (1)"),
     (Writer, "UPDATE t SET a = 'x'"),
     (Writer, "DELETE FROM t WHERE k = 2"),
@@ -65,6 +78,19 @@ const STATEMENTS: &[(Who, &str)] = &[
     (Admin, "VACUUM missing"),
     (Admin, "CREATE VIEW t AS SELECT 1"),
     (Admin, "DROP VIEW missing"),
+    (Admin, "ALTER VIEW missing RENAME TO other"),
+    (Admin, "CREATE TABLE t AS SELECT 1"),
+    (Admin, "COMMENT ON TABLE missing IS ''"),
+    (Admin, "CREATE SCHEMA public"),
+    (Admin, "ALTER SCHEMA missing OWNER TO admin"),
+    (Admin, "DROP SCHEMA missing"),
+    (Admin, "CREATE TYPE missing.e AS ENUM ('a')"),
+    (Admin, "ALTER TYPE missing ADD VALUE 'a'"),
+    (Admin, "DROP TYPE missing"),
+    (Admin, "CREATE SEQUENCE missing.s"),
+    (Admin, "ALTER SEQUENCE missing RESTART"),
+    (Admin, "DROP SEQUENCE missing"),
+    (Admin, "SHOW CREATE SOURCE missing"),
     (Admin, "CREATE SOURCE s INTO missing FROM FILES WITH (url = 'folder/')"),
     (Admin, "ALTER SOURCE missing PAUSE"),
     (Admin, "PREVIEW SOURCE missing"),
@@ -97,6 +123,7 @@ const ROUTES: [(Who, &str); 9] = [
 fn server() -> Server {
     let server = Server::guarded(&[]);
     server.sql("CREATE TABLE t (k INT PRIMARY KEY, a TEXT)");
+    server.sql("CREATE TABLE counted (n SERIAL)");
     server.sql("CREATE VIEW of_rejects AS SELECT * FROM system.rejects");
     for (_, name) in &USERS[..2] {
         server.sql(&format!("CREATE USER {name} PASSWORD 'pw' ROLE {name}"));

@@ -72,7 +72,8 @@ def test_a_route_has_its_method_and_its_security(method, path):
 def test_a_statement_takes_each_field_and_gives_each_format():
     operation = SPEC["paths"]["/v1/sql"]["post"]
     schema = operation["requestBody"]["content"]["application/json"]["schema"]
-    request = {**schema["examples"][0], "statement_timeout": "30s", "timezone": "UTC"}
+    settings = {"statement_timeout": "30s", "timezone": "UTC", "search_path": "public"}
+    request = {**schema["examples"][0], **settings}
     assert set(request) == set(schema["properties"])
     jsonschema.validate(request, schema)
     body, headers = json.dumps(request).encode(), of_type("application/json")

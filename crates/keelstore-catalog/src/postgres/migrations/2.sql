@@ -19,3 +19,14 @@ INSERT INTO keelstore.unscrubbed SELECT true FROM keelstore.root;
 -- Setting a column's type, even to the same one, discards the samples that statistics keep of it.
 ALTER TABLE keelstore.sources ALTER record TYPE BYTEA, ALTER record SET STATISTICS 0;
 ALTER TABLE keelstore.replications ALTER record TYPE BYTEA, ALTER record SET STATISTICS 0;
+
+-- Schemas, enums, and sequences that no column has yet.
+CREATE TABLE keelstore.objects (kind TEXT, name TEXT, record BYTEA NOT NULL, PRIMARY KEY (kind, name));
+
+-- The last value that each serial column has given out.
+CREATE TABLE keelstore.counters (
+    table_id BIGINT REFERENCES keelstore.tables ON DELETE CASCADE,
+    column_id BIGINT,
+    last BIGINT NOT NULL,
+    PRIMARY KEY (table_id, column_id)
+) WITH (fillfactor = 20);

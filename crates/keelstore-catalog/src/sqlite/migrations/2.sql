@@ -21,3 +21,19 @@ CREATE INDEX idempotency_keys_by_name ON idempotency_keys (name, key);
 -- Has a row while freed pages may still hold the unencrypted passwords of format 1.
 CREATE TABLE unscrubbed (one INTEGER PRIMARY KEY) STRICT;
 INSERT INTO unscrubbed SELECT 1 FROM root;
+
+-- Schemas, enums, and sequences that no column has yet.
+CREATE TABLE objects (
+    kind TEXT NOT NULL,
+    name TEXT NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (kind, name)
+) STRICT;
+
+-- The last value that each serial column has given out.
+CREATE TABLE counters (
+    table_id INTEGER NOT NULL REFERENCES tables ON DELETE CASCADE,
+    column_id INTEGER NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (table_id, column_id)
+) STRICT;

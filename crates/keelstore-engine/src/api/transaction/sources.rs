@@ -1,6 +1,8 @@
 //! Creates, alters and drops sources within a transaction.
 
-use keelstore_catalog::{CatalogChange, SourceDefinition, SourceRecord, SourceState};
+use keelstore_catalog::{
+    CatalogChange, SourceDefinition, SourceRecord, SourceState, temporary_owner,
+};
 use keelstore_core::{Error, Result};
 
 use super::Transaction;
@@ -18,6 +20,9 @@ impl Transaction {
         check_name(name)?;
         let (table, node) = (self.table(table)?, self.engine.node.clone());
         table.check_writable()?;
+        if temporary_owner(table.name()).is_some() {
+            return Err(Error::invalid("a temporary table takes no source"));
+        }
         prepare(&node, table.schema(), &mut definition).await?;
         let cursor = first_cursor(&node, &mut definition).await?;
         let (name, table) = (name.to_owned(), table.id());

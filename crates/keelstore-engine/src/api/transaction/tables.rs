@@ -1,9 +1,12 @@
-//! Creates, alters and drops tables and views within a transaction.
+//! Creates, alters and drops tables, views and the other objects of a schema within a transaction.
 
 use std::sync::Arc;
 
-use keelstore_catalog::{CatalogChange, LogAction};
-use keelstore_core::{Error, Result, Schema, SqlState, TableDefinition, TableId};
+use keelstore_catalog::records::Record;
+use keelstore_catalog::{
+    CatalogChange, FormatVersion, LogAction, Object, ObjectKind, View, temporary_owner,
+};
+use keelstore_core::{Error, Result, Schema, TableDefinition, TableId};
 
 use super::Transaction;
 use crate::api::check_name;
@@ -12,9 +15,9 @@ use crate::table::Table;
 
 impl Transaction {
     pub async fn create_table(&mut self, name: &str, definition: TableDefinition) -> Result<()> {
-        check_name(name)?;
+        self.claim_name(name)?;
         let (schema, names) = (Arc::new(Schema::new(definition)?), self.names()?);
-        if names.tables.contains_key(name) {
+        if names.find_table(name).is_some() {
             return Err(Error::already_exists("table", name));
         } else if names.views.contains_key(name) {
             return Err(Error::already_exists("view", name));
@@ -38,6 +41,7 @@ impl Transaction {
         definition: TableDefinition,
     ) -> Result<()> {
         let schema = table.altered(definition)?;
+        schema.to_stored(self.engine.node.write_version())?;
         // Compare the definitions as text, since a DEFAULT can be NaN, which is not equal to
         // itself.
         let rest = |schema: &Schema| {
@@ -78,7 +82,7 @@ impl Transaction {
     }
 
     pub fn rename_table(&mut self, name: &str, to: &str) -> Result<()> {
-        check_name(to)?;
+        self.claim_name(to)?;
         if name == to {
             return Err(Error::already_exists("table", to));
         }
@@ -104,15 +108,49 @@ impl Transaction {
         self.change(CatalogChange::DropTable { id, name: name.to_owned(), cascade })
     }
 
-    pub fn create_view(&mut self, name: &str, query: String, or_replace: bool) -> Result<()> {
-        check_name(name)?;
-        self.change(CatalogChange::CreateView { name: name.to_owned(), query, or_replace })
+    /// Stores a view. A view whose id is 0 gets one.
+    pub fn create_view(&mut self, name: &str, mut view: View, or_replace: bool) -> Result<()> {
+        self.claim_name(name)?;
+        if view.id == 0 {
+            // Far above the ids of tables.
+            view.id = self.engine.node.world.random.next() | 1 << 63;
+        }
+        view.to_stored(self.engine.node.write_version())?;
+        self.change(CatalogChange::CreateView { name: name.to_owned(), view, or_replace })
     }
 
     pub fn drop_view(&mut self, name: &str) -> Result<()> {
-        if self.table(name).is_ok() {
-            return Err(SqlState::WrongObjectType.error(format!("{name:?} is a table, not a view")));
-        }
+        self.names()?.view(name)?;
         self.change(CatalogChange::DropView { name: name.to_owned() })
+    }
+
+    /// Creates or replaces a schema, an enum or a sequence. With `None`, drops it.
+    pub fn set_object(&mut self, kind: ObjectKind, name: &str, next: Option<Object>) -> Result<()> {
+        match next {
+            Some(_) if kind == ObjectKind::Schema => check_name(name)?,
+            Some(_) => self.claim_name(name)?,
+            None => {}
+        }
+        next.to_stored(self.engine.node.write_version())?;
+        let was = self.names()?.objects.get(kind, name).cloned();
+        self.change(CatalogChange::SetObject { kind, name: name.to_owned(), was, next })
+    }
+
+    /// Checks a new name, and makes the commit fail if its schema is dropped first.
+    fn claim_name(&mut self, name: &str) -> Result<()> {
+        check_name(name)?;
+        if temporary_owner(name).is_some() {
+            return self
+                .engine
+                .node
+                .write_version()
+                .require(FormatVersion::V2, "a temporary table");
+        }
+        let objects = &self.names()?.objects;
+        let (schema, _) = objects.split(name);
+        match objects.get(ObjectKind::Schema, schema) {
+            Some(object) => self.set_object(ObjectKind::Schema, schema, Some(object.clone())),
+            None => Ok(()),
+        }
     }
 }

@@ -1,13 +1,142 @@
-//! SHOW CREATE TABLE. Running the statement that it returns creates the same table.
+//! SHOW CREATE. Running the statements that it returns creates the same object.
 
 use std::time::Duration;
 
-use keelstore_core::{Column, ColumnType, Grain, Late, Result, TableDefinition};
+use keelstore_catalog::{Definitions, Object, ObjectKind, PUBLIC, temporary_owner};
+use keelstore_core::{
+    Column, ColumnType, Error, Grain, Identity, Late, Modifier, Result, Sequence, TableDefinition,
+};
 use keelstore_engine::Table;
 
-use super::table::UPSERTS;
-use crate::common::rows::{Rows, text};
-use crate::parser::{show_default, show_name, show_text};
+use super::options::UPSERTS;
+use super::show_source;
+use crate::client::{SearchPath, sequence_name};
+use crate::common::rows::{Columns, Rows, text};
+use crate::ddl::objects::find;
+use crate::parser::{Kind, Name, show_default, show_name, show_stored_name, show_text, show_type};
+
+pub(crate) const SHOW_COLUMNS: &Columns = &[("statement", ColumnType::Text)];
+
+/// The first row creates the object, and each further row is one of its comments.
+pub(crate) fn show_create(
+    path: &SearchPath,
+    all: &Definitions,
+    kind: Kind,
+    name: &Name,
+) -> Result<Rows> {
+    let (defined, mut comments) = (&path.defined, Vec::new());
+    let shown = |stored: &str| shown(path, stored);
+    let table_of =
+        |id| all.tables.iter().find(|it| it.id == id).map(|it| shown(&it.name)).unwrap_or_default();
+    let mut comment = |on: &str, name: &str, text: &Option<String>| {
+        comments.extend(
+            text.as_ref().map(|text| format!("COMMENT ON {on} {name} IS {}", show_text(text))),
+        )
+    };
+    let own = &name.own;
+    let statement = match kind {
+        Kind::Table => {
+            let table = path.table(name)?;
+            let name = shown(table.name());
+            comment("TABLE", &name, &table.schema().comment);
+            for column in &table.schema().columns {
+                comment("COLUMN", &format!("{name}.{}", show_name(&column.name)), &column.comment);
+            }
+            show_table(path, &table)?
+        }
+        Kind::View => {
+            let stored = find(path, kind, name)?;
+            let (name, view) = (shown(&stored), defined.view(&stored)?);
+            for (column, text) in &view.comments {
+                match column.as_str() {
+                    "" => comment("VIEW", &name, &Some(text.clone())),
+                    _ => comment(
+                        "COLUMN",
+                        &format!("{name}.{}", show_name(column)),
+                        &Some(text.clone()),
+                    ),
+                }
+            }
+            format!("CREATE VIEW {name} AS {}", path.view_query(view)?)
+        }
+        Kind::Schema => {
+            if let Some(Object::Schema { comment: text }) =
+                defined.objects.get(ObjectKind::Schema, &find(path, kind, name)?)
+            {
+                comment("SCHEMA", &show_name(own), text);
+            }
+            format!("CREATE SCHEMA {}", show_name(own))
+        }
+        Kind::Type => {
+            let stored = find(path, kind, name)?;
+            if let Some(Object::Enum { comment: text, .. }) =
+                defined.objects.get(ObjectKind::Enum, &stored)
+            {
+                comment("TYPE", &shown(&stored), text);
+            }
+            let labels: Vec<_> =
+                defined.enums[&stored].labels.iter().map(|label| show_text(label)).collect();
+            format!("CREATE TYPE {} AS ENUM ({})", shown(&stored), labels.join(", "))
+        }
+        Kind::Sequence => {
+            let (stored, sequence) = match path.serial_column(name) {
+                Some((table, column)) => {
+                    (sequence_name(&table, column), table.schema().columns[column].sequence())
+                }
+                None => find(path, kind, name).map(|stored| {
+                    match defined.objects.get(ObjectKind::Sequence, &stored) {
+                        Some(Object::Sequence(own)) => (stored, Some(*own)),
+                        _ => (stored, None),
+                    }
+                })?,
+            };
+            format!("CREATE SEQUENCE {} {}", shown(&stored), counting(sequence.unwrap_or_default()))
+        }
+        Kind::Source => {
+            let source = all
+                .sources
+                .iter()
+                .find(|it| it.name == *own)
+                .ok_or_else(|| Error::not_found("source", own))?;
+            show_source::source(source, &table_of(source.table))
+        }
+        Kind::Replication => {
+            let copy = all
+                .replications
+                .iter()
+                .find(|it| it.name == *own)
+                .ok_or_else(|| Error::not_found("replication", own))?;
+            show_source::replication(
+                copy,
+                &copy
+                    .definition
+                    .takeover
+                    .as_ref()
+                    .map_or_else(|| table_of(copy.table), |it| shown(&it.name)),
+            )
+        }
+        Kind::User => {
+            let user = all.users.get(own).ok_or_else(|| Error::not_found("user", own))?;
+            format!("CREATE USER {} PASSWORD '' ROLE {}", show_name(own), user.role)
+        }
+    };
+    Rows::listed(
+        SHOW_COLUMNS,
+        &[statement].into_iter().chain(comments).map(|it| vec![text(it)]).collect::<Vec<_>>(),
+    )
+}
+
+/// A name that means this object on the client's path.
+fn shown(path: &SearchPath, stored: &str) -> String {
+    let name = show_stored_name(&path.defined.objects, stored);
+    let is_plain =
+        path.defined.objects.split(stored).0 != PUBLIC || path.existing().next() == Some(PUBLIC);
+    if is_plain { name } else { format!("{PUBLIC}.{name}") }
+}
+
+fn counting(Sequence { start, increment, .. }: Sequence) -> String {
+    format!("START WITH {start} INCREMENT BY {increment}")
+}
 
 /// Formats a duration in a single unit, if one divides it exactly. `humantime` would write 90 days
 /// using months of 30.44 days.
@@ -24,17 +153,36 @@ fn span(span: Duration) -> String {
     }
 }
 
-fn column(column: &Column) -> Result<String> {
-    let mut words = vec![show_name(&column.name), column.ty.to_string()];
+fn column(path: &SearchPath, column: &Column) -> Result<String> {
+    let mut words = vec![show_name(&column.name), show_type(&path.defined.objects, column)];
+    if let Some(Modifier::Enum(own)) = &column.modifier {
+        words[1] =
+            shown(path, &own.name) + if column.ty == *column.ty.scalar() { "" } else { "[]" };
+    }
+    match (column.sequence(), &column.ty) {
+        (None, _) => {}
+        (Some(sequence), ColumnType::SmallInt) if sequence == Sequence::default() => {
+            words[1] = "SMALLSERIAL".to_owned()
+        }
+        (Some(sequence), ColumnType::Int) if sequence == Sequence::default() => {
+            words[1] = "SERIAL".to_owned()
+        }
+        (Some(sequence), _) if sequence == Sequence::default() => words[1] = "BIGSERIAL".to_owned(),
+        (Some(sequence), _) => {
+            let when =
+                if sequence.identity == Some(Identity::Always) { "ALWAYS" } else { "BY DEFAULT" };
+            words.push(format!("GENERATED {when} AS IDENTITY ({})", counting(sequence)));
+        }
+    }
     words.extend(column.not_null.then(|| "NOT NULL".to_owned()));
     words.extend(show_default(column)?.map(|value| format!("DEFAULT {value}")));
     words.extend(column.merge.map(|rule| format!("MERGE {rule}")));
     Ok(words.join(" "))
 }
 
-pub(crate) fn show_table(table: &Table) -> Result<Rows> {
+fn show_table(path: &SearchPath, table: &Table) -> Result<String> {
     let schema = table.schema();
-    let mut lines = schema.columns.iter().map(column).collect::<Result<Vec<_>>>()?;
+    let mut lines = schema.columns.iter().map(|it| column(path, it)).collect::<Result<Vec<_>>>()?;
     let mut options = Vec::new();
     if schema.is_keyed() {
         let key: Vec<_> =
@@ -44,6 +192,12 @@ pub(crate) fn show_table(table: &Table) -> Result<Rows> {
         let upsert = UPSERTS.iter().find(|(_, upsert)| *upsert == schema.upsert);
         options.extend(upsert.map(|(word, _)| format!("upsert = '{word}'")));
     }
+    lines.extend(
+        schema
+            .constraints
+            .iter()
+            .map(|it| format!("CONSTRAINT {} {} NOT ENFORCED", show_name(&it.name), it.text)),
+    );
     options.extend(
         schema
             .version_column()
@@ -72,8 +226,13 @@ pub(crate) fn show_table(table: &Table) -> Result<Rows> {
     options.push(format!("shards = {}", schema.shards));
     options.extend((schema.replicas > 1).then(|| format!("replicas = {}", schema.replicas)));
     options.extend(schema.read_only.then(|| "read_only = true".to_owned()));
-    let (table, lines, options) =
-        (show_name(table.name()), lines.join(",\n  "), options.join(", "));
-    let statement = format!("CREATE TABLE {table} (\n  {lines}\n) WITH ({options})");
-    Rows::listed(&[("statement", ColumnType::Text)], &[vec![text(statement)]])
+    let (kind, name) = match temporary_owner(table.name()) {
+        Some(_) => ("TEMPORARY TABLE", show_name(path.defined.objects.split(table.name()).1)),
+        None => ("TABLE", shown(path, table.name())),
+    };
+    Ok(format!(
+        "CREATE {kind} {name} (\n  {}\n) WITH ({})",
+        lines.join(",\n  "),
+        options.join(", ")
+    ))
 }

@@ -120,12 +120,7 @@ fn set(source: &mut SourceDefinition, name: &str, value: &str) -> Result<()> {
             "deletes" => messages.ignores_deletes = is_second("apply", "ignore")?,
             "infinity" => messages.clamps_infinity = is_second("error", "clamp")?,
             "key_format" => {
-                let choices = [
-                    ("json", KeyFormat::Json),
-                    ("avro", KeyFormat::Avro),
-                    ("text", KeyFormat::Text),
-                ];
-                messages.key_format = Some(choose(name, value, &choices)?);
+                messages.key_format = Some(choose(name, value, &KeyFormat::BY_NAME)?);
             }
             "schema_registry" => registry.url = text(),
             "schema_registry_user" => registry.user = text(),

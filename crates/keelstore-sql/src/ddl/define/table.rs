@@ -1,172 +1,179 @@
-//! Builds a table's definition from CREATE TABLE and ALTER TABLE.
+//! Builds a table's definition from CREATE TABLE.
 
-use datafusion::sql::sqlparser::ast::Expr;
+use datafusion::sql::sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, FunctionArguments};
+use keelstore_catalog::{Object, ObjectKind};
 use keelstore_core::{
-    Column, ColumnDefault, ColumnId, ColumnType, Error, Grain, Late, PartitionBy, Result,
+    Column, ColumnDefault, ColumnType, Constraint, Error, Modifier, Result, Sequence,
     TableDefinition, Upsert, Value,
 };
+use keelstore_engine::Transaction;
 
-use keelstore_formats::choose;
-
-use super::{flag, number, unknown_option};
-use crate::parser::{CreateTable, Edit};
+use super::options::{id_of, set};
+use crate::parser::{
+    Constraints, CreateTable, DeclaredColumn, Name, no_such_type, not_enforced, stored_expr,
+};
 use crate::planner::cells::constant;
 use crate::planner::query::Planner;
 
-const FIXED: [&str; 5] = ["upsert", "version", "late", "partition_by", "shards"];
-const ALTERABLE: [&str; 5] = ["tombstone_ttl", "sort_by", "retention", "replicas", "read_only"];
-pub(super) const UPSERTS: [(&str, Upsert); 4] = [
-    ("none", Upsert::None),
-    ("full", Upsert::Full),
-    ("partial", Upsert::Partial),
-    ("first", Upsert::First),
-];
+const TEXT_BYTES_MAX: usize = 8192;
+const CONSTRAINTS_MAX: usize = 256;
 
-pub(crate) async fn table(planner: &Planner, create: &CreateTable) -> Result<TableDefinition> {
-    let mut table = match &create.like {
-        Some(like) => planner.names.table_named(like)?.schema().afresh(),
-        None => declared(planner, create).await?,
-    };
+/// `queried` has the columns of CREATE TABLE … AS.
+pub(crate) async fn table(
+    planner: &Planner,
+    work: &mut Transaction,
+    create: &CreateTable,
+    mut queried: Vec<Column>,
+) -> Result<TableDefinition> {
+    if create.names.len() > queried.len() {
+        return Err(keelstore_core::SqlState::SyntaxError
+            .error("more columns are named than the query has"));
+    }
+    queried.iter_mut().zip(&create.names).for_each(|(column, name)| column.name.clone_from(name));
+    let mut table = TableDefinition::new(queried);
+    if let Some(like) = &create.like {
+        table = planner.path().table(like)?.schema().afresh();
+    }
+    for declared in &create.columns {
+        table.columns.push(column(planner, work, declared).await?);
+    }
+    constrain(&mut table, &create.name.own, &create.constraints)?;
     for (name, value) in &create.options {
         set(&mut table, name, value)?;
     }
     Ok(table)
 }
 
-async fn declared(planner: &Planner, create: &CreateTable) -> Result<TableDefinition> {
-    let mut table = TableDefinition::new(Vec::new());
-    for declared in &create.columns {
-        table.columns.push(column(planner, declared).await?);
-    }
-    let key =
-        create.key.iter().map(|name| id_of(&table, name).map_err(|error| error.at("PRIMARY KEY")));
-    (table.key, table.nulls_not_distinct) =
-        (key.collect::<Result<_>>()?, create.nulls_not_distinct);
-    table.upsert =
-        match (table.key.is_empty(), table.columns.iter().any(|column| column.merge.is_some())) {
-            (true, _) => Upsert::None,
-            (false, true) => Upsert::Partial,
-            (false, false) => Upsert::Full,
-        };
-    Ok(table)
-}
-
-pub(crate) async fn edit(
-    planner: &Planner,
-    table: &mut TableDefinition,
-    edit: &Edit,
-) -> Result<()> {
-    match edit {
-        Edit::Add { column: declared, if_not_exists } => match table.id_of(&declared.0.name) {
-            Ok(_) if *if_not_exists => Ok(()),
-            _ => table.add_column(column(planner, declared).await?, planner.now()),
-        },
-        Edit::Drop { column, if_exists } if *if_exists && table.id_of(column).is_err() => Ok(()),
-        Edit::Drop { column, .. } => table.drop_column(column),
-        Edit::Widen { column, to } => {
-            // A number would lose its trailing zeros on the way to TEXT, unlike in a cast.
-            if *to == ColumnType::Text
-                && table.columns.iter().any(|it| it.name == *column && it.ty != *to)
-            {
-                return Err(Error::unsupported(format!(
-                    "column {column:?} cannot become TEXT; build a new table and SWAP them"
-                )));
-            }
-            table.widen_column(column, to.clone())
-        }
-        Edit::Rename { column, to } => table.rename_column(column, to),
-        Edit::Set(options) => options.iter().try_for_each(|(name, value)| {
-            if FIXED.contains(&name.as_str()) {
-                return Err(Error::invalid(format!(
-                    "{name} cannot be altered; build a new table and SWAP them"
-                )));
-            } else if !ALTERABLE.contains(&name.as_str()) {
-                return Err(unknown_option(name, &ALTERABLE));
-            }
-            set(table, name, value)
-        }),
-    }
-}
-
-/// Finds the column that an option names. The name may be in any case, or in double quotes.
-fn id_of(table: &TableDefinition, name: &str) -> Result<ColumnId> {
-    let spelled = name.trim();
-    let quoted = spelled.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-    let spellings = [
-        name.to_owned(),
-        spelled.to_owned(),
-        quoted.map_or(spelled.to_ascii_lowercase(), |name| name.replace("\"\"", "\"")),
-    ];
-    let found = spellings.iter().find_map(|name| table.id_of(name).ok());
-    found.ok_or_else(|| Error::invalid(format!("there is no column {spelled:?}")))
-}
-
-fn set(table: &mut TableDefinition, name: &str, value: &str) -> Result<()> {
-    let wrong = |expected: &str| Error::invalid(format!("{name} cannot be {value:?}; {expected}"));
-    let span = || {
-        // `humantime` reads `m` as minutes and `M` as months. Mixing them up would lose rows, so
-        // both are rejected.
-        if value
-            .split(|char: char| !char.is_alphabetic())
-            .any(|unit| unit.eq_ignore_ascii_case("m"))
+/// Adds a key, and constraints that are NOT ENFORCED. `name` is the table's own.
+pub(super) fn constrain(table: &mut TableDefinition, name: &str, new: &Constraints) -> Result<()> {
+    let ids =
+        |names: &[String]| names.iter().map(|name| id_of(table, name)).collect::<Result<Vec<_>>>();
+    let key = ids(&new.key).map_err(|error| error.at("PRIMARY KEY"))?;
+    let whole_key = if key.is_empty() { &table.key } else { &key };
+    for names in &new.unique {
+        if whole_key.is_empty()
+            || !ids(names).map(|ids| whole_key.iter().all(|id| ids.contains(id)))?
         {
-            return Err(wrong("write out minutes or months, as in '1 month'"));
+            return Err(not_enforced(&format!("UNIQUE ({})", names.join(", "))));
         }
-        humantime::parse_duration(value).map_err(|_| wrong("write it like '7 days'"))
-    };
-    let id_of = |column| id_of(table, column).map_err(|error| error.at(name));
-    match name {
-        "upsert" => table.upsert = choose(name, value, &UPSERTS)?,
-        "version" if value.is_empty() => table.version = None,
-        "version" => table.version = Some(id_of(value)?),
-        "late" => {
-            table.late = choose(name, value, &[("merge", Late::Merge), ("drop", Late::Drop)])?
+    }
+    if !key.is_empty() {
+        if !table.key.is_empty() {
+            return Err(Error::invalid(
+                "the key cannot be altered; build a new table and SWAP them",
+            ));
         }
-        "tombstone_ttl" => table.tombstone_ttl = span()?,
-        "partition_by" if value.is_empty() => table.partition_by = None,
-        "partition_by" => {
-            let parts = value.trim().strip_suffix(')').and_then(|call| call.split_once('('));
-            let (grain, column) = parts.ok_or_else(|| wrong("write it like 'day(column)'"))?;
-            let grain = choose(name, grain.trim(), &Grain::BY_NAME)?;
-            table.partition_by = Some(PartitionBy { grain, column: id_of(column)? });
+        let merges = table.columns.iter().any(|column| column.merge.is_some());
+        (table.key, table.nulls_not_distinct) = (key, new.nulls_not_distinct);
+        table.upsert = if merges { Upsert::Partial } else { Upsert::Full };
+    }
+    for (given, text) in &new.unenforced {
+        let is_free = |name: &String| table.constraints.iter().all(|it| it.name != *name);
+        let name = given
+            .clone()
+            .or_else(|| (1..).map(|number| format!("{name}_constraint{number}")).find(is_free))
+            .unwrap_or_default();
+        if !is_free(&name) {
+            return Err(Error::already_exists("constraint", &name));
+        } else if table.constraints.len() == CONSTRAINTS_MAX
+            || name.len() + text.len() > TEXT_BYTES_MAX
+        {
+            return Err(Error::past_limit(format!(
+                "a table takes {CONSTRAINTS_MAX} constraints of up to 8 KiB"
+            )));
         }
-        "sort_by" => {
-            let mut is_quoted = false;
-            let names = value.split_terminator(|char| {
-                is_quoted ^= char == '"';
-                char == ',' && !is_quoted
-            });
-            table.sort_by = names.map(id_of).collect::<Result<_>>()?;
-        }
-        "retention" => table.retention = (!value.is_empty()).then(span).transpose()?,
-        "read_only" => table.read_only = flag(name, value)?,
-        "shards" => table.shards = number(name, value)?,
-        "replicas" => table.replicas = number(name, value)?,
-        _ => return Err(unknown_option(name, &[&FIXED[..], &ALTERABLE].concat())),
+        table.constraints.push(Constraint { name, text: text.clone() });
     }
     Ok(())
 }
 
-async fn column(planner: &Planner, (column, default): &(Column, Option<Expr>)) -> Result<Column> {
-    let Some(expr) = default else { return Ok(column.clone()) };
-    let place = format!("the DEFAULT of column {:?}", column.name);
-    let default = evaluate_default(planner, column, expr).await.map_err(|error| error.at(place))?;
-    Ok(Column { default, ..column.clone() })
+/// Returns the modifier for a column of the named enum.
+pub(super) fn enum_named(
+    planner: &Planner,
+    work: &mut Transaction,
+    name: &Name,
+) -> Result<Modifier> {
+    let own = planner.path().enum_type(name).ok_or_else(|| no_such_type(name))?;
+    // The commit then fails if the type has changed, so that no column misses a new label.
+    if let Some(object) = planner.path().defined.objects.get(ObjectKind::Enum, &own.name) {
+        work.set_object(ObjectKind::Enum, &own.name, Some(object.clone()))?;
+    }
+    Ok(Modifier::Enum(own))
 }
 
-async fn evaluate_default(
+pub(super) async fn column(
     planner: &Planner,
+    work: &mut Transaction,
+    declared: &DeclaredColumn,
+) -> Result<Column> {
+    let mut column = declared.column.clone();
+    if let Some(name) = &declared.user_type {
+        let place = format!("column {:?}", column.name);
+        column.modifier = Some(enum_named(planner, work, name).map_err(|error| error.at(place))?);
+    }
+    if let Some(expr) = &declared.default {
+        column.default = default(planner, work, &column, expr).await?;
+    }
+    Ok(column)
+}
+
+pub(super) async fn default(
+    planner: &Planner,
+    work: &mut Transaction,
     column: &Column,
     expr: &Expr,
 ) -> Result<Option<ColumnDefault>> {
-    let spelled = expr.to_string().to_lowercase();
+    let (text, place) = (expr.to_string(), format!("the DEFAULT of column {:?}", column.name));
+    let spelled = text.to_lowercase();
     let is_today = spelled == "current_date" && column.ty == ColumnType::Date;
     if is_today || ["now()", "current_timestamp", "current_timestamp()"].contains(&spelled.as_str())
     {
         return Ok(Some(ColumnDefault::Now));
+    } else if let Some(name) = sequence_in(expr) {
+        return take_sequence(planner, work, &name)
+            .map(|it| Some(ColumnDefault::Serial(it)))
+            .map_err(|error| error.at(place));
     }
-    Ok(match constant(planner, expr, &column.ty).await? {
-        Value::Null => None,
-        value => Some(ColumnDefault::Constant(value)),
-    })
+    let evaluated = async {
+        Ok::<_, Error>(match (constant(planner, expr, &column.ty).await?, &column.modifier) {
+            (Some(Value::Null), _) => None,
+            (Some(value), Some(modifier)) => Some(ColumnDefault::Constant(modifier.apply(value)?)),
+            (Some(value), None) => Some(ColumnDefault::Constant(value)),
+            (None, _) if text.len() > TEXT_BYTES_MAX => {
+                return Err(Error::past_limit("it is past the limit of 8 KiB"));
+            }
+            (None, _) => stored_expr(&text).map(|_| Some(ColumnDefault::Expression(text)))?,
+        })
+    };
+    evaluated.await.map_err(|error| error.at(place))
+}
+
+/// Returns the argument of `nextval('name')` or `nextval('name'::regclass)`.
+fn sequence_in(expr: &Expr) -> Option<String> {
+    let Expr::Function(call) = expr else { return None };
+    let FunctionArguments::List(list) = &call.args else { return None };
+    let [FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))] = &list.args[..] else {
+        return None;
+    };
+    let argument = if let Expr::Cast { expr, .. } = argument { expr } else { argument };
+    let Expr::Value(name) = argument else { return None };
+    name.value
+        .clone()
+        .into_string()
+        .filter(|_| Name::of(&call.name).is_ok_and(|it| it.own == "nextval"))
+}
+
+/// Makes a sequence a part of a column, so that backups and replica tables have it too.
+fn take_sequence(planner: &Planner, work: &mut Transaction, text: &str) -> Result<Sequence> {
+    let names = work.names()?;
+    let sequence = |stored: &str| names.objects.get(ObjectKind::Sequence, stored);
+    let stored = planner.path().find(&Name::of_text(text)?, |stored| sequence(stored).is_some());
+    match stored.as_deref().and_then(|stored| Some((stored, sequence(stored)?))) {
+        Some((stored, Object::Sequence(own))) => {
+            work.set_object(ObjectKind::Sequence, stored, None).map(|()| *own)
+        }
+        _ => Err(Error::invalid(format!(
+            "sequence {text:?} does not exist, or another column has it; a sequence serves one column"
+        ))),
+    }
 }

@@ -1,145 +1,193 @@
-//! UPDATE, DELETE and PURGE: writes an event for each row that matches the filter.
+//! UPDATE, DELETE, PURGE and MERGE. The [plan](Binder::change) finds the rows, and each clause writes
+//! its share of them.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::sql::sqlparser::ast::{
-    self, AssignmentTarget, Expr, FromTable, Ident, TableFactor, TableWithJoins,
-};
-use keelstore_core::{Error, Op, Result};
+use arrow::array::{AsArray, Int32Array, RecordBatch};
+use arrow::compute::filter_record_batch;
+use arrow::compute::kernels::cmp::eq;
+use arrow::datatypes::{Int32Type, SchemaRef};
+use datafusion::sql::sqlparser::ast::Expr;
+use futures::TryStreamExt;
+use keelstore_core::{Column, ColumnDefault, Error, Op, Result, RowId, SqlState, WriteTime};
 use keelstore_engine::Table;
 
-use super::{Writer, target_table, targets, values};
+use super::returning::Kept;
+use super::values::is_default;
+use super::{
+    Writer, Written, check_not_generated, inserted_columns, target, target_table, targets,
+};
 use crate::client::Transaction;
-use crate::planner::bind::{Binder, Plan, Target, refuse};
-use crate::planner::names::Names;
+use crate::common::action::Action;
+use crate::parser::{Change, Clause, Step, stored_expr};
+use crate::planner::bind::{Binder, CHANGED_TWICE, Cell, Cells, Plan};
 use crate::planner::query::Planner;
 
-fn keyed_table(planner: &Planner, from: &TableWithJoins) -> Result<Arc<Table>> {
-    let (TableFactor::Table { name, args: None, .. }, []) = (&from.relation, &from.joins[..])
-    else {
-        return Err(Error::invalid("UPDATE and DELETE take one table"));
-    };
-    let table = target_table(planner, name)?;
-    if !table.schema().is_keyed() {
-        let name = table.name();
-        return Err(Error::invalid(format!(
-            "table {name:?} has no PRIMARY KEY, so it takes no UPDATE, DELETE or PURGE"
-        )));
+/// The plan's columns before the identity of the stored row: the clause's number and the fault.
+const LEADING_COLUMNS: usize = 2;
+
+fn updated(column: &Column, value: &Expr, now: WriteTime) -> Result<Cell> {
+    match &column.default {
+        _ if !is_default(value) => {
+            check_not_generated(column).map(|()| Cell::Written(Box::new(value.clone())))
+        }
+        Some(ColumnDefault::Serial(_)) => Err(Error::unsupported(format!(
+            "column {:?}: SET of a serial column to DEFAULT is not supported",
+            column.name
+        ))),
+        Some(ColumnDefault::Expression(text)) => Ok(Cell::Written(Box::new(stored_expr(text)?))),
+        _ => Ok(Cell::Constant(column.default_value(now))),
     }
-    Ok(table)
 }
 
-/// An UPDATE, a DELETE or a PURGE.
-pub(super) struct Change {
-    op: Op,
-    from: TableWithJoins,
-    filter: Option<Expr>,
-    computed: Vec<(usize, Expr)>,
-    defaults: Vec<usize>,
-}
-
-impl Change {
-    pub fn of_update(planner: &Planner, update: ast::Update) -> Result<(Arc<Table>, Self)> {
-        refuse(&[
-            (update.from.is_some(), "UPDATE with FROM, unlike one with a subquery,"),
-            (update.returning.is_some() || update.output.is_some(), "RETURNING"),
-            (
-                update.or.is_some() || update.limit.is_some() || !update.order_by.is_empty(),
-                "this form of UPDATE",
-            ),
-        ])?;
-        let table = keyed_table(planner, &update.table)?;
-        let names = update.assignments.iter().map(|assignment| match &assignment.target {
-            AssignmentTarget::ColumnName(name) => Ok(name),
-            AssignmentTarget::Tuple(_) => {
-                Err(Error::unsupported("SET of a list of columns is not supported; assign each"))
+fn cells_of(table: &Table, clause: &Clause, now: WriteTime) -> Result<Cells> {
+    let (columns, mut cells) = (&table.schema().columns, Cells::new());
+    match &clause.step {
+        Step::Delete | Step::Nothing => {}
+        Step::Update(pairs) => {
+            for (index, (_, value)) in
+                targets(table, pairs.iter().map(|pair| &pair.0))?.into_iter().zip(pairs)
+            {
+                cells.push((index, updated(&columns[index], value, now)?));
             }
-        });
-        let assigned = targets(&table, names.collect::<Result<Vec<_>>>()?.into_iter())?;
-        let (mut computed, mut defaults) = (Vec::new(), Vec::new());
-        for (column, assignment) in assigned.into_iter().zip(update.assignments) {
-            if table.schema().identifies(column) {
-                let name = &table.schema().columns[column].name;
-                return Err(Error::invalid(format!(
-                    "column {name:?}: UPDATE cannot assign the key or the version"
-                )));
-            } else if values::is_default(&assignment.value) {
-                defaults.push(column);
-            } else {
-                computed.push((column, assignment.value));
+            let kept = (0..columns.len()).filter(|index| {
+                !table.schema().is_keyed() && cells.iter().all(|it| it.0 != *index)
+            });
+            cells.extend(kept.map(|index| (index, Cell::Kept)).collect::<Vec<_>>());
+        }
+        Step::Insert { names, values, overrides_identity } => {
+            for (index, value) in inserted_columns(table, names, values.len())?
+                .into_iter()
+                .zip(values)
+                .filter(|it| !is_default(it.1))
+            {
+                if !overrides_identity {
+                    check_not_generated(&columns[index])?;
+                }
+                cells.push((index, Cell::Written(Box::new(value.clone()))));
             }
         }
-        Ok((
-            table,
-            Self {
-                op: Op::Assign,
-                from: update.table,
-                filter: update.selection,
-                computed,
-                defaults,
-            },
-        ))
     }
+    Ok(cells)
+}
 
-    pub fn of_delete(
-        planner: &Planner,
-        delete: ast::Delete,
-        is_purge: bool,
-    ) -> Result<(Arc<Table>, Self)> {
-        let (FromTable::WithFromKeyword(mut from) | FromTable::WithoutKeyword(mut from)) =
-            delete.from;
-        refuse(&[
-            (delete.using.is_some(), "DELETE with USING, unlike one with a subquery,"),
-            (delete.returning.is_some() || delete.output.is_some(), "RETURNING"),
-            (from.len() != 1 || !delete.tables.is_empty(), "DELETE from several tables"),
-            (delete.limit.is_some() || !delete.order_by.is_empty(), "this form of DELETE"),
-        ])?;
-        let from = from.remove(0);
-        let table = keyed_table(planner, &from)?;
-        let (computed, defaults) = Default::default();
-        let op = if is_purge { Op::Purge } else { Op::Delete };
-        Ok((table, Self { op, from, filter: delete.selection, computed, defaults }))
-    }
+struct Planned {
+    plan: Plan,
+    /// For each clause, the table's columns that it writes, and the plan's columns that have them.
+    written: Vec<(Vec<usize>, Range<usize>)>,
+    /// The plan's columns that RETURNING gives.
+    returned: Vec<usize>,
+}
 
-    /// Plans the query that returns the key and the computed values of each row to change.
-    pub fn bind(&self, table: &Arc<Table>, binder: &mut Binder, names: &Names) -> Result<Plan> {
-        let (schema, rows) =
-            (table.schema(), Arc::new(names.statement.open(table).to_change(self.op == Op::Purge)));
-        let name = |&key: &usize| {
-            (key, Expr::Identifier(Ident::with_quote('"', &schema.columns[key].name)))
-        };
-        let keys: Vec<_> = schema.key_columns().iter().map(name).collect();
-        let values: Vec<_> = keys
-            .iter()
-            .chain(&self.computed)
-            .map(|(column, value)| (value, &schema.columns[*column].ty))
-            .collect();
-        let alias = if let TableFactor::Table { alias, .. } = &self.from.relation {
-            alias.as_ref()
-        } else {
-            None
-        };
-        binder.cells(
-            Some(Target { name: table.name(), rows, alias }),
-            self.filter.as_ref(),
-            &values,
-        )
+fn plan(
+    planner: &Planner,
+    binder: &mut Binder,
+    table: &Arc<Table>,
+    change: &Change,
+    now: WriteTime,
+) -> Result<Planned> {
+    let cells = change
+        .clauses
+        .iter()
+        .map(|clause| cells_of(table, clause, now))
+        .collect::<Result<Vec<_>>>()?;
+    let rows =
+        Arc::new(planner.names.statement.open(table).to_change(change.action == Action::Purge));
+    let plan = binder.change(
+        change,
+        target(planner, table, rows),
+        &cells,
+        planner.names.client.presentation(),
+    )?;
+    let (mut next, mut written) =
+        (LEADING_COLUMNS + table.schema().key_columns().len().max(1), Vec::new());
+    for (clause, cells) in change.clauses.iter().zip(cells) {
+        // The plan only checks that an update leaves the key and the version as they are.
+        let columns = cells
+            .into_iter()
+            .map(|cell| cell.0)
+            .filter(|&it| !clause.is_matched || !table.schema().identifies(it));
+        let (columns, start): (Vec<_>, _) = (columns.collect(), next);
+        next += columns.len();
+        written.push((columns, start..next));
     }
+    Ok(Planned { returned: (next..plan.schema.fields().len()).collect(), plan, written })
+}
 
-    pub async fn run(
-        &self,
-        table: &Arc<Table>,
-        transaction: &mut Transaction,
-        planner: &Planner,
-    ) -> Result<usize> {
-        let mut writer = Writer::begin(table, transaction, planner).await?;
-        let plan = self.bind(table, &mut planner.binder(), &planner.names)?;
-        let computed = self.computed.iter().map(|(column, _)| *column);
-        let (rows, targets): (_, Vec<_>) = (
-            planner.execute(plan).await?,
-            table.schema().key_columns().iter().copied().chain(computed).collect(),
-        );
-        writer.push_query(rows, self.op, &targets, &self.defaults).await?;
-        Ok(writer.events)
+pub(super) fn bind(planner: &Planner, binder: &mut Binder, change: &Change) -> Result<SchemaRef> {
+    let planned =
+        plan(planner, binder, &target_table(planner, &change.table)?, change, planner.now())?;
+    Ok(Arc::new(planned.plan.schema.project(&planned.returned)?))
+}
+
+fn check_faults(table: &Table, batch: &RecordBatch) -> Result<()> {
+    match batch.column(1).as_primitive::<Int32Type>().iter().flatten().next() {
+        None => Ok(()),
+        Some(CHANGED_TWICE) => Err(SqlState::CardinalityViolation
+            .error("MERGE would change a row twice, since several rows of its source match it")),
+        Some(column) => {
+            let name = &table.schema().columns[column as usize].name;
+            Err(Error::invalid(format!(
+                "column {name:?}: UPDATE cannot change the key or the version"
+            )))
+        }
     }
+}
+
+pub(crate) async fn change(
+    planner: &Planner,
+    transaction: &mut Transaction,
+    change: &Change,
+) -> Result<Written> {
+    let table = &target_table(planner, &change.table)?;
+    let mut writer = Writer::begin(table, transaction, planner).await?;
+    let Planned { plan, written, returned } =
+        plan(planner, &mut planner.binder(), table, change, writer.transaction.now)?;
+    let (schema, key) = (Arc::new(plan.schema.project(&returned)?), table.schema().key_columns());
+    let (mut rows, mut kept, mut count) = (planner.execute(plan).await?, Kept::new(planner), 0);
+    while let Some(all) = rows.batches.try_next().await? {
+        check_faults(table, &all)?;
+        count += all.num_rows() as u64;
+        if change.returning.is_some() {
+            kept.push_batch(all.project(&returned)?)?;
+        }
+        for (number, (clause, (columns, places))) in (0..).zip(change.clauses.iter().zip(&written))
+        {
+            let batch =
+                filter_record_batch(&all, &eq(all.column(0), &Int32Array::new_scalar(number))?)?;
+            let mut arrays: Vec<_> =
+                columns.iter().copied().zip(&batch.columns()[places.clone()]).collect();
+            let op = match &clause.step {
+                _ if batch.num_rows() == 0 => continue,
+                Step::Insert { .. } | Step::Nothing => Op::Upsert,
+                step if key.is_empty() => {
+                    let view = planner.names.statement.view_of(table).expect("the plan reads it");
+                    writer
+                        .transaction
+                        .work
+                        .delete_rows(table, RowId::all_in(batch.column(LEADING_COLUMNS)), view)
+                        .await?;
+                    if matches!(step, Step::Delete) {
+                        continue;
+                    }
+                    Op::Upsert
+                }
+                step => {
+                    arrays.extend(key.iter().copied().zip(&batch.columns()[LEADING_COLUMNS..]));
+                    match step {
+                        Step::Update(_) => Op::Assign,
+                        _ if change.action == Action::Purge => Op::Purge,
+                        _ => Op::Delete,
+                    }
+                }
+            };
+            writer.push_arrays(op, batch.num_rows(), arrays).await?;
+        }
+    }
+    Ok(if change.returning.is_some() {
+        Written::Rows(kept.into_rows(schema))
+    } else {
+        Written::Count(count)
+    })
 }

@@ -17,10 +17,10 @@ fn refusal(cause: impl std::fmt::Display) -> Error {
     ))
 }
 
-/// Checks that the clause agrees with the table's rules. `given` lists the columns that the INSERT
-/// supplies. For DO UPDATE, returns those of them that must not contain NULL.
+/// Checks that the clause agrees with the table's rules. `own` is the table's name in its schema, and
+/// `given` lists the columns that the INSERT supplies. For DO UPDATE, returns those of them that must not contain NULL.
 pub(super) fn check(
-    table: &Table,
+    (table, own): (&Table, &str),
     alias: Option<&str>,
     given: &[usize],
     clause: &OnInsert,
@@ -33,7 +33,7 @@ pub(super) fn check(
         None => schema.is_keyed() || *action == OnConflictAction::DoNothing,
         Some(ConflictTarget::OnConstraint(name)) => {
             let name = name.0.last().and_then(|name| name.as_ident()).map(identifier);
-            schema.is_keyed() && name == Some(format!("{}_pkey", table.name()))
+            schema.is_keyed() && name == Some(format!("{own}_pkey"))
         }
         Some(ConflictTarget::Columns(names)) => {
             let named = columns_named(table, names.iter().map(identifier))?;
@@ -52,7 +52,7 @@ pub(super) fn check(
             Err(refusal("a table with upsert = 'first' does nothing"))
         }
         OnConflictAction::DoUpdate(update) => {
-            check_update(table, alias.unwrap_or(table.name()), given, update).map(Some)
+            check_update(table, alias.unwrap_or(own), given, update).map(Some)
         }
     }
 }

@@ -11,7 +11,9 @@ use keelstore_formats::{Decoder, InputOptions};
 use tokio::sync::OwnedMutexGuard;
 
 use super::columns_named;
+use super::generate::Generator;
 use crate::client::{Running, Transaction};
+use crate::planner::query::Planner;
 use crate::postgres_semantics::functions::Context;
 use crate::postgres_semantics::functions::cast::{from_text, to_text};
 use crate::postgres_semantics::types::Type;
@@ -22,6 +24,7 @@ pub struct Load {
     transaction: OwnedMutexGuard<Transaction>,
     table: Arc<Table>,
     context: Context,
+    generator: Generator,
     /// Whether the rows come from COPY rather than from Flight.
     is_copy: bool,
     records: u64,
@@ -31,15 +34,14 @@ impl Load {
     pub(crate) async fn begin(
         running: Running,
         mut transaction: OwnedMutexGuard<Transaction>,
-        table: &str,
+        planner: &Planner,
+        table: Arc<Table>,
         is_copy: bool,
     ) -> Result<Self> {
-        let engine = &running.client.engine;
-        transaction.start_statement(&running.client, running.action);
-        let table = transaction.work.table(table)?;
-        let context = Context { zone: running.client.zone(), now: engine.now().0, catalog: None };
+        let context = planner.context.clone();
         running.unless_stopped(transaction.open(&table, &context)).await?;
-        Ok(Self { running, transaction, table, context, is_copy, records: 0 })
+        let generator = Generator::new(planner, &table, &transaction);
+        Ok(Self { running, transaction, table, context, generator, is_copy, records: 0 })
     }
 
     /// Returns the named columns, or all of the table's columns if `names` is empty.
@@ -61,7 +63,8 @@ impl Load {
     /// Adds a batch of rows. Its fields are matched to the table's columns by name, as in any
     /// input.
     pub async fn push(&mut self, batch: RecordBatch) -> Result<()> {
-        let Self { running, transaction, table, context, is_copy, records } = self;
+        let Self { running, transaction, table, context, generator, is_copy, records } = self;
+        let batch = running.unless_stopped(generator.complete(batch)).await?;
         let (schema, now) = (table.schema().clone(), transaction.now);
         let (context, is_copy) = (context.clone(), *is_copy);
         let decode = move || {

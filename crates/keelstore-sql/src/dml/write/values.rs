@@ -13,7 +13,7 @@ use crate::planner::query::Planner;
 /// faster than its number of columns.
 const EXPRESSIONS_PER_QUERY: usize = 128;
 
-pub(crate) fn is_default(expr: &Expr) -> bool {
+pub(super) fn is_default(expr: &Expr) -> bool {
     matches!(expr, Expr::Identifier(name) if name.quote_style.is_none() && name.value.eq_ignore_ascii_case("default"))
 }
 
@@ -35,10 +35,7 @@ pub(super) async fn draft(
         let is_computed = |expr: &&Expr| !is_default(expr) && literal_for(expr, ty).is_none();
         let exprs: Vec<_> =
             rows.iter().map(|row| &row[place]).filter(is_computed).map(|expr| (expr, ty)).collect();
-        exprs
-            .chunks(EXPRESSIONS_PER_QUERY)
-            .map(|exprs| planner.binder().cells(None, None, exprs))
-            .collect()
+        exprs.chunks(EXPRESSIONS_PER_QUERY).map(|exprs| planner.binder().cells(exprs)).collect()
     };
     let plans: Vec<Vec<_>> = targets.iter().enumerate().map(plans_of).collect::<Result<_>>()?;
     let (mut columns, mut known) = (vec![None; schema.columns.len()], Vec::new());

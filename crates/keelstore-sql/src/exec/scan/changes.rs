@@ -38,7 +38,11 @@ pub(crate) struct Changes {
 impl Changes {
     pub fn new(table: TableAtOnePosition, after: Position) -> Self {
         let own = [ColumnType::Text.field("_op"), ColumnType::BigInt.field("_position")];
-        let fields = own.map(Arc::new).into_iter().chain(table.schema.fields().iter().cloned());
+        let fields = own
+            .map(Arc::new)
+            .into_iter()
+            .chain(table.schema.fields().iter().cloned())
+            .chain(table.row_id_field());
         Self { schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())), table, after }
     }
 }
@@ -126,6 +130,9 @@ impl Partition {
                 1 => Ok(Arc::new(Int64Array::from_iter_values(
                     rows().map(|row| chunk.positions()[row] as i64),
                 ))),
+                _ if column - OWN_COLUMNS == chunk.width() => {
+                    selection.of(&chunk.row_ids(), self.schema.field(nth).data_type())
+                }
                 _ => {
                     let (column, ty) = (column - OWN_COLUMNS, self.schema.field(nth).data_type());
                     let values = selection.of(chunk.column(column), ty)?;

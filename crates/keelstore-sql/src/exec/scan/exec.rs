@@ -139,6 +139,9 @@ impl ScanExec {
         }
         let schema = self.schema();
         let column = |(output, field): (&Output, &FieldRef)| match output {
+            Output::Column(column) if *column == part.chunk.width() => {
+                selection.of(&part.chunk.row_ids(), field.data_type())
+            }
             Output::Column(column) => selection.of(part.chunk.column(*column), field.data_type()),
             Output::Unused => Ok(Arc::new(NullArray::new(selection.len())) as _),
             Output::Group(codes) => codes.of(&part.chunk, &selection),

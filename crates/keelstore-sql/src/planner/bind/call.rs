@@ -24,7 +24,7 @@ use crate::postgres_semantics::types::Type;
 
 /// The functions that the binder implements itself, each with its description in
 /// `docs/functions.md`.
-pub(crate) const SPECIAL_FORMS: [(&str, &str); 14] = [
+pub(crate) const SPECIAL_FORMS: [(&str, &str); 15] = [
     (
         "coalesce nvl ifnull",
         "The first argument that is not NULL. Those after it are not computed.",
@@ -32,6 +32,10 @@ pub(crate) const SPECIAL_FORMS: [(&str, &str); 14] = [
     ("nullif", "NULL if its two arguments are equal, and otherwise the first."),
     ("greatest least", "The extreme of the arguments that are not NULL."),
     ("pg_typeof", "The type of its argument."),
+    (
+        "enum_range enum_first enum_last",
+        "The labels of its argument's enum: all of them, the first or the last.",
+    ),
     ("make_map", "A map of its arguments, which are keys and values in turn."),
     (
         "count",
@@ -228,13 +232,18 @@ impl Binder<'_> {
             ("nullif", _) => return self.null_if(args.values),
             ("greatest" | "least", [_, ..]) => return self.extreme(name, args.values),
             ("pg_typeof", [value]) if self.context.catalog.is_some() => {
-                let ty = match (value.shown, value.ty.element()) {
-                    (Shown::Varchar, None) => postgres::Type::VARCHAR,
-                    (Shown::Varchar, Some(_)) => postgres::Type::VARCHAR_ARRAY,
-                    _ => value.ty.wire_type(),
+                let is_varchar = matches!(value.shown, Shown::Varchar | Shown::Sized(_))
+                    && *value.ty.innermost() == Type::Text;
+                let oid = match (value.ty.innermost(), value.ty.element()) {
+                    (Type::Enum(own), element) => {
+                        self.context.catalog().enum_oid(&own.name, element.is_some())
+                    }
+                    (_, None) if is_varchar => postgres::Type::VARCHAR.oid().into(),
+                    (_, Some(_)) if is_varchar => postgres::Type::VARCHAR_ARRAY.oid().into(),
+                    _ => value.ty.wire_type().oid().into(),
                 };
                 return constant(
-                    i64::from(ty.oid()).into(),
+                    oid.into(),
                     Type::Reg(crate::postgres_semantics::types::Object::Type),
                 );
             }
@@ -246,6 +255,19 @@ impl Binder<'_> {
                     now.clone(),
                     &TypeName { size: Some((places, 0)), ..named_type(now.ty) },
                 );
+            }
+            ("enum_range" | "enum_first" | "enum_last", [value])
+                if let Type::Enum(own) = &value.ty =>
+            {
+                let mut labels = own.labels.iter().map(String::as_str);
+                return match name {
+                    "enum_range" => constant(labels.collect(), value.ty.clone().array()),
+                    _ => constant(
+                        if name == "enum_first" { labels.next() } else { labels.next_back() }
+                            .into(),
+                        value.ty.clone(),
+                    ),
+                };
             }
             ("make_map", pairs @ [_, _, ..]) if pairs.len().is_multiple_of(2) => {
                 let every_other = |first| pairs.iter().skip(first).step_by(2).cloned().collect();
@@ -339,6 +361,7 @@ impl Binder<'_> {
             return unsupported(format!("{name} in a transform"));
         }
         self.reads_clock |= function.reads_clock;
+        self.reads_session |= function.reads_catalog;
         let mut placed = vec![None; function.params.len().max(args.values.len())];
         for (value, (place, ty)) in args.values.into_iter().zip(&resolved.places) {
             placed[*place] = Some(self.cast(value, ty)?);

@@ -84,6 +84,7 @@ impl Binder<'_> {
         }
         Ok(match (&value.ty, to) {
             (Type::Unknown | Type::Text, Type::Text | Type::Char)
+            | (Type::Enum(_), Type::Text)
             | (Type::Jsonb, Type::Json)
             | (Type::Reg(_), Type::Int) => Typed::new(value.expr, to.clone()),
             (from, _)
@@ -131,7 +132,13 @@ impl Binder<'_> {
         };
         let places =
             given().map(places).collect::<Option<Vec<_>>>().and_then(|all| all.into_iter().max());
-        Ok((ty.clone(), places.filter(|_| ty == Type::Numeric).map_or(Shown::AsIs, Shown::Places)))
+        let first = given()
+            .next()
+            .map(|value| value.shown)
+            .filter(|first| matches!(first, Shown::Oid | Shown::Letter));
+        let shared =
+            first.filter(|first| given().all(|value| value.shown == *first)).unwrap_or(Shown::AsIs);
+        Ok((ty.clone(), places.filter(|_| ty == Type::Numeric).map_or(shared, Shown::Places)))
     }
 
     /// Casts all the values to their [`Self::common_type`].

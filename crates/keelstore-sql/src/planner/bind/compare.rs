@@ -51,6 +51,12 @@ pub(super) fn all_of(terms: Vec<Expr>) -> Expr {
 
 /// The type in which two values are compared.
 pub(super) fn compared_as(left: &Type, op: Operator, right: &Type) -> Result<Type> {
+    // Clients are told that an enum is text, and so send its labels as text.
+    let is_label =
+        matches!((left, right), (Type::Enum(_), Type::Text) | (Type::Text, Type::Enum(_)));
+    if is_label && matches!(op, Operator::Eq | Operator::NotEq) {
+        return Ok(Type::Text);
+    }
     let common = common_type([left, right], "").map_err(|_| no_comparison(left, op, right))?;
     let has_literal = *left == Type::Unknown || *right == Type::Unknown;
     Ok(match (left.digits(), right.digits(), common) {
@@ -58,6 +64,7 @@ pub(super) fn compared_as(left: &Type, op: Operator, right: &Type) -> Result<Typ
             Type::decimal(a.0.max(b.0).into(), a.1.max(b.1).into())
         }
         (.., Type::Unknown) => Type::Text,
+        (.., Type::Char) if *right == Type::Text => Type::Text,
         (.., common) if has_literal => common.unbounded(),
         (.., Type::Real) if left != right => Type::Double,
         (.., Type::Jsonb) if left != right => Type::Json,
@@ -69,6 +76,11 @@ impl Binder<'_> {
     /// Returns a key that Arrow orders, groups and joins in the way that PostgreSQL does the value.
     pub(super) fn key(&mut self, value: Typed) -> Typed {
         if value.ty.needs_key() { self.internal("$key", vec![value], Type::Bytea) } else { value }
+    }
+
+    /// A key that only tells equal values from others. An enum's label is one, and a scan can test it.
+    fn equality_key(&mut self, value: Typed) -> Typed {
+        if matches!(value.ty, Type::Enum(_)) { value } else { self.key(value) }
     }
 
     /// Converts a constant to the type that it is compared with, if that is lossless. A scan can
@@ -116,6 +128,9 @@ impl Binder<'_> {
         Ok(match op {
             Operator::IsDistinctFrom if right.is_null() => left.expr.is_not_null(),
             _ if right.is_null() && is_distinction => left.expr.is_null(),
+            _ if is_distinction || matches!(op, Operator::Eq | Operator::NotEq) => {
+                binary_expr(self.equality_key(left).expr, op, self.equality_key(right).expr)
+            }
             _ => binary_expr(self.key(left).expr, op, self.key(right).expr),
         })
     }
@@ -282,7 +297,7 @@ impl Binder<'_> {
                 continue;
             }
             let item = self.toward(item, Operator::Eq, &left.ty)?;
-            let (ty, key) = (item.ty.clone(), self.key(item));
+            let (ty, key) = (item.ty.clone(), self.equality_key(item));
             match lists.iter_mut().find(|list| list.0 == ty) {
                 _ if key.is_null() => has_null = true,
                 Some(list) => list.1.push(key.expr),
@@ -299,7 +314,7 @@ impl Binder<'_> {
             if zeros.iter().any(|zero| list.contains(zero)) {
                 list.extend(zeros);
             }
-            let key = self.key(left).expr;
+            let key = self.equality_key(left).expr;
             terms.push(if list.len() == 1 {
                 key.eq(list.remove(0))
             } else {

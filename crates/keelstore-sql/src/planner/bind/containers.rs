@@ -195,9 +195,16 @@ impl Binder<'_> {
         let indexes =
             subscripts.iter().map(|subscript| index(subscript)).collect::<Option<Vec<_>>>();
         let (ty, dimensions) = (value.ty.clone(), value.ty.dimensions());
-        let first = i32::from(value.shown != Shown::Vector);
+        let (first, is_name) = (
+            i32::from(!matches!(value.shown, Shown::Vector | Shown::Name)),
+            value.shown == Shown::Name,
+        );
         let mut args = vec![value];
         match (indexes, &ty) {
+            (Some(indexes), Type::Text) if is_name && indexes.len() == 1 => {
+                args.extend([self.array_index(&indexes[0], first)?, Typed::int(1)]);
+                self.call("substr", args)
+            }
             (Some(indexes), Type::Array(_)) => {
                 for index in &indexes {
                     args.push(self.array_index(index, first)?);

@@ -12,7 +12,7 @@ use super::compare::{Quantifier, comparison};
 use super::labels::trim_function;
 use super::literal::number;
 use super::type_name::TypeName;
-use super::{Binder, Shown, Typed, located, unsupported};
+use super::{Binder, Shown, Size, Typed, located, unsupported};
 use crate::exec::plan;
 use crate::postgres_semantics::types::Type;
 
@@ -84,7 +84,7 @@ impl Binder<'_> {
             E::Interval(interval) => self.interval(interval),
             E::TypedString(typed) => {
                 let value = self.literal(&typed.value.value)?;
-                self.cast_as_written(value, &TypeName::of(&typed.data_type)?)
+                self.cast_as_written(value, &TypeName::of(&typed.data_type, self.path.as_ref())?)
             }
             E::Cast { kind, expr, data_type, array: false, format: None } => {
                 self.cast_expr(kind, expr, data_type)
@@ -191,7 +191,7 @@ impl Binder<'_> {
     }
 
     fn cast_expr(&mut self, kind: &CastKind, operand: &ast::Expr, to: &DataType) -> Result<Typed> {
-        let name = TypeName::of(to)?;
+        let name = TypeName::of(to, self.path.as_ref())?;
         let value = match (unparenthesized(operand), name.ty.element()) {
             (ast::Expr::Array(array), Some(element)) => self.array(&array.elem, Some(element))?,
             _ => self.expr(operand)?,
@@ -204,11 +204,26 @@ impl Binder<'_> {
         {
             return unsupported("a cast to \"char\" of what is not one letter");
         }
-        let shown = if spelled.starts_with("VARCHAR") || spelled.contains("VARYING") {
-            Shown::Varchar
-        } else {
-            Shown::AsIs
+        let shown = match (name.ty.innermost(), name.size) {
+            (Type::Text | Type::Char, Some((length, _))) => {
+                Shown::Sized(Size::Length(length as u32))
+            }
+            (Type::Time | Type::Timestamp | Type::TimestampTz, Some((places, _))) => {
+                Shown::Sized(Size::Precision(places as u8))
+            }
+            (Type::Decimal { .. }, _) => Shown::Sized(Size::Digits),
+            _ if spelled.starts_with("VARCHAR") || spelled.contains("VARYING") => Shown::Varchar,
+            _ if spelled.ends_with("\"char\"") => Shown::Letter,
+            _ if spelled.to_lowercase().trim_end_matches("[]").rsplit('.').next()
+                == Some("oid") =>
+            {
+                Shown::Oid
+            }
+            _ => Shown::AsIs,
         };
+        if let (Shown::Oid, Expr::Placeholder(param)) = (shown, &value.expr) {
+            self.oid_params.extend(crate::parser::param_number(&param.id));
+        }
         match kind {
             CastKind::Cast | CastKind::DoubleColon => {
                 self.cast_as_written(value, &name).map(|value| Typed { shown, ..value })

@@ -7,16 +7,19 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast::{
     ObjectName, Spanned, TableAlias, TableFactor, TableWithJoins,
 };
-use keelstore_core::{Error, Result};
+use keelstore_catalog::stored_name;
+use keelstore_core::{Error, Result, Schema};
 use keelstore_formats::excerpt;
 
 use super::casts::conform;
-use super::expr::idents;
+
 use super::scope::{Range, Scope};
 use super::subquery::has_one_row;
-use super::{Binder, Output, Relation, SortTerm, TERMS_PER_STEP, located, refuse, unsupported};
+use super::{
+    Binder, Output, Relation, Shown, SortTerm, TERMS_PER_STEP, located, refuse, unsupported,
+};
 use crate::exec::plan;
-use crate::parser::identifier;
+use crate::parser::Name;
 use crate::planner::names::Found;
 use crate::postgres_semantics::types::Type;
 
@@ -153,27 +156,41 @@ impl Binder<'_> {
     }
 
     fn table(&mut self, name: &ObjectName, alias: Option<&TableAlias>) -> Result<Source> {
-        let path: Vec<_> = idents(name).iter().map(identifier).collect();
-        let range = |schema| Range {
-            name: path.last().cloned().unwrap_or_default(),
-            schema,
-            ..Range::default()
-        };
-        if let [own] = &path[..]
-            && let Some(relation) = self.defined(own)?
+        if let Some(target) = self.target.take() {
+            let source;
+            (source, self.row_id) = self.target(target, alias)?;
+            return Ok(source);
+        }
+        let name = Name::of(name)?;
+        let range = |schema| Range { name: name.own.clone(), schema, ..Range::default() };
+        if name.schema.is_none()
+            && let Some(relation) = self.defined(&name.own)?
         {
             return Source::of(relation, range(None), alias);
         }
-        match self.names.expect("a transform has no FROM").find(&path)? {
-            (schema, Found::Table { rows, key }) => {
-                self.scan(rows, range(Some(schema)), &key, alias)
+        let (names, path) = self.names.zip(self.path.as_ref()).expect("a transform has no FROM");
+        match names.find(path, &name)? {
+            (schema, Found::Table { rows, declared }) => {
+                self.scan(rows, range(Some(schema)), declared.as_deref(), alias)
+            }
+            (schema, Found::Catalog { rows, types }) => {
+                let mut relation = self.scanned(rows, &name.own, None)?;
+                for (output, name) in relation.outputs.iter_mut().zip(types) {
+                    output.value.ty =
+                        Type::named(name).expect("the catalog declares only known types");
+                    output.value.shown = Shown::of_catalog_type(name);
+                }
+                self.materialize_columns(&mut relation)?;
+                // Drivers expect a table's columns in their order, even if they do not ask for that.
+                let by = relation
+                    .outputs
+                    .iter()
+                    .filter(|it| ["attrelid", "attnum"].contains(&&*it.name));
+                relation.order = by.map(|it| SortTerm::ascending(it.value.clone())).collect();
+                Source::of(relation, range(Some(schema)), alias)
             }
             (schema, Found::View(text)) => {
-                let name = if schema == "public" {
-                    path[path.len() - 1].clone()
-                } else {
-                    format!("{schema}.{}", path[path.len() - 1])
-                };
+                let name = stored_name(&schema, &name.own);
                 // The position is relative to the view's text, not to the statement's.
                 let in_view = |mut error: Error| {
                     error.position = None;
@@ -194,44 +211,55 @@ impl Binder<'_> {
         qualifier
     }
 
-    /// Binds a scan of a table. `key` lists the column indexes of its primary key.
+    /// Binds a scan of a table. `declared` is the schema of a user's table.
     pub(super) fn scan(
         &mut self,
         rows: Arc<dyn TableProvider>,
         mut range: Range,
-        key: &[usize],
+        declared: Option<&Schema>,
         alias: Option<&TableAlias>,
     ) -> Result<Source> {
-        let plan = plan::scan(&self.qualifier(&range.name), rows)?;
-        let (columns, fields) = (plan.schema().columns(), plan.schema().fields().clone());
-        self.count(columns.len() as u64 / 8)?;
-        let output =
-            |(column, field): (&datafusion::common::Column, &arrow::datatypes::FieldRef)| {
-                let mut value =
-                    conform(Expr::Column(column.clone()), field.data_type(), Type::of_field(field));
-                if let Some((ty, is_vector)) =
-                    crate::postgres_semantics::types::declared_type(field)
-                {
-                    value.ty = ty;
-                    value.shown = if is_vector { super::Shown::Vector } else { value.shown };
-                }
-                Output::new(field.name(), value)
-            };
-        let mut relation = Relation {
-            outputs: columns.iter().zip(&fields).map(output).collect(),
-            plan,
-            order: Vec::new(),
-        };
-        self.materialize(
-            &mut relation.plan,
-            relation
-                .outputs
-                .iter_mut()
-                .map(|it| &mut it.value)
-                .filter(|it| it.expr.try_as_col().is_none()),
-        )?;
-        range.key = key.iter().map(|&place| columns[place].clone()).collect();
+        let mut relation = self.scanned(rows, &range.name, declared)?;
+        self.materialize_columns(&mut relation)?;
+        if let Some(table) = declared
+            .filter(|it| !it.nulls_not_distinct && it.columns.len() == relation.outputs.len())
+        {
+            range.key = table
+                .key_columns()
+                .iter()
+                .filter_map(|&place| relation.outputs[place].value.expr.try_as_col().cloned())
+                .collect();
+        }
         range.never_null = range.key.first().cloned();
         Source::of(relation, range, alias)
+    }
+
+    /// Returns a scan with an output for each column. An output may convert its column.
+    pub(super) fn scanned(
+        &mut self,
+        rows: Arc<dyn TableProvider>,
+        name: &str,
+        declared: Option<&Schema>,
+    ) -> Result<Relation> {
+        let plan = plan::scan(&self.qualifier(name), rows)?;
+        let (columns, fields) = (plan.schema().columns(), plan.schema().fields().clone());
+        self.count(columns.len() as u64 / 8)?;
+        // A table's own columns come in their order, perhaps after others.
+        let (mut declared, mut outputs) =
+            (declared.iter().flat_map(|table| &table.columns).peekable(), Vec::new());
+        for (column, field) in columns.into_iter().zip(&fields) {
+            let value = match declared.next_if(|it| it.name == *field.name()) {
+                Some(own) => self.of_stored(Expr::Column(column), own),
+                None => conform(Expr::Column(column), field.data_type(), Type::of_field(field)),
+            };
+            outputs.push(Output::new(field.name(), value));
+        }
+        Ok(Relation { plan, outputs, order: Vec::new() })
+    }
+
+    /// Makes each output of a scan a plain column.
+    pub(super) fn materialize_columns(&mut self, relation: &mut Relation) -> Result<()> {
+        let values = relation.outputs.iter_mut().map(|it| &mut it.value);
+        self.materialize(&mut relation.plan, values.filter(|it| it.expr.try_as_col().is_none()))
     }
 }

@@ -1,6 +1,8 @@
 //! The two names of a column that has no alias: its label in the result, and its PostgreSQL name.
 
-use datafusion::sql::sqlparser::ast::{AccessExpr, Expr, SelectItem, SetExpr, TrimWhereField};
+use datafusion::sql::sqlparser::ast::{
+    AccessExpr, DataType, Expr, SelectItem, SetExpr, TrimWhereField,
+};
 
 use super::type_name::TypeName;
 use crate::parser::identifier;
@@ -9,7 +11,7 @@ use crate::parser::identifier;
 const LABEL_BYTES_MAX: usize = 255;
 
 /// The session information functions, which are labelled without their parentheses.
-const OF_THE_SESSION: [&str; 8] = [
+const OF_THE_SESSION: [&str; 10] = [
     "version",
     "current_database",
     "current_catalog",
@@ -18,6 +20,8 @@ const OF_THE_SESSION: [&str; 8] = [
     "session_user",
     "user",
     "current_setting",
+    "set_config",
+    "pg_backend_pid",
 ];
 
 /// Returns the label that the result shows: the expression's text. A cast keeps the label of its
@@ -42,9 +46,11 @@ pub(super) fn label(expr: &Expr) -> String {
 pub(super) fn name(expr: &Expr) -> Option<String> {
     own_name(expr).or_else(|| match expr {
         Expr::Nested(inner) => name(inner),
-        Expr::Cast { data_type, .. } => {
-            TypeName::of(data_type).ok().map(|it| it.ty.innermost().wire_type().name().to_owned())
-        }
+        Expr::Cast { data_type, .. } => match (TypeName::of(data_type, None), data_type) {
+            (Ok(it), _) => Some(it.ty.innermost().wire_type().name().to_owned()),
+            (_, DataType::Custom(name, _)) => name.0.last()?.as_ident().map(identifier),
+            _ => None,
+        },
         Expr::Case { .. } => Some("case".to_owned()),
         _ => None,
     })

@@ -62,7 +62,7 @@ impl Binder<'_> {
     fn for_library(&mut self, value: Typed) -> Result<Typed> {
         let to = value.ty.map_leaves(&|leaf| match leaf {
             Type::Numeric => Type::Double,
-            Type::Unknown => Type::Text,
+            Type::Unknown | Type::Char => Type::Text,
             other => other.clone(),
         });
         self.cast(value, &to)

@@ -6,20 +6,19 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use datafusion::catalog::TableProvider;
 use datafusion::common::DFSchemaRef;
 use datafusion::logical_expr::{ExplainOption, Expr, LogicalPlan, LogicalPlanBuilder};
-use datafusion::sql::sqlparser::ast::{
-    self, AnalyzeFormatKind, Query, Select, Statement, TableAlias,
-};
-use keelstore_core::{ColumnType, Error, Result, SqlState};
-use keelstore_formats::postgres::{self, with_wire_type};
+use datafusion::sql::sqlparser::ast::{AnalyzeFormatKind, Select, Statement};
+use keelstore_core::{Column, ColumnType, Error, Result, SqlState};
+use keelstore_formats::postgres::{self, with_declared_type, with_wire_type};
 
 use super::casts::arrow_cast;
+use super::from::Source;
 use super::scope::{Place, Range};
 use super::subquery::is_correlated;
-use super::{Binder, Output, Relation, Shown, Typed, refuse, unsupported};
+use super::{Binder, Output, Relation, Shown, refuse, unsupported};
 use crate::common::error::from_datafusion;
 use crate::common::presentation::Presentation;
 use crate::exec::plan;
-use crate::postgres_semantics::types::{Category, Coercion, Type};
+use crate::postgres_semantics::types::Type;
 
 /// The Arrow type that a NUMERIC is sent as. Arrow has no type in which each value has its own
 /// scale.
@@ -29,13 +28,6 @@ pub(crate) struct Plan {
     pub steps: LogicalPlan,
     /// The schema of the result. The columns' names are only here, not in `steps`.
     pub schema: SchemaRef,
-}
-
-/// The rows that an UPDATE or a DELETE chooses from.
-pub(crate) struct Target<'a> {
-    pub name: &'a str,
-    pub rows: Arc<dyn TableProvider>,
-    pub alias: Option<&'a TableAlias>,
 }
 
 /// The SELECT of a source, over the columns of one record.
@@ -129,7 +121,7 @@ impl Binder<'_> {
         Ok(self.presented(view, presentation)?.schema)
     }
 
-    fn plan_of(relation: &Relation, columns: Vec<(Expr, Field)>) -> Result<Plan> {
+    pub(super) fn plan_of(relation: &Relation, columns: Vec<(Expr, Field)>) -> Result<Plan> {
         let (exprs, fields): (Vec<_>, Vec<_>) = columns.into_iter().unzip();
         let steps = plan::project(
             relation.sorted(),
@@ -150,13 +142,14 @@ impl Binder<'_> {
         )
     }
 
-    fn present(
+    pub(super) fn present(
         &mut self,
         Output { label, value, .. }: Output,
         presentation: Presentation,
     ) -> Result<(Expr, Field)> {
         let mut value = self.resolved(value)?;
-        let is_arrow = presentation == Presentation::Arrow;
+        let is_arrow = matches!(presentation, Presentation::Arrow | Presentation::Parquet)
+            && value.shown != Shown::AnyDigits;
         let fixed =
             |to: Type| move |leaf: &Type| if leaf.is_numeric() { to.clone() } else { leaf.clone() };
         let to = match value.shown {
@@ -168,10 +161,16 @@ impl Binder<'_> {
         };
         value = self.cast(value, &to)?;
         let (own, is_vector) = (value.ty.clone(), value.shown == Shown::Vector);
+        let is_declared = presentation == Presentation::Postgres && own.dimensions() < 2;
+        let (declared, shown) =
+            (value.column(Default::default(), "").ok().filter(|_| is_declared), value.shown);
         let is_whole_text = is_vector
             || presentation == Presentation::Postgres
                 && (own.dimensions() > 1 || !own.innermost().fields().is_empty());
-        let is_text = |leaf: &Type| matches!(leaf, Type::Numeric | Type::Reg(_));
+        let is_text = |leaf: &Type| {
+            matches!(leaf, Type::Numeric | Type::Reg(_))
+                || *leaf == Type::Interval && presentation == Presentation::Parquet
+        };
         let sent = if is_whole_text {
             Type::Text
         } else {
@@ -200,6 +199,22 @@ impl Binder<'_> {
                 &if is_vector { postgres::Type::TEXT } else { own.wire_type() },
             );
         }
+        let scalar = match (shown, declared) {
+            (Shown::Sized(_), Some(column)) if column.modifier.is_some() => {
+                field = with_declared_type(field, &column);
+                None
+            }
+            (Shown::Oid, Some(_)) if *own.innermost() == Type::Int => Some(postgres::Type::OID),
+            (Shown::Letter, Some(_)) if *own.innermost() == Type::Text => {
+                Some(postgres::Type::CHAR)
+            }
+            _ => None,
+        };
+        if let Some(ty) = scalar
+            .and_then(|ty| if own.element().is_some() { postgres::array_of(&ty) } else { Some(ty) })
+        {
+            field = with_wire_type(field, &ty);
+        }
         if sent == Type::TimestampTz && form != sent.arrow() {
             // DataFusion takes TIMESTAMP and TIMESTAMPTZ constants with the same microseconds for
             // equal, so this value may arrive as a TIMESTAMP. A direct cast would then shift it.
@@ -209,108 +224,27 @@ impl Binder<'_> {
         Ok((arrow_cast(expr, &sent.arrow(), form), field))
     }
 
-    /// Prepares a value so that the input conversion stores it in `column` as PostgreSQL would.
-    /// Where that conversion is enough, no cast is added, because its errors identify the record.
-    fn assigned(&mut self, value: Typed, column: &ColumnType) -> Result<Typed> {
-        let (from, to) = (value.ty.innermost().clone(), Type::from(column));
-        let is_time = to.innermost().category() == Category::Time;
-        let is_cast = match value.ty.coercion_to(&to) {
-            _ if matches!(value.expr, Expr::Placeholder(_)) => true,
-            // A transform's values are converted by the same rules as any source's input.
-            _ if self.names.is_none() && from.column_type().is_some() => false,
-            _ if matches!(from, Type::Unknown | Type::Text) => {
-                is_time && value.ty.coercion_to(&to).is_some()
-            }
-            Some(Coercion::Implicit | Coercion::Assignment) => {
-                from.digits().is_none() || to.innermost().digits().is_none()
-            }
-            _ => false,
-        };
-        if is_cast {
-            return self.cast(value, &to);
-        }
-        let readable = value.ty.map_leaves(&|leaf| match leaf {
-            Type::Numeric if is_time => Type::Decimal { precision: 38, scale: 9 },
-            Type::Numeric | Type::Unknown => Type::Text,
-            other => other.clone(),
-        });
-        self.cast(value, &readable)
-    }
-
-    fn for_columns(&mut self, mut relation: Relation, columns: &[&ColumnType]) -> Result<Plan> {
-        let mut cells = Vec::new();
-        for (output, column) in std::mem::take(&mut relation.outputs).into_iter().zip(columns) {
-            let value = self.assigned(output.value, column)?;
-            cells.push((value.expr, Field::new(output.label, value.ty.arrow(), true)));
-        }
-        Self::plan_of(&relation, cells)
-    }
-
-    /// Plans the rows of INSERT … SELECT. `columns` returns the target columns' types for a given
-    /// number of values.
-    pub fn inserted<'c>(
-        &mut self,
-        query: &Query,
-        columns: impl FnOnce(usize) -> Result<Vec<&'c ColumnType>>,
-    ) -> Result<Plan> {
-        let relation = self.query(query)?;
-        let columns = columns(relation.outputs.len())?;
-        self.for_columns(relation, &columns)
-    }
-
-    /// Plans one row of `values` for each row of `target` that passes `filter`, or a single row if
-    /// there is no target.
-    pub fn cells(
-        &mut self,
-        target: Option<Target>,
-        filter: Option<&ast::Expr>,
-        values: &[(&ast::Expr, &ColumnType)],
-    ) -> Result<Plan> {
-        let relation = self.in_frame(
-            Place::plain(if target.is_some() { "UPDATE" } else { "VALUES" }),
-            |this| {
-                let mut plan = plan::one_row();
-                if let Some(Target { name, rows, alias }) = target {
-                    let source = this.scan(
-                        rows,
-                        Range { name: name.to_owned(), schema: Some("public"), ..Range::default() },
-                        &[],
-                        alias,
-                    )?;
-                    this.frame().scopes.push(source.scope);
-                    plan = source.plan;
-                }
-                let (filter, mut outputs) =
-                    (this.clause(filter, Place::plain("WHERE"))?, Vec::new());
-                plan = this.filter(plan, filter)?;
-                for value in this.exprs(values.iter().map(|(value, _)| *value))? {
-                    outputs.push(Output::new(
-                        "",
-                        value.with_expr(this.attach(&mut plan, value.expr.clone())?),
-                    ));
-                }
-                Ok(Relation { plan, outputs, order: Vec::new() })
-            },
-        )?;
-        self.for_columns(relation, &values.iter().map(|(_, column)| *column).collect::<Vec<_>>())
-    }
-
     /// Binds a source's SELECT. `column_named` returns the type of the column that an output goes
     /// to.
     pub fn transform<'c>(
         &mut self,
         select: &Select,
-        input: Arc<dyn TableProvider>,
+        (input, declared): (Arc<dyn TableProvider>, &[Column]),
         column_named: impl Fn(&str) -> Option<&'c ColumnType>,
     ) -> Result<Transform> {
         Self::check_clauses(select)?;
         self.in_frame(Place::SELECT, |this| {
-            let source = this.scan(
-                input,
-                Range { name: "input".to_owned(), ..Range::default() },
-                &[],
-                None,
-            )?;
+            let mut relation = this.scanned(input, "input", None)?;
+            for (output, column) in relation
+                .outputs
+                .iter_mut()
+                .zip(declared)
+                .filter(|(_, it)| it.ty.is_stored_as_text())
+            {
+                output.value = this.of_stored(output.value.expr.clone(), column);
+            }
+            let source =
+                Source::of(relation, Range { name: "input".to_owned(), ..Range::default() }, None)?;
             this.frame().scopes.push(source.scope);
             let (terms, mut outputs) = (this.select_list(&select.projection)?, Vec::new());
             let filter = this.clause(select.selection.as_ref(), Place::plain("WHERE"))?;
@@ -319,8 +253,6 @@ impl Binder<'_> {
                 || !this.frame().computed.is_empty()
             {
                 return Err(one_at_a_time());
-            } else if !matches!(source.plan, LogicalPlan::TableScan(_)) {
-                return Err(Error::bug("a source's column is not in the form of its type"));
             }
             for Output { label, value, .. } in terms.outputs {
                 let value =

@@ -13,14 +13,14 @@ use super::hint::with_hint;
 use super::window::NamedWindow;
 use super::{Binder, Output, SortTerm, Typed};
 use crate::exec::plan;
-use crate::parser::identifier;
+use crate::parser::{DATABASE, identifier};
 
 /// An item of FROM that has a name.
 #[derive(Clone, Default)]
 pub(super) struct Range {
     pub name: String,
     /// The table's schema. It is set only for a table with no alias.
-    pub schema: Option<&'static str>,
+    pub schema: Option<String>,
     pub columns: Vec<Output>,
     /// The table's own column names, if an alias renames them. A whole-row value keeps these as its
     /// field names.
@@ -94,7 +94,7 @@ impl Scope {
 
     pub fn check_apart_from(&self, other: &Self) -> Result<()> {
         let clash = |a: &Range, b: &Range| {
-            a.name == b.name && a.schema.zip(b.schema).is_none_or(|(a, b)| a == b)
+            a.name == b.name && a.schema.as_ref().zip(b.schema.as_ref()).is_none_or(|(a, b)| a == b)
         };
         match self.ranges.iter().find(|own| other.ranges.iter().any(|range| clash(own, range))) {
             Some(range) => Err(SqlState::DuplicateAlias
@@ -223,11 +223,11 @@ impl Binder<'_> {
         let (schema, name) = match path {
             [name] => (None, name),
             [schema, name] => (Some(schema), name),
-            [database, schema, name] if database == "keelstore" => (Some(schema), name),
+            [database, schema, name] if database == DATABASE => (Some(schema), name),
             _ => return Ok(None),
         };
         let is_it = |range: &&Range| {
-            range.name == *name && schema.is_none_or(|schema| range.schema == Some(schema))
+            range.name == *name && schema.is_none_or(|schema| range.schema.as_ref() == Some(schema))
         };
         for (level, frame) in self.frames.iter().enumerate().rev() {
             match frame

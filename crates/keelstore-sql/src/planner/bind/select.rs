@@ -155,7 +155,11 @@ impl Binder<'_> {
             Some(place) => place,
             None => {
                 let value = self.expr(expr)?;
-                match terms.outputs.iter().position(|output| output.value.expr == value.expr) {
+                match terms
+                    .outputs
+                    .iter()
+                    .position(|it| it.value.expr == value.expr && it.value.ty == value.ty)
+                {
                     Some(place) => place,
                     None => terms
                         .push(Output::new("", value), Some(expr))

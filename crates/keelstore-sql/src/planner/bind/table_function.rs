@@ -1,5 +1,7 @@
 //! Functions in FROM.
 
+use std::sync::Arc;
+
 use datafusion::catalog::TableFunctionArgs;
 use datafusion::logical_expr::lit;
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, ObjectName, TableAlias};
@@ -12,6 +14,7 @@ use super::type_name::TypeName;
 use super::{Binder, Output, Relation, Typed, unsupported};
 use crate::common::error::from_datafusion;
 use crate::exec::plan;
+use crate::exec::scan::Changes;
 use crate::parser::identifier;
 use crate::postgres_semantics::functions::{Kind, REGISTRY};
 use crate::postgres_semantics::types::Type;
@@ -102,7 +105,10 @@ impl Binder<'_> {
     fn records(&mut self, name: &str, args: Arguments, alias: &TableAlias) -> Result<Typed> {
         let chosen = self.choose_function(name, args)?;
         let field = |column: &ast::TableAliasColumnDef| {
-            Some(TypeName::of(column.data_type.as_ref()?).map(|it| (identifier(&column.name), it)))
+            Some(
+                TypeName::of(column.data_type.as_ref()?, self.path.as_ref())
+                    .map(|it| (identifier(&column.name), it)),
+            )
         };
         let Some(fields) = alias
             .columns
@@ -185,7 +191,7 @@ impl Binder<'_> {
         let rows = self.session.table_functions()[name]
             .create_table_provider_with_args(TableFunctionArgs::new(&constants, self.session));
         let Source { plan, scope, .. } =
-            self.scan(rows.map_err(from_datafusion)?, range(name), &[], None)?;
+            self.scan(rows.map_err(from_datafusion)?, range(name), None, None)?;
         let mut value = scope.columns[0].value.clone();
         if name == "generate_series" && args.iter().all(|arg| arg.ty != Type::BigInt) {
             value = self.cast(value, &Type::Int)?;
@@ -215,10 +221,9 @@ impl Binder<'_> {
         let after =
             after.constant_integer().or((self.is_describing && after.is_null()).then_some(0));
         let after = after.and_then(|after| u64::try_from(after).ok()).ok_or_else(usage)?;
-        let rows = self
-            .names
-            .expect("a transform has no FROM")
-            .changes(table.constant_text().ok_or_else(usage)?, Position(after))?;
-        self.scan(rows, range("changes"), &[], alias)
+        let (names, path) = self.names.zip(self.path.as_ref()).expect("a transform has no FROM");
+        let table = path.table_called(table.constant_text().ok_or_else(usage)?)?;
+        let rows = Arc::new(Changes::new((*names.statement.open(&table)).clone(), Position(after)));
+        self.scan(rows, range("changes"), Some(table.schema()), alias)
     }
 }

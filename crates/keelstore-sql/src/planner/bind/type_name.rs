@@ -7,13 +7,12 @@ use keelstore_core::{Result, SqlState};
 use keelstore_formats::postgres;
 
 use super::unsupported;
+use crate::client::{BUILT_IN_SCHEMAS, SearchPath};
 use crate::common::error::invalid_argument;
-use crate::parser::{column_type, identifier};
+use crate::parser::{LENGTH_MAX, Name, column_type};
 use crate::postgres_semantics::functions::time::Unit;
 use crate::postgres_semantics::types::{DECIMAL_DIGITS_MAX, Object, Type};
 
-/// The limit on a text type's declared length, as in PostgreSQL.
-const LENGTH_MAX: u64 = 10 << 20;
 const PRECISION_MAX: u64 = 1000;
 
 pub(super) struct TypeName {
@@ -65,11 +64,12 @@ impl TypeName {
         Ok(Self { size: Some((precision as i64, scale)), ..Self::plain(Type::Numeric) })
     }
 
-    pub fn of(sql: &DataType) -> Result<Self> {
+    /// Enums are looked up in `path`.
+    pub fn of(sql: &DataType, path: Option<&SearchPath>) -> Result<Self> {
         use {DataType as S, TimezoneInfo as Zone};
         Ok(match sql {
             S::Array(ArrayElemTypeDef::SquareBracket(element, _)) => {
-                let element = Self::of(element)?;
+                let element = Self::of(element, path)?;
                 Self { ty: element.ty.innermost().clone().array(), ..element }
             }
             S::Decimal(digits) | S::Numeric(digits) | S::Dec(digits) => match *digits {
@@ -102,13 +102,13 @@ impl TypeName {
             S::JSONB => Self::plain(Type::Jsonb),
             S::Regclass => Self::plain(Type::Reg(Object::Class)),
             S::Custom(name, sizes) => {
-                let own = name
-                    .0
-                    .last()
-                    .and_then(|part| part.as_ident())
-                    .map(identifier)
-                    .unwrap_or_default();
-                match (Type::named(&own), sizes.is_empty()) {
+                let name = Name::of(name)?;
+                let built_in = Type::named(&name.own).filter(|_| {
+                    name.schema.as_ref().is_none_or(|it| BUILT_IN_SCHEMAS.contains(&&**it))
+                });
+                let (ty, own) =
+                    (built_in.or_else(|| path?.enum_type(&name).map(Type::Enum)), name.own);
+                match (ty, sizes.is_empty()) {
                     (Some(ty), true) => Self::plain(ty),
                     (Some(_), false) => {
                         return unsupported(format!("this spelling of the type {sql}"));

@@ -16,7 +16,8 @@ use super::expr::idents;
 use super::scope::rename;
 use super::set_operation::keeps_repeats;
 use super::subquery::is_correlated;
-use super::{Binder, Output, Relation, located, refuse, unsupported};
+use super::{Binder, Output, Relation, Shown, located, refuse, unsupported};
+use crate::client::SearchPath;
 use crate::common::error::from_datafusion;
 use crate::exec::{plan, shared_rows};
 use crate::parser::{identifier, stored_query};
@@ -236,7 +237,11 @@ impl Binder<'_> {
             self.earns_terms = false;
         };
         self.earns_terms = earns_terms;
-        outputs.iter_mut().for_each(|output| output.value.shown = super::Shown::AsIs);
+        for output in
+            outputs.iter_mut().filter(|it| !matches!(it.value.shown, Shown::Oid | Shown::Letter))
+        {
+            output.value.shown = Shown::AsIs;
+        }
         let (start, step) =
             (self.as_outputs(start, &outputs, &[])?, self.as_outputs(step, &outputs, &[])?);
         let Definition { name, uses, .. } = &self.definitions[definition];
@@ -308,8 +313,11 @@ impl Binder<'_> {
         // A view cannot see the enclosing statement's columns or WITH queries.
         let outer = (std::mem::take(&mut self.frames), std::mem::take(&mut self.definitions));
         self.open_views.push(name.to_owned());
+        let of_views = self.path.as_ref().map(|path| SearchPath::of_views(path.defined.clone()));
+        let path = std::mem::replace(&mut self.path, of_views);
         let view = self.reusable(|this| this.query(&query));
         self.open_views.pop();
+        self.path = path;
         (self.frames, self.definitions) = outer;
         let view = view?;
         let mut labels = HashSet::new();

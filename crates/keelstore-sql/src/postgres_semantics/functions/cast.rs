@@ -39,6 +39,7 @@ pub(crate) fn from_text<'a>(text: &'a str, to: &Type, context: &Context) -> Resu
             as_input(["true", "false", "yes", "off"].into_iter().find(is_it).unwrap_or(text))
         }
         Type::Uuid => as_input(&text.replace(['-', '{', '}'], "")).or_else(|_| as_input(text)),
+        Type::Enum(own) => own.place_of(text).map(|_| text.into()),
         Type::Bytea => Ok(bytes::from_text(text)?.into()),
         Type::Date | Type::Time | Type::Timestamp | Type::TimestampTz => {
             Ok(time::from_text(text, to, context)?.into())

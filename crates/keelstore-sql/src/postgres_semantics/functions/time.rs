@@ -6,7 +6,7 @@
 mod calendar;
 mod fields;
 mod interval;
-mod interval_text;
+
 mod parse;
 mod pattern;
 mod to_char;
@@ -16,9 +16,9 @@ use chrono::Datelike;
 use keelstore_core::{Error, MICROS_RANGE, Result};
 use keelstore_formats::Zone;
 
-pub(crate) use fields::{Unit, extracted_type};
+pub(crate) use fields::extracted_type;
 pub(super) use interval::{add_intervals, negated, scaled};
-pub(crate) use interval_text::interval_from_text;
+pub(crate) use keelstore_formats::{Unit, interval_from_text};
 pub(super) use parse::from_text;
 pub(super) use to_char::{ordinal_suffix, roman};
 

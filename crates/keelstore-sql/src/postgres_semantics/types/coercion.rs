@@ -74,6 +74,9 @@ impl Type {
         Some(match (self, to) {
             _ if self == to => Implicit,
             (T::Foreign(_), _) | (_, T::Foreign(_)) => return None,
+            // A restored table has its enum as it was then.
+            (T::Enum(own), T::Enum(other)) if own.leads_to(other) => Implicit,
+            (T::Enum(own), T::Enum(other)) if own.name == other.name => Assignment,
             (T::Unknown, _)
             | (T::Text, T::Char)
             | (T::Char, T::Text)
@@ -82,7 +85,7 @@ impl Type {
             | (T::Time, T::Interval)
             | (T::Json, T::Jsonb)
             | (T::Reg(_), T::Int | T::BigInt)
-            | (T::Text, T::Reg(super::Object::Class)) => Implicit,
+            | (T::Int | T::BigInt | T::Text, T::Reg(super::Object::Class)) => Implicit,
             (T::SmallInt | T::Int | T::BigInt | T::Reg(_), T::Reg(_))
             | (_, T::Text | T::Char)
             | (T::Timestamp | T::TimestampTz, T::Date | T::Time | T::Timestamp)

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 
-use keelstore_core::{MICROS_PER_DAY, Value};
+use keelstore_core::Value;
+pub(crate) use keelstore_formats::Interval;
 
 use super::Numeric;
 
@@ -23,22 +24,6 @@ pub(crate) enum Datum<'a> {
     Interval(Interval),
     /// An array's elements, or a row's fields.
     List(Vec<Datum<'a>>),
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Interval {
-    pub months: i32,
-    pub days: i32,
-    pub micros: i64,
-}
-
-impl Interval {
-    /// Returns the length in microseconds, at 30 days per month. Intervals are compared by this
-    /// length.
-    pub fn length(self) -> i128 {
-        let days = i128::from(self.months) * 30 + i128::from(self.days);
-        days * i128::from(MICROS_PER_DAY) + i128::from(self.micros)
-    }
 }
 
 macro_rules! accessors {

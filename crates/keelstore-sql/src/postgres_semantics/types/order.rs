@@ -32,6 +32,9 @@ pub(crate) fn sort_key(datum: &Datum, ty: &Type, out: &mut Vec<u8>) -> Result<()
         Datum::Float(value) => out.extend((float_key(*value) ^ i64::MIN).to_be_bytes()),
         Datum::Numeric(value) => value.write_key(out),
         Datum::Interval(value) => out.extend((value.length() ^ i128::MIN).to_be_bytes()),
+        Datum::Text(label) if let Type::Enum(own) = ty => {
+            out.extend((own.place_of(label)? as u32).to_be_bytes())
+        }
         Datum::Text(text) if ty.is_json() => json_key(text, out)?,
         Datum::Text(text) if *ty == Type::Char => {
             bytes_key(text.trim_end_matches(' ').as_bytes(), out)

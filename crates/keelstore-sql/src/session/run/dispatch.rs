@@ -10,9 +10,10 @@ use crate::client::{Running, Transaction};
 use crate::common::presentation::Presentation;
 use crate::common::rows::Rows;
 use crate::ddl::{define, preview, replications};
-use crate::dml::{copy_to_file, write};
+use crate::dml::copy_to_file;
+use crate::dml::write::{self, Written};
 
-use crate::parser::Statement;
+use crate::parser::{CursorStatement, Statement};
 use crate::planner::query::Planner;
 use crate::session::Sql;
 use crate::session::outcome::Effect;
@@ -57,8 +58,7 @@ impl Sql {
         let (engine, client) = (&self.engine, &running.client);
         let mut planner = || self.planner(client, transaction);
         let done = match statement {
-            Statement::Client(_) | Statement::CopyIn { .. } => unreachable!("neither is attempted"),
-            Statement::Query(query) => {
+            Statement::Query(query) | Statement::Cursor(CursorStatement::Declare { query, .. }) => {
                 return self.query(planner, *query, client.presentation()).await.map(Effect::Rows);
             }
             Statement::CopyOut { query, format } => {
@@ -72,38 +72,50 @@ impl Sql {
                 return Ok(Effect::Written(rows));
             }
             Statement::Insert(insert) => {
-                return write::insert(&planner()?, transaction, *insert).await.map(written);
+                return write::insert(&planner()?, transaction, &insert).await.map(written);
             }
-            Statement::Update(update) => {
-                return write::update(&planner()?, transaction, *update).await.map(written);
+            Statement::Change(change) => {
+                return write::change(&planner()?, transaction, &change).await.map(written);
             }
-            Statement::Delete { delete, is_purge } => {
-                return write::delete(&planner()?, transaction, *delete, is_purge)
-                    .await
-                    .map(written);
+            Statement::CreateTable { create, if_not_exists } => {
+                let rows =
+                    super::define::create_table(&planner()?, transaction, &create, if_not_exists)
+                        .await?;
+                return Ok(if create.query.is_some() {
+                    Effect::Written(rows)
+                } else {
+                    Effect::Done
+                });
             }
-            Statement::ShowCreateTable(name) => {
-                return define::show_table(&*transaction.work.table(&name)?).map(Effect::Rows);
+            Statement::ShowCreate(kind, name) => {
+                return define::show_create(
+                    planner()?.path(),
+                    &*transaction.work.definitions()?,
+                    kind,
+                    &name,
+                )
+                .map(Effect::Rows);
             }
             Statement::Check(name) => {
-                return system::check(&*transaction.work.table(&name)?).await.map(Effect::Rows);
+                return system::check(&*planner()?.path().table(&name)?).await.map(Effect::Rows);
             }
             Statement::Rebalance { is_dry_run } => {
                 return system::rebalance(engine, is_dry_run).await.map(Effect::Rows);
             }
             Statement::Replication(statement) => {
-                let rows = replications::run(engine, statement, attempts).await?;
+                let rows =
+                    replications::run(engine, planner()?.path(), statement, attempts).await?;
                 return Ok(rows.map_or(Effect::Done, Effect::Rows));
             }
 
             Statement::CancelQuery(id) => system::cancel(client, &id).await,
             Statement::Vacuum { table, options } => {
-                replications::vacuum(engine, &table, &options).await
+                replications::vacuum(engine, &*planner()?.path().table(&table)?, &options).await
             }
             Statement::UpgradeCluster => engine.upgrade_cluster().await,
             Statement::AlterNode { name, drains } => engine.drain_node(&name, drains).await,
-            Statement::Flush(name) => transaction.work.table(&name)?.flush().await,
-            Statement::Compact(name) => transaction.work.table(&name)?.compact().await,
+            Statement::Flush(name) => planner()?.path().table(&name)?.flush().await,
+            Statement::Compact(name) => planner()?.path().table(&name)?.compact().await,
             Statement::PreviewSource { name, limit } => {
                 return preview::rows(engine.preview_source(&name, limit).await?).map(Effect::Rows);
             }
@@ -113,6 +125,9 @@ impl Sql {
     }
 }
 
-fn written(rows: usize) -> Effect {
-    Effect::Written(rows as u64)
+fn written(written: Written) -> Effect {
+    match written {
+        Written::Count(rows) => Effect::Written(rows),
+        Written::Rows(rows) => Effect::Rows(rows),
+    }
 }

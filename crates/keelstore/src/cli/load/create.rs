@@ -3,14 +3,12 @@
 use anyhow::{Context, Result, ensure};
 use keelstore_formats::{Cutting, Inference, Inferred, loose_name};
 
+use keelstore_sql::{quoted, split_name};
+
 use super::input::Input;
 use crate::cli::client::Client;
 
 const PIECE_BYTES: usize = 16 << 20;
-
-fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
 
 /// Creates a table with columns inferred from the inputs. Returns its CREATE TABLE statement, as
 /// the server prints it.
@@ -48,7 +46,9 @@ pub fn table(
     for Inferred { name, note, .. } in &columns {
         note.iter().for_each(|note| eprintln!("column {name:?}: {}", crate::cli::printable(note)));
     }
-    let name = quoted(name);
+    let schemas = client.rows::<(String,)>("SELECT nspname FROM pg_catalog.pg_namespace", &[])?;
+    let (schema, own) = split_name(&Vec::from_iter(schemas.into_iter().map(|it| it.0)), name);
+    let name = format!("{}.{}", quoted(&schema), quoted(own));
     client.rows::<()>(&format!("CREATE TABLE {name} ({})", parts.join(", ")), &[])?;
     let shown = client.rows::<(String,)>(&format!("SHOW CREATE TABLE {name}"), &[])?;
     Ok(shown.into_iter().map(|(statement,)| statement).collect())

@@ -148,17 +148,14 @@ impl Connection<'_> {
             self.wire.send(ParameterDescription::new(oids.collect()))?;
             return self.describe_unrun(&statement, &[]).await;
         }
-        let mut portal = self.kept.take_portal(&name)?;
-        // Start a query now: its result describes its columns best, and starting it has no side
-        // effects.
-        if let Some(prepared) = portal.statement.prepared.as_ref().filter(|it| it.action.is_query())
-            && let Progress::Bound(params) = &mut portal.progress
-            && let Outcome { action, effect: Effect::Rows(rows) } =
-                self.run(prepared, std::mem::take(params)).await?
+        if let Some(columns) =
+            self.client.cursor_columns(&name).filter(|_| !self.kept.portals.contains_key(&name))
         {
-            portal.progress =
-                Progress::Reading(action, Reader::new(rows, Form::Rows(portal.formats.clone())));
+            return self.send_columns(&columns, &[]);
         }
+        let mut portal = self.kept.take_portal(&name)?;
+        // A query's result describes its columns best.
+        self.start_query(&mut portal).await?;
         match &portal.progress {
             Progress::Reading(_, reader) => {
                 self.tell(&portal.statement, reader.schema(), &portal.formats)?
@@ -167,6 +164,32 @@ impl Connection<'_> {
         }
         self.kept.portals.insert(name, portal);
         Ok(())
+    }
+
+    /// Starts the portal if it is a query, which has no side effects.
+    async fn start_query(&mut self, portal: &mut Portal) -> Result<()> {
+        if let Some(prepared) = portal.statement.prepared.as_ref().filter(|it| it.action.is_query())
+            && let Progress::Bound(params) = &mut portal.progress
+            && let Outcome { action, effect: Effect::Rows(rows) } =
+                self.run(prepared, std::mem::take(params)).await?
+        {
+            portal.progress =
+                Progress::Reading(action, Reader::new(rows, Form::Rows(portal.formats.clone())));
+        }
+        Ok(())
+    }
+
+    /// Runs a MOVE on a portal, and returns how many rows it has skipped.
+    pub async fn skip_rows(&mut self, name: String, count: u64) -> Result<u64> {
+        let mut portal =
+            self.kept.portals.remove(&name).ok_or_else(|| Error::not_found("cursor", &name))?;
+        self.start_query(&mut portal).await?;
+        let skipped = match &mut portal.progress {
+            Progress::Reading(_, reader) => self.read_rows(reader, count, false).await?,
+            _ => 0,
+        };
+        self.kept.portals.insert(name, portal);
+        Ok(skipped)
     }
 
     async fn describe_unrun(&mut self, statement: &Statement, formats: &[i16]) -> Result<()> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use arrow::datatypes::Schema;
 use bytes::{BufMut, BytesMut};
 use futures::TryStreamExt;
-use keelstore_core::{ColumnType, Error};
+use keelstore_core::Error;
 use keelstore_formats::postgres::{Cells, CopyFormat, field_type, type_length, type_modifier};
 use keelstore_sql::Rows;
 use pgwire::messages::data::{FieldDescription, RowDescription};
@@ -96,7 +96,7 @@ impl Connection<'_> {
         width(schema)?;
         let fields = schema.fields().iter().enumerate().map(|(index, field)| {
             let (ty, format) = (field_type(field), is_binary(formats, index).into());
-            let modifier = ColumnType::of_field(field).map_or(-1, |ty| type_modifier(&ty));
+            let modifier = type_modifier(field);
             FieldDescription::new(
                 field.name().clone(),
                 0,
@@ -112,10 +112,21 @@ impl Connection<'_> {
 
     /// Sends up to `rows_max` rows, and returns how many it sent.
     pub async fn send_rows(&mut self, reader: &mut Reader, rows_max: u64) -> Result<u64> {
+        self.read_rows(reader, rows_max, true).await
+    }
+
+    pub async fn read_rows(
+        &mut self,
+        reader: &mut Reader,
+        rows_max: u64,
+        sends: bool,
+    ) -> Result<u64> {
         let mut sent = 0;
         while sent < rows_max && !reader.has_ended {
             if let Some(row) = reader.unsent.next() {
-                reader.write(row, &mut self.wire.output)?;
+                if sends {
+                    reader.write(row, &mut self.wire.output)?;
+                }
                 sent += 1;
                 if self.wire.is_full() {
                     self.flush().await?;

@@ -19,7 +19,7 @@ pub async fn names_are_unique_and_ids_never_return(catalog: &dyn Catalog) {
     let refusal = async |change| catalog.change(change).await.unwrap_err().kind;
     let view = |name: &str, query: &str, or_replace| CatalogChange::CreateView {
         name: name.into(),
-        query: query.into(),
+        view: keelstore_catalog::View { query: query.into(), ..Default::default() },
         or_replace,
     };
     let (a, b) = (create(catalog, "a").await, create(catalog, ODD).await);
@@ -49,7 +49,7 @@ pub async fn names_are_unique_and_ids_never_return(catalog: &dyn Catalog) {
     catalog.change(view("v", "one", false)).await.unwrap();
     assert_eq!(refusal(view("v", "two", false)).await, AlreadyExists);
     catalog.change(view("v", "three", true)).await.unwrap();
-    assert_eq!(all(catalog).await.views["v"], "three");
+    assert_eq!(all(catalog).await.views["v"].query, "three");
     catalog.change(CatalogChange::DropView { name: "v".into() }).await.unwrap();
     assert_eq!(refusal(CatalogChange::DropView { name: "v".into() }).await, NotFound);
 

@@ -9,9 +9,10 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use keelstore_catalog::{
-    Catalog, CatalogTransaction, FormatVersion, NewCatalog, PostgresCatalog, SqliteCatalog,
+    Catalog, CatalogChange, CatalogTransaction, CounterStep, FormatVersion, NewCatalog,
+    PostgresCatalog, SqliteCatalog,
 };
-use keelstore_core::{Position, Result};
+use keelstore_core::{ColumnId, Position, Result};
 use tokio::runtime::Runtime;
 
 use super::Threads;
@@ -68,6 +69,14 @@ impl Both {
         self.agree("heads", async |it| it.heads().await).await;
         self.agree("head", async |it| it.head(table).await).await;
         self.agree("log", async |it| it.read_log(table, after).await).await;
+        let step = CounterStep {
+            floor: calls.random.i64(..),
+            resets: calls.random.bool(),
+            by: calls.random.i64(0..),
+        };
+        if self.sqlite.write_version() > FormatVersion::V1 {
+            self.agree(step, async |it| it.step_counter(table, ColumnId(1), step).await).await;
+        }
         self.agree("state", async |it| it.table_state(table).await).await;
         for request in [Some(request), None] {
             self.agree("key", async |it| it.idempotent_outcome(table, key.clone(), request).await)
@@ -114,8 +123,16 @@ impl Both {
             58..70 => {
                 let tables = BTreeSet::from([table, calls.table()]).into_iter();
                 let commits = tables.map(|table| calls.commit(table, false)).collect();
-                let changes =
-                    calls.random.bool().then(|| calls.change()).filter(|it| it.is_transactional());
+                // The engine refuses an object before the commit, if the format has none.
+                let can_store = |it: &CatalogChange| {
+                    self.sqlite.write_version() > FormatVersion::V1
+                        || !matches!(it, CatalogChange::SetObject { .. })
+                };
+                let changes = calls
+                    .random
+                    .bool()
+                    .then(|| calls.change())
+                    .filter(|it| it.is_transactional() && can_store(it));
                 let all =
                     Arc::new(CatalogTransaction { commits, changes: Vec::from_iter(changes) });
                 self.agree(&all, async |it| it.transact(all.clone()).await).await;

@@ -8,97 +8,24 @@ use chrono::Datelike;
 use keelstore_core::{Error, MICROS_RANGE, Result};
 use keelstore_formats::Zone;
 
+use super::Unit;
 use super::calendar::{DAY, HOUR, JULIAN_1970, MINUTE, SECOND, date_of, make_date, midnight};
 use super::{local_clock, zone_named};
 use crate::common::error::invalid_argument;
 use crate::postgres_semantics::functions::{Call, Operand, Registry};
 use crate::postgres_semantics::types::{Datum, Interval, Numeric, Type};
 
-/// A unit or field of a time. The units that are durations come first, from the shortest to the
-/// longest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Unit {
-    Microsecond,
-    Millisecond,
-    Second,
-    Minute,
-    Hour,
-    Day,
-    Week,
-    Month,
-    Quarter,
-    Year,
-    Decade,
-    Century,
-    Millennium,
-    Epoch,
-    Weekday,
-    IsoWeekday,
-    DayOfYear,
-    IsoYear,
-    Julian,
-    Offset,
-    OffsetHour,
-    OffsetMinute,
+fn given_unit(name: &Datum) -> Result<Unit> {
+    let unknown = || invalid_argument(format!("{:?} is no unit of time", name.text()));
+    Unit::named(name.text()).ok_or_else(unknown)
 }
 
-impl Unit {
-    pub fn named(name: &str) -> Option<Self> {
-        Some(match name.to_ascii_lowercase().as_str() {
-            "microsecond" | "microseconds" | "us" | "usec" | "usecs" | "usecond" | "useconds" => {
-                Self::Microsecond
-            }
-            "millisecond" | "milliseconds" | "ms" | "msec" | "msecs" | "msecond" | "mseconds" => {
-                Self::Millisecond
-            }
-            "second" | "seconds" | "s" | "sec" | "secs" => Self::Second,
-            "minute" | "minutes" | "m" | "min" | "mins" => Self::Minute,
-            "hour" | "hours" | "h" | "hr" | "hrs" => Self::Hour,
-            "day" | "days" | "d" => Self::Day,
-            "week" | "weeks" | "w" => Self::Week,
-            "month" | "months" | "mon" | "mons" => Self::Month,
-            "quarter" | "qtr" => Self::Quarter,
-            "year" | "years" | "y" | "yr" | "yrs" => Self::Year,
-            "decade" | "decades" | "dec" | "decs" => Self::Decade,
-            "century" | "centuries" | "c" | "cent" => Self::Century,
-            "millennium" | "millenniums" | "millennia" | "mil" | "mils" => Self::Millennium,
-            "epoch" => Self::Epoch,
-            "dow" => Self::Weekday,
-            "isodow" => Self::IsoWeekday,
-            "doy" => Self::DayOfYear,
-            "isoyear" => Self::IsoYear,
-            "julian" => Self::Julian,
-            "timezone" => Self::Offset,
-            "timezone_hour" | "timezone_h" => Self::OffsetHour,
-            "timezone_minute" | "timezone_m" => Self::OffsetMinute,
-            _ => return None,
-        })
-    }
-
-    fn given(name: &Datum) -> Result<Self> {
-        let unknown = || invalid_argument(format!("{:?} is no unit of time", name.text()));
-        Self::named(name.text()).ok_or_else(unknown)
-    }
-
-    /// Returns the unit's length in microseconds, for units up to a day.
-    pub(super) fn micros(self) -> Option<i64> {
-        [1, 1000, SECOND, MINUTE, HOUR, DAY].get(self as usize).copied()
-    }
-
-    /// Returns the unit's length in months, for a month and longer units.
-    pub(super) fn months(self) -> Option<i64> {
-        [1, 3, 12, 120, 1200, 12_000]
-            .get((self as usize).checked_sub(Self::Month as usize)?)
-            .copied()
-    }
-
-    /// Returns the number of decimal places in `extract`'s result for this unit.
-    fn places(self, of: &Type) -> u8 {
-        match self {
-            Self::Second | Self::Epoch if *of != Type::Date => 6,
-            Self::Millisecond => 3,
-            _ => 0,
-        }
+/// Returns the number of decimal places in `extract`'s result for this unit.
+fn places(unit: Unit, of: &Type) -> u8 {
+    match unit {
+        Unit::Second | Unit::Epoch if *of != Type::Date => 6,
+        Unit::Millisecond => 3,
+        _ => 0,
     }
 }
 
@@ -106,8 +33,8 @@ impl Unit {
 pub(crate) fn extracted_type(unit: Unit, of: &Type) -> Type {
     match unit {
         Unit::Julian if *of != Type::Date => Type::Numeric,
-        Unit::Epoch => Type::decimal(17, unit.places(of).into()),
-        _ => Type::decimal(9, unit.places(of).into()),
+        Unit::Epoch => Type::decimal(17, places(unit, of).into()),
+        _ => Type::decimal(9, places(unit, of).into()),
     }
 }
 
@@ -179,12 +106,12 @@ fn field_of_interval(unit: Unit, Interval { months, days, micros }: Interval) ->
 }
 
 fn extract(call: &Call, args: &[Datum]) -> Result<Numeric> {
-    let (unit, ty) = (Unit::given(&args[0])?, &call.args[1]);
+    let (unit, ty) = (given_unit(&args[0])?, &call.args[1]);
     let digits = match args[1] {
         Datum::Interval(interval) => field_of_interval(unit, interval),
         _ => field_of_time(unit, args[1].int(), ty, call.zone()),
     };
-    let field = Numeric::of_decimal(digits.ok_or_else(|| lacks(ty, &args[0]))?, unit.places(ty));
+    let field = Numeric::of_decimal(digits.ok_or_else(|| lacks(ty, &args[0]))?, places(unit, ty));
     if unit != Unit::Julian || *ty == Type::Date {
         return Ok(field);
     }
@@ -193,7 +120,7 @@ fn extract(call: &Call, args: &[Datum]) -> Result<Numeric> {
 }
 
 fn extract_all(call: &Call, operands: &[Operand]) -> Option<ArrayRef> {
-    let (unit, ty) = (Unit::given(&operands[0].constant()?).ok()?, &call.args[1]);
+    let (unit, ty) = (given_unit(&operands[0].constant()?).ok()?, &call.args[1]);
     let field = |value: i64| field_of_time(unit, value, ty, call.zone()).ok_or(());
     let fields: Decimal128Array = match (call.result.digits().map(|_| ty)?, &operands[1].array) {
         (Type::Date, days) => {
@@ -237,7 +164,7 @@ fn truncated(unit: Unit, time: i64, ty: &Type, zone: &Zone) -> Option<i64> {
 }
 
 fn date_trunc(call: &Call, args: &[Datum]) -> Result<Datum<'static>> {
-    let (unit, ty) = (Unit::given(&args[0])?, &call.args[1]);
+    let (unit, ty) = (given_unit(&args[0])?, &call.args[1]);
     let zone = args.get(2).map(|name| zone_named(call, name.text())).transpose()?;
     let result =
         match (&args[1], unit.micros(), unit.months()) {
@@ -255,7 +182,7 @@ fn date_trunc(call: &Call, args: &[Datum]) -> Result<Datum<'static>> {
 }
 
 fn date_trunc_all(call: &Call, operands: &[Operand]) -> Option<ArrayRef> {
-    let (unit, ty) = (Unit::given(&operands[0].constant()?).ok()?, &call.args[1]);
+    let (unit, ty) = (given_unit(&operands[0].constant()?).ok()?, &call.args[1]);
     let zone = match operands.get(2) {
         Some(name) => Zone::of_argument(name.constant()?.text()).ok()?,
         None => call.zone().clone(),

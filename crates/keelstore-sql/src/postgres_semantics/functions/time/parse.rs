@@ -2,10 +2,10 @@
 
 use chrono::NaiveDate;
 use keelstore_core::{ColumnType, Error, Result, SqlState};
-use keelstore_formats::{Raw, Zone, excerpt};
+use keelstore_formats::{Raw, Zone, excerpt, seconds};
 
 use super::calendar::{
-    DAY, JULIAN_1970, MONTHS, SECOND, WEEKDAYS, make_date, make_time, midnight, with_century,
+    DAY, JULIAN_1970, MONTHS, WEEKDAYS, make_date, make_time, midnight, with_century,
 };
 use crate::postgres_semantics::functions::Context;
 use crate::postgres_semantics::functions::cast::as_input;
@@ -25,14 +25,6 @@ fn number(text: &str) -> Option<i64> {
         .ok()
         .filter(|_| text.starts_with(|c: char| c.is_ascii_digit()))
         .map(i64::from)
-}
-
-/// Parses seconds with an optional fraction into microseconds.
-pub(super) fn seconds(text: &str) -> Option<i64> {
-    let (whole, fraction) = text.split_once(['.', ',']).unwrap_or((text, ""));
-    let fraction: f64 =
-        format!("0.{fraction}0").parse().ok().filter(|_| !fraction.contains(['e', 'E']))?;
-    Some(number(whole)? * SECOND + (fraction * 1e6).round_ties_even() as i64)
 }
 
 fn is_start_of(name: &str, word: &str) -> bool {

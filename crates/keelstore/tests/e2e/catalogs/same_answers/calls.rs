@@ -8,8 +8,8 @@ use fastrand::Rng;
 use keelstore_catalog::{
     Append, AppliedDelta, Catalog, CatalogChange, Checkpoint, CheckpointCommit, Commit,
     CursorReset, Definitions, Entry, ExpiryLimits, ExportedFiles, ExportedSource, FileKind,
-    FileLists, FileName, FileProgress, FormatVersion, LogAction, MergeChecks, NodeRecord, Origin,
-    Placement, RejectRecord, ReplicationCursor, ReplicationDefinition, ReplicationRecord,
+    FileLists, FileName, FileProgress, FormatVersion, LogAction, MergeChecks, NodeRecord, Object,
+    Origin, Placement, RejectRecord, ReplicationCursor, ReplicationDefinition, ReplicationRecord,
     ReplicationState, Role, Secret, SourceCursor, SourceDefinition, SourceState, Staging,
     TableIdentity, TableState, Upstream, User, WriterCursor,
 };
@@ -182,6 +182,7 @@ impl Calls {
                 revision: 0,
                 asked_at: Micros(0),
                 is_last: false,
+                has_row_ids: true,
                 mark: None,
             };
             let next = ReplicationCursor {
@@ -320,7 +321,7 @@ impl Calls {
 
     pub fn change(&mut self) -> CatalogChange {
         let (table, other, name) = (self.table(), self.table(), self.name());
-        let change = match self.random.u8(..20) {
+        let change = match self.random.u8(..21) {
             0..2 => Some(CatalogChange::DropTable {
                 id: table,
                 name: self.table_name(table),
@@ -338,7 +339,11 @@ impl Calls {
             }
             3 => Some(CatalogChange::CreateView {
                 name,
-                query: self.path(),
+                view: keelstore_catalog::View {
+                    query: self.path(),
+                    id: self.random.u64(..),
+                    ..Default::default()
+                },
                 or_replace: self.random.bool(),
             }),
             4 | 5 => Some(CatalogChange::DropView { name }),
@@ -366,6 +371,17 @@ impl Calls {
                 }))
             }
             17 => Some(CatalogChange::ForgetNode(name)),
+            18 => {
+                let object = match self.random.u8(..3) {
+                    0 => Object::Schema { comment: Some(self.path()) },
+                    1 => Object::Enum { labels: vec![self.path()], comment: None },
+                    _ => Object::Sequence(Default::default()),
+                };
+                let (kind, is_rare) = (object.kind(), self.is_rare());
+                let was = self.all().objects.get(kind, &name).filter(|_| !is_rare).cloned();
+                let next = (was.is_none() || self.random.bool()).then_some(object);
+                Some(CatalogChange::SetObject { kind, name, was, next })
+            }
             _ => None,
         };
         change.unwrap_or_else(|| CatalogChange::CreateTable {

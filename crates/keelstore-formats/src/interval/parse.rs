@@ -1,13 +1,19 @@
 //! Parses an interval: `1 year 2 mons`, `3 04:05:06`, `1-2`, `@ 2 hours ago` or `P1DT2H`.
 
 use keelstore_core::{Result, SqlState};
-use keelstore_formats::excerpt;
 
-use super::Unit;
-use super::calendar::{DAY, HOUR, MINUTE};
-use super::interval::{checked, negated};
-use super::parse::seconds;
-use crate::postgres_semantics::types::Interval;
+use super::{DAY, HOUR, Interval, MINUTE, SECOND, Unit};
+use crate::excerpt;
+
+/// Parses seconds with an optional fraction into microseconds.
+pub fn seconds(text: &str) -> Option<i64> {
+    let (whole, fraction) = text.split_once(['.', ',']).unwrap_or((text, ""));
+    let fraction: f64 =
+        format!("0.{fraction}0").parse().ok().filter(|_| !fraction.contains(['e', 'E']))?;
+    let whole =
+        whole.parse::<i32>().ok().filter(|_| whole.starts_with(|c: char| c.is_ascii_digit()))?;
+    Some(i64::from(whole) * SECOND + (fraction * 1e6).round_ties_even() as i64)
+}
 
 #[derive(Default)]
 struct Sum {
@@ -134,7 +140,7 @@ fn words(text: &str) -> Vec<String> {
 /// Parses an interval. `fields` are the first and last unit of a qualifier, as in
 /// `INTERVAL '1 2' DAY TO HOUR`. The last is the unit of a bare number, and smaller units are
 /// truncated.
-pub(crate) fn interval_from_text(text: &str, fields: Option<(Unit, Unit)>) -> Result<Interval> {
+pub fn interval_from_text(text: &str, fields: Option<(Unit, Unit)>) -> Result<Interval> {
     let (mut sum, mut words) = (Sum::default(), words(text));
     let is_ago = words.pop_if(|last| last.eq_ignore_ascii_case("ago")).is_some();
     let (first, last) = fields.unwrap_or((Unit::Year, Unit::Second));
@@ -156,6 +162,13 @@ pub(crate) fn interval_from_text(text: &str, fields: Option<(Unit, Unit)>) -> Re
         }
         _ => {}
     }
-    let interval = checked(sum.months, sum.days, sum.micros)?;
-    if is_ago { negated(interval) } else { Ok(interval) }
+    let sign = if is_ago { -1 } else { 1 };
+    let interval = || {
+        Some(Interval {
+            months: sum.months.checked_mul(sign)?.try_into().ok()?,
+            days: sum.days.checked_mul(sign)?.try_into().ok()?,
+            micros: (sum.micros * i128::from(sign)).try_into().ok()?,
+        })
+    };
+    interval().ok_or_else(|| SqlState::DatetimeFieldOverflow.error("the interval is out of range"))
 }

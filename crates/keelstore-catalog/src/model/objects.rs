@@ -1,0 +1,131 @@
+//! Schemas, and the objects in them that are not tables.
+//!
+//! An object in the schema `public` is stored under its own name, and any other as `schema.name`. So
+//! one string names a table everywhere: in routes, metrics, messages and the system tables. A name in
+//! `public` may contain dots too. It stays unambiguous because no schema can be created whose name
+//! such a name starts with.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use keelstore_core::{EnumType, Sequence};
+
+pub const PUBLIC: &str = "public";
+const TEMPORARY: &str = "pg_temp_";
+
+/// The schema of a connection's temporary tables. `owner` is a pin that stays open for as long as the
+/// connection.
+pub fn temporary_schema(owner: u64) -> String {
+    format!("{TEMPORARY}{owner:020}")
+}
+
+/// Returns the `owner` of a [temporary](temporary_schema) table, given the table's stored name.
+pub fn temporary_owner(name: &str) -> Option<u64> {
+    let (digits, _) = name.strip_prefix(TEMPORARY)?.split_once('.')?;
+    digits.parse().ok().filter(|_| digits.len() == 20)
+}
+
+pub fn stored_name(schema: &str, name: &str) -> String {
+    if schema == PUBLIC { name.to_owned() } else { format!("{schema}.{name}") }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct View {
+    /// It names every table outside `public` with its schema.
+    pub query: String,
+    /// A random id, which stays when the view is renamed. It is 0 for a view from format 1.
+    pub id: u64,
+    /// The ids of the tables and views that had the query's names when the view was created.
+    pub first_read: Vec<u64>,
+    /// The comments on the columns by name, and that on the view itself under the empty name.
+    pub comments: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Object {
+    Schema {
+        comment: Option<String>,
+    },
+    Enum {
+        labels: Vec<String>,
+        comment: Option<String>,
+    },
+    /// A sequence that no column has taken as its DEFAULT yet.
+    Sequence(Sequence),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ObjectKind {
+    Schema,
+    Enum,
+    Sequence,
+}
+
+impl Object {
+    pub fn kind(&self) -> ObjectKind {
+        match self {
+            Self::Schema { .. } => ObjectKind::Schema,
+            Self::Enum { .. } => ObjectKind::Enum,
+            Self::Sequence(_) => ObjectKind::Sequence,
+        }
+    }
+}
+
+impl ObjectKind {
+    /// The kind's name in messages, and in the catalog's table.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Schema => "schema",
+            Self::Enum => "type",
+            Self::Sequence => "sequence",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Objects(BTreeMap<ObjectKind, BTreeMap<String, Object>>);
+
+impl Objects {
+    pub fn get(&self, kind: ObjectKind, name: &str) -> Option<&Object> {
+        self.0.get(&kind)?.get(name)
+    }
+
+    pub fn all(&self, kind: ObjectKind) -> impl Iterator<Item = (&String, &Object)> {
+        self.0.get(&kind).into_iter().flatten()
+    }
+
+    pub fn enums(&self) -> impl Iterator<Item = Arc<EnumType>> {
+        self.all(ObjectKind::Enum).filter_map(|(name, object)| match object {
+            Object::Enum { labels, .. } => {
+                Some(Arc::new(EnumType { name: name.clone(), labels: labels.clone() }))
+            }
+            _ => None,
+        })
+    }
+
+    pub(crate) fn insert(&mut self, name: String, object: Object) {
+        self.0.entry(object.kind()).or_default().insert(name, object);
+    }
+
+    pub(crate) fn remove(&mut self, kind: ObjectKind, name: &str) {
+        self.0.entry(kind).or_default().remove(name);
+    }
+
+    /// Splits a stored name into its schema and the name within that.
+    pub fn split<'a>(&self, name: &'a str) -> (&'a str, &'a str) {
+        let is_schema = |schema| {
+            self.get(ObjectKind::Schema, schema).is_some() || temporary_owner(name).is_some()
+        };
+        name.split_once('.').filter(|(schema, _)| is_schema(schema)).unwrap_or((PUBLIC, name))
+    }
+}
+
+/// A change of a serial column's counter, which holds the last value that was given out.
+#[derive(Clone, Copy, Debug)]
+pub struct CounterStep {
+    /// The counter is first raised to this, or set to it if `resets` is true.
+    pub floor: i64,
+    pub resets: bool,
+    /// Then this is added. The sum stops at the largest `i64`.
+    pub by: i64,
+}

@@ -1,0 +1,56 @@
+//! The stored forms of views, and of the other objects that are not tables.
+
+use std::collections::BTreeMap;
+
+use keelstore_core::{Result, Sequence};
+use serde::{Deserialize, Serialize};
+
+use super::record::Record;
+use crate::model::{Object, View};
+use crate::record_enums;
+use crate::version::FormatVersion;
+
+record_enums! {
+    Object {
+        Schema { comment: Option<String> = "comment" } = "schema" since V2 as "a schema",
+        Enum { labels: Vec<String> = "labels", comment: Option<String> = "comment" } = "enum" since V2 as "an enum",
+        Sequence(sequence: Sequence) = "sequence" since V2 as "a sequence",
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum StoredView {
+    /// Format 1 has only the query.
+    Query(String),
+    Whole {
+        query: String,
+        id: u64,
+        first_read: Vec<u64>,
+        comments: BTreeMap<String, String>,
+    },
+}
+
+impl Record for View {
+    type Stored = StoredView;
+
+    fn to_stored(&self, version: FormatVersion) -> Result<StoredView> {
+        let Self { query, id, first_read, comments } = self.clone();
+        if !comments.is_empty() {
+            version.require(FormatVersion::V2, "a comment")?;
+        }
+        Ok(match version {
+            FormatVersion::V1 => StoredView::Query(query),
+            _ => StoredView::Whole { query, id, first_read, comments },
+        })
+    }
+
+    fn from_stored(stored: StoredView) -> Result<Self> {
+        Ok(match stored {
+            StoredView::Query(query) => Self { query, ..Self::default() },
+            StoredView::Whole { query, id, first_read, comments } => {
+                Self { query, id, first_read, comments }
+            }
+        })
+    }
+}

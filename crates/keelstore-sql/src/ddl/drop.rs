@@ -1,0 +1,83 @@
+//! DROP of tables, views, schemas, enums and sequences.
+
+use std::collections::BTreeSet;
+
+use keelstore_catalog::{ObjectKind, PUBLIC};
+use keelstore_core::{Column, Error, ErrorKind, Modifier, Result, SqlState};
+use keelstore_engine::Transaction;
+
+use super::objects::find;
+use super::relations::dependent_views;
+use crate::client::SearchPath;
+use crate::parser::{Kind, Name};
+
+pub(crate) async fn run(
+    path: &SearchPath,
+    work: &mut Transaction,
+    (kind, names): (Kind, &[Name]),
+    if_exists: bool,
+    cascade: bool,
+) -> Result<()> {
+    let (defined, [mut relations, mut enums, mut sequences, mut schemas]) =
+        (&path.defined, <[BTreeSet<String>; 4]>::default());
+    for name in names {
+        let stored = match find(path, kind, name) {
+            Err(error) if if_exists && error.kind == ErrorKind::NotFound => continue,
+            found => found?,
+        };
+        match kind {
+            Kind::Schema if stored == PUBLIC => {
+                return Err(Error::invalid("the schema public cannot be dropped"));
+            }
+            Kind::Schema => schemas.insert(stored),
+            Kind::Type => enums.insert(stored),
+            Kind::Sequence => sequences.insert(stored),
+            _ => relations.insert(stored),
+        };
+    }
+    if cascade {
+        let is_inside = |name: &&String| schemas.contains(defined.objects.split(name).0);
+        relations
+            .extend(defined.tables.keys().chain(defined.views.keys()).filter(is_inside).cloned());
+        enums.extend(defined.enums.keys().filter(is_inside).cloned());
+        sequences.extend(
+            defined.objects.all(ObjectKind::Sequence).map(|it| it.0).filter(is_inside).cloned(),
+        );
+        relations.extend(dependent_views(defined, &relations, &enums));
+    }
+
+    let has_one = |column: &&Column| matches!(&column.modifier, Some(Modifier::Enum(own)) if enums.contains(&own.name));
+    for (name, table) in
+        defined.tables.iter().filter(|(name, _)| !enums.is_empty() && !relations.contains(*name))
+    {
+        let mut definition = table.schema().definition().clone();
+        for column in table.schema().columns.iter().filter(has_one) {
+            if !cascade {
+                let cause = format!(
+                    "column {:?} of table {name:?} has this type; drop that first, or add CASCADE",
+                    column.name
+                );
+                return Err(SqlState::DependentObjectsStillExist.error(cause));
+            }
+            definition.drop_column(&column.name)?;
+        }
+        if definition.columns.len() < table.schema().columns.len() {
+            work.alter_table(table, definition).await?;
+        }
+    }
+    for name in &relations {
+        if defined.views.contains_key(name) {
+            work.drop_view(name)?
+        } else {
+            work.drop_table(name, cascade)?
+        }
+    }
+    for (kind, names) in [
+        (ObjectKind::Enum, enums),
+        (ObjectKind::Sequence, sequences),
+        (ObjectKind::Schema, schemas),
+    ] {
+        names.iter().try_for_each(|name| work.set_object(kind, name, None))?;
+    }
+    Ok(())
+}

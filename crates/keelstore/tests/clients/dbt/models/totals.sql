@@ -1,0 +1,3 @@
+{{ config(materialized='table') }}
+select region, count(*) as sales, sum(paid) as paid, avg(tax) as tax
+from {{ ref('sales') }} group by 1
