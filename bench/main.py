@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import beyond
 import cluster
 import copies
 import growth
@@ -34,6 +35,10 @@ ONCE: dict[str, Callable[[Run], None]] = {
     "shapes": growth.shapes,
     "cluster": cluster.main,
     "rounds": copies.rounds,
+    "budget": beyond.budget,
+    "keys": beyond.cold_keys,
+    "cold": beyond.cold_queries,
+    "shards": beyond.shards,
 }
 
 

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import subprocess
 import threading
 import time
@@ -94,6 +95,16 @@ class Keelstore(Connection):
     def processor_seconds(self) -> float:
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().rsplit(")")[1].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def fetches(self) -> tuple[float, float]:
+        """The requests that its cache has made to the store, and their bytes."""
+        self.http.request("GET", "/metrics")
+        metrics = dict(re.findall(r"(?m)^(\w+) (\S+)$", self.http.getresponse().read().decode()))
+        requests, size = "keelstore_cache_fetches_total", "keelstore_cache_fetched_bytes_total"
+        return float(metrics[requests]), float(metrics[size])
+
+    def empty_cache(self) -> None:
+        shutil.rmtree(self.folder / "data" / "cache")
 
     def close(self) -> None:
         """With `kill -9`."""

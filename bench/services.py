@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import socket
@@ -13,9 +14,10 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 
 def free_ports(count: int) -> list[int]:
@@ -78,6 +80,32 @@ def registry(schema: str) -> Iterator[str]:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@contextmanager
+def delayed(url: str, seconds: float) -> Iterator[str]:
+    """Gives the URL of a proxy to a loopback server, whose answers begin this much later."""
+
+    class Handler(BaseRequestHandler):
+        def handle(self) -> None:
+            address = ("127.0.0.1", int(url.rsplit(":", 1)[1]))
+            with socket.create_connection(address) as server, suppress(OSError):
+                peers, is_asked = {self.request: server, server: self.request}, False
+                for each in peers:
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while data := (ready := select.select(peers, [], [])[0][0]).recv(1 << 20):
+                    if is_asked and ready is server:
+                        time.sleep(seconds)
+                    is_asked = ready is not server
+                    peers[ready].sendall(data)
+
+    class Proxy(ThreadingTCPServer):
+        daemon_threads, request_queue_size = True, 256
+
+    with Proxy(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_address[1]}"
+        proxy.shutdown()
 
 
 class PostgreSQL:

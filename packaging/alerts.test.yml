@@ -27,10 +27,6 @@ tests:
         values: 1x20 61+60x20
       - series: keelstore_checkpoint_failures_total{table="t"}
         values: 3x20 4+1x20
-      - series: keelstore_memory_bytes{instance="a",use="index"}
-        values: 10x20 38x20
-      - series: keelstore_memory_budget_bytes{instance="a"}
-        values: 100x41
       - series: keelstore_disk_free_bytes{instance="a"}
         values: 9000000000x20 1000000000x20
     promql_expr_test:
@@ -61,8 +57,6 @@ tests:
           - labels: '{alertname="KeelstoreReplicationBehind"}'
             value: 1
           - labels: '{alertname="KeelstoreCheckpointsFail"}'
-            value: 1
-          - labels: '{alertname="KeelstoreIndexesFillMemory"}'
             value: 1
           - labels: '{alertname="KeelstoreDiskLow"}'
             value: 1

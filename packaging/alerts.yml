@@ -65,12 +65,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.table }} cannot be flushed or compacted; the log has the error"
-      - alert: KeelstoreIndexesFillMemory
-        expr: keelstore_memory_bytes{use="index"} / ignoring (use) keelstore_memory_budget_bytes > 0.35
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: "The key indexes of {{ $labels.instance }} are near their share of --memory"
       - alert: KeelstoreDiskLow
         expr: keelstore_disk_free_bytes < 5e9
         for: 5m

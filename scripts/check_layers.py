@@ -18,7 +18,7 @@ from pathlib import Path
 CRATES = "core < formats < catalog < storage < engine < sql < {keelstore, sim}"
 LAYERS = {
     "catalog": "version < model < records < interface < rules < {sqlite, postgres}",
-    "storage": "files < context < segment < cache < checkpoint < gc",
+    "storage": "files < segment < cache < context < open < checkpoint < gc",
     "engine": "runtime < wal < apply < read < commit < table"
     " < {source, replication, cluster, maintenance} < {api, local}",
     "sql": "common < parser < postgres_semantics < exec < client < planner"

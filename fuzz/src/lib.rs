@@ -3,9 +3,11 @@
 
 use std::sync::{Arc, LazyLock};
 
+use futures::executor::block_on;
 use keelstore_core::{
-    Column, ColumnId, ColumnType, CommittedBatch, Digest, Error, ErrorKind, Events, MergeRule,
-    Micros, Position, Result, Schema, Shard, TableDefinition, Upsert, WriteTime,
+    Column, ColumnId, ColumnType, CommittedBatch, Digest, Error, ErrorKind, Events, HashRange,
+    MergeRule, Micros, Position, Result, Schema, Shard, Snapshot, TableDefinition, Upsert,
+    WriteTime,
 };
 use keelstore_formats::{
     Decoder, Epoch, InputOptions, OnError, Report, UnknownFields, event_as_json,
@@ -74,22 +76,24 @@ pub fn decode_and_apply(
     options: &InputOptions,
     decode: impl FnOnce(Decoder) -> Result<Report>,
 ) -> Option<(u64, usize)> {
-    let (mut shard, mut events) = (Shard::load(SCHEMA.clone(), Default::default(), Vec::new()), 0);
+    let (schema, hashes) = (SCHEMA.clone(), HashRange::nth(0, 1));
+    let empty = Snapshot { schema, hashes, state: Default::default(), parts: Default::default() };
+    let (mut shard, mut events) = (Shard::load(empty), 0);
     let mut sink = |batch: Events| {
         event_as_json(&SCHEMA, &batch).expect("an event can be shown");
         events += batch.len() as u64;
-        for (_, ordinals) in batch.route(&SCHEMA, 0) {
+        for (_, ordinals) in batch.route(&SCHEMA, 1, 0) {
             let numbered = batch.shard_events(&SCHEMA, ordinals).expect("events can be split");
             numbered.to_batch(&SCHEMA).expect("events can be logged");
             let stamped =
                 CommittedBatch { position: Position(events), committed_at: Micros(0), numbered };
-            shard.apply(vec![stamped]).expect("no checked event makes the shard fail");
+            block_on(shard.apply(vec![stamped])).expect("no checked event makes the shard fail");
         }
         Ok(())
     };
     let report = decode(Decoder::new(&SCHEMA, options, WriteTime::default(), &mut sink));
     for part in shard.snapshot().parts.iter() {
-        Digest::of(&SCHEMA, &part.chunk, &part.live);
+        Digest::of(&SCHEMA, part.chunk.in_memory().expect("nothing is flushed"), &part.live);
     }
     let report = report.inspect_err(expect_senders_error).ok()?;
     assert_eq!(report.events, events);

@@ -13,11 +13,12 @@ mod objects;
 mod placement;
 mod replications;
 mod secret;
+mod sharding;
 mod source_definition;
 mod sources;
 mod users;
 
-pub use checkpoint::{Checkpoint, CheckpointCommit, SegmentRecord, TableState};
+pub use checkpoint::{Checkpoint, CheckpointCommit, Reshard, SegmentRecord, TableState};
 pub use commit::{
     Append, AppendOutcome, CatalogTransaction, Commit, CommitResult, MergeChecks, Receipt,
     TransactionOutcome, WriterCursor,
@@ -42,6 +43,7 @@ pub use replications::{
     ReplicationRecord, ReplicationState, SourcesAtHead, Staging, Takeover, Upstream,
 };
 pub use secret::{Password, Secret};
+pub use sharding::{ShardSet, Sharding, ShardingStage};
 pub use source_definition::{
     InputColumn, Offsets, Origin, Registry, SourceDefinition, Start, Stop, TopicAddress,
     TransformDefinition,

@@ -1,23 +1,27 @@
 //! A chunk: up to 32,768 stored rows in columns, never changed once made.
 
+mod outline;
 mod row_id;
 mod stored;
 pub(crate) mod versions;
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
-use arrow::array::{Array, ArrayRef, FixedSizeBinaryArray, Int64Array, make_comparator};
+use arrow::array::{Array, ArrayRef, FixedSizeBinaryArray, Int64Array};
 use arrow::buffer::{BooleanBuffer, ScalarBuffer};
-use arrow::compute::SortOptions;
-use arrow::datatypes::DataType;
+use arrow::compute::{max, min};
 
+pub(crate) use outline::Outline;
+pub use outline::Zone;
 pub use row_id::RowId;
-pub use stored::{Layout, MappedFile};
+pub(crate) use row_id::{id_array, implied_ids};
+pub use stored::Layout;
+pub(crate) use stored::{POSITION, Shape};
 
 use crate::bucket::micros;
 use crate::gather::{Pick, gather, gather_blanked};
-use crate::{DictionaryText, Keys, Micros, Position, Result, Schema, is_encoding_of, plain, size};
+use crate::{ColumnType, Keys, Micros, Position, Result, Schema, is_encoding_of, plain, size};
 use versions::CellVersions;
 
 pub(crate) const CHUNK_ROW_BITS: u32 = 15;
@@ -63,7 +67,7 @@ impl Deletes {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Chunk {
     pub(crate) columns: Vec<ArrayRef>,
     pub(crate) versions: CellVersions,
@@ -80,9 +84,8 @@ pub struct Chunk {
     pub(crate) size_bound: usize,
     /// Whether some column's cells are still in the type that it had before it was widened.
     pub(crate) has_narrow_columns: bool,
-    pub(crate) file: Option<Arc<dyn MappedFile>>,
-    ranges: Vec<OnceLock<ArrayRef>>,
-    newest: OnceLock<Position>,
+    zones: Vec<OnceLock<Box<Zone>>>,
+    position_range: OnceLock<(Position, Position)>,
 }
 
 impl Chunk {
@@ -101,9 +104,8 @@ impl Chunk {
             has_narrow_columns: false,
             ids: None,
             id_range: OnceLock::new(),
-            file: None,
-            ranges: vec![OnceLock::new(); schema.columns.len()],
-            newest: OnceLock::new(),
+            zones: vec![OnceLock::new(); schema.columns.len()],
+            position_range: OnceLock::new(),
             columns,
             versions,
             positions,
@@ -117,11 +119,6 @@ impl Chunk {
         let mut columns = self.columns.iter().zip(&schema.columns);
         let has_narrow_columns = columns.any(|(cells, of)| !is_encoding_of(cells, &of.ty.arrow()));
         Self { has_narrow_columns, ..self }
-    }
-
-    /// Records the file that the chunk's memory is mapped from.
-    pub fn mapped_from(self, file: Arc<dyn MappedFile>) -> Self {
-        Self { file: Some(file), ..self }
     }
 
     /// Copies one column's cells of some rows, in the column's present type.
@@ -196,7 +193,7 @@ impl Chunk {
             None => to.earlier(index, self.rows()).expect("the column was added"),
         };
         let altered = self.with_columns(from, to, (0..to.columns.len()).map(column).collect());
-        Self { file: self.file.clone(), ..altered.noting_narrow_columns(to) }
+        altered.noting_narrow_columns(to)
     }
 
     /// Returns a chunk that has this one's hidden state, and these columns of the schema `to`.
@@ -210,6 +207,10 @@ impl Chunk {
             self.deletes.clone(),
         );
         Self { ids: self.ids.clone(), ..chunk }
+    }
+
+    pub fn key_hashes(&self) -> Vec<u64> {
+        self.keys.hashes()
     }
 
     /// Returns the hash of each row's key, or of its id if the table has no key.
@@ -226,7 +227,7 @@ impl Chunk {
         Self {
             positions: vec![position.0; self.rows()].into(),
             ordinals: (ordinal..ordinal + self.rows() as u32).collect(),
-            newest: position.into(),
+            position_range: (position, position).into(),
             id_range: OnceLock::new(),
             ..self
         }
@@ -237,10 +238,7 @@ impl Chunk {
     pub(crate) fn rows_before(&self, schema: &Schema, cut_off: Micros) -> BooleanBuffer {
         let column = schema.time_column().expect("retention needs partition_by");
         let is_before = |time: Option<i64>| time.is_some_and(|time| time < cut_off.0);
-        let range = micros(self.range(column, &schema.columns[column].ty.arrow()));
-        if !range.iter().any(is_before) {
-            return BooleanBuffer::new_unset(self.rows());
-        }
+
         let times = micros(&self.columns[column]);
         times
             .iter()
@@ -253,11 +251,6 @@ impl Chunk {
         self.positions.len()
     }
 
-    /// The number of columns.
-    pub fn width(&self) -> usize {
-        self.columns.len()
-    }
-
     /// Returns a column, which may have any encoding or a narrower type. [`crate::plain`] decodes it.
     pub fn column(&self, column: usize) -> &ArrayRef {
         &self.columns[column]
@@ -268,8 +261,18 @@ impl Chunk {
         &self.positions
     }
 
-    pub(crate) fn newest(&self) -> Position {
-        *self.newest.get_or_init(|| Position(self.positions.iter().copied().fold(0, u64::max)))
+    /// The lowest and the highest position of a row.
+    pub(crate) fn position_range(&self) -> (Position, Position) {
+        *self.position_range.get_or_init(|| {
+            let all = self.positions.iter().copied();
+            (Position(all.clone().fold(u64::MAX, u64::min)), Position(all.fold(0, u64::max)))
+        })
+    }
+
+    /// The commit times of the earliest and the latest delete.
+    pub(crate) fn delete_times(&self) -> Option<(Micros, Micros)> {
+        let times = &self.deletes.as_ref()?.times;
+        Some((Micros(min(times)?), Micros(max(times)?)))
     }
 
     pub fn has_deletes(&self) -> bool {
@@ -306,26 +309,9 @@ impl Chunk {
         (size_of::<Self>() + hidden + columns + versions) as u64
     }
 
-    /// Returns the column's zone map: its minimum and maximum, dead rows included, as two rows of
-    /// the plain type `ty`. It is computed on first use, so columns that no query filters on cost
-    /// nothing.
-    pub fn range(&self, column: usize, ty: &DataType) -> &ArrayRef {
-        self.ranges[column].get_or_init(|| {
-            let own = &self.columns[column];
-            let widened = (!is_encoding_of(own, ty)).then(|| plain(own, ty));
-            let array = widened.as_ref().unwrap_or(own).as_ref();
-            let array = DictionaryText::of(array).map_or(array, |encoded| encoded.values);
-            let compare = make_comparator(array, array, SortOptions::default())
-                .expect("every stored type has an order");
-            let mut rows = (0..array.len()).filter(|&row| array.is_valid(row));
-            let extremes = rows.next().map(|first| {
-                rows.fold([first; 2], |[least, greatest], row| match compare(row, greatest) {
-                    order if order.is_gt() => [least, row],
-                    _ => [if compare(row, least).is_lt() { row } else { least }, greatest],
-                })
-            });
-            let picks = extremes.map_or([Pick::NONE; 2], |rows| rows.map(|row| Pick::new(0, row)));
-            plain(&gather(ty, &[array], &picks).expect("they are its rows"), ty)
-        })
+    /// Returns the zone map of a column whose present type is `ty`. It is computed on first use, so
+    /// columns that no query filters on cost nothing until they are flushed.
+    pub(crate) fn zone(&self, column: usize, ty: &ColumnType) -> &Zone {
+        self.zones[column].get_or_init(|| Box::new(Zone::of(&self.columns[column], ty)))
     }
 }

@@ -11,9 +11,10 @@ use std::ops::{Add, Sub};
 use arrow::array::{Array, ArrayData, AsArray};
 use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{ArrowNativeType, DataType};
+use futures::TryStreamExt;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Chunk, DictionaryText, Schema, plain};
+use crate::{Chunk, DictionaryText, Part, Result, Schema, plain};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Digest(pub u64);
@@ -27,6 +28,14 @@ fn mix(mut x: u64) -> u64 {
 }
 
 impl Digest {
+    /// Computes the digest of the parts' live rows.
+    pub async fn of_parts(schema: &Schema, parts: Vec<Part>) -> Result<Self> {
+        let (mut loads, mut digest) = (Part::load_each(parts), Self::default());
+        while let Some((part, chunk)) = loads.try_next().await? {
+            digest = digest + Self::of(schema, &chunk, &part.live);
+        }
+        Ok(digest)
+    }
     /// Computes the digest of the chunk's rows whose bits are set in `rows`.
     pub fn of(schema: &Schema, chunk: &Chunk, rows: &BooleanBuffer) -> Self {
         let rows: Vec<usize> = rows.set_indices().collect();

@@ -1,9 +1,12 @@
 //! The clock, random numbers and the thread pool. They are injected, so that tests can control
 //! them.
 
+use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
 
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use crate::{Error, Micros, Result};
 
@@ -23,7 +26,36 @@ pub trait Pool: Send + Sync {
     fn parallelism(&self) -> usize;
 }
 
+/// Wakes the task that drives a future.
+struct Woken(Notify);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.notify_one();
+    }
+}
+
 impl dyn Pool {
+    /// Runs a future that computes for long between its waits. Each poll is one job, so the future has
+    /// no thread while it waits.
+    pub async fn drive<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (mut work, woken) = (Box::pin(work), Arc::new(Woken(Notify::new())));
+        loop {
+            let waker = Waker::from(woken.clone());
+            let poll = move || match work.as_mut().poll(&mut Context::from_waker(&waker)) {
+                Poll::Ready(result) => result.map(ControlFlow::Break),
+                Poll::Pending => Ok(ControlFlow::Continue(work)),
+            };
+            match self.run(poll).await? {
+                ControlFlow::Break(done) => return Ok(done),
+                ControlFlow::Continue(pending) => work = pending,
+            }
+            woken.0.notified().await;
+        }
+    }
     /// Starts `job` at once. A panic in it becomes an error.
     pub fn run<T, F>(&self, job: F) -> impl Future<Output = Result<T>> + use<T, F>
     where

@@ -6,25 +6,42 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, BooleanBufferBuilder};
 use arrow::buffer::BooleanBuffer;
+use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::limits::{REQUEST_BYTES_MAX, ROW_BYTES_MAX};
+use crate::snapshot::LOADS_AT_ONCE;
 use crate::{
-    Chunk, Error, HashRange, Home, MergeRule, Part, Position, Result, Rewrite, Schema, ShardId,
+    Chunk, ChunkRef, Error, HashRange, MergeRule, Part, Position, Reader, Result, Rewrite, Schema,
     Sketch, size,
 };
 
 impl Part {
     /// Returns this part with only the rows that last changed after `position` left live, or `None`
-    /// if there are none. Unchanged chunks are not scanned, so the cost is proportional to the
-    /// changes.
-    pub fn changed_after(&self, position: Position) -> Option<Self> {
-        if self.live_rows == 0 || self.chunk.newest() <= position {
-            return None;
+    /// if there are none. Unchanged chunks are not read, so the cost is proportional to the changes.
+    pub async fn changed_after(&self, position: Position) -> Result<Option<Self>> {
+        let (oldest, newest) = self.chunk.position_range();
+        if self.live_rows == 0 || newest <= position {
+            return Ok(None);
+        } else if oldest > position {
+            return Ok(Some(self.clone()));
         }
-        let positions = &self.chunk.positions;
+        let positions = &self.chunk.identities(&Reader::BACKGROUND).await?.positions;
         let later = BooleanBuffer::collect_bool(positions.len(), |row| positions[row] > position.0);
-        let part = Self::new(self.chunk.clone(), self.home, &self.live & &later);
-        (part.live_rows > 0).then_some(part)
+        Ok(Some(self.only(&later)).filter(|part| part.live_rows > 0))
+    }
+
+    /// [`Self::changed_after`] for many parts.
+    pub async fn all_changed_after(parts: Vec<Self>, position: Position) -> Result<Vec<Self>> {
+        let loads: Vec<_> = parts.iter().map(|part| part.changed_after(position)).collect();
+        let changed: Vec<_> = stream::iter(loads).buffered(LOADS_AT_ONCE).try_collect().await?;
+        Ok(changed.into_iter().flatten().collect())
+    }
+
+    /// Returns the position of each live row, with the hash of its key or its id.
+    pub async fn live_identities(&self) -> Result<Vec<(u64, Position)>> {
+        let chunk = self.chunk.identities(&Reader::BACKGROUND).await?;
+        let positions = self.live.set_indices().map(|row| Position(chunk.positions[row]));
+        Ok(chunk.identity_hashes(self.live.set_indices()).into_iter().zip(positions).collect())
     }
 }
 
@@ -47,10 +64,14 @@ impl Split {
     ) -> Vec<Self> {
         let (mut splits, mut open) = (Vec::new(), Self::default());
         for part in parts {
-            let mut start = 0;
+            // A segment's rows are not read for this. Together they are no larger than their chunk.
+            let share = part.chunk.bytes() / part.live_rows.max(1) as u64;
+            let (mut start, stored) = (0, share.min(part.chunk.size_bound() as u64));
             for row in part.live.set_indices() {
                 open.rows += 1;
-                open.bytes += schema.fixed_row_bytes() + part.chunk.row_size_bound(row) as u64;
+                let size =
+                    part.chunk.in_memory().map_or(stored, |it| it.row_size_bound(row) as u64);
+                open.bytes += schema.fixed_row_bytes() + size;
                 if open.rows >= rows_max || open.bytes >= bytes_max {
                     open.take(&part, start, row + 1);
                     splits.push(std::mem::take(&mut open));
@@ -68,35 +89,39 @@ impl Split {
         live.append_n(start, false);
         live.append_buffer(&part.live.slice(start, end - start));
         live.resize(part.live.len());
-        let part = Part::new(part.chunk.clone(), part.home, live.finish());
+        let part = Part::new(part.chunk.clone(), live.finish());
         self.parts.extend((part.live_rows > 0).then_some(part));
     }
 
     /// Copies the split's rows into new chunks that share no memory with the shard.
-    pub fn packed(&self, schema: &Arc<Schema>) -> Result<Vec<Chunk>> {
-        pack(schema, self.parts.clone())
+    pub async fn packed(&self, schema: &Arc<Schema>) -> Result<Vec<Chunk>> {
+        pack(schema, self.parts.clone()).await
     }
 }
 
-fn pack(schema: &Arc<Schema>, parts: Vec<Part>) -> Result<Vec<Chunk>> {
-    let mut rewrite = Rewrite::new(schema.clone(), parts);
-    std::iter::from_fn(|| rewrite.next_chunk().transpose()).collect()
+async fn pack(schema: &Arc<Schema>, parts: Vec<Part>) -> Result<Vec<Chunk>> {
+    let (mut rewrite, mut chunks) = (Rewrite::new(schema.clone(), parts), Vec::new());
+    while let Some(chunk) = rewrite.next_chunk().await? {
+        chunks.push(chunk);
+    }
+    Ok(chunks)
 }
 
 /// Groups rows by destination shard, omitting shards that get none. Without a key, all rows go to
 /// the shard that owns `any_hash`, and tombstones go to every shard, since any may have their rows.
-pub fn route_rows(
+pub async fn route_rows(
     schema: &Arc<Schema>,
+    shards: u32,
     chunks: Vec<Chunk>,
     any_hash: u64,
-) -> Result<Vec<(ShardId, Vec<Chunk>)>> {
-    let mut parts = vec![Vec::new(); schema.shards as usize];
+) -> Result<Vec<(HashRange, Vec<Chunk>)>> {
+    let mut parts = vec![Vec::new(); shards as usize];
     for chunk in chunks.into_iter().map(Arc::new) {
         let hashes =
             if schema.is_keyed() { chunk.keys.hashes() } else { vec![any_hash; chunk.rows()] };
         let mut masks: Vec<Option<BooleanBufferBuilder>> = parts.iter().map(|_| None).collect();
         for (row, hash) in hashes.into_iter().enumerate() {
-            let shard = HashRange::shard_of(hash, schema.shards).0 as usize;
+            let shard = HashRange::index_of(hash, shards);
             let empty = || {
                 let mut mask = BooleanBufferBuilder::new(chunk.rows());
                 mask.resize(chunk.rows());
@@ -108,12 +133,18 @@ pub fn route_rows(
             }
         }
         for (parts, mask) in parts.iter_mut().zip(masks) {
-            parts
-                .extend(mask.map(|mut rows| Part::new(chunk.clone(), Home::Memory, rows.finish())));
+            parts.extend(
+                mask.map(|mut rows| Part::new(ChunkRef::Memory(chunk.clone()), rows.finish())),
+            );
         }
     }
-    let shards = (0..).map(ShardId).zip(parts).filter(|(_, parts)| !parts.is_empty());
-    shards.map(|(shard, parts)| Ok((shard, pack(schema, parts)?))).collect()
+    let mut routes = Vec::new();
+    for (index, parts) in (0..).zip(parts) {
+        if !parts.is_empty() {
+            routes.push((HashRange::nth(index, shards), pack(schema, parts).await?));
+        }
+    }
+    Ok(routes)
 }
 
 /// Validates imported rows, and refuses any that could make a later merge fail.

@@ -151,7 +151,7 @@ impl Snapshot {
     /// The most that any row, or a new one, has used of any limit. Dead rows count too.
     pub fn fullness(&self) -> Result<u64> {
         let (schema, chunks) = (&self.schema, || self.parts.iter().map(|part| &part.chunk));
-        let mut bytes = chunks().map(|chunk| chunk.size_bound).max().unwrap_or(0);
+        let mut bytes = chunks().map(|chunk| chunk.size_bound()).max().unwrap_or(0);
         if schema.columns.iter().any(|column| column.merge == Some(MergeRule::Hll)) {
             // A sketch that UPDATE assigned can have 4-bit registers, which a merge widens.
             bytes *= 2;
@@ -159,8 +159,8 @@ impl Snapshot {
         let mut share = size_share(bytes + default_bytes(schema));
         for (index, column) in schema.columns.iter().enumerate() {
             if column.merge == Some(MergeRule::Sum) {
-                let ranges = chunks().map(|chunk| chunk.range(index, &column.ty.arrow()).clone());
-                for extremes in ranges.chain([default_cell(column)]) {
+                let ranges = chunks().flat_map(|chunk| chunk.zone(index, &column.ty).bounds);
+                for extremes in [ColumnBuilder::collect(&column.ty, ranges), default_cell(column)] {
                     share = sum_shares(column, &extremes)?.into_iter().fold(share, f64::max);
                 }
             }

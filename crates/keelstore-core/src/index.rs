@@ -52,7 +52,17 @@ pub(crate) struct Found {
 }
 
 impl Found {
-    pub const NOTHING: Self = Self { entry: 0, address: EMPTY.address };
+    pub const NOTHING: Self = Self { entry: usize::MAX, address: EMPTY.address };
+
+    /// A row that has no entry.
+    pub fn cold(address: Address) -> Self {
+        Self { entry: usize::MAX, address }
+    }
+
+    #[inline]
+    pub fn has_entry(self) -> bool {
+        self.entry != usize::MAX
+    }
 
     #[inline]
     pub fn address(self) -> Option<Address> {
@@ -90,7 +100,7 @@ impl KeyIndex {
     /// it only acts at the start of a block. Its loads are independent, so their cache misses
     /// overlap. The probes' misses would not, because a probe branches on each load.
     #[inline]
-    pub fn warm(&self, hashes: &[u64], next: usize) {
+    pub fn prefetch(&self, hashes: &[u64], next: usize) {
         const BLOCK: usize = 128;
         if next.is_multiple_of(BLOCK) && !self.entries.is_empty() {
             let block = hashes[next..].iter().take(BLOCK);
@@ -117,6 +127,26 @@ impl KeyIndex {
         self.locate(hash, matches).map_or(Found::NOTHING, found)
     }
 
+    /// Returns every entry that has a hash's tag.
+    pub fn find_all(&self, hash: u64) -> impl Iterator<Item = Found> {
+        let places =
+            std::iter::successors(Some(self.home(hash as u32)), |&at| Some(self.after(at)));
+        let run =
+            places.map_while(|at| Some((at, *self.entries.get(at).filter(|it| **it != EMPTY)?)));
+        run.filter(move |(_, entry)| entry.tag == hash as u32)
+            .map(|(at, entry)| Found { entry: at, address: entry.address })
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = Address> {
+        self.entries.iter().filter(|entry| **entry != EMPTY).map(|entry| entry.address)
+    }
+
+    /// Keeps only the entries that pass a test. There must be exactly `count` of them.
+    pub fn retain(&mut self, count: usize, is_kept: impl Fn(Address) -> bool) {
+        self.len = count;
+        self.rebuild(count, is_kept);
+    }
+
     /// Points an entry at another row. No key may have been inserted or removed since the probe.
     #[inline]
     pub fn repoint_found(&mut self, found: Found, to: Address) {
@@ -139,23 +169,24 @@ impl KeyIndex {
     /// Reserves capacity for `more` keys.
     pub fn reserve(&mut self, more: usize) {
         if (self.len + more) * 5 > self.entries.len() * 4 {
-            self.resize_for(self.len + more);
+            self.rebuild(self.len + more, |_| true);
         }
     }
 
     /// Releases memory after removals.
     pub fn shrink(&mut self) {
         if self.len * 2 < self.entries.len() {
-            self.resize_for(self.len);
+            self.rebuild(self.len, |_| true);
         }
     }
 
-    fn resize_for(&mut self, keys: usize) {
+    fn rebuild(&mut self, keys: usize, is_kept: impl Fn(Address) -> bool) {
         let old = std::mem::replace(
             &mut self.entries,
             vec![EMPTY; (keys * INDEX_BYTES_PER_KEY).div_ceil(size_of::<Entry>())],
         );
-        old.into_iter().filter(|entry| *entry != EMPTY).for_each(|entry| self.place(entry));
+        let kept = old.into_iter().filter(|entry| *entry != EMPTY && is_kept(entry.address));
+        kept.for_each(|entry| self.place(entry));
     }
 
     #[inline]
@@ -175,8 +206,9 @@ impl KeyIndex {
         self.place(Entry { tag: hash as u32, address });
     }
 
+    /// Removes a row's entry, if it has one.
     pub fn remove(&mut self, hash: u64, address: Address) {
-        let mut hole = self.locate(hash, |found| found == address).expect("a live row is indexed");
+        let Some(mut hole) = self.locate(hash, |found| found == address) else { return };
         // Close the gap: move back each later entry whose probe passes through it.
         let mut at = self.after(hole);
         while self.entries[at] != EMPTY {

@@ -11,7 +11,7 @@ use arrow::datatypes::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{DictionaryText, ShardId};
+use crate::DictionaryText;
 
 /// The key columns of some rows, typed once so that comparing two rows needs no downcast.
 #[derive(Clone, Debug)]
@@ -121,6 +121,19 @@ impl Keys {
         matches!(self.nulls.get(column), Some(Some(nulls)) if nulls.is_null(row))
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Returns the first column of a row's key, if it is an integer, a date or a timestamp.
+    #[inline]
+    pub(crate) fn leading_integer(&self, row: usize) -> Option<i64> {
+        use KeyColumn::{Int16, Int32, Int64};
+        let first = &self.columns[0];
+        (matches!(first, Int16(_) | Int32(_) | Int64(_)) && !self.is_null(0, row))
+            .then(|| first.integer(row))
+    }
+
     pub(crate) fn has_columns(&self) -> bool {
         !self.columns.is_empty()
     }
@@ -204,13 +217,27 @@ pub struct HashRange {
 }
 
 impl HashRange {
-    pub fn of_shard(shard: ShardId, shards: u32) -> Self {
-        let start = |shard: u32| (u128::from(shard) << 64).div_ceil(shards.into());
-        Self { first: start(shard.0) as u64, last: (start(shard.0 + 1) - 1) as u64 }
+    pub fn contains(self, hash: u64) -> bool {
+        (self.first..=self.last).contains(&hash)
     }
 
-    pub fn shard_of(hash: u64, shards: u32) -> ShardId {
-        ShardId(((u128::from(hash) * u128::from(shards)) >> 64) as u32)
+    pub fn covers(self, other: Self) -> bool {
+        self.first <= other.first && other.last <= self.last
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.first <= other.last && other.first <= self.last
+    }
+
+    /// Divides the hashes evenly into `count` ranges, and returns one of them.
+    pub fn nth(index: u32, count: u32) -> Self {
+        let start = |index: u32| (u128::from(index) << 64).div_ceil(count.into());
+        Self { first: start(index) as u64, last: (start(index + 1) - 1) as u64 }
+    }
+
+    /// The index of the range, among `count`, that has a hash.
+    pub fn index_of(hash: u64, count: u32) -> usize {
+        ((u128::from(hash) * u128::from(count)) >> 64) as usize
     }
 }
 
@@ -249,11 +276,11 @@ mod tests {
     fn ranges_cover_every_hash_once() {
         for shards in [1, 3, 4, 7, 256] {
             let mut next = 0;
-            for shard in (0..shards).map(ShardId) {
-                let range = HashRange::of_shard(shard, shards);
+            for shard in 0..shards {
+                let range = HashRange::nth(shard, shards);
                 assert_eq!(range.first, next);
-                assert_eq!(HashRange::shard_of(range.first, shards), shard);
-                assert_eq!(HashRange::shard_of(range.last, shards), shard);
+                assert_eq!(HashRange::index_of(range.first, shards), shard as usize);
+                assert_eq!(HashRange::index_of(range.last, shards), shard as usize);
                 next = range.last.wrapping_add(1);
             }
             assert_eq!(next, 0);

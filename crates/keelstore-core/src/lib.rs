@@ -1,11 +1,13 @@
 //! A table's data model, with no I/O: schemas, events, merge rules, the key index and shard state.
 //!
 //! [`Events`] are checked against a [`Schema`], split by key hash, and applied to a [`Shard`]. A
-//! shard keeps its rows in immutable [`Chunk`]s and hands out [`Snapshot`]s of them.
+//! shard keeps its rows in immutable [`Chunk`]s and hands out [`Snapshot`]s of them. The chunks of
+//! a [`Segment`] are loaded through that trait, which the storage layer implements.
 
 mod bucket;
 mod builder;
 mod chunk;
+mod chunk_ref;
 mod dictionary;
 mod digest;
 mod encoding;
@@ -19,14 +21,16 @@ mod ids;
 mod index;
 mod key;
 pub mod limits;
-mod mapped;
+
 mod merge;
 mod modifier;
 mod overlay;
 mod probe;
+mod recut;
 mod retype;
 mod rewrite;
 mod schema;
+mod segment;
 mod shard;
 mod shard_state;
 mod size;
@@ -38,7 +42,8 @@ mod widen;
 
 pub use bucket::{Grain, PartitionBy};
 pub use builder::ColumnBuilder;
-pub use chunk::{Chunk, Layout, MappedFile, RowId};
+pub use chunk::{Chunk, Layout, RowId, Zone};
+pub use chunk_ref::{ChunkRef, Columns, StoredChunk};
 pub use dictionary::DictionaryText;
 pub use digest::Digest;
 pub use encoding::{is_encoding_of, plain};
@@ -50,20 +55,22 @@ pub use growth::{FULL, Growth};
 pub use ids::{ColumnId, Micros, Position, SegmentId, ShardId, SourceId, TableId};
 pub use index::INDEX_BYTES_PER_KEY;
 pub use key::{HashRange, Keys};
-pub use mapped::{check_files, mapped_files};
+
 pub use merge::CommittedBatch;
 pub use modifier::{CHAR_LENGTH_MAX, EnumType, Modifier};
 pub use overlay::Overlay;
 pub use probe::Probe;
+pub use recut::ShardRows;
 pub use retype::{Conversion, Retyping};
 pub use rewrite::Rewrite;
 pub use schema::{
     Column, ColumnDefault, Constraint, Identity, Late, MergeRule, RESERVED_NAMES, ROW_ID, Schema,
     Sequence, TableDefinition, Upsert, WriteTime,
 };
-pub use shard::{Rejected, Shard};
+pub use segment::{Reader, Segment, Summary, SummaryBuilder};
+pub use shard::{Rejected, Shard, ShardSizes};
 pub use shard_state::{CutOffs, Lifted, ShardState};
 pub use sketch::Sketch;
-pub use snapshot::{Home, Part, Snapshot};
+pub use snapshot::{Part, Snapshot, check_segments, segments_of};
 pub use types::{ColumnType, DAYS_RANGE, MICROS_PER_DAY, MICROS_RANGE};
 pub use value::Value;

@@ -17,7 +17,7 @@ use crate::{
 pub struct Overlay {
     /// The rows that the entries can merge with.
     shard: Shard,
-    /// The snapshot's other rows. They are in no index.
+    /// The snapshot's other rows, which are in memory and in no index.
     rest: Vec<Part>,
     /// The size of the chunks that `shard` shares with the snapshot.
     shared_bytes: u64,
@@ -29,17 +29,17 @@ impl Overlay {
     /// `probe` may be later than the snapshot. It then misses only rows that have died or moved
     /// since, and those are searched. So the cost follows the keys and the changes, not the shard.
     pub fn new(snapshot: &Snapshot, hashes: &[u64], probe: &Probe) -> Self {
-        let later: HashMap<_, _> =
-            probe.parts.iter().map(|part| (address_of(&part.chunk), part)).collect();
+        let in_memory = |part: &Part| part.chunk.in_memory().map(address_of);
+        let later: HashMap<_, _> = probe.parts.iter().map(|part| (in_memory(part), part)).collect();
         let (mut taken, mut rest) = (Vec::new(), Vec::new());
         for part in snapshot.parts.iter() {
-            if !snapshot.schema.is_keyed() {
-                // There is no index to build, and a tombstone may name any row.
+            // A segment has its own index. Without a key, a tombstone may name any row.
+            let Some(chunk) = part.chunk.in_memory().filter(|_| snapshot.schema.is_keyed()) else {
                 taken.push(part.clone());
                 continue;
-            }
-            let address = address_of(&part.chunk);
-            let died = match later.get(&address) {
+            };
+            let address = address_of(chunk);
+            let died = match later.get(&Some(address)) {
                 _ if hashes.is_empty() => None,
                 Some(later) if later.live_rows == part.live_rows => None,
                 Some(later) => Some(&part.live & &!&later.live),
@@ -47,7 +47,7 @@ impl Overlay {
             };
             let mut rows = probe.rows.get(&address).cloned().unwrap_or_default();
             if let Some(died) = died {
-                let died = died.set_indices().zip(part.chunk.keys.hashes_of(died.set_indices()));
+                let died = died.set_indices().zip(chunk.keys.hashes_of(died.set_indices()));
                 let wanted = died.filter(|(_, hash)| hashes.binary_search(hash).is_ok());
                 rows.extend(wanted.map(|(row, _)| row));
             }
@@ -59,11 +59,11 @@ impl Overlay {
             mask.resize(part.live.len());
             rows.into_iter().for_each(|row| mask.set_bit(row, true));
             let mask = mask.finish();
-            taken.push(Part::new(part.chunk.clone(), part.home, &part.live & &mask));
-            rest.push(Part::new(part.chunk.clone(), part.home, &part.live & &!&mask));
+            taken.push(part.only(&mask));
+            rest.push(part.only(&!&mask));
         }
-        let shard = Shard::load(snapshot.schema.clone(), snapshot.state, taken);
-        Self { shared_bytes: shard.memory_bytes(), shard, rest }
+        let shard = Shard::load(Snapshot { parts: taken.into(), ..snapshot.clone() });
+        Self { shared_bytes: shard.sizes().memory_bytes, shard, rest }
     }
 
     pub fn schema(&self) -> &Arc<Schema> {
@@ -72,16 +72,16 @@ impl Overlay {
 
     /// The memory that the overlay takes besides the snapshot.
     pub fn memory_bytes(&self) -> u64 {
-        self.shard.memory_bytes().saturating_sub(self.shared_bytes) + self.shard.index_bytes()
+        self.shard.sizes().memory_bytes.saturating_sub(self.shared_bytes) + self.shard.index_bytes()
     }
 
-    pub fn apply(&mut self, events: CommittedBatch) -> Result<Vec<Rejected>> {
-        self.shard.apply(vec![events])
+    pub async fn apply(&mut self, events: CommittedBatch) -> Result<Vec<Rejected>> {
+        self.shard.apply(vec![events]).await
     }
 
     /// In a keyed table, this must follow a TRUNCATE.
-    pub fn put(&mut self, position: Position, chunks: Vec<Chunk>) -> Result<()> {
-        self.shard.put(position, chunks)
+    pub async fn put(&mut self, position: Position, chunks: Vec<Chunk>) -> Result<()> {
+        self.shard.put(position, chunks).await
     }
 
     pub fn truncate(&mut self, position: Position) {
@@ -95,17 +95,17 @@ impl Overlay {
         self.shard.alter(position, to);
     }
 
-    pub fn retain(&mut self, position: Position, from: Micros) {
+    pub async fn retain(&mut self, position: Position, from: Micros) -> Result<()> {
         for part in &mut self.rest {
-            let live = &part.live & &!&part.chunk.rows_before(self.shard.schema(), from);
-            *part = Part::new(part.chunk.clone(), part.home, live);
+            let chunk = part.chunk.in_memory().expect("the shard has all segments");
+            *part = part.only(&!&chunk.rows_before(self.shard.schema(), from));
         }
-        self.shard.retain(position, from);
+        self.shard.retain(position, from).await
     }
 
     /// The keys must be among those that the overlay was prepared for.
-    pub fn look_up(&self, keys: &Keys) -> Result<Vec<Part>> {
-        self.shard.look_up(keys)
+    pub async fn look_up(&self, keys: &Keys) -> Result<Vec<Part>> {
+        self.shard.look_up(keys).await
     }
 
     pub fn into_snapshot(mut self) -> Snapshot {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use crate::{Chunk, Part};
 
 /// What a shard's key index said about some key hashes, at one moment.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Probe {
-    /// The shard's chunks at that moment.
-    pub(crate) parts: Arc<[Part]>,
+    /// The shard's chunks in memory at that moment.
+    pub(crate) parts: Vec<Part>,
     /// The rows that may have those hashes, by the address of their chunk.
     pub(crate) rows: HashMap<usize, Vec<usize>>,
 }

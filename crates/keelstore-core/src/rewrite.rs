@@ -5,6 +5,9 @@ mod order;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use futures::TryStreamExt;
+use futures::stream::BoxStream;
+
 use crate::chunk::{CHUNK_BYTES_MAX, CHUNK_ROWS_MAX};
 use crate::gather::Pick;
 use crate::{Chunk, Layout, Part, Result, Schema};
@@ -12,7 +15,9 @@ use crate::{Chunk, Layout, Part, Result, Schema};
 /// A rewrite in progress. It produces one chunk at a time, so a large rewrite needs little memory.
 pub struct Rewrite {
     schema: Arc<Schema>,
+    /// The parts that no window has taken yet. `loads` has their chunks.
     parts: VecDeque<Part>,
+    loads: BoxStream<'static, Result<(Part, Arc<Chunk>)>>,
     window: Window,
     rows_max: usize,
     bytes_max: usize,
@@ -33,9 +38,18 @@ struct Window {
 
 impl Rewrite {
     pub fn new(schema: Arc<Schema>, parts: impl IntoIterator<Item = Part>) -> Self {
-        let parts = parts.into_iter().filter(|part| part.live_rows > 0).collect();
+        let parts: Vec<_> = parts.into_iter().filter(|part| part.live_rows > 0).collect();
+        let (loads, parts) = (Part::load_each(parts.clone()), parts.into());
         let (rows_max, bytes_max) = (CHUNK_ROWS_MAX, CHUNK_BYTES_MAX);
-        Self { schema, parts, window: Window::default(), rows_max, bytes_max, ordered_bytes: 0 }
+        Self {
+            schema,
+            parts,
+            loads,
+            window: Window::default(),
+            rows_max,
+            bytes_max,
+            ordered_bytes: 0,
+        }
     }
 
     /// Lowers the limits on the rows and bytes of each new chunk.
@@ -63,19 +77,21 @@ impl Rewrite {
 
     /// Returns a layout that can store every chunk that the rewrite has yet to produce.
     pub fn layout(&self) -> Layout {
-        let chunks = self.parts.iter().map(|part| &part.chunk).chain(&self.window.chunks);
-        Layout::common(&self.schema, chunks.map(AsRef::as_ref))
+        let later = self.parts.iter().map(|part| part.chunk.shape(&self.schema));
+        let shapes: Vec<_> =
+            later.chain(self.window.chunks.iter().map(|chunk| chunk.shape())).collect();
+        Layout::common(&self.schema, &shapes)
     }
 
-    fn next_window(&mut self) -> Result<Window> {
+    async fn next_window(&mut self) -> Result<Window> {
         let (mut window, mut bytes) = (Window::default(), 0);
-        while let Some(part) = self.parts.pop_front_if(|_| bytes <= self.ordered_bytes) {
+        while self.parts.pop_front_if(|_| bytes <= self.ordered_bytes).is_some() {
+            let (part, chunk) = self.loads.try_next().await?.expect("each part is loaded");
             let source = window.chunks.len();
             window.picks.extend(part.live.set_indices().map(|row| Pick::new(source, row)));
-            let share =
-                part.chunk.memory_bytes() * part.live_rows as u64 / part.chunk.rows() as u64;
+            let share = chunk.memory_bytes() * part.live_rows as u64 / part.chunk.rows() as u64;
             bytes += share.max(1);
-            window.chunks.push(part.chunk);
+            window.chunks.push(chunk);
         }
         if self.ordered_bytes > 0 {
             order::arrange(&self.schema, &mut window)?;
@@ -83,13 +99,13 @@ impl Rewrite {
         Ok(window)
     }
 
-    pub fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+    pub async fn next_chunk(&mut self) -> Result<Option<Chunk>> {
         let (mut chunks, mut picks, mut bytes) = (Vec::new(), Vec::new(), 0);
         let fixed = self.schema.fixed_row_bytes() as usize;
         let (rows_max, bytes_max) = (self.rows_max, self.bytes_max);
         while picks.len() < rows_max && bytes < bytes_max && !self.is_done() {
             if self.window.picks.is_empty() {
-                self.window = self.next_window()?;
+                self.window = self.next_window().await?;
             }
             let window = &mut self.window;
             while window.cuts.pop_front_if(|cut| *cut <= window.next).is_some() {}

@@ -237,6 +237,7 @@ pub struct TableDefinition {
     pub version: Option<ColumnId>,
     pub upsert: Upsert,
     pub late: Late,
+    /// The number of shards that the table was created with.
     pub shards: u32,
     /// The number of replicas of each shard, each on a different node.
     pub replicas: u32,

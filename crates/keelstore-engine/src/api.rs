@@ -11,6 +11,7 @@ mod names;
 mod nodes;
 mod passwords;
 mod replications;
+mod shards;
 mod sources;
 mod statements;
 mod tables;
@@ -18,14 +19,16 @@ mod tasks;
 mod transaction;
 mod upgrade;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use keelstore_catalog::{CatalogChange, Definitions, RejectRecord, Users};
 use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind, Micros, Result, SourceId, TableId};
+use keelstore_storage::CacheMetrics;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 pub use drafts::TemporarySchema;
@@ -76,6 +79,7 @@ struct EngineState {
     runtime: tokio::runtime::Handle,
     running: Mutex<Running>,
     sweep_is_wanted: AtomicBool,
+    resharding_is_due: Notify,
     /// The number of heartbeats that this process has sent. The lock allows one at a time, so they
     /// reach the catalog in order.
     heartbeats: tokio::sync::Mutex<u64>,
@@ -90,6 +94,8 @@ struct Running {
     names: Arc<Names>,
     users: Arc<Users>,
     tables: BTreeMap<TableId, (Arc<TableHandle>, JoinSet<()>)>,
+    /// The tables that do not have the number of shards that they should.
+    resharding: BTreeSet<TableId>,
     sources: BTreeMap<SourceId, (Arc<Source>, JoinSet<()>)>,
     replications: BTreeMap<SourceId, (Arc<Replication>, JoinSet<()>)>,
 }
@@ -115,6 +121,7 @@ impl Engine {
             runtime: tokio::runtime::Handle::current(),
             running: Mutex::default(),
             sweep_is_wanted: true.into(),
+            resharding_is_due: Notify::new(),
             heartbeats: 0.into(),
         });
         inner.reconcile().await?;
@@ -127,6 +134,7 @@ impl Engine {
         }
         background.spawn(inner.clone().follow_catalog());
         background.spawn(inner.clone().collect());
+        background.spawn(inner.clone().keep_resharding());
         Ok(Self { inner, background: Mutex::new(background) })
     }
 
@@ -155,6 +163,10 @@ impl Engine {
 
     pub fn settings(&self) -> &Settings {
         &self.inner.node.settings
+    }
+
+    pub fn cache(&self) -> CacheMetrics {
+        self.inner.node.storage.cache_metrics()
     }
 
     pub fn memory(&self) -> &Arc<Memory> {

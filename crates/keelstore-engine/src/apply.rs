@@ -6,7 +6,8 @@
 //!   entry that the catalog's log contained when the read began. Another process may have written
 //!   to that log.
 //! - Slow work runs elsewhere: merging in the pool, checkpoints and loads in tasks of their own.
-//! - In a cluster it waits for an outage to end. After any other error it reloads the checkpoints.
+//! - In a cluster it waits until the log can be read again. After any other error it reloads the
+//!   checkpoints, and reads fail with that error meanwhile.
 
 mod barrier;
 mod commands;
@@ -24,7 +25,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
-use keelstore_catalog::{LogEnd, ReplicaProgress, RowSizeStats, TableRecord, TableState};
+use keelstore_catalog::{
+    Checkpoint, LogEnd, ReplicaProgress, RowSizeStats, TableRecord, TableState,
+};
 use keelstore_core::{Error, ErrorKind, Micros, Position, Result, Schema, Shard, ShardId};
 use keelstore_storage::TableStorage;
 use keelstore_storage::checkpoint::PublishedCheckpoint;
@@ -35,12 +38,15 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 pub(crate) use commands::{ApplyCommand, CheckpointWaiter, ReplicaRequest};
 pub use commands::{ShardSnapshot, TableSnapshot};
 pub(crate) use handle::ApplierHandle;
+pub(crate) use loading::advance_frozen;
 
 use crate::runtime::{Health, NodeContext, TableContext};
 use crate::wal::{BacklogClaim, CheckQueue, CommitNotice, QueuedEntry, Wal};
 use commands::Inbox;
 use loading::Loading;
 use replica::Replica;
+
+const REPLICAS_LOADED_AT_ONCE: usize = 4;
 
 struct Applier {
     handle: Arc<ApplierHandle>,
@@ -164,7 +170,7 @@ impl Applier {
         state: &TableState,
         shards: &BTreeSet<ShardId>,
     ) -> Result<Self> {
-        let (table, world) = (&handle.table, &handle.table.node.world);
+        let table = &handle.table;
         table.storage.epochs.observe(state.epoch);
         let mut checkpoints: Vec<_> = shards.iter().map(|&shard| state.checkpoint(shard)).collect();
         let (applied, schema) = match checkpoints.iter().min_by_key(|oldest| oldest.end.position) {
@@ -176,14 +182,18 @@ impl Applier {
         for checkpoint in checkpoints.iter_mut().filter(|checkpoint| checkpoint.schema == schema) {
             checkpoint.schema = schema.clone();
         }
-        let loads =
-            checkpoints.into_iter().map(|checkpoint| Replica::load(table.clone(), checkpoint));
-        let loads: Vec<_> = loads.collect();
+        let load = |checkpoint: Checkpoint| {
+            let gone =
+                || Error::unavailable("its shards have changed, and it is being loaded again");
+            let hashes = state.sharding.hashes(checkpoint.shard).ok_or_else(gone)?;
+            Ok(Replica::load(table.clone(), checkpoint, hashes))
+        };
+        let loads = checkpoints.into_iter().map(load).collect::<Result<Vec<_>>>()?;
         Ok(Self {
             handle: handle.clone(),
             table: table.clone(),
             is_serving: true,
-            replicas: stream::iter(loads).buffered(world.pool.parallelism()).try_collect().await?,
+            replicas: stream::iter(loads).buffered(REPLICAS_LOADED_AT_ONCE).try_collect().await?,
             loading: Loading::default(),
             applied,
             schema,
@@ -224,7 +234,8 @@ impl Applier {
             if self.applied.position >= recovered {
                 self.table.health.set(&Health::Serving);
             }
-            self.answer_requests();
+            self.answer_requests().await?;
+            self.shed_indexes().await?;
             self.start_checkpoints()?;
             self.request_expiry();
             self.request_retention();
@@ -240,11 +251,15 @@ impl Applier {
                 || self.replicas.iter().any(Replica::may_become_due);
             let next_tick = needs_tick.then(|| Instant::now() + self.table.node.settings.tick);
             let wake_at = next_tick.into_iter().chain(paused_until).min();
+            let memory = self.table.node.memory.clone();
+            let has_index =
+                self.replicas.iter().any(|replica| replica.shard.has_indexed_segments());
             tokio::select! {
                 biased;
                 Some(command) = inbox.recv() => self.receive(command)?,
                 Some(done) = self.checkpoints.join_next_with_id() => self.finish_checkpoint(done).await?,
                 Some(done) = self.loading.task.join_next() => self.finish_loading(done),
+                () = memory.index_is_over.notified(), if has_index => {}
                 () = sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => {}
             }
         }
@@ -262,12 +277,28 @@ impl Applier {
         found.map_err(|_| self.table.progress.lock().lacks(shard))
     }
 
+    /// Has the pool work on a replica. After an error the replica is gone, and the table must be loaded again.
+    async fn in_pool<T: Send + 'static, F>(
+        &mut self,
+        index: usize,
+        work: impl FnOnce(Replica) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<(Replica, T)>> + Send + 'static,
+    {
+        let work = work(self.replicas.remove(index));
+        let (replica, result) = self.table.node.world.pool.drive(work).await?;
+        self.replicas.insert(index, replica);
+        Ok(result)
+    }
+
     /// Publishes the replicas' progress and sizes. Writers use them to size and admit entries, and
     /// readers to choose a node.
     fn report(&self) {
         let shards = || self.replicas.iter().map(|replica| &replica.shard);
-        let (bytes, rows) =
-            shards().map(Shard::bytes_and_rows).fold((0, 0), |a, b| (a.0 + b.0, a.1 + b.1));
+        let (bytes, rows) = shards()
+            .map(Shard::sizes)
+            .fold((0, 0), |all, own| (all.0 + own.bytes, all.1 + own.rows));
         *self.table.replica_metrics.lock() = self.replicas.iter().map(Replica::metrics).collect();
         let mut progress = self.table.progress.lock();
         progress.position = self.applied.position;

@@ -1,7 +1,8 @@
 //! Computes the next placement from the current one and the states of the nodes.
 //!
 //! - A shard's replicas are on distinct nodes.
-//! - Replica counts of any two nodes differ by at most one, for each table and in total.
+//! - For each table, the replica counts of any two nodes differ by at most one.
+//! - Within that, replicas go where they even out the nodes' total sizes.
 //! - A replica moves only to restore that balance, and one that is not loaded yet moves first.
 //! - A replica is dropped only once all those that stay are serving.
 
@@ -11,7 +12,7 @@ mod tests;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use keelstore_catalog::{Placement, ReplicaAssignment};
+use keelstore_catalog::{Placement, ReplicaAssignment, ShardSet};
 use keelstore_core::{Error, Result, ShardId, SourceId, TableId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,10 +24,23 @@ pub(crate) enum Liveness {
     Gone,
 }
 
+/// A shard up to this size counts as one, so that small tables are spread by their number.
+const UNIT_BYTES: u64 = 64 << 20;
+
+/// A table's shards. While their number changes, a table has two such sets.
+#[derive(Clone, Copy)]
+pub(crate) struct PlacedShards {
+    pub table: TableId,
+    pub shards: ShardSet,
+    pub replicas: usize,
+    /// The size of one shard.
+    pub bytes: u64,
+}
+
 /// The tables and sources to place, and the nodes to place them on.
 pub(crate) struct PlacementInput<'a> {
-    /// Each table's id, number of shards, and number of replicas.
-    pub tables: Vec<(TableId, usize, usize)>,
+    /// Sorted by table and by shard.
+    pub tables: Vec<PlacedShards>,
     pub sources: Vec<SourceId>,
     pub nodes: BTreeMap<String, Liveness>,
     pub serves: &'a dyn Fn(&str, TableId, ShardId) -> bool,
@@ -38,12 +52,16 @@ impl PlacementInput<'_> {
     }
 }
 
-/// For each node that can take replicas, the number of its replicas that are not leaving.
+/// For each node that can take replicas, the number of its replicas that are not leaving, or their
+/// total weight.
 type Loads = BTreeMap<String, usize>;
 
 /// One table's placement, while it is being planned.
 struct Table<'a> {
     id: TableId,
+    first_shard: u32,
+    /// The size of a replica in units. It is a power of two, so that a growing table seldom moves others.
+    weight: usize,
     replicas: usize,
     shards: Vec<Vec<ReplicaAssignment>>,
     loads: Loads,
@@ -70,13 +88,18 @@ fn uneven(loads: &Loads, tie: &Loads) -> Option<(String, String)> {
 }
 
 impl Table<'_> {
+    fn shard_id(&self, shard: usize) -> ShardId {
+        ShardId(self.first_shard + shard as u32)
+    }
+
     fn serves(&self, node: &str, shard: usize) -> bool {
-        (self.input.serves)(node, self.id, ShardId(shard as u32))
+        (self.input.serves)(node, self.id, self.shard_id(shard))
     }
 
     fn count(&mut self, node: &str, change: isize, totals: &mut Loads) {
-        for load in [self.loads.get_mut(node), totals.get_mut(node)].into_iter().flatten() {
-            *load = load.strict_add_signed(change);
+        if let (Some(count), Some(total)) = (self.loads.get_mut(node), totals.get_mut(node)) {
+            *count = count.strict_add_signed(change);
+            *total = total.strict_add_signed(change * self.weight as isize);
         }
     }
 
@@ -140,7 +163,7 @@ impl Table<'_> {
         for shard in 0..self.shards.len() {
             let serving = staying(&self.shards[shard]).filter(|node| self.serves(node, shard));
             let is_replaced = serving.count() >= self.replicas;
-            let before = before.assignments(self.id, ShardId(shard as u32));
+            let before = before.assignments(self.id, self.shard_id(shard));
             self.shards[shard].retain(|h| !h.is_leaving || !is_replaced && holds(before, &h.node));
         }
     }
@@ -157,10 +180,19 @@ pub(crate) fn plan(before: &Placement, input: &PlacementInput) -> Placement {
     let none: Loads = targets.map(|node| (node.clone(), 0)).collect();
 
     let (mut totals, mut tables) = (none.clone(), Vec::new());
-    for &(id, shards, replicas) in &input.tables {
-        let shards = before.tables.get(&id).cloned().unwrap_or_else(|| vec![Vec::new(); shards]);
-        let mut table = Table { id, replicas, shards: Vec::new(), loads: none.clone(), input };
-        for mut assignments in shards {
+    for &PlacedShards { table: id, shards, replicas, bytes } in &input.tables {
+        let (first_shard, weight) =
+            (shards.first, bytes.div_ceil(UNIT_BYTES).next_power_of_two() as usize);
+        let mut table = Table {
+            id,
+            first_shard,
+            weight,
+            replicas,
+            shards: Vec::new(),
+            loads: none.clone(),
+            input,
+        };
+        for mut assignments in shards.ids().map(|shard| before.assignments(id, shard).to_vec()) {
             assignments.retain(|assignment| input.liveness(&assignment.node) != Liveness::Gone);
             let is_unserved = assignments.iter().all(|h| input.liveness(&h.node) != Liveness::Live);
             for assignment in &mut assignments {
@@ -178,17 +210,27 @@ pub(crate) fn plan(before: &Placement, input: &PlacementInput) -> Placement {
         }
     }
     while let Some((from, to)) = uneven(&totals, &none) {
-        let fuller = tables.iter_mut().filter(|table| table.loads[&from] > table.loads[&to]);
-        let table = fuller.min_by_key(|table| (table.cheapest(&from, &to), Reverse(table.id)));
-        table.expect("one has more than the other").move_one(&from, &to, &mut totals);
+        // A move must narrow the gap by enough to be worth its bytes.
+        let gap = totals[&from] - totals[&to];
+        let helps = |table: &&mut Table| {
+            table.loads[&from] > table.loads[&to] && table.weight + table.weight / 4 < gap
+        };
+        let cost = |table: &&mut Table| {
+            (gap.abs_diff(2 * table.weight), table.cheapest(&from, &to), Reverse(table.id))
+        };
+        let Some(table) = tables.iter_mut().filter(helps).min_by_key(cost) else { break };
+        table.move_one(&from, &to, &mut totals);
     }
-    tables.iter_mut().for_each(|table| table.drop_replaced(before));
-    Placement {
-        revision: before.revision,
-        sources: place_sources(before, input, none),
-        tables: tables.into_iter().map(|table| (table.id, table.shards)).collect(),
-        draining,
+    let sources = place_sources(before, input, none);
+    let mut next =
+        Placement { revision: before.revision, sources, draining, ..Placement::default() };
+    for mut table in tables {
+        table.drop_replaced(before);
+        for (shard, assignments) in (table.first_shard..).map(ShardId).zip(table.shards) {
+            next.assign(table.id, shard, assignments);
+        }
     }
+    next
 }
 
 fn place_sources(
@@ -224,8 +266,9 @@ pub(crate) fn moves(
     input: &PlacementInput,
 ) -> Vec<ReplicaMove> {
     let mut moves = Vec::new();
-    for (&table, shards) in &after.tables {
-        for (shard, assignments) in (0..).map(ShardId).zip(shards) {
+    for &PlacedShards { table, shards, .. } in &input.tables {
+        for (number, shard) in (0..).zip(shards.ids()) {
+            let assignments = after.assignments(table, shard);
             let old = before.assignments(table, shard).iter().map(|assignment| &assignment.node);
             let mut from =
                 old.filter(|node| !staying(assignments).any(|stays| stays == *node)).cloned();
@@ -234,7 +277,7 @@ pub(crate) fn moves(
             };
             let mut to = staying(assignments).filter(is_loading).cloned();
             while let (from @ Some(_), to) | (from, to @ Some(_)) = (from.next(), to.next()) {
-                moves.push(ReplicaMove { table, shard, from, to });
+                moves.push(ReplicaMove { table, shard: ShardId(number), from, to });
             }
         }
     }
@@ -270,7 +313,7 @@ pub(crate) fn set_draining(
         **liveness == Liveness::Live && !placement.draining.contains(*name)
     };
     let left = input.nodes.iter().filter(is_left).count();
-    let needed = input.tables.iter().map(|(.., replicas)| *replicas).max().unwrap_or(1);
+    let needed = input.tables.iter().map(|it| it.replicas).max().unwrap_or(1);
     if left < needed {
         return Err(Error::invalid(format!(
             "draining node {node:?} would leave {left} of the {needed} nodes that are needed; \

@@ -36,6 +36,7 @@ pub use api::{
 };
 pub use apply::{ShardSnapshot, TableSnapshot};
 pub use cluster::ReplicaMove;
+pub use keelstore_storage::CacheMetrics;
 pub use read::{
     KeyColumns, NodePin, PinnedRead, ReadView, ReplicaCheck, SegmentStatus, ShardStatus, to_keys,
 };

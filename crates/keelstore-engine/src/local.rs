@@ -3,6 +3,8 @@
 
 #![expect(clippy::disallowed_methods, reason = "this is where the real world is handed in")]
 
+mod threads;
+
 use std::fs::{File, Permissions, TryLockError, set_permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -54,8 +56,7 @@ pub fn open(
             return Err(Error::conflict(message));
         }
     }
-    let pool: Arc<dyn Pool> =
-        Arc::new(Threads(std::thread::available_parallelism().map_or(1, usize::from)));
+    let pool: Arc<dyn Pool> = Arc::new(threads::Threads::new());
     let random = Arc::new(SeededRandom(Mutex::new(fastrand::Rng::new())));
     let (catalog, store, member) = match shared {
         Some(Shared { catalog, store, member }) => (catalog, store, Some(member)),
@@ -102,18 +103,5 @@ struct SeededRandom(Mutex<fastrand::Rng>);
 impl Random for SeededRandom {
     fn next(&self) -> u64 {
         self.0.lock().u64(..)
-    }
-}
-
-/// Tokio's threads for blocking work, on a machine with this many cores.
-struct Threads(usize);
-
-impl Pool for Threads {
-    fn spawn(&self, job: Box<dyn FnOnce() + Send>) {
-        tokio::task::spawn_blocking(job);
-    }
-
-    fn parallelism(&self) -> usize {
-        self.0
     }
 }

@@ -93,6 +93,8 @@ impl PinnedRead {
         };
         let mut shards = try_join_all(self.nodes.iter().map(describe)).await?.concat();
         shards.sort_by_key(|status| status.shard);
+        // Users see a shard's number in its set, and not its id.
+        (0..).zip(&mut shards).for_each(|(number, status)| status.shard = ShardId(number));
         Ok(shards)
     }
 }
@@ -169,7 +171,7 @@ pub(crate) async fn ask(
 }
 
 /// Runs `attempt`. In a cluster, retries it for up to `read_wait_max`, because another replica may
-/// succeed, or one may finish loading by then.
+/// succeed, or one may finish loading by then. On one machine, only new shards are a reason to.
 pub(crate) async fn with_retries<T, F>(
     table: &TableHandle,
     mut attempt: impl FnMut() -> F,
@@ -179,9 +181,10 @@ where
 {
     let (started, settings) = (Instant::now(), &table.node.settings);
     loop {
+        let shards = table.shards();
         match attempt().await {
             Err(error)
-                if table.node.cluster.is_some()
+                if (table.node.cluster.is_some() || table.shards() != shards)
                     && (error.is_retryable() || error.kind == ErrorKind::Corrupt) =>
             {
                 if started.elapsed() >= settings.read_wait_max {

@@ -12,6 +12,7 @@ mod world;
 
 pub use keyring::Keyring;
 pub(crate) use membership::{ClusterView, Membership, ObservedNode};
+pub(crate) use memory::IndexReservation;
 pub use memory::{Memory, MemoryUse, Reservation};
 pub(crate) use node::NodeContext;
 pub use settings::Settings;

@@ -43,6 +43,20 @@ impl Table {
         &self.schema
     }
 
+    /// The number of shards that the table has, or is getting. The schema has the number that it began with.
+    pub fn shards(&self) -> u32 {
+        self.handle.sharding().wanted
+    }
+
+    /// The uncompressed size of the rows on one node, dead ones included.
+    pub fn row_bytes(&self) -> u64 {
+        self.handle.row_sizes().bytes
+    }
+
+    pub fn serving_shards(&self) -> u32 {
+        self.handle.shards().count
+    }
+
     /// Begins a write, once admission control allows it.
     pub async fn begin(&self) -> Result<Write> {
         self.check_writable()?;

@@ -27,7 +27,7 @@ use tokio::task::JoinSet;
 
 pub(crate) use group_commit::{GroupWriter, WRITES_PER_COMMIT_MAX};
 pub(crate) use notice::{BacklogClaim, CommitNotice, QueuedEntry};
-pub(crate) use payload::{ShardBatch, ShardBatches, read_shard_batches};
+pub(crate) use payload::{OwnBatch, ShardBatches, read_shard_batches};
 pub use payload::{decode_shard_events, decode_shard_rows};
 pub use pending::FailedEvent;
 pub(crate) use pending::{PendingWrite, answer};

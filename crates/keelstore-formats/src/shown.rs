@@ -121,11 +121,15 @@ impl Shown {
                 keys: Box::new(Self::new(array.as_map().keys(), false)?),
                 values: Box::new(Self::new(array.as_map().values(), false)?),
             },
-            other => {
-                Cells::Other { array: array.clone(), bare: matches!(other, A::Boolean | A::UInt64) }
-            }
+            _ => return Ok(Self::by_arrow(array)),
         };
         Ok(Self { nulls: array.logical_nulls(), cells })
+    }
+
+    /// Leaves the text to Arrow's formatter.
+    pub(crate) fn by_arrow(array: &ArrayRef) -> Self {
+        let bare = matches!(array.data_type(), DataType::Boolean | DataType::UInt64);
+        Self { nulls: array.logical_nulls(), cells: Cells::Other { array: array.clone(), bare } }
     }
 
     pub fn of_field(field: &Field, array: &ArrayRef) -> Result<Self> {

@@ -3,14 +3,18 @@
 mod stored_rows;
 mod transaction;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures::future::try_join_all;
 use keelstore_catalog::{Catalog, Receipt, RejectRecord, WriterCursor};
 use keelstore_core::{
-    ErrorKind, Part, Position, Result, Schema, TableDefinition, TableId, Value, plain,
+    ChunkRef, Error, ErrorKind, HashRange, Part, Position, Reader, Result, Schema, TableDefinition,
+    TableId, Value, plain,
 };
 use keelstore_engine::{Engine, PinnedRead, TableSnapshot};
 use parking_lot::{MappedMutexGuard, MutexGuard};
+use tokio::time::timeout;
 
 use crate::oracle::History;
 use crate::run::{note, reach, reach_if};
@@ -64,14 +68,20 @@ pub struct Client {
 pub fn rows_of<'a>(schema: &Schema, parts: impl Iterator<Item = &'a Part>) -> Vec<Row> {
     let mut rows = Vec::new();
     for part in parts {
+        let chunk = part.chunk.in_memory().expect("a client loads what it reads");
         let columns = schema.columns.iter().enumerate();
         let columns: Vec<_> =
-            columns.map(|(nth, it)| plain(part.chunk.column(nth), &it.ty.arrow())).collect();
+            columns.map(|(nth, it)| plain(chunk.column(nth), &it.ty.arrow())).collect();
         for row in part.visible().set_indices() {
             rows.push(columns.iter().map(|column| Value::at(column, row).into_owned()).collect());
         }
     }
     rows
+}
+
+pub async fn load(part: &Part) -> Result<Part> {
+    let chunk = part.chunk.load(&Reader::FOREGROUND).await?;
+    Ok(Part::new(ChunkRef::Memory(chunk), part.live.clone()))
 }
 
 impl Client {
@@ -170,15 +180,16 @@ impl Client {
         let keys =
             (!probes.is_empty()).then(|| schema.key_columns().iter().map(key_column).collect());
         let pinned = self.told("a read", table.read(keys).await)?;
-        let (snapshot, processes) = self.gather(&pinned)?;
+        let (snapshot, processes) = self.gather(&pinned).await?;
         reach_if(self.process.was_frozen(), Rare::ReadOnANodeThatWoke);
         reach_if(pinned.nodes.len() > 1, Rare::ReadAcrossNodes);
         self.history(table.id()).judge(&snapshot, promised, probes, &processes);
         Ok(snapshot)
     }
 
-    /// Returns the snapshot that a query would scan, and the process that holds each of its shards.
-    fn gather(&self, pinned: &PinnedRead) -> Result<(TableSnapshot, Vec<u32>)> {
+    /// Returns the snapshot that a query would scan, with all its chunks loaded, and the process that holds
+    /// each of its shards.
+    pub async fn gather(&self, pinned: &PinnedRead) -> Result<(TableSnapshot, Vec<u32>)> {
         let (mut shards, mut found, mut schemas) = (Vec::new(), Vec::new(), Vec::new());
         for piece in &pinned.nodes {
             let (process, engine) = match &self.process.name {
@@ -195,8 +206,16 @@ impl Client {
         schemas.dedup();
         let [schema] = schemas.try_into().expect("the nodes read under one schema");
         shards.sort_by_key(|(shard, _)| shard.checkpoint.shard);
-        let ids = shards.iter().map(|(shard, _)| shard.checkpoint.shard.0);
-        assert!(ids.eq(0..schema.shards), "a read does not have each shard once");
+        let (count, ranges) = (shards.len() as u32, shards.iter().map(|it| it.0.snapshot.hashes));
+        let is_whole = ranges.eq((0..count).map(|index| HashRange::nth(index, count)));
+        assert!(is_whole, "a read does not have each shard once");
+        for (shard, _) in &mut shards {
+            let loads = shard.snapshot.parts.iter().map(load);
+            // A process that has died never answers.
+            let loads = timeout(self.engine.settings().read_wait_max, try_join_all(loads)).await;
+            let loads = loads.unwrap_or_else(|_| Err(Error::unavailable("a scan has timed out")));
+            shard.snapshot.parts = self.told("a scan", loads)?.into();
+        }
         let (shards, processes) = shards.into_iter().unzip();
         Ok((
             TableSnapshot {
@@ -285,12 +304,28 @@ impl Client {
 
     pub async fn check(&self, table: &str) -> Result<()> {
         let table = self.engine.table(table)?;
-        for check in self.told("CHECK TABLE", table.check().await)? {
-            let Some(found) = check.contents else { continue };
+        let (checks, mut digests) =
+            (self.told("CHECK TABLE", table.check().await)?, BTreeMap::new());
+        for (shard, found) in checks.iter().filter_map(|it| Some((it.shard, it.contents.as_ref()?)))
+        {
             assert_eq!(found.problem, None, "CHECK TABLE finds a problem");
-            self.history(table.id()).agree(check.position, check.shard, found.digest, None);
+            digests.insert(shard, found.digest);
         }
+        self.history(table.id()).agree(checks[0].position, None, digests.into_values().sum(), None);
         Ok(())
+    }
+
+    pub async fn set_shards(&self, table: &str, count: u32) -> Result<()> {
+        let table = self.engine.table(table)?;
+        note(|| format!("p{} gives {} {count} shards", self.process.id, table.name()));
+        // Under faults the change may take long. It goes on without the statement.
+        match timeout(self.engine.settings().write_wait_max, self.engine.set_shards(&table, count))
+            .await
+        {
+            Ok(Err(error)) if error.kind == ErrorKind::Cancelled => Err(error),
+            Ok(answer) => self.told("ALTER TABLE", answer),
+            Err(_) => Err(Error::unavailable("the shards are still changing")),
+        }
     }
 
     /// Reads a source's status. Once a client has seen a source's offsets, every later read must

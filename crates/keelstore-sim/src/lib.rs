@@ -26,7 +26,7 @@ mod workload;
 mod world;
 
 pub use breakpoint::Breakpoint;
-pub use client::{Client, Request, rows_of};
+pub use client::{Client, Request, load, rows_of};
 pub use faults::{Call, Cut, Fate};
 pub use model::{Event, Model, Row};
 pub use node::{Node, eventually};

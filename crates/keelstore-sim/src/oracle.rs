@@ -93,6 +93,10 @@ impl Oracle {
     }
 
     pub fn definitions_changed(&mut self, sim: &Sim, change: &CatalogChange) {
+        if let CatalogChange::Reshard(step) = change {
+            self.table(step.table).resharded(step);
+            self.check_named_files(sim, step.table);
+        }
         reach_if(matches!(change, CatalogChange::RenameTables(_)), Rare::TablesSwapped);
         reach_if(matches!(change, CatalogChange::DropSource { .. }), Rare::SourceDropped);
         let all = sim.definitions();
@@ -159,9 +163,9 @@ impl Oracle {
         })
     }
 
-    /// Records the entries that a commit appended, and returns whether there were any. `now` is the
-    /// time on the writer's clock.
-    pub fn committed(&mut self, sim: &Sim, table: TableId, now: Micros) -> bool {
+    /// Records the entries that a commit appended, and returns whether there were any.
+    pub fn committed(&mut self, sim: &Sim, commit: &Commit) -> bool {
+        let Commit { table, now, .. } = *commit;
         let clock_has_jumped = self.clock_has_jumped;
         let history = self.table(table);
         if history.is_dropped {
@@ -174,12 +178,15 @@ impl Oracle {
         let mut entries = &log[..];
         // The last delta of a restore makes its table writable before it puts its rows.
         let was_writable = !self.table(table).schema.read_only;
-        let actions: Vec<_> = log.iter().take(2).map(|logged| &logged.entry.action).collect();
-        let is_a_rewrite =
-            was_writable && matches!(actions[..], [LogAction::Truncate, LogAction::Alter(_)]);
-        reach_if(is_a_rewrite, Rare::TableRewritten);
+        let rewrites = commit.appends.iter().map(|append| &append.entries).filter(|entries| {
+            let actions: Vec<_> = entries.iter().take(2).map(|entry| &entry.action).collect();
+            was_writable && matches!(actions[..], [LogAction::Truncate, LogAction::Alter(_)])
+        });
+        let rewrites: BTreeSet<_> = rewrites.flatten().map(|entry| entry.id).collect();
         while let Some(placed) = entries.first() {
             reach_if(placed.committed_at > now, Rare::CommitTimeHeldAgainstTheClock);
+            let is_a_rewrite = rewrites.contains(&placed.entry.id);
+            reach_if(is_a_rewrite, Rare::TableRewritten);
             let schema = self.table(table).schema.clone();
             let is_a_copy = self.table(table).copy.is_some() && schema.read_only;
             let effects = match &placed.entry.action {
@@ -236,7 +243,7 @@ impl Oracle {
     pub fn committed_together(&mut self, sim: &Sim, commits: &[Commit]) {
         let mut ends = Vec::new();
         for commit in commits {
-            if self.committed(sim, commit.table, commit.now) {
+            if self.committed(sim, commit) {
                 ends.push((commit.table, self.table(commit.table).head()));
             }
         }

@@ -91,6 +91,9 @@ impl Plan {
 fn settings(r: &mut Rng) -> Settings {
     Settings {
         memory_bytes: pick(r, &[256 << 10, 4 << 30, 4 << 30]),
+        memory_bytes_for_indexes: pick(r, &[0, 2000, u64::MAX]),
+        cache_bytes: pick(r, &[Some(0), Some(100_000), Some(300_000), None]),
+        mappings_max: pick(r, &[3, 1000]),
         entry_events_max: pick(r, &[7, 50, 65_536]),
         inline_bytes_max: pick(r, &[0, 4000, 1 << 20]),
         backlog_bytes_max: pick(r, &[1, 10_000, 1 << 20]),

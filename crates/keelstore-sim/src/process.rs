@@ -43,6 +43,7 @@ pub struct Process {
     answers: Mutex<JoinSet<()>>,
     /// The machine's cache, which the next process on that machine inherits.
     pub cache: Arc<Files>,
+    inodes: Mutex<cache::Inodes>,
     this: Weak<Self>,
     breakpoints: Breakpoints,
     /// Counts the calls in flight that will inject a `Blow`: each holds a clone.
@@ -74,6 +75,7 @@ impl Process {
                 engine,
                 answers,
                 cache,
+                inodes: Mutex::default(),
                 this,
                 breakpoints,
                 blows,

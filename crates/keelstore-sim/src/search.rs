@@ -254,6 +254,10 @@ impl Search {
                 let salt = self.random.u8(..);
                 Box::pin(async move { client.delete_some(&name, salt).await })
             }
+            130..135 if has_format_2 => {
+                let count = pick(&mut self.random, &[1, 2, 3, 4, 7]);
+                Box::pin(async move { client.set_shards(&name, count).await })
+            }
             210..220 if self.plan.swaps => Box::pin(async move {
                 client
                     .told("SWAP", client.engine.transact(async |it| it.swap_tables("a", "b")).await)

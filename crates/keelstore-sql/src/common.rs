@@ -3,4 +3,6 @@
 pub(crate) mod action;
 pub(crate) mod error;
 pub(crate) mod presentation;
+pub(crate) mod result_limit;
 pub(crate) mod rows;
+pub(crate) mod stop;

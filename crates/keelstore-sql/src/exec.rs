@@ -3,29 +3,34 @@
 //! An uncorrelated subquery is an `init_plan`: it runs first, and its value becomes a constant. The
 //! plan then goes through `optimize`. A correlated subquery that the binder could not rewrite as a
 //! join runs in `apply`. `call` and `fold` wrap the registry's scalar functions and aggregates so
-//! that plans can contain them.
+//! that plans can contain them. `managed` keeps the operators within the memory budget.
 
 mod any_value;
 mod apply;
+mod attempt;
 mod bounded;
 mod call;
 mod config;
 mod dependent;
+mod distinct;
 pub(crate) mod distributed;
 mod evaluate;
 mod fold;
 mod hll_merge;
 mod init_plan;
+mod managed;
 pub(crate) mod memory;
 mod optimize;
 pub(crate) mod peers;
 pub(crate) mod plan;
 mod pushed;
 mod rules;
+
 pub(crate) mod scan;
 pub(crate) mod setup;
 mod shared;
 mod short_circuit;
+mod spill_files;
 pub(crate) mod statement;
 mod sum;
 mod variance;
@@ -35,11 +40,9 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::execute_stream;
-use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt, TryStreamExt};
 use keelstore_core::Result;
 
 pub(crate) use any_value::ANY_VALUE;
@@ -49,12 +52,11 @@ pub(crate) use evaluate::{evaluate_constant, for_one_batch};
 pub(crate) use fold::fold_call;
 pub(crate) use init_plan::InitPlan;
 pub(crate) use rules::physical_rules;
+
 pub(crate) use shared::{shared_rows, with_schema};
 pub(crate) use sum::{PARTIAL_SUM, SUM, total};
 pub(crate) use variance::{POPULATION_VARIANCE, SAMPLE_VARIANCE};
 
-use crate::common::error::from_datafusion;
-use peers::Cluster;
 use statement::StatementContext;
 
 pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
@@ -77,29 +79,6 @@ pub(crate) fn run(
     statement: &Arc<StatementContext>,
     plan: LogicalPlan,
 ) -> BoxFuture<'_, Result<Batches>> {
-    let session = &statement.session;
-    async move {
-        let cluster = session.config().get_extension::<Cluster>();
-        let plan = optimize::optimize(
-            init_plan::resolve(statement, plan).await?,
-            session,
-            cluster.is_some(),
-        )?;
-        let planner =
-            DefaultPhysicalPlanner::with_extension_planners(vec![apply::planner(statement)]);
-        let physical =
-            planner.create_physical_plan(&plan, &**session).await.map_err(from_datafusion)?;
-        let batches = match cluster {
-            None => execute_stream(physical, session.task_ctx()),
-            Some(cluster) => cluster.execute(physical).await,
-        };
-        // The stream keeps the statement's context alive. The context owns the tables' pins, and
-        // other nodes keep their snapshots only while those pins exist.
-        let statement = statement.clone();
-        let keep = move |_: &_| {
-            let _pins = &statement;
-        };
-        Ok(batches.map_err(from_datafusion)?.map_err(from_datafusion).inspect(keep).boxed())
-    }
-    .boxed()
+    async move { attempt::execute(statement, init_plan::resolve(statement, plan).await?).await }
+        .boxed()
 }

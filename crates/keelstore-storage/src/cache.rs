@@ -1,135 +1,184 @@
-//! A segment's copy in the cache: an envelope with one Arrow batch for each chunk. The file is
-//! memory-mapped and read in place.
+//! The cache: local copies of segments' blocks, in the form that queries and merges read in place.
+//!
+//! Each segment has one sparse file, in which every block has a fixed place. A block is there if its
+//! checksum matches, so the cache needs no index of its own, and survives any crash. Evicting a block
+//! punches a hole. Nothing fails for want of room: a block that cannot be cached is used from memory.
+//!
+//! `file` has one segment's file, and `eviction` chooses the blocks that go.
 
-use std::fmt::{self, Debug, Display};
-use std::io::{self, Write};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+mod eviction;
+mod file;
 
-use keelstore_catalog::records::{EnvelopeKind, EnvelopeWriter, open_envelope};
-use keelstore_catalog::{FileName, FormatVersion, SegmentRecord};
-use keelstore_core::{Chunk, Error, ErrorKind, MappedFile, Result, Schema};
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 
-use crate::context::TableStorage;
-use crate::files::{Author, Cache, Mapping, decode_chunk, encode_chunk, open_batches};
-use crate::segment::decode_segment;
+use keelstore_catalog::{FileName, TABLES_FOLDER};
+use parking_lot::Mutex;
 
-pub struct CachedCopyWriter {
-    file: FileName,
-    out: EnvelopeWriter<Box<dyn io::Write + Send>>,
+pub(crate) use file::CachedFile;
+
+use crate::files::Cache;
+
+/// The limits of a [`BlockCache`].
+#[derive(Clone, Debug)]
+pub struct CacheSettings {
+    /// The most disk space that the cache takes. `None` means half of what the disk has for it.
+    pub bytes_max: Option<u64>,
+    /// The most files that are mapped into memory. A process can have only so many mappings.
+    pub mappings_max: usize,
+    /// The most blocks that are resident. Each takes about 400 bytes that no file backs.
+    pub resident_blocks_max: usize,
 }
 
-fn failed(file: FileName, error: impl Display) -> Error {
-    Error::unavailable(format!("cannot use {} in the cache: {error}", file.cache_path()))
+/// The cache's size, and its counters since this process started.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CacheMetrics {
+    pub bytes: u64,
+    pub bytes_max: u64,
+    pub evicted_bytes: u64,
+    pub fetches: u64,
+    pub fetched_bytes: u64,
 }
 
-impl CachedCopyWriter {
-    pub fn new(cache: &dyn Cache, file: FileName, version: FormatVersion) -> Result<Self> {
-        let out = cache
-            .create(&file.cache_path())
-            .and_then(|out| EnvelopeWriter::new(EnvelopeKind::Cache, version, out));
-        Ok(Self { file, out: out.map_err(|error| failed(file, error))? })
-    }
-
-    pub fn write(&mut self, schema: &Schema, chunk: &Chunk) -> Result<()> {
-        let pieces = encode_chunk(schema, chunk)?;
-        let written = pieces.iter().try_for_each(|piece| self.out.write_all(piece));
-        written.map_err(|error| failed(self.file, error))
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.out.bytes()
-    }
-
-    /// Finishes the file, and returns its size.
-    pub fn finish(self) -> Result<u64> {
-        let (file, bytes) = (self.file, self.bytes());
-        self.out.finish().map(|_| bytes).map_err(|error| failed(file, error))
-    }
+#[derive(Default)]
+struct Entry {
+    disk_bytes: u64,
+    /// It is dead unless the segment is open.
+    file: Weak<CachedFile>,
 }
 
-struct MappedCopy {
-    file: FileName,
-    mapping: Mapping,
-    /// Once set it stays, because the file may be replaced while its damaged bytes are still mapped.
-    is_damaged: AtomicBool,
+#[derive(Default)]
+struct Entries {
+    by_name: BTreeMap<FileName, Entry>,
+    /// The disk space of all files, and that which writes in progress have reserved.
+    bytes: u64,
 }
 
-impl MappedCopy {
-    fn require(&self, is_sound: bool) -> Result<()> {
-        if self.is_damaged.fetch_or(!is_sound, Ordering::Relaxed) || !is_sound {
-            let path = self.file.cache_path();
-            return Err(Error::unavailable(format!(
-                "{path} in the cache is damaged, and is being rebuilt"
-            )));
-        }
-        Ok(())
+pub(crate) struct BlockCache {
+    disk: Arc<dyn Cache>,
+    settings: CacheSettings,
+    /// Returns the free disk space that writes and flushes do not need.
+    spare_disk_bytes: Box<dyn Fn() -> u64 + Send + Sync>,
+    entries: Mutex<Entries>,
+    /// Held during an eviction. It is taken before any file's lock.
+    evicting: Mutex<()>,
+    /// It advances whenever blocks become resident, and orders their uses.
+    clock: AtomicU64,
+    mappings: AtomicUsize,
+    resident_blocks: AtomicUsize,
+    counters: Mutex<CacheMetrics>,
+}
+
+impl BlockCache {
+    pub fn new(
+        disk: Arc<dyn Cache>,
+        settings: CacheSettings,
+        spare_disk_bytes: impl Fn() -> u64 + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let (entries, evicting, clock, mappings, resident_blocks, counters) = Default::default();
+        let spare_disk_bytes = Box::new(spare_disk_bytes);
+        Arc::new(Self {
+            disk,
+            settings,
+            spare_disk_bytes,
+            entries,
+            evicting,
+            clock,
+            mappings,
+            resident_blocks,
+            counters,
+        })
     }
-}
 
-impl Debug for MappedCopy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.file.cache_path())
-    }
-}
-
-impl MappedFile for MappedCopy {
-    fn check_unchanged(&self) -> Result<()> {
-        self.require((self.mapping.is_unchanged)())
+    fn bytes(&self) -> u64 {
+        self.entries.lock().bytes
     }
 
-    fn verify(&self) -> Result<()> {
-        self.check_unchanged()?;
-        self.require(open_envelope(EnvelopeKind::Cache, &self.mapping.bytes).is_ok())
+    /// The present limit. It shrinks as the disk fills up with other files, and always leaves room for writes.
+    pub fn bytes_max(&self) -> u64 {
+        let room = self.bytes().saturating_add((self.spare_disk_bytes)());
+        self.settings.bytes_max.unwrap_or(room / 2).min(room / 4 * 3)
     }
-}
 
-pub fn open_cached_copy(
-    cache: &dyn Cache,
-    file: FileName,
-    schema: &Schema,
-) -> Result<Vec<Arc<Chunk>>> {
-    let mapping = cache.map(&file.cache_path()).map_err(|error| failed(file, error))?;
-    let copy = Arc::new(MappedCopy { file, mapping, is_damaged: AtomicBool::new(false) });
-    let chunk = |batch| Ok(Arc::new(decode_chunk(schema, batch)?.mapped_from(copy.clone())));
-    let chunks = open_batches([EnvelopeKind::Cache; 2], &copy.mapping.bytes, Author::Own)
-        .and_then(|all| all.into_iter().map(chunk).collect());
-    chunks.map_err(|error| error.at(file.cache_path()))
-}
+    pub fn metrics(&self) -> CacheMetrics {
+        let (bytes, bytes_max) = (self.bytes(), self.bytes_max());
+        CacheMetrics { bytes, bytes_max, ..*self.counters.lock() }
+    }
 
-/// Returns a segment's chunks, backed by the cache. A copy that is missing or damaged is first rebuilt
-/// from the store.
-pub async fn open_segment(
-    table: &TableStorage,
-    schema: &Arc<Schema>,
-    record: &SegmentRecord,
-) -> Result<Vec<Arc<Chunk>>> {
-    let (backends, file) = (&table.storage.backends, record.file);
-    let (cache, own) = (backends.cache.clone(), schema.clone());
-    match backends.pool.run(move || open_cached_copy(&*cache, file, &own)).await {
-        Ok(chunks) => return Ok(chunks),
-        Err(error) => {
-            // In a cluster a missing copy is normal: this is how a node gets the segments that
-            // other nodes wrote.
-            let is_usual =
-                table.storage.settings.shared_for.is_some() && error.kind != ErrorKind::Corrupt;
-            if !is_usual {
-                tracing::info!(cause = error.message, "rebuilding a segment's cached copy");
+    pub fn count_fetch(&self, bytes: u64) {
+        let mut counters = self.counters.lock();
+        (counters.fetches, counters.fetched_bytes) =
+            (counters.fetches + 1, counters.fetched_bytes + bytes);
+    }
+
+    fn now(&self) -> u64 {
+        self.clock.load(Ordering::Relaxed)
+    }
+
+    /// Reserves disk space, and evicts blocks if that is needed. Returns whether there is room.
+    fn reserve(&self, bytes: u64) -> bool {
+        let limit = self.bytes_max();
+        let take = || {
+            let mut entries = self.entries.lock();
+            let fits = entries.bytes + bytes <= limit;
+            entries.bytes += if fits { bytes } else { 0 };
+            fits
+        };
+        take()
+            || bytes <= limit && {
+                let _turn = self.evicting.lock();
+                take() || {
+                    // Free a tenth more, so that the next writes need no eviction.
+                    self.evict_down_to(limit.saturating_sub(bytes.max(limit / 10)), limit);
+                    take()
+                }
+            }
+    }
+
+    fn release(&self, reserved: u64) {
+        self.entries.lock().bytes -= reserved;
+    }
+
+    fn note_size(&self, name: FileName, disk_bytes: u64) {
+        let entries = &mut *self.entries.lock();
+        let entry = entries.by_name.entry(name).or_default();
+        entries.bytes = entries.bytes + disk_bytes - entry.disk_bytes;
+        entry.disk_bytes = disk_bytes;
+    }
+
+    fn open_files(&self) -> Vec<Arc<CachedFile>> {
+        self.entries.lock().by_name.values().filter_map(|entry| entry.file.upgrade()).collect()
+    }
+
+    /// Lists the files on the disk. It also counts those that this process has not used yet, and evicts
+    /// blocks if they take the cache past its limit.
+    pub fn survey(&self) -> io::Result<Vec<FileName>> {
+        let paths = self.disk.list(TABLES_FOLDER)?;
+        let names: Vec<_> = paths.iter().filter_map(|path| FileName::parse(path)).collect();
+        for &name in &names {
+            let is_known =
+                || self.entries.lock().by_name.get(&name).is_some_and(|it| it.disk_bytes > 0);
+            if !is_known()
+                && let Some(stat) = self.disk.stat(&name.cache_path())?
+                && !is_known()
+            {
+                self.note_size(name, stat.disk_bytes);
             }
         }
+        let is_needed = |entry: &mut Entry| entry.disk_bytes > 0 || entry.file.strong_count() > 0;
+        self.entries.lock().by_name.retain(|_, entry| is_needed(entry));
+        self.reserve(0);
+        Ok(names)
     }
-    let _turn = table.storage.download_permits.acquire().await;
-    let bytes = backends.store.get(&file.to_string(), None).await?;
-    let (cache, schema, record) = (backends.cache.clone(), schema.clone(), record.clone());
-    let version = table.storage.write_version();
-    let rebuild = move || {
-        let chunks = decode_segment(bytes, &record, &schema)?;
-        let mut copy = CachedCopyWriter::new(&*cache, file, version)?;
-        for chunk in chunks {
-            copy.write(&schema, &chunk?)?;
-        }
-        copy.finish()?;
-        open_cached_copy(&*cache, file, &schema)
-    };
-    backends.pool.run(rebuild).await
+
+    /// Deletes a segment's file. If the segment is open, it keeps its resident blocks and caches no more.
+    pub fn delete(&self, name: FileName) -> io::Result<()> {
+        let open = self.entries.lock().by_name.get(&name).and_then(|entry| entry.file.upgrade());
+        open.inspect(|file| file.retire());
+        self.disk.delete(&name.cache_path())?;
+        self.note_size(name, 0);
+        Ok(())
+    }
 }

@@ -11,28 +11,15 @@
 mod check;
 mod fetch;
 mod live;
+mod load;
 mod plan;
+mod reshard;
 mod segments;
 mod write;
 
-use keelstore_catalog::Checkpoint;
-use keelstore_core::{Part, Result};
-
 pub use check::{CheckResult, check};
 pub use fetch::fetch;
+pub use load::load;
 pub use plan::{compaction_debt_bytes, compaction_is_due};
+pub use reshard::reshard;
 pub use write::{CheckpointJob, PublishedCheckpoint, write};
-
-use crate::cache::open_segment;
-use crate::context::TableStorage;
-
-/// Opens a checkpoint's segments, each chunk with its bitmap.
-pub async fn load(table: &TableStorage, checkpoint: &Checkpoint) -> Result<Vec<Part>> {
-    let mut bitmaps = live::LiveBitmaps::read(table, checkpoint).await?;
-    let mut parts = Vec::new();
-    for record in &checkpoint.segments {
-        parts
-            .extend(bitmaps.apply(record, open_segment(table, &checkpoint.schema, record).await?)?);
-    }
-    Ok(parts)
-}

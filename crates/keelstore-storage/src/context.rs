@@ -4,24 +4,36 @@ mod deletions;
 mod epochs;
 mod latest;
 mod new_files;
+mod open_segments;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelstore_catalog::{Catalog, FileName, FormatVersion, TableRecord};
-use keelstore_core::{Error, Pool, Random, TableId};
+use bytes::Bytes;
+use keelstore_catalog::{Catalog, FileName, FormatVersion, SegmentRecord, TableRecord};
+use keelstore_core::{Error, Pool, Random, Result, TableId};
 use parking_lot::Mutex;
-use tokio::sync::{RwLock, Semaphore};
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
 
 pub use deletions::DeletionQueue;
 pub use epochs::Epochs;
 pub use latest::LatestCheckpoints;
 pub use new_files::NewFiles;
+pub(crate) use open_segments::SegmentUse;
 
+use crate::cache::{BlockCache, CacheMetrics, CacheSettings};
 use crate::files::{Cache, Store};
+use open_segments::{LastFields, OpenSegments};
+
+/// The most fetches from the store at one time, however small they are.
+const FETCHES_MAX: u32 = 256;
 
 #[derive(Clone, Debug)]
 pub struct StorageSettings {
+    pub cache: CacheSettings,
+    /// The memory for blocks on their way from the store to the cache.
+    pub fetch_bytes_max: u64,
     pub chunk_rows_max: usize,
     pub chunk_bytes_max: usize,
     pub segment_rows_max: usize,
@@ -64,23 +76,38 @@ pub struct Storage {
     pressure: Arc<dyn Pressure>,
     /// Limits the checkpoints that are written at once, so that cores are left for writes and queries.
     pub(crate) checkpoint_permits: Semaphore,
-    /// Limits the segments that are in memory on their way from the store to the cache.
-    pub(crate) download_permits: Semaphore,
+    /// Each stands for an equal part of `fetch_bytes_max`.
+    fetch_permits: Arc<Semaphore>,
+    pub(crate) cache: Arc<BlockCache>,
+    pub open: OpenSegments,
+    /// Loads run here, whoever starts them.
+    pub(crate) runtime: Handle,
     pub deletions: DeletionQueue,
     /// Readers of a checkpoint's files take this lock for reading, which keeps queued files from
     /// being deleted.
     pub file_pins: RwLock<()>,
 }
 
+fn spare_disk_bytes(disk: &dyn Cache, reserve: u64, pressure: &dyn Pressure) -> u64 {
+    let needed = reserve.saturating_add(2 * pressure.unflushed_bytes());
+    disk.free_bytes().unwrap_or(u64::MAX).saturating_sub(needed)
+}
+
 impl Storage {
     pub fn new(backends: Backends, settings: StorageSettings, pressure: Arc<dyn Pressure>) -> Self {
         let parallelism = backends.pool.parallelism();
+        let (disk, reserve, busy) =
+            (backends.cache.clone(), settings.disk_reserve_bytes, pressure.clone());
+        let spare = move || spare_disk_bytes(&*disk, reserve, &*busy);
         Self {
+            cache: BlockCache::new(backends.cache.clone(), settings.cache.clone(), spare),
+            open: OpenSegments::default(),
+            runtime: Handle::current(),
             backends,
             settings,
             pressure,
             checkpoint_permits: Semaphore::new(parallelism.div_ceil(2)),
-            download_permits: Semaphore::new(parallelism),
+            fetch_permits: Arc::new(Semaphore::new(FETCHES_MAX as usize)),
             deletions: DeletionQueue::default(),
             file_pins: RwLock::default(),
         }
@@ -93,9 +120,27 @@ impl Storage {
     /// The free disk space that is left after the reserve, and after flushing the rows in memory. A
     /// flush writes its rows twice: to a segment and to the cache.
     pub fn spare_disk_bytes(&self) -> u64 {
-        let flush_bytes = 2 * self.pressure.unflushed_bytes();
-        let needed = self.settings.disk_reserve_bytes.saturating_add(flush_bytes);
-        self.backends.cache.free_bytes().unwrap_or(u64::MAX).saturating_sub(needed)
+        spare_disk_bytes(&*self.backends.cache, self.settings.disk_reserve_bytes, &*self.pressure)
+    }
+
+    pub fn cache_metrics(&self) -> CacheMetrics {
+        self.cache.metrics()
+    }
+
+    /// Waits until a fetch of this size fits in the memory for fetches, or is alone.
+    pub(crate) async fn admit_fetch(&self, bytes: u64) -> OwnedSemaphorePermit {
+        let permits = bytes.div_ceil(self.settings.fetch_bytes_max.div_ceil(FETCHES_MAX.into()));
+        let permits = permits.clamp(1, FETCHES_MAX.into()) as u32;
+        self.fetch_permits.clone().acquire_many_owned(permits).await.expect("it is never closed")
+    }
+
+    /// Reads a segment's whole file into memory.
+    pub(crate) async fn fetch_whole(
+        &self,
+        record: &SegmentRecord,
+    ) -> Result<(Bytes, OwnedSemaphorePermit)> {
+        let memory = self.admit_fetch(record.bytes).await;
+        Ok((self.backends.store.get(&record.file.to_string(), None).await?, memory))
     }
 
     /// Pauses a checkpoint while queries run. A low thread priority would not be enough: the
@@ -106,7 +151,7 @@ impl Storage {
         }
     }
 
-    /// Queues files for deletion. The catalog must not refer to them, now or later.
+    /// Queues files for deletion. Those that a checkpoint still names by then are kept.
     pub fn discard(&self, files: impl IntoIterator<Item = FileName>) {
         self.deletions.add(files, self.settings.shared_for.unwrap_or_default());
     }
@@ -120,6 +165,7 @@ pub struct TableStorage {
     pub(crate) storage: Arc<Storage>,
     pub epochs: Arc<Epochs>,
     pub latest: LatestCheckpoints,
+    pub(crate) last_fields: LastFields,
     /// Called when the rows that this node serves are found to be damaged, and must be loaded again.
     on_damage: Box<dyn Fn(Error) + Send + Sync>,
 }
@@ -138,6 +184,7 @@ impl TableStorage {
             storage,
             epochs,
             latest: LatestCheckpoints::default(),
+            last_fields: LastFields::default(),
             on_damage: Box::new(on_damage),
         }
     }
@@ -150,7 +197,7 @@ impl TableStorage {
         name.clone_into(&mut self.name.lock());
     }
 
-    /// Has the table loaded again, which rebuilds the cached copies that are damaged.
+    /// Has the table loaded again, which replaces the cached files that are damaged.
     pub fn report_damage(&self, cause: &Error) {
         (self.on_damage)(cause.clone());
     }

@@ -9,12 +9,13 @@ mod local_store;
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use keelstore_core::Result;
 
-pub(crate) use batches::encode_chunk;
+pub(crate) use batches::with_own_capacity;
 pub use batches::{
     Author, EVENT_ENVELOPES, ROW_ENVELOPES, decode_chunk, enclose_batches, encode_batch,
     encode_chunks, open_batches,
@@ -37,22 +38,35 @@ pub trait Store: Send + Sync {
     async fn list(&self, folder: &str) -> Result<Vec<String>>;
 }
 
-/// A file of the cache, mapped into memory.
-pub struct Mapping {
-    pub bytes: Bytes,
-    /// Whether nothing has written to the file since it was mapped. It is fast enough to call
-    /// outside the pool.
-    pub is_unchanged: Box<dyn Fn() -> bool + Send + Sync>,
+/// A file of the cache, mapped into memory. It shows later writes to the file, and stays valid after the
+/// file is deleted.
+pub trait Mapping: Send + Sync {
+    fn slice(&self, range: Range<u64>) -> Bytes;
 }
 
-/// Disposable local files, read through memory maps. Its calls block, so they run in the pool.
+#[derive(Clone, Copy, Debug)]
+pub struct FileStat {
+    /// It differs for a new file of the same name.
+    pub identity: u64,
+    /// It changes whenever the file is written to.
+    pub version: (u64, i64),
+    /// Holes do not count.
+    pub disk_bytes: u64,
+}
+
+/// Disposable, sparse local files. The calls block, so all but `stat` and `free_bytes` run in the pool.
 pub trait Cache: Send + Sync {
-    fn create(&self, path: &str) -> io::Result<Box<dyn io::Write + Send>>;
-    /// Maps a file into memory. The bytes stay valid after the file is deleted or recreated.
-    fn map(&self, path: &str) -> io::Result<Mapping>;
+    /// Writes each list of pieces at its offset. It creates the file if need be.
+    fn write(&self, path: &str, blocks: &[(u64, Vec<Bytes>)]) -> io::Result<()>;
+    /// Sets an existing file's length, and maps it into memory.
+    fn map(&self, path: &str, len: u64) -> io::Result<Arc<dyn Mapping>>;
+    /// Whether the byte at each offset is other than zero.
+    fn are_written(&self, path: &str, offsets: &[u64]) -> io::Result<Vec<bool>>;
+    /// Frees the disk space of some ranges. They then read as zeros.
+    fn punch(&self, path: &str, holes: &[Range<u64>]) -> io::Result<()>;
+    /// Returns `None` if there is no such file.
+    fn stat(&self, path: &str) -> io::Result<Option<FileStat>>;
     fn delete(&self, path: &str) -> io::Result<()>;
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
-    /// Returns the free disk space. Unlike the other methods, it is fast enough to call outside the
-    /// pool.
     fn free_bytes(&self) -> io::Result<u64>;
 }

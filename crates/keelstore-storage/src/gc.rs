@@ -1,16 +1,18 @@
 //! Garbage collection: deletes the files that the catalog does not refer to.
 //!
-//! A file that a commit has released is queued, and is deleted within seconds. A sweep finds the
+//! A file that a commit has released is queued. It is deleted within seconds, once no node has it open
+//! and no other shard's checkpoint names it. A sweep finds the
 //! orphans that a crash or a failed commit left behind. Epochs make that safe: see [`FileName`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_catalog::{Checkpoint, FileKind, FileName, ReferencedFiles, TABLES_FOLDER};
 use keelstore_core::{Error, ErrorKind, Result, ShardId, TableId};
 
-use crate::context::{Backends, Storage, TableStorage};
+use crate::context::{Storage, TableStorage};
 
 const DELETES_AT_ONCE: usize = 8;
 
@@ -18,44 +20,88 @@ fn cache_failed(error: std::io::Error) -> Error {
     Error::unavailable(format!("the cache failed: {error}"))
 }
 
-async fn list_cache(backends: &Backends) -> Result<Vec<String>> {
-    let cache = backends.cache.clone();
-    backends.pool.run(move || cache.list(TABLES_FOLDER).map_err(cache_failed)).await
+async fn list_cache(storage: &Storage) -> Result<Vec<FileName>> {
+    let cache = storage.cache.clone();
+    storage.backends.pool.run(move || cache.survey().map_err(cache_failed)).await
 }
 
-async fn delete_cached(backends: &Backends, paths: Vec<String>) -> Result<()> {
-    let cache = backends.cache.clone();
-    let delete = move || paths.iter().try_for_each(|path| cache.delete(path)).map_err(cache_failed);
-    backends.pool.run(delete).await
+async fn delete_cached(storage: &Storage, files: Vec<FileName>) -> Result<()> {
+    if files.is_empty() {
+        return Ok(());
+    }
+    let cache = storage.cache.clone();
+    let delete =
+        move || files.into_iter().try_for_each(|file| cache.delete(file)).map_err(cache_failed);
+    storage.backends.pool.run(delete).await
 }
 
-fn by_table(paths: &[String]) -> BTreeMap<TableId, Vec<FileName>> {
+async fn list_store(storage: &Storage) -> Result<Vec<FileName>> {
+    let paths = storage.backends.store.list(TABLES_FOLDER).await?;
+    Ok(paths.iter().filter_map(|path| FileName::parse(path)).collect())
+}
+
+async fn delete_stored(storage: &Storage, files: &[FileName]) -> Result<()> {
+    let paths: Vec<_> = files.iter().map(FileName::to_string).collect();
+    let deletes: Vec<_> = paths.iter().map(|path| storage.backends.store.delete(path)).collect();
+    stream::iter(deletes).buffer_unordered(DELETES_AT_ONCE).try_collect().await
+}
+
+fn by_table(files: Vec<FileName>) -> BTreeMap<TableId, Vec<FileName>> {
     let mut by_table = BTreeMap::<_, Vec<_>>::new();
-    for file in paths.iter().filter_map(|path| FileName::parse(path)) {
+    for file in files {
         by_table.entry(file.table).or_default().push(file);
     }
     by_table
 }
 
 /// Deletes the queued files that are due. A file that cannot be deleted is left to a sweep.
-pub async fn delete_queued(storage: &Storage) -> Result<()> {
-    let (stored, mut cached) = {
+///
+/// `open_elsewhere` returns those of some segments that other nodes may have open. They stay in the queue.
+pub async fn delete_queued<F: Future<Output = Vec<FileName>>>(
+    storage: &Storage,
+    open_elsewhere: impl FnOnce(Vec<FileName>) -> F,
+) -> Result<()> {
+    let (due, mut cached) = {
         // Any reader that pins files later will read a checkpoint that refers to none of these
         // files.
         let Ok(_unpinned) = storage.file_pins.try_write() else { return Ok(()) };
-        storage.deletions.take_due()
+        storage.deletions.take_due(|file| storage.open.is_in_use(file))
     };
-    cached.extend(&stored);
-    cached.retain(|file| file.kind == FileKind::Segment);
-    let mut result = Ok(());
-    if !cached.is_empty() {
-        let paths = cached.into_iter().map(FileName::cache_path).collect();
-        result = delete_cached(&storage.backends, paths).await;
+    let (mut stored, mut result) = (Vec::new(), Ok(()));
+    for (table, files) in by_table(due) {
+        match unnamed(storage, table, &files).await {
+            Ok(unnamed) => stored.extend(unnamed),
+            Err(error) => {
+                storage.deletions.add(files, Duration::ZERO);
+                result = Err(error);
+            }
+        }
     }
-    for file in stored {
-        storage.backends.store.delete(&file.to_string()).await?;
+    let segments: Vec<_> =
+        stored.iter().copied().filter(|it| it.kind == FileKind::Segment).collect();
+    if !segments.is_empty() {
+        cached.extend(&segments);
+        let open = BTreeSet::from_iter(open_elsewhere(segments).await);
+        storage.deletions.add(stored.extract_if(.., |file| open.contains(file)), Duration::ZERO);
     }
-    result
+    let cached = delete_cached(storage, cached).await;
+    delete_stored(storage, &stored).await.and(cached).and(result)
+}
+
+/// Returns those of a table's files that no checkpoint names. While the number of shards changes, and until
+/// compaction has parted the new shards, several checkpoints name the same files.
+async fn unnamed(storage: &Storage, table: TableId, files: &[FileName]) -> Result<Vec<FileName>> {
+    let mut named = BTreeSet::new();
+    if files.iter().any(|file| file.kind != FileKind::Payload) {
+        match storage.backends.catalog.table_state(table).await {
+            Err(error) if error.kind == ErrorKind::NotFound => {}
+            state => named.extend(state?.checkpoints.iter().flat_map(Checkpoint::files)),
+        }
+    }
+    if files.iter().any(|file| named.contains(file)) {
+        tracing::debug!("a released file is still another shard's");
+    }
+    Ok(files.iter().copied().filter(|file| !named.contains(file)).collect())
 }
 
 /// Finds the cached copies that no checkpoint of this node's shards uses.
@@ -75,9 +121,9 @@ impl CacheSweeper {
         storage: &Storage,
         assigned: impl Fn(TableId) -> Option<Arc<BTreeSet<ShardId>>>,
     ) -> Result<()> {
-        let paths = list_cache(&storage.backends).await?;
+        let files = list_cache(storage).await?;
         let (before, mut result) = (std::mem::take(&mut self.unused), Ok(()));
-        for (id, mut files) in by_table(&paths) {
+        for (id, mut files) in by_table(files) {
             match storage.backends.catalog.table_state(id).await {
                 Ok(mut state) => {
                     if let Some(shards) = assigned(id) {
@@ -108,7 +154,7 @@ pub async fn sweep_store<'a>(
     running: impl Fn(TableId) -> Option<(&'a TableStorage, u64)>,
 ) -> Result<()> {
     let mut result = Ok(());
-    for (id, files) in by_table(&storage.backends.store.list(TABLES_FOLDER).await?) {
+    for (id, files) in by_table(list_store(storage).await?) {
         // An error in one table must not stop the other tables from being swept.
         result = result.and(sweep_table(storage, id, running(id), files).await);
     }
@@ -153,27 +199,29 @@ pub async fn raise_epoch(table: &TableStorage, epoch_max: u64) -> Result<Referen
     Ok(referenced)
 }
 
-fn orphans(table: TableId, referenced: &ReferencedFiles, mut paths: Vec<String>) -> Vec<String> {
-    let is_orphan = |file: FileName| file.table == table && referenced.is_orphan(file);
-    paths.retain(|path| FileName::parse(path).is_some_and(is_orphan));
-    paths
+fn orphans(
+    table: TableId,
+    referenced: &ReferencedFiles,
+    mut files: Vec<FileName>,
+) -> Vec<FileName> {
+    files.retain(|&file| file.table == table && referenced.is_orphan(file));
+    files
 }
 
-/// Deletes a table's orphans from the store at once, without the queue's delay.
+/// Deletes a table's orphans from the store at once, even those that a reader has open.
 pub async fn erase_stored_orphans(
     table: &TableStorage,
     referenced: &ReferencedFiles,
 ) -> Result<()> {
-    let store = &table.storage.backends.store;
-    let paths = orphans(table.id, referenced, store.list(TABLES_FOLDER).await?);
-    let deletes: Vec<_> = paths.iter().map(|path| store.delete(path)).collect();
-    stream::iter(deletes).buffer_unordered(DELETES_AT_ONCE).try_collect().await
+    let storage = &table.storage;
+    delete_stored(storage, &orphans(table.id, referenced, list_store(storage).await?)).await
 }
 
-/// Deletes the cached copies of a table's orphans at once.
+/// Does the same in the cache.
 pub async fn erase_cached_orphans(table: &TableStorage) -> Result<()> {
-    let backends = &table.storage.backends;
-    let referenced = backends.catalog.raise_epoch(table.id, 0).await?;
-    let paths = list_cache(backends).await?;
-    delete_cached(backends, orphans(table.id, &referenced, paths)).await
+    let storage = &table.storage;
+    let referenced = storage.backends.catalog.raise_epoch(table.id, 0).await?;
+    // A segment that is open may be about to cache a block, though it has no file yet.
+    let files = list_cache(storage).await?.into_iter().chain(storage.open.all()).collect();
+    delete_cached(storage, orphans(table.id, &referenced, files)).await
 }

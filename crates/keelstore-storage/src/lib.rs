@@ -3,9 +3,10 @@
 //! From the bottom up:
 //!
 //! - `files` has the durable store and the local cache.
+//! - `segment` encodes rows as a Parquet file, with key pages and a summary.
+//! - `cache` keeps a bounded set of segments' blocks on the local disk, mapped into memory.
 //! - `context` has what a node, and each of its tables, hands to the layers above.
-//! - `segment` encodes rows as a Parquet file.
-//! - `cache` keeps a copy of each segment that can be mapped into memory.
+//! - `open` opens segments, and loads their blocks from the cache or the store.
 //! - [`checkpoint`] flushes and compacts a shard, and loads it again.
 //! - [`gc`] deletes the files that nothing refers to.
 
@@ -14,14 +15,16 @@ pub mod checkpoint;
 mod context;
 mod files;
 pub mod gc;
+mod open;
 mod segment;
 
+pub use cache::{CacheMetrics, CacheSettings};
 pub use context::{
     Backends, DeletionQueue, Epochs, LatestCheckpoints, NewFiles, Pressure, Storage,
     StorageSettings, TableStorage,
 };
 pub use files::{
-    Author, Cache, EVENT_ENVELOPES, LocalCache, LocalStore, Mapping, ROW_ENVELOPES, Store,
-    create_durably, decode_chunk, enclose_batches, encode_batch, encode_chunks, open_batches,
-    sync_folder,
+    Author, Cache, EVENT_ENVELOPES, FileStat, LocalCache, LocalStore, Mapping, ROW_ENVELOPES,
+    Store, create_durably, decode_chunk, enclose_batches, encode_batch, encode_chunks,
+    open_batches, sync_folder,
 };

@@ -1,5 +1,7 @@
 //! A server process: opens the data folder, serves its ports, and stops on a signal.
 
+mod allocator;
+mod cgroup;
 mod keyring;
 pub mod log;
 pub mod options;
@@ -12,7 +14,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::OptionFuture;
 use keelstore_engine::{Engine, Settings, World, local};
 use keelstore_sql::{Sql, SqlTransforms};
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -39,16 +41,17 @@ const STOP_DEADLINE: Duration = Duration::from_secs(1);
 /// expressions as deeply as the limits allow.
 const STACK_BYTES: usize = 128 << 20;
 
-/// The smallest memory budget at which huge pages are used. They speed up the merge's random reads,
-/// but keep a few hundred MiB of freed memory resident.
-const HUGE_PAGES_BUDGET_MIN: u64 = 4 << 30;
+/// An idle thread for blocking work ends soon, because the allocator keeps several MiB for each thread.
+const IDLE_THREAD_LIFE: Duration = Duration::from_millis(20);
 
-fn refuse_huge_pages() {
-    #[cfg(target_os = "linux")]
-    // SAFETY: this option takes only numbers, and changes only how pages are backed.
-    unsafe {
-        libc::prctl(libc::PR_SET_THP_DISABLE, 1_u64, 0_u64, 0_u64, 0_u64);
-    }
+fn runtime(name: &str) -> std::io::Result<Runtime> {
+    Builder::new_multi_thread()
+        .enable_all()
+        .thread_name(name)
+        .thread_stack_size(STACK_BYTES)
+        .thread_keep_alive(IDLE_THREAD_LIFE)
+        .on_thread_park(allocator::before_sleeping)
+        .build()
 }
 
 /// Serves until SIGTERM or SIGINT. `beside` runs once the server listens, and is given its URL;
@@ -63,19 +66,8 @@ pub fn run(
     options.log.start()?;
     let (settings, identity) = (options.settings(), options.identity()?);
     port::raise_file_limit();
-    if settings.memory_bytes < HUGE_PAGES_BUDGET_MIN {
-        refuse_huge_pages();
-    }
-    let runtime = Builder::new_multi_thread()
-        .enable_all()
-        .thread_name("serve")
-        .thread_stack_size(STACK_BYTES)
-        .build()?;
-    let statements = Builder::new_multi_thread()
-        .enable_all()
-        .thread_name("statement")
-        .thread_stack_size(STACK_BYTES)
-        .build()?;
+    allocator::follow_budget(settings.memory_bytes)?;
+    let (runtime, statements) = (runtime("serve")?, runtime("statement")?);
     let result = runtime.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -158,7 +150,7 @@ async fn open(
         data,
         joining.as_ref().map(Joining::shared),
         || keyring::read(data, node.is_some(), options.forget_lost_passwords),
-        Arc::new(Kafka::new(folder, trust.clone())),
+        Arc::new(Kafka::new(folder, trust.clone(), settings.memory_bytes)),
         locations,
         Arc::new(SqlTransforms::default()),
         Arc::new(OtherServers::new(trust)),

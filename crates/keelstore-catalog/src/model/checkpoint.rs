@@ -1,11 +1,14 @@
 //! A shard's checkpoint: its segments, which of their rows are live, and the log position applied.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
-use keelstore_core::{Digest, Schema, SegmentId, ShardId, ShardState};
+use keelstore_core::{Digest, Schema, SegmentId, ShardId, ShardState, TableId};
 
 use super::files::FileName;
 use super::log::{LogEnd, RejectRecord};
+use super::sharding::Sharding;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Checkpoint {
@@ -28,7 +31,7 @@ pub struct SegmentRecord {
     pub bytes: u64,
     /// The XXH3-64 of the file.
     pub checksum: u64,
-    /// The size of the segment's copy in the cache, which is about what its rows take in memory.
+    /// The size of all the segment's blocks in the cache, which is about what its rows take in memory.
     pub cache_bytes: u64,
     pub rows: u64,
     /// The number of live rows as of the checkpoint.
@@ -38,6 +41,8 @@ pub struct SegmentRecord {
     pub digest: Digest,
     /// Whether the file may contain the values of a column that the table no longer has.
     pub has_dropped_columns: bool,
+    /// Where the file has its summary. A segment of format 1 has none, and must be read whole.
+    pub summary: Option<Range<u64>>,
 }
 
 impl SegmentRecord {
@@ -63,7 +68,8 @@ impl Checkpoint {
     }
 
     pub fn files_not_in(&self, later: &Self) -> impl Iterator<Item = FileName> {
-        self.files().filter(|file| !later.files().any(|listed| listed == *file))
+        let kept: BTreeSet<_> = later.files().collect();
+        self.files().filter(move |file| !kept.contains(file))
     }
 }
 
@@ -73,6 +79,7 @@ pub struct TableState {
     pub epoch: u64,
     /// The schema that the table was created with.
     pub first_schema: Arc<Schema>,
+    pub sharding: Sharding,
     /// The latest checkpoint of each shard that has one.
     pub checkpoints: Vec<Checkpoint>,
 }
@@ -92,4 +99,18 @@ pub struct CheckpointCommit {
     /// The events that the applier rejected since the previous checkpoint. A replay would reject
     /// them again, so they commit with the checkpoint after which they are no longer replayed.
     pub rejects: Vec<RejectRecord>,
+}
+
+/// Replaces a table's sharding, if it still equals `was`. The checkpoints of the shards that `next` lacks
+/// are removed.
+#[derive(Clone, Debug)]
+pub struct Reshard {
+    pub table: TableId,
+    pub was: Sharding,
+    pub next: Sharding,
+    /// The sequence numbers that some checkpoints must still have. 0 stands for a shard that has none.
+    pub unchanged: Vec<(ShardId, u64)>,
+    /// Checkpoints to add. Each of their files is new, or belongs to one of the unchanged ones.
+    pub checkpoints: Vec<Checkpoint>,
+    pub new_files: Vec<FileName>,
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Schema, SourceId, TableId};
 
+use super::checkpoint::Reshard;
 use super::delta::ExportedSource;
 use super::objects::{Object, ObjectKind, Objects, View};
 use super::placement::Placement;
@@ -13,6 +14,7 @@ use super::replications::{
     ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
 };
 use super::secret::Password;
+use super::sharding::Sharding;
 use super::source_definition::SourceDefinition;
 use super::sources::{CursorReset, SourceCursor, SourceRecord, SourceState};
 use super::users::{User, Users};
@@ -34,6 +36,7 @@ pub struct TableRecord {
     pub id: TableId,
     pub name: String,
     pub schema: Arc<Schema>,
+    pub sharding: Sharding,
     pub epoch: u64,
 }
 
@@ -128,6 +131,7 @@ pub enum CatalogChange {
         was: Option<User>,
         next: Option<User>,
     },
+    Reshard(Arc<Reshard>),
     /// Replaces the placement, if the new revision is one more than the current one.
     Place(Placement),
     ForgetNode(String),

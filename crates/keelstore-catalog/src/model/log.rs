@@ -64,6 +64,8 @@ impl Payload {
 pub struct PayloadRange {
     pub hashes: HashRange,
     pub bytes: std::ops::Range<u64>,
+    /// In a `put`, the ordinal of the range's first row.
+    pub first_ordinal: u32,
 }
 
 impl Entry {

@@ -28,8 +28,9 @@ pub struct NodeRecord {
     /// even if it is replaced.
     pub reads_files: bool,
     /// Whether the node's memory is full of rows. Admission control on other nodes uses this, along
-    /// with how many more keys the node can index and how much disk space it has left.
+    /// with how much disk space the node has left.
     pub is_busy: bool,
+    /// Nodes of the first release refuse a write that may add more keys than this.
     pub spare_keys: u64,
     pub spare_disk_bytes: u64,
 }

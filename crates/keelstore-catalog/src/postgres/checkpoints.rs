@@ -1,26 +1,40 @@
 //! Checkpoints, and the files that a table refers to.
 
-use keelstore_core::{Micros, Position, Result, TableId};
+use std::sync::Arc;
+
+use keelstore_core::{Micros, Position, Result, Schema, TableId};
 use serde::Deserialize;
+use tokio_postgres::types::ToSql;
 
 use super::connections::Access;
 use super::log::Blobs;
 use super::migrate::tagged;
 use super::{PostgresCatalog, answer, column, number, record};
+use crate::interface::Catalog;
 use crate::model::{
-    Checkpoint, CheckpointCommit, Entry, FileName, LogEnd, ReferencedFiles, TableState,
+    Checkpoint, CheckpointCommit, Entry, FileName, LogEnd, ReferencedFiles, Reshard, Sharding,
+    TableState,
 };
-use crate::rules::{oldest_epoch, published_first, stalled_checkpoint};
+use crate::rules::{oldest_epoch, published_first, resharded_first, stalled_checkpoint};
+use crate::version::FormatVersion;
 
 pub async fn table_state(catalog: &PostgresCatalog, table: TableId) -> Result<TableState> {
-    let sql = "SELECT position, entry_id, committed_at, epoch, first_schema AS record, -1 AS shard
+    let sql = "SELECT position, entry_id, committed_at, epoch, first_schema AS record, -2 AS shard
         FROM keelstore.tables WHERE id = $1
+        UNION ALL SELECT 0, 0, 0, 0, record, -1 FROM keelstore.shardings_TAG($1)
         UNION ALL SELECT 0, 0, 0, 0, record, shard FROM keelstore.checkpoints WHERE table_id = $1
         ORDER BY shard";
-    let rows = catalog.connections.run(Access::Read, sql, &[&(table.0 as i64)]).await?;
-    let Some((head, checkpoints)) = rows.split_first() else {
+    let rows = catalog.connections.run(Access::Read, &tagged(sql), &[&(table.0 as i64)]).await?;
+    let Some((head, mut checkpoints)) = rows.split_first() else {
         return Err(catalog.missing(table).await);
     };
+    let first_schema: Arc<Schema> = record(head, "record")?;
+    let mut sharding = Sharding::new(first_schema.shards);
+    if let Some((row, rest)) = checkpoints.split_first()
+        && column::<i64>(row, "shard")? == -1
+    {
+        (sharding, checkpoints) = (record(row, "record")?, rest);
+    }
     Ok(TableState {
         head: LogEnd {
             position: Position(number(head, "position")?),
@@ -28,7 +42,8 @@ pub async fn table_state(catalog: &PostgresCatalog, table: TableId) -> Result<Ta
             committed_at: Micros(column(head, "committed_at")?),
         },
         epoch: number(head, "epoch")?,
-        first_schema: record(head, "record")?,
+        first_schema,
+        sharding,
         checkpoints: checkpoints.iter().map(|row| record(row, "record")).collect::<Result<_>>()?,
     })
 }
@@ -67,6 +82,34 @@ pub async fn publish(
         Some(Answer::Overtaken) => Err(published_first()),
         Some(Answer::Stalled) => Err(stalled_checkpoint()),
         None => Err(catalog.missing(table).await),
+    }
+}
+
+/// Returns whether the definitions were still at `revision`.
+pub async fn reshard(catalog: &PostgresCatalog, revision: i64, step: &Reshard) -> Result<bool> {
+    catalog.write_version().require(FormatVersion::V2, "changing the number of shards")?;
+    let (table, sharding) = (step.table.0 as i64, catalog.encode(&step.next)?);
+    let kept: Vec<i64> = step.next.sets().flat_map(|set| set.ids()).map(|id| id.0.into()).collect();
+    let epoch = oldest_epoch(step.new_files.iter().copied()).map(|epoch| epoch as i64);
+    let unchanged = step.unchanged.iter().map(|&(shard, nth)| (i64::from(shard.0), nth as i64));
+    let (unchanged, sequences): (Vec<_>, Vec<_>) = unchanged.unzip();
+    let each = |of: fn(&Checkpoint) -> u64| {
+        Vec::from_iter(step.checkpoints.iter().map(|it| of(it) as i64))
+    };
+    let new =
+        [each(|it| it.shard.0.into()), each(|it| it.sequence), each(|it| it.state.position.0)];
+    let records =
+        step.checkpoints.iter().map(|it| catalog.encode(it)).collect::<Result<Vec<_>>>()?;
+    let sql = "SELECT keelstore.reshard_TAG($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)::TEXT AS answer";
+    let params: [&(dyn ToSql + Sync); _] = [
+        &revision, &table, &sharding, &kept, &epoch, &unchanged, &sequences, &new[0], &new[1],
+        &new[2], &records,
+    ];
+    match answer(&catalog.connections.run(Access::Bulk, &tagged(sql), &params).await?)? {
+        Some(Answer::Flushed(_)) => Ok(true),
+        Some(Answer::Overtaken) => Err(resharded_first()),
+        Some(Answer::Stalled) => Err(stalled_checkpoint()),
+        None => Ok(false),
     }
 }
 

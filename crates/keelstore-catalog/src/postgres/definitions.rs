@@ -1,16 +1,18 @@
 //! The definitions and the placement. A change is validated on this node, and then written only if
 //! the revision has not changed since.
 
-use keelstore_core::{Error, Result, SourceId, TableId};
+use std::sync::Arc;
+
+use keelstore_core::{Error, Result, Schema, SourceId, TableId};
 use tokio_postgres::types::ToSql;
 
 use super::connections::Access;
 use super::migrate::tagged;
-use super::{PostgresCatalog, column, number, record, transactions};
+use super::{PostgresCatalog, checkpoints, column, number, record, transactions};
 use crate::interface::Catalog;
 use crate::model::{
-    CatalogChange, CatalogTransaction, CursorReset, Definitions, ReplicationRecord, SourceRecord,
-    TableRecord, TransactionOutcome,
+    CatalogChange, CatalogTransaction, CursorReset, Definitions, ReplicationRecord, Sharding,
+    SourceRecord, TableRecord, TransactionOutcome,
 };
 
 /// The most attempts at one change. Each failed attempt means that another node's change committed.
@@ -23,12 +25,13 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
             UNION ALL SELECT 'source', id, name, generation, table_id, record FROM keelstore.sources
             UNION ALL SELECT 'replication', id, name, generation, table_id, record
             FROM keelstore.replications
+            UNION ALL SELECT 'sharding', table_id, '', 0, 0, record FROM keelstore.shardings_TAG(NULL)
             UNION ALL SELECT 'view', 0, name, 0, 0, record FROM keelstore.views
             UNION ALL SELECT 'object', 0, name, 0, 0, record FROM keelstore.objects_TAG()
             UNION ALL SELECT 'user', 0, name, 0, 0, record FROM keelstore.users
             UNION ALL SELECT 'placement', 0, '', 0, 0, record FROM keelstore.placement
             UNION ALL SELECT 'root', 0, '', 0, 0, ''
-        ) every WHERE (SELECT revision FROM keelstore.root) IS DISTINCT FROM $1::BIGINT ORDER BY id";
+        ) every WHERE (SELECT revision FROM keelstore.root) IS DISTINCT FROM $1::BIGINT ORDER BY id, kind DESC";
     let rows = catalog
         .connections
         .run(Access::Read, &tagged(sql), &[&known.map(|known| known as i64)])
@@ -40,8 +43,19 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
         let (id, name, count) = (number(row, "id")?, column(row, "name")?, number(row, "count")?);
         match column(row, "kind")? {
             "table" => {
-                let schema = record(row, "record")?;
-                all.tables.push(TableRecord { id: TableId(id), name, schema, epoch: count });
+                let schema: Arc<Schema> = record(row, "record")?;
+                let sharding = Sharding::new(schema.shards);
+                all.tables.push(TableRecord {
+                    id: TableId(id),
+                    name,
+                    schema,
+                    sharding,
+                    epoch: count,
+                });
+            }
+            // It follows its table's row.
+            "sharding" => {
+                all.tables.last_mut().expect("it has a table").sharding = record(row, "record")?
             }
             "source" => {
                 let (id, table) = (SourceId(id), TableId(number(row, "table_id")?));
@@ -155,6 +169,9 @@ impl Conditional<'_> {
             }
             CatalogChange::EndReplication { replication, next, sources, is_dropped } => {
                 self.end_replication(replication, next, sources, *is_dropped).await
+            }
+            CatalogChange::Reshard(step) => {
+                checkpoints::reshard(self.catalog, self.revision, step).await
             }
             CatalogChange::Place(placement) => {
                 let sql = "INSERT INTO keelstore.placement SELECT true, $2 FROM won

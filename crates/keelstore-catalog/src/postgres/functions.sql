@@ -229,6 +229,16 @@ BEGIN
     END IF;
 END $$;
 
+-- Nor has it one of shardings.
+CREATE FUNCTION keelstore.shardings_TAG(only_of BIGINT) RETURNS TABLE (table_id BIGINT, record BYTEA)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF (SELECT format_version FROM keelstore.root) > 1 THEN
+        RETURN QUERY SELECT each.table_id, each.record FROM keelstore.shardings each
+        WHERE only_of IS NULL OR each.table_id = only_of;
+    END IF;
+END $$;
+
 -- Writes one change of definitions, which the caller has checked.
 CREATE FUNCTION keelstore.change_TAG(step JSONB, blobs BYTEA[]) RETURNS VOID
 LANGUAGE plpgsql AS $$
@@ -335,7 +345,9 @@ BEGIN
     IF substring(last.record FROM 17 FOR length(last.record) - 24)
         = substring(envelope FROM 17 FOR length(envelope) - 24) THEN
         RETURN jsonb_build_object('flushed', head.flushed);
-    ELSIF coalesce(last.sequence, 0) + 1 <> nth THEN
+    -- A table that has all its checkpoints takes no first one: it would be that of a shard that is gone.
+    ELSIF coalesce(last.sequence, 0) + 1 <> nth OR nth = 1
+        AND (SELECT count(*) FROM keelstore.checkpoints WHERE table_id = of_table) >= head.shards THEN
         RETURN '"overtaken"';
     ELSIF oldest_epoch + 1 < head.epoch THEN
         RETURN '"stalled"';
@@ -348,6 +360,47 @@ BEGIN
     SELECT CASE WHEN count(*) = head.shards THEN min(position) ELSE 0 END INTO head.flushed
     FROM keelstore.checkpoints WHERE table_id = of_table;
     UPDATE keelstore.tables SET checkpoints = checkpoints + 1, flushed = head.flushed
+    WHERE id = of_table;
+    RETURN jsonb_build_object('flushed', head.flushed);
+END
+$$;
+
+-- Replaces a table's sharding. Returns NULL if the definitions are no longer at the `checked` revision.
+CREATE FUNCTION keelstore.reshard_TAG(
+    checked BIGINT, of_table BIGINT, sharding BYTEA, kept BIGINT[], oldest_epoch BIGINT,
+    unchanged_shards BIGINT[], unchanged_sequences BIGINT[],
+    new_shards BIGINT[], new_sequences BIGINT[], new_positions BIGINT[], new_records BYTEA[]
+) RETURNS JSONB LANGUAGE plpgsql AS $$
+DECLARE
+    head keelstore.tables;
+BEGIN
+    PERFORM FROM keelstore.root WHERE revision = checked FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    SELECT * INTO head FROM keelstore.tables WHERE id = of_table FOR NO KEY UPDATE;
+    IF EXISTS (
+        SELECT FROM unnest(unchanged_shards, unchanged_sequences) was (shard, sequence)
+        LEFT JOIN keelstore.checkpoints now ON now.table_id = of_table AND now.shard = was.shard
+        WHERE coalesce(now.sequence, 0) <> was.sequence
+    ) THEN
+        RETURN '"overtaken"';
+    ELSIF oldest_epoch + 1 < head.epoch THEN
+        RETURN '"stalled"';
+    END IF;
+
+    UPDATE keelstore.root SET revision = revision + 1;
+    INSERT INTO keelstore.shardings VALUES (of_table, sharding)
+    ON CONFLICT (table_id) DO UPDATE SET record = sharding;
+    DELETE FROM keelstore.checkpoints WHERE table_id = of_table AND shard <> ALL (kept);
+    INSERT INTO keelstore.checkpoints
+    SELECT of_table, * FROM unnest(new_shards, new_sequences, new_positions, new_records)
+    ON CONFLICT (table_id, shard) DO UPDATE
+    SET sequence = excluded.sequence, position = excluded.position, record = excluded.record;
+    SELECT CASE WHEN count(*) = cardinality(kept) THEN min(position) ELSE 0 END INTO head.flushed
+    FROM keelstore.checkpoints WHERE table_id = of_table;
+    UPDATE keelstore.tables
+    SET shards = cardinality(kept), checkpoints = checkpoints + 1, flushed = head.flushed
     WHERE id = of_table;
     RETURN jsonb_build_object('flushed', head.flushed);
 END

@@ -51,6 +51,8 @@ record_structs! {
         revision: u64 = "revision",
         draining: BTreeSet<String> = "draining",
         tables: BTreeMap<TableId, Vec<Vec<ReplicaAssignment>>> = "tables",
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        first_shards: BTreeMap<TableId, u32> = "first_shards" since V2 as "changing the number of shards",
         sources: BTreeMap<SourceId, String> = "sources",
     }
 

@@ -10,7 +10,8 @@ use keelstore_core::{
 use super::record::is_default;
 use crate::model::{
     AppendOutcome, Checkpoint, CommitMark, CommitResult, Entry, FileKind, FileName, LogAction,
-    LogEnd, LogEntry, Payload, PayloadRange, Receipt, RejectRecord, SegmentRecord,
+    LogEnd, LogEntry, Payload, PayloadRange, Receipt, RejectRecord, SegmentRecord, ShardSet,
+    Sharding, ShardingStage,
 };
 use crate::{record_enums, record_structs};
 
@@ -45,6 +46,8 @@ record_structs! {
     PayloadRange {
         hashes: HashRange = "hashes",
         bytes: Range<u64> = "bytes",
+        #[serde(default, skip_serializing_if = "is_default")]
+        first_ordinal: u32 = "first_ordinal" since V2 as "numbering copied rows across shards",
     }
 
     HashRange {
@@ -109,6 +112,20 @@ record_structs! {
         live_rows: u64 = "live_rows",
         digest: Digest = "digest",
         has_dropped_columns: bool = "has_dropped_columns",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        summary: Option<Range<u64>> = "summary" since V2 as "a segment's summary",
+    }
+
+    Sharding {
+        serving: ShardSet = "serving",
+        wanted: u32 = "wanted",
+        stage: ShardingStage = "stage",
+        next_id: u32 = "next_id",
+    }
+
+    ShardSet {
+        first: u32 = "first",
+        count: u32 = "count",
     }
 
     ShardState {
@@ -144,6 +161,12 @@ record_enums! {
         Alter(schema: Arc<Schema>) = "alter",
         Put(payload: Payload) = "put",
         SetCutOffs(cut_offs: CutOffs) = "follow",
+    }
+
+    ShardingStage {
+        Steady = "steady",
+        Frozen(shards: ShardSet) = "frozen",
+        Loading(shards: ShardSet) = "loading",
     }
 
     FileKind {

@@ -2,7 +2,7 @@
 
 use keelstore_core::{Error, Result, SourceId, SqlState};
 
-use super::errors::dropped;
+use super::errors::{dropped, resharded_first};
 use crate::model::{
     CatalogChange, Definitions, Object, ObjectKind, ReplicationRecord, Role, SourceRecord, User,
     Users,
@@ -182,6 +182,14 @@ impl Definitions {
             }
             CatalogChange::SetUser { name, was, next } => {
                 check_user_change(&self.users, name, was.as_ref(), next.as_ref())
+            }
+            CatalogChange::Reshard(step) => {
+                let table = self
+                    .tables
+                    .iter()
+                    .find(|record| record.id == step.table)
+                    .ok_or_else(dropped)?;
+                if table.sharding == step.was { Ok(()) } else { Err(resharded_first()) }
             }
             CatalogChange::Place(next) if next.revision != self.placement.revision + 1 => {
                 Err(Error::conflict("the placement changed meanwhile"))

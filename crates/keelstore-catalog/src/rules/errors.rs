@@ -29,3 +29,7 @@ pub(crate) fn published_first() -> Error {
 pub(crate) fn stalled_checkpoint() -> Error {
     Error::conflict("the checkpoint took so long that its files may be gone")
 }
+
+pub(crate) fn resharded_first() -> Error {
+    Error::conflict("the table's shards or their checkpoints have changed meanwhile")
+}

@@ -4,38 +4,79 @@ use keelstore_core::{Position, Result, TableId};
 
 use super::rejects;
 use super::replications::staged_files;
-use super::transaction::{Tx, record};
-use crate::model::{Checkpoint, CheckpointCommit, FileName, LogEntry, ReferencedFiles, TableState};
-use crate::rules::{published_first, stalled_checkpoint};
+use super::transaction::{Head, Tx, record};
+use crate::model::{
+    Checkpoint, CheckpointCommit, FileName, LogEntry, ReferencedFiles, Reshard, TableState,
+};
+use crate::rules::{published_first, resharded_first, stalled_checkpoint};
 
 pub fn table_state(tx: &Tx, table: TableId) -> Result<TableState> {
     let head = tx.head(table)?;
     let sql = "SELECT record FROM checkpoints WHERE table_id = ? ORDER BY shard";
     let checkpoints = tx.rows(sql, [table.0 as i64], |row| record(row, 0))?;
     let (first_schema, _) = tx.schemas(table)?;
-    Ok(TableState { head: head.end, epoch: head.epoch, first_schema, checkpoints })
+    Ok(TableState {
+        head: head.end,
+        epoch: head.epoch,
+        first_schema,
+        sharding: head.sharding(),
+        checkpoints,
+    })
 }
 
 pub fn publish(tx: &Tx, table: TableId, publish: &CheckpointCommit) -> Result<Position> {
-    let (mut head, next, id) = (tx.head(table)?, &publish.checkpoint, table.0 as i64);
+    let (head, next, id) = (tx.head(table)?, &publish.checkpoint, table.0 as i64);
     let sql = "SELECT record FROM checkpoints WHERE table_id = ? AND shard = ?";
     let last: Option<Checkpoint> = tx.record(sql, (id, next.shard.0))?;
     if last.as_ref() == Some(next) {
         return Ok(head.flushed);
     }
-    if last.map_or(0, |last| last.sequence) + 1 != next.sequence {
+    // A table that has all its checkpoints takes no first one: it would be that of a shard that is gone.
+    let sql = "SELECT count(*) FROM checkpoints WHERE table_id = ?";
+    let is_gone = last.is_none() && tx.value::<u32>(sql, [id])? >= Some(head.shards);
+    if is_gone || last.map_or(0, |last| last.sequence) + 1 != next.sequence {
         return Err(published_first());
     }
     if publish.new_files.iter().any(|file| !file.is_recent(head.epoch)) {
         return Err(stalled_checkpoint());
     }
+    store(tx, table, next)?;
+    rejects::add(tx, table, &publish.rejects)?;
+    note_checkpoints(tx, table, head)
+}
+
+pub fn reshard(tx: &Tx, step: &Reshard) -> Result<()> {
+    let (head, state, table) = (tx.head(step.table)?, table_state(tx, step.table)?, step.table);
+    let shards = step.next.sets().map(|set| set.count).sum();
+    let next = Head { shards, sharding: Some(step.next), ..head };
+    tx.encode(&next)?;
+    if step.unchanged.iter().any(|&(shard, sequence)| state.checkpoint(shard).sequence != sequence)
+    {
+        return Err(resharded_first());
+    } else if step.new_files.iter().any(|file| !file.is_recent(next.epoch)) {
+        return Err(stalled_checkpoint());
+    }
+    for gone in state.checkpoints.iter().filter(|it| step.next.hashes(it.shard).is_none()) {
+        let sql = "DELETE FROM checkpoints WHERE table_id = ? AND shard = ?";
+        tx.execute(sql, (table.0 as i64, gone.shard.0))?;
+    }
+    step.checkpoints.iter().try_for_each(|checkpoint| store(tx, table, checkpoint))?;
+    note_checkpoints(tx, table, next).map(drop)
+}
+
+fn store(tx: &Tx, table: TableId, checkpoint: &Checkpoint) -> Result<()> {
     let sql = "INSERT INTO checkpoints VALUES (?, ?, ?, ?)
         ON CONFLICT DO UPDATE SET position = excluded.position, record = excluded.record";
-    tx.execute(sql, (id, next.shard.0, next.state.position.0 as i64, tx.encode(next)?))?;
-    rejects::add(tx, table, &publish.rejects)?;
+    let position = checkpoint.state.position.0 as i64;
+    tx.execute(sql, (table.0 as i64, checkpoint.shard.0, position, tx.encode(checkpoint)?))
+        .map(drop)
+}
 
+/// Records that checkpoints have changed, and returns the position that all of them have reached.
+fn note_checkpoints(tx: &Tx, table: TableId, mut head: Head) -> Result<Position> {
     let sql = "SELECT iif(count(*) = ?, min(position), 0) FROM checkpoints WHERE table_id = ?";
-    head.flushed = Position(tx.value::<i64>(sql, (head.shards, id))?.unwrap_or(0) as u64);
+    head.flushed =
+        Position(tx.value::<i64>(sql, (head.shards, table.0 as i64))?.unwrap_or(0) as u64);
     head.checkpoints += 1;
     tx.set_head(table, &head).map(|()| head.flushed)
 }

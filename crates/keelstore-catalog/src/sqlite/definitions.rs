@@ -7,7 +7,7 @@ use keelstore_core::{ColumnId, FULL, Result, Schema, SourceId, TableId};
 
 use super::sources::source_cursor;
 use super::transaction::{Head, Tx, column, number, record};
-use super::{idempotency, replications};
+use super::{checkpoints, idempotency, replications};
 use crate::model::{
     CatalogChange, CounterStep, Definitions, ExportedSource, Objects, ReplicationCursor,
     SourceCursor, SourceRecord, SourceState, TableRecord, draft_owner,
@@ -18,7 +18,14 @@ pub fn read(tx: &Tx) -> Result<Definitions> {
     let tables = tx.rows("SELECT id, name, record FROM tables ORDER BY id", [], |row| {
         let id = TableId(number(row, 0)?);
         let (_, schema): (Arc<Schema>, _) = record(row, 2)?;
-        Ok(TableRecord { id, name: column(row, 1)?, schema, epoch: tx.head(id)?.epoch })
+        let head = tx.head(id)?;
+        Ok(TableRecord {
+            id,
+            name: column(row, 1)?,
+            schema,
+            sharding: head.sharding(),
+            epoch: head.epoch,
+        })
     })?;
     let sql = "SELECT name, record FROM views";
     let views = tx.rows(sql, [], |row| Ok((column(row, 0)?, record(row, 1)?)))?;
@@ -132,6 +139,7 @@ pub fn write(tx: &Tx, change: CatalogChange) -> Result<()> {
         CatalogChange::SetUser { name, next: None, .. } => {
             tx.execute("DELETE FROM users WHERE name = ?", [name])?;
         }
+        CatalogChange::Reshard(step) => checkpoints::reshard(tx, &step)?,
         CatalogChange::Place(placement) => {
             let sql = "REPLACE INTO placement (rowid, record) VALUES (1, ?)";
             tx.execute(sql, [tx.encode(&placement)?])?;

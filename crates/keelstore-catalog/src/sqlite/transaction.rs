@@ -6,7 +6,7 @@ use keelstore_core::{Error, ErrorKind, Position, Result, Schema, TableId};
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, Params, Row, TransactionBehavior};
 
-use crate::model::LogEnd;
+use crate::model::{LogEnd, Sharding};
 use crate::record_structs;
 use crate::records::{Record, decode_record, encode_record, is_default};
 use crate::rules::dropped;
@@ -37,12 +37,21 @@ pub struct Head {
     /// The revision of the table's schema.
     pub revision: u64,
     pub epoch: u64,
+    /// The number of checkpoints that the table has once each of its shards has one.
     pub shards: u32,
+    /// `None` until the number of shards is first changed.
+    pub sharding: Option<Sharding>,
     pub writes: u64,
     pub checkpoints: u64,
     pub flushed: Position,
     /// See [`MergeChecks`](crate::MergeChecks).
     pub headroom: u64,
+}
+
+impl Head {
+    pub fn sharding(&self) -> Sharding {
+        self.sharding.unwrap_or(Sharding::new(self.shards))
+    }
 }
 
 record_structs! {
@@ -59,6 +68,8 @@ record_structs! {
         revision: u64 = "revision",
         epoch: u64 = "epoch",
         shards: u32 = "shards",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        sharding: Option<Sharding> = "sharding" since V2 as "changing the number of shards",
         writes: u64 = "writes",
         checkpoints: u64 = "checkpoints",
         flushed: Position = "flushed",

@@ -14,7 +14,7 @@ use super::versions::CellVersions;
 use super::{CHUNK_ROWS_MAX, Chunk, Delete, Deletes};
 use crate::{Micros, Position, Schema};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RowId {
     /// How often the row has been copied from one log to another. It keeps the ids of copied rows
     /// apart from those that the table's own log gives out.
@@ -43,6 +43,11 @@ impl RowId {
         (u128::from(copies) << 96 | u128::from(position) << 32 | u128::from(ordinal)).to_be_bytes()
     }
 
+    /// Returns those of the sorted `ids` that lie between two others, both included.
+    pub(crate) fn within(ids: &[Self], (least, greatest): (Self, Self)) -> &[Self] {
+        &ids[ids.partition_point(|id| *id < least)..ids.partition_point(|id| *id <= greatest)]
+    }
+
     pub fn hash(self) -> u64 {
         xxh3_64(&self.bytes())
     }
@@ -69,7 +74,13 @@ impl RowId {
     }
 }
 
-pub(super) fn id_array(ids: impl Iterator<Item = RowId>) -> FixedSizeBinaryArray {
+/// The ids of rows that store none, in the Arrow type of a UUID.
+pub(crate) fn implied_ids(positions: &[u64], ordinals: &[u32]) -> ArrayRef {
+    let id = |(&position, &ordinal)| RowId { copies: 0, position, ordinal };
+    Arc::new(id_array(positions.iter().zip(ordinals).map(id)))
+}
+
+pub(crate) fn id_array(ids: impl Iterator<Item = RowId>) -> FixedSizeBinaryArray {
     FixedSizeBinaryArray::new(16, Buffer::from_vec(ids.flat_map(RowId::bytes).collect()), None)
 }
 
@@ -90,8 +101,8 @@ impl Chunk {
 
     /// The ids of all rows, in the Arrow type of a UUID.
     pub fn row_ids(&self) -> ArrayRef {
-        let implied = || id_array((0..self.rows()).map(|row| self.implied_id(row)));
-        Arc::new(self.ids.clone().unwrap_or_else(implied))
+        let implied = || implied_ids(&self.positions, &self.ordinals);
+        self.ids.clone().map_or_else(implied, |ids| Arc::new(ids))
     }
 
     pub(crate) fn with_ids(self, change: impl Fn(RowId) -> RowId) -> Self {
@@ -104,22 +115,13 @@ impl Chunk {
         self.with_ids(|id| RowId { copies: id.copies.min(RELATIVE - 2) + 1, ..id })
     }
 
-    /// Returns the rows, tombstones excepted, that have one of the sorted `ids`.
-    pub(crate) fn rows_with_ids(&self, ids: &[RowId]) -> Vec<usize> {
-        if ids.is_empty() {
-            return Vec::new();
-        }
-        let &(least, greatest) = self.id_range.get_or_init(|| {
+    pub(crate) fn id_range(&self) -> (RowId, RowId) {
+        *self.id_range.get_or_init(|| {
             let all = (0..self.rows()).map(|row| self.row_id(row));
             all.fold((self.row_id(0), self.row_id(0)), |(least, greatest), id| {
                 (least.min(id), greatest.max(id))
             })
-        });
-        let ids =
-            &ids[ids.partition_point(|id| *id < least)..ids.partition_point(|id| *id <= greatest)];
-        let is_wanted =
-            |&row: &usize| ids.binary_search(&self.row_id(row)).is_ok() && !self.is_tombstone(row);
-        if ids.is_empty() { Vec::new() } else { (0..self.rows()).filter(is_wanted).collect() }
+        })
     }
 
     /// Makes the tombstones that delete these rows of a table without a key.

@@ -12,6 +12,21 @@ use crate::encoding::is_encoding_of;
 use crate::widen::is_narrower;
 use crate::{Column, ColumnType, Error, ROW_ID, Result, Schema, plain};
 
+pub(crate) const POSITION: &str = "_position";
+const ORDINAL: &str = "_ordinal";
+const TOMBSTONE: &str = "_tombstone";
+
+fn stored_field(name: &str, ty: DataType) -> Field {
+    Field::new(name, ty, ![POSITION, ORDINAL, TOMBSTONE, ROW_ID].contains(&name))
+}
+
+/// Which hidden columns a chunk has.
+pub(crate) struct Shape {
+    pub groups: Groups,
+    pub has_deletes: bool,
+    pub has_ids: bool,
+}
+
 /// The Arrow columns, visible and hidden, in which one or more chunks are stored.
 pub struct Layout {
     pub schema: SchemaRef,
@@ -21,12 +36,29 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Returns a layout that can store any rows of these chunks. Its columns are plain-encoded.
-    pub fn common<'a>(schema: &Schema, chunks: impl Iterator<Item = &'a Chunk> + Clone) -> Self {
+    /// Returns a layout that can store any rows of chunks with these shapes. Its columns are plain-encoded.
+    pub(crate) fn common(schema: &Schema, shapes: &[Shape]) -> Self {
         let types = schema.columns.iter().map(|column| column.ty.arrow());
-        let groups = Groups::common(schema, chunks.clone().map(|chunk| &chunk.versions.groups));
-        let with_ids = chunks.clone().any(|chunk| chunk.ids.is_some());
-        Self::new(schema, types, groups, chunks.into_iter().any(Chunk::has_deletes), with_ids)
+        let groups = Groups::common(schema, shapes.iter().map(|shape| &shape.groups));
+        let any = |has: fn(&Shape) -> bool| shapes.iter().any(has);
+        Self::new(schema, types, groups, any(|it| it.has_deletes), any(|it| it.has_ids))
+    }
+
+    /// Returns the layout of plain-encoded chunks that have these fields, and were written under `schema`
+    /// or an earlier one.
+    pub fn for_fields(schema: &Schema, fields: &SchemaRef) -> Self {
+        let has = |name| fields.column_with_name(name).is_some();
+        let groups = Groups::of_fields(schema, fields, |field| field);
+        Self::common(schema, &[Shape { groups, has_deletes: has(TOMBSTONE), has_ids: has(ROW_ID) }])
+    }
+
+    /// Gives fields the nullability that they have in a layout.
+    pub(crate) fn fields_like(fields: &SchemaRef) -> SchemaRef {
+        let field =
+            |field: &Arc<Field>| Arc::new(stored_field(field.name(), field.data_type().clone()));
+        Arc::new(arrow::datatypes::Schema::new(
+            fields.fields().iter().map(field).collect::<Vec<_>>(),
+        ))
     }
 
     /// Returns the chunk's own layout, so that storing the chunk converts nothing.
@@ -51,14 +83,14 @@ impl Layout {
         let columns = schema.columns.iter().zip(types);
         let columns = columns.map(|(column, ty)| Field::new(column.stored_name(), ty, true));
         let mut fields: Vec<_> = columns.chain(groups.fields(schema)).collect();
-        fields.push(Field::new("_position", DataType::UInt64, false));
-        fields.push(Field::new("_ordinal", DataType::UInt32, false));
+        fields.push(stored_field(POSITION, DataType::UInt64));
+        fields.push(stored_field(ORDINAL, DataType::UInt32));
         if with_deletes {
-            fields.push(Field::new("_tombstone", DataType::Boolean, false));
-            fields.push(Field::new("_delete_version", DataType::Int64, true));
-            fields.push(Field::new("_delete_time", DataType::Int64, true));
+            fields.push(stored_field(TOMBSTONE, DataType::Boolean));
+            fields.push(stored_field("_delete_version", DataType::Int64));
+            fields.push(stored_field("_delete_time", DataType::Int64));
         }
-        fields.extend(with_ids.then(|| Field::new(ROW_ID, DataType::FixedSizeBinary(16), false)));
+        fields.extend(with_ids.then(|| stored_field(ROW_ID, DataType::FixedSizeBinary(16))));
         Self {
             schema: Arc::new(arrow::datatypes::Schema::new(fields)),
             groups,
@@ -69,20 +101,33 @@ impl Layout {
 }
 
 impl Chunk {
+    pub(crate) fn shape(&self) -> Shape {
+        let groups = self.versions.groups.clone();
+        Shape { groups, has_deletes: self.has_deletes(), has_ids: self.ids.is_some() }
+    }
+
     pub fn to_batch(&self, layout: &Layout) -> Result<RecordBatch> {
-        let convert = |(array, field): (&ArrayRef, &Arc<Field>)| {
+        let convert = |(array, field): (ArrayRef, &Arc<Field>)| {
             if array.data_type() == field.data_type() {
-                array.clone()
+                array
             } else {
-                plain(array, field.data_type())
+                plain(&array, field.data_type())
             }
         };
-        let mut columns: Vec<_> =
-            self.columns.iter().zip(layout.schema.fields()).map(convert).collect();
+        let columns = self.fields(layout).into_iter().zip(layout.schema.fields()).map(convert);
+        Ok(RecordBatch::try_new(layout.schema.clone(), columns.collect())?)
+    }
+
+    /// Returns the cells of each field of a layout, in the encodings that they have in this chunk. Fields
+    /// whose versions the chunk shares get the same `Arc`.
+    pub(crate) fn fields(&self, layout: &Layout) -> Vec<ArrayRef> {
+        let mut columns = self.columns.clone();
+        let versions = self.versions.arrays.iter().map(|array| Arc::new(array.clone()) as ArrayRef);
+        let versions: Vec<_> = versions.collect();
         for members in layout.groups.members() {
             let group = self.versions.groups.of(members[0]);
             assert!(members.iter().all(|&column| self.versions.groups.of(column) == group));
-            columns.push(Arc::new(self.versions.arrays[group].clone()));
+            columns.push(versions[group].clone());
         }
         columns.push(Arc::new(UInt64Array::new(self.positions.clone(), None)));
         columns.push(Arc::new(UInt32Array::new(self.ordinals.clone(), None)));
@@ -93,7 +138,7 @@ impl Chunk {
             columns.push(Arc::new(deletes.times));
         }
         columns.extend(layout.with_ids.then(|| self.row_ids()));
-        Ok(RecordBatch::try_new(layout.schema.clone(), columns)?)
+        columns
     }
 
     /// Rebuilds a chunk from a batch, which may have been stored under an earlier schema.
@@ -124,17 +169,33 @@ impl Chunk {
             None => schema.earlier(index, rows),
         };
         let columns = schema.columns.iter().enumerate().map(column).collect::<Option<_>>()?;
+        let versions = CellVersions::named(schema, batch)?;
+        Some(
+            Self::with_hidden_state(schema, columns, versions, &named)?
+                .noting_narrow_columns(schema),
+        )
+    }
+
+    /// Makes a chunk whose positions, deletes and ids are among the `named` fields.
+    pub(crate) fn with_hidden_state(
+        schema: &Schema,
+        columns: Vec<ArrayRef>,
+        versions: CellVersions,
+        named: &HashMap<&str, &ArrayRef>,
+    ) -> Option<Self> {
         let numbers = |name| named.get(name)?.as_primitive_opt::<Int64Type>().cloned();
         let mut deletes = None;
-        if let Some(tombstones) = named.get("_tombstone") {
+        if let Some(tombstones) = named.get(TOMBSTONE) {
             let tombstones = tombstones.as_boolean_opt()?.values().clone();
             let (versions, times) = (numbers("_delete_version")?, numbers("_delete_time")?);
-            deletes =
-                (versions.null_count() < rows).then_some(Deletes { tombstones, versions, times });
+            deletes = (versions.null_count() < versions.len()).then_some(Deletes {
+                tombstones,
+                versions,
+                times,
+            });
         }
-        let positions = named.get("_position")?.as_primitive_opt::<UInt64Type>()?.values().clone();
-        let ordinals = named.get("_ordinal")?.as_primitive_opt::<UInt32Type>()?.values().clone();
-        let versions = CellVersions::named(schema, batch)?;
+        let positions = named.get(POSITION)?.as_primitive_opt::<UInt64Type>()?.values().clone();
+        let ordinals = named.get(ORDINAL)?.as_primitive_opt::<UInt32Type>()?.values().clone();
         let chunk = Self::new(schema, columns, versions, positions, ordinals, deletes);
         let ids = match named.get(ROW_ID) {
             Some(ids) => {
@@ -142,15 +203,6 @@ impl Chunk {
             }
             None => None,
         };
-        Some(Self { ids, ..chunk.noting_narrow_columns(schema) })
+        Some(Self { ids, ..chunk })
     }
-}
-
-/// The file that a chunk's memory is mapped from. Unlike other memory, it can change under us.
-pub trait MappedFile: std::fmt::Debug + Send + Sync {
-    /// Fails if anything has written to the file since its checksum was verified. It reads no data.
-    fn check_unchanged(&self) -> Result<()>;
-
-    /// Verifies the checksum again. This also finds damage that the disk itself has caused.
-    fn verify(&self) -> Result<()>;
 }

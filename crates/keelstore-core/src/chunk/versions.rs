@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch};
-use arrow::datatypes::{DataType, Field, Int64Type};
+use arrow::datatypes::{DataType, Field, Int64Type, SchemaRef};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::CHUNK_ROWS_MAX;
@@ -43,6 +43,17 @@ impl Groups {
         common
     }
 
+    /// Returns the grouping of a stored chunk. Two fields with the same `array_of` count as one.
+    pub(crate) fn of_fields(
+        schema: &Schema,
+        fields: &SchemaRef,
+        array_of: impl Fn(usize) -> usize,
+    ) -> Self {
+        let field_of = fields_by_column(fields).unwrap_or_default();
+        let ids = schema.versioned_columns().iter().map(|&column| schema.columns[column].id);
+        Self::by(ids.map(|id| field_of.get(&id).map(|&field| array_of(field))))
+    }
+
     #[inline]
     pub(crate) fn of(&self, column: usize) -> usize {
         self.0[column].into()
@@ -69,9 +80,20 @@ impl Groups {
     }
 }
 
+/// The inverse of [`Groups::fields`]: the number of the field that has each column's versions.
+fn fields_by_column(fields: &SchemaRef) -> Option<HashMap<ColumnId, usize>> {
+    let mut field_of = HashMap::new();
+    for (number, field) in fields.fields().iter().enumerate() {
+        for id in field.name().strip_prefix('v').into_iter().flat_map(|ids| ids.split('_')) {
+            field_of.insert(ColumnId(id.parse().ok()?), number);
+        }
+    }
+    Some(field_of)
+}
+
 /// The version of each cell in a chunk. A column index here is an index into the table's versioned
 /// columns, not into all its columns.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct CellVersions {
     pub groups: Groups,
     /// One array of versions for each group. NULL means that no event set the cell.
@@ -100,15 +122,12 @@ impl CellVersions {
     /// Reads the version arrays of a stored batch, by the names from [`Groups::fields`]. If no
     /// array names a column, then no event has set that column's cells.
     pub fn named(schema: &Schema, batch: &RecordBatch) -> Option<Self> {
-        let (mut group_of, mut arrays) = (HashMap::new(), Vec::new());
-        for (field, array) in batch.schema_ref().fields().iter().zip(batch.columns()) {
-            for id in field.name().strip_prefix('v').into_iter().flat_map(|ids| ids.split('_')) {
-                group_of.insert(ColumnId(id.parse().ok()?), arrays.len());
-            }
-            arrays.push(array.as_primitive_opt().cloned());
+        let (mut field_of, mut firsts) = (fields_by_column(batch.schema_ref())?, HashMap::new());
+        for field in field_of.values_mut() {
+            *field = *firsts.entry(Arc::as_ptr(batch.column(*field)).addr()).or_insert(*field);
         }
-        let group = |id| group_of.get(&id).copied();
-        Self::regrouped(schema, batch.num_rows(), group, |group| arrays[group].clone())
+        let array = |field| batch.column(field).as_primitive_opt().cloned();
+        Self::regrouped(schema, batch.num_rows(), |id| field_of.get(&id).copied(), array)
     }
 
     /// Returns these versions regrouped for the later schema `to`.

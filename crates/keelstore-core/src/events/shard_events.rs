@@ -10,7 +10,7 @@ use arrow::datatypes::{DataType, UInt8Type, UInt32Type};
 
 use super::{Events, Given, Op};
 use crate::encoding::{is_encoding_of, reduce_bit_width};
-use crate::{Error, HashRange, Result, Schema, ShardId, WriteTime};
+use crate::{Error, HashRange, Result, Schema, WriteTime};
 
 /// Events with their ordinals: their places in the entry, before it was split by shard.
 #[derive(Clone, Debug)]
@@ -20,19 +20,19 @@ pub struct ShardEvents {
 }
 
 impl Events {
-    /// Returns the ordinals of each shard's events, omitting shards that have none. Without a key,
-    /// all events go to the shard that owns `any_hash`.
-    pub fn route(&self, schema: &Schema, any_hash: u64) -> Vec<(ShardId, Vec<u32>)> {
-        let mut rows = vec![Vec::new(); schema.shards as usize];
-        let shard = |hash| HashRange::shard_of(hash, schema.shards).0 as usize;
+    /// Splits the events among a number of shards. Returns the ordinals for each hash range that gets any.
+    /// Without a key, all events go to the range that has `any_hash`.
+    pub fn route(&self, schema: &Schema, shards: u32, any_hash: u64) -> Vec<(HashRange, Vec<u32>)> {
+        let mut rows = vec![Vec::new(); shards as usize];
         if schema.is_keyed() {
             for (ordinal, hash) in self.keys(schema).hashes().into_iter().enumerate() {
-                rows[shard(hash)].push(ordinal as u32);
+                rows[HashRange::index_of(hash, shards)].push(ordinal as u32);
             }
         } else {
-            rows[shard(any_hash)] = (0..self.len() as u32).collect();
+            rows[HashRange::index_of(any_hash, shards)] = (0..self.len() as u32).collect();
         }
-        (0..).map(ShardId).zip(rows).filter(|(_, rows)| !rows.is_empty()).collect()
+        let routes = (0..).zip(rows).filter(|(_, rows)| !rows.is_empty());
+        routes.map(|(index, rows)| (HashRange::nth(index, shards), rows)).collect()
     }
 
     /// Copies the events with these ordinals into a shard batch.
@@ -53,10 +53,10 @@ impl ShardEvents {
         Self { events: self.events.slice(range), ordinals }
     }
 
-    /// Keeps only the events whose keys have one of these sorted hashes.
-    pub fn of_keys(&self, schema: &Schema, hashes: &[u64]) -> Result<Self> {
+    /// Keeps only the events whose keys' hashes pass a test.
+    pub fn select(&self, schema: &Schema, is_kept: impl Fn(u64) -> bool) -> Result<Self> {
         let own = (0..).zip(self.events.keys(schema).hashes());
-        let kept = own.filter(|(_, hash)| hashes.binary_search(hash).is_ok());
+        let kept = own.filter(|(_, hash)| is_kept(*hash));
         let kept: Vec<u32> = kept.map(|(event, _)| event).collect();
         let ordinals = kept.iter().map(|&event| self.ordinals[event as usize]).collect();
         Ok(Self { events: self.events.take(&kept)?, ordinals })

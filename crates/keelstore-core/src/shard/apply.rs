@@ -1,14 +1,12 @@
 //! Applies events to a shard: probe all keys, merge by column, append, clear the old live bits.
 
-use std::cell::OnceCell;
-use std::sync::Arc;
-
+use super::locate::{Located, Wanted};
 use super::{Rejected, Shard};
 use crate::chunk::CHUNK_ROWS_MAX;
 use crate::gather::Pick;
 use crate::index::{Address, Found};
 use crate::merge::{Batch, ExistingRows, Merged, Refusal, merge};
-use crate::{Chunk, CommittedBatch, Home, Keys, Part, Position, Result};
+use crate::{Chunk, CommittedBatch, Keys, Part, Position, Result};
 
 /// The distinct keys of a batch, which has no more events than a chunk has rows.
 struct Distinct {
@@ -69,9 +67,9 @@ fn cut(entries: &[CommittedBatch], mut count: usize) -> (Vec<CommittedBatch>, Ve
 }
 
 impl Shard {
-    /// Applies the events of consecutive entries as one batch, and returns the rejected events. An
-    /// error is a bug: no checked event can cause one.
-    pub fn apply(&mut self, entries: Vec<CommittedBatch>) -> Result<Vec<Rejected>> {
+    /// Applies the events of consecutive entries as one batch, and returns the rejected events. No
+    /// checked event can cause an error.
+    pub async fn apply(&mut self, entries: Vec<CommittedBatch>) -> Result<Vec<Rejected>> {
         assert!(entries.iter().all(|entry| entry.position > self.state.position));
         self.state.events += entries.iter().map(|entry| entry.len() as u64).sum::<u64>();
         let mut rejected = Vec::new();
@@ -82,9 +80,9 @@ impl Shard {
                 continue;
             }
             if len <= CHUNK_ROWS_MAX {
-                match self.apply_batch(&entries) {
+                match self.apply_batch(&entries).await {
                     Ok(()) => {
-                        self.pack_small_chunks()?;
+                        self.pack_small_chunks().await?;
                         continue;
                     }
                     Err(Refusal::Failed(error)) => return Err(error),
@@ -108,14 +106,12 @@ impl Shard {
 
     /// Stores rows copied from another table. Each replaces its key's current row, ignoring the
     /// merge rules. In a table without a key, rows are appended, and tombstones delete rows by id.
-    pub fn put(&mut self, position: Position, chunks: Vec<Chunk>) -> Result<()> {
+    /// The chunks must come from [`ShardRows::recut`](crate::ShardRows::recut).
+    pub async fn put(&mut self, position: Position, chunks: Vec<Chunk>) -> Result<()> {
         assert!(position > self.state.position);
-        let mut ordinal = 0;
-        for chunk in chunks {
-            let mut chunk = chunk.placed_at(position, ordinal);
-            ordinal += chunk.rows() as u32;
+        for mut chunk in chunks {
             if !self.schema.is_keyed() {
-                if let Some(chunk) = self.delete_by_id(position, chunk)? {
+                if let Some(chunk) = self.delete_by_id(position, chunk).await? {
                     self.state.events += chunk.rows() as u64;
                     self.append(chunk, std::iter::empty(), &[]);
                 }
@@ -129,39 +125,54 @@ impl Shard {
                 chunk = Chunk::gather(&self.schema, &[&chunk], &firsts.collect::<Vec<_>>())?;
             }
             let mut by_row = vec![(0, Found::NOTHING); hashes.len()];
-            for found in self.probe(&chunk.keys, &hashes, |row| row) {
+            let rows: Vec<_> = (0..hashes.len() as u32).collect();
+            let wanted =
+                Wanted { keys: &chunk.keys, hashes: &hashes, rows: &rows, with_cells: false };
+            let Located { found, cold_searches, .. } = self.locate(&wanted).await?;
+            self.cold_searches += cold_searches;
+            for found in found {
                 by_row[found.0 as usize] = found;
             }
             self.append(chunk, by_row.into_iter(), &hashes);
         }
-        self.pack_small_chunks()
+        self.pack_small_chunks().await
     }
 
-    fn apply_batch(&mut self, entries: &[CommittedBatch]) -> Result<(), Refusal> {
+    async fn apply_batch(&mut self, entries: &[CommittedBatch]) -> Result<(), Refusal> {
         let batch = Batch::new(entries)?;
-        let (key_of, hashes, found) = if self.schema.is_keyed() {
+        let (key_of, hashes, located) = if self.schema.is_keyed() {
             let keys = batch.events.keys(&self.schema);
             let Distinct { mut key_of, hashes, first_events } = Distinct::of(&keys);
-            let found = self.probe(&keys, &hashes, |key| first_events[key] as usize);
-            // From here on the keys are numbered in the probe's order.
+            let wanted =
+                Wanted { keys: &keys, hashes: &hashes, rows: &first_events, with_cells: true };
+            let located = self.locate(&wanted).await?;
+            // From here on the keys are numbered in the order of their rows.
             let mut numbers = first_events;
-            (0..).zip(&found).for_each(|(number, &(key, _))| numbers[key as usize] = number);
+            (0..)
+                .zip(&located.found)
+                .for_each(|(number, &(key, _))| numbers[key as usize] = number);
             key_of.iter_mut().for_each(|key| *key = numbers[*key as usize]);
-            (key_of, hashes, found)
+            (key_of, hashes, located)
         } else {
             let len = batch.events.len();
-            ((0..len as u32).collect(), Vec::new(), vec![(0, Found::NOTHING); len])
+            let (found, picks) = (vec![(0, Found::NOTHING); len], vec![Pick::NONE; len]);
+            ((0..len as u32).collect(), Vec::new(), Located { found, picks, ..Located::default() })
         };
-        let (mut existing, widened) = (self.existing(key_of, &found), OnceCell::new());
-        if existing.chunks.iter().any(|chunk| chunk.has_narrow_columns) {
+        let Located { found, picks: mut rows, mut chunks, cold_searches } = located;
+        self.cold_searches += cold_searches;
+        if chunks.iter().any(|chunk| chunk.has_narrow_columns) {
             // The merge needs the stored rows in the columns' present types.
             let mut picks = Vec::new();
-            for row in existing.rows.iter_mut().filter(|row| **row != Pick::NONE) {
+            for row in rows.iter_mut().filter(|row| **row != Pick::NONE) {
                 picks.push(std::mem::replace(row, Pick::new(0, picks.len())));
             }
-            let rows = Chunk::gather(&self.schema, &existing.chunks, &picks)?;
-            existing.chunks = vec![widened.get_or_init(|| rows)];
+            let sources: Vec<_> = chunks.iter().map(AsRef::as_ref).collect();
+            let widened =
+                (!picks.is_empty()).then(|| Chunk::gather(&self.schema, &sources, &picks));
+            chunks = widened.transpose()?.map(Into::into).into_iter().collect();
         }
+        let chunks = chunks.iter().map(AsRef::as_ref).collect();
+        let existing = ExistingRows { key_of, rows, chunks, state: self.state };
         let Merged { chunk, keys, dropped } = merge(&self.schema, &batch, &existing)?;
         self.state.dropped_events += dropped;
         if let Some(chunk) = chunk {
@@ -169,23 +180,6 @@ impl Shard {
             self.append(chunk, keys.iter().map(key), &hashes);
         }
         Ok(())
-    }
-
-    /// Collects the keys' existing rows. Only the chunks that contain those rows are listed, so
-    /// that a gather does not have to handle the others.
-    fn existing(&self, key_of: Vec<u32>, found: &[(u32, Found)]) -> ExistingRows<'_> {
-        let mut number_of = vec![u32::MAX; self.slots.end()];
-        let mut chunks: Vec<&Chunk> = Vec::new();
-        let mut pick = |address: Address| {
-            let number = &mut number_of[address.slot()];
-            if *number == u32::MAX {
-                *number = chunks.len() as u32;
-                chunks.push(self.slots.chunk(address.slot()));
-            }
-            Pick::new(*number as usize, address.row())
-        };
-        let rows = found.iter().map(|(_, found)| found.address().map_or(Pick::NONE, &mut pick));
-        ExistingRows { key_of, rows: rows.collect(), chunks, state: self.state }
     }
 
     /// Makes a chunk's rows the live rows of their keys. For each row, `keys` has the index of its
@@ -196,32 +190,29 @@ impl Shard {
         keys: impl Iterator<Item = (u32, Found)> + Clone,
         hashes: &[u64],
     ) {
-        if chunk.has_deletes() {
-            let times = (0..chunk.rows()).filter_map(|row| Some(chunk.delete(row)?.committed_at));
-            self.oldest_delete = times.chain(self.oldest_delete).min();
-        }
-        let slot = self.slots.add(&Part::all_live(Arc::new(chunk), Home::Memory));
+        let oldest_delete = chunk.delete_times().map(|times| times.0);
+        self.oldest_delete = oldest_delete.into_iter().chain(self.oldest_delete).min();
+        let slot = self.slots.add(Part::all_live(chunk.into()));
         if !self.schema.is_keyed() {
             return;
         }
         let (mut new_hashes, mut new_rows) = (Vec::new(), Vec::new());
         // This is a separate loop because a short loop lets many cache misses overlap.
-        for (row, (_, found)) in
-            keys.clone().enumerate().filter(|(_, key)| key.1.address().is_some())
-        {
+        for (row, (_, found)) in keys.clone().enumerate().filter(|(_, key)| key.1.has_entry()) {
             self.index.repoint_found(found, Address::new(slot, row));
         }
         for (row, (key, found)) in keys.enumerate() {
             if let Some(old) = found.address() {
                 self.slots.kill(old);
-            } else {
+            }
+            if !found.has_entry() {
                 new_hashes.push(hashes[key as usize]);
                 new_rows.push(Address::new(slot, row));
             }
         }
         self.index.reserve(new_rows.len());
         for (nth, address) in new_rows.into_iter().enumerate() {
-            self.index.warm(&new_hashes, nth);
+            self.index.prefetch(&new_hashes, nth);
             self.index.insert(new_hashes[nth], address);
         }
     }

@@ -1,24 +1,58 @@
 //! A shard's chunks with their live-row bitmaps, each in a numbered slot that row addresses refer
 //! to.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::buffer::{BooleanBuffer, Buffer};
-use arrow::util::bit_iterator::BitIndexIterator;
 use arrow::util::bit_util;
 
 use crate::index::Address;
-use crate::{Chunk, Home, Part, Schema};
+use crate::segment::key_pages::Place;
+use crate::{ChunkRef, Micros, Part, Schema, Segment, SegmentId};
 
 struct Slot {
-    chunk: Arc<Chunk>,
-    home: Home,
-    live: Vec<u8>,
-    live_rows: usize,
-    /// The copy of `live` that snapshots share. It is up to date if its live-row count equals
-    /// `live_rows`.
+    /// The part that snapshots share. It is up to date unless `changed` is set.
     shared: Part,
+    /// The bitmap, if a row has died since the last snapshot.
+    changed: Option<Vec<u8>>,
+    live_rows: usize,
+    /// A lower bound on the commit times of the chunk's deletes that have not expired.
+    oldest_delete: Option<Micros>,
+}
+
+/// Which of a segment's live rows are in the shard's key index.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Indexed {
+    None,
+    Some,
+    All,
+}
+
+pub(super) struct SegmentSlots {
+    pub segment: Arc<dyn Segment>,
+    /// The slot of each chunk.
+    pub slots: Vec<usize>,
+    pub indexed: Indexed,
+}
+
+impl SegmentSlots {
+    #[inline]
+    pub fn address(&self, (chunk, row): Place) -> Address {
+        Address::new(self.slots[chunk], row)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ShardSizes {
+    /// The size and the number of all rows, dead ones included, in memory and in segments.
+    pub bytes: u64,
+    pub rows: u64,
+    pub live_rows: u64,
+    /// The size of the rows that are in no segment yet.
+    pub memory_bytes: u64,
+    /// The memory that segments take although their rows are not in it: summaries and bitmaps.
+    pub summary_bytes: u64,
 }
 
 #[derive(Default)]
@@ -26,10 +60,8 @@ pub(super) struct Slots {
     slots: Vec<Option<Slot>>,
     free: Vec<usize>,
     in_memory: BTreeSet<usize>,
-    memory_bytes: u64,
-    /// The size of all chunks, in memory and in segments.
-    bytes: u64,
-    rows: u64,
+    pub segments: BTreeMap<SegmentId, SegmentSlots>,
+    pub sizes: ShardSizes,
     /// The last snapshot's parts, cached until something changes.
     parts: Option<Arc<[Part]>>,
 }
@@ -38,6 +70,11 @@ impl Slots {
     #[inline]
     fn slot(&self, slot: usize) -> &Slot {
         self.slots[slot].as_ref().expect("the slot is in use")
+    }
+
+    #[inline]
+    fn slot_mut(&mut self, slot: usize) -> &mut Slot {
+        self.slots[slot].as_mut().expect("the slot is in use")
     }
 
     pub fn len(&self) -> usize {
@@ -49,38 +86,47 @@ impl Slots {
         self.slots.len()
     }
 
-    pub fn in_use(&self) -> impl Iterator<Item = usize> {
-        (0..self.slots.len()).filter(|&slot| self.slots[slot].is_some())
+    pub fn in_use(&self) -> Vec<usize> {
+        (0..self.slots.len()).filter(|&slot| self.slots[slot].is_some()).collect()
     }
 
-    pub fn in_memory(&self) -> impl Iterator<Item = usize> {
-        self.in_memory.iter().copied()
-    }
-
-    pub fn bytes_and_rows(&self) -> (u64, u64) {
-        (self.bytes, self.rows)
-    }
-
-    pub fn memory_bytes(&self) -> u64 {
-        self.memory_bytes
+    pub fn in_memory(&self) -> Vec<usize> {
+        self.in_memory.iter().copied().collect()
     }
 
     #[inline]
-    pub fn chunk(&self, slot: usize) -> &Arc<Chunk> {
-        &self.slot(slot).chunk
+    pub fn chunk(&self, slot: usize) -> &ChunkRef {
+        &self.slot(slot).shared.chunk
     }
 
-    pub fn home(&self, slot: usize) -> Home {
-        self.slot(slot).home
+    pub fn indexed(&self, slot: usize) -> Indexed {
+        self.chunk(slot).segment_id().map_or(Indexed::All, |id| self.segments[&id].indexed)
     }
 
-    pub fn live_rows(&self, slot: usize) -> Vec<usize> {
-        let slot = self.slot(slot);
-        BitIndexIterator::new(&slot.live, 0, slot.chunk.rows()).collect()
+    pub fn live_rows(&self, slot: usize) -> usize {
+        self.slot(slot).live_rows
     }
 
+    #[inline]
     pub fn is_live(&self, address: Address) -> bool {
-        bit_util::get_bit(&self.slot(address.slot()).live, address.row())
+        match self.slots.get(address.slot()) {
+            Some(Some(Slot { changed: Some(live), .. })) => bit_util::get_bit(live, address.row()),
+            Some(Some(slot)) => slot.shared.live.value(address.row()),
+            _ => false,
+        }
+    }
+
+    pub fn oldest_delete(&self) -> Option<Micros> {
+        self.slots.iter().flatten().filter_map(|slot| slot.oldest_delete).min()
+    }
+
+    /// Records that the deletes before `before` have expired. `oldest` is the oldest that is left in a
+    /// slot, if that is known.
+    pub fn note_expiry(&mut self, slot: usize, before: Micros, oldest: Option<Option<Micros>>) {
+        let Some(slot) = &mut self.slots[slot] else { return };
+        let has_later = slot.shared.chunk.delete_times().is_some_and(|times| times.1 >= before);
+        let bound = slot.oldest_delete.filter(|_| has_later).map(|time| time.max(before));
+        slot.oldest_delete = oldest.unwrap_or(bound);
     }
 
     /// The slot that the next chunk will get.
@@ -88,51 +134,69 @@ impl Slots {
         self.free.last().copied().unwrap_or(self.slots.len())
     }
 
-    pub fn add(&mut self, part: &Part) -> usize {
+    fn count(&mut self, part: &Part, change: fn(u64, u64) -> u64) {
+        let (sizes, bytes, rows) = (&mut self.sizes, part.chunk.bytes(), part.chunk.rows());
+        (sizes.bytes, sizes.rows) = (change(sizes.bytes, bytes), change(sizes.rows, rows as u64));
+        sizes.live_rows = change(sizes.live_rows, part.live_rows as u64);
+        match part.chunk.stored() {
+            None => sizes.memory_bytes = change(sizes.memory_bytes, bytes),
+            // The shard, a snapshot and the checkpoint may each have their own bitmap.
+            Some(stored) => {
+                let bytes = stored.segment.summary().bytes_per_chunk() + 3 * rows / 8;
+                sizes.summary_bytes = change(sizes.summary_bytes, bytes as u64);
+            }
+        }
+        self.parts = None;
+    }
+
+    /// Adds a chunk. All chunks of a segment must be added before any of its keys is searched for.
+    pub fn add(&mut self, part: Part) -> usize {
         let number = self.next();
         assert!(number < Address::SLOTS_MAX, "writes stop long before the addresses run out");
         if self.free.pop().is_none() {
             self.slots.push(None);
         }
-        let bytes = part.chunk.memory_bytes();
-        self.bytes += bytes;
-        self.rows += part.chunk.rows() as u64;
-        if part.home == Home::Memory {
-            self.in_memory.insert(number);
-            self.memory_bytes += bytes;
+        self.count(&part, u64::strict_add);
+        match part.chunk.stored() {
+            None => drop(self.in_memory.insert(number)),
+            Some(stored) => {
+                let new = || SegmentSlots {
+                    segment: stored.segment.clone(),
+                    slots: vec![usize::MAX; stored.segment.summary().chunks()],
+                    indexed: Indexed::None,
+                };
+                self.segments.entry(stored.segment.id()).or_insert_with(new).slots[stored.index] =
+                    number;
+            }
         }
-        self.slots[number] = Some(Slot {
-            chunk: part.chunk.clone(),
-            home: part.home,
-            live: part.live.sliced().to_vec(),
-            live_rows: part.live_rows,
-            shared: part.clone(),
-        });
-        self.parts = None;
+        let oldest_delete = part.chunk.delete_times().map(|times| times.0);
+        self.slots[number] =
+            Some(Slot { live_rows: part.live_rows, shared: part, changed: None, oldest_delete });
         number
     }
 
     /// Converts every chunk to the later schema `to`. Row addresses do not change.
-    pub fn alter(&mut self, from: &Schema, to: &Schema) {
-        for number in self.in_use().collect::<Vec<_>>() {
-            let part = self.part(number).altered(from, to);
-            self.remove(number);
-            assert_eq!(self.add(&part), number);
+    pub fn alter(&mut self, from: &Schema, to: &Arc<Schema>) {
+        for number in self.in_use() {
+            let old = self.part(number);
+            let new = old.clone().altered(from, to);
+            self.count(&old, u64::strict_sub);
+            self.count(&new, u64::strict_add);
+            self.slot_mut(number).shared = new;
         }
     }
 
-    /// Drops a chunk, and returns the number of live rows that it still had.
-    pub fn remove(&mut self, number: usize) -> usize {
-        let slot = self.slots[number].take().expect("the slot is in use");
-        let bytes = slot.chunk.memory_bytes();
-        self.bytes -= bytes;
-        self.rows -= slot.chunk.rows() as u64;
-        if self.in_memory.remove(&number) {
-            self.memory_bytes -= bytes;
-        }
+    /// Drops a chunk that is in memory.
+    pub fn remove(&mut self, number: usize) {
+        let Slot { shared, live_rows, .. } = self.slots[number].take().expect("the slot is in use");
+        self.count(&Part { live_rows, ..shared }, u64::strict_sub);
+        self.in_memory.remove(&number);
         self.free.push(number);
-        self.parts = None;
-        slot.live_rows
+    }
+
+    pub fn remove_segment(&mut self, id: SegmentId) {
+        let removed = self.segments.remove(&id).into_iter();
+        removed.flat_map(|segment| segment.slots).for_each(|slot| self.remove(slot));
     }
 
     /// Clears a row's live bit. An in-memory chunk is dropped when its last row dies. A segment's
@@ -140,20 +204,22 @@ impl Slots {
     #[inline]
     pub fn kill(&mut self, address: Address) {
         let slot = self.slots[address.slot()].as_mut().expect("the slot is in use");
-        assert!(bit_util::get_bit(&slot.live, address.row()));
-        bit_util::unset_bit(&mut slot.live, address.row());
+        let live = slot.changed.get_or_insert_with(|| slot.shared.live.sliced().to_vec());
+        assert!(bit_util::get_bit(live, address.row()));
+        bit_util::unset_bit(live, address.row());
         slot.live_rows -= 1;
+        self.sizes.live_rows -= 1;
         self.parts = None;
-        if slot.live_rows == 0 && slot.home == Home::Memory {
+        if slot.live_rows == 0 && slot.shared.chunk.in_memory().is_some() {
             self.remove(address.slot());
         }
     }
 
     pub fn part(&mut self, slot: usize) -> Part {
-        let slot = self.slots[slot].as_mut().expect("the slot is in use");
-        if slot.shared.live_rows != slot.live_rows {
-            let bits = Buffer::from_slice_ref(&slot.live);
-            slot.shared.live = BooleanBuffer::new(bits, 0, slot.chunk.rows());
+        let slot = self.slot_mut(slot);
+        if let Some(live) = slot.changed.take() {
+            slot.shared.live =
+                BooleanBuffer::new(Buffer::from_vec(live), 0, slot.shared.live.len());
             slot.shared.live_rows = slot.live_rows;
         }
         slot.shared.clone()
@@ -161,16 +227,16 @@ impl Slots {
 
     /// The parts of these slots, oldest first.
     pub fn parts_of(&mut self, slots: &[usize]) -> Vec<Part> {
-        let mut parts: Vec<Part> = slots.iter().map(|&slot| self.part(slot)).collect();
-        parts.sort_by_key(|part| (part.chunk.positions[0], part.chunk.ordinals[0]));
-        parts
+        let mut slots = slots.to_vec();
+        slots.sort_by_cached_key(|&slot| self.chunk(slot).first());
+        slots.into_iter().map(|slot| self.part(slot)).collect()
     }
 
     pub fn parts(&mut self) -> Arc<[Part]> {
         if let Some(parts) = &self.parts {
             return parts.clone();
         }
-        let parts = self.parts_of(&self.in_use().collect::<Vec<_>>());
+        let parts = self.parts_of(&self.in_use());
         self.parts.insert(parts.into()).clone()
     }
 }

@@ -8,12 +8,15 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use keelstore_catalog::{
     CatalogChange, NodeRecord, Placement, ReplicaProgress, ReplicationState, SourceState,
+    TableRecord,
 };
 use keelstore_core::{Error, ErrorKind, Result};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Engine, EngineState};
-use crate::cluster::{Liveness, PlacementInput, ReplicaMove, moves, plan, set_draining};
+use crate::cluster::{
+    Liveness, PlacedShards, PlacementInput, ReplicaMove, moves, plan, set_draining,
+};
 use crate::read::{PeerRequest, PeerResponse, RequestTarget, respond};
 use crate::runtime::{Membership, ObservedNode, PeerReply};
 
@@ -115,7 +118,7 @@ impl EngineState {
             pins: self.registries.pins.opened(),
             reads_files: node.storage.file_pins.try_write().is_err(),
             is_busy: node.memory.is_full_of_rows(),
-            spare_keys: node.memory.spare_keys(),
+            spare_keys: u64::MAX,
             spare_disk_bytes: node.storage.spare_disk_bytes(),
         }
     }
@@ -215,11 +218,17 @@ impl EngineState {
         // node records, so that it names no node that is missing from them.
         let (before, tables, sources) = {
             let running = self.running.lock();
-            let tables = running.definitions.tables.iter();
-            let mut tables: Vec<_> = tables
-                .map(|t| (t.id, t.schema.shards as usize, t.schema.replicas as usize))
-                .collect();
-            tables.sort();
+            let mut tables = Vec::new();
+            for TableRecord { id, schema, sharding, .. } in &running.definitions.tables {
+                let (replicas, bytes) =
+                    (schema.replicas as usize, running.tables[id].0.shard_bytes());
+                tables.extend(sharding.placed().map(|shards| PlacedShards {
+                    table: *id,
+                    shards,
+                    replicas,
+                    bytes,
+                }));
+            }
             let sources = running.sources.values().map(|(source, _)| &source.record);
             let sources = sources.filter(|record| record.state == SourceState::Running);
             let copies = running.replications.values().map(|(replication, _)| &replication.record);

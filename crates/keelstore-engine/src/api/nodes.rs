@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelstore_catalog::{FormatVersion, Placement, ReplicaAssignment};
+use keelstore_catalog::{FormatVersion, Placement, ReplicaAssignment, ShardSet};
 use keelstore_core::{Error, Position, Result, ShardId, TableId};
 
 use super::member::PlacementOrder;
@@ -47,6 +47,8 @@ pub struct ReplicaStatus {
     pub state: ReplicaState,
     pub position: Option<Position>,
     pub is_leaving: bool,
+    /// Whether the shard is one of those that will take the place of the table's present ones.
+    pub is_next: bool,
     pub error: Option<String>,
 }
 
@@ -61,9 +63,9 @@ impl EngineState {
         let (mut record, mut placement) = (self.record(0), Placement::default());
         let assignment = ReplicaAssignment { node: record.name.clone(), is_leaving: false };
         for table in self.tables() {
-            placement
-                .tables
-                .insert(table.id, vec![vec![assignment.clone()]; table.shards as usize]);
+            for shard in table.sharding().placed().flat_map(ShardSet::ids) {
+                placement.assign(table.id, shard, vec![assignment.clone()]);
+            }
             if table.health.get() != Health::Serving {
                 record.tables.entry(table.id).or_default().serving.clear();
             }
@@ -119,9 +121,12 @@ impl Engine {
 
     pub async fn replicas(&self) -> Result<Vec<ReplicaStatus>> {
         let (view, mut replicas) = (self.inner.view().await?, Vec::new());
-        for (&table, shards) in &view.placement.tables {
-            for (shard, assignments) in (0..).map(ShardId).zip(shards) {
-                for ReplicaAssignment { node, is_leaving } in assignments.iter().cloned() {
+        for handle in self.inner.tables() {
+            let (table, sharding) = (handle.id, handle.sharding());
+            for (number, shard) in sharding.placed().flat_map(|set| (0..).zip(set.ids())) {
+                for ReplicaAssignment { node, is_leaving } in
+                    view.placement.assignments(table, shard).iter().cloned()
+                {
                     let record = view.live(&node);
                     let progress = record.and_then(|record| record.tables.get(&table));
                     let (state, position, error) = match progress {
@@ -134,11 +139,12 @@ impl Engine {
                     };
                     replicas.push(ReplicaStatus {
                         table,
-                        shard,
+                        shard: ShardId(number),
                         node,
                         state,
                         position,
                         is_leaving,
+                        is_next: sharding.serving.index(shard).is_none(),
                         error,
                     });
                 }

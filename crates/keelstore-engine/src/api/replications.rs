@@ -225,7 +225,7 @@ impl Engine {
         let is_the_same = |Replication { record, table, .. }: &Replication| {
             (&record.definition.upstream, record.definition.stays_read_only)
                 == (&upstream, options.stays_read_only)
-                && options.shards.is_none_or(|shards| shards == table.schema.shards)
+                && options.shards.is_none_or(|shards| shards == table.shards())
                 && options.replicas.is_none_or(|replicas| replicas == table.schema.replicas)
         };
         let earlier = self.find_replication(&name).await?;

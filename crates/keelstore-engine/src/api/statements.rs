@@ -1,11 +1,10 @@
 //! Lists and cancels statements, on whichever node they run.
 
 use futures::future::join_all;
-use keelstore_core::{Error, Result};
-use tokio::time::timeout;
+use keelstore_core::Result;
 
 use super::Engine;
-use crate::read::{NodeRequest, PeerRequest, PeerResponse, RequestTarget};
+use crate::read::{NodeRequest, PeerResponse};
 use crate::runtime::{RunningStatement, StatementStatus};
 
 impl Engine {
@@ -46,15 +45,10 @@ impl Engine {
 
     async fn ask_node(&self, name: &str, request: NodeRequest) -> Result<PeerResponse> {
         let node = &self.inner.node;
-        let Some(cluster) = node.cluster.as_ref().filter(|_| name != node.name()) else {
+        if name == node.name() {
             return Ok(self.answer_for_node(request));
-        };
-        let silent = || Error::unavailable(format!("node {name:?} does not answer"));
-        let address = cluster.view().live(name).ok_or_else(silent)?.address.clone();
-        let ask = PeerRequest { node: name.to_owned(), target: RequestTarget::Node(request) };
-        let asked =
-            timeout(node.settings.failure_timeout(), ask.send(&*cluster.member.peers, &address));
-        asked.await.map_err(|_| silent())?
+        }
+        request.send(node, name).await
     }
 
     pub(super) fn answer_for_node(&self, request: NodeRequest) -> PeerResponse {
@@ -64,6 +58,10 @@ impl Engine {
             NodeRequest::Cancel(id) => {
                 statements.cancel(id);
                 PeerResponse::Done
+            }
+            NodeRequest::OpenAmong(mut segments) => {
+                segments.retain(|&segment| self.inner.node.storage.open.is_in_use(segment));
+                PeerResponse::Open(segments)
             }
         }
     }

@@ -1,11 +1,13 @@
 //! Starts and stops tasks to match the catalog, and runs the two that every node has: one follows
 //! the catalog, and one collects files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use keelstore_catalog::{Definitions, ReplicationState, SourceState, TableRecord, draft_owner};
+use keelstore_catalog::{
+    Definitions, ReplicationState, ShardSet, SourceState, TableRecord, draft_owner,
+};
 use keelstore_core::Result;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -51,14 +53,23 @@ impl EngineState {
         let _runtime = self.runtime.enter();
 
         let (mut before, placement) = (std::mem::take(&mut running.tables), &all.placement);
+        running.resharding.clear();
         for record in &all.tables {
             let started = before.remove(&record.id);
             let started =
                 started.unwrap_or_else(|| start_table(self.node.clone(), &self.registries, record));
             started.0.storage.set_name(draft_owner(&record.name).map_or(&record.name, |_| "(new)"));
             started.0.is_keyed.store(record.schema.is_keyed(), Ordering::SeqCst);
+            started.0.set_sharding(record.sharding);
+            let mut shards: BTreeSet<_> =
+                record.sharding.placed().flat_map(ShardSet::ids).collect();
             if self.node.cluster.is_some() {
-                started.0.applier.assign(placement.shards_on(self.node.name(), record.id));
+                shards = &shards & &placement.shards_on(self.node.name(), record.id);
+            }
+            started.0.applier.assign(shards);
+            if !record.sharding.is_settled() {
+                running.resharding.insert(record.id);
+                self.resharding_is_due.notify_one();
             }
             running.tables.insert(record.id, started);
         }

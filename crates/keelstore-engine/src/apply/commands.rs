@@ -83,10 +83,12 @@ pub struct ShardSnapshot {
     pub checkpoint: Arc<Checkpoint>,
     pub memory_bytes: u64,
     pub index_bytes: u64,
-    /// The checkpoint's segments, as the replica has mapped them.
+    /// The checkpoint's segments, with its own bitmaps.
     pub(crate) published: Arc<[Part]>,
     /// Whether the key index failed its check. False unless the read asked for `check_index`.
     pub(crate) index_is_unsound: bool,
+    /// Set if looking the read's keys up would have made the applier wait. The reader must then do it.
+    pub(crate) unfinished_look_up: Option<Arc<Probe>>,
 }
 
 impl TableSnapshot {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use keelstore_catalog::TableHead;
+use keelstore_catalog::{ShardSet, ShardingStage, TableHead};
 use keelstore_core::{Probe, Result, ShardId};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -35,7 +35,7 @@ impl ApplierHandle {
     pub(super) fn new(wal: Arc<Wal>, commands: mpsc::UnboundedSender<ApplyCommand>) -> Self {
         let table = wal.table.clone();
         let assigned = match table.node.cluster {
-            None => (0..table.shards).map(ShardId).collect(),
+            None => table.sharding().placed().flat_map(ShardSet::ids).collect(),
             Some(_) => BTreeSet::new(),
         };
         Self {
@@ -86,7 +86,11 @@ impl ApplierHandle {
     /// Reads the table's checkpoints from the catalog, so that the applier adopts any newer ones.
     pub async fn refresh_checkpoints(&self) -> Result<()> {
         let state = self.table.node.world.catalog.table_state(self.table.id).await?;
-        self.table.storage.latest.observe(state.checkpoints, &self.assigned_shards());
+        let mut followed = BTreeSet::clone(&self.assigned_shards());
+        if let ShardingStage::Frozen(frozen) = state.sharding.stage {
+            followed.extend(frozen.ids());
+        }
+        self.table.storage.latest.observe(state.checkpoints, &followed);
         let _ = self.send(ApplyCommand::Head(state.head.position));
         Ok(())
     }

@@ -6,10 +6,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use keelstore_catalog::{Checkpoint, TableState};
 use keelstore_core::{Error, Position, Result, ShardId};
+use tokio::sync::oneshot;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::Instant;
 
+use super::commands::CheckpointWaiter;
 use super::handle::ApplierHandle;
 use super::replica::Replica;
 use super::{Applier, explain, pause_after};
@@ -33,11 +36,11 @@ async fn load(handle: Arc<ApplierHandle>, shards: BTreeSet<ShardId>) -> Result<V
         let mut applier = Applier::load(&handle, &state, &shards).await?;
         drop(files);
         applier.is_serving = false;
-        applier.catch_up().await?;
+        applier.catch_up(true).await?;
         for _ in 0..PASSES_MAX {
             let started = Instant::now();
             applier.head = applier.head.max(table.head().await?);
-            applier.catch_up().await?;
+            applier.catch_up(true).await?;
             if started.elapsed() < table.node.settings.tick / 10 {
                 break;
             }
@@ -50,18 +53,40 @@ async fn load(handle: Arc<ApplierHandle>, shards: BTreeSet<ShardId>) -> Result<V
     }
 }
 
+/// Applies the log to a frozen shard up to `position`, and publishes its checkpoint there.
+pub(crate) async fn advance_frozen(
+    handle: &Arc<ApplierHandle>,
+    state: &TableState,
+    shard: ShardId,
+    position: Position,
+) -> Result<Checkpoint> {
+    let mut applier = Applier::load(handle, state, &[shard].into()).await?;
+    (applier.is_serving, applier.head) = (false, position);
+    applier.catch_up(false).await?;
+    let (reply, mut answer) = oneshot::channel();
+    applier.replicas[0].wanted.push(CheckpointWaiter { compact: false, reply });
+    loop {
+        applier.start_checkpoints()?;
+        let done = applier.checkpoints.join_next_with_id().await;
+        applier
+            .finish_checkpoint(done.ok_or_else(|| Error::bug("a frozen shard is past the others"))?)
+            .await?;
+        if let Ok(answer) = answer.try_recv() {
+            return answer.map(|()| Checkpoint::clone(&applier.replicas[0].checkpoint));
+        }
+    }
+}
+
 impl Applier {
     /// Applies the log up to `head`, and waits until no checkpoint is running.
-    async fn catch_up(&mut self) -> Result<()> {
+    async fn catch_up(&mut self, reports_progress: bool) -> Result<()> {
         while self.applied.position < self.head || !self.checkpoints.is_empty() {
             // Update `loading` only if it is set: a load that was abandoned must not keep the log
             // from being trimmed.
-            self.table
-                .progress
-                .lock()
-                .loading
-                .iter_mut()
-                .for_each(|at| *at = self.applied.position);
+            if reports_progress && let Some(at) = &mut self.table.progress.lock().loading {
+                *at = self.applied.position;
+            }
+            self.shed_indexes().await?;
             while let Some(done) = self.checkpoints.try_join_next_with_id() {
                 self.finish_checkpoint(done).await?;
             }

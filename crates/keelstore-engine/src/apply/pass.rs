@@ -3,12 +3,12 @@
 use futures::future::join;
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_catalog::{LogAction, LogEntry};
-use keelstore_core::{CommittedBatch, Error, Position, Result, ShardId};
+use keelstore_core::{Error, HashRange, Position, Result};
 use tokio::time::{Instant, sleep};
 
 use super::Applier;
 use super::replica::{Effect, Replica, Step};
-use crate::wal::{QueuedEntry, ShardBatch, ShardBatches, read_shard_batches};
+use crate::wal::{QueuedEntry, ShardBatches, read_shard_batches};
 
 /// With fewer events than this, one thread applies all shards: waking more would take longer.
 const PARALLEL_EVENTS_MIN: u64 = 2048;
@@ -17,7 +17,8 @@ const ENTRIES_READ_AT_ONCE: usize = 8;
 impl Applier {
     /// Applies the next entries of the log, up to `limit` at most.
     pub(super) async fn apply_next(&mut self, limit: Position) -> Result<()> {
-        let ends: Vec<_> = self.replicas.iter().map(|r| (r.id(), r.end.position)).collect();
+        let ends: Vec<_> =
+            self.replicas.iter().map(|r| (r.shard.hashes(), r.end.position)).collect();
         let read = async {
             self.fill_queue().await?;
             self.read_ahead(&ends).await
@@ -72,10 +73,16 @@ impl Applier {
         let is_urgent = self.applied.position < self.head || !self.requests.is_empty();
         let (now, parallelism) =
             (Instant::now(), (pool.parallelism() - usize::from(!is_urgent)).max(1));
-        let apply =
-            move |(mut replica, steps): (Replica, _)| replica.apply(steps, now).map(|()| replica);
-        let run = move |group: Vec<_>| {
-            pool.run(move || group.into_iter().map(apply).collect::<Result<Vec<_>>>())
+        let apply = move |group: Vec<(Replica, _)>| async move {
+            let mut replicas = Vec::new();
+            for (replica, steps) in group {
+                replicas.push_mut(replica).apply(steps, now).await?;
+            }
+            Ok(replicas)
+        };
+        let run = move |group| {
+            let pool = pool.clone();
+            async move { pool.drive(apply(group)).await }
         };
         let applying = stream::iter(groups).map(run).buffer_unordered(parallelism).try_concat();
         // An error from reading ahead can be ignored, because the next pass repeats that read.
@@ -85,8 +92,8 @@ impl Applier {
     }
 
     /// Reads the payloads for the next pass, unless the writer passed them in memory. `ends` has
-    /// the position that each shard's replica has already applied.
-    async fn read_ahead(&mut self, ends: &[(ShardId, Position)]) -> Result<()> {
+    /// each replica's hashes, and the position that it has already applied.
+    async fn read_ahead(&mut self, ends: &[(HashRange, Position)]) -> Result<()> {
         let (table, schema) = (&*self.table, &self.schema);
         let (mut bytes, mut position, mut reads) = (0, self.applied.position, Vec::new());
         for QueuedEntry { logged, batches } in &mut self.queue {
@@ -98,8 +105,9 @@ impl Applier {
             // Stop after an ALTER, because later entries have another schema.
             let is_last = matches!(logged.entry.action, LogAction::Alter(_));
             if batches.is_none() {
-                let wanted =
-                    move |shard| ends.iter().any(|&(of, end)| of == shard && end < position);
+                let wanted = move |hashes| {
+                    ends.iter().any(|&(own, end)| own.overlaps(hashes) && end < position)
+                };
                 reads.push(async move {
                     read_shard_batches(table, schema, logged, wanted)
                         .await
@@ -157,23 +165,25 @@ impl Applier {
             )));
         }
         let is_behind = |replica: &Replica| replica.end.position < end.position;
-        let mut batches = batches.into_iter().peekable();
         for (replica, steps) in self.replicas.iter().zip(steps) {
-            while batches.next_if(|(of, _)| *of < replica.id()).is_some() {}
-            let effect =
-                match (batches.next_if(|(of, _)| *of == replica.id()), &logged.entry.action) {
-                    (Some((_, ShardBatch::Rows(chunks))), _) => Effect::Put(chunks),
-                    (Some((_, ShardBatch::Events(numbered))), _) => {
-                        let (position, committed_at) = (end.position, end.committed_at);
-                        Effect::Events(CommittedBatch { position, committed_at, numbered })
-                    }
-                    (None, LogAction::Events(_) | LogAction::Put(_)) => Effect::Nothing,
-                    (None, &LogAction::SetCutOffs(cut_offs)) => Effect::SetCutOffs(cut_offs),
-                    (None, LogAction::Truncate) => Effect::Truncate,
-                    (None, &LogAction::Expire { before }) => Effect::Expire { before },
-                    (None, &LogAction::Retain { from }) => Effect::Retain { from },
-                    (None, LogAction::Alter(schema)) => Effect::Alter(schema.clone()),
-                };
+            let effect = match &logged.entry.action {
+                LogAction::Events(_) | LogAction::Put(_) => {
+                    let own = replica.shard.hashes();
+                    let from = batches.partition_point(|(hashes, _)| hashes.last < own.first);
+                    Effect::Write(
+                        batches[from..]
+                            .iter()
+                            .take_while(|it| it.0.overlaps(own))
+                            .cloned()
+                            .collect(),
+                    )
+                }
+                &LogAction::SetCutOffs(cut_offs) => Effect::SetCutOffs(cut_offs),
+                LogAction::Truncate => Effect::Truncate,
+                &LogAction::Expire { before } => Effect::Expire { before },
+                &LogAction::Retain { from } => Effect::Retain { from },
+                LogAction::Alter(schema) => Effect::Alter(schema.clone()),
+            };
             if is_behind(replica) {
                 let has_recorded_rejects = logged.entry.payload().is_some_and(|it| it.rejected > 0);
                 steps.push(Step {

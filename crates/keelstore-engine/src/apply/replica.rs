@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use keelstore_catalog::{Checkpoint, LogEnd, RejectRecord};
 use keelstore_core::{
-    Chunk, CommittedBatch, CutOffs, MappedFile, Micros, Part, Position, Result, Schema, Shard,
-    ShardId, mapped_files,
+    CommittedBatch, CutOffs, HashRange, Micros, Part, Position, Result, Schema, Shard, ShardId,
+    Snapshot,
 };
 use keelstore_formats::event_as_json;
 use keelstore_storage::checkpoint::{self, PublishedCheckpoint};
@@ -13,7 +13,8 @@ use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::commands::{CheckpointWaiter, ShardSnapshot};
-use crate::runtime::{MemoryUse, ReplicaMetrics, Reservation, TableContext};
+use crate::runtime::{IndexReservation, MemoryUse, ReplicaMetrics, Reservation, TableContext};
+use crate::wal::{OwnBatch, ShardBatches};
 
 /// One entry, as one shard sees it.
 pub(super) struct Step {
@@ -25,7 +26,8 @@ pub(super) struct Step {
 }
 
 pub(super) enum Effect {
-    Events(CommittedBatch),
+    /// Events or rows: those of the entry's batches whose hash ranges overlap the shard's.
+    Write(ShardBatches),
     Truncate,
     Expire {
         before: Micros,
@@ -34,10 +36,8 @@ pub(super) enum Effect {
         from: Micros,
     },
     Alter(Arc<Schema>),
-    Put(Vec<Chunk>),
+
     SetCutOffs(CutOffs),
-    /// The entry has events or rows, but none for this shard.
-    Nothing,
 }
 
 /// The log that a shard has applied and no checkpoint covers.
@@ -60,8 +60,7 @@ pub(super) struct Replica {
     pub checkpoint: Arc<Checkpoint>,
     /// The checkpoint's segments, with the checkpoint's bitmaps of live rows.
     pub published: Arc<[Part]>,
-    /// The cached files that `published` is mapped from.
-    files: Vec<Arc<dyn MappedFile>>,
+
     pub unflushed: Unflushed,
     /// The rejects that no checkpoint has committed yet. Only events that were committed in format 1,
     /// and so were not checked, become rejects here.
@@ -73,7 +72,8 @@ pub(super) struct Replica {
     /// Whether the last checkpoint failed, and a warning has already been logged.
     pub is_failing: bool,
     rows_memory: Reservation,
-    index_memory: Reservation,
+    index_memory: IndexReservation,
+    segments_memory: Reservation,
 }
 
 /// A running checkpoint, and the state that it took over from the replica.
@@ -87,19 +87,20 @@ pub(super) struct RunningCheckpoint {
 }
 
 impl Replica {
-    pub async fn load(table: Arc<TableContext>, checkpoint: Checkpoint) -> Result<Self> {
-        let parts = checkpoint::load(&table.storage, &checkpoint).await?;
-        let (published, schema, state) =
-            (parts.clone().into(), checkpoint.schema.clone(), checkpoint.state);
-        let files = mapped_files(&parts);
-        let shard =
-            table.node.world.pool.run(move || Ok(Shard::load(schema, state, parts))).await?;
+    pub async fn load(
+        table: Arc<TableContext>,
+        checkpoint: Checkpoint,
+        hashes: HashRange,
+    ) -> Result<Self> {
+        let published: Arc<[Part]> = checkpoint::load(&table.storage, &checkpoint).await?.into();
+        let (schema, state, parts) =
+            (checkpoint.schema.clone(), checkpoint.state, published.clone());
+        let shard = Shard::load(Snapshot { schema, hashes, state, parts });
         let mut replica = Self {
             shard,
             end: checkpoint.end,
             checkpoint: Arc::new(checkpoint),
             published,
-            files,
             unflushed: Unflushed::default(),
             rejects: Vec::new(),
             wanted: Vec::new(),
@@ -107,7 +108,8 @@ impl Replica {
             retry_at: None,
             is_failing: false,
             rows_memory: table.node.memory.reservation(MemoryUse::Rows),
-            index_memory: table.node.memory.reservation(MemoryUse::Index),
+            index_memory: IndexReservation::new(&table.node.memory),
+            segments_memory: table.node.memory.reservation(MemoryUse::Segments),
             table,
         };
         replica.account();
@@ -121,13 +123,21 @@ impl Replica {
     /// The bytes of memory that a flush would free.
     pub fn memory_bytes(&self) -> u64 {
         let rejects = self.rejects.iter().map(|(_, reject)| reject.record.len() as u64 + 256);
-        self.shard.memory_bytes() + rejects.sum::<u64>()
+        self.shard.sizes().memory_bytes + rejects.sum::<u64>()
     }
 
     pub fn account(&mut self) {
         let being_written = self.running.as_ref().map_or(0, |running| running.memory_bytes);
         self.rows_memory.resize(self.memory_bytes().max(being_written));
-        self.index_memory.resize(self.shard.index_bytes());
+        let sizes = self.shard.sizes();
+        let keys = if self.shard.schema().is_keyed() { sizes.live_rows } else { 0 };
+        self.index_memory.resize(self.shard.index_bytes(), keys);
+        self.segments_memory.resize(sizes.summary_bytes);
+    }
+
+    pub fn should_shed_index(&self) -> bool {
+        self.table.node.memory.wants_index_shed(self.shard.index_bytes())
+            && self.shard.has_indexed_segments()
     }
 
     pub fn metrics(&self) -> ReplicaMetrics {
@@ -145,65 +155,88 @@ impl Replica {
         !self.is_flushed() || self.retry_at.is_some() || self.shard.oldest_delete().is_some()
     }
 
-    pub fn read(&mut self, check_index: bool) -> ShardSnapshot {
+    pub fn read(&mut self) -> ShardSnapshot {
         ShardSnapshot {
             snapshot: self.shard.snapshot(),
             checkpoint: self.checkpoint.clone(),
             published: self.published.clone(),
-            memory_bytes: self.shard.memory_bytes(),
+            memory_bytes: self.shard.sizes().memory_bytes,
             index_bytes: self.shard.index_bytes(),
-            index_is_unsound: check_index && !self.shard.index_is_sound(),
+            index_is_unsound: false,
+            unfinished_look_up: None,
         }
     }
 
     /// Applies consecutive entries. Neighbouring events merge as one batch.
-    pub fn apply(&mut self, steps: Vec<Step>, now: Instant) -> Result<()> {
+    pub async fn apply(&mut self, steps: Vec<Step>, now: Instant) -> Result<()> {
         let (mut batch, mut recorded) = (Vec::new(), Vec::new());
         // Check before and after, since damaged rows must be neither read nor copied.
-        let reads_rows = steps.iter().any(|step| !matches!(step.effect, Effect::Nothing));
+        let reads_rows = steps
+            .iter()
+            .any(|step| !matches!(&step.effect, Effect::Write(none) if none.is_empty()));
         if reads_rows {
-            self.check_files()?;
+            self.shard.check_segments()?;
         }
         for Step { end, log_bytes, has_recorded_rejects, effect } in steps {
-            recorded.extend(has_recorded_rejects.then_some(end.position));
-            assert_eq!(end.position, self.end.position.next());
-            if !matches!(effect, Effect::Events(_) | Effect::Nothing) {
-                self.apply_batch(std::mem::take(&mut batch), &recorded)?;
+            let LogEnd { position, committed_at, .. } = end;
+            recorded.extend(has_recorded_rejects.then_some(position));
+            assert_eq!(position, self.end.position.next());
+            if !matches!(effect, Effect::Write(_)) {
+                self.apply_batch(std::mem::take(&mut batch), &recorded).await?;
             }
             match effect {
-                Effect::Events(stamped) => batch.push(stamped),
+                Effect::Write(batches) => {
+                    for (from, each) in batches {
+                        match each.recut(
+                            self.shard.schema(),
+                            position,
+                            from,
+                            self.shard.hashes(),
+                        )? {
+                            Some(OwnBatch::Events(numbered)) => {
+                                batch.push(CommittedBatch { position, committed_at, numbered })
+                            }
+                            Some(OwnBatch::Rows(chunks)) => {
+                                self.apply_batch(std::mem::take(&mut batch), &recorded).await?;
+                                self.shard.put(position, chunks).await?;
+                            }
+                            None => {}
+                        }
+                    }
+                }
                 Effect::Truncate => {
-                    self.shard.truncate(end.position);
+                    self.shard.truncate(position);
                     self.unflushed.has_truncate = true;
                 }
-                Effect::Expire { before } => self.shard.expire(end.position, before),
-                Effect::Retain { from } => self.shard.retain(end.position, from),
-                Effect::Alter(schema) => self.shard.alter(end.position, schema),
-                Effect::Put(chunks) => self.shard.put(end.position, chunks)?,
-                Effect::SetCutOffs(cut_offs) => self.shard.follow(end.position, cut_offs),
-                Effect::Nothing => {}
+                Effect::Expire { before } => self.shard.expire(position, before).await?,
+                Effect::Retain { from } => self.shard.retain(position, from).await?,
+                Effect::Alter(schema) => self.shard.alter(position, schema),
+                Effect::SetCutOffs(cut_offs) => self.shard.follow(position, cut_offs).await?,
             }
             self.end = end;
             self.unflushed.log_bytes += log_bytes;
             self.unflushed.since.get_or_insert(now);
             self.unflushed.until = Some(now);
         }
-        self.apply_batch(batch, &recorded)?;
+        self.apply_batch(batch, &recorded).await?;
         if reads_rows {
-            self.check_files()?;
+            if self.table.node.memory.has_room_for_all_keys() {
+                self.shard.index_segments().await?;
+            }
+            self.shard.check_segments()?;
         }
         self.shard.advance(self.end.position);
         self.account();
         Ok(())
     }
 
-    pub fn check_files(&self) -> Result<()> {
-        self.files.iter().try_for_each(|file| file.check_unchanged())
-    }
-
-    fn apply_batch(&mut self, batch: Vec<CommittedBatch>, recorded: &[Position]) -> Result<()> {
+    async fn apply_batch(
+        &mut self,
+        batch: Vec<CommittedBatch>,
+        recorded: &[Position],
+    ) -> Result<()> {
         for rejected in
-            self.shard.apply(batch)?.into_iter().filter(|it| !recorded.contains(&it.position))
+            self.shard.apply(batch).await?.into_iter().filter(|it| !recorded.contains(&it.position))
         {
             let reject = RejectRecord {
                 origin: format!("position {}", rejected.position),
@@ -217,12 +250,13 @@ impl Replica {
     }
 
     /// Switches the replica to a published checkpoint, in one step.
-    pub fn adopt(&mut self, written: PublishedCheckpoint) {
+    pub async fn adopt(&mut self, written: PublishedCheckpoint) -> Result<()> {
         let PublishedCheckpoint { checkpoint, kept, added } = written;
         let listed: Vec<_> = checkpoint.segments.iter().map(|segment| segment.id()).collect();
         self.published = kept.into_iter().chain(added.iter().cloned()).collect();
-        self.files = mapped_files(&*self.published);
-        let rows = self.shard.adopt(checkpoint.state.position, &checkpoint.schema, &listed, added);
+
+        let rows =
+            self.shard.adopt(checkpoint.state.position, &checkpoint.schema, &listed, added).await?;
         if rows > 0 {
             tracing::debug!(
                 table = self.table.name(),
@@ -232,6 +266,7 @@ impl Replica {
         }
         self.rejects.retain(|(position, _)| *position > checkpoint.end.position);
         self.checkpoint = Arc::new(checkpoint);
+        Ok(())
     }
 
     /// Whether the shard has an unexpired delete that was committed before `time`.

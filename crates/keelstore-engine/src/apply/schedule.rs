@@ -59,7 +59,10 @@ fn start_writing(handle: &Arc<ApplierHandle>, replica: &mut Replica, tasks: &mut
         compact: waiters.iter().any(|waiter| waiter.compact),
     };
     let rejected = job.rejects.len() as u64;
+    // While the number of shards changes, two sets of them drop the same events.
+    let is_counted = handle.table.shards().index(replica.id()).is_some();
     let dropped = job.snapshot.state.dropped_events - job.previous.state.dropped_events;
+    let dropped = if is_counted { dropped } else { 0 };
     let write = async move {
         let written = checkpoint::write(&handle.table.storage, job).await;
         if written.as_ref().is_err_and(|error| error.kind == ErrorKind::Conflict) {
@@ -85,15 +88,13 @@ fn start_fetching(
     newer: Checkpoint,
     tasks: &mut Tasks,
 ) {
-    let (table, previous, published) =
-        (table.clone(), replica.checkpoint.clone(), replica.published.clone());
+    let (table, previous) = (table.clone(), replica.checkpoint.clone());
     let unflushed = std::mem::take(&mut replica.unflushed);
     if newer.end != replica.end {
         (replica.unflushed.since, replica.unflushed.until) = (unflushed.until, unflushed.until);
     }
-    let task = tasks.spawn(async move {
-        checkpoint::fetch(&table.storage, &previous, &published, newer).await
-    });
+    let task =
+        tasks.spawn(async move { checkpoint::fetch(&table.storage, &previous, newer).await });
     replica.running =
         Some(RunningCheckpoint { task, waiters: Vec::new(), unflushed, memory_bytes: 0 });
 }
@@ -136,6 +137,20 @@ impl Applier {
         Ok(())
     }
 
+    /// Makes keys cold while the key indexes are past their share of memory.
+    pub(super) async fn shed_indexes(&mut self) -> Result<()> {
+        while let Some(index) = self.replicas.iter().position(Replica::should_shed_index) {
+            tracing::debug!(table = self.table.name(), "keys become cold");
+            let shed = async |mut replica: Replica| {
+                replica.shard.shed_index();
+                replica.account();
+                Ok((replica, ()))
+            };
+            self.in_pool(index, shed).await?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn finish_checkpoint(
         &mut self,
         done: Result<(Id, Result<PublishedCheckpoint>), JoinError>,
@@ -146,17 +161,15 @@ impl Applier {
         // If no replica owns the task, its replica has been dropped.
         let Some(index) = self.replicas.iter().position(is_its) else { return Ok(()) };
         let (_, result) = done.map_err(|error| Error::bug(error.to_string()))?;
-        let node = &self.table.node;
+        let node = self.table.node.clone();
         let mut running = self.replicas[index].running.take().expect("it was started");
         let outcome = match result {
             Ok(written) => {
-                let mut replica = self.replicas.remove(index);
-                replica.is_failing = false;
-                let adopt = move || {
-                    replica.adopt(written);
-                    Ok(replica)
+                self.replicas[index].is_failing = false;
+                let adopt = async |mut replica: Replica| {
+                    replica.adopt(written).await.map(|()| (replica, ()))
                 };
-                self.replicas.insert(index, node.world.pool.run(adopt).await?);
+                self.in_pool(index, adopt).await?;
                 Ok(())
             }
             Err(mut error) => {

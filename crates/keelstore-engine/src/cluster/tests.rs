@@ -1,16 +1,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use keelstore_catalog::Placement;
+use keelstore_catalog::{Placement, ShardSet};
 use keelstore_core::{ShardId, SourceId, TableId};
 
-use super::{Liveness, PlacementInput, plan};
+use super::{Liveness, PlacedShards, PlacementInput, plan};
 
 type Replicas = BTreeSet<(String, TableId, ShardId)>;
 
 struct Scene {
     placement: Placement,
     tables: Vec<(TableId, usize, usize)>,
+    /// The size of each shard of the tables that are not empty.
+    bytes: BTreeMap<TableId, u64>,
     nodes: BTreeMap<String, Liveness>,
     serving: Replicas,
 }
@@ -35,8 +37,8 @@ impl Scene {
         let tables =
             (1..).zip(tables).map(|(id, &(shards, replicas))| (TableId(id), shards, replicas));
         let nodes = (0..nodes).map(|n| (format!("n{n}"), Liveness::Live)).collect();
-        let (placement, serving) = Default::default();
-        let mut scene = Self { placement, tables: tables.collect(), nodes, serving };
+        let (placement, serving, bytes) = Default::default();
+        let mut scene = Self { placement, tables: tables.collect(), bytes, nodes, serving };
         scene.until_settled();
         scene
     }
@@ -46,7 +48,14 @@ impl Scene {
         self.serving.retain(|(node, ..)| self.nodes[node] == Liveness::Live);
         let serves =
             |node: &str, table, shard| self.serving.contains(&(node.to_owned(), table, shard));
-        let (tables, sources) = (self.tables.clone(), (0..5).map(SourceId).collect());
+        let placed = |&(table, count, replicas): &(TableId, usize, usize)| PlacedShards {
+            table,
+            shards: ShardSet { first: 0, count: count as u32 },
+            replicas,
+            bytes: self.bytes.get(&table).copied().unwrap_or(0),
+        };
+        let (tables, sources) =
+            (self.tables.iter().map(placed).collect(), (0..5).map(SourceId).collect());
         let input = PlacementInput { tables, sources, nodes: self.nodes.clone(), serves: &serves };
         let next = plan(&self.placement, &input);
         let kept = &self.serving & &replicas_of(&next);
@@ -144,4 +153,16 @@ fn whatever_happens_it_ends_even() {
         assert!(is_even(&|node| scene.placement.sources.values().filter(|n| *n == node).count()));
         assert_eq!(scene.placement.sources.len(), 5);
     }
+}
+
+#[test]
+fn large_shards_move_apart() {
+    let mut scene = Scene::new(2, &[(1, 1); 8]);
+    let on_first = |scene: &Scene| -> Vec<_> {
+        scene.serving.iter().filter(|it| it.0 == "n0").map(|it| it.1).collect()
+    };
+    scene.bytes = on_first(&scene).into_iter().map(|table| (table, 10 << 30)).collect();
+    assert_eq!(scene.bytes.len(), 4);
+    scene.until_settled();
+    assert_eq!(on_first(&scene).iter().filter(|table| scene.bytes.contains_key(table)).count(), 2);
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelstore_catalog::ExpiryLimits;
+use futures::future::join_all;
+use keelstore_catalog::{ExpiryLimits, FileName, FormatVersion};
 use keelstore_core::{ErrorKind, Position, Result, TableId};
 use keelstore_storage::gc;
 
-use crate::read::TableHandle;
+use crate::read::{NodeRequest, PeerResponse, TableHandle};
 use crate::runtime::{ClusterView, NodeContext, TableContext};
 
 pub(crate) struct Collector {
@@ -62,14 +63,30 @@ impl Collector {
         if self.node.view().is_some_and(|view| view.live_nodes().any(|node| node.reads_files)) {
             return Ok(());
         }
-        gc::delete_queued(&self.node.storage).await
+        gc::delete_queued(&self.node.storage, |segments| self.open_elsewhere(segments)).await
+    }
+
+    /// Returns those of the segments that another live node has open, or all if one does not answer.
+    async fn open_elsewhere(&self, segments: Vec<FileName>) -> Vec<FileName> {
+        let (node, view, mut asked) = (&self.node, self.node.view(), Vec::new());
+        // A node of the first release keeps all its segments in its cache.
+        for other in view.iter().flat_map(|view| view.live_nodes()) {
+            if other.name != node.name() && other.newest_format > FormatVersion::V1 {
+                asked.push(NodeRequest::OpenAmong(segments.clone()).send(node, &other.name));
+            }
+        }
+        let open = |answer| {
+            if let Ok(PeerResponse::Open(open)) = answer { open } else { segments.clone() }
+        };
+        join_all(asked).await.into_iter().flat_map(open).collect()
     }
 
     /// Sweeps this node's cache. The leader also sweeps the store, and expires old rejects and
-    /// idempotency keys.
+    /// idempotency keys. `tables` must be sorted by id.
     pub async fn sweep(&mut self, tables: &[Arc<TableHandle>]) -> Result<()> {
         let NodeContext { world, settings, storage, .. } = &*self.node;
-        let table = |id| tables.iter().find(|table| table.id == id);
+        let table =
+            |id| tables.binary_search_by_key(&id, |table| table.id).ok().map(|at| &tables[at]);
         let cached =
             self.cache.sweep(storage, |id| Some(table(id)?.applier.assigned_shards())).await;
         if !self.node.is_leader() {

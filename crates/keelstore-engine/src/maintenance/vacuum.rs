@@ -10,7 +10,7 @@
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use keelstore_catalog::{FormatVersion, LogAction, ReferencedFiles};
+use keelstore_catalog::{Checkpoint, FormatVersion, LogAction, ReferencedFiles, ShardingStage};
 use keelstore_core::{Error, Result};
 use keelstore_storage::gc;
 
@@ -26,9 +26,7 @@ pub(crate) async fn vacuum(table: &Table, removes_rejects: bool) -> Result<()> {
         table.log(vec![LogAction::Expire { before }]).await?;
     }
     let head = handle.head().await?;
-    read::checkpoint(handle, true).await?;
-
-    let checkpoints = world.catalog.table_state(id).await?.checkpoints;
+    let checkpoints = wait_for(handle, "the table's new shards", || compact(handle)).await?;
     let sequences = checkpoints.iter().map(|it| (it.shard, it.sequence)).collect();
     ask_every_node(handle, TableRequest::ReleaseOlder { head, sequences }).await?;
     world.catalog.trim_log(id, head).await?;
@@ -38,6 +36,18 @@ pub(crate) async fn vacuum(table: &Table, removes_rejects: bool) -> Result<()> {
     ask_every_node(handle, TableRequest::EraseCache).await?;
 
     world.catalog.scrub(removes_rejects.then_some(id)).await
+}
+
+/// Compacts the table and returns its checkpoints, unless its shards are changing. The other set of shards
+/// would keep the old files.
+async fn compact(table: &Arc<TableHandle>) -> Result<Option<Vec<Checkpoint>>> {
+    let sharding = table.sharding();
+    if sharding.stage == ShardingStage::Steady {
+        read::checkpoint(table, true).await?;
+    }
+    let state = table.node.world.catalog.table_state(table.id).await?;
+    Ok((state.sharding == sharding && sharding.stage == ShardingStage::Steady)
+        .then_some(state.checkpoints))
 }
 
 /// Sends a request to every live node. Fails if a silent node may still be restarting, but skips a

@@ -1,5 +1,6 @@
 //! CHECK TABLE: computes every replica's digest from its rows, at one position.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
@@ -52,7 +53,7 @@ pub(crate) async fn check(table: &Arc<TableHandle>) -> Result<Vec<ReplicaCheck>>
 
     if let Some(view) = table.node.view() {
         let position = checks[0].position;
-        for shard in (0..table.shards).map(ShardId) {
+        for shard in checks.iter().map(|check| check.shard).collect::<BTreeSet<_>>() {
             for node in view.placement.assignments(table.id, shard).iter().map(|h| h.node.clone()) {
                 if !checks.iter().any(|check| check.shard == shard && check.node == node) {
                     checks.push(ReplicaCheck { shard, node, position, contents: None });
@@ -61,6 +62,9 @@ pub(crate) async fn check(table: &Arc<TableHandle>) -> Result<Vec<ReplicaCheck>>
         }
     }
     checks.sort_by(|a, b| (a.shard, &a.node).cmp(&(b.shard, &b.node)));
+    // Users see a shard's number in its set, and not its id.
+    let first = checks[0].shard.0;
+    checks.iter_mut().for_each(|check| check.shard.0 -= first);
     Ok(checks)
 }
 

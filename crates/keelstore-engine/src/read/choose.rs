@@ -1,6 +1,6 @@
 //! Chooses the replicas that serve a read.
 
-use keelstore_core::{Error, Result, ShardId};
+use keelstore_core::{Error, Result};
 
 use super::Choice;
 use super::handle::TableHandle;
@@ -15,7 +15,7 @@ pub(crate) enum ReplicaPreference {
 
 /// Chooses one replica of each shard.
 pub(super) fn one_each(table: &TableHandle, prefer: ReplicaPreference) -> Result<Choice> {
-    let (node, shards) = (&table.node, (0..table.shards).map(ShardId));
+    let (node, shards) = (&table.node, table.shards().ids());
     let Some(cluster) = &node.cluster else {
         return Ok([(node.name().to_owned(), shards.collect())].into());
     };
@@ -48,7 +48,8 @@ pub(super) fn all(table: &TableHandle, includes_loading: bool) -> Result<Choice>
     let mut choice = one_each(table, ReplicaPreference::Near)?;
     let Some(cluster) = &table.node.cluster else { return Ok(choice) };
     let (view, failures) = (cluster.view(), cluster.failures.lock());
-    for shard in (0..table.shards).map(ShardId) {
+    let serving: Vec<_> = choice.values().flatten().copied().collect();
+    for shard in serving {
         for node in
             view.placement.assignments(table.id, shard).iter().map(|assignment| &assignment.node)
         {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use keelstore_core::{Position, Result};
+use keelstore_core::{Part, Result};
 
 use super::handle::TableHandle;
 use super::protocol::{Examination, Findings, TableRequest};
@@ -31,20 +31,21 @@ pub(super) async fn examine(
     snapshot: Arc<TableSnapshot>,
     Examination { changed_after, among, measures_fullness }: Examination,
 ) -> Result<Findings> {
-    let examine = move || {
+    let examine = async move {
         let mut findings = Findings::default();
-        for part in snapshot.parts().filter_map(|part| part.changed_after(changed_after?)) {
-            let rows = part.live.set_indices().zip(part.live_key_hashes());
-            let wanted = rows.filter(|(_, hash)| {
-                among.as_ref().is_none_or(|among| among.binary_search(hash).is_ok())
-            });
-            let changed = |(row, hash): (usize, u64)| (hash, Position(part.chunk.positions()[row]));
-            findings.changed.extend(wanted.map(changed));
+        if let Some(after) = changed_after {
+            let is_wanted =
+                |hash: &u64| among.as_ref().is_none_or(|among| among.binary_search(hash).is_ok());
+            let changed = Part::all_changed_after(snapshot.parts().cloned().collect(), after);
+            for part in changed.await? {
+                let rows = part.live_identities().await?.into_iter();
+                findings.changed.extend(rows.filter(|(hash, _)| is_wanted(hash)));
+            }
         }
         for shard in snapshot.shards.iter().filter(|_| measures_fullness) {
             findings.fullness = findings.fullness.max(shard.snapshot.fullness()?);
         }
         Ok(findings)
     };
-    table.node.world.pool.run(examine).await
+    table.node.world.pool.drive(examine).await
 }

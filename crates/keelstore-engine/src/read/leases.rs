@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use keelstore_catalog::FormatVersion;
-use keelstore_core::{Error, ErrorKind, Position, Result, Schema, Split, TableId};
+use keelstore_core::{Error, ErrorKind, Part, Position, Result, Schema, Split, TableId};
 use keelstore_storage::{ROW_ENVELOPES, enclose_batches, encode_chunks};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -48,11 +48,11 @@ impl ExportLeases {
         let keys = snapshot.parts().map(|part| part.live_rows as u64).sum();
         let rows_max = settings.entry_events_max as u64;
         let bytes_max = split_bytes.min(settings.entry_bytes_max()).max(SPLIT_BYTES_MIN);
-        let cut = move || {
-            let changed = snapshot.parts().filter_map(|part| part.changed_after(after));
-            Ok(Split::cut(&snapshot.schema, changed, rows_max, bytes_max))
+        let cut = async move {
+            let changed = Part::all_changed_after(snapshot.parts().cloned().collect(), after);
+            Ok(Split::cut(&snapshot.schema, changed.await?, rows_max, bytes_max))
         };
-        let splits = table.node.world.pool.run(cut).await?;
+        let splits = table.node.world.pool.drive(cut).await?;
         let sizes = splits.iter().map(|split| (split.rows, split.bytes)).collect();
         let leased = LeasedRows { schema: schema.clone(), keys, splits: sizes };
 
@@ -87,8 +87,8 @@ impl ExportLeases {
         let Some((schema, split)) = find() else { return Ok(None) };
         let node = &table.node;
         let _memory = node.memory.admit(2 * split.bytes, node.settings.write_wait_max).await?;
-        let enclose = move || {
-            let chunks = split.packed(&schema)?;
+        let enclose = async move {
+            let chunks = split.packed(&schema).await?;
             if !schema.is_keyed() && chunks.iter().any(|chunk| chunk.has_deletes()) {
                 version
                     .require(FormatVersion::V2, "copying a delete from a table without a key")?;
@@ -97,7 +97,7 @@ impl ExportLeases {
                 enclose_batches(ROW_ENVELOPES, version, encode_chunks(&schema, &chunks)?, true)?;
             Ok(Some(envelope.concat().into()))
         };
-        node.world.pool.run(enclose).await
+        node.world.pool.drive(enclose).await
     }
 
     pub fn withdraw(&self, pin: u64, reader: u64) {

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use keelstore_catalog::{Entry, LogAction, LogEntry};
 use keelstore_core::{
     CommittedBatch, Error, ErrorKind, HashRange, Overlay, Position, Rejected, Result, Schema,
-    ShardId, check_files,
+    check_segments,
 };
 use keelstore_formats::event_as_json;
 
@@ -18,7 +18,7 @@ use super::protocol::{
 use super::{NodePin, PinnedRead, ask};
 use crate::apply::{ShardSnapshot, TableSnapshot};
 use crate::runtime::{MemoryUse, Reservation};
-use crate::wal::{ShardBatch, read_shard_batches};
+use crate::wal::{OwnBatch, read_shard_batches};
 
 impl PinnedRead {
     /// Returns the table as it would be with these entries appended. With `keys`, the result has
@@ -69,7 +69,7 @@ impl PinnedRead {
 struct Step {
     position: Position,
     action: LogAction,
-    events: Option<ShardBatch>,
+    events: Option<OwnBatch>,
 }
 
 fn reserve(memory: &mut Reservation, bytes: u64) -> Result<()> {
@@ -87,45 +87,42 @@ async fn steps(
     table: &TableHandle,
     mut schema: Arc<Schema>,
     entries: &[LogEntry],
-    (shard, only): (ShardId, Option<&[u64]>),
+    (shard, only): (HashRange, Option<&[u64]>),
     memory: &mut Reservation,
 ) -> Result<(Vec<Step>, Vec<u64>)> {
     let (mut steps, mut hashes) = (Vec::new(), only.unwrap_or_default().to_vec());
     for logged in entries {
-        let mut events = None;
-        if let LogAction::Alter(next) = &logged.entry.action {
+        let (position, action) = (logged.position, &logged.entry.action);
+        if let LogAction::Alter(next) = action {
             schema = next.clone();
-        } else if logged.entry.payload().is_some() {
-            let read = read_shard_batches(table, &schema, logged, |of| of == shard).await;
-            // Nothing refers to the files of an uncommitted write, so a sweep may have taken them.
-            let mut batches = read.map_err(|error| match error.kind {
-                ErrorKind::Corrupt => Error::unavailable(format!(
-                    "the write was held for too long; try again ({error})"
-                )),
-                _ => error,
-            })?;
-            let own = match (batches.pop(), only) {
-                (None, _) => continue,
-                (Some((_, ShardBatch::Events(all))), Some(only)) => all.of_keys(&schema, only)?,
-                (Some((_, ShardBatch::Events(all))), None) => all,
-                (Some((_, rows)), _) => {
-                    reserve(memory, logged.entry.payload_bytes() / u64::from(table.shards))?;
-                    steps.push(Step {
-                        position: logged.position,
-                        action: logged.entry.action.clone(),
-                        events: Some(rows),
-                    });
-                    continue;
-                }
-            };
-            let fixed = own.events.len() as u64 * schema.fixed_row_bytes();
-            reserve(memory, fixed + own.events.total_size() as u64)?;
-            if schema.is_keyed() && only.is_none() {
-                hashes.extend(own.events.keys(&schema).hashes());
-            }
-            events = Some(ShardBatch::Events(own));
         }
-        steps.push(Step { position: logged.position, action: logged.entry.action.clone(), events });
+        if logged.entry.payload().is_none() {
+            steps.push(Step { position, action: action.clone(), events: None });
+            continue;
+        }
+        let read = read_shard_batches(table, &schema, logged, |of| of.overlaps(shard)).await;
+        // Nothing refers to the files of an uncommitted write, so a sweep may have taken them.
+        let batches = read.map_err(|error| match error.kind {
+            ErrorKind::Corrupt => {
+                Error::unavailable(format!("the write was held for too long; try again ({error})"))
+            }
+            _ => error,
+        })?;
+        for (from, batch) in batches {
+            let Some(mut own) = batch.recut(&schema, position, from, shard)? else { continue };
+            let mut bytes = logged.entry.payload_bytes() / u64::from(table.shards().count);
+            if let OwnBatch::Events(own) = &mut own {
+                if let Some(only) = only {
+                    *own = own.select(&schema, |hash| only.binary_search(&hash).is_ok())?;
+                } else if schema.is_keyed() {
+                    hashes.extend(own.events.keys(&schema).hashes());
+                }
+                bytes = own.events.len() as u64 * schema.fixed_row_bytes()
+                    + own.events.total_size() as u64;
+            }
+            reserve(memory, bytes)?;
+            steps.push(Step { position, action: action.clone(), events: Some(own) });
+        }
     }
     Ok((steps, hashes))
 }
@@ -151,29 +148,29 @@ pub(super) async fn overlay(
     let mut derived = TableSnapshot { shards: Vec::new(), found: Vec::new(), ..(*base).clone() };
     let (mut kept, mut failures) = (node.memory.reservation(MemoryUse::Queries), Vec::new());
     for shard in &base.shards {
-        let id = shard.checkpoint.shard;
-        let is_here = |hash: &u64| HashRange::shard_of(*hash, table.shards) == id;
-        if only.as_ref().is_some_and(|only| !only.iter().any(is_here)) {
+        let (id, own) = (shard.checkpoint.shard, shard.snapshot.hashes);
+        if only.as_ref().is_some_and(|only| !only.iter().any(|&hash| own.contains(hash))) {
             continue;
         }
         let mut memory = node.memory.reservation(MemoryUse::Queries);
         let (steps, mut hashes) =
-            steps(table, base.schema.clone(), &entries, (id, only.as_deref()), &mut memory).await?;
+            steps(table, base.schema.clone(), &entries, (own, only.as_deref()), &mut memory)
+                .await?;
         hashes.sort_unstable();
         hashes.dedup();
         let hashes: Arc<[u64]> = hashes.into();
         let probe = table.applier.probe(id, hashes.clone()).await;
         let (snapshot, keys) = (shard.snapshot.clone(), keys.clone());
-        let apply = move || {
+        let apply = async move {
             let (mut overlay, mut failures) =
                 (Overlay::new(&snapshot, &hashes, &probe), Vec::new());
             for Step { position, action, events } in steps {
                 let before = overlay.memory_bytes();
                 match (action, events) {
-                    (_, Some(ShardBatch::Rows(chunks))) => overlay.put(position, chunks)?,
-                    (_, Some(ShardBatch::Events(numbered))) => {
+                    (_, Some(OwnBatch::Rows(chunks))) => overlay.put(position, chunks).await?,
+                    (_, Some(OwnBatch::Events(numbered))) => {
                         let batch = CommittedBatch { position, committed_at: now, numbered };
-                        for Rejected { ordinal, reason, event, .. } in overlay.apply(batch)? {
+                        for Rejected { ordinal, reason, event, .. } in overlay.apply(batch).await? {
                             let record = event_as_json(overlay.schema(), &event)?;
                             failures.push(MergeFailure {
                                 entry: position.0 - first,
@@ -185,22 +182,25 @@ pub(super) async fn overlay(
                     }
                     (LogAction::Truncate, _) => overlay.truncate(position),
                     (LogAction::Alter(schema), _) => overlay.alter(position, schema),
-                    (LogAction::Retain { from }, _) => overlay.retain(position, from),
+                    (LogAction::Retain { from }, _) => overlay.retain(position, from).await?,
                     (action, _) => {
                         return Err(Error::bug(format!("{action:?} in a client's write")));
                     }
                 }
                 reserve(&mut memory, overlay.memory_bytes().saturating_sub(before))?;
             }
-            let found = keys.map(|keys| overlay.look_up(&keys)).transpose()?;
+            let found = match keys {
+                Some(keys) => overlay.look_up(&keys).await?,
+                None => Vec::new(),
+            };
             let bytes = overlay.memory_bytes();
             let result = overlay.into_snapshot();
-            check_files(&*snapshot.parts)?;
+            check_segments(&*snapshot.parts)?;
             Ok((result, bytes, found, failures))
         };
-        let (snapshot, bytes, found, failed) = node.world.pool.run(apply).await?;
+        let (snapshot, bytes, found, failed) = node.world.pool.drive(apply).await?;
         failures.extend(failed);
-        derived.found.extend(found.into_iter().flatten());
+        derived.found.extend(found);
         derived.schema = snapshot.schema.clone();
         if let OverlayGoal::Scan = goal {
             reserve(&mut kept, bytes)?;

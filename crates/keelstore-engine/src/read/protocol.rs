@@ -43,10 +43,12 @@ pub(crate) enum RequestTarget {
     Node(NodeRequest),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum NodeRequest {
     Statements,
     Cancel(u64),
+    /// Return those of these segments that the node has open.
+    OpenAmong(Vec<FileName>),
 }
 
 #[derive(Clone, Debug)]
@@ -120,6 +122,7 @@ pub(crate) enum PeerResponse {
     Checked(Vec<CheckResult>),
     Leased(LeasedRows),
     Statements(Vec<StatementStatus>),
+    Open(Vec<FileName>),
     /// The rows of a split. These bytes travel as they are, and not as JSON.
     Rows(Bytes),
     /// The request succeeded. This is also the response for a split that is no longer leased.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
-use keelstore_core::{Error, Result, ShardState};
+use keelstore_core::{Error, Keys, Overlay, Result, ShardState};
 use keelstore_storage::gc;
 use tokio::time::Instant;
 
@@ -45,7 +45,10 @@ pub(crate) async fn respond(
                 true => ApplyCommand::Pin { pin, position, request },
                 false => ApplyCommand::Request(position, request),
             };
-            let snapshot = table.applier.request(read, command).await?;
+            let mut snapshot = table.applier.request(read, command).await?;
+            if let Some(keys) = &keys {
+                finish_look_up(table, &mut snapshot, keys).await?;
+            }
             let states = snapshot.shards.iter().map(|shard| shard.snapshot.state);
             let state = states.reduce(ShardState::with_highest_of).expect("a piece has a shard");
             Ok(PeerResponse::Read(keep(table, pin, snapshot, state, counts_rows)))
@@ -121,6 +124,26 @@ pub(crate) async fn respond(
     }
 }
 
+/// Looks keys up in the shards where that has to wait for a segment's blocks.
+async fn finish_look_up(
+    table: &TableHandle,
+    snapshot: &mut TableSnapshot,
+    keys: &Keys,
+) -> Result<()> {
+    let mut look_ups = Vec::new();
+    for shard in &mut snapshot.shards {
+        let Some(probe) = shard.unfinished_look_up.take() else { continue };
+        let (rows, keys) = (shard.snapshot.clone(), keys.clone());
+        look_ups.push(table.node.world.pool.drive(async move {
+            let mut hashes = keys.hashes();
+            hashes.sort_unstable();
+            Overlay::new(&rows, &hashes, &probe).look_up(&keys).await
+        }));
+    }
+    snapshot.found.extend(try_join_all(look_ups).await?.concat());
+    Ok(())
+}
+
 fn keep(
     table: &TableHandle,
     pin: u64,
@@ -146,7 +169,7 @@ pub(super) fn release(table: &TableHandle, pin: u64) {
 fn describe(shard: &ShardSnapshot) -> ShardStatus {
     let mut live = BTreeMap::<_, u64>::new();
     for part in shard.snapshot.parts.iter() {
-        *live.entry(part.home.segment()).or_default() += part.visible_rows() as u64;
+        *live.entry(part.chunk.segment_id()).or_default() += part.visible_rows() as u64;
     }
     let segments = shard.checkpoint.segments.iter().map(|segment| SegmentStatus {
         file: segment.file,

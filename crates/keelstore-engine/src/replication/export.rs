@@ -15,7 +15,9 @@ use keelstore_catalog::{
     CommitMark, DeltaSplit, ExportedFiles, ExportedSource, FormatVersion, SnapshotDelta,
     SplitLocation,
 };
-use keelstore_core::{Chunk, Error, Position, Result, Schema, ShardState, check_rows};
+use keelstore_core::{
+    Chunk, Error, Position, Result, Schema, ShardState, TableDefinition, check_rows,
+};
 use keelstore_formats::catching;
 use keelstore_storage::{Author, ROW_ENVELOPES, decode_chunk, open_batches};
 
@@ -90,6 +92,10 @@ pub(crate) async fn export_delta(
         after = Position(0);
     }
     let Leased { schema, keys, splits } = lease(table, &pinned, reader, after, split_bytes).await?;
+    // A copy starts with as many shards as the table has now.
+    let definition =
+        TableDefinition { shards: table.sharding().wanted, ..schema.definition().clone() };
+    let schema = Arc::new(Schema::new(definition)?);
     sources.iter_mut().for_each(|source| source.definition.forget_passwords());
     let lifted = state.lifted.filter(|lifted| lifted.at > after && after.0 > 0);
     Ok(SnapshotDelta {

@@ -47,7 +47,7 @@ impl Replication {
                     *self.current_at.lock() = Some(delta.asked_at);
                     return Ok(());
                 }
-                self.check_capacity(&cursor, &delta, delta.bytes())?;
+                self.check_capacity(&delta, delta.bytes())?;
                 delta.cause.iter().for_each(|cause| self.copies_afresh(&mut cursor, cause.clone()));
                 let is_large = delta.rows() > settings.entry_events_max as u64
                     || delta.bytes() > settings.entry_bytes_max();
@@ -74,7 +74,7 @@ impl Replication {
             return if is_staged { self.move_cursor(cursor).await } else { Ok(()) };
         };
         // Check again: other writes may have used up the capacity meanwhile.
-        self.check_capacity(&cursor, &delta, 0)?;
+        self.check_capacity(&delta, 0)?;
         let (leases, revision) = (delta.leases(), delta.schema.revision);
         let (is_altered, has_row_ids) = (is_altered(&cursor, &delta), delta.keeps_row_ids);
         let SnapshotDelta {
@@ -118,22 +118,12 @@ impl Replication {
 
     /// Checks that the delta fits before it is committed, because the applier cannot refuse it
     /// later.
-    fn check_capacity(
-        &self,
-        cursor: &ReplicationCursor,
-        delta: &SnapshotDelta,
-        bytes: u64,
-    ) -> Result<()> {
-        let (handle, known) =
-            (&self.table.handle, cursor.applied.as_ref().map_or(0, |applied| applied.keys));
-        let new_keys = delta
-            .schema
-            .is_keyed()
-            .then(|| handle.largest_node_share(delta.keys.saturating_sub(known)));
+    fn check_capacity(&self, delta: &SnapshotDelta, bytes: u64) -> Result<()> {
+        let handle = &self.table.handle;
         if delta.splits.is_empty() {
             Ok(())
         } else {
-            handle.check_capacity(new_keys, handle.largest_node_share(bytes))
+            handle.check_capacity(handle.largest_node_share(bytes))
         }
     }
 

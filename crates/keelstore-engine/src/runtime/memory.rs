@@ -4,9 +4,10 @@
 //! |---|---|---|
 //! | rows in memory | a quarter | the largest shards are flushed |
 //! | rows in memory, plus writes not yet applied | half | writers wait |
-//! | key indexes | two fifths | upserts are refused |
+//! | key indexes | two fifths if that fits all keys, or else a quarter | the oldest keys become cold |
+//! | segments' summaries and bitmaps | what they need | |
 //! | requests' bodies | an eighth | further requests wait |
-//! | queries | whatever is left, and a tenth at least | the query spills to disk, or fails |
+//! | queries | whatever is left, and a tenth at least | the query spills to disk |
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use tokio::sync::Notify;
 pub enum MemoryUse {
     Rows,
     Index,
+    Segments,
     Writes,
     Requests,
     Queries,
@@ -27,9 +29,11 @@ pub enum MemoryUse {
 
 #[derive(Debug, Default)]
 struct Used {
-    bytes: [u64; 5],
+    bytes: [u64; 6],
     /// The number of non-empty reservations for each use.
-    reservations: [u64; 5],
+    reservations: [u64; 6],
+    /// The number of keys in all replicas, whether they are indexed or cold.
+    keys: u64,
 }
 
 impl Used {
@@ -41,13 +45,23 @@ impl Used {
 #[derive(Debug)]
 pub struct Memory {
     limit: u64,
+    /// What the key indexes' shares are parts of.
+    index_base: u64,
     used: Mutex<Used>,
     freed: Notify,
+    /// Notified when the key indexes have grown past their share.
+    pub(crate) index_is_over: Notify,
 }
 
 impl Memory {
-    pub(crate) fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit, used: Mutex::default(), freed: Notify::new() })
+    pub(crate) fn new(limit: u64, index_base: u64) -> Arc<Self> {
+        Arc::new(Self {
+            limit,
+            index_base,
+            used: Mutex::default(),
+            freed: Notify::new(),
+            index_is_over: Notify::new(),
+        })
     }
 
     pub fn limit(&self) -> u64 {
@@ -94,10 +108,23 @@ impl Memory {
         self.rows_bytes() > self.limit / 2
     }
 
-    /// How many more keys fit in the indexes' share of the budget.
-    pub(crate) fn spare_keys(&self) -> u64 {
-        let spare = (self.limit / 5 * 2).saturating_sub(self.used.lock().of(&[MemoryUse::Index]));
-        spare / INDEX_BYTES_PER_KEY as u64
+    fn all_keys_fit(&self, used: &Used) -> bool {
+        used.keys * INDEX_BYTES_PER_KEY as u64 <= self.index_base / 5 * 2
+    }
+
+    /// Whether cold keys should be indexed. Unless all fit, that would only push out others.
+    pub(crate) fn has_room_for_all_keys(&self) -> bool {
+        self.all_keys_fit(&self.used.lock())
+    }
+
+    /// Whether a shard with a key index of this size should make some of its keys cold. As with flushes,
+    /// only shards at or above the mean size qualify.
+    pub(crate) fn wants_index_shed(&self, shard_bytes: u64) -> bool {
+        let used = self.used.lock();
+        let all = used.of(&[MemoryUse::Index]);
+        !self.all_keys_fit(&used)
+            && all > self.index_base / 4
+            && shard_bytes * used.reservations[MemoryUse::Index as usize] >= all
     }
 
     pub(crate) fn admits_writes(&self) -> bool {
@@ -184,5 +211,34 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.resize(0);
+    }
+}
+
+/// One shard's key index in the budget, with the number of keys that the shard has.
+pub(crate) struct IndexReservation {
+    memory: Reservation,
+    keys: u64,
+}
+
+impl IndexReservation {
+    pub fn new(memory: &Arc<Memory>) -> Self {
+        Self { memory: memory.reservation(MemoryUse::Index), keys: 0 }
+    }
+
+    pub fn resize(&mut self, bytes: u64, keys: u64) {
+        let (memory, has_changed) = (self.memory.memory.clone(), bytes != self.memory.bytes);
+        let mut used = memory.used.lock();
+        used.keys = used.keys + keys - std::mem::replace(&mut self.keys, keys);
+        drop(used);
+        self.memory.resize(bytes);
+        if has_changed && memory.wants_index_shed(memory.limit) {
+            memory.index_is_over.notify_waiters();
+        }
+    }
+}
+
+impl Drop for IndexReservation {
+    fn drop(&mut self) {
+        self.resize(0, 0);
     }
 }

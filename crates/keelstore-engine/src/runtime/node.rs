@@ -46,7 +46,8 @@ impl Pressure for Foreground {
 
 impl NodeContext {
     pub fn new(world: World, settings: Settings) -> Arc<Self> {
-        let (memory, queries) = (Memory::new(settings.memory_bytes), Arc::new(()));
+        let index_base = settings.memory_bytes.min(settings.memory_bytes_for_indexes);
+        let (memory, queries) = (Memory::new(settings.memory_bytes, index_base), Arc::new(()));
         let foreground = Foreground { memory: memory.clone(), queries: Arc::downgrade(&queries) };
         let backends = Backends {
             catalog: world.catalog.clone(),

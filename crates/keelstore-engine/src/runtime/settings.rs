@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelstore_catalog::FormatVersion;
-use keelstore_storage::StorageSettings;
+use keelstore_storage::{CacheSettings, StorageSettings};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -12,6 +12,12 @@ pub struct Settings {
     pub newest_format: FormatVersion,
     /// The single budget for rows in memory, indexes, writes in progress and queries.
     pub memory_bytes: u64,
+    /// The key indexes take their share as if the budget were at most this. Only the simulator lowers it.
+    pub memory_bytes_for_indexes: u64,
+    /// The most disk space that the cache takes. `None` means half of what the disk has for it.
+    pub cache_bytes: Option<u64>,
+    /// The most files of the cache that are mapped into memory at one time.
+    pub mappings_max: usize,
     /// Upserts are refused while the disk has less free space than this, plus what flushes need.
     pub disk_reserve_bytes: u64,
 
@@ -68,6 +74,12 @@ impl Settings {
 
     pub(crate) fn for_storage(&self, is_in_cluster: bool) -> StorageSettings {
         StorageSettings {
+            cache: CacheSettings {
+                bytes_max: self.cache_bytes,
+                mappings_max: self.mappings_max,
+                resident_blocks_max: (self.memory_bytes >> 12).max(1024) as usize,
+            },
+            fetch_bytes_max: self.memory_bytes / 16,
             chunk_rows_max: self.chunk_rows_max,
             chunk_bytes_max: self.chunk_bytes_max(),
             segment_rows_max: self.segment_rows_max,
@@ -118,6 +130,10 @@ impl Default for Settings {
         Self {
             newest_format: FormatVersion::NEWEST,
             memory_bytes: 4 << 30,
+            memory_bytes_for_indexes: u64::MAX,
+            cache_bytes: None,
+            // A quarter of what Linux allows a process by default.
+            mappings_max: 16_384,
             disk_reserve_bytes: 64 << 20,
             entry_events_max: 65_536,
 

@@ -43,7 +43,8 @@ impl StatementCanceller {
         }
     }
 
-    fn check(&self) -> Result<(), Error> {
+    /// Fails if the statement has been cancelled.
+    pub fn check(&self) -> Result<(), Error> {
         let StatementState::Stopped(cause) = &*self.0.0.lock() else { return Ok(()) };
         Err(Error::new(ErrorKind::Cancelled, cause))
     }

@@ -7,10 +7,11 @@ mod metrics;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use keelstore_catalog::{ReplicaProgress, TableIdentity, TableRecord};
+use keelstore_catalog::{ReplicaProgress, ShardSet, Sharding, TableIdentity, TableRecord};
 use keelstore_core::{Error, ErrorKind, Position, Result, TableId};
 use keelstore_storage::TableStorage;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 pub(crate) use health::Health;
 pub(crate) use metrics::ReplicaMetrics;
@@ -22,9 +23,12 @@ use health::HealthCell;
 
 pub(crate) struct TableContext {
     pub id: TableId,
-    pub shards: u32,
-    /// It follows the definitions, since a table can get a key later.
+    /// It follows the definitions.
+    sharding: Mutex<Sharding>,
+
+    /// So does this, since a table can get a key later.
     pub is_keyed: AtomicBool,
+    sharding_changed: Notify,
     pub node: Arc<NodeContext>,
     pub storage: TableStorage,
     pub admission: Admission,
@@ -39,8 +43,10 @@ impl TableContext {
     pub fn new(node: Arc<NodeContext>, record: &TableRecord, storage: TableStorage) -> Self {
         Self {
             id: record.id,
-            shards: record.schema.shards,
+            sharding: Mutex::new(record.sharding),
+            sharding_changed: Notify::new(),
             is_keyed: record.schema.is_keyed().into(),
+
             node,
             storage,
             admission: Admission::default(),
@@ -49,6 +55,30 @@ impl TableContext {
             counters: Mutex::default(),
             replica_metrics: Mutex::default(),
         }
+    }
+
+    pub fn sharding(&self) -> Sharding {
+        *self.sharding.lock()
+    }
+
+    /// Returns once the sharding is another than `was`.
+    pub async fn sharding_leaves(&self, was: Sharding) {
+        let mut changed = self.sharding_changed.notified();
+        while self.sharding() == was {
+            changed.await;
+            changed = self.sharding_changed.notified();
+        }
+    }
+
+    pub fn set_sharding(&self, next: Sharding) {
+        if std::mem::replace(&mut *self.sharding.lock(), next) != next {
+            self.sharding_changed.notify_waiters();
+        }
+    }
+
+    /// The shards that reads use, and that writes are split for.
+    pub fn shards(&self) -> ShardSet {
+        self.sharding().serving
     }
 
     /// The latest name that this node knows, for messages.

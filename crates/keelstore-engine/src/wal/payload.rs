@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use keelstore_catalog::{LogAction, LogEntry, PayloadRange};
+use keelstore_catalog::{FormatVersion, LogAction, LogEntry, PayloadRange};
 use keelstore_core::{
-    Chunk, Error, Events, HashRange, Result, Schema, ShardEvents, ShardId, WriteTime, route_rows,
+    Chunk, Error, Events, HashRange, Position, Result, Schema, ShardEvents, ShardRows, WriteTime,
+    route_rows,
 };
 use keelstore_storage::{
     Author, EVENT_ENVELOPES, ROW_ENVELOPES, decode_chunk, enclose_batches, encode_batch,
@@ -15,13 +16,36 @@ use keelstore_storage::{
 
 use crate::runtime::TableContext;
 
-/// One shard's part of an entry.
+/// The part of an entry for one hash range. That was a shard's when the entry was written.
+#[derive(Clone)]
 pub(crate) enum ShardBatch {
+    Events(ShardEvents),
+    Rows(ShardRows),
+}
+
+pub(crate) type ShardBatches = Vec<(HashRange, ShardBatch)>;
+
+/// One shard's events or rows of an entry.
+pub(crate) enum OwnBatch {
     Events(ShardEvents),
     Rows(Vec<Chunk>),
 }
 
-pub(crate) type ShardBatches = Vec<(ShardId, ShardBatch)>;
+impl ShardBatch {
+    /// Returns what a shard with the hashes `to` takes from the batch for `from`, in the entry at `position`.
+    pub fn recut(
+        self,
+        schema: &Schema,
+        position: Position,
+        from: HashRange,
+        to: HashRange,
+    ) -> Result<Option<OwnBatch>> {
+        Ok(match self {
+            Self::Events(events) => events.recut(schema, from, to)?.map(OwnBatch::Events),
+            Self::Rows(rows) => Some(OwnBatch::Rows(rows.recut(schema, position, from, to)?)),
+        })
+    }
+}
 
 /// Payloads smaller than this are encoded on the calling task: the pool would take longer.
 pub(super) const SMALL_BYTES: u64 = 16 << 10;
@@ -52,11 +76,11 @@ impl EncodedPayload {
     ) -> Result<Self> {
         let (pool, input) = (&table.node.world.pool, Arc::new((schema.clone(), events)));
         let route = {
-            let input = input.clone();
-            move || Ok(input.1.route(&input.0, id))
+            let (input, shards) = (input.clone(), table.shards().count);
+            move || Ok(input.1.route(&input.0, shards, id))
         };
         let (compresses, version) = (compresses(table, bytes), table.node.write_version());
-        let encode = move |routes: Vec<(ShardId, Vec<u32>)>| {
+        let encode = move |routes: Vec<(HashRange, Vec<u32>)>| {
             let (schema, events) = &*input;
             let encode_one = |(shard, ordinals)| {
                 let shard_events = events.shard_events(schema, ordinals)?;
@@ -84,7 +108,7 @@ impl EncodedPayload {
                 encoded.extend(job.await?);
             }
         }
-        Ok(Self::join(schema, encoded))
+        Ok(Self::join(encoded))
     }
 
     /// Routes stored rows to their shards and encodes them, as [`Self::new`] does for events.
@@ -96,29 +120,44 @@ impl EncodedPayload {
         bytes: u64,
     ) -> Result<Self> {
         let (schema, compresses) = (schema.clone(), compresses(table, bytes));
-        let version = table.node.write_version();
-        let encode = move || {
-            let mut encoded = Vec::new();
-            for (shard, chunks) in route_rows(&schema, chunks, id)? {
+        let (version, shards) = (table.node.write_version(), table.shards().count);
+        let encode = async move {
+            let (mut encoded, mut first_ordinal) = (Vec::new(), 0);
+            for (shard, chunks) in route_rows(&schema, shards, chunks, id).await? {
                 let batches = encode_chunks(&schema, &chunks)?;
                 let bytes = len(&batches);
                 let pieces = enclose_batches(ROW_ENVELOPES, version, batches, compresses)?;
-                encoded.push((shard, ShardBatch::Rows(chunks), pieces, bytes));
+                let rows = chunks.iter().map(Chunk::rows).sum::<usize>() as u32;
+                encoded.push((
+                    shard,
+                    ShardBatch::Rows(ShardRows { chunks, first_ordinal }),
+                    pieces,
+                    bytes,
+                ));
+                // A position and an ordinal must still name one row after shards have merged. Without a key,
+                // only one range has new rows.
+                first_ordinal +=
+                    if schema.is_keyed() && version > FormatVersion::V1 { rows } else { 0 };
             }
-            Ok(Self::join(&schema, encoded))
+            Ok(Self::join(encoded))
         };
-        table.node.world.pool.run(encode).await
+        table.node.world.pool.drive(encode).await
     }
 
-    fn join(schema: &Schema, encoded: Vec<(ShardId, ShardBatch, Vec<Bytes>, u64)>) -> Self {
+    fn join(encoded: Vec<(HashRange, ShardBatch, Vec<Bytes>, u64)>) -> Self {
         let mut all = Self::default();
-        for (shard, batch, pieces, bytes) in encoded {
+        for (hashes, batch, pieces, bytes) in encoded {
             let start = all.ranges.last().map_or(0, |last| last.bytes.end);
-            let hashes = HashRange::of_shard(shard, schema.shards);
-            all.ranges.push(PayloadRange { hashes, bytes: start..start + len(&pieces) });
+            let first_ordinal =
+                if let ShardBatch::Rows(rows) = &batch { rows.first_ordinal } else { 0 };
+            all.ranges.push(PayloadRange {
+                hashes,
+                bytes: start..start + len(&pieces),
+                first_ordinal,
+            });
             all.bytes += bytes;
             all.pieces.extend(pieces);
-            all.batches.push((shard, batch));
+            all.batches.push((hashes, batch));
         }
         all
     }
@@ -151,12 +190,12 @@ pub fn decode_shard_rows(schema: &Schema, envelope: &Bytes) -> Result<Vec<Chunk>
     batches.into_iter().map(|batch| decode_chunk(schema, batch)).collect()
 }
 
-/// Reads an entry's payload back, for the shards that are `wanted`.
+/// Reads an entry's payload back, for the hash ranges that are `wanted`.
 pub(crate) async fn read_shard_batches(
     table: &TableContext,
     schema: &Arc<Schema>,
     logged: &LogEntry,
-    wanted: impl Fn(ShardId) -> bool,
+    wanted: impl Fn(HashRange) -> bool,
 ) -> Result<ShardBatches> {
     let Some(payload) = logged.entry.payload() else { return Ok(ShardBatches::new()) };
     let has_rows = matches!(logged.entry.action, LogAction::Put(_));
@@ -166,8 +205,10 @@ pub(crate) async fn read_shard_batches(
     };
     let read = async |range: &PayloadRange| {
         let (schema, now, world) = (schema.clone(), payload.write_time(), &table.node.world);
+        let first_ordinal = range.first_ordinal;
         let decode = move |envelope: Bytes| match has_rows {
-            true => decode_shard_rows(&schema, &envelope).map(ShardBatch::Rows),
+            true => decode_shard_rows(&schema, &envelope)
+                .map(|chunks| ShardBatch::Rows(ShardRows { chunks, first_ordinal })),
             false => decode_shard_events(&schema, &envelope, now).map(ShardBatch::Events),
         };
         let batch = if payload.file.is_some() {
@@ -182,9 +223,8 @@ pub(crate) async fn read_shard_batches(
     };
     let (mut shards, mut reads) = (Vec::new(), Vec::new());
     for range in &payload.ranges {
-        let shard = HashRange::shard_of(range.hashes.first, schema.shards);
-        if wanted(shard) {
-            shards.push(shard);
+        if wanted(range.hashes) {
+            shards.push(range.hashes);
             reads.push(read(range));
         }
     }

@@ -48,7 +48,7 @@ pub struct Write {
     memory: Reservation,
     files: NewFiles,
     events: u64,
-    upserts: u64,
+
     /// The size of the write's events once they are rows.
     row_bytes: u64,
 }
@@ -75,7 +75,7 @@ impl Write {
             schema,
             name,
             events: 0,
-            upserts: 0,
+
             row_bytes: 0,
         }
     }
@@ -163,14 +163,12 @@ impl Write {
         let (row_sizes, mut entries) = (self.wal.table.row_sizes(), Vec::new());
         for (range, bytes) in self.entry_ranges(events, row_sizes) {
             let ops = &events.ops()[range.clone()];
-            self.upserts += ops.iter().filter(|&&op| op == Op::Upsert).count() as u64;
+
             self.events += ops.len() as u64;
             self.row_bytes += bytes;
             if ops.iter().any(|&op| !op.removes()) {
                 let bytes = self.row_bytes.max(row_sizes.bytes_copied_by(self.events));
-                self.wal
-                    .table
-                    .check_capacity(self.schema.is_keyed().then_some(self.upserts), bytes)?;
+                self.wal.table.check_capacity(bytes)?;
             }
             entries.push(Arc::new((events.slice(range), bytes)));
         }
@@ -259,7 +257,9 @@ impl Write {
             .filter(|id| id.is_after(point.position))
             .for_each(|id| *id = id.relative_to(own));
         let (schema, now) = (self.schema.clone(), self.wal.table.node.world.clock.now());
-        let bytes = ids.len() as u64 * (schema.fixed_row_bytes() + 32) * u64::from(schema.shards);
+        let bytes = ids.len() as u64
+            * (schema.fixed_row_bytes() + 32)
+            * u64::from(self.wal.table.shards().count);
         self.push_rows(&schema, Chunk::tombstones(&schema, &ids, now), bytes, false).await
     }
 

@@ -172,7 +172,12 @@ impl RawCells {
             A::Struct(_) | A::Map(..) => Kind::Nested,
             _ => Kind::Other,
         };
-        Ok(Self { shown: Shown::new(&array, false)?, kind })
+        let shown = match array.data_type() {
+            // A file's time of day has the same text in every unit, and not the one that queries show.
+            A::Time64(_) if !from_sql => Shown::by_arrow(&array),
+            _ => Shown::new(&array, false)?,
+        };
+        Ok(Self { shown, kind })
     }
 
     /// The cell at `row`, for a column of type `ty`.

@@ -17,11 +17,11 @@ impl Client {
         let promised = self.history(table.id()).promised();
         self.told("a cut", self.engine.pin(&view, std::slice::from_ref(&table)).await)?;
         let (pinned, _) = self.told("a read at a cut", view.table(&table, None).await)?;
-        let (snapshot, processes) = self.gather(&pinned)?;
+        let (snapshot, processes) = self.gather(&pinned).await?;
         self.history(table.id()).judge(&snapshot, promised, &[], &processes);
 
         let ids = snapshot.parts().flat_map(|part| {
-            let ids = RowId::all_in(&part.chunk.row_ids());
+            let ids = RowId::all_in(&part.chunk.in_memory().expect("it was loaded").row_ids());
             part.visible().set_indices().map(|row| ids[row]).collect::<Vec<_>>()
         });
         let hash = |text: String| BuildHasherDefault::<DefaultHasher>::new().hash_one((salt, text));

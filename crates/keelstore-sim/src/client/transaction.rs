@@ -28,7 +28,7 @@ impl Client {
         self.told("a cut", self.engine.pin(&view, &tables).await)?;
         for (table, promised) in tables.iter().zip(promised) {
             let (pinned, _) = self.told("a read at a cut", view.table(table, None).await)?;
-            let (snapshot, processes) = self.gather(&pinned)?;
+            let (snapshot, processes) = self.gather(&pinned).await?;
             self.history(table.id()).judge(&snapshot, promised, &[], &processes);
             cut.push((table.id(), snapshot.position));
         }
@@ -76,7 +76,7 @@ impl Client {
             }
             read => self.told("a read of its own writes", read)?,
         };
-        let (snapshot, _) = self.gather(&pinned)?;
+        let (snapshot, _) = self.gather(&pinned).await?;
         let mut model = self.history(table.id()).model_at(pinned.position).clone();
         request.events.iter().for_each(|event| model.apply(event, now, now));
         expect_rows(

@@ -84,14 +84,19 @@ impl Copy {
         expect_rows("a replica table that a delta left alone", &own.rows(), &source.rows());
     }
 
-    /// Checks that a replication failed only because its source table is gone or a name is taken.
+    /// Checks that a replication failed only because its source table is gone, a name is taken,
+    /// or the follower has not been upgraded for what the source did.
     /// An injected fault is never a reason to give up.
     pub(super) fn expect_good_cause(&self, sim: &Sim, state: &ReplicationState) {
         let ReplicationState::Failed(cause) = state else { return };
         let mut upstream = sim.upstream.as_ref().expect("it is a follower").oracle.lock();
         let source = upstream.table(self.source);
         let is_gone = cause.contains("dropped") && (source.is_dropped || source.was_renamed);
-        assert!(is_gone || cause.contains("already exists"), "a replication fails: {cause}");
+        let is_too_old = !source.schema.is_keyed() && cause.contains("needs format version 2");
+        assert!(
+            is_gone || is_too_old || cause.contains("already exists"),
+            "a replication fails: {cause}"
+        );
         reach(Rare::ReplicationLostItsSource);
     }
 }

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use keelstore_catalog::{Checkpoint, LogEntry, Offsets};
+use keelstore_catalog::{Checkpoint, LogEntry, Offsets, Reshard, Sharding};
 use keelstore_core::{Digest, Micros, Position, RowId, Schema, ShardId, TableDefinition};
 use keelstore_engine::TableSnapshot;
 
 use super::{Copy, Feed};
 use crate::run::{reach, reach_if};
+use crate::world::at_once;
 use crate::{Event, Model, Rare, Row, Sim, rows_of};
 
 pub(super) enum Effect {
@@ -64,10 +65,14 @@ pub(crate) struct History {
     doomed: BTreeMap<(u64, RowId), Row>,
     /// The position at which each of them was deleted.
     deleted: BTreeMap<RowId, Position>,
+    sharding: Sharding,
     checkpoints: BTreeMap<ShardId, Position>,
+    /// The highest position that all serving shards' checkpoints have had.
+    flushed: Position,
     /// Each shard's digest by position, with the process that first reported it. The process is
     /// `None` if the digest came from a checkpoint or a check.
-    digests: BTreeMap<(Position, ShardId), (Digest, Option<u32>)>,
+    /// The shard `None` is the whole table, whose digest does not depend on its shards.
+    digests: BTreeMap<(Position, Option<ShardId>), (Digest, Option<u32>)>,
     model: (Position, Model),
 }
 
@@ -88,6 +93,8 @@ impl History {
         Self {
             model: (Position(0), Model::new(schema.clone())),
             first_schema: schema.clone(),
+            sharding: Sharding::new(schema.shards),
+            flushed: Position(0),
             name,
             schema,
             is_dropped: false,
@@ -195,13 +202,27 @@ impl History {
             self.log[position.0 as usize..].iter().any(alters),
             Rare::TableAlteredDuringItsFlush,
         );
-        self.agree(position, shard, checkpoint.digest(), None);
+        self.agree(position, Some(shard), checkpoint.digest(), None);
+        self.note_flushed();
+    }
+
+    pub(super) fn resharded(&mut self, step: &Reshard) {
+        assert_eq!(self.sharding, step.was);
+        reach_if(step.next.serving != step.was.serving, Rare::Resharded);
+        self.sharding = step.next;
+        step.checkpoints.iter().for_each(|checkpoint| self.published(checkpoint));
+        self.note_flushed();
+    }
+
+    fn note_flushed(&mut self) {
+        let of = |shard| self.checkpoints.get(&shard).copied().unwrap_or_default();
+        self.flushed =
+            self.flushed.max(self.sharding.serving.ids().map(of).min().unwrap_or_default());
     }
 
     /// The position that every shard's checkpoint has reached.
     pub fn flushed(&self) -> Position {
-        let of = |shard| self.checkpoints.get(&ShardId(shard)).copied().unwrap_or_default();
-        (0..self.schema.shards).map(of).min().unwrap_or_default()
+        self.flushed
     }
 
     pub fn promised(&self) -> Position {
@@ -261,9 +282,15 @@ impl History {
         self.promise(Position(before as u64 + 1));
     }
 
-    pub fn agree(&mut self, at: Position, shard: ShardId, digest: Digest, process: Option<u32>) {
+    pub fn agree(
+        &mut self,
+        at: Position,
+        shard: Option<ShardId>,
+        digest: Digest,
+        process: Option<u32>,
+    ) {
         let (first, witness) = *self.digests.entry((at, shard)).or_insert((digest, process));
-        assert!(first == digest, "shard {shard} has the digests {first} and {digest} at {at}");
+        assert!(first == digest, "shard {shard:?} has the digests {first} and {digest} at {at}");
         let is_other = witness.zip(process).is_some_and(|(first, now)| first != now);
         reach_if(is_other, Rare::DigestsOfTwoProcessesCompared);
     }
@@ -334,11 +361,15 @@ impl History {
         let snapshots = || snapshot.shards.iter().map(|shard| &shard.snapshot);
         let counted: u64 = snapshots().map(|snapshot| snapshot.state.dropped_events).sum();
         assert_eq!(counted, dropped, "the count of dropped events is wrong");
-        for (shard, snapshot) in (0..).map(ShardId).zip(snapshots()) {
-            assert_eq!(snapshot.state.position, position, "shard {shard} is at another position");
-            let parts = snapshot.parts.iter();
-            let digest = parts.map(|part| Digest::of(&schema, &part.chunk, &part.live)).sum();
-            self.agree(position, shard, digest, Some(processes[shard.0 as usize]));
+        let mut whole = Digest::default();
+        for (shard, &process) in snapshot.shards.iter().zip(processes) {
+            let (id, rows) = (shard.checkpoint.shard, &shard.snapshot);
+            assert_eq!(rows.state.position, position, "shard {id} is at another position");
+            let digest =
+                at_once(Digest::of_parts(&schema, rows.parts.to_vec())).expect("they were loaded");
+            self.agree(position, Some(id), digest, Some(process));
+            whole = whole + digest;
         }
+        self.agree(position, None, whole, None);
     }
 }

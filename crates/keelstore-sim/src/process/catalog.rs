@@ -109,7 +109,7 @@ impl Catalog for Process {
             let entries = commit.appends.iter().flat_map(|append| &append.entries);
             entries.for_each(|entry| sim.check_version(&entry.inline));
             let result = at_once(sim.catalog.commit(commit.clone()));
-            count_commit(&result, sim.oracle.lock().committed(sim, commit.table, commit.now));
+            count_commit(&result, sim.oracle.lock().committed(sim, &commit));
             result
         };
         self.write(Call::Commit, about, commit).await

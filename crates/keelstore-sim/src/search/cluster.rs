@@ -101,9 +101,10 @@ impl Search {
             {
                 replicas.retain(|r| r.table != table.id() || !r.is_leaving);
             }
-            let wanted = names.tables.values().map(|table| {
-                table.schema().shards * table.schema().replicas.min(live.len() as u32)
-            });
+            let wanted = names
+                .tables
+                .values()
+                .map(|table| table.shards() * table.schema().replicas.min(live.len() as u32));
             let is_placed =
                 replicas.iter().all(|r| r.state == ReplicaState::Serving && !r.is_leaving)
                     && loads().sum::<u64>() == replicas.len() as u64

@@ -2,7 +2,7 @@
 //! `a`. Its operator pauses, promotes, drops and recreates the replication, and restores backups. A
 //! promoted table is used like any other, so the model shows whether it merges as its source would.
 
-use keelstore_catalog::{Catalog, RemoteServer, ReplicationState, Upstream};
+use keelstore_catalog::{Catalog, FormatVersion, RemoteServer, ReplicationState, Upstream};
 use keelstore_core::{ErrorKind, Result};
 use keelstore_engine::ReplicationOptions;
 
@@ -69,6 +69,15 @@ impl Search {
             follower.step().await;
         }
 
+        // The first format cannot take deletes from a table without a key, and says so to the operator.
+        if self.sim.installed() == FormatVersion::NEWEST
+            && self.sim.definitions().tables.iter().any(|table| !table.schema.is_keyed())
+        {
+            follower.sim.install(FormatVersion::NEWEST);
+            while follower.sim.catalog.write_version() < FormatVersion::NEWEST {
+                follower.step().await;
+            }
+        }
         let (source, copy) =
             (self.stop_faults().await.remove(0), follower.stop_faults().await.remove(0));
         self.repair_tables(&source).await;

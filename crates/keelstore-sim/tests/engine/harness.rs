@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 use keelstore_catalog::{Catalog, Checkpoint, Receipt};
 use keelstore_core::{
     Column, ColumnId, ColumnType, Digest, MergeRule, Op, Position, Result, TableDefinition, Upsert,
     Value,
 };
 use keelstore_engine::{ReplicaState, ReplicaStatus, Settings, Table, TableSnapshot};
-use keelstore_sim::{Client, Event, Node, Request, Row, Sim, eventually, rows_of, simulate};
+use keelstore_sim::{Client, Event, Node, Request, Row, Sim, eventually, load, rows_of, simulate};
 use keelstore_storage::checkpoint::CheckResult;
 
 pub struct Harness {
@@ -136,7 +136,12 @@ impl Harness {
     }
 
     pub async fn rows(&self) -> Result<Vec<Row>> {
-        Ok(rows_of(self.table.schema(), self.snapshot().await?.parts()))
+        self.rows_in(&*self.snapshot().await?).await
+    }
+
+    pub async fn rows_in(&self, snapshot: &TableSnapshot) -> Result<Vec<Row>> {
+        let parts = try_join_all(snapshot.parts().map(load)).await?;
+        Ok(rows_of(self.table.schema(), parts.iter()))
     }
 
     /// Returns the rows, after the oracle has checked them against the model and every digest seen

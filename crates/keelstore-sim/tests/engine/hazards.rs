@@ -203,3 +203,26 @@ fn finished_split() {
         assert_eq!(status(&copy).await.fresh_copies, 0, "it went on where it had stopped");
     });
 }
+
+/// Two shards have inherited one segment, and only one of them rewrites it. If a file were deleted as soon
+/// as one checkpoint released it, the other shard would lose its rows. No node has the file open meanwhile.
+#[test]
+fn shared_segment() {
+    // The next seeds start in the first format, which cannot change its shards.
+    with_seeds(6, async |sim| {
+        let harness = Harness::new(&sim, counters(), quick()).await;
+        harness.write(&(0..100).map(bump).collect::<Vec<_>>()).await.unwrap();
+        harness.table.flush().await.unwrap();
+        let segment = harness.checkpoints().await[0].segments[0].file;
+
+        harness.client.set_shards("t", 2).await.unwrap();
+        sleep(10 * quick().sweep_interval).await;
+        let named =
+            harness.checkpoints().await.iter().any(|it| it.files().any(|file| file == segment));
+        assert!(named, "the larger heir keeps the segment");
+
+        harness.node.process.crash();
+        let successor = Harness::on(&sim, harness.successor()).await;
+        assert_eq!(successor.judged_rows().await.len(), 100);
+    });
+}

@@ -54,30 +54,6 @@ fn writers_wait_for_memory_and_then_get_a_retryable_error() {
 }
 
 #[test]
-fn a_small_budget_forces_flushes_and_then_refuses_upserts_but_not_deletes() {
-    scripted(async |sim| {
-        let harness =
-            Harness::new(&sim, counters(), Settings { memory_bytes: 1 << 20, ..quick() }).await;
-        let mut keys = 0;
-        let refusal = loop {
-            match harness.write(&(keys..keys + 2000).map(bump).collect::<Vec<_>>()).await {
-                Ok(_) => keys += 2000,
-                Err(error) => break error,
-            }
-            assert!(keys < 100_000, "the index alone is past the budget");
-        };
-        assert_eq!(refusal.kind, ErrorKind::Exhausted, "{refusal}");
-        assert!(!harness.snapshot().await.unwrap().shards[0].checkpoint.segments.is_empty());
-
-        harness.write(&[delete(0)]).await.unwrap();
-        assert_eq!(harness.rows().await.unwrap().len() as i64, keys - 1);
-        harness.client.truncate("t").await.unwrap();
-        assert_eq!(harness.rows().await.unwrap().len(), 0);
-        harness.write(&[bump(1)]).await.unwrap();
-    });
-}
-
-#[test]
 fn a_nearly_full_disk_refuses_upserts_but_not_deletes() {
     scripted(async |sim| {
         let harness = Harness::new(&sim, counters(), quick()).await;
@@ -175,17 +151,6 @@ fn a_dropped_table_leaves_no_file() {
         let only_the_claim =
             || sim.store.lock().len() == 1 && harness.node.process.cache.lock().is_empty();
         eventually("its files are gone", async || only_the_claim()).await;
-    });
-}
-
-#[test]
-fn one_write_cannot_take_the_index_past_its_share() {
-    scripted(async |sim| {
-        let harness =
-            Harness::new(&sim, counters(), Settings { memory_bytes: 1 << 20, ..quick() }).await;
-        let refusal = harness.write(&(0..40_000).map(bump).collect::<Vec<_>>()).await.unwrap_err();
-        assert_eq!(refusal.kind, ErrorKind::Exhausted);
-        assert_eq!(harness.rows().await.unwrap().len(), 0);
     });
 }
 

@@ -1,6 +1,7 @@
 //! The engine in the simulator: the random search, and scripts that force one case each.
 
 mod cluster;
+mod cold;
 mod damage;
 mod format;
 mod harness;

@@ -54,7 +54,8 @@ pub async fn half_copied(sim: &Arc<Sim>) -> (Harness, Harness, Breakpoint) {
 /// Waits until the first delta is visible, and returns the replica table's number of rows.
 pub async fn first_delta(copy: &Harness) -> usize {
     eventually("a delta is shown", async || status(copy).await.source_position.is_some()).await;
-    copy.client.engine.refresh().await.unwrap();
+    // A delta may alter the table, and a read fails until the node has learned of that.
+    eventually("it can be read", async || copy.client.read("t", &[]).await.is_ok()).await;
     copy.judged_rows().await.len()
 }
 

@@ -16,6 +16,7 @@ use super::{Client, Transaction};
 use crate::common::action::Action;
 use crate::common::error::ended;
 use crate::common::rows::Rows;
+use crate::common::stop;
 
 const SHOWN_BYTES_MAX: usize = 4096;
 
@@ -81,7 +82,7 @@ impl Running {
         let time_out = async {
             if let Some(deadline) = self.deadline {
                 sleep_until(deadline).await;
-                self.statement.canceller.stop("by statement_timeout");
+                stop::time_out(&self.statement.canceller);
             }
             std::future::pending().await
         };
@@ -89,7 +90,7 @@ impl Running {
             biased;
             never = time_out => never,
             error = self.statement.stopped() => Err(error),
-            result = work => result,
+            result = stop::within(self.statement.canceller.clone(), self.deadline, work) => result,
         }
     }
 

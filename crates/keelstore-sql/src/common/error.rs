@@ -49,6 +49,9 @@ pub(crate) fn from_datafusion(error: DataFusionError) -> Error {
     error
 }
 
+pub(crate) const SPILL_IS_FULL: &str =
+    "the temporary files of queries have taken half of the free disk space";
+
 fn node_failed(cause: &str) -> Error {
     Error::unavailable(format!("a node has failed the query: {cause}"))
 }
@@ -73,6 +76,9 @@ fn sort(error: DataFusionError) -> Error {
             if cause.starts_with("Worker::execute_task timed-out") =>
         {
             node_failed("it was not sent its task in time")
+        }
+        root if root.to_string().contains(SPILL_IS_FULL) => {
+            Error::new(ErrorKind::Exhausted, SPILL_IS_FULL)
         }
         DataFusionError::ResourcesExhausted(cause) => Error::new(
             ErrorKind::Exhausted,

@@ -1,5 +1,4 @@
-//! Limits the size of the results of DataFusion's built-in functions. A result is not charged to
-//! the memory budget, and a failed allocation would abort the process.
+//! Applies the limit on a function's result to DataFusion's built-in functions.
 
 use std::sync::Arc;
 
@@ -12,12 +11,9 @@ use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
 };
-use keelstore_core::Error;
 
 use crate::common::error::to_datafusion;
-
-/// The maximum size of a function's result for one batch.
-const RESULT_BYTES_MAX: f64 = (256 << 20) as f64;
+use crate::common::result_limit;
 
 /// The size of an argument's value in one row. The fields are floats so that no estimate overflows.
 #[derive(Clone, Copy, Default)]
@@ -98,11 +94,8 @@ fn invoke(
     estimate: Estimate,
     call: ScalarFunctionArgs,
 ) -> Result<ColumnarValue> {
-    let too_large = || {
-        let cause =
-            format!("{} would pass the limit of 256 MiB for one batch of rows", function.name());
-        Err(to_datafusion(Error::past_limit(cause)))
-    };
+    let too_large = || Err(to_datafusion(result_limit::passed_by(function.name())));
+    let bytes_max = result_limit::bytes_max() as f64;
     let arguments = call.args.iter().map(Argument::new).collect::<Result<Vec<_>>>()?;
     let (mut starts, mut bytes, mut sizes) = (vec![0], 0.0, Vec::new());
     for row in 0..call.number_rows {
@@ -111,11 +104,11 @@ fn invoke(
         // A step of zero makes the estimate non-finite. Ignore it, so that the function reports the
         // error itself.
         let more = Some(estimate(&sizes)).filter(|more| more.is_finite()).unwrap_or(0.0).max(0.0);
-        if more > RESULT_BYTES_MAX {
+        if more > bytes_max {
             return too_large();
         }
         bytes += more;
-        if bytes > RESULT_BYTES_MAX {
+        if bytes > bytes_max {
             starts.push(row);
             bytes = more;
         }
@@ -134,7 +127,7 @@ fn invoke(
         let run = ScalarFunctionArgs { args, number_rows: end - start, ..call.clone() };
         let result = function.invoke_with_args(run)?.into_array(end - start)?;
         made += result.get_buffer_memory_size();
-        if made as f64 > RESULT_BYTES_MAX {
+        if made as f64 > bytes_max {
             return too_large();
         }
         results.push(result);

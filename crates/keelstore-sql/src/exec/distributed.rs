@@ -17,7 +17,7 @@ use std::task::Poll;
 use async_trait::async_trait;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::execution::{SendableRecordBatchStream, SessionState};
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::physical_plan::analyze::AnalyzeExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
@@ -29,6 +29,7 @@ use keelstore_core::Error;
 use keelstore_engine::Engine;
 use url::Url;
 
+use super::managed::{Restart, manage};
 use super::peers::{Cluster, NodeAddress, outage};
 use super::scan::{DistributedScanExec, ScanCodec};
 
@@ -100,21 +101,30 @@ impl Cluster {
 
     /// Executes `plan` across the cluster. The stream fails as soon as a participating node is
     /// considered dead.
-    pub async fn execute(&self, plan: Arc<dyn ExecutionPlan>) -> Result<SendableRecordBatchStream> {
+    pub async fn execute(
+        &self,
+        plan: Arc<dyn ExecutionPlan>,
+        batch_rows: usize,
+        restart: Option<&Arc<Restart>>,
+    ) -> Result<SendableRecordBatchStream> {
+        let config = self.session.config().clone().with_batch_size(batch_rows);
         let (places, schema) = (self.places(&plan)?, plan.schema());
         // Two versions may hash keys or lay out partial aggregates differently. So during an
         // upgrade only scans are distributed, because plain rows are safe to exchange.
         if places.len() == 1 || self.engine.is_being_upgraded() && !plan.is::<DistributedScanExec>()
         {
-            return execute_stream(plan, self.session.task_ctx());
+            let task = TaskContext::from(&self.session).with_session_config(config);
+            return execute_stream(manage(plan, restart)?, Arc::new(task));
         }
         let (engine, nodes) =
             (self.engine.clone(), places.iter().map(|p| p.node.clone()).collect());
         let mut lost = Box::pin(async move { engine.lost(&nodes).await }.fuse());
         let analyze = plan.downcast_ref::<AnalyzeExec>();
         let query = analyze.map_or(&plan, AnalyzeExec::input).clone();
-        let (staged, task) =
-            stages::cut(self.session.clone(), query, places, analyze.is_some()).await?;
+        let mut session = self.session.clone();
+        *session.config_mut() = config;
+        let (staged, task) = stages::cut(session, query, places, analyze.is_some()).await?;
+        let staged = manage(staged, restart)?;
         let mut batches = execute_stream(staged.clone(), task)?;
         if let Some(asked) = analyze {
             batches = analyze::report(asked, staged, batches);

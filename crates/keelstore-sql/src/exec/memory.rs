@@ -1,25 +1,20 @@
 //! Charges DataFusion's memory to the engine's single memory budget.
 
-mod windows;
-
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use datafusion::common::{Result, resources_err};
-use datafusion::execution::memory_pool::{
-    MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
-};
+use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservation};
 use keelstore_engine::{Engine, MemoryUse, Reservation};
 use parking_lot::Mutex;
 
-pub(crate) use windows::ChargeWindows;
+/// A grouping allocates text in blocks of 2 MiB, and needs a few even to read back what it has spilled.
+const AGGREGATE_BYTES_MIN: u64 = 8 << 20;
+const AGGREGATES_EXCESS_MAX: u64 = 4 * AGGREGATE_BYTES_MIN;
 
 #[derive(Debug)]
 pub(crate) struct QueryMemory {
     reservation: Mutex<Reservation>,
     limit: u64,
-    /// The number of registered operators that can spill to disk.
-    spillers: AtomicU64,
 }
 
 impl QueryMemory {
@@ -28,7 +23,6 @@ impl QueryMemory {
         Self {
             reservation: Mutex::new(memory.reservation(MemoryUse::Queries)),
             limit: memory.limit(),
-            spillers: AtomicU64::new(0),
         }
     }
 
@@ -57,14 +51,6 @@ impl MemoryPool for QueryMemory {
         "keelstore"
     }
 
-    fn register(&self, consumer: &MemoryConsumer) {
-        self.spillers.fetch_add(consumer.can_spill().into(), Ordering::Relaxed);
-    }
-
-    fn unregister(&self, consumer: &MemoryConsumer) {
-        self.spillers.fetch_sub(consumer.can_spill().into(), Ordering::Relaxed);
-    }
-
     fn grow(&self, of: &MemoryReservation, more: usize) {
         if !is_free(of) {
             self.change(|bytes| bytes + more as u64);
@@ -84,20 +70,23 @@ impl MemoryPool for QueryMemory {
         let mut reservation = self.reservation.lock();
         let (available, wanted) =
             (reservation.available(), reservation.bytes().saturating_add(more as u64));
-        // An operator that can spill must do so when it reaches its share. Otherwise it would leave
-        // the other operators no memory to start with.
-        let (eighths, can_spill) = match of.consumer().name() {
-            // A sort's merge reads fewer spill files at once when its share is full.
-            name if name.starts_with("ExternalSorterMerge") => (4, true),
-            // While a sort spills, its rows are charged both to the sort and to its merge, which
-            // cannot continue if it is refused memory. So twice the sort's share must still leave
-            // some memory free.
-            name if name.starts_with("ExternalSorter") => (3, true),
-            _ => (6, of.consumer().can_spill()),
+        let own = (of.size() as u64).saturating_add(more as u64);
+        // An aggregate without groups cannot spill, but copies its whole state when it ends.
+        let is_aggregate = of.consumer().name().contains("AggregateStream");
+        let takes_half = of.consumer().can_spill() || is_aggregate;
+        let is_allowed = match own {
+            // Small operators may exceed the budget a little, so that a heavy statement cannot starve them.
+            _ if own <= self.limit / 64 => {
+                wanted <= available + AGGREGATES_EXCESS_MAX + self.limit / 8
+            }
+            _ if is_aggregate && own <= AGGREGATE_BYTES_MIN => {
+                wanted <= available + AGGREGATES_EXCESS_MAX
+            }
+            // It takes at most half of what the others leave, so that some memory is always free.
+            _ if takes_half && of.size() > 0 => wanted.saturating_add(own) <= available,
+            _ => wanted <= available,
         };
-        let share = available / 8 * eighths / self.spillers.load(Ordering::Relaxed).max(1);
-        let should_spill = can_spill && of.size() > 0 && (of.size() + more) as u64 > share;
-        if more == 0 || wanted <= available && !should_spill {
+        if more == 0 || is_allowed {
             reservation.resize(wanted);
             return Ok(());
         }

@@ -11,10 +11,11 @@ mod projections;
 mod push_down;
 mod sorts;
 mod statistics;
+mod stoppable;
 
 use std::sync::{Arc, LazyLock};
 
-use datafusion::optimizer::{self as rules, Optimizer};
+use datafusion::optimizer::{self as rules, Optimizer, OptimizerRule};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
@@ -25,9 +26,10 @@ use projections::ProjectionPushdown;
 use push_down::PushDownFilter;
 use sorts::RestoreSorts;
 use statistics::AggregateStatistics;
+use stoppable::Stoppable;
 
 pub(super) static OPTIMIZER: LazyLock<Optimizer> = LazyLock::new(|| {
-    Optimizer::with_rules(vec![
+    let rules: Vec<Arc<dyn OptimizerRule + Send + Sync>> = vec![
         Arc::new(rules::optimize_unions::OptimizeUnions::new()),
         Arc::new(rules::extract_equijoin_predicate::ExtractEquijoinPredicate::new()),
         Arc::new(rules::eliminate_filter::EliminateFilter::new()),
@@ -38,7 +40,8 @@ pub(super) static OPTIMIZER: LazyLock<Optimizer> = LazyLock::new(|| {
         Arc::new(PushDownFilter::default()),
         Arc::new(CommonSubexprEliminate::default()),
         Arc::new(rules::optimize_projections::OptimizeProjections::new()),
-    ])
+    ];
+    Optimizer::with_rules(rules.into_iter().map(|rule| Arc::new(Stoppable(rule)) as _).collect())
 });
 
 pub(crate) fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
@@ -56,5 +59,5 @@ pub(crate) fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Syn
     rules.insert(0, Arc::new(HidePaddedColumns));
     // Insert before the last rule, which validates the plan.
     rules.insert(rules.len() - 1, Arc::new(RestoreSorts));
-    rules
+    rules.into_iter().map(|rule| Arc::new(Stoppable(rule)) as _).collect()
 }

@@ -8,6 +8,7 @@
 mod aggregates;
 
 mod changes;
+mod chunks;
 mod distributed;
 mod exec;
 mod filter;

@@ -4,14 +4,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::common::Result;
+use datafusion::execution::disk_manager::DiskManagerBuilder;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use keelstore_engine::Engine;
 
 use super::config::config;
-use super::memory::{ChargeWindows, QueryMemory};
+use super::memory::QueryMemory;
 use super::scan::AggregateInScans;
+use super::spill_files::SpillFiles;
+use crate::common::result_limit;
 use crate::exec;
 
 /// Builds a session without a memory budget.
@@ -20,25 +23,26 @@ pub(crate) fn bare() -> Result<SessionState> {
 }
 
 pub(crate) fn build(engine: &Engine, spill: &Path) -> Result<SessionState> {
-    let mut config = config()
+    result_limit::follow_budget(engine.memory().limit());
+    let config = config()
         // Each operator buffers several batches, so a small budget needs small batches.
         .with_batch_size((engine.memory().limit() >> 16).clamp(256, 8192) as usize)
-        .with_target_partitions(engine.world().pool.parallelism());
-    let options = config.options_mut();
-    let per_sort = engine.memory().limit() as usize / 64;
-    options.execution.sort_spill_reservation_bytes = per_sort.min(10 << 20);
+        .with_target_partitions(engine.world().pool.parallelism())
+        // A repartition that spills must end its file after each batch. Otherwise its reader can wait at the end
+        // of one writer's file while the next batch is in another's, and the writers wait for the reader.
+        .set_usize("datafusion.execution.max_spill_file_size_bytes", 1);
+    let files = Arc::new(SpillFiles::new(engine, spill));
 
     let runtime = RuntimeEnvBuilder::new()
         .with_memory_pool(Arc::new(QueryMemory::new(engine)))
-        .with_temp_file_path(spill)
-        // By default a sort merges as many spill files as fit in memory, which starves the
+        .with_disk_manager_builder(DiskManagerBuilder::default().with_temp_file_factory(files))
+        // By default a grouping merges as many spill files as fit in memory, which starves the
         // operators that read from it.
         .with_max_spill_merge_fan_in((engine.memory().limit() >> 27).clamp(2, 64) as usize);
     let builder = SessionStateBuilder::new()
         .with_config(config)
         .with_physical_optimizer_rules(exec::physical_rules())
-        .with_physical_optimizer_rule(Arc::new(AggregateInScans))
-        .with_physical_optimizer_rule(Arc::new(ChargeWindows));
+        .with_physical_optimizer_rule(Arc::new(AggregateInScans));
     finish(builder, runtime)
 }
 

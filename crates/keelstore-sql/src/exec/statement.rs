@@ -33,6 +33,11 @@ impl StatementContext {
         self.opened.lock().contains_key(&table.id()).then_some(&self.view)
     }
 
+    /// The size of the largest table that the statement reads.
+    pub fn largest_table_bytes(&self) -> u64 {
+        self.opened.lock().values().map(|it| it.table.row_bytes()).max().unwrap_or(0)
+    }
+
     /// Takes the cut. Call it once the whole statement is bound, and before any of it runs.
     pub async fn pin(&self, engine: &Engine) -> Result<()> {
         let tables: Vec<_> = self.opened.lock().values().map(|it| it.table.clone()).collect();

@@ -37,6 +37,16 @@ pub(crate) enum ColumnEdit {
     Restart(Option<i64>),
 }
 
+impl AlterTable {
+    /// The new number of shards, if that is all that the statement sets.
+    pub fn shards(&self) -> Option<&str> {
+        let Self::Edits(edits) = self else { return None };
+        let [Edit::Set(options)] = &edits[..] else { return None };
+        let [(name, count)] = &options[..] else { return None };
+        (name == "shards").then_some(count)
+    }
+}
+
 impl Words<'_> {
     pub(super) fn alter_table(&mut self) -> Result<AlterTable> {
         if self.take("RENAME TO") {

@@ -84,11 +84,10 @@ impl Words<'_> {
         {
             let if_exists = self.take("IF EXISTS");
             self.take_only();
-            Statement::AlterTable {
-                kind,
-                name: self.table()?,
-                if_exists,
-                alter: self.alter_table()?,
+            let (name, alter) = (self.table()?, self.alter_table()?);
+            match alter.shards().filter(|_| kind == Kind::Table) {
+                Some(count) => Statement::SetShards { name, if_exists, count: count.to_owned() },
+                None => Statement::AlterTable { kind, name, if_exists, alter },
             }
         } else if self.take("CREATE VIEW") {
             self.create_view(false)?

@@ -68,6 +68,11 @@ pub(crate) enum Statement {
     Flush(Name),
     Compact(Name),
     Check(Name),
+    SetShards {
+        name: Name,
+        if_exists: bool,
+        count: String,
+    },
     Vacuum {
         table: Name,
         options: Options,
@@ -128,7 +133,13 @@ impl Statement {
             }
             Self::Rebalance { is_dry_run } => !is_dry_run,
             _ => {
-                matches!(self, Self::Replication(_) | Self::AlterNode { .. } | Self::UpgradeCluster)
+                matches!(
+                    self,
+                    Self::Replication(_)
+                        | Self::SetShards { .. }
+                        | Self::AlterNode { .. }
+                        | Self::UpgradeCluster
+                )
             }
         }
     }
@@ -170,6 +181,7 @@ impl Statement {
             Self::Flush(_) => Action::Flush,
             Self::Compact(_) => Action::Compact,
             Self::Check(_) => Action::Check,
+            Self::SetShards { .. } => Action::AlterTable,
             Self::Vacuum { .. } => Action::Vacuum,
             Self::Replication(C::Create { .. }) => Action::CreateReplication,
             Self::Replication(C::Pause { .. } | C::Set { .. } | C::Promote(_)) => {

@@ -67,6 +67,7 @@ use scope::Frame;
 use steps::Steps;
 use with::{Definition, Reusable};
 
+const TERMS_PER_STOP_CHECK: u64 = 64;
 /// The limit on terms in a SELECT, GROUP BY or ORDER BY list, as in PostgreSQL. The time to plan
 /// such a list grows faster than its length.
 const WIDTH_MAX: usize = 1664;
@@ -232,7 +233,11 @@ impl<'a> Binder<'a> {
     }
 
     fn spend(&mut self, terms: u64) -> Result<()> {
+        let before = self.terms;
         self.terms = self.terms.saturating_add(terms);
+        if before / TERMS_PER_STOP_CHECK != self.terms / TERMS_PER_STOP_CHECK {
+            crate::common::stop::check()?;
+        }
         if self.terms > self.terms_max { Err(too_heavy()) } else { Ok(()) }
     }
 

@@ -20,8 +20,9 @@ use keelstore_core::{Column, ColumnType, EnumType, Modifier};
 use keelstore_formats::postgres;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use crate::common::result_limit::check_size;
 pub(crate) use coercion::{Category, Coercion, common_type};
-pub(crate) use column::{Builder, Reader, array_of, check_size};
+pub(crate) use column::{Builder, Reader, array_of};
 pub(crate) use datum::{Datum, Interval};
 pub(crate) use numeric::{Numeric, Rounding};
 pub(crate) use order::{compare, float_key, float_of_key, sort_key};

@@ -184,8 +184,8 @@ impl LookUp {
         let Some(found) = snapshot.found.iter().find(|part| part.visible_rows() > 0) else {
             return Some(RecordBatch::new_empty(shape));
         };
-        let arrays = columns.iter().zip(shape.fields());
-        let arrays = arrays.map(|(&(c, _), field)| plain(found.chunk.column(c), field.data_type()));
+        let (found, arrays) = (found.chunk.in_memory()?, columns.iter().zip(shape.fields()));
+        let arrays = arrays.map(|(&(c, _), field)| plain(found.column(c), field.data_type()));
         RecordBatch::try_new(shape.clone(), arrays.collect()).ok()
     }
 }

@@ -1,15 +1,12 @@
 //! Verifies a shard, its cached segments and its stored segments against their digests.
 
-use std::sync::Arc;
+use bytes::Bytes;
+use keelstore_catalog::{Checkpoint, SegmentRecord, record_structs};
+use keelstore_core::{Digest, Error, ErrorKind, Part, Result, Schema, ShardId, Snapshot};
 
-use keelstore_catalog::{Checkpoint, record_structs};
-use keelstore_core::{
-    Digest, Error, ErrorKind, Part, Result, Schema, SegmentId, ShardId, Snapshot,
-};
-
-use super::live::LiveBitmaps;
-use super::segments::read_stored_segment;
+use super::load::{by_segment, digest};
 use crate::context::TableStorage;
+use crate::segment::{Contents, ContentsBuilder, decode_segment};
 
 /// What a check found in one replica.
 #[derive(Clone, Debug)]
@@ -29,19 +26,8 @@ record_structs! {
     }
 }
 
-pub(super) async fn digest(
-    table: &TableStorage,
-    schema: &Arc<Schema>,
-    parts: Vec<Part>,
-) -> Result<Digest> {
-    let schema = schema.clone();
-    let digest =
-        move || Ok(parts.iter().map(|part| Digest::of(&schema, &part.chunk, &part.live)).sum());
-    table.storage.backends.pool.run(digest).await
-}
-
 /// Checks a replica's `snapshot` and its last `checkpoint`. `published` contains that checkpoint's
-/// memory-mapped chunks.
+/// chunks.
 pub async fn check(
     table: &TableStorage,
     snapshot: &Snapshot,
@@ -49,9 +35,14 @@ pub async fn check(
     published: &[Part],
     index_is_unsound: bool,
 ) -> Result<CheckResult> {
-    let digest = digest(table, &snapshot.schema, snapshot.parts.to_vec()).await?;
+    let (digest, unreadable) = match digest(table, &snapshot.schema, snapshot.parts.to_vec()).await
+    {
+        Err(error) if error.kind == ErrorKind::Corrupt => (Digest::default(), Err(error)),
+        digest => (digest?, Ok(())),
+    };
     let checked = async {
-        check_cached(table, checkpoint, |_| true, published).await?;
+        unreadable?;
+        check_cached(table, checkpoint, published).await?;
         check_stored(table, checkpoint.shard).await
     };
     let problem = match checked.await {
@@ -80,21 +71,19 @@ fn rebuild(table: &TableStorage, cause: &str) -> Error {
     error
 }
 
-/// Checks cached segments against their digests. A cached copy's checksum is verified only when it
-/// is mapped, so this finds later damage. Damage makes the table load again, which rebuilds the
-/// copy. `published` contains the segments' chunks.
-pub(super) async fn check_cached(
+/// Checks the segments, as the replica reads them, against their digests. A cached block's checksum is
+/// verified when it becomes resident, so this finds later damage. That makes the table load again.
+async fn check_cached(
     table: &TableStorage,
     checkpoint: &Checkpoint,
-    is_checked: impl Fn(SegmentId) -> bool,
     published: &[Part],
 ) -> Result<()> {
+    let mut segments = by_segment(published);
     for record in &checkpoint.segments {
-        if !is_checked(record.id()) {
-            continue;
-        }
-        let parts = published.iter().filter(|part| part.home.segment() == Some(record.id()));
-        if digest(table, &checkpoint.schema, parts.cloned().collect()).await? != record.digest {
+        let parts = segments.remove(&record.id()).expect("it was published");
+        let segment = parts[0].chunk.stored().expect("it is a segment's").segment.clone();
+        let verified = table.storage.backends.pool.run(move || Ok(segment.verify())).await?;
+        if verified.is_err() || digest(table, &checkpoint.schema, parts).await? != record.digest {
             let path = record.file.cache_path();
             return Err(rebuild(table, &format!("{path} in the cache is damaged")));
         }
@@ -117,14 +106,48 @@ async fn check_stored(table: &TableStorage, shard: ShardId) -> Result<Checkpoint
     }
 }
 
-/// Reads the checkpoint from the store, as a machine without a cache would.
+/// Reads the checkpoint's files whole, as any reader of Parquet would, and without the cache.
 async fn check_files(table: &TableStorage, checkpoint: &Checkpoint) -> Result<()> {
-    let mut bitmaps = LiveBitmaps::read(table, checkpoint).await?;
-    for record in &checkpoint.segments {
-        let parts =
-            bitmaps.apply(record, read_stored_segment(table, &checkpoint.schema, record).await?)?;
-        if digest(table, &checkpoint.schema, parts).await? != record.digest {
-            return Err(Error::corrupt(format!("{}: its rows have another digest", record.file)));
+    let mut segments = by_segment(&super::load::load(table, checkpoint).await?);
+    for record in checkpoint.segments.clone() {
+        let (bytes, _memory) = table.storage.fetch_whole(&record).await?;
+        let (schema, parts) =
+            (checkpoint.schema.clone(), segments.remove(&record.id()).expect("it was loaded"));
+        table
+            .storage
+            .backends
+            .pool
+            .run(move || check_file(bytes, &record, &schema, &parts))
+            .await?;
+    }
+    Ok(())
+}
+
+fn check_file(bytes: Bytes, record: &SegmentRecord, schema: &Schema, parts: &[Part]) -> Result<()> {
+    let damaged = |what: &str| Err(Error::corrupt(format!("{}: {what}", record.file)));
+    let (layout, chunks) = decode_segment(bytes.clone(), record, schema)?;
+    let (mut rebuilt, mut digest) = (ContentsBuilder::new(layout), Digest::default());
+    for (chunk, part) in chunks.zip(parts) {
+        let chunk = chunk?;
+        digest = digest + Digest::of(schema, &chunk, &part.live);
+        rebuilt.add(schema, &chunk)?;
+    }
+    if digest != record.digest {
+        return damaged("its rows have another digest");
+    }
+    let within =
+        |range: &std::ops::Range<u64>| bytes.slice(range.start as usize..range.end as usize);
+    let Some(stored) =
+        record.summary.as_ref().map(|it| Contents::decode(&within(it))).transpose()?
+    else {
+        return Ok(());
+    };
+    let pages = rebuilt.finish()?.1.into_iter().zip(stored.summary.key_pages());
+    for (page, block) in pages {
+        if *crate::segment::decode_block(&stored, block, within(&stored.stored[block].bytes))?
+            != *page.array
+        {
+            return damaged("its key pages do not match its keys");
         }
     }
     Ok(())

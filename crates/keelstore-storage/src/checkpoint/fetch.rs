@@ -1,32 +1,34 @@
 //! Checkpoints that another replica wrote.
 
+use futures::TryStreamExt;
 use keelstore_catalog::Checkpoint;
 use keelstore_core::{Part, Result};
 
-use super::live::LiveBitmaps;
-use super::write::{PublishedCheckpoint, by_segment};
-use crate::cache::open_segment;
+use super::write::PublishedCheckpoint;
 use crate::context::TableStorage;
 
-/// Prepares another replica's checkpoint for adoption, as if it had been written here. `published`
-/// contains the chunks of `previous`, which may be several checkpoints older.
+/// New segments are fetched ahead of their use unless they would take more than this part of the cache.
+const PREFETCHED_SHARE: u64 = 4;
+
+/// Prepares another replica's checkpoint for adoption, as if it had been written here. `previous` is this
+/// replica's own, and may be several checkpoints older.
 pub async fn fetch(
     table: &TableStorage,
     previous: &Checkpoint,
-    published: &[Part],
     checkpoint: Checkpoint,
 ) -> Result<PublishedCheckpoint> {
-    let (mut bitmaps, mut mapped) =
-        (LiveBitmaps::read(table, &checkpoint).await?, by_segment(published));
-    let (mut kept, mut added) = (Vec::new(), Vec::new());
-    for record in &checkpoint.segments {
-        let known = mapped.remove(&record.id());
-        let parts = if known.is_some() { &mut kept } else { &mut added };
-        let chunks = match known.filter(|_| previous.schema == checkpoint.schema) {
-            Some(known) => known.into_iter().map(|part| part.chunk).collect(),
-            None => open_segment(table, &checkpoint.schema, record).await?,
-        };
-        parts.extend(bitmaps.apply(record, chunks)?);
+    let new = checkpoint
+        .segments
+        .iter()
+        .filter(|it| previous.segments.iter().all(|old| old.file != it.file));
+    let (ids, bytes): (Vec<_>, Vec<_>) = new.map(|it| (it.id(), it.cache_bytes)).unzip();
+    let is_added = |part: &Part| part.chunk.segment_id().is_some_and(|id| ids.contains(&id));
+    let parts = super::load::load(table, &checkpoint).await?;
+    let (added, kept): (Vec<_>, _) = parts.into_iter().partition(is_added);
+    // This replica has had most of those rows in memory, and adopting them reads their keys.
+    if bytes.iter().sum::<u64>() <= table.storage.cache.bytes_max() / PREFETCHED_SHARE {
+        let (loads, pool) = (Part::load_each(added.clone()), &table.storage.backends.pool);
+        pool.drive(loads.try_for_each(async |_| Ok(()))).await?;
     }
     tracing::debug!(table = table.name(), "adopting another replica's checkpoint");
     table.storage.deletions.add_cached(previous.files_not_in(&checkpoint));

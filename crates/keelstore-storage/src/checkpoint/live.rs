@@ -4,17 +4,34 @@
 //! order. A bitmap has one bit per row, lowest bit first, and is padded to a whole byte.
 
 use std::io::Write;
-use std::sync::Arc;
 
 use arrow::buffer::{BooleanBuffer, Buffer};
 use bytes::Bytes;
 use keelstore_catalog::records::{EnvelopeKind, enclose, open_envelope};
 use keelstore_catalog::{Checkpoint, FileName, FormatVersion, SegmentRecord};
-use keelstore_core::{Chunk, Error, Home, Part, Result};
+use keelstore_core::{ChunkRef, Error, Part, Result};
 
 use crate::context::TableStorage;
 
-pub(super) fn encode(parts: &[Part], version: FormatVersion) -> Result<Bytes> {
+/// Stores the parts' bitmaps in a file of the given name, unless there are no parts.
+pub(super) async fn store(
+    table: &TableStorage,
+    parts: &[Part],
+    name: impl FnOnce() -> FileName,
+) -> Result<Option<FileName>> {
+    if parts.is_empty() {
+        return Ok(None);
+    }
+    let (storage, name) = (&table.storage, name());
+    storage
+        .backends
+        .store
+        .put(&name.to_string(), vec![encode(parts, storage.write_version())?])
+        .await?;
+    Ok(Some(name))
+}
+
+fn encode(parts: &[Part], version: FormatVersion) -> Result<Bytes> {
     let write = |out: &mut dyn Write, part: &Part| {
         out.write_all(&part.live.sliced()[..part.live.len().div_ceil(8)])
     };
@@ -43,18 +60,22 @@ impl LiveBitmaps {
     }
 
     /// Pairs the next segment's chunks with their bitmaps.
-    pub fn apply(&mut self, record: &SegmentRecord, chunks: Vec<Arc<Chunk>>) -> Result<Vec<Part>> {
+    pub fn apply(
+        &mut self,
+        record: &SegmentRecord,
+        chunks: impl Iterator<Item = ChunkRef>,
+    ) -> Result<Vec<Part>> {
         let file = self.file.unwrap_or(record.file);
         let mismatch = || Error::corrupt(format!("{file}: its rows are not the checkpoint's"));
         let mut parts = Vec::new();
-        for (index, chunk) in chunks.into_iter().enumerate() {
-            let (home, len) = (Home::Segment { id: record.id(), index }, chunk.rows().div_ceil(8));
+        for chunk in chunks {
+            let len = chunk.rows().div_ceil(8);
             parts.push(if record.live_rows == record.rows {
-                Part::all_live(chunk, home)
+                Part::all_live(chunk)
             } else if len <= self.rest.len() {
                 let live =
                     BooleanBuffer::new(Buffer::from(&self.rest.split_to(len)[..]), 0, chunk.rows());
-                Part::new(chunk, home, live)
+                Part::new(chunk, live)
             } else {
                 return Err(mismatch());
             });

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use keelstore_catalog::{Checkpoint, SegmentRecord};
+use keelstore_catalog::{Checkpoint, FormatVersion, SegmentRecord};
 use keelstore_core::SegmentId;
 
 use crate::context::{Storage, StorageSettings};
@@ -28,6 +28,11 @@ fn live_share(segment: &SegmentRecord) -> f64 {
 
 fn is_wasteful(segment: &SegmentRecord) -> bool {
     segment.live_rows * 2 <= segment.rows
+}
+
+/// Whether a rewrite would give the segment the summary that it lacks.
+fn is_outdated(segment: &SegmentRecord, storage: &Storage) -> bool {
+    segment.summary.is_none() && storage.write_version() > FormatVersion::V1
 }
 
 fn is_small(segment: &SegmentRecord, settings: &StorageSettings) -> bool {
@@ -60,7 +65,8 @@ pub(super) fn choose(
     let (mut chosen, mut small) = (Vec::new(), Vec::new());
     let mut filled = 0.0;
     for segment in by_size {
-        if is_wasteful(segment) && filled < FULL_SEGMENTS_PER_CHECKPOINT
+        if (is_wasteful(segment) || is_outdated(segment, storage))
+            && filled < FULL_SEGMENTS_PER_CHECKPOINT
             || compact && (segment.live_rows < segment.rows || segment.has_dropped_columns)
         {
             chosen.push(segment);
@@ -89,7 +95,9 @@ pub(super) fn choose(
             spare >= 0.0 || segment.live_rows == 0
         });
         // Rewriting a single, fully live segment gains nothing.
-        if flushed_rows == 0 && matches!(chosen[..], [only] if only.live_rows == only.rows) {
+        if flushed_rows == 0
+            && matches!(chosen[..], [only] if only.live_rows == only.rows && !is_outdated(only, storage))
+        {
             chosen.clear();
         }
     }

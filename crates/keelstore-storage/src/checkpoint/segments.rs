@@ -1,46 +1,37 @@
-//! Writes a checkpoint's segments, each to the store and to the cache, and reads them back.
+//! Writes a checkpoint's segments, each to the store and to the cache.
 
 use std::sync::Arc;
 
 use arrow::buffer::BooleanBuffer;
 use keelstore_catalog::{FileName, FormatVersion, SegmentRecord};
-use keelstore_core::{Chunk, Digest, Home, Layout, Part, Result, Rewrite, Schema};
+use keelstore_core::{ChunkRef, Digest, Part, Result, Rewrite};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::cache::{CachedCopyWriter, open_cached_copy};
+use crate::cache::CachedFile;
 use crate::context::{StorageSettings, TableStorage};
-use crate::files::Cache;
-use crate::segment::{SegmentWriter, decode_segment};
+use crate::open::register;
+use crate::segment::{ContentsBuilder, NewBlock, SegmentWriter};
 
 /// A segment that is being written.
 struct Encoder {
     rewrite: Rewrite,
-    layout: Layout,
     parquet: SegmentWriter,
-    copy: CachedCopyWriter,
+    contents: ContentsBuilder,
+    cached: Arc<CachedFile>,
     rows: usize,
     digest: Digest,
 }
 
-impl Encoder {
-    fn new(
-        cache: &dyn Cache,
-        file: FileName,
-        rewrite: Rewrite,
-        version: FormatVersion,
-    ) -> Result<Self> {
-        let layout = rewrite.layout();
-        let (parquet, copy) = (
-            SegmentWriter::new(&layout.schema, version)?,
-            CachedCopyWriter::new(cache, file, version)?,
-        );
-        Ok(Self { rewrite, layout, parquet, copy, rows: 0, digest: Digest::default() })
-    }
+fn cache(file: &CachedFile, blocks: Vec<NewBlock>) {
+    file.write(blocks.into_iter().map(|block| (block.number, block.cached)).collect());
+}
 
-    fn add_chunk(mut self, schema: &Schema) -> Result<Self> {
-        let chunk = self.rewrite.next_chunk()?.expect("the rewrite is not done");
-        self.parquet.write(&chunk.to_batch(&self.layout)?)?;
-        self.copy.write(schema, &chunk)?;
+impl Encoder {
+    async fn add_chunk(mut self) -> Result<Self> {
+        let chunk = self.rewrite.next_chunk().await?.expect("the rewrite is not done");
+        let schema = self.rewrite.schema();
+        self.parquet.write(&chunk.to_batch(self.contents.layout())?)?;
+        cache(&self.cached, self.contents.add(schema, &chunk)?);
         self.rows += chunk.rows();
         self.digest =
             self.digest + Digest::of(schema, &chunk, &BooleanBuffer::new_set(chunk.rows()));
@@ -48,7 +39,8 @@ impl Encoder {
     }
 
     fn is_full(&self, settings: &StorageSettings) -> bool {
-        self.rows >= settings.segment_rows_max || self.copy.bytes() >= settings.segment_bytes_max
+        self.rows >= settings.segment_rows_max
+            || self.contents.cache_bytes() >= settings.segment_bytes_max
     }
 }
 
@@ -60,53 +52,50 @@ pub(super) async fn write_segment(
     rewrite: Rewrite,
 ) -> Result<(SegmentRecord, Vec<Part>, Rewrite)> {
     let (storage, backends) = (&table.storage, &table.storage.backends);
-    let (cache, schema) = (backends.cache.clone(), rewrite.schema().clone());
-    let version = storage.write_version();
-    let mut encoder =
-        backends.pool.run(move || Encoder::new(&*cache, file, rewrite, version)).await?;
+    let (version, in_use) = (storage.write_version(), storage.open.begin_use(file));
+    let (cached, fields) = (CachedFile::new(&storage.cache, file), table.last_fields.clone());
+    let start = move || {
+        let layout = rewrite.layout();
+        let (parquet, contents) =
+            (SegmentWriter::new(&layout.schema, version)?, ContentsBuilder::new(layout));
+        Ok(Encoder { rewrite, parquet, contents, cached, rows: 0, digest: Digest::default() })
+    };
+    let mut encoder = backends.pool.run(start).await?;
     loop {
-        let schema = schema.clone();
-        encoder = backends.pool.run(move || encoder.add_chunk(&schema)).await?;
+        encoder = backends.pool.drive(encoder.add_chunk()).await?;
         if encoder.rewrite.is_done() || encoder.is_full(&storage.settings) {
             break;
         }
         storage.yield_to_queries().await;
     }
 
-    let Encoder { rewrite, parquet, copy, rows, digest, .. } = encoder;
-    let cache = backends.cache.clone();
+    let Encoder { rewrite, parquet, contents, cached, rows, digest } = encoder;
     let finish = move || {
-        let (bytes, cache_bytes, rows) = (parquet.finish()?, copy.finish()?, rows as u64);
-        let (size, checksum) = (bytes.len() as u64, xxh3_64(&bytes));
+        let (mut contents, pages) = contents.finish()?;
+        let (bytes, summary) = parquet.finish(&mut contents, &pages, version)?;
         let record = SegmentRecord {
             file,
-            bytes: size,
-            checksum,
-            cache_bytes,
-            rows,
-            live_rows: rows,
+            bytes: bytes.len() as u64,
+            checksum: xxh3_64(&bytes),
+            cache_bytes: contents.cache_bytes(),
+            rows: rows as u64,
+            live_rows: rows as u64,
             digest,
             has_dropped_columns: false,
+            summary: (version > FormatVersion::V1).then_some(summary),
         };
-        Ok((record, bytes, open_cached_copy(&*cache, file, &schema)?))
+        cache(&cached, pages);
+        fields.share(&mut contents.summary);
+        let blocks: Vec<_> =
+            (0..contents.blocks()).filter(|&it| contents.summary.is_distinct(it)).collect();
+        cached.complete(contents);
+        // The rows were in memory, so the next query or merge should not have to wait for them.
+        cached.open(&blocks);
+        Ok((record, bytes, cached))
     };
-    let (record, bytes, chunks) = backends.pool.run(finish).await?;
+    let (record, bytes, cached) = backends.pool.run(finish).await?;
     backends.store.put(&file.to_string(), vec![bytes]).await?;
-    let id = record.id();
-    let part = |(index, chunk)| Part::all_live(chunk, Home::Segment { id, index });
-    Ok((record, chunks.into_iter().enumerate().map(part).collect(), rewrite))
-}
-
-/// A segment's chunks, read from the store into memory.
-pub(super) async fn read_stored_segment(
-    table: &TableStorage,
-    schema: &Arc<Schema>,
-    record: &SegmentRecord,
-) -> Result<Vec<Arc<Chunk>>> {
-    let backends = &table.storage.backends;
-    let bytes = backends.store.get(&record.file.to_string(), None).await?;
-    let (schema, record) = (schema.clone(), record.clone());
-    let decode =
-        move || decode_segment(bytes, &record, &schema)?.map(|chunk| chunk.map(Arc::new)).collect();
-    backends.pool.run(decode).await
+    let segment = register(storage.clone(), cached, None, in_use);
+    let parts = ChunkRef::all_of(&segment, rewrite.schema()).map(Part::all_live).collect();
+    Ok((record, parts, rewrite))
 }

@@ -7,11 +7,10 @@ use keelstore_catalog::{
     Checkpoint, CheckpointCommit, FileKind, LogEnd, RejectRecord, SegmentRecord, until_settled,
 };
 use keelstore_core::{
-    Digest, Error, ErrorKind, Home, Part, Result, Rewrite, Schema, SegmentId, Snapshot,
-    check_files, mapped_files,
+    Error, ErrorKind, Part, Result, Rewrite, Schema, Snapshot, check_segments, segments_of,
 };
 
-use super::check::{check_cached, digest};
+use super::load::{by_segment, digest};
 use super::segments::write_segment;
 use super::{live, plan};
 use crate::context::{NewFiles, TableStorage};
@@ -34,17 +33,6 @@ pub struct PublishedCheckpoint {
     pub added: Vec<Part>,
 }
 
-/// The parts of each segment, in the segment's order.
-pub(super) fn by_segment(parts: &[Part]) -> BTreeMap<SegmentId, Vec<Part>> {
-    let mut ordered = BTreeMap::<_, BTreeMap<_, _>>::new();
-    for part in parts {
-        if let Home::Segment { id, index } = part.home {
-            ordered.entry(id).or_default().insert(index, part.clone());
-        }
-    }
-    ordered.into_iter().map(|(id, parts)| (id, parts.into_values().collect())).collect()
-}
-
 pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<PublishedCheckpoint> {
     let storage = &table.storage;
     assert_eq!(job.end.position, job.snapshot.state.position);
@@ -61,7 +49,7 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
         Some(SegmentRecord { live_rows, has_dropped_columns, ..record.clone() })
     };
     let mut segments: Vec<_> = job.previous.segments.iter().filter_map(with_live_rows).collect();
-    let in_memory = job.snapshot.parts.iter().filter(|part| part.home == Home::Memory);
+    let in_memory = job.snapshot.parts.iter().filter(|part| part.chunk.in_memory().is_some());
     let flushed_rows = in_memory.map(|part| part.live_rows as u64).sum();
     let chosen = plan::choose(&segments, flushed_rows, job.compact, storage);
     if chosen.is_empty() && job.end == job.previous.end {
@@ -79,23 +67,17 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
         tracing::debug!(table = table.name(), segments = chosen.len(), "compacting segments");
     }
     let has_other_columns = columns != columns_before;
-    // Verify the cached segments first. Damage would become durable if it were copied to a new
-    // segment or included in a new digest.
-    let is_read = |segment| has_other_columns || chosen.contains(&segment);
+    // Damage in the cache would become durable if it were copied to a new segment or included in a new
+    // digest. So verify the segments that will be read, and those that an update has copied cells from.
+    let rows_before: BTreeMap<_, _> =
+        job.previous.segments.iter().map(|it| (it.id(), it.live_rows)).collect();
+    let is_read = |now: &&SegmentRecord| {
+        has_other_columns || chosen.contains(&now.id()) || rows_before[&now.id()] > now.live_rows
+    };
+    let read = segments_of(segments.iter().filter(is_read).flat_map(|it| &current[&it.id()]));
     let report = |cause: &Error| table.report_damage(cause);
-    check_files(&*job.published).inspect_err(report)?;
-    check_cached(table, &job.previous, is_read, &job.published).await?;
-    // An update has copied cells from each row that it replaced.
-    let were_updated = segments.iter().filter(|now| {
-        !is_read(now.id())
-            && job
-                .previous
-                .segments
-                .iter()
-                .any(|it| it.file == now.file && it.live_rows > now.live_rows)
-    });
-    let copied_from = mapped_files(were_updated.flat_map(|segment| &current[&segment.id()]));
-    let verify = move || copied_from.iter().try_for_each(|file| file.verify());
+    check_segments(&*job.published).inspect_err(report)?;
+    let verify = move || read.iter().try_for_each(|segment| segment.verify());
     storage.backends.pool.run(verify).await.inspect_err(report)?;
     let mut files = table.new_files();
     segments.retain(|segment| !chosen.contains(&segment.id()));
@@ -110,15 +92,16 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
         }
         if has_other_columns {
             segment.digest = digest(table, &schema, now).await?;
-        } else if segment.live_rows < segment.rows {
-            let schema = schema.clone();
-            let died =
-                storage.backends.pool.run(move || Ok(digest_of_died(&schema, &before, &now)));
-            segment.digest = segment.digest - died.await?;
+        } else if segment.live_rows < rows_before[&segment.id()] {
+            let died = now
+                .iter()
+                .zip(before)
+                .map(|(now, before)| Part::new(now.chunk.clone(), &before.live ^ &now.live));
+            segment.digest = segment.digest - digest(table, &schema, died.collect()).await?;
         }
     }
 
-    let is_copied = |part: &&Part| part.home.segment().is_none_or(|id| chosen.contains(&id));
+    let is_copied = |part: &&Part| part.chunk.segment_id().is_none_or(|id| chosen.contains(&id));
     let copied = job.snapshot.parts.iter().filter(is_copied).cloned();
     let mut rewrite = Rewrite::new(schema.clone(), copied)
         .in_order(storage.settings.segment_bytes_max)
@@ -135,27 +118,14 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
         segments.push(record);
         added.extend(parts);
     }
-    let mut live = None;
-    if !with_dead_rows.is_empty() {
-        let name = *live.insert(files.name(FileKind::Live));
-        storage
-            .backends
-            .store
-            .put(&name.to_string(), vec![live::encode(&with_dead_rows, storage.write_version())?])
-            .await?;
-    }
+    let live = live::store(table, &with_dead_rows, || files.name(FileKind::Live)).await?;
 
-    check_files(&*job.published).inspect_err(report)?;
+    check_segments(&*job.published).inspect_err(report)?;
     let (shard, sequence) = (job.previous.shard, job.previous.sequence + 1);
     let checkpoint =
         Checkpoint { shard, sequence, end: job.end, schema, state, segments, live_bitmaps: live };
     publish(table, &job.previous, checkpoint.clone(), job.rejects, files).await?;
     Ok(PublishedCheckpoint { checkpoint, kept, added })
-}
-
-fn digest_of_died(schema: &Schema, before: &[Part], now: &[Part]) -> Digest {
-    let changed = before.iter().zip(now).filter(|(before, now)| before.live_rows > now.live_rows);
-    changed.map(|(before, now)| Digest::of(schema, &now.chunk, &(&before.live ^ &now.live))).sum()
 }
 
 async fn publish(

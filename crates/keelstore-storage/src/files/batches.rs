@@ -3,7 +3,7 @@
 //! Each batch is a 16-byte length followed by its own Arrow stream, with no end marker. So every
 //! buffer is aligned, and each batch can have different columns.
 
-use arrow::array::{Array, ArrayData, RecordBatch, make_array};
+use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow::ipc::MetadataVersion;
 use arrow::ipc::reader::StreamDecoder;
@@ -106,7 +106,7 @@ fn decode(body: &Bytes, author: Author) -> Result<Vec<RecordBatch>> {
 }
 
 /// Encodes a chunk as one batch, with only the columns that the chunk needs.
-pub fn encode_chunk(schema: &Schema, chunk: &Chunk) -> Result<Vec<Bytes>> {
+fn encode_chunk(schema: &Schema, chunk: &Chunk) -> Result<Vec<Bytes>> {
     encode_batch(&chunk.to_batch(&Layout::of(schema, chunk))?)
 }
 
@@ -116,21 +116,24 @@ pub fn encode_chunks(schema: &Schema, chunks: &[Chunk]) -> Result<Vec<Bytes>> {
 }
 
 pub fn decode_chunk(schema: &Schema, batch: RecordBatch) -> Result<Chunk> {
-    let columns =
-        batch.columns().iter().map(|array| make_array(with_own_capacity(array.to_data())));
+    let columns = batch.columns().iter().map(with_own_capacity);
     Chunk::from_batch(schema, &RecordBatch::try_new(batch.schema(), columns.collect())?)
 }
 
 /// Makes each buffer report its own length as its capacity. Otherwise every slice of a memory map
 /// reports the size of the whole file, and a query that kept a few rows would be charged for that
 /// many segments.
-fn with_own_capacity(data: ArrayData) -> ArrayData {
+pub(crate) fn with_own_capacity(array: &ArrayRef) -> ArrayRef {
+    make_array(own_capacity(array.to_data()))
+}
+
+fn own_capacity(data: ArrayData) -> ArrayData {
     let own = |buffer: &Buffer| Buffer::from(to_bytes(buffer.clone()));
     let nulls = data.nulls().map(|nulls| {
         NullBuffer::new(BooleanBuffer::new(own(nulls.buffer()), nulls.offset(), nulls.len()))
     });
     let buffers = data.buffers().iter().map(own).collect();
-    let children = data.child_data().iter().cloned().map(with_own_capacity).collect();
+    let children = data.child_data().iter().cloned().map(own_capacity).collect();
     let builder = data.into_builder().nulls(nulls).buffers(buffers).child_data(children);
     // SAFETY: every buffer has the address and the bytes that it had in a valid array. Checking
     // them again would read all the text a second time.

@@ -32,8 +32,13 @@ pub struct Kafka {
 }
 
 impl Kafka {
-    pub fn new(folder: Folder, trust: Trust) -> Self {
-        Self { registries: registry::Client::new(trust.clone()), access: Access { folder, trust } }
+    pub fn new(folder: Folder, trust: Trust, memory_bytes: u64) -> Self {
+        // librdkafka decompresses a whole answer at once, and records can shrink several hundredfold.
+        let fetch_bytes = (memory_bytes / 2048).clamp(64 << 10, 16 << 20);
+        Self {
+            registries: registry::Client::new(trust.clone()),
+            access: Access { folder, trust, fetch_bytes },
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Most metrics are computed for each scrape, so a dropped table or source leaves no series behind.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use axum::extract::State;
@@ -71,6 +71,7 @@ pub async fn serve(State(services): State<Services>) -> Result<impl IntoResponse
     let mut scrape = Scrape(vec![Box::new(LATENCIES.clone()), Box::new(ERRORS.clone())]);
     of_the_deployment(&mut scrape, &services.engine).await;
     of_tables(&mut scrape, &services.engine);
+    of_the_cache(&mut scrape, &services.engine);
     of_the_process(&mut scrape, &services.engine);
     let text = scrape.text().map_err(|error| Error::bug(error.to_string()))?;
     Ok(([(header::CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8"))], text))
@@ -117,14 +118,18 @@ async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
     let unavailable = gauge("keelstore_shards_unavailable", "Shards that no replica serves");
     let missing =
         gauge("keelstore_replicas_missing", "Replicas that a table wants and that do not serve");
+    let mut serving = BTreeMap::<_, Vec<_>>::new();
+    for replica in replicas.iter().filter(|it| it.state == ReplicaState::Serving && !it.is_next) {
+        serving.entry(replica.table).or_default().push(replica.shard);
+    }
     for table in engine.names().tables.values().filter(|_| !replicas.is_empty()) {
-        let serving = replicas
-            .iter()
-            .filter(|it| it.table == table.id() && it.state == ReplicaState::Serving);
-        let shards: Vec<_> = serving.map(|replica| replica.shard).collect();
-        let (schema, served) = (table.schema(), BTreeSet::from_iter(&shards).len() as u32);
-        unavailable([table.name()], (schema.shards - served).into());
-        let wanted = schema.shards * schema.replicas;
+        let (count, shards) =
+            (table.serving_shards(), serving.remove(&table.id()).unwrap_or_default());
+        unavailable(
+            [table.name()],
+            count.saturating_sub(BTreeSet::from_iter(&shards).len() as u32).into(),
+        );
+        let wanted = count * table.schema().replicas;
         missing([table.name()], wanted.saturating_sub(shards.len() as u32).into());
     }
 }
@@ -163,6 +168,33 @@ fn of_tables(scrape: &mut Scrape, engine: &Engine) {
     }
 }
 
+fn of_the_cache(scrape: &mut Scrape, engine: &Engine) {
+    let cache = engine.cache();
+    scrape.gauge("keelstore_cache_bytes", [], "The disk space that the cache takes")(
+        [],
+        cache.bytes as f64,
+    );
+    scrape.gauge("keelstore_cache_limit_bytes", [], "The most that it may take now")(
+        [],
+        cache.bytes_max as f64,
+    );
+    for (name, help, count) in [
+        (
+            "keelstore_cache_evicted_bytes_total",
+            "Bytes that the cache has evicted",
+            cache.evicted_bytes,
+        ),
+        (
+            "keelstore_cache_fetches_total",
+            "Requests to the store for what the cache lacked",
+            cache.fetches,
+        ),
+        ("keelstore_cache_fetched_bytes_total", "The bytes of those requests", cache.fetched_bytes),
+    ] {
+        scrape.counter(name, [], help)([], count);
+    }
+}
+
 fn of_the_process(scrape: &mut Scrape, engine: &Engine) {
     let memory = engine.memory();
     let used =
@@ -170,6 +202,7 @@ fn of_the_process(scrape: &mut Scrape, engine: &Engine) {
     for (name, by) in [
         ("rows", MemoryUse::Rows),
         ("index", MemoryUse::Index),
+        ("segments", MemoryUse::Segments),
         ("writes", MemoryUse::Writes),
         ("requests", MemoryUse::Requests),
         ("queries", MemoryUse::Queries),

@@ -1,7 +1,7 @@
 //! The flags of every server.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -39,6 +39,9 @@ pub struct ServerOptions {
     /// One budget for rows in memory, indexes and queries, like 4GiB [default: half the machine's]
     #[arg(long, env = "KEELSTORE_MEMORY", value_name = "SIZE", value_parser = memory)]
     memory: Option<ByteSize>,
+    /// The most disk space for local copies of segments, like 100GiB [default: half of what the disk has free]
+    #[arg(long, env = "KEELSTORE_CACHE", value_name = "SIZE", value_parser = size)]
+    cache: Option<ByteSize>,
     /// The only local folder that SQL may read or write [default: none]
     #[arg(long, env = "KEELSTORE_FILES", value_name = "DIR")]
     pub files: Option<PathBuf>,
@@ -64,20 +67,23 @@ impl ServerOptions {
             let system = System::new_with_specifics(
                 RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
             );
-            let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);
+            let container = super::cgroup::memory_limit(Path::new("/")).unwrap_or(u64::MAX);
             (system.total_memory().min(container) / 2).max(MEMORY_MIN.0)
         };
         Settings {
             memory_bytes: self.memory.map_or_else(half_the_machine, |size| size.0),
+            cache_bytes: self.cache.map(|size| size.0),
             ..Settings::default()
         }
     }
 }
 
+fn size(text: &str) -> Result<ByteSize, String> {
+    text.parse().map_err(|_| "write it like 512MiB or 4GiB".to_owned())
+}
+
 fn memory(text: &str) -> Result<ByteSize, String> {
-    match text.parse::<ByteSize>() {
-        Ok(size) if size >= MEMORY_MIN => Ok(size),
-        Ok(_) => Err(format!("it must be at least {MEMORY_MIN}")),
-        Err(_) => Err("write it like 512MiB or 4GiB".to_owned()),
-    }
+    Some(size(text)?)
+        .filter(|size| *size >= MEMORY_MIN)
+        .ok_or(format!("it must be at least {MEMORY_MIN}"))
 }

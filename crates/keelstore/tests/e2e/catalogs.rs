@@ -25,7 +25,7 @@ macro_rules! contracts {
     };
 }
 
-const CONTRACTS: [(&str, Contract); 17] = contracts![
+const CONTRACTS: [(&str, Contract); 18] = contracts![
     definitions::names_are_unique_and_ids_never_return,
     definitions::a_placement_follows_its_predecessor,
     definitions::a_source_is_fenced_by_its_generation_and_its_cursor,
@@ -37,6 +37,7 @@ const CONTRACTS: [(&str, Contract); 17] = contracts![
     log::concurrent_commits_leave_no_gap,
     log::each_write_passes_or_fails_by_itself,
     log::checkpoints_follow_each_other_and_release_the_log,
+    log::new_shards_replace_the_old_in_steps,
     log::files_of_a_past_epoch_are_refused,
     log::many_rejects_keep_their_order,
     log::keys_and_rejects_are_forgotten,

@@ -67,7 +67,7 @@ fn a_commit_and_a_sort_larger_than_memory_both_finish() {
         server.sql(&format!("SELECT count(*), max(place) FROM ({numbered})")),
         json!([[250_000, 250_000]])
     );
-    let too_much = "SELECT count(*) FROM big a JOIN big b USING (note)";
+    let too_much = "SELECT cardinality(array_agg(note)) FROM big";
     server.try_sql(too_much, json!([])).fails(503, &["--memory"]);
     server.sql("INSERT INTO big VALUES (0, 'the memory was given back')");
 }
@@ -87,26 +87,6 @@ fn columns_that_are_set_together_share_their_cell_versions() {
     // A row has 60 bytes of values and hidden state, and two cell versions of 8 bytes. One version
     // for each column would take 160 bytes.
     assert_eq!(server.sql("SELECT bytes / rows < 90 FROM system.tables"), json!([[true]]));
-}
-
-#[test]
-fn a_retry_gets_its_first_answer_even_when_there_is_no_room_left() {
-    let server = Server::with(&["serve", "--data", "data", "--memory", "16MiB"]);
-    server.sql("CREATE TABLE keys (k BIGINT PRIMARY KEY)");
-    let keys = (0..350_000).fold("k".to_owned(), |csv, k| csv + "\n" + &k.to_string());
-    let write = |key| {
-        server.post(
-            "/v1/tables/keys/rows",
-            &[("Content-Type", "text/csv"), ("Idempotency-Key", key)],
-            keys.as_bytes(),
-        )
-    };
-    let first = write("first").ok();
-    assert_eq!(server.sql("SELECT count(*) FROM keys"), json!([[350_000]]));
-    let refused = write("second");
-    assert_eq!(refused.headers["retry-after"], "1");
-    refused.fails(503, &["--memory"]);
-    assert_eq!(write("first").ok(), first);
 }
 
 #[test]

@@ -23,6 +23,20 @@ use Damage::{Cut, Flipped, Missing};
 const DAMAGES: [Damage; 7] =
     [Missing, Cut(0.0), Cut(0.5), Cut(1.0), Flipped(0.0), Flipped(0.5), Flipped(1.0)];
 
+impl Damage {
+    fn apply(self, file: &Path) {
+        let mut bytes = fs::read(file).unwrap();
+        let last = bytes.len().saturating_sub(1);
+        let at = |share: f64| (last as f64 * share) as usize;
+        match self {
+            Missing => return fs::remove_file(file).unwrap(),
+            Cut(share) => bytes.truncate(at(share)),
+            Flipped(share) => bytes.iter_mut().skip(at(share)).take(1).for_each(|b| *b ^= 2),
+        }
+        fs::write(file, bytes).unwrap();
+    }
+}
+
 const QUERY: &str = "SELECT count(*), sum(n) FROM t";
 
 /// A stopped server whose table `t` has every kind of file, and a copy of its data folder.
@@ -61,20 +75,9 @@ impl Stored {
     /// Runs `test` for each kind of damage to `file`, starting from an intact data folder each
     /// time.
     fn with_each_damage(&mut self, file: &Path, mut test: impl FnMut(&mut Server, &str)) {
-        let whole = fs::read(file).unwrap();
         for damage in DAMAGES {
             eprintln!("{}: {damage:?}", file.display());
-            let at = |share: f64| (whole.len().saturating_sub(1) as f64 * share) as usize;
-            let mut bytes = whole.clone();
-            match damage {
-                Missing => {}
-                Cut(share) => bytes.truncate(at(share)),
-                Flipped(share) => bytes.iter_mut().skip(at(share)).take(1).for_each(|b| *b ^= 2),
-            }
-            fs::write(file, bytes).unwrap();
-            if let Missing = damage {
-                fs::remove_file(file).unwrap();
-            }
+            damage.apply(file);
             test(&mut self.0, file.file_name().unwrap().to_str().unwrap());
             self.0.crash();
             copy(&self.0, "whole", "data");
@@ -106,6 +109,11 @@ fn a_damaged_file_of_a_table_is_named_and_other_tables_work() {
         stored.with_each_damage(&stored.file("store/tables", end), |server, name| {
             fs::remove_dir_all(server.folder.path().join("data/cache")).unwrap();
             server.restart().unwrap();
+            // Only the blocks of a segment that something needs are read, except by a check.
+            if end == ".parquet" && ask(server, QUERY).status == 200 {
+                expect_right_answers(server);
+                return assert!(server.sql("CHECK TABLE t").to_string().contains(name));
+            }
             ask(server, QUERY).fails(500, &[name]);
             ask(server, "INSERT INTO t VALUES (1, 1)").fails(500, &[name]);
             assert!(server.sql("SELECT error FROM system.tables").to_string().contains(name));
@@ -120,26 +128,40 @@ fn a_damaged_file_of_a_table_is_named_and_other_tables_work() {
 #[test]
 fn a_damaged_segment_behind_a_good_cache_is_found_by_a_check() {
     let mut stored = Stored::new();
-    stored.with_each_damage(&stored.file("store/tables", ".parquet"), |server, name| {
+    let (file, server) = (stored.file("store/tables", ".parquet"), &mut stored.0);
+    for damage in DAMAGES {
         server.restart().unwrap();
         expect_right_answers(server);
-        assert!(server.sql("CHECK TABLE t").to_string().contains(name));
+        damage.apply(&file);
+        expect_right_answers(server);
+        assert!(
+            server
+                .sql("CHECK TABLE t")
+                .to_string()
+                .contains(file.file_name().unwrap().to_str().unwrap())
+        );
         // Compaction rewrites the damaged segment's rows from the cache.
         server.sql("COMPACT TABLE t");
         server.expect_sound("t");
-    });
+        server.crash();
+        copy(server, "whole", "data");
+    }
 }
 
 #[test]
 fn a_damaged_cache_is_rebuilt() {
-    let mut stored = Stored::new();
+    let (mut stored, mut rebuilds) = (Stored::new(), 0);
     stored.with_each_damage(&stored.file("cache/tables", ".cache"), |server, _| {
-        for is_rebuilt in [true, false] {
+        let [first, second] = [(); 2].map(|()| {
             server.crash_and_restart();
             expect_right_answers(server);
-            assert_eq!(server.read("log").contains("rebuilding"), is_rebuilt);
-        }
+            server.expect_sound("t");
+            server.metric("keelstore_cache_fetches_total").unwrap()
+        });
+        assert_eq!(second, 0.0);
+        rebuilds += usize::from(first > 0.0);
     });
+    assert!(rebuilds >= 3);
 }
 
 #[test]

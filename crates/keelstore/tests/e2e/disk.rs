@@ -35,10 +35,14 @@ impl SmallDisk {
     }
 
     fn serve(&self) -> Server {
+        self.serve_with(&[])
+    }
+
+    fn serve_with(&self, flags: &[&str]) -> Server {
         let (holder, data) = (self.holder.id().to_string(), self.mount_point.path().join("data"));
         Server::under(
             &["nsenter", "--user", "--mount", "--preserve-credentials", "--target", &holder],
-            &["serve", "--data", data.to_str().unwrap()],
+            &[&["serve", "--data", data.to_str().unwrap()], flags].concat(),
         )
     }
 
@@ -93,7 +97,9 @@ fn a_disk_that_something_else_fills_loses_nothing_and_is_used_again_when_freed()
                 answer => break answer.fails(503, &["catalog.sqlite", "full"]),
             }
         }
-        ask("COMPACT TABLE l").fails(503, &[]);
+        // Evicting the cache may make room for a compaction, and then the disk is filled again.
+        assert!(matches!(ask("COMPACT TABLE l").status, 200 | 503));
+        disk.fill();
         server
             .try_sql("INSERT INTO l VALUES (0, 1)", json!([]))
             .fails(503, &["disk is nearly full"]);
@@ -121,13 +127,21 @@ fn a_table_that_fills_the_disk_is_refused_in_time_and_truncation_makes_room() {
         let sql = "INSERT INTO t SELECT value, repeat(md5(value::TEXT), 64) FROM generate_series";
         server.try_sql(&format!("{sql}({first}, {last})"), json!([]))
     };
-    let mut rounds = 0;
+    let keyed = || {
+        server.post(
+            "/v1/tables/t/rows",
+            &[("Content-Type", "text/csv"), ("Idempotency-Key", "a")],
+            b"k\n1",
+        )
+    };
+    let (first, mut rounds) = (keyed().ok(), 0);
     loop {
         match insert(rounds) {
             answer if answer.status == 200 => rounds += 1,
             answer => break answer.fails(503, &["disk is nearly full"]),
         }
     }
+    assert_eq!(keyed().ok(), first, "a retry gets its first answer even when there is no room");
     server.sql("FLUSH TABLE t");
     server.sql("DELETE FROM t WHERE k = 1");
     assert_eq!(server.sql("SELECT count(*) FROM t"), json!([[rounds * 1000 - 1]]));
@@ -135,4 +149,15 @@ fn a_table_that_fills_the_disk_is_refused_in_time_and_truncation_makes_room() {
     for round in 0..rounds / 2 {
         eventually("there is room again", || (insert(round).status == 200).then_some(()));
     }
+}
+
+#[test]
+fn a_query_that_spills_leaves_half_of_the_disk_free() {
+    let disk = SmallDisk::new("200m");
+    let server = disk.serve_with(&["--memory", "64MiB"]);
+    let sorted = |rows: u64| {
+        format!("SELECT md5(value::TEXT) AS s FROM range({rows}) ORDER BY s OFFSET {rows}")
+    };
+    server.try_sql(&sorted(100_000_000), json!([])).fails(503, &["half of the free disk space"]);
+    assert_eq!(server.sql(&sorted(500_000)), json!([]));
 }

@@ -30,3 +30,10 @@ CREATE TABLE keelstore.counters (
     last BIGINT NOT NULL,
     PRIMARY KEY (table_id, column_id)
 ) WITH (fillfactor = 20);
+
+-- Has a row for each table whose number of shards was ever changed. From then on, `tables.shards` is the
+-- number of the table's checkpoints.
+CREATE TABLE keelstore.shardings (
+    table_id BIGINT PRIMARY KEY REFERENCES keelstore.tables ON DELETE CASCADE,
+    record BYTEA NOT NULL
+);

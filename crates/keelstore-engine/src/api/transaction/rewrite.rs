@@ -134,11 +134,7 @@ impl Transaction {
                     write.push_rows(&rewrite.schema, chunks, bytes, true).await?;
                 }
             }
-            handle.check_capacity(
-                (rewrite.schema.is_keyed() && !leased.schema.is_keyed())
-                    .then(|| handle.largest_node_share(leased.keys)),
-                0,
-            )
+            handle.check_capacity(0)
         };
         let copied = copy.await;
         let mut places: Vec<_> = leased.splits.into_iter().map(|split| split.place).collect();

@@ -19,7 +19,7 @@ use super::{
     OverlayRequest, PeerRequest, PeerResponse, RequestTarget, SegmentStatus, ShardStatus,
     SnapshotTaken, TableRequest,
 };
-use crate::runtime::{PeerReply, Peers, StatementStatus};
+use crate::runtime::{NodeContext, PeerReply, Peers, StatementStatus};
 
 record_structs! {
     PeerRequest {
@@ -112,6 +112,7 @@ record_enums! {
     NodeRequest {
         Statements = "statements",
         Cancel(id: u64) = "cancel",
+        OpenAmong(segments: Vec<FileName>) = "open_among",
     }
 
     TableRequest {
@@ -164,6 +165,7 @@ record_enums! {
         Checked(results: Vec<CheckResult>) = "checked",
         Leased(rows: LeasedRows) = "offered",
         Statements(statements: Vec<StatementStatus>) = "statements",
+        Open(segments: Vec<FileName>) = "open",
         Done = "done";
         not stored: Rows
     }
@@ -187,6 +189,18 @@ impl PeerRequest {
         from_json(json).map_err(|error| {
             Error::unavailable(format!("it does not understand the request: {error}"))
         })
+    }
+}
+
+impl NodeRequest {
+    /// Sends the request to another live node.
+    pub async fn send(self, from: &NodeContext, to: &str) -> Result<PeerResponse> {
+        let silent = || Error::unavailable(format!("node {to:?} does not answer"));
+        let cluster = from.cluster.as_ref().ok_or_else(silent)?;
+        let address = cluster.view().live(to).ok_or_else(silent)?.address.clone();
+        let request = PeerRequest { node: to.to_owned(), target: RequestTarget::Node(self) };
+        let sent = request.send(&*cluster.member.peers, &address);
+        tokio::time::timeout(from.settings.failure_timeout(), sent).await.map_err(|_| silent())?
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use keelstore_catalog::{Entry, RowSizeStats};
-use keelstore_core::{Error, ErrorKind, Position, Result, ShardId};
+use keelstore_core::{Error, ErrorKind, Position, Result};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
@@ -25,6 +25,8 @@ struct RemoteBacklog {
     is_busy: bool,
     /// The row sizes from the node that has the most rows.
     row_sizes: RowSizeStats,
+    /// The size of one shard, as it was when a node last served any.
+    shard_bytes: u64,
 }
 
 #[derive(Default)]
@@ -60,9 +62,9 @@ impl TableContext {
     /// replica, no commit counts as applied.
     pub fn observe(&self, view: &ClusterView) {
         let serving = || view.progress(self.id).filter(|(_, at)| !at.serving.is_empty());
-        let is_served = |shard| serving().any(|(_, at)| at.serving.contains(&ShardId(shard)));
+        let is_served = |shard| serving().any(|(_, at)| at.serving.contains(&shard));
         let applied = serving().map(|(_, progress)| progress.position).min();
-        let applied = applied.filter(|_| (0..self.shards).all(is_served));
+        let applied = applied.filter(|_| self.shards().ids().all(is_served));
         let mut remote = self.admission.remote.lock();
         while let Some((_, bytes)) = remote.commits.pop_front_if(|(end, _)| Some(*end) <= applied) {
             remote.bytes -= bytes;
@@ -70,6 +72,14 @@ impl TableContext {
         remote.is_busy = serving().any(|(node, _)| node.is_busy && node.name != self.node.name());
         let extents = serving().map(|(_, progress)| progress.row_sizes);
         remote.row_sizes = extents.max_by_key(|row_sizes| row_sizes.rows).unwrap_or_default();
+        let sizes = serving().map(|(_, at)| (at.row_sizes.bytes, at.serving.len() as u64));
+        let (bytes, shards) = sizes.fold((0, 0), |all, own| (all.0 + own.0, all.1 + own.1));
+        remote.shard_bytes = bytes.checked_div(shards).unwrap_or(remote.shard_bytes);
+    }
+
+    /// The mean size of the table's shards in a cluster.
+    pub fn shard_bytes(&self) -> u64 {
+        self.admission.remote.lock().shard_bytes
     }
 
     /// On one machine, waits until the table has loaded. In a cluster it returns at once, because a
@@ -107,7 +117,7 @@ impl TableContext {
             view.progress(self.id).map(|(_, at)| at.serving.len() as u64).max()
         };
         let most = view.and_then(|view| most_shards(&view)).filter(|&most| most > 0);
-        most.map_or(amount, |most| amount / u64::from(self.shards) * most)
+        most.map_or(amount, |most| amount / u64::from(self.shards().count) * most)
     }
 
     /// Whether the capacity of the table's nodes is known. For a new table in a cluster, it is
@@ -116,22 +126,20 @@ impl TableContext {
         let is_told = |view: &ClusterView| {
             let is_served =
                 |shard| view.progress(self.id).any(|(_, at)| at.serving.contains(&shard));
-            (0..self.shards).map(ShardId).all(is_served)
+            self.shards().ids().all(is_served)
         };
         self.node.view().is_none_or(|view| is_told(&view))
     }
 
-    /// Refuses a write that could exhaust memory or disk. The applier cannot refuse what is
+    /// Refuses a write that could exhaust a shard or the disk. The applier cannot refuse what is
     /// committed, so upserts must be stopped here. Deletes and DDL are still allowed, because they
     /// free space.
     ///
-    /// The write may add up to `new_keys` keys, and produces `bytes` of rows.
-    pub fn check_capacity(&self, new_keys: Option<u64>, bytes: u64) -> Result<()> {
-        let check = |spare_keys, is_nearly_full, spare_disk_bytes| {
-            let problem = if new_keys.is_some_and(|keys| keys > spare_keys) {
-                "its keys could take the indexes past their share of memory; raise --memory"
-            } else if is_nearly_full {
-                "a shard holds nearly all the rows that it can; use a table with more shards"
+    /// The write produces `bytes` of rows.
+    pub fn check_capacity(&self, bytes: u64) -> Result<()> {
+        let check = |is_nearly_full, spare_disk_bytes| {
+            let problem = if is_nearly_full {
+                "a shard holds nearly all the rows that it can; give the table more shards"
             } else if spare_disk_bytes / 2 < bytes {
                 "the disk is nearly full"
             } else {
@@ -143,15 +151,11 @@ impl TableContext {
         };
         let Some(view) = self.node.view() else {
             let is_nearly_full = self.progress.lock().is_nearly_full;
-            return check(
-                self.node.memory.spare_keys(),
-                is_nearly_full,
-                self.node.storage.spare_disk_bytes(),
-            );
+            return check(is_nearly_full, self.node.storage.spare_disk_bytes());
         };
         let mut nodes = view.progress(self.id).filter(|(_, at)| at.needs_log_after().is_some());
         nodes.try_for_each(|(node, progress)| {
-            check(node.spare_keys, progress.is_nearly_full, node.spare_disk_bytes)
+            check(progress.is_nearly_full, node.spare_disk_bytes)
                 .map_err(|error| error.at(format_args!("node {:?}", node.name)))
         })
     }

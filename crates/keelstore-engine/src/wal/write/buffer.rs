@@ -39,8 +39,8 @@ pub(crate) struct WriteMark {
     schema: Arc<Schema>,
     entries: usize,
     buffered: Arc<Vec<Piece>>,
-    /// The numbers of events, upserts and bytes.
-    counts: [u64; 3],
+    /// The numbers of events and of bytes.
+    counts: [u64; 2],
     growth: Growth,
     /// The length of the read set, unless nothing had been read.
     read_keys: Option<usize>,
@@ -107,7 +107,7 @@ impl Write {
             schema: self.schema.clone(),
             entries: self.entries.len(),
             buffered: self.buffered.clone(),
-            counts: [self.events, self.upserts, self.row_bytes],
+            counts: [self.events, self.row_bytes],
             growth: self.growth.clone(),
             read_keys: self.reads.first.map(|_| self.reads.keys.len()),
         }
@@ -121,8 +121,7 @@ impl Write {
             self.batches.truncate(mark.entries);
         }
         (self.schema, self.buffered) = (mark.schema.clone(), mark.buffered.clone());
-        ([self.events, self.upserts, self.row_bytes], self.growth) =
-            (mark.counts, mark.growth.clone());
+        ([self.events, self.row_bytes], self.growth) = (mark.counts, mark.growth.clone());
         match mark.read_keys {
             Some(len) => self.reads.keys.truncate(len),
             None => self.reads = Default::default(),

@@ -5,8 +5,9 @@ use keelstore_formats::choose;
 
 use super::{flag, number, unknown_option};
 
-const FIXED: [&str; 5] = ["upsert", "version", "late", "partition_by", "shards"];
-const ALTERABLE: [&str; 5] = ["tombstone_ttl", "sort_by", "retention", "replicas", "read_only"];
+const FIXED: [&str; 4] = ["upsert", "version", "late", "partition_by"];
+const ALTERABLE: [&str; 6] =
+    ["tombstone_ttl", "sort_by", "retention", "replicas", "shards", "read_only"];
 pub(super) const UPSERTS: [(&str, Upsert); 4] = [
     ("none", Upsert::None),
     ("full", Upsert::Full),
@@ -19,6 +20,8 @@ pub(super) fn alter(table: &mut TableDefinition, name: &str, value: &str) -> Res
         return Err(Error::invalid(format!(
             "{name} cannot be altered; build a new table and SWAP them"
         )));
+    } else if name == "shards" {
+        return Err(Error::invalid("shards must be set in a statement of its own"));
     } else if !ALTERABLE.contains(&name) {
         return Err(unknown_option(name, &ALTERABLE));
     }

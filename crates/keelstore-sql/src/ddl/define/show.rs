@@ -223,7 +223,7 @@ fn show_table(path: &SearchPath, table: &Table) -> Result<String> {
         let columns: Vec<_> = schema.sort_columns().iter().map(name_of).collect();
         options.push(format!("sort_by = {}", show_text(&columns.join(", "))));
     }
-    options.push(format!("shards = {}", schema.shards));
+    options.push(format!("shards = {}", table.shards()));
     options.extend((schema.replicas > 1).then(|| format!("replicas = {}", schema.replicas)));
     options.extend(schema.read_only.then(|| "read_only = true".to_owned()));
     let (kind, name) = match temporary_owner(table.name()) {

@@ -32,7 +32,8 @@ pub(crate) async fn table(
     queried.iter_mut().zip(&create.names).for_each(|(column, name)| column.name.clone_from(name));
     let mut table = TableDefinition::new(queried);
     if let Some(like) = &create.like {
-        table = planner.path().table(like)?.schema().afresh();
+        let like = planner.path().table(like)?;
+        table = TableDefinition { shards: like.shards(), ..like.schema().afresh() };
     }
     for declared in &create.columns {
         table.columns.push(column(planner, work, declared).await?);

@@ -14,6 +14,7 @@ use datafusion::physical_plan::empty::EmptyExec;
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
+use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, displayable};
 use datafusion::prelude::SessionConfig;
 use datafusion_distributed::{
@@ -65,6 +66,8 @@ pub(super) fn session(base: &SessionState, worker: Arc<TaskContext>) -> SessionS
         }
         let stays = event.plan.children().is_empty()
             || event.plan.is::<ScalarSubqueryExec>()
+// A window's encoding loses details that its text does not show.
+|| event.plan.is::<WindowAggExec>() || event.plan.is::<BoundedWindowAggExec>()
             || !can_travel(event.plan, &worker).unwrap_or(false);
         stays.then(|| Ok(DesiredTaskCountEventResponse::maximum(1)))
     };
@@ -88,7 +91,9 @@ pub(super) async fn cut(
         return Ok((plan, session.task_ctx()));
     }
     let config = session.config_mut();
+    let batch_rows = config.batch_size();
     let options = DistributedConfig::from_config_options_mut(config.options_mut())?;
+    options.shuffle_batch_size = batch_rows;
     options.max_tasks_per_stage = places.len();
     options.collect_metrics = is_analyzed;
     // This option would assign each branch of a union to a subset of the nodes, regardless of which

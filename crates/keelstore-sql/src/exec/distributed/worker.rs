@@ -17,6 +17,7 @@ use keelstore_engine::Engine;
 
 use super::Dialler;
 use super::panic_guard::PanicGuardExec;
+use crate::exec::managed::manage;
 use crate::exec::portable_function;
 use crate::exec::scan::{AggregateInScans, DistributedScanExec};
 
@@ -34,7 +35,9 @@ pub(super) fn new(engine: Arc<Engine>, session: SessionState, dialler: Dialler) 
     let for_task = move |mut task: WorkerQueryContext| {
         let (mut session, engine) = (session.clone(), engine.clone());
         let mut config = task.builder.config().take().unwrap_or_default();
+        let batch_rows = config.batch_size().min(session.config().batch_size());
         config.options_mut().execution = session.config_options().execution.clone();
+        config = config.with_batch_size(batch_rows);
         dialler.connect(&mut config);
         config.set_distributed_worker_plan_rewrite_handler(
             move |event: WorkerPlanRewriteEvent<'_>| {
@@ -56,9 +59,9 @@ fn settle_in(engine: &Engine, task: WorkerPlanRewriteEvent) -> Result<Arc<dyn Ex
     // Keep the plan's shape, because EXPLAIN ANALYZE matches metrics to operators by their position
     // in the plan.
     if DistributedConfig::from_session_config(task.session_config)?.collect_metrics {
-        return Ok(plan);
+        return manage(plan, None);
     }
-    let plan = AggregateInScans.optimize(plan, task.session_config.options())?;
+    let plan = manage(AggregateInScans.optimize(plan, task.session_config.options())?, None)?;
     // The library replaces these two operators when the task starts, so they must stay at the root,
     // above the panic guard.
     if plan.is::<RepartitionExec>() || plan.is::<BroadcastExec>() {

@@ -1,14 +1,16 @@
 //! `changes(table, position)`: the rows that last changed after a position, tombstones included. It
 //! reads at the same position as every other use of the table in its statement.
 
+use std::future::ready;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions, StringViewArray,
+    ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, RecordBatchOptions, StringViewArray,
 };
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::nullif;
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{Schema, SchemaRef, UInt64Type};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
@@ -17,12 +19,12 @@ use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
-use keelstore_core::{ColumnType, Error, Part, Position, SqlState};
+use futures::TryStreamExt;
+use keelstore_core::{ColumnType, Columns, Error, Part, Position, Reader, SqlState};
 use keelstore_engine::TableSnapshot;
 
-use super::exec::checked;
 use super::select::Selection;
-use super::{Access, Scan, TableAtOnePosition};
+use super::{Access, Scan, TableAtOnePosition, chunks};
 use crate::common::error::to_datafusion;
 
 /// The number of columns, `_op` and `_position`, that come before the table's columns.
@@ -96,14 +98,16 @@ pub(super) fn over(
     partitions: RangeInclusive<usize>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let all = snapshot.into_iter().flat_map(TableSnapshot::parts);
-    let changed: Vec<_> = all.filter_map(|part| part.changed_after(after)).collect();
+    let changed = all.filter(|part| part.live_rows > 0 && part.chunk.position_range().1 > after);
+    let changed: Vec<_> = changed.cloned().collect();
     let count = (changed.len() / 4).clamp(*partitions.start(), *partitions.end());
     let schema = Arc::new(scan.schema.project(&scan.projection)?);
     let partition = |nth| {
         let parts = changed.iter().skip(nth).step_by(count).cloned().collect();
         let (schema, projection) = (schema.clone(), scan.projection.clone());
         let key = snapshot.map(|it| it.schema.key_columns().to_vec()).unwrap_or_default();
-        Arc::new(Partition { schema, projection, key, parts }) as _
+        let width = snapshot.map_or(0, |it| it.schema.columns.len());
+        Arc::new(Partition { schema, projection, key, width, after, parts, partitions: count }) as _
     };
     let partitions = (0..count).map(partition).collect();
     Ok(Arc::new(StreamingTableExec::try_new(schema, partitions, None, [], false, None)?))
@@ -115,30 +119,47 @@ struct Partition {
     projection: Vec<usize>,
     /// The indexes of the key columns among the table's columns.
     key: Vec<usize>,
+    /// The number of the table's columns.
+    width: usize,
+    after: Position,
     parts: Arc<[Part]>,
+    partitions: usize,
 }
 
 impl Partition {
-    fn read(&self, Part { chunk, live, live_rows, .. }: &Part) -> Result<RecordBatch> {
-        let (selection, rows) = (Selection::new(live), || live.set_indices());
-        let op = |row| if chunk.is_tombstone(row) { "delete" } else { "upsert" };
-        let deletes = || BooleanArray::from_iter(rows().map(|row| Some(chunk.is_tombstone(row))));
-        let deletes = chunk.has_deletes().then(deletes);
+    /// The index of the rows' positions among a chunk's [`Columns`].
+    fn positions(&self) -> usize {
+        self.width + 1
+    }
+
+    fn read(&self, part: &Part, chunk: &Columns) -> Result<Option<RecordBatch>> {
+        let positions = chunk.get(self.positions()).as_primitive::<UInt64Type>().values();
+        let changed = part
+            .only(&BooleanBuffer::collect_bool(chunk.rows, |row| positions[row] > self.after.0));
+        if changed.live_rows == 0 {
+            return Ok(None);
+        }
+        let (selection, rows) = (Selection::new(&changed.live), || changed.live.set_indices());
+        let tombstones = part.chunk.tombstones();
+        let op = |row| if tombstones.is_some_and(|it| it.value(row)) { "delete" } else { "upsert" };
+        let deletes =
+            tombstones.map(|it| BooleanArray::from_iter(rows().map(|row| Some(it.value(row)))));
         let column = |(nth, &column): (usize, &usize)| -> Result<ArrayRef> {
             match column {
                 0 => Ok(Arc::new(StringViewArray::from_iter_values(rows().map(op)))),
                 1 => Ok(Arc::new(Int64Array::from_iter_values(
-                    rows().map(|row| chunk.positions()[row] as i64),
+                    rows().map(|row| positions[row] as i64),
                 ))),
-                _ if column - OWN_COLUMNS == chunk.width() => {
-                    selection.of(&chunk.row_ids(), self.schema.field(nth).data_type())
-                }
+
                 _ => {
                     let (column, ty) = (column - OWN_COLUMNS, self.schema.field(nth).data_type());
-                    let values = selection.of(chunk.column(column), ty)?;
+                    let values = selection.of(chunk.get(column), ty)?;
                     // Set a tombstone's non-key columns to NULL. A column that was added later
                     // would otherwise show its default there.
-                    match deletes.as_ref().filter(|_| !self.key.contains(&column)) {
+                    match deletes
+                        .as_ref()
+                        .filter(|_| column < self.width && !self.key.contains(&column))
+                    {
                         Some(deletes) => Ok(nullif(&values, deletes)?),
                         None => Ok(values),
                     }
@@ -146,8 +167,8 @@ impl Partition {
             }
         };
         let columns = self.projection.iter().enumerate().map(column).collect::<Result<_>>()?;
-        let options = RecordBatchOptions::new().with_row_count(Some(*live_rows));
-        Ok(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
+        let options = RecordBatchOptions::new().with_row_count(Some(changed.live_rows));
+        Ok(Some(RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?))
     }
 }
 
@@ -158,8 +179,10 @@ impl PartitionStream for Partition {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let this = self.clone();
-        let batches = (0..self.parts.len()).map(move |nth| this.read(&this.parts[nth]));
-        let batches = checked(self.parts.clone(), batches);
-        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), futures::stream::iter(batches)))
+        let columns = self.projection.iter().filter_map(|column| column.checked_sub(OWN_COLUMNS));
+        let columns = columns.chain([self.positions()]).collect();
+        let loaded = chunks::load(self.parts.clone(), columns, Reader::FOREGROUND, self.partitions);
+        let batches = loaded.try_filter_map(move |(part, chunk)| ready(this.read(&part, &chunk)));
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))
     }
 }

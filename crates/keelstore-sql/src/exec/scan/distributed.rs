@@ -157,6 +157,7 @@ impl ExecutionPlan for DistributedScanExec {
         let cluster = self.cluster.clone();
         let cluster =
             cluster.ok_or_else(|| internal_datafusion_err!("a part has not gone home"))?;
+        let batch_rows = task.session_config().batch_size();
         let own =
             self.part_for(&cluster.own.node).at_home(&cluster.engine)?.execute(partition, task)?;
         if partition > 0 {
@@ -167,7 +168,8 @@ impl ExecutionPlan for DistributedScanExec {
         let mut others = self.clone();
         others.places.retain(|place| place.node != cluster.own.node);
         let sent =
-            stream::once(async move { cluster.execute(Arc::new(others)).await }).try_flatten();
+            stream::once(async move { cluster.execute(Arc::new(others), batch_rows, None).await })
+                .try_flatten();
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema(), stream::select(own, sent))))
     }
 

@@ -1,8 +1,9 @@
 //! The scan operator. For each chunk, it returns the requested columns of the live rows that pass
 //! the filter.
 
+use std::collections::BTreeSet;
 use std::fmt;
-use std::iter::once_with;
+use std::future::ready;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -15,19 +16,20 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
-use keelstore_core::{Part, check_files};
+use futures::{StreamExt, TryStreamExt};
+use keelstore_core::{Columns, Part};
 
-use super::Scan;
 use super::filter::Filter;
 use super::group_codes::GroupCodes;
 use super::select::Selection;
 use super::total::Total;
-use crate::common::error::to_datafusion;
+use super::{Scan, chunks};
 
 /// A partition with fewer rows than this is not worth a separate task.
 const PARTITION_ROWS_MIN: usize = 16_384;
@@ -42,6 +44,7 @@ pub(super) struct ScanExec {
     filter: Option<Arc<Filter>>,
     partitions: Vec<Arc<[Part]>>,
     properties: Arc<PlanProperties>,
+    metrics: ExecutionPlanMetricsSet,
 }
 
 /// A column of the scan's result.
@@ -61,15 +64,6 @@ pub(super) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProper
         Boundedness::Bounded,
     );
     Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
-}
-
-/// Fails a scan if a file behind its chunks has been written to, before or while it reads them.
-pub(super) fn checked(
-    parts: Arc<[Part]>,
-    batches: impl Iterator<Item = Result<RecordBatch>>,
-) -> impl Iterator<Item = Result<RecordBatch>> {
-    let check = move || check_files(parts.iter()).err().map(|error| Err(to_datafusion(error)));
-    once_with(check.clone()).flatten().chain(batches).chain(once_with(check).flatten())
 }
 
 impl ScanExec {
@@ -93,6 +87,7 @@ impl ScanExec {
             label,
             outputs: scan.projection.iter().copied().map(Output::Column).collect(),
             totals: Arc::default(),
+            metrics: ExecutionPlanMetricsSet::new(),
             filter: scan.filter.clone(),
             properties: properties(schema, partitions.len()),
             partitions: partitions.into_iter().map(|(_, parts)| parts.into()).collect(),
@@ -120,18 +115,35 @@ impl ScanExec {
         Self { totals: totals.into(), ..self.with_outputs(Vec::new(), schema) }
     }
 
-    fn read_totals(&self, parts: &[Part]) -> Result<RecordBatch> {
-        let columns = self.totals.iter().map(|total| total.of_each(parts));
-        Ok(RecordBatch::try_new(self.schema(), columns.collect::<Result<_>>()?)?)
+    /// The table's columns that the scan reads.
+    fn columns(&self) -> Arc<[usize]> {
+        let mut columns =
+            BTreeSet::from_iter(self.totals.iter().filter_map(|total| total.column()));
+        columns.extend(self.filter.iter().flat_map(|filter| &filter.columns));
+        for output in self.outputs.iter() {
+            match output {
+                Output::Column(column) => columns.extend([column]),
+                Output::Group(codes) => columns.extend(codes.columns()),
+                Output::Unused => {}
+            }
+        }
+        columns.into_iter().collect()
+    }
+
+    /// `chunks` has each total for each of some chunks.
+    fn batch_of_totals(&self, chunks: &[Vec<Option<i128>>]) -> Result<RecordBatch> {
+        let column = |(nth, total): (usize, &Total)| total.array(chunks.iter().map(|own| own[nth]));
+        Ok(RecordBatch::try_new(
+            self.schema(),
+            self.totals.iter().enumerate().map(column).collect(),
+        )?)
     }
 
     /// Reads one chunk. Returns `None` if none of its rows is selected.
-    fn read(&self, part: &Part) -> Result<Option<RecordBatch>> {
+    fn read(&self, part: &Part, chunk: &Columns) -> Result<Option<RecordBatch>> {
         let selection = match &self.filter {
-            Some(filter) if filter.takes_tombstones => {
-                filter.select(&part.chunk, part.live.clone())?
-            }
-            Some(filter) => filter.select(&part.chunk, part.visible())?,
+            Some(filter) if filter.takes_tombstones => filter.select(chunk, part.live.clone())?,
+            Some(filter) => filter.select(chunk, part.visible())?,
             None => Selection::new(&part.visible()),
         };
         if selection.len() == 0 {
@@ -139,12 +151,9 @@ impl ScanExec {
         }
         let schema = self.schema();
         let column = |(output, field): (&Output, &FieldRef)| match output {
-            Output::Column(column) if *column == part.chunk.width() => {
-                selection.of(&part.chunk.row_ids(), field.data_type())
-            }
-            Output::Column(column) => selection.of(part.chunk.column(*column), field.data_type()),
+            Output::Column(column) => selection.of(chunk.get(*column), field.data_type()),
             Output::Unused => Ok(Arc::new(NullArray::new(selection.len())) as _),
-            Output::Group(codes) => codes.of(&part.chunk, &selection),
+            Output::Group(codes) => codes.of(chunk, &selection),
         };
         let columns =
             self.outputs.iter().zip(schema.fields()).map(column).collect::<Result<_>>()?;
@@ -200,17 +209,22 @@ impl ExecutionPlan for ScanExec {
 
     fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let (scan, parts) = (self.clone(), self.partitions[partition].clone());
-        let step = if self.totals.is_empty() { 1 } else { TOTALS_PER_BATCH };
-        let all = parts.clone();
-        let batches = (0..parts.len()).step_by(step).filter_map(move |at| match step {
-            1 => scan.read(&parts[at]).transpose(),
-            _ => Some(scan.read_totals(&parts[at..parts.len().min(at + step)])),
-        });
-        let batches = RecordBatchStreamAdapter::new(
-            self.schema(),
-            futures::stream::iter(checked(all, batches)),
-        );
-        Ok(Box::pin(cooperative(batches)))
+        let reader = chunks::counting_reader(&self.metrics, partition);
+        let loaded = chunks::load(parts, self.columns(), reader, self.partitions.len());
+        let batches = if self.totals.is_empty() {
+            loaded.try_filter_map(move |(part, chunk)| ready(scan.read(&part, &chunk))).boxed()
+        } else {
+            let totals = self.totals.clone();
+            let of_chunk =
+                move |(part, chunk)| ready(totals.iter().map(|it| it.of(&part, &chunk)).collect());
+            let groups = loaded.and_then(of_chunk).try_chunks(TOTALS_PER_BATCH);
+            groups.map(move |group| scan.batch_of_totals(&group.map_err(|error| error.1)?)).boxed()
+        };
+        Ok(Box::pin(cooperative(RecordBatchStreamAdapter::new(self.schema(), batches))))
+    }
+
+    fn metrics(&self) -> Option<MetricsSet> {
+        Some(self.metrics.clone_inner())
     }
 
     fn statistics_from_inputs(

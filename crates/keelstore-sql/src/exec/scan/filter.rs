@@ -4,9 +4,9 @@
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, UInt64Array};
+use arrow::array::{ArrayRef, BooleanArray, UInt64Array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::interleave;
+
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
 use datafusion::common::pruning::PruningStatistics;
@@ -17,7 +17,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::{self, IsNullExpr, Literal, NotExpr};
 use datafusion::physical_expr::utils::{Guarantee, LiteralGuarantee, split_conjunction};
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
-use keelstore_core::{Chunk, Part, Schema, Value};
+use keelstore_core::{ColumnBuilder, ColumnType, Columns, Part, Schema, Value, Zone};
 use keelstore_engine::KeyColumns;
 
 use super::select::Selection;
@@ -95,7 +95,7 @@ impl Filter {
     /// Returns the `wanted` rows of a chunk that pass the filter. Terms on dictionary-encoded
     /// columns run first, because comparing codes is cheap. Once few rows remain, each further term
     /// reads only those rows.
-    pub fn select(&self, chunk: &Chunk, mut wanted: BooleanBuffer) -> Result<Selection> {
+    pub fn select(&self, chunk: &Columns, mut wanted: BooleanBuffer) -> Result<Selection> {
         let mut plain = VecDeque::new();
         for term in &self.terms {
             match term.evaluate_dictionary(chunk) {
@@ -103,8 +103,8 @@ impl Filter {
                 None => plain.push_back(term),
             }
         }
-        while let Some(term) = plain.pop_front_if(|_| wanted.count_set_bits() > chunk.rows() / 3) {
-            wanted = &wanted & &term.evaluate(chunk, &Selection::All(chunk.rows()))?;
+        while let Some(term) = plain.pop_front_if(|_| wanted.count_set_bits() > chunk.rows / 3) {
+            wanted = &wanted & &term.evaluate(chunk, &Selection::All(chunk.rows))?;
         }
         let narrow = |rows: Selection, term: &Term| Ok(rows.narrow(&term.evaluate(chunk, &rows)?));
         plain.into_iter().try_fold(Selection::new(&wanted), narrow)
@@ -195,28 +195,21 @@ struct Ranges<'a> {
 }
 
 impl Ranges<'_> {
-    fn index(&self, column: &Column) -> Option<usize> {
-        Some(self.filter.columns[self.filter.schema.index_of(&column.name).ok()?])
+    /// Returns a column's type, and its zone map in each chunk.
+    fn zones(&self, column: &Column) -> Option<(ColumnType, impl Iterator<Item = Zone>)> {
+        let nth = self.filter.schema.index_of(&column.name).ok()?;
+        let ty = ColumnType::of_arrow(self.filter.schema.field(nth).data_type())?;
+        let (index, own) = (self.filter.columns[nth], ty.clone());
+        Some((ty, self.parts.iter().map(move |part| part.chunk.zone(index, &own))))
     }
 
-    /// Returns one bound from each chunk's zone map: the minimum if `row` is 0, the maximum if it
-    /// is 1.
-    fn extremes(&self, column: &Column, row: usize) -> Option<ArrayRef> {
-        let index = self.index(column)?;
-        let ty = self.filter.schema.field_with_name(&column.name).ok()?.data_type();
+    /// Returns one bound from each chunk's zone map: the minimum if `end` is 0, the maximum if it is 1.
+    fn extremes(&self, column: &Column, end: usize) -> Option<ArrayRef> {
         // A query compares NaN and the two signed zeros differently from how a chunk orders them.
-        if ty.is_floating() || ty.is_nested() {
-            return None;
-        }
-        let ranges: Vec<&dyn Array> =
-            self.parts.iter().map(|part| part.chunk.range(index, ty).as_ref()).collect();
-        interleave(&ranges, &(0..ranges.len()).map(|part| (part, row)).collect::<Vec<_>>()).ok()
-    }
-
-    fn counts(&self, count: impl Fn(&Chunk) -> usize) -> Option<ArrayRef> {
-        Some(Arc::new(UInt64Array::from_iter_values(
-            self.parts.iter().map(|part| count(&part.chunk) as u64),
-        )))
+        let is_ordered = |ty: &ColumnType| !ty.arrow().is_floating() && !ty.arrow().is_nested();
+        let (ty, zones) = self.zones(column).filter(|(ty, _)| is_ordered(ty))?;
+        let bound = |mut zone: Zone| std::mem::replace(&mut zone.bounds[end], Value::Null);
+        Some(ColumnBuilder::collect(&ty, zones.map(bound)))
     }
 }
 
@@ -234,12 +227,15 @@ impl PruningStatistics for Ranges<'_> {
     }
 
     fn null_counts(&self, column: &Column) -> Option<ArrayRef> {
-        let index = self.index(column)?;
-        self.counts(|chunk| chunk.column(index).null_count())
+        Some(Arc::new(UInt64Array::from_iter_values(
+            self.zones(column)?.1.map(|zone| zone.nulls.into()),
+        )))
     }
 
     fn row_counts(&self) -> Option<ArrayRef> {
-        self.counts(Chunk::rows)
+        Some(Arc::new(UInt64Array::from_iter_values(
+            self.parts.iter().map(|part| part.chunk.rows() as u64),
+        )))
     }
 
     fn contained(&self, _: &Column, _: &HashSet<ScalarValue>) -> Option<BooleanArray> {

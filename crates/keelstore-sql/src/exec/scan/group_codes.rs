@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, StringViewArray, UInt32Array};
 use arrow::compute::take;
 use datafusion::common::Result;
-use keelstore_core::{Chunk, DictionaryText, Part};
+use keelstore_core::{Columns, DictionaryText, Part, Reader};
 
 use super::select::Selection;
 
@@ -34,9 +34,13 @@ impl Digit {
         weight: u32,
         parts: impl Iterator<Item = &'a Part> + Clone,
     ) -> Option<Self> {
-        let arrays = parts.map(|part| part.chunk.column(column));
+        // Planning waits for no block. The scan loads those that are missing, so the next plan has them.
+        let resident = |part: &Part| {
+            Some(part.chunk.resident_columns(&[column], &Reader::BACKGROUND)?.get(column).clone())
+        };
+        let arrays = parts.map(resident).collect::<Option<Vec<_>>>()?;
         let plain_rows = arrays
-            .clone()
+            .iter()
             .filter(|array| DictionaryText::of(array).is_none())
             .map(|array| array.len());
         if plain_rows.sum::<usize>() > PLAIN_ROWS_MAX {
@@ -44,7 +48,7 @@ impl Digit {
         }
         let (mut numbers, mut values, mut last) =
             (HashMap::new(), vec![None], None::<&StringViewArray>);
-        for array in arrays {
+        for array in &arrays {
             let texts = DictionaryText::of(array)
                 .map(|encoded| encoded.values)
                 .or(array.as_string_view_opt())?;
@@ -66,10 +70,10 @@ impl Digit {
         Some(Self { column, weight, numbers, values: values.into() })
     }
 
-    fn add_to(&self, codes: &mut [u32], chunk: &Chunk, selection: &Selection) -> Result<()> {
+    fn add_to(&self, codes: &mut [u32], chunk: &Columns, selection: &Selection) -> Result<()> {
         let worth = |text: &str| self.numbers[text] * self.weight;
-        let Some(encoded) = DictionaryText::of(chunk.column(self.column)) else {
-            let texts = selection.of(chunk.column(self.column), self.values.data_type())?;
+        let Some(encoded) = DictionaryText::of(chunk.get(self.column)) else {
+            let texts = selection.of(chunk.get(self.column), self.values.data_type())?;
             codes
                 .iter_mut()
                 .zip(texts.as_string_view())
@@ -116,7 +120,11 @@ impl GroupCodes {
         Some(digit)
     }
 
-    pub fn of(&self, chunk: &Chunk, selection: &Selection) -> Result<ArrayRef> {
+    pub fn columns(&self) -> impl Iterator<Item = usize> {
+        self.0.iter().map(|digit| digit.column)
+    }
+
+    pub fn of(&self, chunk: &Columns, selection: &Selection) -> Result<ArrayRef> {
         let mut codes = vec![0; selection.len()];
         self.0.iter().try_for_each(|digit| digit.add_to(&mut codes, chunk, selection))?;
         Ok(Arc::new(UInt32Array::from(codes)))

@@ -8,7 +8,7 @@ use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::utils::{collect_columns, reassign_expr_columns};
-use keelstore_core::{Chunk, DictionaryText};
+use keelstore_core::{Columns, DictionaryText};
 
 use super::select::Selection;
 
@@ -31,16 +31,15 @@ impl Term {
 
     /// Returns the rows of a chunk that pass, if the term reads only one column and that column is
     /// dictionary-encoded.
-    pub fn evaluate_dictionary(&self, chunk: &Chunk) -> Option<Result<BooleanBuffer>> {
+    pub fn evaluate_dictionary(&self, chunk: &Columns) -> Option<Result<BooleanBuffer>> {
         let [column] = self.columns[..] else { return None };
-        Some(self.of_dictionary(DictionaryText::of(chunk.column(column))?))
+        Some(self.of_dictionary(DictionaryText::of(chunk.get(column))?))
     }
 
     /// Returns one bit for each of `rows`, which is set if the row passes.
-    pub fn evaluate(&self, chunk: &Chunk, rows: &Selection) -> Result<BooleanBuffer> {
+    pub fn evaluate(&self, chunk: &Columns, rows: &Selection) -> Result<BooleanBuffer> {
         let columns = self.columns.iter().zip(self.schema.fields());
-        let columns =
-            columns.map(|(&column, field)| rows.of(chunk.column(column), field.data_type()));
+        let columns = columns.map(|(&column, field)| rows.of(chunk.get(column), field.data_type()));
         self.of_plain(columns.collect::<Result<_>>()?, rows.len())
     }
 

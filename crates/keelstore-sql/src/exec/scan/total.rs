@@ -9,7 +9,7 @@ use arrow::datatypes::{
 };
 use datafusion::common::Result;
 
-use keelstore_core::Part;
+use keelstore_core::{Columns, Part};
 
 use super::select::Selection;
 use crate::exec::{PARTIAL_SUM, total};
@@ -24,23 +24,30 @@ pub(super) enum Total {
 }
 
 impl Total {
-    pub fn of_each(self, parts: &[Part]) -> Result<ArrayRef> {
-        let counted = |part: &Part, column| match part.chunk.column(column).nulls() {
+    pub fn column(self) -> Option<usize> {
+        if let Self::Count(column) | Self::Sum(column) = self { Some(column) } else { None }
+    }
+
+    pub fn of(self, part: &Part, chunk: &Columns) -> Result<Option<i128>> {
+        let counted = |column| match chunk.get(column).nulls() {
             Some(nulls) => &part.visible() & nulls.inner(),
             None => part.visible(),
         };
-        let counts = |count: &dyn Fn(&Part) -> usize| -> ArrayRef {
-            Arc::new(Int64Array::from_iter_values(parts.iter().map(|part| count(part) as i64)))
-        };
-        Ok(match self {
-            Self::Rows => counts(&Part::visible_rows),
-            Self::Count(column) => counts(&|part| counted(part, column).count_set_bits()),
-            Self::Sum(column) => {
-                let sums =
-                    parts.iter().map(|part| sum(part.chunk.column(column), &counted(part, column)));
-                Arc::new(sums.collect::<Result<Decimal128Array>>()?.with_data_type(PARTIAL_SUM))
+        match self {
+            Self::Rows => Ok(Some(part.visible_rows() as i128)),
+            Self::Count(column) => Ok(Some(counted(column).count_set_bits() as i128)),
+            Self::Sum(column) => sum(chunk.get(column), &counted(column)),
+        }
+    }
+
+    /// Makes the partial results of an aggregate from those of [`Self::of`].
+    pub fn array(self, totals: impl Iterator<Item = Option<i128>>) -> ArrayRef {
+        match self {
+            Self::Sum(_) => {
+                Arc::new(totals.collect::<Decimal128Array>().with_data_type(PARTIAL_SUM))
             }
-        })
+            _ => Arc::new(totals.map(|count| Some(count? as i64)).collect::<Int64Array>()),
+        }
     }
 }
 

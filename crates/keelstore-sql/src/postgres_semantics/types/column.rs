@@ -13,22 +13,7 @@ use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::datatypes::{DataType, Decimal128Type, IntervalMonthDayNano};
 use keelstore_core::{DAYS_RANGE, Error, MICROS_RANGE, Result, SqlState};
 
-use super::{Datum, Interval, Numeric, Type};
-
-/// The maximum size of a function's result for one batch. Results are not charged to the memory
-/// budget, and a failed allocation would abort the process.
-const RESULT_BYTES_MAX: usize = 256 << 20;
-
-/// Fails if `bytes` exceeds the result limit. Call it before building a value that can be far
-/// larger than the arguments.
-pub(crate) fn check_size(bytes: usize) -> Result<()> {
-    match bytes {
-        ..=RESULT_BYTES_MAX => Ok(()),
-        _ => Err(Error::past_limit(
-            "a function would pass the limit of 256 MiB for one batch of rows",
-        )),
-    }
-}
+use super::{Datum, Interval, Numeric, Type, check_size};
 
 pub(crate) struct Reader<'a> {
     nulls: Option<&'a NullBuffer>,

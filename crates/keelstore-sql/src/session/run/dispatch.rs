@@ -6,6 +6,7 @@ use keelstore_core::{ErrorKind, Result};
 use keelstore_engine::Attempts;
 
 use crate::client::{Running, Transaction};
+use crate::common::error::unless;
 
 use crate::common::presentation::Presentation;
 use crate::common::rows::Rows;
@@ -112,6 +113,15 @@ impl Sql {
             Statement::Vacuum { table, options } => {
                 replications::vacuum(engine, &*planner()?.path().table(&table)?, &options).await
             }
+            Statement::SetShards { name, if_exists, count } => match planner()?.path().table(&name)
+            {
+                Ok(table) => {
+                    // The change goes on in the background, so it could not be reported as cancelled.
+                    running.begin_to_finish()?;
+                    engine.set_shards(&table, crate::ddl::define::number("shards", &count)?).await
+                }
+                Err(error) => unless(if_exists, ErrorKind::NotFound, Err(error)),
+            },
             Statement::UpgradeCluster => engine.upgrade_cluster().await,
             Statement::AlterNode { name, drains } => engine.drain_node(&name, drains).await,
             Statement::Flush(name) => planner()?.path().table(&name)?.flush().await,

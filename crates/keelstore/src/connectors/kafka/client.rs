@@ -23,6 +23,8 @@ pub struct Access {
     /// The folder from which certificates may be read.
     pub folder: Folder,
     pub trust: Trust,
+    /// How many compressed bytes a client asks a broker for at once.
+    pub fetch_bytes: u64,
 }
 
 pub struct Client {
@@ -49,10 +51,14 @@ impl Client {
     /// With `sees_uncommitted`, the offsets that the client is told count the records of open transactions.
     pub fn new(
         address: &TopicAddress,
-        Access { folder, trust }: &Access,
+        Access { folder, trust, fetch_bytes }: &Access,
         sees_uncommitted: bool,
     ) -> Result<Self> {
         let mut config = settings::consumer(&address.brokers);
+        // librdkafka wants the first to be at least the second. A broker sends a larger batch all the same.
+        for name in ["fetch.max.bytes", "message.max.bytes"] {
+            config.set(name, fetch_bytes.to_string());
+        }
         if sees_uncommitted {
             config.set("isolation.level", "read_uncommitted");
         }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use futures::future::join_all;
 use keelstore_catalog::AppendOutcome::{Applied, KeyReused, Outdated, Repeated, StaleEpoch};
 use keelstore_catalog::{
-    Append, Catalog, CatalogTransaction, Checkpoint, CheckpointCommit, Commit, Entry, ExpiryLimits,
-    FileKind, FileName, LogAction, Payload, Receipt, RejectRecord, TableHead, TransactionOutcome,
-    WriterCursor,
+    Append, Catalog, CatalogChange, CatalogTransaction, Checkpoint, CheckpointCommit, Commit,
+    Entry, ExpiryLimits, FileKind, FileName, LogAction, Payload, Receipt, RejectRecord, Reshard,
+    ShardSet, Sharding, ShardingStage, TableHead, TransactionOutcome, WriterCursor,
 };
 use keelstore_core::ErrorKind::Conflict;
 use keelstore_core::{Micros, Position, ShardId, TableId};
@@ -185,6 +185,48 @@ pub async fn checkpoints_follow_each_other_and_release_the_log(catalog: &dyn Cat
     assert_eq!(stored, [checkpoint(0, 1, 2).checkpoint, with_a_reject().checkpoint]);
     let heads = TableHead { head: Position(3), epoch: 0, checkpoints: 2, flushed: Position(2) };
     assert_eq!(catalog.heads().await.unwrap().tables[&table], heads);
+}
+
+pub async fn new_shards_replace_the_old_in_steps(catalog: &dyn Catalog) {
+    let table = create(catalog, "t").await;
+    catalog.commit(commit(table, 1, vec![append(&[1, 2, 3])])).await.unwrap();
+    let publish = async |shard, sequence, position| {
+        catalog
+            .publish(table, Arc::new(checkpoint(shard, sequence, position)))
+            .await
+            .map_err(|error| error.kind)
+    };
+    let step = async |was, next, unchanged: &[(u32, u64)], new: ShardSet| {
+        let unchanged =
+            unchanged.iter().map(|&(shard, sequence)| (ShardId(shard), sequence)).collect();
+        let checkpoints = new.ids().map(|shard| checkpoint(shard.0, 1, 2).checkpoint).collect();
+        let step = Reshard { table, was, next, unchanged, checkpoints, new_files: Vec::new() };
+        catalog.change(CatalogChange::Reshard(Arc::new(step))).await.map_err(|error| error.kind)
+    };
+    let [none, copies, heirs] =
+        [(0, 0), (2, 2), (4, 3)].map(|(first, count)| ShardSet { first, count });
+    let wanted = Sharding { wanted: 3, ..Sharding::new(2) };
+    let frozen = Sharding { stage: ShardingStage::Frozen(copies), next_id: 4, ..wanted };
+    let loading = Sharding { stage: ShardingStage::Loading(heirs), next_id: 7, ..wanted };
+    let done = Sharding { serving: heirs, stage: ShardingStage::Steady, ..loading };
+
+    assert_eq!(
+        [publish(0, 1, 2).await, publish(1, 1, 2).await],
+        [Ok(Position(0)), Ok(Position(2))]
+    );
+    assert_eq!(step(Sharding::new(2), wanted, &[], none).await, Ok(()));
+    assert_eq!(step(wanted, frozen, &[(0, 1), (1, 0)], copies).await, Err(Conflict));
+    assert_eq!(step(wanted, frozen, &[(0, 1), (1, 1)], copies).await, Ok(()));
+    // The frozen copies keep the log that the heirs will need.
+    assert_eq!([publish(0, 2, 3).await, publish(1, 2, 3).await], [Ok(Position(2)); 2]);
+    assert_eq!(step(wanted, loading, &[], heirs).await, Err(Conflict));
+    assert_eq!(step(frozen, loading, &[(2, 1), (3, 1)], heirs).await, Ok(()));
+    assert_eq!(step(loading, done, &[], none).await, Ok(()));
+
+    assert_eq!([publish(0, 3, 3).await, publish(0, 1, 3).await], [Err(Conflict); 2]);
+    let state = catalog.table_state(table).await.unwrap();
+    assert!(state.checkpoints.iter().map(|it| it.shard).eq(heirs.ids()));
+    assert_eq!([state.sharding, all(catalog).await.tables[0].sharding], [done; 2]);
 }
 
 pub async fn files_of_a_past_epoch_are_refused(catalog: &dyn Catalog) {

@@ -137,7 +137,7 @@ fn values_do_not_grow_without_bound() {
             &doubled("a || a"),
             &doubled("concat(a, a)"),
         ] {
-            refuses(server, sql, 400, "256 MiB");
+            refuses(server, sql, 400, "64 MiB");
         }
         refuses(server, &doubled("ARRAY[a, a]"), 400, "6 dimensions");
         // In the worst case each row could produce 100 MB, but it actually produces 1 MB.
@@ -173,8 +173,9 @@ fn ingest_goes_on_beside_queries_that_need_too_much_memory() {
             let endless = "(SELECT repeat('x', 1000) || value AS a FROM range(1000000000))";
             let answers = [
                 format!("SELECT cardinality(array_agg(a)) FROM {endless}"),
-                format!("SELECT count(*) FROM {endless} l JOIN {endless} r USING (a)"),
-                format!("SELECT max(n) FROM (SELECT count(a) OVER () AS n FROM {endless})"),
+                format!(
+                    "SELECT max(n) FROM (SELECT lead(a, 999999999) OVER () AS n FROM {endless})"
+                ),
             ]
             .map(|sql| server.try_sql(&sql, json!([])));
             is_done.store(true, Ordering::Relaxed);

@@ -1,0 +1,98 @@
+//! Executes a plan. One that runs out of memory before its first rows starts again in a form that needs less.
+
+use std::sync::Arc;
+
+use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::MemoryLimit;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::execute_stream;
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use keelstore_core::{ErrorKind, Result};
+
+use super::distinct::spill_distinct_counts;
+use super::managed::{Restart, manage};
+use super::peers::Cluster;
+use super::statement::StatementContext;
+use super::{Batches, apply, optimize};
+use crate::common::error::from_datafusion;
+use crate::common::result_limit;
+
+pub(super) async fn execute(
+    statement: &Arc<StatementContext>,
+    mut plan: LogicalPlan,
+) -> Result<Batches> {
+    // With groups, DataFusion lets the sets of a distinct count outgrow their memory without failing.
+    if let MemoryLimit::Finite(limit) = statement.session.runtime_env().memory_pool.memory_limit()
+        && statement.largest_table_bytes() > limit as u64 / 4
+    {
+        plan = spill_distinct_counts(&plan)?.unwrap_or(plan);
+    }
+    let mut attempt = Attempt {
+        plan,
+        batch_rows: statement.session.config().batch_size(),
+        statement: statement.clone(),
+        restart: Arc::default(),
+    };
+    let mut batches = attempt.start().await?;
+    let settled = async move {
+        loop {
+            let first = batches.next().await;
+            match (attempt.restart.close(), &first) {
+                (Some(batch_rows), _) => attempt.batch_rows = batch_rows,
+                (None, Some(Err(error)))
+                    if result_limit::is_passed(error) && attempt.batch_rows > 1 =>
+                {
+                    attempt.batch_rows = (attempt.batch_rows / 16).max(1);
+                }
+                (None, Some(Err(error)))
+                    if error.kind == ErrorKind::Exhausted
+                        && let Some(plan) = spill_distinct_counts(&attempt.plan)? =>
+                {
+                    attempt.plan = plan
+                }
+                (None, None) => return Result::<_>::Ok(stream::empty().boxed()),
+                (None, Some(_)) => return Ok(stream::iter(first).chain(batches).boxed()),
+            }
+            drop((first, batches));
+            attempt.restart = Arc::default();
+            batches = attempt.start().await?;
+        }
+    };
+    // The stream keeps the statement's context alive. The context owns the tables' pins, and
+    // other nodes keep their snapshots only while those pins exist.
+    let statement = statement.clone();
+    let keep = move |_: &_| {
+        let _pins = &statement;
+    };
+    Ok(stream::once(settled).try_flatten().inspect(keep).boxed())
+}
+
+struct Attempt {
+    statement: Arc<StatementContext>,
+    plan: LogicalPlan,
+    batch_rows: usize,
+    restart: Arc<Restart>,
+}
+
+impl Attempt {
+    async fn start(&self) -> Result<Batches> {
+        let session = &*self.statement.session;
+        let cluster = session.config().get_extension::<Cluster>();
+        let plan = optimize::optimize(self.plan.clone(), session, cluster.is_some())?;
+        let planner =
+            DefaultPhysicalPlanner::with_extension_planners(vec![apply::planner(&self.statement)]);
+        let physical =
+            planner.create_physical_plan(&plan, session).await.map_err(from_datafusion)?;
+        let batches = match cluster {
+            None => {
+                let config = session.config().clone().with_batch_size(self.batch_rows);
+                let task = Arc::new(TaskContext::from(session).with_session_config(config));
+                manage(physical, Some(&self.restart)).and_then(|plan| execute_stream(plan, task))
+            }
+            Some(cluster) => cluster.execute(physical, self.batch_rows, Some(&self.restart)).await,
+        };
+        Ok(batches.map_err(from_datafusion)?.map_err(from_datafusion).boxed())
+    }
+}

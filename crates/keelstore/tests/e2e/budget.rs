@@ -1,0 +1,182 @@
+//! Heavy statements stay within the memory budget, finish, and leave room for small ones.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::support::server::{Server, eventually};
+
+const BUDGET_MIB: u64 = 64;
+const ROWS: u64 = 1_000_000;
+
+fn server() -> Server {
+    Server::with(&["serve", "--data", "data", "--memory", &format!("{BUDGET_MIB}MiB")])
+}
+
+fn status(server: &Server, field: &str) -> u64 {
+    let all =
+        std::fs::read_to_string(format!("/proc/{}/status", server.pid().as_raw_pid())).unwrap();
+    all.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// Runs a statement, and checks the memory that no file backs, and the threads, while it runs.
+fn within_budget(server: &Server, sql: &str) -> serde_json::Value {
+    std::thread::scope(|scope| {
+        let (statement, mut mib, mut threads) = (scope.spawn(|| server.sql(sql)), 0, 0);
+        while !statement.is_finished() {
+            mib = mib.max(status(server, "RssAnon:") >> 10);
+            threads = threads.max(status(server, "Threads:"));
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        eprintln!("{mib} MiB, {threads} threads: {sql}");
+        let cores = std::thread::available_parallelism().unwrap().get() as u64;
+        assert!(
+            mib <= BUDGET_MIB * 5 / 4 + 128 && threads <= 64 + 16 * cores,
+            "{mib} MiB, {threads} threads: {sql}"
+        );
+        statement.join().unwrap()
+    })
+}
+
+fn fill(server: &Server) {
+    server.sql("CREATE TABLE t (k BIGINT PRIMARY KEY, g INT, s TEXT)");
+    within_budget(
+        server,
+        &format!(
+            "INSERT INTO t SELECT value, value % 1000, md5(value::TEXT) || 'abcdef' FROM range({ROWS})"
+        ),
+    );
+}
+
+#[test]
+fn writes_sorts_groupings_joins_and_windows_finish() {
+    let mut server = server();
+    fill(&server);
+    within_budget(&server, "UPDATE t SET g = g + 1");
+    server.crash_and_restart();
+    let sum = ROWS * (ROWS - 1) / 2;
+    for (sql, expected) in [
+        (
+            "SELECT s = (SELECT max(s) FROM t) FROM (SELECT s FROM t ORDER BY s OFFSET 999999) x",
+            json!([[true]]),
+        ),
+        (
+            "SELECT count(*), max(n) FROM (SELECT s, count(*) AS n FROM t GROUP BY s) x",
+            json!([[ROWS, 1]]),
+        ),
+        ("SELECT count(DISTINCT s), count(DISTINCT g), sum(k) FROM t", json!([[ROWS, 1000, sum]])),
+        (
+            "SELECT g > 0, count(DISTINCT s), count(DISTINCT k) FILTER (WHERE k < 5) FROM t GROUP BY 1",
+            json!([[true, ROWS, 5]]),
+        ),
+        ("SELECT count(*), sum(b.k) FROM t a JOIN t b USING (s)", json!([[ROWS, sum]])),
+        (
+            "SELECT count(*) FROM t a WHERE NOT EXISTS (SELECT FROM t b WHERE b.s = a.s AND b.k >= 10)",
+            json!([[10]]),
+        ),
+        (
+            "SELECT count(s), max(n) FROM (SELECT s, count(*) OVER (PARTITION BY g) AS n FROM t) x",
+            json!([[ROWS, 1000]]),
+        ),
+        (
+            "SELECT count(s), min(n) FROM (SELECT s, sum(k) OVER () AS n FROM t) x",
+            json!([[ROWS, sum]]),
+        ),
+    ] {
+        assert_eq!(within_budget(&server, sql), expected, "{sql}");
+    }
+}
+
+#[test]
+fn large_values_go_in_small_batches() {
+    let server = server();
+    server.sql("CREATE TABLE w (k INT PRIMARY KEY, v TEXT)");
+    within_budget(
+        &server,
+        "INSERT INTO w SELECT value, repeat(md5(value::TEXT), 3125) FROM range(3000)",
+    );
+    for sql in [
+        "SELECT count(DISTINCT v) FROM w",
+        "SELECT count(DISTINCT repeat(value::TEXT || ',', 20000)) FROM range(3000)",
+        "SELECT max(n) FROM (SELECT row_number() OVER (ORDER BY v) AS n FROM w) x",
+        "SELECT count(*) FROM w a JOIN w b USING (v)",
+    ] {
+        assert_eq!(within_budget(&server, sql), json!([[3000]]), "{sql}");
+    }
+}
+
+#[test]
+fn small_queries_get_memory_beside_large_joins() {
+    let (server, is_done) = (server(), AtomicBool::new(false));
+    fill(&server);
+    std::thread::scope(|scope| {
+        let small = scope.spawn(|| {
+            let sql = "SELECT g, count(*) FROM t WHERE k < 2 GROUP BY g ORDER BY g";
+            let answers =
+                std::iter::repeat_with(|| assert_eq!(server.sql(sql), json!([[0, 1], [1, 1]])));
+            answers.take_while(|()| !is_done.load(Ordering::Relaxed)).count()
+        });
+        let large = || server.try_sql("SELECT count(*) FROM t a JOIN t b USING (s)", json!([]));
+        let answers = [scope.spawn(large), scope.spawn(large)].map(|it| it.join());
+        is_done.store(true, Ordering::Relaxed);
+        answers.into_iter().for_each(|it| assert_eq!(it.unwrap().ok()["rows"], json!([[ROWS]])));
+        assert!(small.join().unwrap() > 0);
+    });
+}
+
+#[test]
+fn a_cancelled_join_stops_computing() {
+    let server = Server::start();
+    server.sql("CREATE TABLE t AS SELECT value AS k FROM range(2000000)");
+    let ticks = || -> u64 {
+        let stat =
+            std::fs::read_to_string(format!("/proc/{}/stat", server.pid().as_raw_pid())).unwrap();
+        stat.split(' ').skip(13).take(2).map(|it| it.parse::<u64>().unwrap()).sum()
+    };
+    // Each would compute for hours.
+    for sql in [
+        "SELECT max(a.k + b.k) FROM t a, t b",
+        "SELECT count(*) FROM t a JOIN t b ON a.k + b.k < 0",
+        "SELECT count(*) FROM t a JOIN t b ON a.k % 2 = b.k % 2 AND a.k + b.k < 0",
+    ] {
+        std::thread::scope(|scope| {
+            let (before, running) = (ticks(), scope.spawn(|| server.try_sql(sql, json!([]))));
+            eventually("it computes", || (ticks() > before + 100).then_some(()));
+            let listed = server.sql("SELECT id FROM system.queries WHERE sql NOT LIKE '%system%'");
+            server.sql(&format!("CANCEL QUERY '{}'", listed[0][0].as_str().unwrap()));
+            assert!(running.join().unwrap().text().contains("cancelled"));
+        });
+        eventually("the server is idle", || {
+            let before = ticks();
+            std::thread::sleep(Duration::from_millis(500));
+            (ticks() <= before + 1).then_some(())
+        });
+    }
+}
+
+#[test]
+fn distinct_counts_that_spill_give_the_same_answers() {
+    let servers = ["16MiB", "4GiB"]
+        .map(|memory| Server::with(&["serve", "--data", "data", "--memory", memory]));
+    for server in &servers {
+        server.sql("CREATE TABLE t (id BIGINT PRIMARY KEY, k INT, g INT, s TEXT)");
+        server.sql(
+            "INSERT INTO t SELECT value, nullif(value % 30000, 7), nullif(value % 3, 1), md5(value::TEXT) || repeat('x', 80) FROM range(60000)",
+        );
+    }
+    let tagged = servers[0].sql("EXPLAIN SELECT count(DISTINCT s), count(*) FROM t").to_string();
+    assert!(tagged.contains("Unnest"), "{tagged}");
+    for sql in [
+        "SELECT count(*) FROM (SELECT g, s FROM t GROUP BY g, s) x",
+        "SELECT g, count(DISTINCT s) FROM t GROUP BY g ORDER BY 1",
+        "SELECT g, count(DISTINCT k), count(DISTINCT k) FILTER (WHERE k < 9), count(k), avg(k), min(s), sum(id) FILTER (WHERE k < 9), bool_or(k = 8) FROM t GROUP BY g ORDER BY 1",
+        "SELECT count(DISTINCT k), count(*), max(s), array_agg(id ORDER BY id) FILTER (WHERE id < 3) FROM t",
+        "SELECT count(DISTINCT k), count(*), max(s), regr_count(k, g) FROM t WHERE k + g < 0",
+        "SELECT sum(c), sum(n) FROM (SELECT count(DISTINCT id) AS c, count(*) AS n FROM (SELECT k, id FROM t ORDER BY g LIMIT 5000) x GROUP BY k) y",
+        "SELECT id, (SELECT count(DISTINCT u.g) + count(*) FROM t u WHERE u.k = t.id) FROM t WHERE id IN (6, 7, 40000) ORDER BY 1",
+        "WITH RECURSIVE r (n) AS (SELECT 1::BIGINT UNION ALL SELECT n + 1 FROM (SELECT n, count(DISTINCT s) AS d, count(*) AS e FROM r JOIN t ON t.id = r.n GROUP BY n) x WHERE n < 3 AND d + e > 0) SELECT * FROM r",
+    ] {
+        assert_eq!(servers[0].sql(sql), servers[1].sql(sql), "{sql}");
+    }
+}
