@@ -204,25 +204,30 @@ fn finished_split() {
     });
 }
 
-/// Two shards have inherited one segment, and only one of them rewrites it. If a file were deleted as soon
-/// as one checkpoint released it, the other shard would lose its rows. No node has the file open meanwhile.
+/// Two shards have inherited one segment. One rewrites it, and the node of the other dies, so that no node
+/// has it open. If a file were deleted once one checkpoint had released it, the other shard would be lost.
 #[test]
 fn shared_segment() {
     // The next seeds start in the first format, which cannot change its shards.
     with_seeds(6, async |sim| {
-        let harness = Harness::new(&sim, counters(), quick()).await;
-        harness.write(&(0..100).map(bump).collect::<Vec<_>>()).await.unwrap();
-        harness.table.flush().await.unwrap();
-        let segment = harness.checkpoints().await[0].segments[0].file;
+        let [a, b] = Harness::cluster(&sim, counters(), ["a", "b"]).await;
+        a.write(&(0..100).map(bump).collect::<Vec<_>>()).await.unwrap();
+        a.table.flush().await.unwrap();
+        let segment = a.checkpoints().await[0].segments[0].file;
 
-        harness.client.set_shards("t", 2).await.unwrap();
-        sleep(10 * quick().sweep_interval).await;
-        let named =
-            harness.checkpoints().await.iter().any(|it| it.files().any(|file| file == segment));
-        assert!(named, "the larger heir keeps the segment");
+        a.client.set_shards("t", 2).await.unwrap();
+        sleep(5 * quick().sweep_interval).await;
+        let (nodes, heirs) = (a.settled().await, a.checkpoints().await);
+        let keeper = heirs.iter().position(|heir| heir.files().any(|file| file == segment));
+        let is_on_a = nodes[keeper.expect("the larger heir keeps the segment")] == "a";
+        let (dead, survivor) = if is_on_a { (a, b) } else { (b, a) };
 
-        harness.node.process.crash();
-        let successor = Harness::on(&sim, harness.successor()).await;
-        assert_eq!(successor.judged_rows().await.len(), 100);
+        let placement = survivor.node.process.break_at(Call::CatalogChange, Fate::Answered);
+        dead.node.process.crash();
+        sleep(5 * quick().sweep_interval).await;
+        assert!(sim.store.lock().contains_key(&segment.to_string()));
+        drop(placement);
+        eventually("it serves", async || survivor.client.read("t", &[]).await.is_ok()).await;
+        assert_eq!(survivor.judged_rows().await.len(), 100);
     });
 }
