@@ -136,7 +136,10 @@ enum Kind {
     },
     /// Structs and maps, which are read as JSON.
     Nested,
-    /// Times of day, intervals and the like, which are read as their text.
+    /// A file's times of day, in microseconds. They have the same text as in any other unit, and not the
+    /// one that queries show.
+    TimeOfDay(Int64Array),
+    /// Other times of day, intervals and the like, which are read as their text.
     Other,
 }
 
@@ -170,11 +173,13 @@ impl RawCells {
                 Kind::List { offsets: list.value_offsets().to_vec(), items }
             }
             A::Struct(_) | A::Map(..) => Kind::Nested,
+            A::Time64(TimeUnit::Microsecond) if !from_sql => {
+                Kind::TimeOfDay(to(A::Int64)?.as_primitive().clone())
+            }
             _ => Kind::Other,
         };
-        let shown = match array.data_type() {
-            // A file's time of day has the same text in every unit, and not the one that queries show.
-            A::Time64(_) if !from_sql => Shown::by_arrow(&array),
+        let shown = match kind {
+            Kind::TimeOfDay(_) => Shown::by_arrow(&array),
             _ => Shown::new(&array, false)?,
         };
         Ok(Self { shown, kind })
@@ -190,7 +195,11 @@ impl RawCells {
             (Kind::Number { from_sql: true }, _) => Raw::SqlNumber(self.shown.text(row)?.into()),
             (Kind::Number { from_sql: false }, _) => Raw::Number(self.shown.text(row)?.into()),
             (Kind::Text(texts), _) => Raw::Text(texts.as_string_view().value(row).into()),
-            (Kind::Time { .. }, ColumnType::Text) | (Kind::Other, _) => {
+            // Arrow's formatter refuses the end of the day, which TIME has.
+            (Kind::TimeOfDay(micros), _) if micros.value(row) == MICROS_PER_DAY => {
+                Raw::Text("24:00:00".into())
+            }
+            (Kind::Time { .. }, ColumnType::Text) | (Kind::TimeOfDay(_) | Kind::Other, _) => {
                 Raw::Text(self.shown.text(row)?.into())
             }
             (Kind::Bytes(_), ColumnType::Text) if self.shown.is_uuid() => {
