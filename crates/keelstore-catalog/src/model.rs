@@ -16,6 +16,7 @@ mod secret;
 mod sharding;
 mod source_definition;
 mod sources;
+mod tables;
 mod users;
 
 pub use checkpoint::{Checkpoint, CheckpointCommit, Reshard, SegmentRecord, TableState};
@@ -23,7 +24,7 @@ pub use commit::{
     Append, AppendOutcome, CatalogTransaction, Commit, CommitResult, MergeChecks, Receipt,
     TransactionOutcome, WriterCursor,
 };
-pub use definitions::{CatalogChange, Definitions, TableRecord, draft_name, draft_owner};
+pub use definitions::{CatalogChange, Definitions, draft_name, draft_owner};
 pub use delta::{
     DeltaSplit, ExportedFiles, ExportedSource, SnapshotDelta, SplitLocation, TableIdentity,
 };
@@ -50,4 +51,5 @@ pub use source_definition::{
 };
 pub(crate) use sources::file_list;
 pub use sources::{CursorReset, FileProgress, RecordMark, SourceCursor, SourceRecord, SourceState};
+pub use tables::{TableRecord, Tables};
 pub use users::{Role, User, Users};

@@ -4,6 +4,7 @@ mod checkpoints;
 mod database;
 mod definitions;
 mod idempotency;
+mod known_tables;
 mod log;
 mod migrate;
 mod rejects;

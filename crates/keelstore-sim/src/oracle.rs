@@ -101,7 +101,7 @@ impl Oracle {
         reach_if(matches!(change, CatalogChange::DropSource { .. }), Rare::SourceDropped);
         let all = sim.definitions();
         for (id, history) in self.live_tables() {
-            history.is_dropped = all.tables.iter().all(|table| table.id != id);
+            history.is_dropped = all.tables.get(id).is_none();
             let is_named = matches!(change,
                 CatalogChange::DropTable { name, .. } | CatalogChange::TakeOver { name, replaces: Some(_), .. }
                 if *name == history.name);
@@ -121,7 +121,7 @@ impl Oracle {
             reach_if(history.is_dropped, Rare::TableDropped);
             history.feeds.retain(|feed| all.sources.iter().any(|source| source.id == feed.source));
         }
-        for table in all.tables {
+        for table in all.tables.iter() {
             let new = || History::new(table.name.clone(), table.schema.clone());
             let history = self.tables.entry(table.id).or_insert_with(new);
             assert_eq!(history.schema, table.schema, "the catalog's schema is not the log's");

@@ -14,30 +14,22 @@ use super::replications::{
     ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
 };
 use super::secret::Password;
-use super::sharding::Sharding;
+
 use super::source_definition::SourceDefinition;
 use super::sources::{CursorReset, SourceCursor, SourceRecord, SourceState};
+use super::tables::Tables;
 use super::users::{User, Users};
 
 #[derive(Clone, Debug, Default)]
 pub struct Definitions {
     pub revision: u64,
-    pub tables: Vec<TableRecord>,
+    pub tables: Tables,
     pub views: BTreeMap<String, View>,
     pub objects: Objects,
     pub sources: Vec<SourceRecord>,
     pub replications: Vec<ReplicationRecord>,
     pub users: Users,
-    pub placement: Placement,
-}
-
-#[derive(Clone, Debug)]
-pub struct TableRecord {
-    pub id: TableId,
-    pub name: String,
-    pub schema: Arc<Schema>,
-    pub sharding: Sharding,
-    pub epoch: u64,
+    pub placement: Arc<Placement>,
 }
 
 /// Longer than any name that a user can give.

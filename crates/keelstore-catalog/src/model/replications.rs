@@ -96,8 +96,12 @@ impl ReplicationRecord {
 
     /// Whether `table` is this replication's replica table, or is to be replaced by it.
     pub fn claims(&self, table: TableId) -> bool {
+        self.claimed().any(|id| id == table)
+    }
+
+    pub fn claimed(&self) -> impl Iterator<Item = TableId> {
         let replaces = self.definition.takeover.as_ref().and_then(|takeover| takeover.replaces);
-        self.owns_its_table() && (self.table == table || replaces == Some(table))
+        [self.table].into_iter().chain(replaces).filter(|_| self.owns_its_table())
     }
 }
 

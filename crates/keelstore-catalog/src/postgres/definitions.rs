@@ -45,7 +45,7 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
             "table" => {
                 let schema: Arc<Schema> = record(row, "record")?;
                 let sharding = Sharding::new(schema.shards);
-                all.tables.push(TableRecord {
+                all.tables.insert(TableRecord {
                     id: TableId(id),
                     name,
                     schema,
@@ -55,7 +55,8 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
             }
             // It follows its table's row.
             "sharding" => {
-                all.tables.last_mut().expect("it has a table").sharding = record(row, "record")?
+                let sharding = record(row, "record")?;
+                all.tables.update(TableId(id), |table| table.sharding = sharding);
             }
             "source" => {
                 let (id, table) = (SourceId(id), TableId(number(row, "table_id")?));
@@ -71,7 +72,7 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
             "view" => drop(all.views.insert(name, record(row, "record")?)),
             "object" => all.objects.insert(name, record(row, "record")?),
             "user" => drop(all.users.insert(name, record(row, "record")?)),
-            "placement" => all.placement = record(row, "record")?,
+            "placement" => all.placement = Arc::new(record(row, "record")?),
             _ => {}
         }
     }

@@ -16,14 +16,11 @@ impl Definitions {
         match change.clone() {
             CatalogChange::RenameTables(renames) => {
                 for (id, _, to) in renames {
-                    self.tables
-                        .iter_mut()
-                        .filter(|it| it.id == id)
-                        .for_each(|it| it.name = to.clone());
+                    self.tables.update(id, |table| table.name = to);
                 }
             }
             CatalogChange::DropTable { id, .. } => {
-                self.tables.retain(|table| table.id != id);
+                self.tables.remove(id);
                 self.sources.retain(|source| source.table != id);
                 self.replications.retain(|replication| replication.table != id);
             }
@@ -91,7 +88,7 @@ impl Definitions {
 
     /// Checks that the change can be applied to these definitions.
     pub(crate) fn check_change(&self, change: &CatalogChange) -> Result<()> {
-        let table = |name: &str| self.tables.iter().find(|table| table.name == name).map(|t| t.id);
+        let table = |name: &str| self.tables.named(name).map(|table| table.id);
         let free = |kind: &str, name: &str, is_taken: bool| match is_taken {
             true => Err(Error::already_exists(kind, name)),
             false => Ok(()),
@@ -170,7 +167,7 @@ impl Definitions {
                 Err(Error::not_found("view", name))
             }
             CatalogChange::CreateSource { name, table, .. } => {
-                self.tables.iter().find(|record| record.id == *table).ok_or_else(dropped)?;
+                self.tables.get(*table).ok_or_else(dropped)?;
                 free("source", name, self.sources.iter().any(|source| source.name == *name))
             }
             CatalogChange::AlterSource(SourceRecord { id, generation, name, .. }, _) => {
@@ -184,11 +181,7 @@ impl Definitions {
                 check_user_change(&self.users, name, was.as_ref(), next.as_ref())
             }
             CatalogChange::Reshard(step) => {
-                let table = self
-                    .tables
-                    .iter()
-                    .find(|record| record.id == step.table)
-                    .ok_or_else(dropped)?;
+                let table = self.tables.get(step.table).ok_or_else(dropped)?;
                 if table.sharding == step.was { Ok(()) } else { Err(resharded_first()) }
             }
             CatalogChange::Place(next) if next.revision != self.placement.revision + 1 => {

@@ -4,12 +4,14 @@
 //! envelope or stored twice. At each start, SQLite's integrity check compares the copies and walks
 //! the trees.
 
+use std::cell::RefCell;
 use std::path::Path;
 
 use keelstore_core::{Error, Result};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, TransactionBehavior};
 
+use super::known_tables::KnownTables;
 use super::migrate::{expected_structure, migrate, structure};
 use super::transaction::{Root, Tx, failed, transact};
 use super::witness::Witness;
@@ -18,6 +20,7 @@ use crate::version::FormatVersion;
 
 pub struct Database {
     connection: Connection,
+    known_tables: RefCell<KnownTables>,
     witness: Option<Witness>,
     pub write_version: FormatVersion,
 }
@@ -38,21 +41,33 @@ impl Database {
             PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
             PRAGMA foreign_keys = ON; PRAGMA journal_size_limit = 67108864;";
         connection.execute_batch(pragmas).map_err(failed)?;
-        let (root, write_version) =
-            transact(&mut connection, TransactionBehavior::Immediate, new.version, |tx| {
+        let known_tables = RefCell::default();
+        let (root, write_version) = transact(
+            &mut connection,
+            &known_tables,
+            TransactionBehavior::Immediate,
+            new.version,
+            |tx| {
                 let found = check(tx)?;
                 witness.iter().try_for_each(|witness| {
                     witness.confirm(found.as_ref().map(|(root, _)| root))
                 })?;
                 found.map_or_else(|| Ok((create(tx, new)?, new.version)), Ok)
-            })?;
+            },
+        )?;
         connection.set_db_config(keep_files, false).map_err(failed)?;
         witness.iter().for_each(|witness| witness.reset(root.transactions, write_version));
-        Ok((Self { connection, witness, write_version }, root.identity))
+        Ok((Self { connection, known_tables, witness, write_version }, root.identity))
     }
 
     pub fn read<T>(&mut self, work: impl FnOnce(&Tx) -> Result<T>) -> Result<T> {
-        transact(&mut self.connection, TransactionBehavior::Deferred, self.write_version, work)
+        transact(
+            &mut self.connection,
+            &self.known_tables,
+            TransactionBehavior::Deferred,
+            self.write_version,
+            work,
+        )
     }
 
     pub fn write<T>(&mut self, work: impl FnOnce(&Tx) -> Result<T>) -> Result<T> {
@@ -84,8 +99,13 @@ impl Database {
             let count = || tx.update_root(|root| root.transactions += 1);
             Ok((value, (tx.changes() > before).then(count).transpose()?))
         };
-        let (value, root) =
-            transact(&mut self.connection, TransactionBehavior::Immediate, version, counted)?;
+        let (value, root) = transact(
+            &mut self.connection,
+            &self.known_tables,
+            TransactionBehavior::Immediate,
+            version,
+            counted,
+        )?;
         if let Some((witness, root)) = self.witness.as_ref().zip(root) {
             witness.record(root.transactions, version);
         }

@@ -10,23 +10,13 @@ use super::transaction::{Head, Tx, column, number, record};
 use super::{checkpoints, idempotency, replications};
 use crate::model::{
     CatalogChange, CounterStep, Definitions, ExportedSource, Objects, ReplicationCursor,
-    SourceCursor, SourceRecord, SourceState, TableRecord, draft_owner,
+    SourceCursor, SourceRecord, SourceState, draft_owner,
 };
 
+/// Must be called before the transaction writes anything.
 pub fn read(tx: &Tx) -> Result<Definitions> {
     let revision = tx.root()?.revision;
-    let tables = tx.rows("SELECT id, name, record FROM tables ORDER BY id", [], |row| {
-        let id = TableId(number(row, 0)?);
-        let (_, schema): (Arc<Schema>, _) = record(row, 2)?;
-        let head = tx.head(id)?;
-        Ok(TableRecord {
-            id,
-            name: column(row, 1)?,
-            schema,
-            sharding: head.sharding(),
-            epoch: head.epoch,
-        })
-    })?;
+    let tables = tx.known_tables().refresh(tx)?;
     let sql = "SELECT name, record FROM views";
     let views = tx.rows(sql, [], |row| Ok((column(row, 0)?, record(row, 1)?)))?;
     let sql = "SELECT id, name, table_id, generation, record FROM sources ORDER BY id";
@@ -41,7 +31,7 @@ pub fn read(tx: &Tx) -> Result<Definitions> {
             state,
         })
     })?;
-    let placement = tx.record("SELECT record FROM placement", [])?.unwrap_or_default();
+    let placement = Arc::new(tx.record("SELECT record FROM placement", [])?.unwrap_or_default());
     let (views, replications) = (views.into_iter().collect(), replications::read(tx)?);
     let sql = "SELECT name, record FROM users";
     let users = tx.rows(sql, [], |row| Ok((column(row, 0)?, record(row, 1)?)))?;
@@ -75,7 +65,7 @@ pub fn write(tx: &Tx, change: CatalogChange) -> Result<()> {
         }
         CatalogChange::AlterReplication(replication) => replications::alter(tx, &replication)?,
         CatalogChange::TakeOver { replication, name, replaces } => {
-            tx.execute("DELETE FROM tables WHERE id = ?", [replaces.map(|id| id.0 as i64)])?;
+            replaces.into_iter().try_for_each(|id| drop_table(tx, id))?;
             rename(tx, vec![(replication.table, String::new(), name)])?;
             replications::alter(tx, &replication)?;
         }
@@ -105,9 +95,7 @@ pub fn write(tx: &Tx, change: CatalogChange) -> Result<()> {
         CatalogChange::DropView { name } => {
             tx.execute("DELETE FROM views WHERE name = ?", [name])?;
         }
-        CatalogChange::DropTable { id, .. } => {
-            tx.execute("DELETE FROM tables WHERE id = ?", [id.0 as i64])?;
-        }
+        CatalogChange::DropTable { id, .. } => drop_table(tx, id)?,
         CatalogChange::CreateSource { name, table, definition, state, cursor } => {
             create_source(tx, &name, table, tx.encode(&(definition, state))?, &cursor)?;
         }
@@ -162,6 +150,11 @@ fn create_table(tx: &Tx, name: String, schema: &Arc<Schema>) -> Result<i64> {
     idempotency::free_name(tx, &name)?;
     tx.set_head(TableId(id as u64), &Head { name, shards, revision, headroom, ..Head::default() })?;
     Ok(id)
+}
+
+fn drop_table(tx: &Tx, id: TableId) -> Result<()> {
+    tx.known_tables().mark_stale(id);
+    tx.execute("DELETE FROM tables WHERE id = ?", [id.0 as i64]).map(drop)
 }
 
 fn create_source(

@@ -44,7 +44,7 @@ pub(super) fn structure(tx: &Tx) -> Result<Vec<String>> {
 /// The [`structure`] that a sound catalog of this version has.
 pub(super) fn expected_structure(version: FormatVersion) -> Result<Vec<String>> {
     let mut fresh = Connection::open_in_memory().map_err(failed)?;
-    transact(&mut fresh, TransactionBehavior::Deferred, version, |tx| {
+    transact(&mut fresh, &Default::default(), TransactionBehavior::Deferred, version, |tx| {
         migrate(tx, None, version)?;
         structure(tx)
     })

@@ -1,11 +1,13 @@
 //! A SQLite transaction that converts SQLite's errors into Keelstore's.
 
+use std::cell::{RefCell, RefMut};
 use std::sync::Arc;
 
 use keelstore_core::{Error, ErrorKind, Position, Result, Schema, TableId};
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, Params, Row, TransactionBehavior};
 
+use super::known_tables::KnownTables;
 use crate::model::{LogEnd, Sharding};
 use crate::record_structs;
 use crate::records::{Record, decode_record, encode_record, is_default};
@@ -14,6 +16,7 @@ use crate::version::FormatVersion;
 
 pub struct Tx<'a> {
     inner: rusqlite::Transaction<'a>,
+    known_tables: &'a RefCell<KnownTables>,
     write_version: FormatVersion,
 }
 
@@ -88,12 +91,13 @@ pub fn failed(error: rusqlite::Error) -> Error {
 
 pub fn transact<T>(
     connection: &mut Connection,
+    known_tables: &RefCell<KnownTables>,
     behavior: TransactionBehavior,
     write_version: FormatVersion,
     work: impl FnOnce(&Tx) -> Result<T>,
 ) -> Result<T> {
     let inner = connection.transaction_with_behavior(behavior).map_err(failed)?;
-    let tx = Tx { inner, write_version };
+    let tx = Tx { inner, known_tables, write_version };
     let value = work(&tx)?;
     tx.inner.commit().map_err(|error| match error.sqlite_error_code() {
         // The commit's last frame was not written, so the commit certainly failed.
@@ -112,6 +116,10 @@ impl Tx<'_> {
     /// Whether the catalog keeps headrooms, and the names that idempotency keys were used under.
     pub fn is_past_format_1(&self) -> bool {
         self.write_version > FormatVersion::V1
+    }
+
+    pub fn known_tables(&self) -> RefMut<'_, KnownTables> {
+        self.known_tables.borrow_mut()
     }
 
     pub fn script(&self, sql: &str) -> Result<()> {
@@ -202,7 +210,9 @@ impl Tx<'_> {
         schemas.ok_or_else(dropped)
     }
 
+    /// Every change of a table's definition, except a drop, also changes its head.
     pub fn set_head(&self, table: TableId, head: &Head) -> Result<()> {
+        self.known_tables().mark_stale(table);
         let sql =
             "INSERT INTO heads VALUES (?, ?) ON CONFLICT DO UPDATE SET record = excluded.record";
         self.execute(sql, (table.0 as i64, self.encode(head)?)).map(drop)

@@ -219,7 +219,7 @@ impl EngineState {
         let (before, tables, sources) = {
             let running = self.running.lock();
             let mut tables = Vec::new();
-            for TableRecord { id, schema, sharding, .. } in &running.definitions.tables {
+            for TableRecord { id, schema, sharding, .. } in running.definitions.tables.iter() {
                 let (replicas, bytes) =
                     (schema.replicas as usize, running.tables[id].0.shard_bytes());
                 tables.extend(sharding.placed().map(|shards| PlacedShards {

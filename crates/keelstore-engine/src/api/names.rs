@@ -3,16 +3,20 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelstore_catalog::{Definitions, Objects, View, temporary_owner};
-use keelstore_core::{EnumType, Error, Modifier, Result, SqlState};
+use imbl::OrdMap;
+use keelstore_catalog::{Definitions, Objects, TableRecord, View, draft_owner, temporary_owner};
+use keelstore_core::{EnumType, Error, Modifier, Result, Schema, SqlState, TableId};
 
+use crate::read::TableHandle;
 use crate::table::Table;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Names {
-    pub tables: BTreeMap<String, Arc<Table>>,
+    pub tables: OrdMap<String, Arc<Table>>,
     /// The temporary tables of all connections.
-    pub temporary: BTreeMap<String, Arc<Table>>,
+    pub temporary: OrdMap<String, Arc<Table>>,
+    /// The schemas of those `tables` that have a column of an enum.
+    with_enums: OrdMap<String, Arc<Schema>>,
     pub views: BTreeMap<String, View>,
     pub objects: Objects,
     /// The enums that were created here, and those that came with a restored or a replicated table.
@@ -20,20 +24,50 @@ pub struct Names {
     is_stopping: bool,
 }
 
+fn enums_of(schema: &Schema) -> impl Iterator<Item = Arc<EnumType>> {
+    schema.columns.iter().filter_map(|column| match &column.modifier {
+        Some(Modifier::Enum(own)) => Some(own.clone()),
+        _ => None,
+    })
+}
+
 impl Names {
-    pub(super) fn new(all: &Definitions, tables: impl Iterator<Item = Table>) -> Self {
-        let tables = tables.map(|table| (table.name.clone(), Arc::new(table)));
-        let (temporary, tables): (BTreeMap<_, _>, _) =
-            tables.partition(|(name, _)| temporary_owner(name).is_some());
-        let columns = tables.values().flat_map(|table| &table.schema.columns);
-        let of_columns = columns.filter_map(|column| match &column.modifier {
-            Some(Modifier::Enum(own)) => Some(own.clone()),
-            _ => None,
-        });
-        let enums =
+    /// Given that these are the names of `before`, returns those of `all`. Drafts have none.
+    pub(super) fn changed(
+        &self,
+        before: &Definitions,
+        all: &Definitions,
+        handle: impl Fn(TableId) -> Arc<TableHandle>,
+    ) -> Self {
+        let (mut names, mut changed) = (self.clone(), all.tables.changed_since(&before.tables));
+        changed.extend(
+            before.replications.iter().chain(&all.replications).flat_map(|it| it.claimed()),
+        );
+        for TableRecord { name, .. } in changed.iter().filter_map(|&id| before.tables.get(id)) {
+            names.tables.remove(name);
+            names.temporary.remove(name);
+            names.with_enums.remove(name);
+        }
+        let records = changed.iter().filter_map(|&id| all.tables.get(id));
+        for record in records.filter(|record| draft_owner(&record.name).is_none()) {
+            let TableRecord { id, name, schema, .. } = record.clone();
+            let replicated_by =
+                all.replications.iter().find(|it| it.claims(id)).map(|it| it.name.clone());
+            let table = Arc::new(Table { handle: handle(id), name, schema, replicated_by });
+            if temporary_owner(&table.name).is_some() {
+                names.temporary.insert(table.name.clone(), table);
+                continue;
+            }
+            if enums_of(&table.schema).next().is_some() {
+                names.with_enums.insert(table.name.clone(), table.schema.clone());
+            }
+            names.tables.insert(table.name.clone(), table);
+        }
+        let of_columns = names.with_enums.values().flat_map(|schema| enums_of(schema));
+        names.enums =
             of_columns.chain(all.objects.enums()).map(|own| (own.name.clone(), own)).collect();
-        let (views, objects) = (all.views.clone(), all.objects.clone());
-        Self { tables, temporary, views, objects, enums, is_stopping: false }
+        (names.views, names.objects) = (all.views.clone(), all.objects.clone());
+        names
     }
 
     pub(super) fn of_a_stopped_engine() -> Self {

@@ -1,13 +1,11 @@
 //! Starts and stops tasks to match the catalog, and runs the two that every node has: one follows
 //! the catalog, and one collects files.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use keelstore_catalog::{
-    Definitions, ReplicationState, ShardSet, SourceState, TableRecord, draft_owner,
-};
+use keelstore_catalog::{Definitions, ReplicationState, ShardSet, SourceState, draft_owner};
 use keelstore_core::Result;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -19,19 +17,11 @@ use crate::maintenance::Collector;
 use crate::replication::Replication;
 use crate::runtime::NodeContext;
 use crate::source::Source;
-use crate::table::Table;
 
 impl Running {
-    /// The names that these definitions give to the running tables. Drafts have none.
-    pub(super) fn names_in(&self, all: &Definitions) -> Names {
-        let named = all.tables.iter().filter(|record| draft_owner(&record.name).is_none());
-        let table = |TableRecord { id, name, schema, .. }: &TableRecord| {
-            let (handle, name, schema) = (self.tables[id].0.clone(), name.clone(), schema.clone());
-            let replicated_by =
-                all.replications.iter().find(|it| it.claims(*id)).map(|it| it.name.clone());
-            Table { handle, name, schema, replicated_by }
-        };
-        Names::new(all, named.map(table))
+    /// The names that `all` gives to the running tables, made from those that `before` gives them.
+    pub(super) fn names_in(&self, before: (&Definitions, &Names), all: &Definitions) -> Names {
+        before.1.changed(before.0, all, |id| self.tables[&id].0.clone())
     }
 }
 
@@ -52,12 +42,20 @@ impl EngineState {
         }
         let _runtime = self.runtime.enter();
 
-        let (mut before, placement) = (std::mem::take(&mut running.tables), &all.placement);
-        running.resharding.clear();
-        for record in &all.tables {
-            let started = before.remove(&record.id);
-            let started =
-                started.unwrap_or_else(|| start_table(self.node.clone(), &self.registries, record));
+        let (before, placement) = (running.definitions.clone(), &all.placement);
+        let mut changed = all.tables.changed_since(&before.tables);
+        if placement.revision != before.placement.revision {
+            changed.extend(all.tables.iter().map(|record| record.id));
+        }
+        for id in changed {
+            running.resharding.remove(&id);
+            let Some(record) = all.tables.get(id) else {
+                running.tables.remove(&id);
+                self.sweep_is_wanted.store(true, Ordering::SeqCst);
+                continue;
+            };
+            let start = || start_table(self.node.clone(), &self.registries, record);
+            let started = running.tables.entry(id).or_insert_with(start);
             started.0.storage.set_name(draft_owner(&record.name).map_or(&record.name, |_| "(new)"));
             started.0.is_keyed.store(record.schema.is_keyed(), Ordering::SeqCst);
             started.0.set_sharding(record.sharding);
@@ -71,12 +69,9 @@ impl EngineState {
                 running.resharding.insert(record.id);
                 self.resharding_is_due.notify_one();
             }
-            running.tables.insert(record.id, started);
         }
-        self.sweep_is_wanted.fetch_or(!before.is_empty(), Ordering::SeqCst);
-        let names = running.names_in(&all);
-        let by_id: BTreeMap<_, _> =
-            names.tables.values().map(|table| (table.id(), table)).collect();
+        let names = running.names_in((&before, &running.names), &all);
+        let table_of = |id| names.tables[&all.tables.get(id).expect("it is fed").name].clone();
 
         let node_of = |id| match self.node.cluster {
             None => Some(self.node.name().to_owned()),
@@ -84,7 +79,7 @@ impl EngineState {
         };
         let mut before = std::mem::take(&mut running.sources);
         for record in all.sources.iter().cloned() {
-            let (id, table) = (record.id, by_id[&record.table].clone());
+            let (id, table) = (record.id, table_of(record.table));
             let node = node_of(id).filter(|_| record.state == SourceState::Running);
             let kept =
                 before.remove(&id).filter(|(source, _)| source.is_as(&record, &table, &node));
@@ -92,7 +87,7 @@ impl EngineState {
         }
         let mut before = std::mem::take(&mut running.replications);
         for record in all.replications.iter().cloned() {
-            let (id, table) = (record.id, by_id[&record.table].clone());
+            let (id, table) = (record.id, table_of(record.table));
             let node = node_of(id).filter(|_| record.state == ReplicationState::Running);
             let kept = before.remove(&id).filter(|(it, _)| it.is_as(&record, &table, &node));
             let started = kept.unwrap_or_else(|| Replication::start(record, table, node));

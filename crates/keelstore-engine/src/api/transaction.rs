@@ -147,13 +147,24 @@ impl Transaction {
                 Error::conflict(format!("another client's change came first: {error}; try again"))
             })?;
         }
-        for table in &mut all.tables {
-            if let Some((_, write)) = self.writes.get(&table.id).filter(|it| it.1.is_altering()) {
-                table.schema = write.schema().clone();
-            }
+        for (id, (_, write)) in self.writes.iter().filter(|(_, it)| it.1.is_altering()) {
+            all.tables.update(*id, |table| table.schema = write.schema().clone());
         }
-        let names = Arc::new(running.names_in(&all));
+        let names = Arc::new(running.names_in((&running.definitions, &running.names), &all));
         Ok(self.edited.insert((Arc::new(all), names)).clone())
+    }
+
+    /// Adds a new draft to what this transaction sees, so that its changes need not all be applied again.
+    fn see_draft(&mut self, name: &str) {
+        let committed = self.engine.running.lock().definitions.clone();
+        if let Some((all, _)) = &mut self.edited
+            && all.revision + 1 == committed.revision
+            && let Some(draft) = committed.tables.named(name)
+        {
+            let all = Arc::make_mut(all);
+            all.tables.insert(draft.clone());
+            all.revision += 1;
+        }
     }
 
     pub fn names(&mut self) -> Result<Arc<Names>> {
@@ -166,12 +177,13 @@ impl Transaction {
 
     /// Holds a change, if the definitions allow it.
     fn change(&mut self, change: CatalogChange) -> Result<()> {
-        let mut all = (*self.view()?.0).clone();
+        let (before, names) = self.view()?;
+        let mut all = (*before).clone();
         all.apply(&change)?;
         self.changes.push(change);
         let running = self.engine.running.lock();
         self.edited = (running.revision == Some(all.revision)).then(|| {
-            let names = Arc::new(running.names_in(&all));
+            let names = Arc::new(running.names_in((&before, &names), &all));
             (Arc::new(all), names)
         });
         Ok(())

@@ -20,7 +20,7 @@ pub(super) async fn takeover(
 ) -> Result<CatalogChange> {
     let (mut replication, tables) = (record.clone(), definitions(catalog).await?.tables);
     let Takeover { name, replaces } = replication.definition.takeover.take().expect("one is due");
-    let replaces = replaces.filter(|&id| tables.iter().any(|it| it.id == id && it.name == name));
+    let replaces = replaces.filter(|&id| tables.get(id).is_some_and(|it| it.name == name));
     Ok(CatalogChange::TakeOver { replication, name, replaces })
 }
 
@@ -32,8 +32,7 @@ pub(crate) async fn ending(
     is_dropped: bool,
 ) -> Result<CatalogChange> {
     let all = definitions(catalog).await?;
-    let table = all.tables.iter().find(|table| table.id == record.table);
-    let table = &table.ok_or_else(Error::outdated)?.name;
+    let table = &all.tables.get(record.table).ok_or_else(Error::outdated)?.name;
     let (mut next, _) = catalog.replication_cursor(record.id).await?;
     (next.sequence, next.staging) = (next.sequence + 1, None);
     let mut sources =

@@ -92,10 +92,10 @@ impl Membership {
         self.view.lock().clone()
     }
 
-    pub fn set_placement(&self, revision: u64, placement: Placement) {
+    pub fn set_placement(&self, revision: u64, placement: Arc<Placement>) {
         let mut view = self.view.lock();
         let view = Arc::make_mut(&mut view);
-        (view.revision, view.placement) = (revision, Arc::new(placement));
+        (view.revision, view.placement) = (revision, placement);
     }
 
     /// Updates the view from every node's latest record.

@@ -101,5 +101,5 @@ async fn create(catalog: &dyn Catalog, name: &str) -> TableId {
         .change(CatalogChange::CreateTable { name: name.to_owned(), schema: schema(0) })
         .await
         .unwrap();
-    all(catalog).await.tables.iter().find(|table| table.name == name).unwrap().id
+    all(catalog).await.tables.named(name).unwrap().id
 }

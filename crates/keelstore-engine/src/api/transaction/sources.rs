@@ -49,8 +49,7 @@ impl Transaction {
         alter(&mut record.definition, &mut record.state)?;
         if record.definition != before {
             let all = self.view()?.0;
-            let table =
-                all.tables.iter().find(|it| it.id == record.table).ok_or_else(Error::outdated)?;
+            let table = all.tables.get(record.table).ok_or_else(Error::outdated)?;
             prepare(&self.engine.node, &table.schema, &mut record.definition).await?;
         }
         self.change(CatalogChange::AlterSource(record, None))

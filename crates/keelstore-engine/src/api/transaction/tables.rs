@@ -26,9 +26,8 @@ impl Transaction {
         let claim = DraftClaim::new(&self.engine);
         let draft = claim.table_name();
         self.engine.change(CatalogChange::CreateTable { name: draft.clone(), schema }).await?;
-        let all = self.view()?.0;
-        let id =
-            all.tables.iter().find(|table| table.name == draft).ok_or_else(Error::outdated)?.id;
+        self.see_draft(&draft);
+        let id = self.view()?.0.tables.named(&draft).ok_or_else(Error::outdated)?.id;
         self.drafts.push(claim);
         self.change(CatalogChange::RenameTables(vec![(id, draft, name.to_owned())]))
     }

@@ -26,8 +26,7 @@ pub(crate) fn show_create(
 ) -> Result<Rows> {
     let (defined, mut comments) = (&path.defined, Vec::new());
     let shown = |stored: &str| shown(path, stored);
-    let table_of =
-        |id| all.tables.iter().find(|it| it.id == id).map(|it| shown(&it.name)).unwrap_or_default();
+    let table_of = |id| all.tables.get(id).map(|it| shown(&it.name)).unwrap_or_default();
     let mut comment = |on: &str, name: &str, text: &Option<String>| {
         comments.extend(
             text.as_ref().map(|text| format!("COMMENT ON {on} {name} IS {}", show_text(text))),

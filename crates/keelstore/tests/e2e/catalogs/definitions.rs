@@ -76,7 +76,7 @@ pub async fn a_placement_follows_its_predecessor(catalog: &dyn Catalog) {
     let place = |revision, node| catalog.change(CatalogChange::Place(placement(revision, node)));
     assert_eq!(place(2, "a").await.unwrap_err().kind, Conflict);
     let (a, b) = tokio::join!(place(1, "a"), place(1, "b"));
-    assert_eq!(all(catalog).await.placement, placement(1, if a.is_ok() { "a" } else { "b" }));
+    assert_eq!(*all(catalog).await.placement, placement(1, if a.is_ok() { "a" } else { "b" }));
     assert_eq!(a.and(b).unwrap_err().kind, Conflict);
 }
 

@@ -156,7 +156,15 @@ pub async fn each_write_passes_or_fails_by_itself(catalog: &dyn Catalog) {
     };
     assert_eq!([known("k'").await, known("late").await], [Some(Repeated(first)), None]);
     assert_eq!(
-        catalog.definitions(Some(revision)).await.unwrap().unwrap().tables[0].schema,
+        catalog
+            .definitions(Some(revision))
+            .await
+            .unwrap()
+            .unwrap()
+            .tables
+            .get(table)
+            .unwrap()
+            .schema,
         schema(1)
     );
     assert_eq!(catalog.table_state(table).await.unwrap().first_schema, schema(0));
@@ -226,7 +234,7 @@ pub async fn new_shards_replace_the_old_in_steps(catalog: &dyn Catalog) {
     assert_eq!([publish(0, 3, 3).await, publish(0, 1, 3).await], [Err(Conflict); 2]);
     let state = catalog.table_state(table).await.unwrap();
     assert!(state.checkpoints.iter().map(|it| it.shard).eq(heirs.ids()));
-    assert_eq!([state.sharding, all(catalog).await.tables[0].sharding], [done; 2]);
+    assert_eq!([state.sharding, all(catalog).await.tables.get(table).unwrap().sharding], [done; 2]);
 }
 
 pub async fn files_of_a_past_epoch_are_refused(catalog: &dyn Catalog) {

@@ -155,7 +155,7 @@ pub async fn a_takeover_replaces_a_table_in_one_step(catalog: &dyn Catalog) {
     };
     assert_eq!(take_over(None).await.unwrap_err().kind, AlreadyExists);
     take_over(Some(old)).await.unwrap();
-    let tables = all(catalog).await.tables;
+    let tables = Vec::from_iter(all(catalog).await.tables.iter().cloned());
     assert_eq!(Vec::from_iter(tables.iter().map(|it| (it.id, &*it.name))), [(record.table, "t")]);
     assert_eq!(stage(catalog, &record, 0, 0).await, Fenced);
 

@@ -41,7 +41,7 @@ impl Calls {
     }
 
     pub async fn observe(&mut self, definitions: Definitions, catalog: &dyn Catalog) {
-        for table in &definitions.tables {
+        for table in definitions.tables.iter() {
             self.tables.insert(table.id, catalog.table_state(table.id).await.unwrap());
         }
         for source in &definitions.sources {
@@ -78,7 +78,10 @@ impl Calls {
 
     /// Usually returns a table that exists, and otherwise one that has existed.
     pub fn table(&mut self) -> TableId {
-        let live = self.random.choice(self.all().tables).filter(|_| !self.is_rare());
+        let live = self
+            .random
+            .choice(Vec::from_iter(self.all().tables.iter().cloned()))
+            .filter(|_| !self.is_rare());
         let past = self.random.choice(self.tables.keys().copied());
         live.map(|table| table.id).or(past).unwrap_or(TableId(0))
     }
@@ -100,7 +103,7 @@ impl Calls {
     }
 
     fn table_name(&mut self, id: TableId) -> String {
-        let table = self.all().tables.into_iter().find(|table| table.id == id);
+        let table = self.all().tables.get(id).cloned();
         table.filter(|_| !self.is_rare()).map_or_else(|| self.name(), |table| table.name)
     }
 
@@ -202,7 +205,7 @@ impl Calls {
     /// Generates an append. `is_alone` is false in a commit to several tables, which has no cursors
     /// and alters nothing.
     fn append(&mut self, table: TableId, is_alone: bool) -> Append {
-        let record = self.all().tables.into_iter().find(|record| record.id == table);
+        let record = self.all().tables.get(table).cloned();
         let revision = self.near(record.map_or(0, |record| record.schema.revision));
         let mut entries: Vec<_> = (0..self.random.u8(..3)).map(|_| self.entry(table)).collect();
         if is_alone && self.is_rare() {
