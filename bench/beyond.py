@@ -1,18 +1,24 @@
 """Work that is larger than the memory budget or the cache, and changing the number of shards."""
 
+import json
 import re
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from itertools import product
 
 import numpy as np
+import psycopg
 import pyarrow as pa
 from cluster import new_cluster, settle
+from confluent_kafka import Producer
 from context import Run
 from engine import expect_equal
 from report import Target
 from server import Connection, Keelstore, create_orders
-from services import delayed
+from services import delayed, kafka
+from stream import is_caught_up
 from workload import Ints, scatter
 
 COUNTERS = "CREATE TABLE orders (id BIGINT PRIMARY KEY, paid BIGINT MERGE SUM)"
@@ -47,6 +53,95 @@ def budget(run: Run) -> None:
             expect_equal(label, server.query(f"SELECT count(*) FROM {table}"), [[count]])
             seconds, peak = time.perf_counter() - started, server.peak_bytes / 2**20
             run.report.add_row("Under 256 MiB", label, {"Seconds": seconds, "Peak, MiB": peak})
+        server.query("UPDATE t SET g = g + 1")
+        server.close()
+        server.peak_bytes, started = 0, time.perf_counter()
+        server.start()
+        expect_equal("recovery", server.query("SELECT count(*), min(g) FROM t"), [[rows, 3]])
+        seconds, peak = time.perf_counter() - started, server.peak_bytes / 2**20
+        run.report.add_row("Under 256 MiB", "Recovery", {"Seconds": seconds, "Peak, MiB": peak})
+
+
+def backlog(run: Run) -> None:
+    """A topic whose records shrink about 300-fold when they are compressed."""
+    records, create = run.keys // 10, "CREATE TABLE orders (id BIGINT PRIMARY KEY, note TEXT)"
+    with kafka() as brokers, run.keelstore(create, "--memory", "256MiB") as server:
+        run.seconds_of_load("create", brokers, "notes")
+        settings = {"compression.type": "zstd", "linger.ms": 100, "batch.size": 1_000_000}
+        producer = Producer({"bootstrap.servers": brokers, **settings})
+        for number in range(records):
+            while len(producer) > 10_000:
+                producer.poll(0.01)
+            producer.produce("notes", json.dumps({"id": number, "note": "abcd" * 2500}))
+        expect_equal("produced", [producer.flush(60)], [0])
+        started, options = time.perf_counter(), f"brokers = '{brokers}', topic = 'notes'"
+        server.query(f"CREATE SOURCE notes INTO orders FROM KAFKA WITH ({options})")
+        while not is_caught_up(server, records):
+            time.sleep(0.1)
+        expect_equal("a backlog", server.query("SELECT count(*) FROM orders"), [[records]])
+        seconds, peak = time.perf_counter() - started, server.peak_bytes / 2**20
+    run.report.add_row("Under 256 MiB", "A Kafka backlog", {"Seconds": seconds, "Peak, MiB": peak})
+
+
+def cancels(run: Run) -> None:
+    """How long a statement keeps computing after its timeout."""
+    timeout, joins = 0.3, " ".join(f"JOIN t t{n} ON t{n}.k = t{n - 1}.k + 1" for n in range(1, 400))
+    statements = {
+        "A cross join": "SELECT max(a.k + b.k) FROM t a, t b, t c",
+        "A sort": "SELECT md5(a.k || ',' || b.k) FROM t a, t b, t c ORDER BY 1 OFFSET 1e15",
+        "Planning 400 joins": f"SELECT max(t0.k + x.k + y.k) FROM t x, t y, t t0 {joins}",
+    }
+    with run.keelstore(f"CREATE TABLE t AS SELECT value AS k FROM range({run.keys})") as server:
+        url = f"postgres://bench@127.0.0.1:{server.pg_port}/k"
+        for label, sql in statements.items():
+            with psycopg.connect(url, autocommit=True) as connection:
+                connection.execute(f"SET statement_timeout = {round(timeout * 1e3)}")
+                deadline = time.perf_counter() + timeout
+                with suppress(psycopg.errors.QueryCanceled):
+                    connection.execute(sql)
+                    raise SystemExit(f"{label}: it was not cancelled")
+            busy_until, used = time.perf_counter(), server.processor_seconds()
+            while time.perf_counter() < busy_until + 0.5:
+                time.sleep(0.005)
+                # Half a second of idleness can add one tick of the clock.
+                if (now := server.processor_seconds()) > used + 0.015:
+                    busy_until, used = time.perf_counter(), now
+            late = (busy_until - deadline) * 1e3
+            run.report.targets.append(Target(f"{label}, stopped", " ms", late, "limit", 100, 1))
+
+
+def tables(run: Run) -> None:
+    """The processor time to create tables and write a row to each, and many small segments."""
+    few, seconds = max(1, run.keys // 2000), []
+    for count in (few, 10 * few):
+        with run.server(["--memory", "256MiB"], {}) as server:
+            for number in range(count):
+                server.query(f"CREATE TABLE t{number} (k INT PRIMARY KEY, v TEXT)")
+                server.query(f"INSERT INTO t{number} VALUES (1, 'one')")
+            seconds.append(server.processor_seconds())
+            figures: dict[str, float | None] = {
+                "Processor seconds": seconds[-1],
+                "Peak, MiB": server.peak_bytes / 2**20,
+            }
+        run.report.add_row("Tables under 256 MiB", f"{count:,}", figures)
+    run.report.targets.append(
+        Target("Ten times the tables", " s", seconds[1], "once", seconds[0], 10)
+    )
+
+    names = [f"t{number}" for number in range(max(1, run.keys * 252 // 2_000_000))]
+    with run.server(["--memory", "256MiB"], {}) as server:
+        for name in names:
+            server.query(f"CREATE TABLE {name} (k INT PRIMARY KEY) WITH (shards = 64)")
+        for start, name in product(range(0, 4000, 1000), names):
+            server.query(f"INSERT INTO {name} SELECT {start} + value FROM range(1000)")
+            server.query(f"FLUSH TABLE {name}")
+        used = server.processor_seconds()
+        server.close()
+        server.start()
+        for name in names:
+            expect_equal(name, server.query(f"SELECT count(*), max(k) FROM {name}"), [[4000, 3999]])
+        figures = {"Processor seconds": used, "Peak, MiB": server.peak_bytes / 2**20}
+    run.report.add_row("Tables under 256 MiB", f"{len(names)} of 64 shards", figures)
 
 
 def add_one(server: Connection, numbers: Ints) -> None:
@@ -64,9 +159,13 @@ def fill(run: Run, server: Connection, keys: int) -> float:
 
 
 def update_rate(run: Run, server: Connection, among: range) -> float:
-    """Of twice `--keys` updates, to keys that are picked uniformly among these."""
+    """Of updates to keys that are picked uniformly among these.
+
+    It starts with nothing to flush, and lasts for several flushes of its own.
+    """
+    server.query("FLUSH TABLE orders")
     [[before]] = server.query("SELECT sum(paid) FROM orders")
-    random, batches = np.random.default_rng(before), 2 * run.keys // run.batch
+    random, batches = np.random.default_rng(before), 10 * run.keys // run.batch
     started = time.perf_counter()
     for _ in range(batches):
         add_one(server, random.integers(among.start, among.stop, size=run.batch))
@@ -77,13 +176,16 @@ def update_rate(run: Run, server: Connection, among: range) -> float:
 
 
 def restart_seconds(server: Keelstore, memory_bytes: int) -> float:
-    """After a flush, and until the first look-up by key."""
+    """After a flush, and until the first look-up by key. It is the median of five."""
     server.query("FLUSH TABLE orders")
-    server.close()
-    server.command[-1], started = str(memory_bytes), time.perf_counter()
-    server.start()
-    expect_equal("a look-up", server.query("SELECT count(*) FROM orders WHERE id = 0"), [[1]])
-    return time.perf_counter() - started
+    server.command[-1], times = str(memory_bytes), []
+    for _ in range(5):
+        server.close()
+        started = time.perf_counter()
+        server.start()
+        expect_equal("a look-up", server.query("SELECT count(*) FROM orders WHERE id = 0"), [[1]])
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
 
 
 def cold_keys(run: Run) -> None:

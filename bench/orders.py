@@ -26,7 +26,7 @@ def megabytes(folder: Path, pattern: str = "*") -> float:
     for path in folder.rglob(pattern):
         # Background work goes on.
         with suppress(FileNotFoundError):
-            total += path.stat().st_size if path.is_file() else 0
+            total += path.stat().st_blocks * 512 if path.is_file() else 0
     return total / 1e6
 
 
@@ -83,10 +83,10 @@ def during_ingest(run: Run, server: Keelstore, workload: Workload, rate: float) 
     return medians
 
 
-def with_nothing_put_off(run: Run, workload: Workload) -> tuple[float, float]:
+def with_nothing_put_off(run: Run, workload: Workload) -> tuple[float, float, float]:
     """The same ingest, until its last row is flushed and its half-dead segments are compacted.
 
-    Gives its rate, and the seconds that a restart then takes.
+    Gives its rate, the seconds that a restart then takes, and the megabytes on the disk.
     """
     with run.keelstore(create_orders(workload.kind)) as server:
         started_at = time.perf_counter()
@@ -101,7 +101,7 @@ def with_nothing_put_off(run: Run, workload: Workload) -> tuple[float, float]:
         run.check(workload, "flushed", answers(server, workload))
     figures = {"Events a second": workload.events / took, **times, "Disk, MB": disk}
     run.report.add_row(workload.kind, "Keelstore, to the end of a flush", {**figures})
-    return workload.events / took, seconds
+    return workload.events / took, seconds, disk
 
 
 def main(run: Run, kind: Kind) -> None:
@@ -114,7 +114,7 @@ def main(run: Run, kind: Kind) -> None:
         restart_seconds = restart(server, workload)
         run.check(workload, "after a restart", answers(server, workload))
         busy = during_ingest(run, server, workload, rate / 4)
-    flushed_rate, flushed_restart_seconds = with_nothing_put_off(run, workload)
+    flushed_rate, flushed_restart_seconds, disk = with_nothing_put_off(run, workload)
     theirs = {}
     for peer in (ClickHouse, DuckDB):
         with started(partial(peer, kind=kind)) as (engine, folder):
@@ -131,6 +131,10 @@ def main(run: Run, kind: Kind) -> None:
     for query, ms in busy.items():
         idle = ours[f"{query}, ms"]
         targets.append(Target(f"{query} during ingest, {kind}", " ms", ms, "idle", idle, 2))
+    their_disk = theirs["DuckDB"]["Disk, MB"]
+    targets.append(
+        Target(f"Disk after a flush, {kind}", " MB", disk, "DuckDB's file", their_disk, 2)
+    )
     took = workload.events / rate
     targets.append(Target(f"Restart, {kind}", " s", restart_seconds, "ingest", took, 0.1))
     label = f"Restart after a flush, {kind}"

@@ -82,6 +82,12 @@ impl PinnedRead {
         self.table.pins.get(self.pin).ok()
     }
 
+    /// The mean size of a row's long values: texts, byte strings and arrays.
+    pub fn long_bytes_per_row(&self) -> u64 {
+        let sizes = self.table.row_sizes();
+        (sizes.bytes / sizes.rows.max(1)).saturating_sub(sizes.fixed_row_bytes)
+    }
+
     pub fn horizon(&self) -> Position {
         self.state.horizon
     }

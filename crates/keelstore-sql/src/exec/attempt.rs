@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::execute_stream;
+
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::{ErrorKind, Result};
 
 use super::distinct::spill_distinct_counts;
-use super::managed::{Restart, manage};
+use super::managed::{Restart, execute_here};
 use super::peers::Cluster;
 use super::statement::StatementContext;
 use super::{Batches, apply, optimize};
@@ -86,11 +85,7 @@ impl Attempt {
         let physical =
             planner.create_physical_plan(&plan, session).await.map_err(from_datafusion)?;
         let batches = match cluster {
-            None => {
-                let config = session.config().clone().with_batch_size(self.batch_rows);
-                let task = Arc::new(TaskContext::from(session).with_session_config(config));
-                manage(physical, Some(&self.restart)).and_then(|plan| execute_stream(plan, task))
-            }
+            None => execute_here(physical, session, self.batch_rows, Some(&self.restart)),
             Some(cluster) => cluster.execute(physical, self.batch_rows, Some(&self.restart)).await,
         };
         Ok(batches.map_err(from_datafusion)?.map_err(from_datafusion).boxed())

@@ -17,7 +17,7 @@ use std::task::Poll;
 use async_trait::async_trait;
 use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
+use datafusion::execution::{SendableRecordBatchStream, SessionState};
 use datafusion::physical_plan::analyze::AnalyzeExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
@@ -29,7 +29,7 @@ use keelstore_core::Error;
 use keelstore_engine::Engine;
 use url::Url;
 
-use super::managed::{Restart, manage};
+use super::managed::{Restart, batch_bytes, execute_here, manage};
 use super::peers::{Cluster, NodeAddress, outage};
 use super::scan::{DistributedScanExec, ScanCodec};
 
@@ -55,6 +55,12 @@ impl ChannelResolver for Dialler {
     async fn get_worker_client_for_url(&self, url: &Url) -> Result<Box<dyn WorkerChannel>> {
         self.0.to(url.authority()).map(create_worker_client).map_err(outage)
     }
+}
+
+/// The largest estimate of a row's long values, among the scans of other nodes' rows.
+fn longest_rows(plan: &Arc<dyn ExecutionPlan>) -> usize {
+    let own = plan.downcast_ref::<DistributedScanExec>().map_or(0, |it| it.long_bytes_per_row);
+    plan.children().into_iter().map(longest_rows).fold(own, usize::max)
 }
 
 impl Cluster {
@@ -107,14 +113,12 @@ impl Cluster {
         batch_rows: usize,
         restart: Option<&Arc<Restart>>,
     ) -> Result<SendableRecordBatchStream> {
-        let config = self.session.config().clone().with_batch_size(batch_rows);
         let (places, schema) = (self.places(&plan)?, plan.schema());
         // Two versions may hash keys or lay out partial aggregates differently. So during an
         // upgrade only scans are distributed, because plain rows are safe to exchange.
         if places.len() == 1 || self.engine.is_being_upgraded() && !plan.is::<DistributedScanExec>()
         {
-            let task = TaskContext::from(&self.session).with_session_config(config);
-            return execute_stream(manage(plan, restart)?, Arc::new(task));
+            return execute_here(plan, &self.session, batch_rows, restart);
         }
         let (engine, nodes) =
             (self.engine.clone(), places.iter().map(|p| p.node.clone()).collect());
@@ -122,7 +126,11 @@ impl Cluster {
         let analyze = plan.downcast_ref::<AnalyzeExec>();
         let query = analyze.map_or(&plan, AnalyzeExec::input).clone();
         let mut session = self.session.clone();
-        *session.config_mut() = config;
+        // Another node cannot start the query again when it finds the rows too wide.
+        let fitting =
+            4 * batch_bytes(&*session.runtime_env().memory_pool) / longest_rows(&plan).max(1);
+        *session.config_mut() =
+            session.config().clone().with_batch_size(batch_rows.min(fitting.max(1)));
         let (staged, task) = stages::cut(session, query, places, analyze.is_some()).await?;
         let staged = manage(staged, restart)?;
         let mut batches = execute_stream(staged.clone(), task)?;

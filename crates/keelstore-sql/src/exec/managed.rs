@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, Statistics};
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::aggregates::AggregateExec;
@@ -33,12 +33,14 @@ use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::physical_plan::work_table::WorkTableExec;
 use datafusion::physical_plan::{
     ChildStats, DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, StatisticsArgs,
+    execute_stream,
 };
 use datafusion_distributed::NetworkBoundaryExt;
 use futures::FutureExt;
 
 pub(crate) use pace::Restart;
 use workspace::Workspace;
+pub(crate) use workspace::batch_bytes;
 
 type Plan = Arc<dyn ExecutionPlan>;
 type Batches = SendableRecordBatchStream;
@@ -93,6 +95,20 @@ pub(crate) fn manage(plan: Plan, restart: Option<&Arc<Restart>>) -> Result<Plan>
         Some(kind) => ManagedExec::wrap(plan, kind, restart.cloned()),
         None => plan,
     })
+}
+
+/// Runs a plan that needs no other node.
+pub(crate) fn execute_here(
+    plan: Plan,
+    session: &SessionState,
+    batch_rows: usize,
+    restart: Option<&Arc<Restart>>,
+) -> Result<Batches> {
+    let mut task = TaskContext::from(session);
+    if batch_rows != session.config().batch_size() {
+        task = task.with_session_config(session.config().clone().with_batch_size(batch_rows));
+    }
+    execute_stream(manage(plan, restart)?, Arc::new(task))
 }
 
 struct ManagedExec {

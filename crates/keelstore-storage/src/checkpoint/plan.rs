@@ -46,7 +46,9 @@ pub fn compaction_debt_bytes(checkpoint: &Checkpoint, storage: &Storage) -> u64 
     let segments = || checkpoint.segments.iter();
     let small = segments().filter(|it| !is_wasteful(it) && is_small(it, settings)).count();
     let is_crowded = small >= settings.small_segments_max.max(2);
-    let due = segments().filter(|it| is_wasteful(it) || is_crowded && is_small(it, settings));
+    let due = segments().filter(|it| {
+        is_wasteful(it) || is_outdated(it, storage) || is_crowded && is_small(it, settings)
+    });
     due.map(|segment| segment.bytes).sum()
 }
 

@@ -3,8 +3,11 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::support::nodes::{Cluster, settle};
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
 use crate::support::server::{Server, eventually};
 
 const BUDGET_MIB: u64 = 64;
@@ -20,10 +23,14 @@ fn status(server: &Server, field: &str) -> u64 {
     all.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
-/// Runs a statement, and checks the memory that no file backs, and the threads, while it runs.
-fn within_budget(server: &Server, sql: &str) -> serde_json::Value {
+fn within_budget(server: &Server, sql: &str) -> Value {
+    watching(server, || server.sql(sql), sql)
+}
+
+/// Runs a statement, and checks a server's threads and the memory that no file backs while it runs.
+fn watching(server: &Server, run: impl FnOnce() -> Value + Send, sql: &str) -> Value {
     std::thread::scope(|scope| {
-        let (statement, mut mib, mut threads) = (scope.spawn(|| server.sql(sql)), 0, 0);
+        let (statement, mut mib, mut threads) = (scope.spawn(run), 0, 0);
         while !statement.is_finished() {
             mib = mib.max(status(server, "RssAnon:") >> 10);
             threads = threads.max(status(server, "Threads:"));
@@ -179,4 +186,17 @@ fn distinct_counts_that_spill_give_the_same_answers() {
     ] {
         assert_eq!(servers[0].sql(sql), servers[1].sql(sql), "{sql}");
     }
+}
+
+#[test]
+fn large_values_on_other_nodes_go_in_small_batches() {
+    let (database, store) = (PostgreSQL::start(), Store::start());
+    let mut cluster = Cluster::new(&database, &store);
+    cluster.variables.push(format!("KEELSTORE_MEMORY={BUDGET_MIB}MiB"));
+    let [a, b] = cluster.nodes(["a", "b"]);
+    a.sql("CREATE TABLE w (k INT PRIMARY KEY, v TEXT) WITH (replicas = 1)");
+    settle(&a);
+    a.sql("INSERT INTO w SELECT value, repeat(md5(value::TEXT), 3125) FROM range(3000)");
+    let sql = "SELECT count(*) FROM w a JOIN w b USING (v)";
+    assert_eq!(watching(&b, || a.sql(sql), sql), json!([[3000]]));
 }

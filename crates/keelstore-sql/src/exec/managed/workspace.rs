@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::execution::memory_pool::{
-    MemoryConsumer, MemoryLimit, MemoryReservation, UnboundedMemoryPool,
+    MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation, UnboundedMemoryPool,
 };
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SpillFile, TaskContext};
@@ -23,6 +23,14 @@ use super::{Batches, Plan, feed};
 const BATCH_BYTES_MAX: usize = 16 << 20;
 /// What a hash table or a sort's indices take for each row.
 const ROW_OVERHEAD_BYTES: usize = 40;
+
+/// The size that a batch should stay within. Batches on their way between operators are not charged.
+pub(crate) fn batch_bytes(pool: &dyn MemoryPool) -> usize {
+    match pool.memory_limit() {
+        MemoryLimit::Finite(limit) => (limit / 256).clamp(4 << 10, BATCH_BYTES_MAX),
+        _ => BATCH_BYTES_MAX,
+    }
+}
 
 #[derive(Clone)]
 pub(super) struct Workspace {
@@ -81,12 +89,8 @@ impl Workspace {
         self.task.session_config().batch_size()
     }
 
-    /// The size that a batch should stay within. Batches on their way between operators are not charged.
     pub fn batch_bytes(&self) -> usize {
-        match self.task.memory_pool().memory_limit() {
-            MemoryLimit::Finite(limit) => (limit / 256).clamp(4 << 10, BATCH_BYTES_MAX),
-            _ => BATCH_BYTES_MAX,
-        }
+        batch_bytes(&**self.task.memory_pool())
     }
 
     pub fn reservation(&self, name: &str, can_spill: bool) -> MemoryReservation {
@@ -231,10 +235,7 @@ impl SpoolWriter {
 impl Spool {
     pub fn read(&self) -> Result<Batches> {
         match &self.file {
-            Some(file) => {
-                let batches = self.files.read_spill_as_stream_unbuffered(file.clone(), None)?;
-                Ok(feed::holding(batches, file.clone()))
-            }
+            Some(file) => self.files.read_spill_as_stream_unbuffered(file.clone(), None),
             None => Ok(feed::listed(self.files.schema().clone(), Vec::new())),
         }
     }

@@ -177,11 +177,12 @@ impl PartitionStream for Partition {
         &self.schema
     }
 
-    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+    fn execute(&self, task: Arc<TaskContext>) -> SendableRecordBatchStream {
         let this = self.clone();
         let columns = self.projection.iter().filter_map(|column| column.checked_sub(OWN_COLUMNS));
         let columns = columns.chain([self.positions()]).collect();
-        let loaded = chunks::load(self.parts.clone(), columns, Reader::FOREGROUND, self.partitions);
+        let loaded =
+            chunks::load(self.parts.clone(), columns, Reader::FOREGROUND, self.partitions, &task);
         let batches = loaded.try_filter_map(move |(part, chunk)| ready(this.read(&part, &chunk)));
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches))
     }

@@ -30,6 +30,8 @@ pub(crate) struct DistributedScanExec {
     /// The nodes that have rows for this scan.
     pub places: Vec<NodeAddress>,
     rows: Precision<usize>,
+    /// An estimate of the size of the long values in each row that it returns.
+    pub long_bytes_per_row: usize,
     /// The cluster, or `None` once the scan has been split and this is one node's part.
     cluster: Option<Arc<Cluster>>,
     properties: Arc<PlanProperties>,
@@ -64,7 +66,10 @@ impl DistributedScanExec {
         let rows = Precision::Exact(pinned.nodes.iter().map(rows).sum());
         let rows = if scan.filter.is_some() || is_changes { rows.to_inexact() } else { rows };
         let part = Self::part(scan.clone(), pinned.pin, places, config.target_partitions())?;
-        Ok(Some(Self { rows, cluster: Some(cluster), ..part }))
+        let is_long = |&column: &usize| !scan.schema.field(column).data_type().is_primitive();
+        let reads_long = scan.projection.iter().any(is_long);
+        let long_bytes_per_row = if reads_long { pinned.long_bytes_per_row() as usize } else { 0 };
+        Ok(Some(Self { rows, long_bytes_per_row, cluster: Some(cluster), ..part }))
     }
 
     pub(super) fn part(
@@ -74,7 +79,8 @@ impl DistributedScanExec {
         partitions: usize,
     ) -> Result<Self> {
         let properties = properties(Arc::new(scan.schema.project(&scan.projection)?), partitions);
-        Ok(Self { scan, pin, places, rows: Precision::Absent, cluster: None, properties })
+        let (rows, long_bytes_per_row) = (Precision::Absent, 0);
+        Ok(Self { scan, pin, places, rows, long_bytes_per_row, cluster: None, properties })
     }
 
     pub fn part_for(&self, node: &str) -> Self {

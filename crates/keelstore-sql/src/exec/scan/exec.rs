@@ -207,10 +207,14 @@ impl ExecutionPlan for ScanExec {
         Ok(self)
     }
 
-    fn execute(&self, partition: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(
+        &self,
+        partition: usize,
+        task: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
         let (scan, parts) = (self.clone(), self.partitions[partition].clone());
         let reader = chunks::counting_reader(&self.metrics, partition);
-        let loaded = chunks::load(parts, self.columns(), reader, self.partitions.len());
+        let loaded = chunks::load(parts, self.columns(), reader, self.partitions.len(), &task);
         let batches = if self.totals.is_empty() {
             loaded.try_filter_map(move |(part, chunk)| ready(scan.read(&part, &chunk))).boxed()
         } else {
