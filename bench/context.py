@@ -36,6 +36,11 @@ class Run:
     top_rates: dict[Kind, float] = field(default_factory=dict)
     first_answers: dict[Kind, list[Rows]] = field(default_factory=dict)
 
+    @property
+    def rounds(self) -> int:
+        """How many times the engines take turns. A figure is the median of its rounds."""
+        return 3 if self.seconds >= 1 else 1
+
     def workload(self, kind: Kind) -> Workload:
         return generate(kind, range(self.events), self.keys, self.batch)
 

@@ -14,13 +14,16 @@ import copies
 import growth
 import orders
 import ports
+import serving
 import single_rows
 import stream
+import tpch
 from context import Run
 from workload import KINDS, Kind
 
 FOR_EACH_KIND: dict[str, Callable[[Run, Kind], None]] = {
     "orders": orders.main,
+    "indexes": serving.cost_of_indexes,
     "small": orders.small_batches,
     "ndjson": orders.ndjson,
     "flight": ports.flight,
@@ -32,6 +35,8 @@ FOR_EACH_KIND: dict[str, Callable[[Run, Kind], None]] = {
 ONCE: dict[str, Callable[[Run], None]] = {
     "rows": single_rows.main,
     "look-ups": ports.look_ups,
+    "serving": serving.main,
+    "tpch": tpch.main,
     "shapes": growth.shapes,
     "cluster": cluster.main,
     "rounds": copies.rounds,

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -30,12 +31,15 @@ def megabytes(folder: Path, pattern: str = "*") -> float:
     return total / 1e6
 
 
-def measure(run: Run, engine: Engine, folder: Path, workload: Workload) -> dict[str, float]:
+def measure(engine: Engine, folder: Path, workload: Workload) -> dict[str, float]:
     figures = {"Events a second": ingest(engine, workload, engine.write, workload.batches)}
     figures |= {f"{name}, ms": ms for name, ms in time_queries(engine, workload).items()}
     figures["Disk, MB"] = megabytes(folder)
-    run.report.add_row(workload.kind, engine.name, {**figures})
     return figures
+
+
+def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
 
 
 def report_room(run: Run, label: str, server: Keelstore) -> None:
@@ -77,10 +81,10 @@ def during_ingest(run: Run, server: Keelstore, workload: Workload, rate: float) 
                 times[name].append(time_query(server, sql))
     both = replace(workload, batches=workload.batches + batches)
     expect_equal("after queries during ingest", server.query(queries["total"]), both.total())
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    figures = {"Events a second": writing.result()} | {f"{q}, ms": ms for q, ms in medians.items()}
+    middle = {name: statistics.median(each) for name, each in times.items()}
+    figures = {"Events a second": writing.result()} | {f"{q}, ms": ms for q, ms in middle.items()}
     run.report.add_row(workload.kind, "Keelstore, during ingest", {**figures, "Disk, MB": None})
-    return medians
+    return middle
 
 
 def with_nothing_put_off(run: Run, workload: Workload) -> tuple[float, float, float]:
@@ -106,26 +110,37 @@ def with_nothing_put_off(run: Run, workload: Workload) -> tuple[float, float, fl
 
 def main(run: Run, kind: Kind) -> None:
     workload, targets = run.workload(kind), run.report.targets
-    with run.keelstore(create_orders(kind)) as server:
-        ours = measure(run, server, server.folder, workload)
-        rate = run.top_rates[kind] = ours["Events a second"]
-        report_room(run, kind, server)
-        [[index_bytes]] = server.query("SELECT index_bytes FROM system.tables")
-        restart_seconds = restart(server, workload)
-        run.check(workload, "after a restart", answers(server, workload))
-        busy = during_ingest(run, server, workload, rate / 4)
+    rounds: dict[str, list[dict[str, float]]] = defaultdict(list)
+    peers: list[Callable[..., Engine]] = [ClickHouse, DuckDB]
+    restarts = []
+    for nth in range(run.rounds):
+        with run.keelstore(create_orders(kind)) as server:
+            rounds[server.name].append(measure(server, server.folder, workload))
+            if is_last := nth == run.rounds - 1:
+                ours = medians(rounds[server.name])
+                run.report.add_row(kind, server.name, {**ours})
+                rate = run.top_rates[kind] = ours["Events a second"]
+                report_room(run, kind, server)
+                [[index_bytes]] = server.query("SELECT index_bytes FROM system.tables")
+            restarts.append(restart(server, workload))
+            run.check(workload, "after a restart", answers(server, workload))
+            if is_last:
+                busy = during_ingest(run, server, workload, rate / 4)
+        # DuckDB's ingest takes minutes, and no target depends on it.
+        for peer in peers if is_last else peers[:1]:
+            with started(partial(peer, kind=kind)) as (engine, folder):
+                rounds[engine.name].append(measure(engine, folder, workload))
+                run.check(workload, engine.name, answers(engine, workload))
     flushed_rate, flushed_restart_seconds, disk = with_nothing_put_off(run, workload)
-    theirs = {}
-    for peer in (ClickHouse, DuckDB):
-        with started(partial(peer, kind=kind)) as (engine, folder):
-            theirs[engine.name] = measure(run, engine, folder, workload)
-            run.check(workload, engine.name, answers(engine, workload))
+    theirs = {name: medians(rounds[name]) for name in (ClickHouse.name, DuckDB.name)}
+    for name, figures in theirs.items():
+        run.report.add_row(kind, name, {**figures})
 
     peer_rate = theirs["ClickHouse"]["Events a second"]
     targets.append(Target(f"Ingest, {kind}", "/s", rate, "ClickHouse", peer_rate, 3))
     label = f"Ingest and a last flush, {kind}"
     targets.append(Target(label, "/s", flushed_rate, "ClickHouse", peer_rate, 3))
-    for query, goal in {"group": 1, "top": 1, "total": 2, "point": 2}.items():
+    for query, goal in {"group": 1, "top": 1, "total": 1, "point": 2}.items():
         idle, duckdb = ours[f"{query}, ms"], theirs["DuckDB"][f"{query}, ms"]
         targets.append(Target(f"{query}, {kind}", " ms", idle, "DuckDB", duckdb, goal))
     for query, ms in busy.items():
@@ -136,7 +151,9 @@ def main(run: Run, kind: Kind) -> None:
         Target(f"Disk after a flush, {kind}", " MB", disk, "DuckDB's file", their_disk, 2)
     )
     took = workload.events / rate
-    targets.append(Target(f"Restart, {kind}", " s", restart_seconds, "ingest", took, 0.1))
+    targets.append(
+        Target(f"Restart, {kind}", " s", statistics.median(restarts), "ingest", took, 0.1)
+    )
     label = f"Restart after a flush, {kind}"
     targets.append(Target(label, " s", flushed_restart_seconds, "ingest", took, 0.1))
     targets.append(Target(f"Index a key, {kind}", " B", index_bytes / run.keys, "limit", 16, 1))

@@ -1,9 +1,7 @@
 """The other two ports: key look-ups through `pgbench`, and ingest through Flight SQL."""
 
 import os
-import re
 import statistics
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,25 +16,12 @@ from server import Keelstore, create_orders
 from services import PostgreSQL, postgresql
 from workload import Kind
 
-CONNECTIONS = 8
-ROUNDS = 3
-
 
 def look_up_rate(server: PostgreSQL, mode: str, keys: int, seconds: float) -> float:
     """`\\gset` fails unless there is one row, and the division unless it is the key's."""
-    with tempfile.NamedTemporaryFile("w") as script:
-        lines = [f"\\set id random(1, {keys})", "SELECT * FROM orders WHERE id = :id \\gset"]
-        print(
-            *lines,
-            "\\set check 1 / (CASE WHEN :paid = 3 * :id THEN 1 ELSE 0 END)",
-            sep="\n",
-            file=script,
-            flush=True,
-        )
-        flags = ["-n", "-M", mode, "-c", str(CONNECTIONS), "-f", script.name]
-        flags += ["-T", str(round(seconds))] if seconds >= 1 else ["-t", "20"]
-        [rate] = re.findall(r"tps = ([\d.]+)", server.run("pgbench", *flags))
-        return float(rate)
+    lines = [f"\\set id random(1, {keys})", "SELECT * FROM orders WHERE id = :id \\gset"]
+    lines.append("\\set check 1 / (CASE WHEN :paid = 3 * :id THEN 1 ELSE 0 END)")
+    return server.rate(lines, mode, seconds)
 
 
 def look_ups(run: Run) -> None:
@@ -59,11 +44,11 @@ def look_ups(run: Run) -> None:
         for mode in ["prepared", "simple"]:
             rounds = [
                 [look_up_rate(each, mode, run.keys, run.seconds) for each in (ours, peer)]
-                for _ in range(ROUNDS)
+                for _ in range(run.rounds)
             ]
             own, theirs = map(statistics.median, zip(*rounds, strict=True))
             run.report.targets.append(
-                Target(f"Look-ups, {mode}", "/s", own, "PostgreSQL", theirs, 0.5)
+                Target(f"Look-ups, {mode}", "/s", own, "PostgreSQL", theirs, 1)
             )
 
 
@@ -107,7 +92,7 @@ def flight(run: Run, kind: Kind) -> None:
     workload = run.workload(kind)
     clients = {"HTTP": by_http, "pyarrow": by_pyarrow, "ADBC": by_adbc}
     rates: dict[str, list[float]] = {name: [] for name in clients}
-    for _ in range(ROUNDS if run.seconds >= 1 else 1):
+    for _ in range(run.rounds):
         for name, client in clients.items():
             with run.keelstore(create_orders(kind)) as server, client(server) as write:
                 rates[name].append(ingest(server, workload, write, workload.batches))

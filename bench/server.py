@@ -38,12 +38,12 @@ class Connection:
             raise RuntimeError(answer["error"]["message"])
         return answer
 
-    def write(self, batch: pa.RecordBatch) -> None:
+    def write(self, batch: pa.RecordBatch, table: str = "orders") -> None:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
         body = memoryview(sink.getvalue())
-        self.post("/v1/tables/orders/rows", "application/vnd.apache.arrow.stream", body)
+        self.post(f"/v1/tables/{table}/rows", "application/vnd.apache.arrow.stream", body)
 
     def write_ndjson(self, file: Path) -> None:
         self.post("/v1/tables/orders/rows", "application/x-ndjson", file.read_bytes())

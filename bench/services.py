@@ -120,6 +120,15 @@ class PostgreSQL:
     def query(self, sql: str) -> str:
         return self.run("psql", "-XAtc", sql).strip()
 
+    def rate(self, lines: list[str], mode: str, seconds: float) -> float:
+        """How many times a second `pgbench` runs this script, on eight connections."""
+        with tempfile.NamedTemporaryFile("w") as script:
+            print(*lines, sep="\n", file=script, flush=True)
+            flags = ["-n", "-M", mode, "-c", "8", "-f", script.name]
+            flags += ["-T", str(round(seconds))] if seconds >= 1 else ["-t", "20"]
+            [rate] = re.findall(r"tps = ([\d.]+)", self.run("pgbench", *flags))
+            return float(rate)
+
 
 @contextmanager
 def postgresql() -> Iterator[PostgreSQL]:

@@ -46,6 +46,10 @@ need_python() {
   need_venv python bench/requirements.txt
 }
 
+need_tpch() {
+  need_venv tpch bench/tpch_data/requirements.txt
+}
+
 need_kafka() {
   need_program java openjdk-17-jre-headless
   need_program mvn maven

@@ -1,5 +1,6 @@
 //! A chunk: up to 32,768 stored rows in columns, never changed once made.
 
+pub(crate) mod index_builder;
 mod outline;
 mod row_id;
 mod stored;
@@ -20,8 +21,11 @@ pub use stored::Layout;
 pub(crate) use stored::{POSITION, Shape};
 
 use crate::bucket::micros;
-use crate::gather::{Pick, gather, gather_blanked};
-use crate::{ColumnType, Keys, Micros, Position, Result, Schema, is_encoding_of, plain, size};
+use crate::gather::{Pick, gather_widened};
+use crate::{
+    ColumnType, IndexExpressions, Keys, Micros, Position, Result, Schema, is_encoding_of, size,
+};
+use index_builder::IndexBuilder;
 use versions::CellVersions;
 
 pub(crate) const CHUNK_ROW_BITS: u32 = 15;
@@ -32,6 +36,9 @@ pub(crate) const CHUNK_BYTES_MAX: usize = 64 << 20;
 /// If a chunk's `size_bound` is at most this, the bound is used as the size of every row, so that
 /// no row has to be measured.
 const SMALL_ROW_BYTES: usize = CHUNK_BYTES_MAX / CHUNK_ROWS_MAX / 2;
+
+/// What an index is expected to take, once a query has built it.
+const INDEX_BYTES_PER_ROW: usize = 8;
 
 /// The delete with the highest version that a row's key has received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +92,8 @@ pub struct Chunk {
     /// Whether some column's cells are still in the type that it had before it was widened.
     pub(crate) has_narrow_columns: bool,
     zones: Vec<OnceLock<Box<Zone>>>,
+    /// The only page of each of the schema's indexes, or `None` if its expression has failed.
+    indexes: Vec<OnceLock<Option<ArrayRef>>>,
     position_range: OnceLock<(Position, Position)>,
 }
 
@@ -105,6 +114,7 @@ impl Chunk {
             ids: None,
             id_range: OnceLock::new(),
             zones: vec![OnceLock::new(); schema.columns.len()],
+            indexes: vec![OnceLock::new(); schema.indexes.len()],
             position_range: OnceLock::new(),
             columns,
             versions,
@@ -129,25 +139,8 @@ impl Chunk {
         picks: &[Pick],
     ) -> Result<ArrayRef> {
         let ty = schema.columns[column].ty.arrow();
-        let mut sources: Vec<_> = chunks.iter().map(|it| it.columns[column].as_ref()).collect();
-        if !chunks.iter().any(|chunk| chunk.has_narrow_columns) {
-            return gather_blanked(&ty, &sources, picks);
-        }
-        // Copy from each source apart, so that only the picked cells are converted.
-        let mut of_source = vec![Vec::new(); chunks.len()];
-        let renumber = |pick: &Pick| {
-            let own = &mut of_source[pick.source()];
-            own.push(Pick::new(0, pick.row()));
-            Pick::new(pick.source(), own.len() - 1)
-        };
-        let picks: Vec<_> = picks.iter().map(renumber).collect();
-        let converted = |(source, picks): (&&dyn Array, &Vec<Pick>)| {
-            Ok(plain(&gather(source.data_type(), &[*source], picks)?, &ty))
-        };
-        let converted =
-            sources.iter().zip(&of_source).map(converted).collect::<Result<Vec<_>>>()?;
-        sources = converted.iter().map(AsRef::as_ref).collect();
-        gather_blanked(&ty, &sources, &picks)
+        let sources: Vec<_> = chunks.iter().map(|it| it.columns[column].as_ref()).collect();
+        gather_widened(&ty, &sources, picks)
     }
 
     /// Copies rows of other chunks, hidden state included.
@@ -306,7 +299,30 @@ impl Chunk {
             * (12 + 16 * (usize::from(self.has_deletes()) + usize::from(self.ids.is_some())));
         let columns: usize = self.columns.iter().map(Array::get_array_memory_size).sum();
         let versions: usize = self.versions.arrays.iter().map(Array::get_array_memory_size).sum();
-        (size_of::<Self>() + hidden + columns + versions) as u64
+        (size_of::<Self>()
+            + hidden
+            + columns
+            + versions
+            + self.rows() * self.indexes.len() * INDEX_BYTES_PER_ROW) as u64
+    }
+
+    /// Returns one of the schema's indexes. It is built on first use, so it costs a write nothing.
+    pub(crate) fn index(
+        &self,
+        schema: &Schema,
+        index: usize,
+        expressions: &dyn IndexExpressions,
+    ) -> Option<&ArrayRef> {
+        let build = || {
+            let mut builder = IndexBuilder::default();
+            builder.add(&schema.indexes[index], schema, self, expressions).ok()?;
+            Some(builder.finish(usize::MAX).remove(0).1)
+        };
+        self.indexes[index].get_or_init(build).as_ref()
+    }
+
+    pub(crate) fn has_built_index(&self, index: usize) -> bool {
+        self.indexes[index].get().is_some()
     }
 
     /// Returns the zone map of a column whose present type is `ty`. It is computed on first use, so

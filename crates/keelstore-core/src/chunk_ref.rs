@@ -3,6 +3,7 @@
 //! Its outline and its zone maps are always at hand. Its cells may first have to be loaded, and a caller
 //! should keep them only while it works on them, because the cache cannot evict what is in use.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, NullArray, UInt64Array};
@@ -64,14 +65,15 @@ impl StoredChunk {
     }
 
     /// The fields that a column is made from.
-    fn fields_for(&self, column: usize) -> Vec<usize> {
+    fn fields_for(&self, column: usize) -> Range<usize> {
         let hidden = |name| self.summary().hidden_field(name);
-        match column.checked_sub(self.schema.columns.len()) {
-            None => self.field_of(column).into_iter().collect(),
-            Some(0) if hidden(ROW_ID).is_some() => hidden(ROW_ID).into_iter().collect(),
-            Some(0) => hidden(POSITION).into_iter().flat_map(|at| [at, at + 1]).collect(),
-            Some(_) => hidden(POSITION).into_iter().collect(),
-        }
+        let (first, count) = match column.checked_sub(self.schema.columns.len()) {
+            None => (self.field_of(column), 1),
+            Some(0) if hidden(ROW_ID).is_some() => (hidden(ROW_ID), 1),
+            Some(0) => (hidden(POSITION), 2),
+            Some(_) => (hidden(POSITION), 1),
+        };
+        first.map_or(0..0, |first| first..first + count)
     }
 
     fn blocks_for(&self, columns: &[usize]) -> Vec<usize> {

@@ -16,7 +16,7 @@ use arrow::datatypes::{
     TimestampMicrosecondType,
 };
 
-use crate::Result;
+use crate::{Result, is_encoding_of, plain};
 
 /// A cell to copy: which source, and which row of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +94,30 @@ pub(crate) fn gather_blanked(
     }
     let pick = |(row, &pick)| if array.is_null(row) { Pick::NONE } else { pick };
     gather(ty, sources, &picks.iter().enumerate().map(pick).collect::<Vec<_>>())
+}
+
+/// Like [`gather_blanked`], but a source may have a type from before its column was widened to `ty`.
+pub(crate) fn gather_widened(
+    ty: &DataType,
+    sources: &[&dyn Array],
+    picks: &[Pick],
+) -> Result<ArrayRef> {
+    if sources.iter().all(|source| is_encoding_of(*source, ty)) {
+        return gather_blanked(ty, sources, picks);
+    }
+    // Copy from each source apart, so that only the picked cells are converted.
+    let mut of_source = vec![Vec::new(); sources.len()];
+    let renumber = |pick: &Pick| {
+        let own = &mut of_source[pick.source()];
+        own.push(Pick::new(0, pick.row()));
+        Pick::new(pick.source(), own.len() - 1)
+    };
+    let picks: Vec<_> = picks.iter().map(renumber).collect();
+    let converted = |(source, picks): (&&dyn Array, &Vec<Pick>)| {
+        Ok(plain(&gather(source.data_type(), &[*source], picks)?, ty))
+    };
+    let converted = sources.iter().zip(&of_source).map(converted).collect::<Result<Vec<_>>>()?;
+    gather_blanked(ty, &Vec::from_iter(converted.iter().map(AsRef::as_ref)), &picks)
 }
 
 /// Whether a NULL cell still has a value underneath it. Gathered text never does.

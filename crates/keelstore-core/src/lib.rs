@@ -22,6 +22,7 @@ mod index;
 mod key;
 pub mod limits;
 
+mod index_search;
 mod merge;
 mod modifier;
 mod overlay;
@@ -30,6 +31,7 @@ mod recut;
 mod retype;
 mod rewrite;
 mod schema;
+mod secondary;
 mod segment;
 mod shard;
 mod shard_state;
@@ -56,6 +58,7 @@ pub use ids::{ColumnId, Micros, Position, SegmentId, ShardId, SourceId, TableId}
 pub use index::INDEX_BYTES_PER_KEY;
 pub use key::{HashRange, Keys};
 
+pub use index_search::{Hits, IndexCondition, IndexOrder, IndexSearch, IndexedParts};
 pub use merge::CommittedBatch;
 pub use modifier::{CHAR_LENGTH_MAX, EnumType, Modifier};
 pub use overlay::Overlay;
@@ -67,6 +70,8 @@ pub use schema::{
     Column, ColumnDefault, Constraint, Identity, Late, MergeRule, RESERVED_NAMES, ROW_ID, Schema,
     Sequence, TableDefinition, Upsert, WriteTime,
 };
+pub use schema::{IndexDefinition, IndexExpression, IndexExpressions, IndexPart, IndexSource};
+pub use secondary::{IndexKey, KeyRange};
 pub use segment::{Reader, Segment, Summary, SummaryBuilder};
 pub use shard::{Rejected, Shard, ShardSizes};
 pub use shard_state::{CutOffs, Lifted, ShardState};

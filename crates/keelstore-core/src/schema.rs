@@ -2,6 +2,7 @@
 
 mod alter;
 mod check;
+mod index;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,6 +15,7 @@ use arrow::array::ArrayRef;
 use crate::{
     ColumnId, ColumnType, MICROS_PER_DAY, Micros, Modifier, PartitionBy, Result, Value, encoding,
 };
+pub use index::{IndexDefinition, IndexExpression, IndexExpressions, IndexPart, IndexSource};
 
 /// The name of the column that has row ids, in stored chunks and in `changes`.
 pub const ROW_ID: &str = "_row_id";
@@ -217,13 +219,13 @@ impl Column {
         }
     }
 
-    /// The column's name in stored data. Renaming the column does not change it.
     /// Applies the column's modifier, if it has one.
     pub(crate) fn modified(&self, values: &ArrayRef) -> (ArrayRef, Vec<crate::Violation>) {
         let apply = |modifier: &crate::Modifier| modifier.applied_to(&self.name, &self.ty, values);
         self.modifier.as_ref().map_or_else(|| (values.clone(), Vec::new()), apply)
     }
 
+    /// The column's name in stored data. Renaming the column does not change it.
     pub(crate) fn stored_name(&self) -> String {
         format!("c{}", self.id)
     }
@@ -259,6 +261,7 @@ pub struct TableDefinition {
     pub knows_former_names: bool,
     pub comment: Option<String>,
     pub constraints: Vec<Constraint>,
+    pub indexes: Vec<IndexDefinition>,
 }
 
 impl TableDefinition {
@@ -284,6 +287,7 @@ impl TableDefinition {
             knows_former_names: true,
             comment: None,
             constraints: Vec::new(),
+            indexes: Vec::new(),
         }
     }
 }
@@ -301,6 +305,7 @@ pub struct Schema {
     /// The columns whose merge rule is `LAST`, `LAST_NON_NULL` or `FIRST`.
     columns_by_age: Vec<usize>,
     fixed_row_bytes: u64,
+    index_fingerprints: Vec<u64>,
 }
 
 impl Schema {
@@ -317,6 +322,7 @@ impl Schema {
             earlier: Mutex::default(),
             columns_by_age: Vec::new(),
             fixed_row_bytes: 0,
+            index_fingerprints: definition.fingerprints()?,
             definition,
         };
         check::check(&schema)?;
@@ -398,6 +404,11 @@ impl Schema {
     /// or shared.
     pub fn fixed_row_bytes(&self) -> u64 {
         self.fixed_row_bytes
+    }
+
+    /// For each index, what identifies its entries in a segment.
+    pub fn index_fingerprints(&self) -> &[u64] {
+        &self.index_fingerprints
     }
 
     pub fn column_named(&self, name: &str) -> Option<usize> {

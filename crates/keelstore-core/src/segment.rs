@@ -1,7 +1,8 @@
 //! A segment, as the rest of the core sees it.
 //!
 //! Its [`Summary`] is always in memory. Everything else is in **blocks**, which are loaded when they
-//! are needed: one for each field of each chunk, and then the [key pages](key_pages).
+//! are needed: one for each field of each chunk, then the [key pages](key_pages), and then the
+//! pages of its secondary indexes.
 
 pub(crate) mod key_pages;
 mod summary;

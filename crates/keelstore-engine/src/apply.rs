@@ -13,6 +13,7 @@ mod barrier;
 mod commands;
 mod handle;
 mod loading;
+mod local_rows;
 mod pass;
 mod replica;
 mod requests;
@@ -36,7 +37,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 pub(crate) use commands::{ApplyCommand, CheckpointWaiter, ReplicaRequest};
-pub use commands::{ShardSnapshot, TableSnapshot};
+pub use commands::{LocalRows, ShardSnapshot, TableSnapshot};
 pub(crate) use handle::ApplierHandle;
 pub(crate) use loading::advance_frozen;
 
@@ -44,6 +45,7 @@ use crate::runtime::{Health, NodeContext, TableContext};
 use crate::wal::{BacklogClaim, CheckQueue, CommitNotice, QueuedEntry, Wal};
 use commands::Inbox;
 use loading::Loading;
+use local_rows::SharedRows;
 use replica::Replica;
 
 const REPLICAS_LOADED_AT_ONCE: usize = 4;
@@ -74,6 +76,7 @@ struct Applier {
     requests: VecDeque<(Position, ReplicaRequest)>,
     pins: VecDeque<(Position, ReplicaRequest)>,
     checkpoints: JoinSet<Result<PublishedCheckpoint>>,
+    shared_rows: Option<SharedRows>,
     last_expiry: Option<Micros>,
     /// Another retention cut-off may be requested only after this time, and once this position is
     /// applied.
@@ -207,6 +210,7 @@ impl Applier {
             requests: VecDeque::new(),
             pins: VecDeque::new(),
             checkpoints: JoinSet::new(),
+            shared_rows: None,
             last_expiry: None,
             retain_after: (Instant::now(), state.head.position),
         })
@@ -231,6 +235,7 @@ impl Applier {
                 self.queue.clear();
             }
             self.report();
+            self.drop_stale_rows();
             if self.applied.position >= recovered {
                 self.table.health.set(&Health::Serving);
             }

@@ -51,17 +51,21 @@ pub(crate) fn start_table(
     (table, tasks)
 }
 
-async fn run(table: Arc<TableHandle>, mut queue: mpsc::UnboundedReceiver<PendingWrite>) {
+async fn run(table: Arc<TableHandle>, mut queue: mpsc::UnboundedReceiver<Box<PendingWrite>>) {
     let (mut writer, tick) = (GroupWriter::new(&table.wal()), table.node.settings.tick);
     let (mut writes, mut misses, mut contended_until) = (Vec::new(), 0, Instant::now());
-    while !writes.is_empty() || queue.recv_many(&mut writes, 1).await > 0 {
+    loop {
+        if writes.is_empty() {
+            let Some(first) = queue.recv().await else { return };
+            writes.push(*first);
+        }
         // Asking the other nodes to wait takes time, so do it only while they are writing.
         let span = table.node.settings.turn_span(tick * misses);
         let _turn = Turn::take(&table, Instant::now() < contended_until, span).await;
         while writes.len() < WRITES_PER_COMMIT_MAX
             && let Ok(write) = queue.try_recv()
         {
-            writes.push(write);
+            writes.push(*write);
         }
         let (mut passed, mut later) = (Vec::new(), Vec::new());
         let verdicts = match misses {

@@ -34,7 +34,7 @@ pub use api::{
     Attempts, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus,
     ReplicationOptions, Savepoint, TemporarySchema, Transaction,
 };
-pub use apply::{ShardSnapshot, TableSnapshot};
+pub use apply::{LocalRows, ShardSnapshot, TableSnapshot};
 pub use cluster::ReplicaMove;
 pub use keelstore_storage::CacheMetrics;
 pub use read::{

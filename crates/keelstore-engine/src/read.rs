@@ -88,6 +88,10 @@ impl PinnedRead {
         (sizes.bytes / sizes.rows.max(1)).saturating_sub(sizes.fixed_row_bytes)
     }
 
+    pub fn own_node(&self) -> &str {
+        self.table.node.name()
+    }
+
     pub fn horizon(&self) -> Position {
         self.state.horizon
     }

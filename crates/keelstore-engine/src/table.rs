@@ -9,9 +9,11 @@ use keelstore_catalog::{
     AppendOutcome, CounterStep, FormatVersion, LogAction, Receipt, WriterCursor,
 };
 use keelstore_core::{
-    Column, ColumnId, Error, ErrorKind, Result, Schema, SqlState, TableDefinition, TableId,
+    Column, ColumnId, Error, ErrorKind, IndexExpressions, Keys, Result, Schema, SqlState,
+    TableDefinition, TableId,
 };
 
+use crate::apply::LocalRows;
 use crate::read::{
     self, KeyColumns, PinnedRead, ReadView, ReplicaCheck, ReplicaPreference, TableHandle,
 };
@@ -51,6 +53,11 @@ impl Table {
     /// The uncompressed size of the rows on one node, dead ones included.
     pub fn row_bytes(&self) -> u64 {
         self.handle.row_sizes().bytes
+    }
+
+    /// The number of those rows.
+    pub fn stored_rows(&self) -> u64 {
+        self.handle.row_sizes().rows
     }
 
     pub fn serving_shards(&self) -> u32 {
@@ -151,6 +158,32 @@ impl Table {
     pub async fn read(&self, keys: Option<KeyColumns>) -> Result<PinnedRead> {
         let pinned = read::pin(&self.handle, ReplicaPreference::Near, keys).await?;
         if pinned.revision != self.schema.revision { Err(Error::outdated()) } else { Ok(pinned) }
+    }
+
+    /// Like [`Self::read`], for a query that ends at once. It returns `None` if the rows need another node, or
+    /// the keys need a segment's blocks. Its cost does not depend on the size of the table.
+    pub async fn local_rows(&self, keys: Option<Keys>) -> Result<Option<Arc<LocalRows>>> {
+        let rows = self.handle.applier.local_rows(self.handle.head().await?, keys).await?;
+        Ok(rows.filter(|rows| rows.schema == self.schema))
+    }
+
+    pub fn index_expressions(&self) -> Arc<dyn IndexExpressions> {
+        self.handle.node.world.transforms.clone()
+    }
+
+    /// Returns once every segment has the table's indexes, or the disk has no room to rewrite any more.
+    pub async fn build_indexes(&self) -> Result<()> {
+        let mut before = usize::MAX;
+        loop {
+            let shards = self.inspect().await?.describe().await?;
+            let left =
+                shards.iter().flat_map(|it| &it.segments).filter(|it| it.lacks_an_index).count();
+            if left == 0 || left >= std::mem::replace(&mut before, left) {
+                return Ok(());
+            }
+            // Each checkpoint rewrites only a few segments, so that the writers' rows keep being flushed.
+            self.flush().await?;
+        }
     }
 
     /// Like [`Self::read`], but accepts any schema, and uses the replicas that have the newest

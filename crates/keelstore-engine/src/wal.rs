@@ -41,7 +41,7 @@ use crate::runtime::TableContext;
 use write::QueuedWrite;
 
 /// Where a table's log sends the writes that must be checked against its rows.
-pub(crate) type CheckQueue = mpsc::UnboundedSender<PendingWrite>;
+pub(crate) type CheckQueue = mpsc::UnboundedSender<Box<PendingWrite>>;
 
 /// The writers' end of one table's log.
 pub(crate) struct Wal {
@@ -50,7 +50,8 @@ pub(crate) struct Wal {
     /// The headroom that the last check measured. A write that needs more goes straight to a check.
     pub headroom_hint: AtomicU64,
     /// The two queues need no bound of their own, because admission control bounds the writes.
-    queue: mpsc::UnboundedSender<QueuedWrite>,
+    /// The writes are boxed, since even an empty queue has room for 32 items.
+    queue: mpsc::UnboundedSender<Box<QueuedWrite>>,
     to_check: CheckQueue,
     on_commit: Box<dyn Fn(CommitNotice) + Send + Sync>,
 }
@@ -73,7 +74,7 @@ impl Wal {
 
     fn send_to_be_checked(&self, mut write: PendingWrite) {
         write.needs_check = true;
-        if let Err(unsent) = self.to_check.send(write) {
+        if let Err(unsent) = self.to_check.send(write.into()) {
             answer(unsent.0.replies, &Err(self.table.closed()));
         }
     }

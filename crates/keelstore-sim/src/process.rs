@@ -16,9 +16,13 @@ use std::fmt::Debug;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use arrow::array::ArrayRef;
 use async_trait::async_trait;
 use keelstore_catalog::{FormatVersion, SourceDefinition};
-use keelstore_core::{Clock, Error, ErrorKind, Micros, Pool, Random, Result, Schema};
+use keelstore_core::{
+    Clock, Error, ErrorKind, IndexExpression, IndexExpressions, Micros, Pool, Random, Result,
+    Schema, TableDefinition,
+};
 use keelstore_engine::{Engine, Keyring, Member, Transforms, World};
 use keelstore_formats::Transform;
 use parking_lot::Mutex;
@@ -248,6 +252,17 @@ impl Process {
 impl Transforms for Process {
     async fn compile(&self, _: &SourceDefinition, _: &Arc<Schema>) -> Result<Arc<dyn Transform>> {
         unreachable!("a transform needs DataFusion")
+    }
+}
+
+impl IndexExpressions for Process {
+    fn evaluate(
+        &self,
+        _: &TableDefinition,
+        _: &IndexExpression,
+        _: Vec<ArrayRef>,
+    ) -> Result<ArrayRef> {
+        unreachable!("an expression needs DataFusion")
     }
 }
 

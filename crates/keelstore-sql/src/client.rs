@@ -101,6 +101,18 @@ impl Client {
         }
     }
 
+    /// Appends all that a query's plan depends on, besides its text and the definitions.
+    pub(crate) fn write_meanings(&self, out: &mut Vec<u8>) {
+        let (settings, connection) = (self.settings.lock(), self.connection.lock());
+        let (zone, schemas) = (settings.zone_name(), settings.search_path(self.current_user()));
+        let temporary = connection.temporary.as_ref().map_or("", |it| &it.name);
+        for text in [zone, temporary].into_iter().chain(schemas.iter().map(String::as_str)) {
+            out.extend(text.len().to_le_bytes());
+            out.extend_from_slice(text.as_bytes());
+        }
+        out.push(self.presentation() as u8);
+    }
+
     /// Refuses a statement whose effect would end with a single request.
     pub(crate) fn require_connection(&self, what: &str) -> Result<()> {
         match self.is_connection {

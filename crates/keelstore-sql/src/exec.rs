@@ -1,9 +1,10 @@
 //! Runs the binder's plans on DataFusion.
 //!
 //! An uncorrelated subquery is an `init_plan`: it runs first, and its value becomes a constant. The
-//! plan then goes through `optimize`. A correlated subquery that the binder could not rewrite as a
+//! plan then goes through `optimize`, which has `joins` choose their order. A correlated subquery that the binder could not rewrite as a
 //! join runs in `apply`. `call` and `fold` wrap the registry's scalar functions and aggregates so
-//! that plans can contain them. `managed` keeps the operators within the memory budget.
+//! that plans can contain them. `managed` keeps the operators within the memory budget. A small query
+//! that comes again runs in `direct`, without DataFusion's operators.
 
 mod any_value;
 mod apply;
@@ -12,12 +13,14 @@ mod bounded;
 mod call;
 mod config;
 mod dependent;
+pub(crate) mod direct;
 mod distinct;
 pub(crate) mod distributed;
 mod evaluate;
 mod fold;
 mod hll_merge;
 mod init_plan;
+mod joins;
 mod managed;
 pub(crate) mod memory;
 mod optimize;

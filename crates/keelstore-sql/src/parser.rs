@@ -9,20 +9,24 @@ mod cursor;
 mod dialect;
 mod dispatch;
 mod fetch;
+mod index;
 mod replications;
 
 mod name;
 mod objects;
+mod offsets;
 mod operand;
 mod params;
 mod pieces;
 mod references;
 mod respell;
 mod script;
+mod show_index;
 mod source;
 mod spelling;
 mod statement;
 mod table;
+mod template;
 mod tokens;
 mod types;
 mod users;
@@ -38,6 +42,7 @@ use keelstore_core::{Error, Result, SqlState, TextPosition};
 pub(crate) use alter_table::{AlterTable, ColumnEdit, Edit};
 pub(crate) use change::{Change, Clause, Step};
 pub(crate) use client::{ClientStatement, INTERVAL_ZONE, Modes};
+pub(crate) use index::{CreateIndex, DeclaredPart, IndexStatement};
 pub use name::split_name;
 pub(crate) use name::{DATABASE, Name, identifiers};
 pub(crate) use objects::{Kind, ObjectStatement};
@@ -46,10 +51,12 @@ pub use params::{Param, Params};
 pub(crate) use references::{Named, Reference, qualify, references};
 pub(crate) use replications::ReplicationStatement;
 pub use script::{Script, split};
+pub(crate) use show_index::{show_index, show_index_part};
 pub(crate) use spelling::{show_default, show_name, show_stored_name, show_text, show_type};
 pub(crate) use statement::{Alteration, Insert, Selection, Statement};
 pub(crate) use statement::{CursorStatement, Execution, Preparation};
 pub(crate) use table::{Constraints, CreateTable, DeclaredColumn, not_enforced};
+pub(crate) use template::{Filled, Template};
 pub(crate) use types::{DeclaredType, LENGTH_MAX, column_type, no_such_type};
 pub(crate) use users::UserStatement;
 pub(crate) use weight::{GROWTH_MAX, too_heavy};
@@ -298,12 +305,8 @@ impl Words<'_> {
     fn rest_of_text(&self) -> Result<String> {
         let text =
             self.1.ok_or_else(|| Error::invalid("a query that is stored takes no parameters"))?;
-        let start = self.0.peek_token_ref().span.start;
-        let line: usize =
-            text.split_inclusive('\n').take(start.line as usize - 1).map(str::len).sum();
-        let column =
-            text[line..].char_indices().nth(start.column as usize - 1).map_or(0, |(at, _)| at);
-        Ok(text[line + column..].trim_end_matches([';', ' ', '\n']).to_owned())
+        let start = offsets::Offsets::new(text).of(self.0.peek_token_ref().span.start);
+        Ok(text[start..].trim_end_matches([';', ' ', '\n']).to_owned())
     }
 
     fn query(&mut self) -> Result<Box<ast::Statement>> {

@@ -1,15 +1,16 @@
 //! The crate's entry point: takes a client's statement from its text to its outcome.
 //!
 //! `run` checks that the statement is allowed, and hands it to the layer that does its work.
-//! `prepare` describes a statement before it runs, and `look_up` answers a point lookup without
-//! planning.
+//! `prepare` describes a statement before it runs, and `plan_cache` answers small queries that
+//! come again without planning them.
 
 pub(crate) mod client_statements;
 pub(crate) mod connections;
 pub(crate) mod latency;
-pub(crate) mod look_up;
+
 pub(crate) mod name_sources;
 pub(crate) mod outcome;
+mod plan_cache;
 pub(crate) mod prepare;
 pub(crate) mod run;
 
@@ -36,6 +37,7 @@ use crate::planner::names::Relation;
 use crate::planner::query::Planner;
 use connections::Connections;
 use name_sources::NameSources;
+use plan_cache::PlanCache;
 
 /// The approximate memory that one token takes while its statement is parsed and planned.
 const BYTES_PER_TOKEN: usize = 500;
@@ -49,6 +51,7 @@ pub struct Sql {
     session: Arc<SessionState>,
     cluster: Option<Arc<Cluster>>,
     connections: Arc<Connections>,
+    plans: PlanCache,
 }
 
 impl Sql {
@@ -62,7 +65,8 @@ impl Sql {
         let mut session = setup::build(&engine, spill).map_err(from_datafusion)?;
         let cluster = channels.map(|channels| Cluster::join(&mut session, &engine, channels));
         let cluster = cluster.transpose().map_err(from_datafusion)?;
-        Ok(Self { session: Arc::new(session), engine, cluster, connections: Arc::default() })
+        let plans = PlanCache::new(engine.memory().limit());
+        Ok(Self { session: Arc::new(session), plans, engine, cluster, connections: Arc::default() })
     }
 
     /// Returns the worker that serves requests from the other nodes' [`Channels`].

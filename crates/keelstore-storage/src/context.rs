@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use keelstore_catalog::{Catalog, FileName, FormatVersion, SegmentRecord, TableRecord};
-use keelstore_core::{Error, Pool, Random, Result, TableId};
+use keelstore_core::{Error, IndexExpressions, Pool, Random, Result, TableId};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
@@ -42,7 +42,7 @@ pub struct StorageSettings {
     pub small_segments_max: usize,
     /// The free space on the cache's disk that writes must leave.
     pub disk_reserve_bytes: u64,
-    /// How long a checkpoint pauses between two chunks when it yields to queries.
+    /// The longest that a checkpoint pauses between two chunks when it yields to queries.
     pub yield_pause: Duration,
     /// How long to wait before a catalog transaction whose outcome is unknown is sent again.
     pub retry_pause: Duration,
@@ -67,6 +67,7 @@ pub struct Backends {
     pub cache: Arc<dyn Cache>,
     pub pool: Arc<dyn Pool>,
     pub random: Arc<dyn Random>,
+    pub expressions: Arc<dyn IndexExpressions>,
 }
 
 /// One node's storage.
@@ -145,9 +146,12 @@ impl Storage {
 
     /// Pauses a checkpoint while queries run. A low thread priority would not be enough: the
     /// scheduler would then leave the query's threads sharing the other cores.
-    pub(crate) async fn yield_to_queries(&self) {
+    ///
+    /// The pause is as long as the checkpoint has `worked`, so it keeps half of its speed on a busy server.
+    pub(crate) async fn yield_to_queries(&self, worked: Duration) {
         if self.pressure.should_yield() {
-            tokio::time::sleep(self.settings.yield_pause).await;
+            let longest = self.settings.yield_pause;
+            tokio::time::sleep(worked.clamp(longest / 100, longest)).await;
         }
     }
 

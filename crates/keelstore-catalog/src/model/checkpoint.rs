@@ -43,9 +43,16 @@ pub struct SegmentRecord {
     pub has_dropped_columns: bool,
     /// Where the file has its summary. A segment of format 1 has none, and must be read whole.
     pub summary: Option<Range<u64>>,
+    /// The fingerprints of the indexes that its table had when it was written.
+    pub indexes: Vec<u64>,
+    /// The memory that building those took. It counts towards the size of a full segment.
+    pub indexing_bytes: u64,
 }
 
 impl SegmentRecord {
+    pub fn lacks_an_index_of(&self, schema: &Schema) -> bool {
+        schema.index_fingerprints().iter().any(|index| !self.indexes.contains(index))
+    }
     pub fn id(&self) -> SegmentId {
         SegmentId(self.file.unique)
     }

@@ -114,6 +114,10 @@ record_structs! {
         has_dropped_columns: bool = "has_dropped_columns",
         #[serde(default, skip_serializing_if = "Option::is_none")]
         summary: Option<Range<u64>> = "summary" since V2 as "a segment's summary",
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        indexes: Vec<u64> = "indexes" since V2 as "an index",
+        #[serde(default, skip_serializing_if = "super::is_default")]
+        indexing_bytes: u64 = "indexing_bytes" since V2 as "an index",
     }
 
     Sharding {

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelstore_core::{
-    Column, ColumnDefault, ColumnId, ColumnType, Constraint, EnumType, Grain, Identity, Late,
-    MergeRule, Modifier, PartitionBy, Result, Schema, Sequence, TableDefinition, Upsert, Value,
+    Column, ColumnDefault, ColumnId, ColumnType, Constraint, EnumType, Grain, Identity,
+    IndexDefinition, IndexExpression, IndexPart, IndexSource, Late, MergeRule, Modifier,
+    PartitionBy, Result, Schema, Sequence, TableDefinition, Upsert, Value,
 };
 
 use super::record::{Record, is_default};
@@ -40,6 +41,22 @@ record_structs! {
         comment: Option<String> = "comment" since V2 as "a comment",
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         constraints: Vec<Constraint> = "constraints" since V2 as "a constraint that is NOT ENFORCED",
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        indexes: Vec<IndexDefinition> = "indexes" since V2 as "an index",
+    }
+    IndexDefinition {
+        name: String = "name",
+        parts: Vec<IndexPart> = "parts",
+        is_of_elements: bool = "is_of_elements",
+    }
+    IndexPart {
+        source: IndexSource = "source",
+        is_descending: bool = "is_descending",
+        has_nulls_first: bool = "has_nulls_first",
+    }
+    IndexExpression {
+        text: String = "text",
+        inputs: Vec<(String, ColumnId)> = "inputs",
     }
 
     Column {
@@ -116,6 +133,10 @@ record_enums! {
         Now = "now",
         Serial(sequence: Sequence) = "serial" since V2 as "a serial or an identity column",
         Expression(text: String) = "expression" since V2 as "a DEFAULT that is not a constant",
+    }
+    IndexSource {
+        Column(id: ColumnId) = "column",
+        Expression(expression: IndexExpression) = "expression",
     }
     Identity {
         Always = "always",

@@ -10,13 +10,14 @@ use super::transaction::{Head, Tx, column, number, record};
 use super::{checkpoints, idempotency, replications};
 use crate::model::{
     CatalogChange, CounterStep, Definitions, ExportedSource, Objects, ReplicationCursor,
-    SourceCursor, SourceRecord, SourceState, draft_owner,
+    SourceCursor, SourceRecord, SourceState, TableRecord, draft_owner,
 };
 
 /// Must be called before the transaction writes anything.
 pub fn read(tx: &Tx) -> Result<Definitions> {
     let revision = tx.root()?.revision;
-    let tables = tx.known_tables().refresh(tx)?;
+    let all = || tx.rows("SELECT id FROM tables", [], |row| number(row, 0).map(TableId));
+    let tables = tx.known_tables().refresh(all, |id| read_table(tx, id))?;
     let sql = "SELECT name, record FROM views";
     let views = tx.rows(sql, [], |row| Ok((column(row, 0)?, record(row, 1)?)))?;
     let sql = "SELECT id, name, table_id, generation, record FROM sources ORDER BY id";
@@ -206,4 +207,14 @@ pub fn step_counter(tx: &Tx, table: TableId, column: ColumnId, step: CounterStep
 
 fn new_id(tx: &Tx) -> Result<i64> {
     Ok(tx.update_root(|root| root.last_id += 1)?.last_id as i64)
+}
+
+fn read_table(tx: &Tx, id: TableId) -> Result<Option<TableRecord>> {
+    let mut found =
+        tx.rows("SELECT name, record FROM tables WHERE id = ?", [id.0 as i64], |row| {
+            let ((_, schema), head): ((Arc<Schema>, _), _) = (record(row, 1)?, tx.head(id)?);
+            let (name, sharding, epoch) = (column(row, 0)?, head.sharding(), head.epoch);
+            Ok(TableRecord { id, name, schema, sharding, epoch })
+        })?;
+    Ok(found.pop())
 }

@@ -2,11 +2,9 @@
 //! valid because no other process has the file open.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
-use keelstore_core::{Result, Schema, TableId};
+use keelstore_core::{Result, TableId};
 
-use super::transaction::{Tx, column, number, record};
 use crate::model::{TableRecord, Tables};
 
 #[derive(Default)]
@@ -22,15 +20,19 @@ impl KnownTables {
         self.stale.insert(table);
     }
 
-    /// The transaction must not have written yet, or the copy would have what may never commit.
-    pub fn refresh(&mut self, tx: &Tx) -> Result<Tables> {
+    /// `all` lists the tables, and `read` reads one. Their transaction must not have written yet, or the
+    /// copy would have what may never commit.
+    pub fn refresh(
+        &mut self,
+        all: impl FnOnce() -> Result<Vec<TableId>>,
+        read: impl Fn(TableId) -> Result<Option<TableRecord>>,
+    ) -> Result<Tables> {
         let mut tables = self.tables.clone().unwrap_or_default();
         if self.tables.is_none() {
-            self.stale
-                .extend(tx.rows("SELECT id FROM tables", [], |row| number(row, 0).map(TableId))?);
+            self.stale.extend(all()?);
         }
         for &id in &self.stale {
-            match read(tx, id)? {
+            match read(id)? {
                 Some(record) => tables.insert(record),
                 None => tables.remove(id),
             }
@@ -38,14 +40,4 @@ impl KnownTables {
         self.stale.clear();
         Ok(self.tables.insert(tables).clone())
     }
-}
-
-fn read(tx: &Tx, id: TableId) -> Result<Option<TableRecord>> {
-    let mut found =
-        tx.rows("SELECT name, record FROM tables WHERE id = ?", [id.0 as i64], |row| {
-            let ((_, schema), head): ((Arc<Schema>, _), _) = (record(row, 1)?, tx.head(id)?);
-            let (name, sharding, epoch) = (column(row, 0)?, head.sharding(), head.epoch);
-            Ok(TableRecord { id, name, schema, sharding, epoch })
-        })?;
-    Ok(found.pop())
 }

@@ -94,6 +94,7 @@ states! {
     DuplicateSchema "42P06",
     DuplicateTable "42P07",
     InvalidColumnReference "42P10",
+    InvalidObjectDefinition "42P17",
     IndeterminateDatatype "42P18",
     InvalidRecursion "42P19",
     WindowingError "42P20",

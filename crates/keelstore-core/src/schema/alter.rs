@@ -69,6 +69,7 @@ impl TableDefinition {
             return Err(Error::invalid(format!("column {name:?} cannot be dropped: it is {role}")));
         }
         self.columns.retain(|column| column.id != id);
+        self.indexes.retain(|index| !index.reads(id));
         self.dropped_id_max = self.dropped_id_max.max(id);
         self.former_names.insert(name.to_owned(), id);
         Ok(())

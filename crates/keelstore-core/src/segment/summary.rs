@@ -2,7 +2,7 @@
 
 mod batches;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
@@ -10,10 +10,12 @@ use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, SchemaRef};
 
 use super::key_pages::{self, Geometry, Place};
+use crate::chunk::index_builder::{IndexBuilder, PAGE_ENTRIES};
 use crate::chunk::{Outline, Zone};
 use crate::encoding::reduce_bit_width;
 use crate::gather::{Pick, gather_blanked};
-use crate::{Chunk, ColumnId, Layout, Result, Schema, Value};
+use crate::secondary::page::StoredIndex;
+use crate::{Chunk, ColumnId, IndexExpressions, Layout, Result, Schema, Value};
 
 /// One field of one chunk.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,15 +38,22 @@ pub struct Summary {
     /// The number of each chunk's first row, and last the number of rows.
     starts: Vec<usize>,
     has_key: bool,
+    indexes: Vec<StoredIndex>,
 }
 
 impl Summary {
-    fn new(fields: SchemaRef, chunks: Vec<Outline>, blocks: Vec<Block>, has_key: bool) -> Self {
+    fn new(
+        fields: SchemaRef,
+        chunks: Vec<Outline>,
+        blocks: Vec<Block>,
+        has_key: bool,
+        indexes: Vec<StoredIndex>,
+    ) -> Self {
         let id = |name: &str| name.strip_prefix('c')?.parse().ok().map(ColumnId);
         let columns = fields.fields().iter().map_while(|field| id(field.name())).collect();
         let mut starts = vec![0];
         chunks.iter().for_each(|chunk| starts.push(starts[starts.len() - 1] + chunk.rows));
-        Self { fields, columns, chunks, blocks, starts, has_key }
+        Self { fields, columns, chunks, blocks, starts, has_key, indexes }
     }
 
     pub fn fields(&self) -> &SchemaRef {
@@ -69,7 +78,10 @@ impl Summary {
     /// The memory that the summary takes for each chunk.
     pub(crate) fn bytes_per_chunk(&self) -> usize {
         // The storage layer keeps about as much again for each block.
-        size_of::<Outline>() + 2 * self.width() * size_of::<Block>()
+        let pages = self.indexes.iter().flat_map(|index| &index.pages);
+        let pages: usize =
+            pages.map(|it| 2 * size_of_val(it) + it.first.len() + it.last.len()).sum();
+        size_of::<Outline>() + 2 * self.width() * size_of::<Block>() + pages / self.chunks.len()
     }
 
     pub(crate) fn outline(&self, chunk: usize) -> &Outline {
@@ -84,10 +96,27 @@ impl Summary {
         self.fields.fields().len()
     }
 
-    /// The numbers of the key pages' blocks. They are the segment's last.
+    /// The numbers of the key pages' blocks. They follow those of the chunks.
     pub fn key_pages(&self) -> Range<usize> {
         let pages = if self.has_key { Geometry::of(self.rows()).pages() } else { 0 };
         self.blocks.len()..self.blocks.len() + pages
+    }
+
+    /// The index with this fingerprint, and the numbers of its pages' blocks.
+    pub(crate) fn index(&self, fingerprint: u64) -> Option<(&StoredIndex, Range<usize>)> {
+        let nth = self.indexes.iter().position(|index| index.fingerprint == fingerprint)?;
+        let before: usize = self.indexes[..nth].iter().map(|index| index.pages.len()).sum();
+        let (index, start) = (&self.indexes[nth], self.key_pages().end + before);
+        Some((index, start..start + index.pages.len()))
+    }
+
+    pub fn index_pages(&self, fingerprint: u64) -> Option<Range<usize>> {
+        Some(self.index(fingerprint)?.1)
+    }
+
+    /// Whether another summary of the same rows has the same outline of an index.
+    pub fn has_same_index(&self, other: &Self, fingerprint: u64) -> bool {
+        self.index(fingerprint).map(|it| it.0) == other.index(fingerprint).map(|it| it.0)
     }
 
     /// The number of the block that has a chunk's field.
@@ -95,7 +124,7 @@ impl Summary {
         chunk * self.width() + usize::from(self.blocks[chunk * self.width() + field].same_as)
     }
 
-    /// The chunk and the field of a block, unless it is a key page.
+    /// The chunk and the field of a block, unless it is a page.
     pub fn owner(&self, block: usize) -> Option<(usize, usize)> {
         (block < self.blocks.len()).then(|| (block / self.width(), block % self.width()))
     }
@@ -168,11 +197,19 @@ pub struct SummaryBuilder {
     chunks: Vec<Outline>,
     blocks: Vec<Block>,
     hashes: Vec<u64>,
+    /// The indexes so far, by fingerprint. One whose expression fails for any row is left out.
+    indexes: BTreeMap<u64, IndexBuilder>,
 }
 
 impl SummaryBuilder {
     pub fn new(layout: Layout) -> Self {
-        Self { layout, chunks: Vec::new(), blocks: Vec::new(), hashes: Vec::new() }
+        Self {
+            layout,
+            chunks: Vec::new(),
+            blocks: Vec::new(),
+            hashes: Vec::new(),
+            indexes: BTreeMap::new(),
+        }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -198,10 +235,37 @@ impl SummaryBuilder {
         distinct
     }
 
-    /// Returns the summary, and the blocks of the key pages.
+    /// Adds the last chunk to the schema's indexes. Call it after every [`Self::add`], or never.
+    pub fn add_to_indexes(
+        &mut self,
+        schema: &Schema,
+        chunk: &Chunk,
+        expressions: &dyn IndexExpressions,
+    ) {
+        let definitions =
+            BTreeMap::from_iter(schema.index_fingerprints().iter().zip(&schema.indexes));
+        if self.chunks.len() == 1 {
+            self.indexes = definitions.keys().map(|&&it| (it, IndexBuilder::default())).collect();
+        }
+        self.indexes
+            .retain(|it, builder| builder.add(definitions[it], schema, chunk, expressions).is_ok());
+    }
+
+    /// The memory that building the indexes takes.
+    pub fn index_bytes(&self) -> u64 {
+        self.indexes.values().map(IndexBuilder::bytes).sum()
+    }
+
+    /// Returns the summary, and the blocks of all pages.
     pub fn finish(self) -> (Summary, Vec<ArrayRef>) {
         let has_key = !self.hashes.is_empty();
-        let pages = if has_key { key_pages::build(&self.hashes) } else { Vec::new() };
-        (Summary::new(self.layout.schema, self.chunks, self.blocks, has_key), pages)
+        let mut pages = if has_key { key_pages::build(&self.hashes) } else { Vec::new() };
+        let mut indexes = Vec::new();
+        for (fingerprint, builder) in self.indexes {
+            let (outlines, blocks): (_, Vec<_>) = builder.finish(PAGE_ENTRIES).into_iter().unzip();
+            indexes.push(StoredIndex { fingerprint, pages: outlines });
+            pages.extend(blocks);
+        }
+        (Summary::new(self.layout.schema, self.chunks, self.blocks, has_key, indexes), pages)
     }
 }

@@ -20,6 +20,7 @@ use keelstore_core::{Error, ErrorKind, Events, Result, RowId, TableId};
 
 use super::drafts::DraftClaim;
 use super::{Engine, EngineState, Names};
+use crate::apply::LocalRows;
 use crate::commit::{Turn, commit_together};
 use crate::read::{FirstReads, PinnedTables, ReadView, TableHandle};
 use crate::table::Table;
@@ -207,6 +208,11 @@ impl Transaction {
             is_repeatable: self.is_repeatable(),
             first_reads: self.first_reads.clone(),
         }
+    }
+
+    /// Records a read that was made without a [view](Self::read_view).
+    pub fn note_local_read(&self, table: &Table, rows: &LocalRows) {
+        self.first_reads.lock().entry(table.id()).or_insert(rows.point);
     }
 
     /// Returns the transaction's write to a table, and starts one if there is none.

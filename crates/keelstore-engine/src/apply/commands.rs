@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use keelstore_catalog::Checkpoint;
-use keelstore_core::{Error, Keys, Part, Position, Probe, Result, Schema, ShardId, Snapshot};
+use keelstore_core::{
+    Error, IndexedParts, Keys, Part, Position, Probe, Result, Schema, ShardId, Snapshot,
+};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::runtime::Reservation;
-use crate::wal::CommitNotice;
+use crate::wal::{CommitNotice, ReadPoint};
 
 /// A message to the applier. Every position in a command ends a commit.
 pub(crate) enum ApplyCommand {
@@ -44,6 +46,10 @@ pub(crate) enum ReplicaRequest {
         check_index: bool,
         reply: oneshot::Sender<Result<TableSnapshot>>,
     },
+    Local {
+        keys: Option<Keys>,
+        reply: oneshot::Sender<Result<Option<Arc<LocalRows>>>>,
+    },
     Checkpoint {
         shard: ShardId,
         waiter: CheckpointWaiter,
@@ -60,9 +66,17 @@ impl ReplicaRequest {
     pub(super) fn fail(self, error: &Error) {
         match self {
             Self::Read { reply, .. } => drop(reply.send(Err(error.clone()))),
+            Self::Local { reply, .. } => drop(reply.send(Err(error.clone()))),
             Self::Checkpoint { waiter, .. } => drop(waiter.reply.send(Err(error.clone()))),
         }
     }
+}
+
+/// The rows that a small query reads.
+pub struct LocalRows {
+    pub(crate) point: ReadPoint,
+    pub schema: Arc<Schema>,
+    pub rows: IndexedParts,
 }
 
 /// Some of a table's shards at one position.

@@ -1,7 +1,7 @@
 //! How the rest of the engine talks to a table's applier.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use keelstore_catalog::{ShardSet, ShardingStage, TableHead};
 use keelstore_core::{Probe, Result, ShardId};
@@ -10,7 +10,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::barrier::ApplyBarrier;
-use super::commands::{ApplyCommand, ReplicaRequest};
+use super::commands::{ApplyCommand, LocalRows, ReplicaRequest};
+
 use crate::runtime::TableContext;
 use crate::wal::Wal;
 
@@ -29,6 +30,7 @@ pub(crate) struct ApplierHandle {
     last_head: Mutex<TableHead>,
     /// When a poll last found that the log had grown.
     written_at: Mutex<Option<Instant>>,
+    pub(super) shared_rows: Mutex<Weak<LocalRows>>,
 }
 
 impl ApplierHandle {
@@ -46,6 +48,7 @@ impl ApplierHandle {
             assigned: Mutex::new(Arc::new(assigned)),
             last_head: Mutex::default(),
             written_at: Mutex::default(),
+            shared_rows: Mutex::default(),
         }
     }
 

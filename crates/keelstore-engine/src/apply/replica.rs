@@ -47,9 +47,9 @@ pub(super) struct Unflushed {
     /// When the first and the last of these entries were applied.
     pub since: Option<Instant>,
     pub until: Option<Instant>,
-    /// Whether these entries include a TRUNCATE. Users truncate to free space, and only a
-    /// checkpoint frees it.
-    pub has_truncate: bool,
+    /// Whether these entries include a TRUNCATE or a new index. Only a checkpoint frees the space of
+    /// the first, and builds the second.
+    pub is_urgent: bool,
 }
 
 pub(super) struct Replica {
@@ -206,11 +206,15 @@ impl Replica {
                 }
                 Effect::Truncate => {
                     self.shard.truncate(position);
-                    self.unflushed.has_truncate = true;
+                    self.unflushed.is_urgent = true;
                 }
                 Effect::Expire { before } => self.shard.expire(position, before).await?,
                 Effect::Retain { from } => self.shard.retain(position, from).await?,
-                Effect::Alter(schema) => self.shard.alter(position, schema),
+                Effect::Alter(schema) => {
+                    let mut segments = self.checkpoint.segments.iter();
+                    self.unflushed.is_urgent |= segments.any(|it| it.lacks_an_index_of(&schema));
+                    self.shard.alter(position, schema);
+                }
                 Effect::SetCutOffs(cut_offs) => self.shard.follow(position, cut_offs).await?,
             }
             self.end = end;

@@ -28,6 +28,9 @@ impl Applier {
                 Ok(index) => self.replicas[index].wanted.push(waiter),
                 Err(error) => drop(waiter.reply.send(Err(error))),
             },
+            ReplicaRequest::Local { keys, reply } => {
+                drop(reply.send(Ok(self.local_rows(position, keys.as_ref()))))
+            }
             ReplicaRequest::Read { shards, keys, check_index, reply } => {
                 let mut read = self.read(position, &shards, keys.as_ref());
                 for (nth, &shard) in shards.iter().enumerate().filter(|_| check_index) {

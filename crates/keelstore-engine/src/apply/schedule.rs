@@ -27,7 +27,7 @@ fn flush_is_due(node: &NodeContext, replica: &Replica) -> bool {
     // rows from scans, and shortens a restart.
     let is_quiet = replica.unflushed.until.is_some_and(|last| last.elapsed() >= 2 * settings.tick);
     bytes >= settings.flush_bytes / if is_quiet { 16 } else { 1 }
-        || replica.unflushed.has_truncate
+        || replica.unflushed.is_urgent
         || node.memory.wants_flushed(bytes)
         || entries >= settings.flush_log_entries
         || replica.unflushed.log_bytes >= settings.flush_log_bytes
@@ -175,7 +175,7 @@ impl Applier {
             Err(mut error) => {
                 let replica = &mut self.replicas[index];
                 replica.unflushed.log_bytes += running.unflushed.log_bytes;
-                replica.unflushed.has_truncate |= running.unflushed.has_truncate;
+                replica.unflushed.is_urgent |= running.unflushed.is_urgent;
                 replica.unflushed.since = running.unflushed.since.or(replica.unflushed.since);
                 replica.unflushed.until = replica.unflushed.until.or(running.unflushed.until);
                 if error.kind == ErrorKind::Conflict {

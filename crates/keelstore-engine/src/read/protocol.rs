@@ -200,6 +200,7 @@ pub struct SegmentStatus {
     pub rows: u64,
     pub live_rows: u64,
     pub bytes: u64,
+    pub lacks_an_index: bool,
 }
 
 impl PeerResponse {

@@ -176,6 +176,7 @@ fn describe(shard: &ShardSnapshot) -> ShardStatus {
         rows: segment.rows,
         live_rows: live.get(&Some(segment.id())).copied().unwrap_or(0),
         bytes: segment.bytes,
+        lacks_an_index: segment.lacks_an_index_of(&shard.snapshot.schema),
     });
     ShardStatus {
         shard: shard.checkpoint.shard,

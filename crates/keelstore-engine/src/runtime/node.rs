@@ -55,6 +55,7 @@ impl NodeContext {
             cache: world.cache.clone(),
             pool: world.pool.clone(),
             random: world.random.clone(),
+            expressions: world.transforms.clone(),
         };
         let for_storage = settings.for_storage(world.member.is_some());
         Arc::new(Self {

@@ -54,11 +54,11 @@ async fn encode(queued: impl Iterator<Item = QueuedWrite>) -> Vec<Encoded> {
     pending
 }
 
-pub(super) async fn run(wal: Arc<Wal>, mut queue: mpsc::UnboundedReceiver<QueuedWrite>) {
+pub(super) async fn run(wal: Arc<Wal>, mut queue: mpsc::UnboundedReceiver<Box<QueuedWrite>>) {
     let (mut writer, mut batch) = (GroupWriter::new(&wal), Vec::new());
     while queue.recv_many(&mut batch, WRITES_PER_COMMIT_MAX).await > 0 {
         let (writes, mut members): (Vec<_>, Vec<_>) =
-            encode(batch.drain(..)).await.into_iter().unzip();
+            encode(batch.drain(..).map(|write| *write)).await.into_iter().unzip();
         wal.turn.take(writer.id, wal.table.node.settings.tick).await;
         let unproven = writer.commit(writes).await;
         wal.turn.release(writer.id);

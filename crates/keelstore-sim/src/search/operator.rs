@@ -62,9 +62,9 @@ pub(super) async fn set_read_only(client: Client, table: String, read_only: bool
 
 pub(super) fn alter(client: Client, table: &TablePlan, mut random: Rng) -> Operation {
     let (name, shape, now) = (table.name.clone(), table.shape.clone(), client.engine.now());
-    let can_widen = client.engine.world().catalog.write_version() > FormatVersion::V1;
+    let is_past_format_1 = client.engine.world().catalog.write_version() > FormatVersion::V1;
     Box::pin(async move {
-        client.alter(&name, |table| altered(&mut random, table, &shape, now, can_widen)).await
+        client.alter(&name, |table| altered(&mut random, table, &shape, now, is_past_format_1)).await
     })
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use keelstore_core::{Column, ColumnId, ColumnType, Micros, Schema, TableDefinition, WriteTime};
+use keelstore_core::{Column, ColumnId, ColumnType, IndexDefinition, IndexPart, IndexSource, Micros, Schema, TableDefinition, WriteTime};
 
 use super::pick;
 use crate::world::EPOCH;
@@ -21,6 +21,11 @@ pub(super) fn set_options(random: &mut Rng, table: &mut TableDefinition) {
         - Duration::from_hours(24 * days_after);
     table.retention =
         Some(retention).filter(|_| table.partition_by.is_some() && random.u8(..4) > 0);
+}
+
+fn index_on(column: ColumnId) -> IndexDefinition {
+    let part = IndexPart { source: IndexSource::Column(column), is_descending: false, has_nulls_first: false };
+    IndexDefinition { name: format!("by_{column}"), parts: vec![part], is_of_elements: false }
 }
 
 /// Returns the table with a spare column for each merged column. A spare differs only in its name
@@ -46,7 +51,7 @@ pub(crate) fn altered(
     table: &Schema,
     shape: &Schema,
     now: Micros,
-    can_widen: bool,
+    is_past_format_1: bool,
 ) -> TableDefinition {
     let mut table = table.definition().clone();
     let merged: Vec<_> = (0..shape.columns.len()).filter(|&c| !shape.identifies(c)).collect();
@@ -57,12 +62,15 @@ pub(crate) fn altered(
         let _ = match random.u8(..6) {
             0 => {
                 set_options(random, &mut table);
+                if is_past_format_1 {
+                    table.indexes = table.sort_by.iter().copied().map(index_on).collect();
+                }
                 Ok(())
             }
             _ if table.id_of(name).is_err() => {
                 table.add_column(column.clone(), WriteTime::utc(now))
             }
-            5 if can_widen && column.ty.is_integer() => {
+            5 if is_past_format_1 && column.ty.is_integer() => {
                 table.widen_column(name, ColumnType::BigInt)
             }
             1 | 2 if table.id_of(&spare).is_err() => table.rename_column(name, &spare),

@@ -201,11 +201,16 @@ impl Settings {
         reported.map(|((name, value), _)| (name, value.to_owned())).collect()
     }
 
+    /// It is empty for the default.
+    pub fn zone_name(&self) -> &str {
+        self.local.get(TIME_ZONE).or(self.session.get(TIME_ZONE)).map_or("", |name| name)
+    }
+
     pub fn zone(&self) -> Zone {
-        let name = self.local.get(TIME_ZONE).or(self.session.get(TIME_ZONE));
-        name.map_or_else(Zone::default, |name| {
-            Zone::of_setting(name).expect("it was checked when it was set")
-        })
+        match self.zone_name() {
+            "" => Zone::default(),
+            name => Zone::of_setting(name).expect("it was checked when it was set"),
+        }
     }
 
     /// The schemas of `search_path`, in which `$user` stands for `user`.

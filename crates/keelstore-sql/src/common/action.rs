@@ -65,6 +65,8 @@ actions! {
         CreateTable "CREATE TABLE",
         AlterTable "ALTER TABLE",
         DropTable "DROP TABLE",
+        CreateIndex "CREATE INDEX",
+        DropIndex "DROP INDEX",
         Truncate "TRUNCATE TABLE",
         Flush "FLUSH TABLE",
         Compact "COMPACT TABLE",

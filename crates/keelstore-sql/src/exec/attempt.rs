@@ -18,6 +18,11 @@ use super::{Batches, apply, optimize};
 use crate::common::error::from_datafusion;
 use crate::common::result_limit;
 
+/// Up to this many rows, all partitions of a join share one hash table. The other side then needs no shuffle,
+/// and its scans can skip rows by the table's keys. In a cluster, the rows are sent to every node.
+const SHARED_BUILD_ROWS_MAX: f64 = 2e6;
+const BROADCAST_ROWS_MAX: f64 = 1e5;
+
 pub(super) async fn execute(
     statement: &Arc<StatementContext>,
     mut plan: LogicalPlan,
@@ -79,11 +84,20 @@ impl Attempt {
     async fn start(&self) -> Result<Batches> {
         let session = &*self.statement.session;
         let cluster = session.config().get_extension::<Cluster>();
-        let plan = optimize::optimize(self.plan.clone(), session, cluster.is_some())?;
+        let optimized = optimize::optimize(&self.plan, session, cluster.is_some()).await;
+        let (plan, largest_build) = optimized.map_err(from_datafusion)?;
+        let rows_max = if cluster.is_some() { BROADCAST_ROWS_MAX } else { SHARED_BUILD_ROWS_MAX };
+        let sharing = largest_build.filter(|&rows| rows <= rows_max).map(|_| {
+            let mut sharing = session.clone();
+            sharing.config_mut().options_mut().optimizer.repartition_joins = false;
+            sharing
+        });
         let planner =
             DefaultPhysicalPlanner::with_extension_planners(vec![apply::planner(&self.statement)]);
-        let physical =
-            planner.create_physical_plan(&plan, session).await.map_err(from_datafusion)?;
+        let physical = planner
+            .create_physical_plan(&plan, sharing.as_ref().unwrap_or(session))
+            .await
+            .map_err(from_datafusion)?;
         let batches = match cluster {
             None => execute_here(physical, session, self.batch_rows, Some(&self.restart)),
             Some(cluster) => cluster.execute(physical, self.batch_rows, Some(&self.restart)).await,

@@ -29,7 +29,8 @@ use keelstore_core::Error;
 use keelstore_engine::Engine;
 use url::Url;
 
-use super::managed::{Restart, batch_bytes, execute_here, manage};
+use super::config::batch_bytes;
+use super::managed::{Restart, execute_here, manage};
 use super::peers::{Cluster, NodeAddress, outage};
 use super::scan::{DistributedScanExec, ScanCodec};
 

@@ -16,15 +16,23 @@ use super::call::{call_of, invoke};
 use super::short_circuit::guard;
 use crate::common::error::from_datafusion;
 
+pub(super) static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
+    let mut properties = ExecutionProps::new();
+    properties.mark_start_execution(super::config::config().options().clone());
+    properties
+});
+
+/// Compiles an expression that is already [guarded](super::short_circuit).
+pub(super) fn compile(
+    expr: &Expr,
+    schema: &DFSchema,
+) -> datafusion::common::Result<Arc<dyn PhysicalExpr>> {
+    create_physical_expr(expr, schema, &PROPERTIES, &PhysicalPlanningContext::default())
+}
+
 /// Compiles `expr` for direct evaluation on a batch, outside any plan.
 pub(crate) fn for_one_batch(expr: Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
-    static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
-        let mut properties = ExecutionProps::new();
-        properties.mark_start_execution(super::config::config().options().clone());
-        properties
-    });
-    create_physical_expr(&guard(expr), schema, &PROPERTIES, &PhysicalPlanningContext::default())
-        .map_err(from_datafusion)
+    compile(&guard(expr), schema).map_err(from_datafusion)
 }
 
 /// Evaluates an expression that references no column.
@@ -52,21 +60,25 @@ pub(crate) fn evaluate_constant(expr: &Expr) -> Result<ScalarValue> {
     }
 }
 
+/// Whether all operands of a call, an operator or a cast are constants.
+pub(super) fn is_foldable(node: &Expr) -> bool {
+    match (node, call_of(node)) {
+        (_, Some((call, args))) => {
+            !call.function.is_volatile && args.iter().all(|arg| arg.as_literal().is_some())
+        }
+        (Expr::BinaryExpr(BinaryExpr { left, right, .. }), _) => {
+            left.as_literal().and(right.as_literal()).is_some()
+        }
+        (Expr::Cast(cast), _) => cast.expr.as_literal().is_some(),
+        _ => false,
+    }
+}
+
 /// Folds the subexpressions that have become constant. One that fails is left in place, so it
 /// raises its error only if a row needs it.
 pub(super) fn fold_constants(expr: Expr) -> Expr {
     let fold = |node: Expr| {
-        let is_foldable = match (&node, call_of(&node)) {
-            (_, Some((call, args))) => {
-                !call.function.is_volatile && args.iter().all(|arg| arg.as_literal().is_some())
-            }
-            (Expr::BinaryExpr(BinaryExpr { left, right, .. }), _) => {
-                left.as_literal().and(right.as_literal()).is_some()
-            }
-            (Expr::Cast(cast), _) => cast.expr.as_literal().is_some(),
-            _ => false,
-        };
-        let value = is_foldable.then(|| evaluate_constant(&node).ok()).flatten();
+        let value = is_foldable(&node).then(|| evaluate_constant(&node).ok()).flatten();
         Ok(value.map_or(Transformed::no(node), |value| Transformed::yes(lit(value))))
     };
     expr.transform_up(fold).expect("it keeps what fails").data

@@ -7,6 +7,7 @@
 mod feed;
 mod join;
 mod pace;
+mod pushed_keys;
 mod sort;
 mod streaming_window;
 #[cfg(test)]
@@ -39,8 +40,9 @@ use datafusion_distributed::NetworkBoundaryExt;
 use futures::FutureExt;
 
 pub(crate) use pace::Restart;
+use pushed_keys::PushedKeys;
 use workspace::Workspace;
-pub(crate) use workspace::batch_bytes;
+pub(crate) use workspace::{Spool, spill};
 
 type Plan = Arc<dyn ExecutionPlan>;
 type Batches = SendableRecordBatchStream;
@@ -90,9 +92,10 @@ pub(crate) fn manage(plan: Plan, restart: Option<&Arc<Restart>>) -> Result<Plan>
     if plan.is_network_boundary() {
         return Ok(plan);
     }
+    let (plan, keys) = PushedKeys::link(plan)?;
     let plan = plan.map_children(|input| manage(input, restart).map(Transformed::yes))?.data;
     Ok(match Kind::of(&plan) {
-        Some(kind) => ManagedExec::wrap(plan, kind, restart.cloned()),
+        Some(kind) => ManagedExec::wrap(plan, kind, restart.cloned(), keys),
         None => plan,
     })
 }
@@ -115,16 +118,18 @@ struct ManagedExec {
     inner: Plan,
     kind: Kind,
     restart: Option<Arc<Restart>>,
+    keys: PushedKeys,
     build: join::SharedBuild,
     metrics: ExecutionPlanMetricsSet,
 }
 
 impl ManagedExec {
-    fn wrap(inner: Plan, kind: Kind, restart: Option<Arc<Restart>>) -> Plan {
+    fn wrap(inner: Plan, kind: Kind, restart: Option<Arc<Restart>>, keys: PushedKeys) -> Plan {
         Arc::new(Self {
             inner,
             kind,
             restart,
+            keys,
             build: Default::default(),
             metrics: Default::default(),
         })
@@ -165,11 +170,16 @@ impl ExecutionPlan for ManagedExec {
 
     fn with_new_children(self: Arc<Self>, children: Vec<Plan>) -> Result<Plan> {
         let inner = replace_children_if_necessary(self.inner.clone(), children)?;
-        Ok(Self::wrap(inner, self.kind, self.restart.clone()))
+        Ok(Self::wrap(inner, self.kind, self.restart.clone(), self.keys.clone()))
     }
 
     fn reset_state(self: Arc<Self>) -> Result<Plan> {
-        Ok(Self::wrap(self.inner.clone().reset_state()?, self.kind, self.restart.clone()))
+        Ok(Self::wrap(
+            self.inner.clone().reset_state()?,
+            self.kind,
+            self.restart.clone(),
+            self.keys.clone(),
+        ))
     }
 
     fn execute(&self, partition: usize, task: Arc<TaskContext>) -> Result<Batches> {
@@ -187,7 +197,9 @@ impl ExecutionPlan for ManagedExec {
                 let sort = inner.downcast_ref::<SortExec>().expect("its kind says so");
                 sort::sort(space.clone(), input()?, sort.expr().clone(), sort.fetch()).boxed()
             }
-            Kind::Join => join::join(space.clone(), inner, self.build.clone()).boxed(),
+            Kind::Join => {
+                join::join(space.clone(), inner, self.build.clone(), self.keys.clone()).boxed()
+            }
             Kind::Window => window::by_partitions(space.clone(), inner, input()?).boxed(),
             Kind::StreamingWindow => streaming_window::run(space.clone(), inner, input()?).boxed(),
         };

@@ -1,47 +1,52 @@
-//! Turns a bound plan into the one that DataFusion runs, by applying `rules` and then
+//! Turns a bound plan into the one that DataFusion runs: applies `rules`, orders the `joins`, and then applies
 //! `short_circuit`.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Explain, Expr, LogicalPlan, PlanType, StringifiedPlan, lit};
-use keelstore_core::Result;
+use datafusion::logical_expr::{Analyze, Explain, Expr, LogicalPlan, PlanType, StringifiedPlan};
 
 use super::call::portable;
-use super::rules::OPTIMIZER;
+use super::rules::apply_rules;
 use super::short_circuit::{guard, guard_filter};
-use super::{InitPlan, evaluate_constant, plan, pushed};
-use crate::common::error::{from_datafusion, to_datafusion};
+use super::{InitPlan, joins, plan, scan};
 
-pub(super) fn optimize(
-    plan: LogicalPlan,
+/// Also returns the most rows that any join is expected to build, if there is a join.
+pub(super) async fn optimize(
+    plan: &LogicalPlan,
     session: &SessionState,
     is_in_cluster: bool,
-) -> Result<LogicalPlan> {
-    if let LogicalPlan::Explain(explain) = plan {
-        let plan = optimize(Arc::unwrap_or_clone(explain.plan), session, is_in_cluster)?;
-        let stringified_plans = vec![StringifiedPlan::new(
-            PlanType::FinalLogicalPlan,
-            with_subqueries(&plan, &mut HashSet::new()),
-        )];
-        return Ok(LogicalPlan::Explain(Explain {
-            plan: plan.into(),
-            stringified_plans,
-            logical_optimization_succeeded: true,
-            ..explain
-        }));
-    } else if let LogicalPlan::Analyze(_) = plan {
-        let inner = |query| {
-            optimize(query, session, is_in_cluster).map(Transformed::yes).map_err(to_datafusion)
-        };
-        return plan.map_children(inner).map(|it| it.data).map_err(from_datafusion);
-    }
-    pushed::check(&plan).map_err(from_datafusion)?;
-    let plan = plan
-        .transform_up(evaluate_limits)
-        .and_then(|it| OPTIMIZER.optimize(it.data, session, |_, _| {}));
+) -> Result<(LogicalPlan, Option<f64>)> {
+    let query = match plan {
+        LogicalPlan::Explain(Explain { plan: query, .. })
+        | LogicalPlan::Analyze(Analyze { input: query, .. }) => query,
+        _ => plan,
+    };
+    let (query, largest_build) =
+        joins::arrange(apply_rules(query.clone(), session)?, session).await?;
+    let query = finish(query.transform_up(scan::tell_scans)?.data, is_in_cluster)?;
+    let plan = match plan {
+        LogicalPlan::Explain(explain) => {
+            let text = with_subqueries(&query, &mut HashSet::new());
+            LogicalPlan::Explain(Explain {
+                plan: query.into(),
+                stringified_plans: vec![StringifiedPlan::new(PlanType::FinalLogicalPlan, text)],
+                logical_optimization_succeeded: true,
+                ..explain.clone()
+            })
+        }
+        LogicalPlan::Analyze(analyze) => {
+            LogicalPlan::Analyze(Analyze { input: Arc::new(query), ..analyze.clone() })
+        }
+        _ => query,
+    };
+    Ok((plan, largest_build))
+}
+
+fn finish(plan: LogicalPlan, is_in_cluster: bool) -> Result<LogicalPlan> {
     let finish = |step: LogicalPlan| {
         let is_filter = matches!(step, LogicalPlan::Filter(_));
         let finish = |expr| {
@@ -55,7 +60,7 @@ pub(super) fn optimize(
             step.map_expressions(finish)
         }
     };
-    plan.and_then(|plan| plan.transform_up(finish)).map(|it| it.data).map_err(from_datafusion)
+    Ok(plan.transform_up(finish)?.data)
 }
 
 /// Returns the text of a plan, followed by that of each init plan that runs before it.
@@ -67,16 +72,4 @@ fn with_subqueries(plan: &LogicalPlan, seen: &mut HashSet<Expr>) -> String {
         }
     }
     text
-}
-
-/// Evaluates the LIMIT and OFFSET expressions, because DataFusion accepts only literals there.
-fn evaluate_limits(step: LogicalPlan) -> datafusion::common::Result<Transformed<LogicalPlan>> {
-    let count = |expr: Expr| {
-        evaluate_constant(&expr).map(|value| Transformed::yes(lit(value))).map_err(to_datafusion)
-    };
-    if let LogicalPlan::Limit(_) = step {
-        step.map_expressions(count)
-    } else {
-        Ok(Transformed::no(step))
-    }
 }

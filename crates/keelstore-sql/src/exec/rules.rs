@@ -5,7 +5,7 @@
 //! differential tests still pass with it.
 
 mod common_subexpressions;
-mod join_order;
+
 mod null_padding;
 mod projections;
 mod push_down;
@@ -15,12 +15,18 @@ mod stoppable;
 
 use std::sync::{Arc, LazyLock};
 
+use datafusion::common::Result;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::optimizer::{self as rules, Optimizer, OptimizerRule};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
+use super::{evaluate_constant, pushed};
+use crate::common::error::to_datafusion;
 use common_subexpressions::CommonSubexprEliminate;
-use join_order::EliminateCrossJoin;
+
 use null_padding::HidePaddedColumns;
 use projections::ProjectionPushdown;
 use push_down::PushDownFilter;
@@ -28,12 +34,11 @@ use sorts::RestoreSorts;
 use statistics::AggregateStatistics;
 use stoppable::Stoppable;
 
-pub(super) static OPTIMIZER: LazyLock<Optimizer> = LazyLock::new(|| {
+static OPTIMIZER: LazyLock<Optimizer> = LazyLock::new(|| {
     let rules: Vec<Arc<dyn OptimizerRule + Send + Sync>> = vec![
         Arc::new(rules::optimize_unions::OptimizeUnions::new()),
         Arc::new(rules::extract_equijoin_predicate::ExtractEquijoinPredicate::new()),
         Arc::new(rules::eliminate_filter::EliminateFilter::new()),
-        Arc::new(EliminateCrossJoin::default()),
         Arc::new(rules::eliminate_limit::EliminateLimit::new()),
         Arc::new(rules::eliminate_outer_join::EliminateOuterJoin::new()),
         Arc::new(rules::push_down_limit::PushDownLimit::new()),
@@ -41,8 +46,37 @@ pub(super) static OPTIMIZER: LazyLock<Optimizer> = LazyLock::new(|| {
         Arc::new(CommonSubexprEliminate::default()),
         Arc::new(rules::optimize_projections::OptimizeProjections::new()),
     ];
-    Optimizer::with_rules(rules.into_iter().map(|rule| Arc::new(Stoppable(rule)) as _).collect())
+    stoppable(rules)
 });
+
+/// Finishes joins that have been built anew.
+pub(super) static AFTER_JOIN_ORDER: LazyLock<Optimizer> = LazyLock::new(|| {
+    stoppable(vec![
+        Arc::new(rules::extract_equijoin_predicate::ExtractEquijoinPredicate::new()),
+        Arc::new(rules::optimize_projections::OptimizeProjections::new()),
+    ])
+});
+
+fn stoppable(rules: Vec<Arc<dyn OptimizerRule + Send + Sync>>) -> Optimizer {
+    Optimizer::with_rules(rules.into_iter().map(|rule| Arc::new(Stoppable(rule)) as _).collect())
+}
+
+pub(super) fn apply_rules(plan: LogicalPlan, session: &SessionState) -> Result<LogicalPlan> {
+    pushed::check(&plan)?;
+    OPTIMIZER.optimize(plan.transform_up(evaluate_limits)?.data, session, |_, _| {})
+}
+
+/// Evaluates the LIMIT and OFFSET expressions, because DataFusion accepts only literals there.
+fn evaluate_limits(step: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    let count = |expr: Expr| {
+        evaluate_constant(&expr).map(|value| Transformed::yes(lit(value))).map_err(to_datafusion)
+    };
+    if let LogicalPlan::Limit(_) = step {
+        step.map_expressions(count)
+    } else {
+        Ok(Transformed::no(step))
+    }
+}
 
 pub(crate) fn physical_rules() -> Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>> {
     let mut rules = PhysicalOptimizer::new().rules;

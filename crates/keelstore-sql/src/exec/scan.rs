@@ -2,7 +2,8 @@
 //!
 //! Every scan of a statement reads in that statement's view, and so at one cut across all
 //! its tables. If a scan's filter fixes the whole key, the scan looks up
-//! those keys. Otherwise it reads the chunks that their zone maps cannot rule out. A scan whose
+//! those keys. Otherwise it reads the chunks that their zone maps cannot rule out, or only those of their
+//! rows that its `indexes` lead to. A scan whose
 //! rows are not all on this node is `distributed`.
 
 mod aggregates;
@@ -12,13 +13,20 @@ mod chunks;
 mod distributed;
 mod exec;
 mod filter;
+mod first_rows;
 mod group_by;
 mod group_codes;
+mod index_plan;
+mod indexes;
+mod join_keys;
+mod narrowing;
+mod sample;
 mod select;
 mod term;
 mod total;
 mod totals;
 mod truncated;
+mod wanted;
 mod wire;
 
 use std::fmt;
@@ -29,9 +37,11 @@ use arrow::datatypes::{FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::datasource::source_as_provider;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableScan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use keelstore_core::{ColumnType, Part, Position, ROW_ID};
+use keelstore_core::{ColumnType, IndexExpressions, Part, Position, ROW_ID, TableDefinition};
 use keelstore_engine::{KeyColumns, PinnedRead, ReadView, Table, TableSnapshot};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
@@ -39,6 +49,13 @@ use tokio::sync::OnceCell;
 pub(crate) use aggregates::AggregateInScans;
 pub(crate) use changes::Changes;
 pub(crate) use distributed::DistributedScanExec;
+pub(crate) use exec::with_join_keys;
+pub(crate) use first_rows::{first_rows, tell_scans};
+pub(crate) use index_plan::Terms;
+pub(crate) use indexes::{FirstRows, Index, Indexes};
+pub(crate) use join_keys::{JoinKeys, JoinKeysSlot};
+pub(crate) use sample::{Distinct, Sample};
+pub(crate) use wanted::{Subject, Wanted};
 pub(crate) use wire::ScanCodec;
 
 use super::peers::Cluster;
@@ -46,7 +63,12 @@ use super::peers::Cluster;
 use crate::common::error::to_datafusion;
 use exec::ScanExec;
 use filter::Filter;
+use index_plan::IndexPlan;
+use narrowing::Narrowing;
 use truncated::implied_range;
+
+/// Binds the expressions of a table's indexes, which is the planner's work.
+pub(crate) type IndexBinder = fn(&SessionState, &TableDefinition) -> Indexes;
 
 #[derive(Clone)]
 pub(crate) struct TableAtOnePosition {
@@ -54,6 +76,8 @@ pub(crate) struct TableAtOnePosition {
     schema: SchemaRef,
     /// Whether a scan that specifies whole keys also returns their tombstones as rows.
     has_tombstones: bool,
+    indexes: Arc<Indexes>,
+    first: Option<FirstRows>,
     view: ReadView,
     pinned: Arc<OnceCell<Arc<PinnedRead>>>,
     /// The pins of key look-ups. Other nodes keep the rows they found only while these pins exist.
@@ -69,6 +93,8 @@ struct Scan {
     projection: Vec<usize>,
     filter: Option<Arc<Filter>>,
     access: Access,
+    /// What the indexes are asked, and its text for EXPLAIN.
+    index: Option<(IndexPlan, String)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,56 +117,103 @@ impl Scan {
         let projection =
             projection.cloned().unwrap_or_else(|| (0..schema.fields().len()).collect());
         let (table, position, schema) = (table.to_owned(), pinned.position, schema.clone());
-        Self { table, position, schema, projection, filter: None, access }
+        Self { table, position, schema, projection, filter: None, access, index: None }
     }
 
-    fn plan(&self, pinned: &PinnedRead, state: &dyn Session) -> Result<Arc<dyn ExecutionPlan>> {
-        match DistributedScanExec::new(self, pinned, state.config())? {
-            Some(distributed) => Ok(Arc::new(distributed)),
-            None => self.over(pinned.own().as_deref(), 1..=state.config().target_partitions()),
+    async fn plan(
+        mut self,
+        pinned: &PinnedRead,
+        state: &dyn Session,
+        expressions: &Arc<dyn IndexExpressions>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let (own, partitions) = (pinned.own(), 1..=state.config().target_partitions());
+        let is_here = DistributedScanExec::new(&self, pinned, state.config())?.is_none();
+        // The rows on this node decide whether the indexes are worth reading.
+        if let Some(own) = own.as_deref().filter(|_| self.index.is_some()) {
+            let (parts, all) = self.parts(Some(own))?;
+            let found = Narrowing::new(&self, own, expressions).find(parts).await?;
+            let plan = self
+                .index
+                .take()
+                .zip(found.as_ref())
+                .map(|((plan, _), found)| plan.into_found(&found.0));
+            let index = plan.map(|plan| (plan.describe(&own.schema), plan));
+            if is_here && let (Some((text, _)), Some((_, parts))) = (&index, found) {
+                let label = self.label(&format!("{text}, {} of {all} chunks", parts.len()));
+                let narrowing = Narrowing::new(&self, own, expressions);
+                return Ok(Arc::new(ScanExec::new(
+                    label,
+                    &self,
+                    parts,
+                    Some(narrowing),
+                    partitions,
+                )?));
+            }
+            self.index = index.map(|(text, plan)| (plan, text));
         }
+        match DistributedScanExec::new(&self, pinned, state.config())? {
+            Some(distributed) => Ok(Arc::new(distributed)),
+            None => self.over(own.as_deref(), partitions, expressions),
+        }
+    }
+
+    fn label(&self, access: &str) -> String {
+        format!("table={}, position={}, {access}", self.table, self.position)
+    }
+
+    /// The parts that their zone maps do not rule out, and the number of all.
+    fn parts(&self, snapshot: Option<&TableSnapshot>) -> Result<(Vec<Part>, usize)> {
+        let all = snapshot.into_iter().flat_map(TableSnapshot::parts);
+        let all: Vec<Part> = all.filter(|part| part.live_rows > 0).cloned().collect();
+        let count = all.len();
+        Ok((if let Some(filter) = &self.filter { filter.prune(all)? } else { all }, count))
     }
 
     fn over(
         &self,
         snapshot: Option<&TableSnapshot>,
         partitions: RangeInclusive<usize>,
+        expressions: &Arc<dyn IndexExpressions>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        if let Access::Changes(after) = self.access {
-            return changes::over(self, after, snapshot, partitions);
-        }
-        let (parts, access) = if self.access == Access::LookUp {
-            (
-                snapshot.map(|snapshot| snapshot.found.clone()).unwrap_or_default(),
-                "key look-up".to_owned(),
-            )
-        } else {
-            let all = snapshot.into_iter().flat_map(TableSnapshot::parts);
-            let all: Vec<Part> = all.filter(|part| part.live_rows > 0).cloned().collect();
-            let count = all.len();
-            let kept = match &self.filter {
-                Some(filter) => filter.prune(all)?,
-                None => all,
-            };
-            let access = format!("{} of {count} chunks", kept.len());
-            (kept, access)
+        let (parts, access) = match self.access {
+            Access::Changes(after) => return changes::over(self, after, snapshot, partitions),
+            Access::LookUp => {
+                (snapshot.map(|it| it.found.clone()).unwrap_or_default(), "key look-up".to_owned())
+            }
+            Access::Rows => {
+                let (parts, all) = self.parts(snapshot)?;
+                let index =
+                    self.index.as_ref().map(|(_, text)| format!("{text}, ")).unwrap_or_default();
+                let access = format!("{index}{} of {all} chunks", parts.len());
+                (parts, access)
+            }
         };
-        let label = format!("table={}, position={}, {access}", self.table, self.position);
-        Ok(Arc::new(ScanExec::new(label, self, parts, partitions)?))
+        let narrowing = snapshot.map(|snapshot| Narrowing::new(self, snapshot, expressions));
+        Ok(Arc::new(ScanExec::new(self.label(&access), self, parts, narrowing, partitions)?))
     }
 }
 
 impl TableAtOnePosition {
-    pub fn new(table: Arc<Table>, view: ReadView) -> Self {
+    pub fn new(table: Arc<Table>, view: ReadView, indexes: Indexes) -> Self {
         let fields: Vec<_> = table.schema().columns.iter().map(|c| c.ty.field(&c.name)).collect();
         Self {
             schema: Arc::new(Schema::new(fields)),
             table,
             has_tombstones: false,
+            indexes: Arc::new(indexes),
+            first: None,
             view,
             pinned: Arc::default(),
             look_ups: Arc::default(),
         }
+    }
+
+    pub fn of(scan: &TableScan) -> Option<Self> {
+        source_as_provider(&scan.source).ok()?.downcast_ref::<Self>().cloned()
+    }
+
+    pub fn indexes(&self) -> &Arc<Indexes> {
+        &self.indexes
     }
 
     /// Returns this table as the target of an UPDATE, DELETE or PURGE, pinned at the same position.
@@ -199,6 +272,7 @@ impl TableProvider for TableAtOnePosition {
         use TableProviderFilterPushDown::{Exact, Inexact, Unsupported};
         let support = |expr: &&Expr| match filter::cannot_fail(expr) {
             true => Exact,
+            false if self.indexes.have_calls() && !expr.is_volatile() => Inexact,
             false => implied_range(expr, &self.schema).map_or(Unsupported, |_| Inexact),
         };
         Ok(filters.iter().map(support).collect())
@@ -215,15 +289,24 @@ impl TableProvider for TableAtOnePosition {
             true => Some(expr.clone()),
             false => implied_range(expr, &self.schema),
         };
-        let filters: Vec<_> = filters.iter().filter_map(own).collect();
+        let (terms, filters) = (filters, Vec::from_iter(filters.iter().filter_map(own)));
         let mut filter = Filter::new(state, &self.schema, &filters)?;
         if let Some(filter) = filter.as_mut().filter(|_| self.has_tombstones) {
             filter.takes_tombstones = filter.key_lists(self.table.schema()).is_some();
         }
         let keys = filter.as_ref().and_then(|filter| filter.keys(self.table.schema()));
         let (pinned, access) = self.read(keys, state).await?;
-        let pinned = &pinned;
-        let scan = Scan::new(self.table.name(), pinned, &self.schema, projection, access);
-        Scan { filter: filter.map(Arc::new), ..scan }.plan(pinned, state)
+        let may_index =
+            access == Access::Rows && !self.has_tombstones && !self.indexes.0.is_empty();
+        let terms: Vec<_> = terms.iter().chain(&filters).collect();
+        let index = may_index.then(|| self.indexes.plan(&terms, self.first.as_ref())).flatten();
+        let index = index.map(|plan| {
+            let text = plan.describe(self.table.schema());
+            (plan, text)
+        });
+        let scan = Scan::new(self.table.name(), &pinned, &self.schema, projection, access);
+        Scan { filter: filter.map(Arc::new), index, ..scan }
+            .plan(&pinned, state, &self.table.index_expressions())
+            .await
     }
 }

@@ -1,4 +1,5 @@
-//! A WITH query that is computed once, because computing it again could return different rows.
+//! A WITH query that is computed once, because computing it again would take long, or could return
+//! different rows.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,11 +7,14 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{Schema, SchemaRef};
-use datafusion::catalog::TableProvider;
+use async_trait::async_trait;
 use datafusion::catalog::streaming::StreamingTable;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::datasource::source_as_provider;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, TableType};
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -19,8 +23,13 @@ use keelstore_formats::plain_bytes;
 use tokio::sync::Mutex;
 
 use super::Batches;
+use super::config::batch_bytes;
+use super::managed::{Spool, spill};
 use super::statement::StatementContext;
 use crate::common::error::{from_datafusion, to_datafusion};
+
+/// Once memory is short, the rows go to files that each have the size of this many batches.
+const BATCHES_PER_FILE: usize = 8;
 
 pub(crate) fn shared_rows(
     statement: &Arc<StatementContext>,
@@ -29,11 +38,59 @@ pub(crate) fn shared_rows(
     let fields =
         plan.schema().fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
     let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-    let memory =
-        MemoryConsumer::new("a WITH query").register(&statement.session.runtime_env().memory_pool);
-    let kept = Kept { statement: statement.clone(), plan, rest: None, batches: Vec::new(), memory };
+    let memory = MemoryConsumer::new("a WITH query")
+        .with_can_spill(true)
+        .register(&statement.session.runtime_env().memory_pool);
+    let kept = Kept {
+        statement: statement.clone(),
+        plan: plan.clone(),
+        rest: None,
+        pieces: Vec::new(),
+        memory,
+    };
     let reader = Shared { schema: schema.clone(), kept: Arc::new(Mutex::new(kept)) };
-    Ok(Arc::new(StreamingTable::try_new(schema, vec![Arc::new(reader)]).map_err(from_datafusion)?))
+    let table = StreamingTable::try_new(schema, vec![Arc::new(reader)]).map_err(from_datafusion)?;
+    Ok(Arc::new(SharedRows { table, plan }))
+}
+
+#[derive(Debug)]
+pub(super) struct SharedRows {
+    table: StreamingTable,
+    plan: LogicalPlan,
+}
+
+impl SharedRows {
+    pub fn plan_of(scan: &TableScan) -> Option<LogicalPlan> {
+        Some(source_as_provider(&scan.source).ok()?.downcast_ref::<Self>()?.plan.clone())
+    }
+}
+
+#[async_trait]
+impl TableProvider for SharedRows {
+    fn schema(&self) -> SchemaRef {
+        self.table.schema()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::View
+    }
+
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> datafusion::common::Result<Arc<dyn ExecutionPlan>> {
+        self.table.scan(state, projection, filters, limit).await
+    }
+}
+
+/// Some of a WITH query's rows.
+#[derive(Clone)]
+enum Piece {
+    InMemory(RecordBatch),
+    Spilled(Spool),
 }
 
 struct Shared {
@@ -46,29 +103,44 @@ struct Kept {
     statement: Arc<StatementContext>,
     plan: LogicalPlan,
     rest: Option<Batches>,
-    batches: Vec<Result<RecordBatch>>,
+    pieces: Vec<Result<Piece>>,
     memory: MemoryReservation,
 }
 
 impl Kept {
-    async fn next(&mut self) -> Result<Option<RecordBatch>> {
+    async fn next(&mut self, schema: &SchemaRef, task: &Arc<TaskContext>) -> Result<Option<Piece>> {
         let rest = match &mut self.rest {
             Some(rest) => rest,
             none => {
                 none.insert(super::run(&self.statement, self.plan.clone()).await?.fuse().boxed())
             }
         };
-        let Some(batch) = rest.try_next().await? else { return Ok(None) };
-        self.memory.try_grow(plain_bytes(&batch)).map_err(from_datafusion)?;
-        Ok(Some(batch))
+        let (mut batches, mut bytes) = (Vec::new(), 0);
+        while bytes < BATCHES_PER_FILE * batch_bytes(&**task.memory_pool())
+            && let Some(batch) = rest.try_next().await?
+        {
+            let batch = with_schema(&batch, schema)?;
+            bytes += plain_bytes(&batch);
+            if batches.is_empty() && self.memory.try_grow(bytes).is_ok() {
+                return Ok(Some(Piece::InMemory(batch)));
+            }
+            batches.push(batch);
+        }
+        let spilled = (!batches.is_empty()).then(|| spill(task, schema.clone(), &batches));
+        Ok(spilled.transpose().map_err(from_datafusion)?.map(Piece::Spilled))
     }
 
-    async fn batch(&mut self, index: usize) -> Result<Option<RecordBatch>> {
-        if index == self.batches.len() {
-            let next = self.next().await.transpose();
-            self.batches.extend(next);
+    async fn piece(
+        &mut self,
+        index: usize,
+        schema: &SchemaRef,
+        task: &Arc<TaskContext>,
+    ) -> Result<Option<Piece>> {
+        if index == self.pieces.len() {
+            let next = self.next(schema, task).await.transpose();
+            self.pieces.extend(next);
         }
-        self.batches.get(index).cloned().transpose()
+        self.pieces.get(index).cloned().transpose()
     }
 }
 
@@ -104,19 +176,26 @@ impl PartitionStream for Shared {
         &self.schema
     }
 
-    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let start = (self.kept.clone(), self.schema.clone(), 0);
-        let batches = stream::try_unfold(start, |(kept, schema, index)| async move {
-            // Read in a separate task, so that a reader that is no longer polled cannot keep the
-            // lock.
-            let own = kept.clone();
-            let read = tokio::spawn(async move { own.lock().await.batch(index).await });
-            let Some(batch) = crate::ended(tokio_util::task::AbortOnDropHandle::new(read).await)?
-            else {
-                return Ok(None);
-            };
-            Ok(Some((with_schema(&batch, &schema)?, (kept, schema, index + 1))))
-        });
-        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(to_datafusion)))
+    fn execute(&self, task: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let (kept, schema) = (self.kept.clone(), self.schema.clone());
+        let next = move |index: usize| {
+            // Read in a separate task, so that a reader that is no longer polled cannot keep the lock.
+            let (kept, schema, task) = (kept.clone(), schema.clone(), task.clone());
+            let read =
+                tokio::spawn(async move { kept.lock().await.piece(index, &schema, &task).await });
+            let read = tokio_util::task::AbortOnDropHandle::new(read);
+            async move {
+                let batches = match crate::ended(read.await).map_err(to_datafusion)? {
+                    None => return Ok::<_, datafusion::common::DataFusionError>(None),
+                    Some(Piece::InMemory(batch)) => stream::iter([Ok(batch)]).boxed(),
+                    Some(Piece::Spilled(file)) => file.read()?.boxed(),
+                };
+                Ok(Some((batches, index + 1)))
+            }
+        };
+        Box::pin(RecordBatchStreamAdapter::new(
+            self.schema.clone(),
+            stream::try_unfold(0, next).try_flatten(),
+        ))
     }
 }

@@ -8,23 +8,27 @@ use keelstore_core::{Result, TableId};
 use keelstore_engine::{Engine, ReadView, Table};
 use parking_lot::Mutex;
 
-use super::scan::TableAtOnePosition;
+use super::scan::{IndexBinder, TableAtOnePosition};
 
 /// A statement's session and open tables. All of them, including those in views, are read at one
 /// cut. Other nodes keep their snapshots only while this context exists.
 pub(crate) struct StatementContext {
     pub session: Arc<SessionState>,
     view: ReadView,
+    bind_indexes: IndexBinder,
     opened: Mutex<BTreeMap<TableId, Arc<TableAtOnePosition>>>,
 }
 
 impl StatementContext {
-    pub fn new(session: Arc<SessionState>, view: ReadView) -> Arc<Self> {
-        Arc::new(Self { session, view, opened: Mutex::default() })
+    pub fn new(session: Arc<SessionState>, view: ReadView, bind_indexes: IndexBinder) -> Arc<Self> {
+        Arc::new(Self { session, view, bind_indexes, opened: Mutex::default() })
     }
 
     pub fn open(&self, table: &Arc<Table>) -> Arc<TableAtOnePosition> {
-        let new = || Arc::new(TableAtOnePosition::new(table.clone(), self.view.clone()));
+        let new = || {
+            let indexes = (self.bind_indexes)(&self.session, table.schema());
+            Arc::new(TableAtOnePosition::new(table.clone(), self.view.clone(), indexes))
+        };
         self.opened.lock().entry(table.id()).or_insert_with(new).clone()
     }
 

@@ -93,6 +93,8 @@ impl Words<'_> {
             self.create_view(false)?
         } else if self.take("CREATE OR REPLACE VIEW") {
             self.create_view(true)?
+        } else if let Some(statement) = self.index_statement()? {
+            Statement::Index(statement)
         } else if let Some(kind) = self.dropped_kind() {
             let (if_exists, names) =
                 (self.take("IF EXISTS"), self.separated(|words| words.name_of(kind))?);

@@ -3,8 +3,8 @@
 //! its context, like any literal.
 
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
-use keelstore_core::{ColumnType, Error, Result, SqlState};
-use keelstore_formats::postgres::{TYPES, Type, column_type};
+use keelstore_core::{Error, Result, SqlState};
+use keelstore_formats::postgres::{TYPES, Type};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -64,10 +64,6 @@ impl Params<'_> {
 }
 
 impl Param {
-    pub(crate) fn column_type(&self) -> Option<ColumnType> {
-        column_type(&Type::from_oid(self.oid)?)
-    }
-
     /// Returns the parameter as a literal, cast to its type. A text parameter stays untyped,
     /// because drivers also send dates and JSON as text.
     fn tokens(&self) -> Vec<Token> {
@@ -85,7 +81,7 @@ impl Param {
 }
 
 /// The type that a parameter which is declared as `ty` is cast to, or `None` to leave it untyped.
-fn cast_name(ty: &Type) -> Option<String> {
+pub(super) fn cast_name(ty: &Type) -> Option<String> {
     let element = TYPES.iter().find(|(_, array, _)| array == ty).map(|(element, ..)| element);
     let name = match element.unwrap_or(ty) {
         &(Type::TEXT | Type::VARCHAR | Type::BPCHAR | Type::NAME | Type::CHAR) => {

@@ -9,6 +9,7 @@ use datafusion::sql::sqlparser::ast::{
 use datafusion::sql::sqlparser::tokenizer::Location;
 use keelstore_core::Result;
 
+use super::offsets::Offsets;
 use super::{Name, identifier, show_name, stored_query};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -131,21 +132,7 @@ pub(crate) fn qualify(
 ) -> Result<String> {
     let mut found = references(query)?;
     found.sort_by_key(|reference| reference.start);
-    let (mut out, mut letters, mut at) = (String::new(), query.chars(), Location::new(1, 1));
-    let mut up_to = |end: Location| {
-        let mut text = String::new();
-        while at < end
-            && let Some(letter) = letters.next()
-        {
-            text.push(letter);
-            at = if letter == '\n' {
-                Location::new(at.line + 1, 1)
-            } else {
-                Location::new(at.line, at.column + 1)
-            };
-        }
-        text
-    };
+    let (mut out, mut offsets, mut copied) = (String::new(), Offsets::new(query), 0);
     for reference in found {
         if let Some(schema) = schema_of(&reference)? {
             let schema = if reference.kind == Named::Changes {
@@ -153,11 +140,11 @@ pub(crate) fn qualify(
             } else {
                 show_name(&schema)
             };
-            out.extend([up_to(reference.start), schema, ".".to_owned()]);
-            up_to(reference.own);
+            out.extend([&query[copied..offsets.of(reference.start)], &schema, "."]);
+            copied = offsets.of(reference.own);
         }
     }
-    Ok(out + &up_to(Location::new(u64::MAX, 1)))
+    Ok(out + &query[copied..])
 }
 
 #[cfg(test)]

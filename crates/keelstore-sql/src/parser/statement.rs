@@ -6,8 +6,8 @@ use keelstore_core::TextPosition;
 use keelstore_formats::postgres::CopyFormat;
 
 use super::{
-    AlterTable, Change, ClientStatement, CreateTable, Kind, Name, ObjectStatement, Options,
-    ReplicationStatement, UserStatement,
+    AlterTable, Change, ClientStatement, CreateTable, IndexStatement, Kind, Name, ObjectStatement,
+    Options, ReplicationStatement, UserStatement,
 };
 use crate::common::action::Action;
 
@@ -55,6 +55,7 @@ pub(crate) enum Statement {
         cascade: bool,
     },
     Object(ObjectStatement),
+    Index(IndexStatement),
     ShowCreate(Kind, Name),
     Truncate {
         names: Vec<Name>,
@@ -167,6 +168,8 @@ impl Statement {
             Self::Drop { kind: Kind::Sequence, .. } => Action::DropSequence,
             Self::Drop { .. } => Action::DropTable,
             Self::Object(statement) => statement.action(),
+            Self::Index(IndexStatement::Create(_)) => Action::CreateIndex,
+            Self::Index(IndexStatement::Drop { .. }) => Action::DropIndex,
             Self::ShowCreate(Kind::Source | Kind::Replication | Kind::User, _) => {
                 Action::ShowConnection
             }

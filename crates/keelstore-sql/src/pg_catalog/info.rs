@@ -9,7 +9,7 @@ use super::Catalog;
 use super::objects::{Entry, PG_CATALOG, PUBLIC, What};
 use crate::client::{ISOLATION, TEMPORARY};
 use crate::common::action::Action;
-use crate::parser::{Name, show_name};
+use crate::parser::{Name, show_index, show_index_part, show_name};
 use crate::postgres_semantics::functions::catalog::{ServerInfo, Step, format_type};
 use crate::postgres_semantics::types::{Object, Type};
 
@@ -178,6 +178,15 @@ impl ServerInfo for Catalog {
                 format!("CREATE UNIQUE INDEX {name} ON {on} USING hash ({columns})")
             }),
             (What::Index(table), _) => key_names(table).into_iter().nth(part - 1),
+            (What::Secondary(table, nth), 0) => {
+                let (schema, on) =
+                    (table.schema(), self.objects().get(super::objects::table_oid(table)));
+                on.map(|on| show_index(schema, &schema.indexes[*nth], &self.full_name(on)))
+            }
+            (What::Secondary(table, nth), _) => table.schema().indexes[*nth]
+                .parts
+                .get(part - 1)
+                .map(|it| show_index_part(table.schema(), it)),
             _ => None,
         })
     }

@@ -35,7 +35,10 @@ pub(super) enum What {
     BuiltIn,
     Table(Arc<Table>),
     Key(Arc<Table>),
+    /// The index of a primary key.
     Index(Arc<Table>),
+    /// A secondary index, by its place in the table's schema.
+    Secondary(Arc<Table>, usize),
     /// The DEFAULT of a column.
     Default(Arc<Table>, usize),
     /// A view, by its stored name.
@@ -156,6 +159,9 @@ impl Objects {
             self.add(Some(oid + 1), schema, &name, What::Key(table.clone()));
             self.add(Some(oid + 2), schema, &name, What::Index(table.clone()));
         }
+        for (nth, index) in table.schema().indexes.iter().enumerate() {
+            self.add(None, schema, &index.name, What::Secondary(table.clone(), nth));
+        }
         for (index, column) in table.schema().columns.iter().enumerate() {
             if let Some(sequence) = column.sequence() {
                 let name = &sequence_name(table, index)[table.name().len() - name.len()..];
@@ -182,7 +188,10 @@ impl Objects {
         if let Some(kind) = kind {
             let known = self.by_name.entry((kind, schema, name.to_owned())).or_insert(oid);
             // A name that a user has given wins over one that was derived from another.
-            if !matches!(what, What::Index(_) | What::Sequence(_, Some(_)) | What::Array(_)) {
+            if !matches!(
+                what,
+                What::Index(_) | What::Secondary(..) | What::Sequence(_, Some(_)) | What::Array(_)
+            ) {
                 *known = oid;
             }
         }
@@ -215,6 +224,7 @@ impl What {
             Self::BuiltIn
             | Self::Table(_)
             | Self::Index(_)
+            | Self::Secondary(..)
             | Self::View(_)
             | Self::Sequence(..) => Some(Object::Class),
             Self::Enum(_) | Self::Array(_) => Some(Object::Type),

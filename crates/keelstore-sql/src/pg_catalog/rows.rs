@@ -18,7 +18,9 @@ use super::objects::{Entry, PUBLIC, What};
 use super::tables::{Row, Table};
 use crate::postgres_semantics::types::{Datum, Object};
 
-const INDEX_METHOD: i64 = 405;
+const BTREE: i64 = 403;
+const HASH: i64 = 405;
+const GIN: i64 = 2742;
 /// The schema `system` belongs to a built-in extension, so that pg_dump leaves it out.
 const EXTENSION: i64 = 14;
 
@@ -30,7 +32,9 @@ pub(super) fn of(catalog: &Catalog, table: &str) -> Result<Vec<Row>> {
     let each =
         |row: &dyn Fn(&Entry) -> Option<Row>| catalog.objects().all().filter_map(row).collect();
     Ok(match table {
-        "pg_am" => vec![row! { oid: INDEX_METHOD, amname: "hash", amtype: "i" }],
+        "pg_am" => [(BTREE, "btree"), (HASH, "hash"), (GIN, "gin")]
+            .map(|(oid, name)| row! { oid: oid, amname: name, amtype: "i" })
+            .into(),
         "pg_attrdef" => relations::defaults(catalog)?,
         "pg_attribute" => relations::attributes(catalog),
         "pg_class" => relations::classes(catalog),

@@ -181,6 +181,9 @@ pub(crate) struct Binder<'a> {
     pub reads_session: bool,
     /// Whether the statement is only being described. It will not run, and each parameter is NULL.
     pub is_describing: bool,
+    /// Whether the plan will run many times. Its parameters and the clock are then no constants, and
+    /// `reads_clock` is set only if the time has become one nevertheless.
+    pub is_generic: bool,
     /// The planning work done so far. Planning cannot be cancelled, so it is limited to
     /// `terms_max`: `GROWTH_MAX`, plus an allowance for each expression in the statement's own
     /// text.
@@ -211,6 +214,7 @@ impl<'a> Binder<'a> {
             reads_clock: false,
             reads_session: false,
             is_describing: false,
+            is_generic: false,
             terms: 0,
             terms_max: GROWTH_MAX,
             earns_terms: true,

@@ -73,7 +73,8 @@ impl Planner {
     /// A planner for the same statement that reads its tables in another view.
     pub fn in_view(&self, view: ReadView) -> Self {
         let Names { client, statement, built_in, path } = &*self.names;
-        let statement = StatementContext::new(statement.session.clone(), view);
+        let statement =
+            StatementContext::new(statement.session.clone(), view, super::index_keys::indexes);
         let names = Names {
             client: client.clone(),
             statement,

@@ -29,6 +29,12 @@ use run::Compiled;
 #[derive(Default)]
 pub struct SqlTransforms(OnceLock<Result<Arc<SessionState>>>);
 
+impl SqlTransforms {
+    pub(super) fn session(&self) -> Result<Arc<SessionState>> {
+        self.0.get_or_init(|| setup::bare().map(Arc::new).map_err(from_datafusion)).clone()
+    }
+}
+
 /// What a transform computes.
 struct Exprs<E> {
     op: Option<E>,
@@ -56,8 +62,7 @@ impl Transforms for SqlTransforms {
         source: &SourceDefinition,
         table: &Arc<Schema>,
     ) -> Result<Arc<dyn Transform>> {
-        let session =
-            self.0.get_or_init(|| setup::bare().map(Arc::new).map_err(from_datafusion)).clone()?;
+        let session = self.session()?;
         let declared = source.transform.as_ref().expect("it has a transform");
         let query = stored_query(&declared.select)?;
         let mut inputs = inputs(&declared.columns, table)?;

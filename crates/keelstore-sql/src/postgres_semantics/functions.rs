@@ -11,6 +11,7 @@ mod arrays;
 mod bytes;
 pub(crate) mod cast;
 pub(crate) mod catalog;
+mod decimals;
 mod declaration;
 mod internal;
 pub(crate) mod json;

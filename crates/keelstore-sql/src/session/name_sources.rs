@@ -17,6 +17,7 @@ use crate::common::presentation::Presentation;
 use crate::exec::statement::StatementContext;
 use crate::parser::stored_query;
 use crate::pg_catalog::{Catalog, Inventory};
+use crate::planner::index_keys;
 use crate::planner::names::{BuiltInSchemas, Found, Names, Relation};
 use crate::planner::query::Planner;
 use crate::postgres_semantics::functions::catalog::ServerInfo;
@@ -32,7 +33,7 @@ pub(super) struct NameSources {
 }
 
 impl NameSources {
-    fn planner(&self, view: ReadView) -> Planner {
+    pub fn planner(&self, view: ReadView) -> Planner {
         self.planner_with(self, view, true)
     }
 
@@ -50,7 +51,7 @@ impl NameSources {
             defined: path.defined.clone(),
             catalog: Arc::new(catalog),
         });
-        let statement = StatementContext::new(session, view);
+        let statement = StatementContext::new(session, view, index_keys::indexes);
         Planner::new(Arc::new(Names { client, statement, built_in, path }))
     }
 }

@@ -7,7 +7,6 @@ use arrow::datatypes::SchemaRef;
 use keelstore_core::Result;
 use keelstore_formats::postgres;
 
-use super::look_up::LookUp;
 use super::{Sql, client_statements};
 use crate::client::Client;
 use crate::common::action::Action;
@@ -16,12 +15,12 @@ use crate::ddl::{define, preview, replications};
 use crate::dml::write;
 
 use crate::parser::{
-    ClientStatement, CursorStatement, Param, Params, ReplicationStatement, Statement,
+    ClientStatement, CursorStatement, Param, Params, ReplicationStatement, Statement, Template,
 };
 use crate::postgres_semantics::types::Type;
 use crate::system;
 
-/// A statement whose syntax has been checked. It is planned again each time it runs.
+/// A statement whose syntax has been checked.
 pub struct Prepared {
     pub text: String,
     pub action: Action,
@@ -29,29 +28,29 @@ pub struct Prepared {
     pub params: usize,
     /// Whether the statement may return rows, and not just a row count.
     pub may_return_rows: bool,
-    look_up: Option<LookUp>,
-}
-
-impl Prepared {
-    /// Returns the whole result if the statement is a point lookup that completes quickly, and
-    /// otherwise `None`. This uses almost no CPU time.
-    pub async fn look_up(&self, client: &Client, params: &[Param]) -> Option<RecordBatch> {
-        self.look_up.as_ref()?.run(client, &mut *client.transaction.lock().await, params).await
-    }
+    template: Option<Template>,
 }
 
 impl Sql {
+    /// [`Self::answer_directly`] for a prepared statement.
+    pub async fn answer_prepared(
+        &self,
+        client: &Arc<Client>,
+        prepared: &Prepared,
+        params: &[Param],
+    ) -> Option<RecordBatch> {
+        self.answer(client, prepared.template.as_ref()?, Params::Typed(params), false).await
+    }
     pub fn prepare(&self, text: String) -> Result<Prepared> {
         let (statement, params, _) = self.parse(&text, Params::Open)?;
-        let look_up =
-            if let Statement::Query(query) = &statement { LookUp::of(query) } else { None };
+        let template = Template::of(&text);
         let (action, writes_and_returns) = (statement.action(), statement.returns_written_rows());
         Ok(Prepared {
             text,
             action,
             params,
             may_return_rows: action.may_return_rows() || writes_and_returns,
-            look_up,
+            template,
         })
     }
 

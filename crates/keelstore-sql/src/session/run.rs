@@ -16,7 +16,6 @@ use keelstore_formats::postgres::CopyReader;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
 
-use super::look_up::LookUp;
 use super::outcome::{Effect, Outcome};
 use super::{Sql, client_statements};
 use crate::client::{Block, Client, Running, Transaction};
@@ -24,7 +23,9 @@ use crate::common::action::Action;
 use crate::common::rows::Rows;
 use crate::dml::write::Load;
 
-use crate::parser::{CursorStatement, Name, Params, ReplicationStatement, Statement};
+use crate::parser::{
+    CursorStatement, IndexStatement, Name, Params, ReplicationStatement, Statement, Template,
+};
 
 /// A statement that has lost this many conflicts makes the table's other writers wait for it.
 const CONFLICTS_BEFORE_A_TURN: u32 = 2;
@@ -74,6 +75,11 @@ impl Sql {
         sql: &str,
         params: Params<'_>,
     ) -> Result<Outcome> {
+        if let Some(template) = Template::of(sql)
+            && let Some(rows) = self.answer(client, &template, params, true).await
+        {
+            return Ok(Outcome { action: Action::Query, effect: Effect::Rows(Rows::of(rows)) });
+        }
         let (mut statement, _, mut _memory) = self.parse(sql, params)?;
         let (engine, action) = (&self.engine, statement.action());
         let mut transaction = client.transaction.clone().lock_owned().await;
@@ -129,13 +135,7 @@ impl Sql {
                 let reader = CopyReader::new(format, load.columns(&columns)?.into_iter());
                 return outcome(Effect::CopyIn(Box::new((load, reader))));
             }
-            Statement::Query(ref query) => {
-                if let Some(look_up) = LookUp::of(query)
-                    && let Some(row) = look_up.run(client, &mut transaction, &[]).await
-                {
-                    return outcome(Effect::Rows(Rows::of(row)));
-                }
-            }
+            Statement::Query(_) => {}
             _ => make_way(client, &mut transaction, &statement).await?,
         }
         transaction.start_statement(client, action);
@@ -147,6 +147,10 @@ impl Sql {
             Statement::Cursor(CursorStatement::Declare { name, is_held, .. }) => {
                 Some((name.clone(), *is_held))
             }
+            _ => None,
+        };
+        let indexed = match &statement {
+            Statement::Index(IndexStatement::Create(index)) => Some(index.table.clone()),
             _ => None,
         };
         if statement.returns_written_rows() {
@@ -194,6 +198,17 @@ impl Sql {
             }
             (statement, _, _memory) = self.parse(sql, params)?;
         };
+        // The index exists by now, and whatever this leaves undone goes on in the background.
+        if let Some(name) = indexed.filter(|_| transaction.work.is_empty())
+            && let Ok(table) = client.search_path(engine.names()).table(&name)
+            && let Err(error) = table.build_indexes().await
+        {
+            tracing::warn!(
+                table = table.name(),
+                error = error.message,
+                "an index is not built yet"
+            );
+        }
         if let (Effect::Written(rows), true) = (&effect, transaction.holds()) {
             transaction.script = transaction
                 .script

@@ -1,12 +1,16 @@
 //! Verifies a shard, its cached segments and its stored segments against their digests.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use keelstore_catalog::{Checkpoint, SegmentRecord, record_structs};
-use keelstore_core::{Digest, Error, ErrorKind, Part, Result, Schema, ShardId, Snapshot};
+use keelstore_core::{
+    Digest, Error, ErrorKind, IndexExpressions, Part, Result, Schema, ShardId, Snapshot,
+};
 
 use super::load::{by_segment, digest};
-use crate::context::TableStorage;
-use crate::segment::{Contents, ContentsBuilder, decode_segment};
+use crate::context::{Backends, TableStorage};
+use crate::segment::{Contents, ContentsBuilder, decode_block, decode_segment};
 
 /// What a check found in one replica.
 #[derive(Clone, Debug)]
@@ -113,17 +117,19 @@ async fn check_files(table: &TableStorage, checkpoint: &Checkpoint) -> Result<()
         let (bytes, _memory) = table.storage.fetch_whole(&record).await?;
         let (schema, parts) =
             (checkpoint.schema.clone(), segments.remove(&record.id()).expect("it was loaded"));
-        table
-            .storage
-            .backends
-            .pool
-            .run(move || check_file(bytes, &record, &schema, &parts))
-            .await?;
+        let Backends { pool, expressions, .. } = table.storage.backends.clone();
+        pool.run(move || check_file(bytes, &record, &schema, &parts, &*expressions)).await?;
     }
     Ok(())
 }
 
-fn check_file(bytes: Bytes, record: &SegmentRecord, schema: &Schema, parts: &[Part]) -> Result<()> {
+fn check_file(
+    bytes: Bytes,
+    record: &SegmentRecord,
+    schema: &Schema,
+    parts: &[Part],
+    expressions: &dyn IndexExpressions,
+) -> Result<()> {
     let damaged = |what: &str| Err(Error::corrupt(format!("{}: {what}", record.file)));
     let (layout, chunks) = decode_segment(bytes.clone(), record, schema)?;
     let (mut rebuilt, mut digest) = (ContentsBuilder::new(layout), Digest::default());
@@ -131,23 +137,35 @@ fn check_file(bytes: Bytes, record: &SegmentRecord, schema: &Schema, parts: &[Pa
         let chunk = chunk?;
         digest = digest + Digest::of(schema, &chunk, &part.live);
         rebuilt.add(schema, &chunk)?;
+        rebuilt.add_to_indexes(schema, &chunk, expressions);
     }
     if digest != record.digest {
         return damaged("its rows have another digest");
     }
-    let within =
-        |range: &std::ops::Range<u64>| bytes.slice(range.start as usize..range.end as usize);
+    let within = |range: &Range<u64>| bytes.slice(range.start as usize..range.end as usize);
     let Some(stored) =
         record.summary.as_ref().map(|it| Contents::decode(&within(it))).transpose()?
     else {
         return Ok(());
     };
-    let pages = rebuilt.finish()?.1.into_iter().zip(stored.summary.key_pages());
-    for (page, block) in pages {
-        if *crate::segment::decode_block(&stored, block, within(&stored.stored[block].bytes))?
-            != *page.array
+    let (rebuilt, pages) = rebuilt.finish()?;
+    let first = rebuilt.summary.key_pages().start;
+    let are_equal = |own: Range<usize>, blocks: Range<usize>| {
+        let is_equal = |(own, block): (usize, usize)| {
+            let page = decode_block(&stored, block, within(&stored.stored[block].bytes));
+            page.is_ok_and(|page| *page == *pages[own - first].array)
+        };
+        own.zip(blocks).all(is_equal)
+    };
+    if !are_equal(rebuilt.summary.key_pages(), stored.summary.key_pages()) {
+        return damaged("its key pages do not match its keys");
+    }
+    for (index, &print) in schema.indexes.iter().zip(schema.index_fingerprints()) {
+        let both = rebuilt.summary.index_pages(print).zip(stored.summary.index_pages(print));
+        if let Some((own, blocks)) = both
+            && !(rebuilt.summary.has_same_index(&stored.summary, print) && are_equal(own, blocks))
         {
-            return damaged("its key pages do not match its keys");
+            return damaged(&format!("its index {:?} does not match its rows", index.name));
         }
     }
     Ok(())

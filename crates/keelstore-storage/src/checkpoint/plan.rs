@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use keelstore_catalog::{Checkpoint, FormatVersion, SegmentRecord};
-use keelstore_core::SegmentId;
+use keelstore_core::{Schema, SegmentId};
 
 use crate::context::{Storage, StorageSettings};
 
@@ -18,7 +18,8 @@ const FULL_SEGMENTS_PER_CHECKPOINT: f64 = 4.0;
 /// How much of a full segment the live rows would fill.
 fn fill(segment: &SegmentRecord, settings: &StorageSettings) -> f64 {
     let by_rows = segment.rows as f64 / settings.segment_rows_max as f64;
-    let by_bytes = segment.cache_bytes as f64 / settings.segment_bytes_max as f64;
+    let by_bytes =
+        (segment.cache_bytes + segment.indexing_bytes) as f64 / settings.segment_bytes_max as f64;
     by_rows.max(by_bytes) * live_share(segment)
 }
 
@@ -30,9 +31,18 @@ fn is_wasteful(segment: &SegmentRecord) -> bool {
     segment.live_rows * 2 <= segment.rows
 }
 
-/// Whether a rewrite would give the segment the summary that it lacks.
-fn is_outdated(segment: &SegmentRecord, storage: &Storage) -> bool {
+/// Whether a rewrite would give the segment a summary or an index that it lacks.
+fn is_outdated(segment: &SegmentRecord, schema: &Schema, storage: &Storage) -> bool {
     segment.summary.is_none() && storage.write_version() > FormatVersion::V1
+        || segment.lacks_an_index_of(schema)
+}
+
+/// Whether the segment has anything that its table no longer does.
+fn has_remains(segment: &SegmentRecord, schema: &Schema) -> bool {
+    let is_dropped = |index| !schema.index_fingerprints().contains(index);
+    segment.live_rows < segment.rows
+        || segment.has_dropped_columns
+        || segment.indexes.iter().any(is_dropped)
 }
 
 fn is_small(segment: &SegmentRecord, settings: &StorageSettings) -> bool {
@@ -47,7 +57,9 @@ pub fn compaction_debt_bytes(checkpoint: &Checkpoint, storage: &Storage) -> u64 
     let small = segments().filter(|it| !is_wasteful(it) && is_small(it, settings)).count();
     let is_crowded = small >= settings.small_segments_max.max(2);
     let due = segments().filter(|it| {
-        is_wasteful(it) || is_outdated(it, storage) || is_crowded && is_small(it, settings)
+        is_wasteful(it)
+            || is_outdated(it, &checkpoint.schema, storage)
+            || is_crowded && is_small(it, settings)
     });
     due.map(|segment| segment.bytes).sum()
 }
@@ -57,6 +69,7 @@ pub fn compaction_debt_bytes(checkpoint: &Checkpoint, storage: &Storage) -> u64 
 /// every segment whose rewrite gains anything.
 pub(super) fn choose(
     segments: &[SegmentRecord],
+    schema: &Schema,
     flushed_rows: u64,
     compact: bool,
     storage: &Storage,
@@ -67,9 +80,9 @@ pub(super) fn choose(
     let (mut chosen, mut small) = (Vec::new(), Vec::new());
     let mut filled = 0.0;
     for segment in by_size {
-        if (is_wasteful(segment) || is_outdated(segment, storage))
+        if (is_wasteful(segment) || is_outdated(segment, schema, storage))
             && filled < FULL_SEGMENTS_PER_CHECKPOINT
-            || compact && (segment.live_rows < segment.rows || segment.has_dropped_columns)
+            || compact && (has_remains(segment, schema) || segment.lacks_an_index_of(schema))
         {
             chosen.push(segment);
             filled += fill(segment, settings);
@@ -98,7 +111,7 @@ pub(super) fn choose(
         });
         // Rewriting a single, fully live segment gains nothing.
         if flushed_rows == 0
-            && matches!(chosen[..], [only] if only.live_rows == only.rows && !is_outdated(only, storage))
+            && matches!(chosen[..], [only] if only.live_rows == only.rows && !is_outdated(only, schema, storage))
         {
             chosen.clear();
         }
@@ -108,5 +121,5 @@ pub(super) fn choose(
 
 /// Whether a checkpoint left segments that another checkpoint should compact.
 pub fn compaction_is_due(checkpoint: &Checkpoint, storage: &Storage) -> bool {
-    !choose(&checkpoint.segments, 0, false, storage).is_empty()
+    !choose(&checkpoint.segments, &checkpoint.schema, 0, false, storage).is_empty()
 }

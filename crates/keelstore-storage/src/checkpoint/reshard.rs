@@ -105,6 +105,7 @@ pub async fn reshard(
             } else {
                 let ranges =
                     heirs.clone().map(|index| HashRange::nth(index as u32, to.count)).collect();
+                let started = tokio::time::Instant::now();
                 let shares = storage
                     .backends
                     .pool
@@ -114,7 +115,7 @@ pub async fn reshard(
                 shares
                     .filter(|(_, share)| share.0.live_rows > 0)
                     .for_each(|(child, share)| child.add(share));
-                storage.yield_to_queries().await;
+                storage.yield_to_queries(started.elapsed()).await;
             }
         }
     }

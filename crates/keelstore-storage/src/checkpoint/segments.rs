@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use arrow::buffer::BooleanBuffer;
 use keelstore_catalog::{FileName, FormatVersion, SegmentRecord};
-use keelstore_core::{ChunkRef, Digest, Part, Result, Rewrite};
+use keelstore_core::{ChunkRef, Digest, IndexExpressions, Part, Result, Rewrite};
+use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::cache::CachedFile;
@@ -27,11 +28,12 @@ fn cache(file: &CachedFile, blocks: Vec<NewBlock>) {
 }
 
 impl Encoder {
-    async fn add_chunk(mut self) -> Result<Self> {
+    async fn add_chunk(mut self, expressions: Arc<dyn IndexExpressions>) -> Result<Self> {
         let chunk = self.rewrite.next_chunk().await?.expect("the rewrite is not done");
         let schema = self.rewrite.schema();
         self.parquet.write(&chunk.to_batch(self.contents.layout())?)?;
         cache(&self.cached, self.contents.add(schema, &chunk)?);
+        self.contents.add_to_indexes(schema, &chunk, &*expressions);
         self.rows += chunk.rows();
         self.digest =
             self.digest + Digest::of(schema, &chunk, &BooleanBuffer::new_set(chunk.rows()));
@@ -40,7 +42,8 @@ impl Encoder {
 
     fn is_full(&self, settings: &StorageSettings) -> bool {
         self.rows >= settings.segment_rows_max
-            || self.contents.cache_bytes() >= settings.segment_bytes_max
+            || self.contents.cache_bytes() + self.contents.index_bytes()
+                >= settings.segment_bytes_max
     }
 }
 
@@ -62,14 +65,17 @@ pub(super) async fn write_segment(
     };
     let mut encoder = backends.pool.run(start).await?;
     loop {
-        encoder = backends.pool.drive(encoder.add_chunk()).await?;
+        let started = Instant::now();
+        encoder = backends.pool.drive(encoder.add_chunk(backends.expressions.clone())).await?;
         if encoder.rewrite.is_done() || encoder.is_full(&storage.settings) {
             break;
         }
-        storage.yield_to_queries().await;
+        storage.yield_to_queries(started.elapsed()).await;
     }
 
     let Encoder { rewrite, parquet, contents, cached, rows, digest } = encoder;
+    let indexes = rewrite.schema().index_fingerprints().to_vec();
+    let indexing_bytes = contents.index_bytes();
     let finish = move || {
         let (mut contents, pages) = contents.finish()?;
         let (bytes, summary) = parquet.finish(&mut contents, &pages, version)?;
@@ -83,6 +89,8 @@ pub(super) async fn write_segment(
             digest,
             has_dropped_columns: false,
             summary: (version > FormatVersion::V1).then_some(summary),
+            indexes,
+            indexing_bytes,
         };
         cache(&cached, pages);
         fields.share(&mut contents.summary);

@@ -51,7 +51,7 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
     let mut segments: Vec<_> = job.previous.segments.iter().filter_map(with_live_rows).collect();
     let in_memory = job.snapshot.parts.iter().filter(|part| part.chunk.in_memory().is_some());
     let flushed_rows = in_memory.map(|part| part.live_rows as u64).sum();
-    let chosen = plan::choose(&segments, flushed_rows, job.compact, storage);
+    let chosen = plan::choose(&segments, &schema, flushed_rows, job.compact, storage);
     if chosen.is_empty() && job.end == job.previous.end {
         let checkpoint = (*job.previous).clone();
         return Ok(PublishedCheckpoint {

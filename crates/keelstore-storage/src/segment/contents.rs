@@ -8,7 +8,9 @@ use arrow::datatypes::UInt64Type;
 use bytes::Bytes;
 use keelstore_catalog::FormatVersion;
 use keelstore_catalog::records::EnvelopeKind;
-use keelstore_core::{Chunk, Error, Layout, Result, Schema, Summary, SummaryBuilder};
+use keelstore_core::{
+    Chunk, Error, IndexExpressions, Layout, Result, Schema, Summary, SummaryBuilder,
+};
 
 use crate::files::{
     Author, ROW_ENVELOPES, enclose_batches, encode_batch, open_batches, with_own_capacity,
@@ -130,7 +132,21 @@ impl ContentsBuilder {
         place(&mut self.offsets, self.summary.add(schema, chunk))
     }
 
-    /// Also returns the key pages.
+    /// See [`SummaryBuilder::add_to_indexes`].
+    pub fn add_to_indexes(
+        &mut self,
+        schema: &Schema,
+        chunk: &Chunk,
+        expressions: &dyn IndexExpressions,
+    ) {
+        self.summary.add_to_indexes(schema, chunk, expressions);
+    }
+
+    pub fn index_bytes(&self) -> u64 {
+        self.summary.index_bytes()
+    }
+
+    /// Also returns the pages of the keys and of the indexes.
     pub fn finish(mut self) -> Result<(Contents, Vec<NewBlock>)> {
         let (summary, pages) = self.summary.finish();
         let pages = place(&mut self.offsets, pages.into_iter().map(Some).collect())?;

@@ -68,7 +68,7 @@ impl SegmentWriter {
         Ok(start..start + bytes.len() as u64)
     }
 
-    /// Adds the key pages and the summary, and records in `contents` where the blocks are. Returns the file,
+    /// Adds the pages and the summary, and records in `contents` where the blocks are. Returns the file,
     /// and the summary's place in it.
     pub fn finish(
         mut self,

@@ -178,7 +178,8 @@ impl<'a> Connection<'a> {
     }
 
     pub async fn run(&mut self, prepared: &Prepared, params: Vec<Param>) -> Result<Outcome> {
-        if let Some(row) = prepared.look_up(&self.client, &params).await {
+        if let Some(row) = self.services.sql.answer_prepared(&self.client, prepared, &params).await
+        {
             return Ok(Outcome { action: prepared.action, effect: Effect::Rows(Rows::of(row)) });
         }
         self.wire
@@ -187,13 +188,10 @@ impl<'a> Connection<'a> {
     }
 
     async fn run_text(&mut self, text: String) -> Result<Outcome> {
-        let may_be_a_look_up = text.len() <= SHORT_STATEMENT_BYTES && text.starts_with(['s', 'S']);
-        match may_be_a_look_up {
-            true => self.run(&self.services.sql.prepare(text)?, Vec::new()).await,
-            false => {
-                self.wire.unless_gone(self.services.execute(&self.client, text, Vec::new())).await
-            }
+        if let Some(rows) = self.services.sql.answer_directly(&self.client, &text).await {
+            return Ok(Outcome { action: Action::Query, effect: Effect::Rows(Rows::of(rows)) });
         }
+        self.wire.unless_gone(self.services.execute(&self.client, text, Vec::new())).await
     }
 
     async fn simple_query(&mut self, frame: Frame) -> Result<()> {

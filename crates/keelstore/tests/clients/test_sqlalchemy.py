@@ -76,5 +76,6 @@ def test_pandas_makes_a_table_of_a_frame(engine):
     )
     for _ in range(2):
         frame.to_sql("frame", engine, index=False, if_exists="replace")
+        frame.to_sql("indexed_frame", engine, if_exists="replace")
     back = pd.read_sql("SELECT * FROM frame ORDER BY n", engine)
     pd.testing.assert_frame_equal(back, frame, check_dtype=False)

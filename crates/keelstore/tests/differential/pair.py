@@ -114,11 +114,16 @@ class Pair:
 
     def difference(self, sql, expected=None):
         """None if both give the same rows of the same types, or an error with the same SQLSTATE."""
-        expected, got = expected or ask(self.reference, sql), ask(self.ours, sql)
-        if expected.state or got.state:
-            is_same = expected.state == got.state
-        else:
-            is_same = have_same_rows(expected, got, is_ordered(sql)) and have_same_types(
-                expected, got
-            )
-        return None if is_same else f"{sql}\n  PostgreSQL: {expected}\n  Keelstore:  {got}"
+        expected = expected or ask(self.reference, sql)
+        # The second time, a query of a table may take a cached plan.
+        is_cached = re.match(r"(?is)select.*\bfrom\b", sql) and not re.search("nextval|setval", sql)
+        for _ in range(2 if is_cached else 1):
+            got = ask(self.ours, sql)
+            if expected.state or got.state:
+                is_same = expected.state == got.state
+            else:
+                is_same = have_same_rows(expected, got, is_ordered(sql))
+                is_same = is_same and have_same_types(expected, got)
+            if not is_same:
+                return f"{sql}\n  PostgreSQL: {expected}\n  Keelstore:  {got}"
+        return None

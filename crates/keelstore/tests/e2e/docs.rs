@@ -32,6 +32,7 @@ fn the_reference_examples_run() {
         "input.md",
         "cli.md",
         "tables.md",
+        "indexes.md",
         "schemas.md",
         "sql.md",
         "http.md",

@@ -30,6 +30,7 @@ mod files;
 mod fixtures;
 mod histories;
 mod http;
+mod indexes;
 mod input;
 mod kafka;
 mod keyless;

@@ -71,6 +71,8 @@ const STATEMENTS: &[(Who, &str)] = &[
     (Admin, "CREATE TABLE t (k INT)"),
     (Admin, "ALTER TABLE missing RENAME TO other"),
     (Admin, "DROP TABLE missing"),
+    (Admin, "CREATE INDEX ON missing (k)"),
+    (Admin, "DROP INDEX missing"),
     (Admin, "TRUNCATE missing"),
     (Admin, "FLUSH TABLE missing"),
     (Admin, "COMPACT TABLE missing"),

@@ -26,6 +26,11 @@ fn as_written() {
 }
 
 #[test]
+fn with_cached_plans() {
+    run_all(Between::Repeat);
+}
+
+#[test]
 fn with_flushes() {
     run_all(Between::Each("FLUSH"));
 }

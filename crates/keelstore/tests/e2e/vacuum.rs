@@ -39,6 +39,9 @@ fn erase(server: &Server, options: &str, holders: impl Fn(&[u8]) -> Vec<PathBuf>
         "CREATE TABLE t (k TEXT PRIMARY KEY, ts BIGINT, long TEXT, short TEXT, n BIGINT MERGE MAX, \
          tags TEXT[], gone TEXT) WITH (version = 'ts', shards = 2{options})"
     ));
+    for indexed in ["(long)", "(short, n)", "USING gin (tags)", "(gone)"] {
+        server.sql(&format!("CREATE INDEX ON t {indexed}"));
+    }
     let others = |from: u32| {
         server.sql(&format!(
             "INSERT INTO t (k, ts, long, short, n, tags) SELECT 'other ' || value, 1, 'some long \

@@ -10,6 +10,7 @@ use arrow::datatypes::Int64Type;
 
 use super::{Block, Summary};
 use crate::chunk::{Outline, Zone, id_array};
+use crate::secondary::page::{PageOutline, StoredIndex};
 use crate::{ColumnBuilder, ColumnType, Error, Micros, Position, Result, RowId, Value};
 
 fn batch<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<RecordBatch> {
@@ -21,8 +22,8 @@ fn numbers<T>(all: &[T], number: impl Fn(&T) -> Option<i64>) -> ArrayRef {
 }
 
 impl Summary {
-    /// Returns the batches of the zone maps, of the chunks, and of the blocks.
-    pub fn to_batches(&self) -> Result<[RecordBatch; 3]> {
+    /// Returns the batches of the zone maps, of the chunks, of the blocks, and of the indexes' pages.
+    pub fn to_batches(&self) -> Result<[RecordBatch; 4]> {
         let bounds = |(number, field): (usize, &arrow::datatypes::FieldRef)| {
             let ty =
                 ColumnType::of_arrow(field.data_type()).filter(|_| number < self.columns.len());
@@ -42,6 +43,12 @@ impl Summary {
             Arc::new(id_array(chunks.iter().map(|it| end(&it.ids))))
         };
         let tombstones = chunks.iter().map(|it| Some(it.tombstones.as_ref()?.sliced().to_vec()));
+        let pages =
+            self.indexes.iter().flat_map(|it| it.pages.iter().map(|page| (it.fingerprint, page)));
+        let pages: Vec<_> = pages.collect();
+        let keys = |end: fn(&PageOutline) -> &[u8]| -> ArrayRef {
+            Arc::new(BinaryArray::from_iter_values(pages.iter().map(|it| end(it.1))))
+        };
         Ok([
             RecordBatch::try_new(Arc::new(nullable), bounds)?,
             batch([
@@ -64,6 +71,12 @@ impl Summary {
                 ("same_as", numbers(blocks, |it| Some(it.same_as.into()))),
                 ("is_compact", numbers(blocks, |it| Some(it.is_compact.into()))),
             ])?,
+            batch([
+                ("index", numbers(&pages, |it| Some(it.0 as i64))),
+                ("entries", numbers(&pages, |it| Some(it.1.entries.into()))),
+                ("first", keys(|page| &page.first)),
+                ("last", keys(|page| &page.last)),
+            ])?,
         ])
     }
 
@@ -72,7 +85,7 @@ impl Summary {
     }
 
     fn of_batches(batches: &[RecordBatch]) -> Option<Self> {
-        let [zones, chunks, blocks] = batches else { return None };
+        let [zones, chunks, blocks, pages] = batches else { return None };
         let number = |batch: &RecordBatch, column: usize, row: usize| {
             let numbers = batch.columns().get(column)?.as_primitive_opt::<Int64Type>()?;
             (row < numbers.len() && numbers.is_valid(row)).then(|| numbers.value(row))
@@ -108,6 +121,23 @@ impl Summary {
         };
         let all = (0..outlines.len() * width).map(block).collect::<Option<_>>()?;
         let has_key = chunks.column_by_name("has_key")?.as_boolean_opt()?.true_count() > 0;
-        Some(Self::new(crate::Layout::fields_like(zones.schema_ref()), outlines, all, has_key))
+        let keys = |name| pages.column_by_name(name)?.as_binary_opt::<i32>();
+        let mut indexes = Vec::<StoredIndex>::new();
+        for (page, (first, last)) in keys("first")?.iter().zip(keys("last")?).enumerate() {
+            let (fingerprint, entries) =
+                (number(pages, 0, page)? as u64, number(pages, 1, page)? as u32);
+            let outline = PageOutline { first: first?.into(), last: last?.into(), entries };
+            match indexes.last_mut().filter(|index| index.fingerprint == fingerprint) {
+                Some(index) => index.pages.push(outline),
+                None => indexes.push(StoredIndex { fingerprint, pages: vec![outline] }),
+            }
+        }
+        Some(Self::new(
+            crate::Layout::fields_like(zones.schema_ref()),
+            outlines,
+            all,
+            has_key,
+            indexes,
+        ))
     }
 }

@@ -75,6 +75,8 @@ record_structs! {
         rows: u64 = "rows",
         live_rows: u64 = "live_rows",
         bytes: u64 = "bytes",
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        lacks_an_index: bool = "lacks_an_index",
     }
 
     LeasedRows {

@@ -105,7 +105,7 @@ impl Write {
         } else {
             QueuedWrite::Small(Reply { sender, rows: Some(self.events) }, self)
         };
-        wal.queue.send(queued).map_err(|_| wal.table.closed())?;
+        wal.queue.send(Box::new(queued)).map_err(|_| wal.table.closed())?;
         Ok(answer)
     }
 

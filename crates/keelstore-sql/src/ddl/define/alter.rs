@@ -53,6 +53,7 @@ pub(crate) async fn alter_table(
         all.edit(edit).await?;
     }
     let Alteration { work, definition, conversions, needs_rewrite, .. } = all;
+    crate::ddl::indexes::check(&planner.names.statement.session, &definition)?;
     match needs_rewrite || !conversions.is_empty() || definition.key != table.schema().key {
         true => work.rewrite_table(table, definition, conversions).await,
         false => work.alter_table(table, definition).await,

@@ -13,11 +13,13 @@ use super::show_source;
 use crate::client::{SearchPath, sequence_name};
 use crate::common::rows::{Columns, Rows, text};
 use crate::ddl::objects::find;
-use crate::parser::{Kind, Name, show_default, show_name, show_stored_name, show_text, show_type};
+use crate::parser::{
+    Kind, Name, show_default, show_index, show_name, show_stored_name, show_text, show_type,
+};
 
 pub(crate) const SHOW_COLUMNS: &Columns = &[("statement", ColumnType::Text)];
 
-/// The first row creates the object, and each further row is one of its comments.
+/// The first row creates the object, and each further row is one of its indexes or comments.
 pub(crate) fn show_create(
     path: &SearchPath,
     all: &Definitions,
@@ -41,6 +43,9 @@ pub(crate) fn show_create(
             for column in &table.schema().columns {
                 comment("COLUMN", &format!("{name}.{}", show_name(&column.name)), &column.comment);
             }
+            let schema = table.schema();
+            comments
+                .splice(..0, schema.indexes.iter().map(|index| show_index(schema, index, &name)));
             show_table(path, &table)?
         }
         Kind::View => {

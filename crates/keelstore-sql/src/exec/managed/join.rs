@@ -18,6 +18,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use super::feed::{self, Feed};
 use super::pace::ProbeTimer;
+use super::pushed_keys::PushedKeys;
 use super::workspace::{Block, Spool, Workspace};
 use super::{Batches, Plan, sort};
 
@@ -61,10 +62,16 @@ fn timer_for(join: &Plan) -> ProbeTimer {
     ProbeTimer::new(has_filter || join.is::<NestedLoopJoinExec>())
 }
 
-async fn build(space: Workspace, join: Plan, partition: usize) -> Result<Arc<Build>> {
+async fn build(
+    space: Workspace,
+    join: Plan,
+    partition: usize,
+    keys: PushedKeys,
+) -> Result<Arc<Build>> {
     let (left, right) = (join.children()[0].clone(), join.children()[1].clone());
     let mut input = space.input(left.execute(partition, space.task.clone())?);
     let Block { batches, memory, row_bytes, is_last } = space.fill(&mut input, COPIES).await?;
+    keys.publish(is_last.then_some(&batches), &*left);
     if !is_last {
         batches.into_iter().rev().for_each(|batch| input.put_back(batch));
         return Ok(Arc::new(Build::Spilled(space.spool(input).await?)));
@@ -85,17 +92,25 @@ async fn build(space: Workspace, join: Plan, partition: usize) -> Result<Arc<Bui
     }))
 }
 
-pub(super) async fn join(space: Workspace, join: Plan, shared: SharedBuild) -> Result<Batches> {
+pub(super) async fn join(
+    space: Workspace,
+    join: Plan,
+    shared: SharedBuild,
+    keys: PushedKeys,
+) -> Result<Batches> {
     let is_shared =
         join.downcast_ref::<HashJoinExec>().is_none_or(|it| it.mode != PartitionMode::Partitioned);
     let (partition, right) = (space.partition, join.children()[1].clone());
     let built = if is_shared {
         let start = || {
-            build(space.clone(), join.clone(), 0).map(|it| it.map_err(Arc::new)).boxed().shared()
+            build(space.clone(), join.clone(), 0, keys)
+                .map(|it| it.map_err(Arc::new))
+                .boxed()
+                .shared()
         };
         shared.get_or_init(start).clone().await.map_err(DataFusionError::Shared)?
     } else {
-        build(space.clone(), join.clone(), partition).await?
+        build(space.clone(), join.clone(), partition, keys).await?
     };
     let left = match &*built {
         Build::InMemory { join, timers, row_bytes, .. } => {

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
-use datafusion::execution::memory_pool::{
-    MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation, UnboundedMemoryPool,
-};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation, UnboundedMemoryPool};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SpillFile, TaskContext};
 use datafusion::physical_plan::SpillManager;
@@ -19,18 +17,10 @@ use futures::{StreamExt, TryStreamExt};
 use keelstore_formats::plain_bytes;
 
 use super::{Batches, Plan, feed};
+use crate::exec::config::batch_bytes;
 
-const BATCH_BYTES_MAX: usize = 16 << 20;
 /// What a hash table or a sort's indices take for each row.
 const ROW_OVERHEAD_BYTES: usize = 40;
-
-/// The size that a batch should stay within. Batches on their way between operators are not charged.
-pub(crate) fn batch_bytes(pool: &dyn MemoryPool) -> usize {
-    match pool.memory_limit() {
-        MemoryLimit::Finite(limit) => (limit / 256).clamp(4 << 10, BATCH_BYTES_MAX),
-        _ => BATCH_BYTES_MAX,
-    }
-}
 
 #[derive(Clone)]
 pub(super) struct Workspace {
@@ -60,7 +50,7 @@ pub(super) struct Block {
 
 /// Rows in a spill file, which is deleted when its last reader is dropped.
 #[derive(Clone)]
-pub(super) struct Spool {
+pub(crate) struct Spool {
     files: SpillManager,
     file: Option<Arc<dyn SpillFile>>,
     pub rows: usize,
@@ -74,6 +64,18 @@ type Append = dyn FnMut(Option<&RecordBatch>) -> Result<Option<Arc<dyn SpillFile
 pub(super) struct SpoolWriter {
     spool: Spool,
     write: Box<Append>,
+}
+
+/// Writes batches to a spill file, outside any operator.
+pub(crate) fn spill(
+    task: &Arc<TaskContext>,
+    schema: SchemaRef,
+    batches: &[RecordBatch],
+) -> Result<Spool> {
+    let mut writer =
+        Workspace::new(task, &ExecutionPlanMetricsSet::new(), 0).spool_writer(schema)?;
+    batches.iter().try_for_each(|batch| writer.write(batch))?;
+    writer.finish()
 }
 
 impl Workspace {

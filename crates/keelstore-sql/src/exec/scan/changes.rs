@@ -84,7 +84,7 @@ impl TableProvider for Changes {
             )
         } else {
             let scan = Scan::new(name, pinned, &self.schema, projection, Access::Changes(after));
-            return scan.plan(pinned, state);
+            return scan.plan(pinned, state, &self.table.table.index_expressions()).await;
         };
         Err(to_datafusion(Error::invalid(problem)))
     }

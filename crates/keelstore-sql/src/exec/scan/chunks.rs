@@ -10,7 +10,7 @@ use futures::{StreamExt, stream};
 use keelstore_core::{Columns, Part, Reader, check_segments};
 
 use crate::common::error::to_datafusion;
-use crate::exec::managed::batch_bytes;
+use crate::exec::config::batch_bytes;
 
 /// How many chunks all the partitions of a scan may be fetching at once. It hides the store's latency.
 const LOADS_AT_ONCE: usize = 32;

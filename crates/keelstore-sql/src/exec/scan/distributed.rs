@@ -64,7 +64,11 @@ impl DistributedScanExec {
             return Ok(None);
         }
         let rows = Precision::Exact(pinned.nodes.iter().map(rows).sum());
-        let rows = if scan.filter.is_some() || is_changes { rows.to_inexact() } else { rows };
+        let rows = if scan.filter.is_some() || scan.index.is_some() || is_changes {
+            rows.to_inexact()
+        } else {
+            rows
+        };
         let part = Self::part(scan.clone(), pinned.pin, places, config.target_partitions())?;
         let is_long = |&column: &usize| !scan.schema.field(column).data_type().is_primitive();
         let reads_long = scan.projection.iter().any(is_long);
@@ -100,18 +104,20 @@ impl DistributedScanExec {
     pub fn at_home(&self, engine: &Engine) -> Result<Arc<dyn ExecutionPlan>> {
         let snapshot =
             self.places.first().map(|_| engine.pinned(self.pin)).transpose().map_err(outage)?;
-        self.scan.over(snapshot.as_deref(), self.partitions()..=self.partitions())
+        let expressions = engine.world().transforms.clone() as _;
+        self.scan.over(snapshot.as_deref(), self.partitions()..=self.partitions(), &expressions)
     }
 }
 
 impl fmt::Debug for DistributedScanExec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Scan { table, position, filter, access, .. }, schema) = (&self.scan, self.schema());
+        let (Scan { table, position, filter, access, index, .. }, schema) =
+            (&self.scan, self.schema());
         let nodes: Vec<_> = self.places.iter().map(|place| place.node.as_str()).collect();
         let columns: Vec<_> = schema.fields().iter().map(|field| field.name().as_str()).collect();
         let (nodes, columns) = (nodes.join(", "), columns.join(", "));
         let access = match access {
-            Access::Rows => String::new(),
+            Access::Rows => index.as_ref().map(|(_, text)| format!("{text}, ")).unwrap_or_default(),
             Access::LookUp => "key look-up, ".to_owned(),
             Access::Changes(after) => format!("changes after {after}, "),
         };

@@ -16,17 +16,20 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
-use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, MetricsSet};
 use datafusion::physical_plan::statistics::StatisticsArgs;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
 };
-use futures::{StreamExt, TryStreamExt};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::{Columns, Part};
 
 use super::filter::Filter;
 use super::group_codes::GroupCodes;
+use super::join_keys::{JoinKeys, JoinKeysSlot};
+use super::narrowing::Narrowing;
 use super::select::Selection;
 use super::total::Total;
 use super::{Scan, chunks};
@@ -42,6 +45,10 @@ pub(super) struct ScanExec {
     /// Partial aggregates. If there are any, the scan returns them instead of `outputs`.
     totals: Arc<[Total]>,
     filter: Option<Arc<Filter>>,
+    /// It is `None` if the scan has no rows.
+    narrowing: Option<Narrowing>,
+    /// The joins that drop the rows whose column is not among their keys.
+    joins: Vec<(usize, JoinKeysSlot)>,
     partitions: Vec<Arc<[Part]>>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
@@ -66,11 +73,25 @@ pub(super) fn properties(schema: SchemaRef, partitions: usize) -> Arc<PlanProper
     Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
 }
 
+/// Returns the step with one more join that reads its `output`, if it is a scan of a table's rows.
+pub(crate) fn with_join_keys(
+    step: &Arc<dyn ExecutionPlan>,
+    output: usize,
+    slot: &JoinKeysSlot,
+) -> Option<Arc<dyn ExecutionPlan>> {
+    let mut scan = step.downcast_ref::<ScanExec>()?.clone();
+    let &Output::Column(column) = scan.outputs.get(output)? else { return None };
+    (column < scan.narrowing.as_ref()?.schema.columns.len()).then_some(())?;
+    scan.joins.push((column, slot.clone()));
+    Some(Arc::new(scan))
+}
+
 impl ScanExec {
     pub fn new(
         label: String,
         scan: &Scan,
         parts: Vec<Part>,
+        narrowing: Option<Narrowing>,
         partitions: RangeInclusive<usize>,
     ) -> Result<Self> {
         let schema = Arc::new(scan.schema.project(&scan.projection)?);
@@ -89,6 +110,8 @@ impl ScanExec {
             totals: Arc::default(),
             metrics: ExecutionPlanMetricsSet::new(),
             filter: scan.filter.clone(),
+            joins: Vec::new(),
+            narrowing,
             properties: properties(schema, partitions.len()),
             partitions: partitions.into_iter().map(|(_, parts)| parts.into()).collect(),
         })
@@ -108,7 +131,7 @@ impl ScanExec {
     }
 
     pub fn has_filter(&self) -> bool {
-        self.filter.is_some()
+        self.filter.is_some() || self.narrowing.as_ref().is_some_and(|it| it.plan.is_some())
     }
 
     pub fn with_totals(&self, totals: Vec<Total>, schema: SchemaRef) -> Self {
@@ -139,12 +162,62 @@ impl ScanExec {
         )?)
     }
 
+    /// It runs at the first poll, when the joins above have their keys.
+    async fn start(
+        self,
+        partition: usize,
+        task: Arc<TaskContext>,
+    ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+        let (mut parts, reader) =
+            (self.partitions[partition].clone(), chunks::counting_reader(&self.metrics, partition));
+        let joins =
+            self.joins.iter().filter_map(|(column, slot)| Some((*column, slot.lock().clone()?)));
+        let joins: Vec<_> = joins.collect();
+        if let Some(narrowing) =
+            self.narrowing.clone().filter(|it| it.plan.is_some() || !joins.is_empty())
+        {
+            let narrowed = Narrowing { reader: reader.clone(), ..narrowing }
+                .narrow(parts.to_vec(), &joins)
+                .await?;
+            let counter = |name| MetricBuilder::new(&self.metrics).counter(name, partition);
+            counter("candidate_rows").add(narrowed.iter().map(|part| part.live_rows).sum());
+            parts = narrowed.into();
+        }
+        let loaded = chunks::load(parts, self.columns(), reader, self.partitions.len(), &task);
+        if self.totals.is_empty() {
+            return Ok(loaded
+                .try_filter_map(move |(part, chunk)| ready(self.read(&part, &chunk, &joins)))
+                .boxed());
+        }
+        let totals = self.totals.clone();
+        let of_chunk =
+            move |(part, chunk)| ready(totals.iter().map(|it| it.of(&part, &chunk)).collect());
+        let groups = loaded.and_then(of_chunk).try_chunks(TOTALS_PER_BATCH);
+        Ok(groups.map(move |group| self.batch_of_totals(&group.map_err(|error| error.1)?)).boxed())
+    }
+
     /// Reads one chunk. Returns `None` if none of its rows is selected.
-    fn read(&self, part: &Part, chunk: &Columns) -> Result<Option<RecordBatch>> {
+    fn read(
+        &self,
+        part: &Part,
+        chunk: &Columns,
+        joins: &[(usize, Arc<JoinKeys>)],
+    ) -> Result<Option<RecordBatch>> {
+        let takes_tombstones = self.filter.as_ref().is_some_and(|filter| filter.takes_tombstones);
+        let mut wanted = if takes_tombstones { part.live.clone() } else { part.visible() };
+        // Testing a whole column does not pay for the few rows that an index has left.
+        for (column, keys) in joins.iter().filter(|_| part.live_rows > chunk.rows / 32) {
+            let ty = self.narrowing.as_ref().expect("only such a scan has joins").schema.columns
+                [*column]
+                .ty
+                .arrow();
+            if let Some(passed) = keys.passing(chunk.get(*column), &ty) {
+                wanted = &wanted & &passed;
+            }
+        }
         let selection = match &self.filter {
-            Some(filter) if filter.takes_tombstones => filter.select(chunk, part.live.clone())?,
-            Some(filter) => filter.select(chunk, part.visible())?,
-            None => Selection::new(&part.visible()),
+            Some(filter) => filter.select(chunk, wanted)?,
+            None => Selection::new(&wanted),
         };
         if selection.len() == 0 {
             return Ok(None);
@@ -168,7 +241,11 @@ impl fmt::Debug for ScanExec {
         let used = schema.fields().iter().filter(|field| !field.data_type().is_null());
         let columns: Vec<_> = used.map(|field| field.name().as_str()).collect();
         write!(f, "ScanExec: {}, columns=[{}]", self.label, columns.join(", "))?;
-        self.filter.iter().try_for_each(|filter| write!(f, ", filter={}", filter.predicate))
+        self.filter.iter().try_for_each(|filter| write!(f, ", filter={}", filter.predicate))?;
+        let name = |column: usize| {
+            self.narrowing.as_ref().map_or("", |it| &it.schema.columns[column].name)
+        };
+        self.joins.iter().try_for_each(|(column, _)| write!(f, ", join_keys={}", name(*column)))
     }
 }
 
@@ -212,18 +289,8 @@ impl ExecutionPlan for ScanExec {
         partition: usize,
         task: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let (scan, parts) = (self.clone(), self.partitions[partition].clone());
-        let reader = chunks::counting_reader(&self.metrics, partition);
-        let loaded = chunks::load(parts, self.columns(), reader, self.partitions.len(), &task);
-        let batches = if self.totals.is_empty() {
-            loaded.try_filter_map(move |(part, chunk)| ready(scan.read(&part, &chunk))).boxed()
-        } else {
-            let totals = self.totals.clone();
-            let of_chunk =
-                move |(part, chunk)| ready(totals.iter().map(|it| it.of(&part, &chunk)).collect());
-            let groups = loaded.and_then(of_chunk).try_chunks(TOTALS_PER_BATCH);
-            groups.map(move |group| scan.batch_of_totals(&group.map_err(|error| error.1)?)).boxed()
-        };
+        let scan = self.clone();
+        let batches = stream::once(Box::pin(scan.start(partition, task))).try_flatten();
         Ok(Box::pin(cooperative(RecordBatchStreamAdapter::new(self.schema(), batches))))
     }
 
@@ -241,7 +308,7 @@ impl ExecutionPlan for ScanExec {
         let rows = |part: &Part| if self.totals.is_empty() { part.visible_rows() } else { 1 };
         let rows = partitions.iter().flat_map(|parts| parts.iter()).map(rows).sum();
         let rows =
-            if self.filter.is_some() { Precision::Inexact(rows) } else { Precision::Exact(rows) };
+            if self.has_filter() { Precision::Inexact(rows) } else { Precision::Exact(rows) };
         Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(rows)))
     }
 }

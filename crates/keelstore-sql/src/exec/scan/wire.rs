@@ -1,5 +1,7 @@
 //! The wire format in which a node's part of a distributed scan is sent to that node.
 
+mod index;
+
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
@@ -16,6 +18,7 @@ use prost::Message;
 use super::filter::Filter;
 use super::{Access, DistributedScanExec, Scan};
 use crate::exec::peers::NodeAddress;
+use index::IndexMessage;
 
 #[derive(Message)]
 struct Part {
@@ -44,6 +47,8 @@ struct Part {
     is_look_up: bool,
     #[prost(uint64, optional, tag = "12")]
     changes_after: Option<u64>,
+    #[prost(message, optional, tag = "13")]
+    index: Option<IndexMessage>,
 }
 
 #[derive(Debug)]
@@ -79,6 +84,7 @@ impl PhysicalExtensionCodec for ScanCodec {
             } else {
                 None
             },
+            index: scan.index.as_ref().map(IndexMessage::of),
         };
         out.extend(part.encode_to_vec());
         Ok(())
@@ -107,6 +113,7 @@ impl PhysicalExtensionCodec for ScanCodec {
             position: Position(part.position),
             schema,
             projection: widen(&part.projection),
+            index: part.index.map(IndexMessage::into_plan),
             access: match part.changes_after {
                 Some(after) => Access::Changes(Position(after)),
                 None if part.is_look_up => Access::LookUp,

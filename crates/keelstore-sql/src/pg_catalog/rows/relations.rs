@@ -3,15 +3,16 @@
 use std::collections::HashMap;
 
 use arrow::datatypes::Field;
+use datafusion::sql::sqlparser::ast::Expr;
 use keelstore_catalog::temporary_owner;
-use keelstore_core::{Column, ColumnDefault, ColumnType, Identity, Modifier, Result};
+use keelstore_core::{Column, ColumnDefault, ColumnType, Identity, IndexPart, Modifier, Result};
 use keelstore_engine::Table;
 use keelstore_formats::postgres::{
     Type, declared_type, field_type, type_length, type_modifier, wire_type,
 };
 
-use super::INDEX_METHOD;
-use crate::parser::{show_default, show_text};
+use super::{BTREE, GIN, HASH};
+use crate::parser::{show_default, show_index_part, show_text, stored_expr};
 use crate::pg_catalog::Catalog;
 use crate::pg_catalog::objects::{Entry, What, table_oid};
 use crate::pg_catalog::sequences::highest_of;
@@ -37,13 +38,20 @@ pub(super) fn classes(catalog: &Catalog) -> Vec<Row> {
     let class = |Entry { oid, schema, name, what }: &Entry| {
         let (own, table) = match what {
             What::Table(table) => (
-                row! { relkind: "r", relnatts: table.schema().columns.len(), relhasindex: table.schema().is_keyed() },
+                row! { relkind: "r", relnatts: table.schema().columns.len(), relhasindex: table.schema().is_keyed() || !table.schema().indexes.is_empty() },
                 Some(table),
             ),
             What::Index(table) => (
-                row! { relkind: "i", relnatts: table.schema().key_columns().len(), relam: INDEX_METHOD },
+                row! { relkind: "i", relnatts: table.schema().key_columns().len(), relam: HASH },
                 Some(table),
             ),
+            What::Secondary(table, nth) => {
+                let index = &table.schema().indexes[*nth];
+                (
+                    row! { relkind: "i", relnatts: index.parts.len(), relam: if index.is_of_elements { GIN } else { BTREE } },
+                    Some(table),
+                )
+            }
             What::View(_) | What::BuiltIn => {
                 (row! { relkind: "v", relnatts: *widths.get(oid)? }, None)
             }
@@ -101,6 +109,17 @@ pub(super) fn attributes(catalog: &Catalog) -> Vec<Row> {
             stored_attribute(catalog, oid + 2, index, &schema.columns[column])
         }));
     }
+    for entry in catalog.objects().all() {
+        let What::Secondary(table, nth) = &entry.what else { continue };
+        for (index, part) in table.schema().indexes[*nth].parts.iter().enumerate() {
+            rows.push(match column_of(table, part) {
+                Some(column) => {
+                    stored_attribute(catalog, entry.oid, index, &table.schema().columns[column])
+                }
+                None => attribute(entry.oid, index, "expr", (Type::TEXT, -1)),
+            });
+        }
+    }
     rows
 }
 
@@ -144,7 +163,33 @@ fn key_numbers(table: &Table) -> Datum<'static> {
     table.schema().key_columns().iter().map(|column| column + 1).collect()
 }
 
+/// The place of the column that a part of an index is, unless it is computed.
+fn column_of(table: &Table, part: &IndexPart) -> Option<usize> {
+    let [id] = part.source.columns()[..] else { return None };
+    let place = table.schema().place_of(id)?;
+    let is_bare =
+        matches!(stored_expr(&show_index_part(table.schema(), part)), Ok(Expr::Identifier(_)));
+    is_bare.then_some(place)
+}
+
+fn secondary_index(oid: i64, table: &Table, parts: &[IndexPart]) -> Row {
+    let each = |number: &dyn Fn(&IndexPart) -> usize| Datum::from_iter(parts.iter().map(number));
+    let computed = parts.iter().filter(|part| column_of(table, part).is_none());
+    let computed: Vec<_> = computed.map(|part| show_index_part(table.schema(), part)).collect();
+    row! {
+        indexrelid: oid, indrelid: table_oid(table), indnatts: parts.len(), indnkeyatts: parts.len(),
+        indisunique: false, indisprimary: false, indnullsnotdistinct: false,
+        indkey: each(&|part| column_of(table, part).map_or(0, |place| place + 1)),
+        indcollation: each(&|_| 0), indclass: each(&|_| 0),
+        indoption: each(&|part| usize::from(part.is_descending) + 2 * usize::from(part.has_nulls_first)),
+        indexprs: Some(computed.join(", ")).filter(|it| !it.is_empty()),
+    }
+}
+
 pub(super) fn index(entry: &Entry) -> Option<Row> {
+    if let What::Secondary(table, nth) = &entry.what {
+        return Some(secondary_index(entry.oid, table, &table.schema().indexes[*nth].parts));
+    }
     let What::Index(table) = &entry.what else { return None };
     let width = table.schema().key_columns().len();
     let zeros = || Datum::from_iter(vec![0; width]);

@@ -360,7 +360,7 @@ impl Binder<'_> {
         if function.reads_catalog && self.context.catalog.is_none() {
             return unsupported(format!("{name} in a transform"));
         }
-        self.reads_clock |= function.reads_clock;
+        self.reads_clock |= function.reads_clock && !self.is_generic;
         self.reads_session |= function.reads_catalog;
         let mut placed = vec![None; function.params.len().max(args.values.len())];
         for (value, (place, ty)) in args.values.into_iter().zip(&resolved.places) {
@@ -423,7 +423,8 @@ impl Binder<'_> {
             args.iter().map(|arg| Some(arg.as_literal()?.size())).sum::<Option<usize>>();
         let expr =
             call_expr(Call::new(function, types, result.clone(), self.context.clone()), args);
-        let is_foldable = !function.is_volatile && !matches!(function.kind, Kind::Set(_));
+        let varies = function.is_volatile || function.reads_clock && self.is_generic;
+        let is_foldable = !varies && !matches!(function.kind, Kind::Set(_));
         let folded = constant_bytes.filter(|_| is_foldable).and_then(|bytes| {
             evaluate_constant(&expr)
                 .ok()

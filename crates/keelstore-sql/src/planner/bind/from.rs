@@ -174,7 +174,7 @@ impl Binder<'_> {
                 self.scan(rows, range(Some(schema)), declared.as_deref(), alias)
             }
             (schema, Found::Catalog { rows, types }) => {
-                let mut relation = self.scanned(rows, &name.own, None)?;
+                let mut relation = self.scanned(rows, &name.own, &[])?;
                 for (output, name) in relation.outputs.iter_mut().zip(types) {
                     output.value.ty =
                         Type::named(name).expect("the catalog declares only known types");
@@ -219,7 +219,8 @@ impl Binder<'_> {
         declared: Option<&Schema>,
         alias: Option<&TableAlias>,
     ) -> Result<Source> {
-        let mut relation = self.scanned(rows, &range.name, declared)?;
+        let mut relation =
+            self.scanned(rows, &range.name, declared.map_or(&[], |it| &it.columns))?;
         self.materialize_columns(&mut relation)?;
         if let Some(table) = declared
             .filter(|it| !it.nulls_not_distinct && it.columns.len() == relation.outputs.len())
@@ -239,14 +240,13 @@ impl Binder<'_> {
         &mut self,
         rows: Arc<dyn TableProvider>,
         name: &str,
-        declared: Option<&Schema>,
+        declared: &[keelstore_core::Column],
     ) -> Result<Relation> {
         let plan = plan::scan(&self.qualifier(name), rows)?;
         let (columns, fields) = (plan.schema().columns(), plan.schema().fields().clone());
         self.count(columns.len() as u64 / 8)?;
         // A table's own columns come in their order, perhaps after others.
-        let (mut declared, mut outputs) =
-            (declared.iter().flat_map(|table| &table.columns).peekable(), Vec::new());
+        let (mut declared, mut outputs) = (declared.iter().peekable(), Vec::new());
         for (column, field) in columns.into_iter().zip(&fields) {
             let value = match declared.next_if(|it| it.name == *field.name()) {
                 Some(own) => self.of_stored(Expr::Column(column), own),

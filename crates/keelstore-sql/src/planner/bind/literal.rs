@@ -9,6 +9,7 @@ use keelstore_core::{Result, SqlState};
 use super::type_name::TypeName;
 use super::{Binder, Typed, unsupported};
 use crate::common::error::from_datafusion;
+use crate::exec::direct::parameter;
 use crate::parser::param_number;
 use crate::postgres_semantics::functions::cast::unreadable;
 use crate::postgres_semantics::functions::time::Unit;
@@ -44,6 +45,9 @@ impl Binder<'_> {
             Value::DollarQuotedString(text) => Typed::quoted(&text.value),
             Value::Boolean(value) => Typed::boolean(lit(*value)),
             Value::Null => Typed::null(Type::Unknown),
+            Value::Placeholder(name) if self.is_generic => {
+                Typed::new(parameter(name), Type::Unknown)
+            }
             Value::Placeholder(name) => match self.param(name)? {
                 Some(ty) => Typed::null(ty.clone()),
                 None => Typed::new(

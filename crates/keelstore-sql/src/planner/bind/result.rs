@@ -234,7 +234,7 @@ impl Binder<'_> {
     ) -> Result<Transform> {
         Self::check_clauses(select)?;
         self.in_frame(Place::SELECT, |this| {
-            let mut relation = this.scanned(input, "input", None)?;
+            let mut relation = this.scanned(input, "input", &[])?;
             for (output, column) in relation
                 .outputs
                 .iter_mut()

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::cte_worktable::CteWorkTable;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::datasource::source_as_provider;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{
     self, Cte, Query, SetExpr, SetOperator, Visit, With, visit_relations,
@@ -138,7 +139,23 @@ impl Binder<'_> {
                 plan::is_volatile(plan),
                 plan::any_step(plan, |step| matches!(step, LogicalPlan::Limit(_))),
             );
-            let is_repeated = (is_volatile || is_limited)
+            // Reading a table again costs no more than reading a copy, and can use its indexes.
+            let computes = |step: &LogicalPlan| {
+                !matches!(
+                    step,
+                    LogicalPlan::TableScan(_)
+                        | LogicalPlan::Filter(_)
+                        | LogicalPlan::Projection(_)
+                        | LogicalPlan::Union(_)
+                        | LogicalPlan::Values(_)
+                        | LogicalPlan::EmptyRelation(_)
+                )
+            };
+            let is_costly = match cte.materialized {
+                Some(ref asked) => *asked == ast::CteAsMaterialized::Materialized,
+                None => plan::any_step(plan, computes),
+            };
+            let is_repeated = (is_volatile || is_limited || is_costly && self.can_share(plan))
                 && times_named(query, &name) > 1 + usize::from(is_recursive);
             match is_correlated(plan) {
                 false if is_volatile || is_repeated => {
@@ -154,6 +171,12 @@ impl Binder<'_> {
             self.definitions.push(Definition { name, query: Some(defined), uses: 0 });
         }
         Ok(())
+    }
+
+    /// Whether a plan can run by itself. One that reads the last round of a recursive query cannot.
+    fn can_share(&self, plan: &LogicalPlan) -> bool {
+        let is_work_table = |step: &LogicalPlan| matches!(step, LogicalPlan::TableScan(scan) if source_as_provider(&scan.source).is_ok_and(|it| it.is::<CteWorkTable>()));
+        self.names.is_some() && !plan::any_step(plan, is_work_table)
     }
 
     /// The WITH query of this name, if there is one.

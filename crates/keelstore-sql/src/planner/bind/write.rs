@@ -35,7 +35,7 @@ impl Binder<'_> {
         alias: Option<&TableAlias>,
     ) -> Result<(Source, Option<Typed>)> {
         let Target { name: (schema, name), schema: table, rows } = target;
-        let mut relation = self.scanned(rows, &name, Some(&table))?;
+        let mut relation = self.scanned(rows, &name, &table.columns)?;
         let hidden =
             relation.outputs.drain(table.columns.len()..).next().map(|output| output.value);
         self.materialize_columns(&mut relation)?;
@@ -132,6 +132,47 @@ impl Binder<'_> {
         })
     }
 
+    /// Binds an expression over a batch of stored cells. The binder must have no tables.
+    fn over_stored_rows(
+        &mut self,
+        (name, columns): (&str, &[Column]),
+        expr: &ast::Expr,
+        place: &'static str,
+    ) -> Result<(Typed, DFSchemaRef)> {
+        let fields = columns.iter().map(|column| Field::new(&column.name, column.ty.arrow(), true));
+        let rows = Arc::new(EmptyTable::new(Arc::new(arrow::datatypes::Schema::new(
+            fields.collect::<Vec<_>>(),
+        ))));
+        let bound = self.in_frame(Place::plain(place), |this| {
+            let relation = this.scanned(rows, name, columns)?;
+            let source =
+                Source::of(relation, Range { name: name.to_owned(), ..Range::default() }, None)?;
+            this.frame().scopes.push(source.scope);
+            Ok((this.expr(expr)?, source.plan.schema().clone()))
+        });
+        bound.map_err(|error| match error.message == super::one_at_a_time().message {
+            true => Error::unsupported(format!("a subquery is not supported in {place}")),
+            false => error,
+        })
+    }
+
+    /// Binds what a comparison of an expression compares, which is what an index keeps.
+    pub fn index_key(
+        &mut self,
+        inputs: &[Column],
+        expr: &ast::Expr,
+    ) -> Result<(Expr, DFSchemaRef)> {
+        let (value, input) = self.over_stored_rows(("indexed", inputs), expr, "an index")?;
+        let value = self.resolved(value)?;
+        let key = self.key(value);
+        if key.ty != Type::Time
+            && key.ty.column_type().is_none_or(|ty| ty.arrow() != key.ty.arrow())
+        {
+            return super::unsupported(format!("an index on a value of type {}", key.ty));
+        }
+        Ok((key.expr, input))
+    }
+
     /// Binds the new values of a column whose type changes, as an expression over a batch of the
     /// table's stored rows. The binder must have no tables.
     pub fn conversion(
@@ -140,23 +181,7 @@ impl Binder<'_> {
         using: &ast::Expr,
         to: &Column,
     ) -> Result<(Expr, DFSchemaRef)> {
-        let fields =
-            table.columns.iter().map(|column| Field::new(&column.name, column.ty.arrow(), true));
-        let rows = Arc::new(EmptyTable::new(Arc::new(arrow::datatypes::Schema::new(
-            fields.collect::<Vec<_>>(),
-        ))));
-        let bound = self.in_frame(Place::plain("USING"), |this| {
-            let relation = this.scanned(rows, name, Some(table))?;
-            let source =
-                Source::of(relation, Range { name: name.to_owned(), ..Range::default() }, None)?;
-            this.frame().scopes.push(source.scope);
-            Ok((this.expr(using)?, source.plan.schema().clone()))
-        });
-        let (value, input) =
-            bound.map_err(|error| match error.message == super::one_at_a_time().message {
-                true => Error::unsupported("a subquery is not supported in USING"),
-                false => error,
-            })?;
+        let (value, input) = self.over_stored_rows((name, &table.columns), using, "USING")?;
         let ty = Type::of_column(to);
         if value.ty.coercion_to(&ty).is_none_or(|needed| needed == Coercion::Explicit) {
             let cause = format!(

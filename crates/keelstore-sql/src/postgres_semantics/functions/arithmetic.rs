@@ -90,6 +90,9 @@ fn operate(call: &Call, args: &[Datum]) -> Result<Datum<'static>> {
 }
 
 fn by_arrow(call: &Call, operands: &[Operand]) -> Option<ArrayRef> {
+    if let Some(result) = super::decimals::of_small(call, operands) {
+        return Some(result);
+    }
     let kernel = match call.function.name {
         _ if call.result == Type::Numeric => return None,
         "+" => numeric::add,

@@ -5,7 +5,7 @@ use keelstore_core::{Error, ErrorKind, Result};
 
 use crate::client::{Client, SearchPath, TEMPORARY, Transaction};
 use crate::common::error::unless;
-use crate::ddl::{define, drop, objects, relations, users};
+use crate::ddl::{define, drop, indexes, objects, relations, users};
 use crate::dml::write;
 use crate::parser::{AlterTable, CreateTable, Kind, Name, Statement};
 use crate::planner::query::Planner;
@@ -20,6 +20,7 @@ pub(super) async fn run(
     match statement {
         Statement::User(statement) => users::run(engine, work, statement),
         Statement::Object(statement) => objects::run(planner, work, statement).await,
+        Statement::Index(statement) => indexes::run(planner, work, statement).await,
         Statement::Mention(_, names) => {
             names.iter().try_for_each(|name| planner.names.find(path, name).map(|_| ()))
         }

@@ -17,6 +17,8 @@ pub enum Between {
     Nothing,
     Each(&'static str),
     Crash,
+    /// A query is sent twice, so that its answer comes from a cached plan if it can have one.
+    Repeat,
 }
 
 /// A connection that sends each statement to the next server in turn.
@@ -39,6 +41,9 @@ impl DB for Connection {
         let mut servers = self.0.lock();
         servers.rotate_left(1);
         let server = &mut servers[0];
+        if matches!(self.1, Between::Repeat) && sql.starts_with("SELECT") {
+            server.try_sql(sql, json!([]));
+        }
         let answer = match sql.strip_prefix("WRITE ").and_then(|rest| rest.split_once('\n')) {
             Some((table, records)) => server.write(table, NDJSON, records),
             None => server.try_sql(sql, json!([])),
@@ -50,7 +55,7 @@ impl DB for Connection {
         }
         match self.1 {
             _ if sql.starts_with("SELECT") || sql.starts_with("WITH") => {}
-            Between::Nothing => {}
+            Between::Nothing | Between::Repeat => {}
             Between::Crash => server.crash_and_restart(),
             Between::Each(verb) => {
                 for table in server.sql("SELECT name FROM system.tables").as_array().unwrap() {
