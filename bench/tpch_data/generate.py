@@ -14,7 +14,8 @@ scale, folder = float(sys.argv[1]), Path(sys.argv[2])
 [extension] = Path(sysconfig.get_path("purelib")).glob(
     "duckdb_extension_tpch/**/*.duckdb_extension"
 )
-with duckdb.connect(config={"enable_progress_bar": False}) as connection:
+with duckdb.connect() as connection:
+    connection.execute("SET enable_progress_bar = false")
     connection.load_extension(str(extension))
     connection.execute(f"CALL dbgen(sf = {scale})")
     for (table,) in connection.execute("SHOW TABLES").fetchall():

@@ -64,7 +64,9 @@ pub(super) fn alter(client: Client, table: &TablePlan, mut random: Rng) -> Opera
     let (name, shape, now) = (table.name.clone(), table.shape.clone(), client.engine.now());
     let is_past_format_1 = client.engine.world().catalog.write_version() > FormatVersion::V1;
     Box::pin(async move {
-        client.alter(&name, |table| altered(&mut random, table, &shape, now, is_past_format_1)).await
+        client
+            .alter(&name, |table| altered(&mut random, table, &shape, now, is_past_format_1))
+            .await
     })
 }
 

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use keelstore_core::{Column, ColumnId, ColumnType, IndexDefinition, IndexPart, IndexSource, Micros, Schema, TableDefinition, WriteTime};
+use keelstore_core::{
+    Column, ColumnId, ColumnType, IndexDefinition, IndexPart, IndexSource, Micros, Schema,
+    TableDefinition, WriteTime,
+};
 
 use super::pick;
 use crate::world::EPOCH;
@@ -24,7 +27,11 @@ pub(super) fn set_options(random: &mut Rng, table: &mut TableDefinition) {
 }
 
 fn index_on(column: ColumnId) -> IndexDefinition {
-    let part = IndexPart { source: IndexSource::Column(column), is_descending: false, has_nulls_first: false };
+    let part = IndexPart {
+        source: IndexSource::Column(column),
+        is_descending: false,
+        has_nulls_first: false,
+    };
     IndexDefinition { name: format!("by_{column}"), parts: vec![part], is_of_elements: false }
 }
 

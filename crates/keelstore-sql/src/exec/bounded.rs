@@ -36,6 +36,9 @@ fn estimate_for(function: &str) -> Option<Estimate> {
     }
     Some(match function {
         "make_array" | "array_concat" | "array_append" | "array_prepend" | "string_to_array" => all,
+        // These copy their arguments, which a join may have repeated in every row.
+        "json_as_text" | "json_get" | "json_get_array" | "json_get_json" | "json_get_str"
+        | "json_object_keys" | "substr_index" => all,
         "array_repeat" => |a| (16.0 + nth(a, 0).bytes) * nth(a, 1).count,
         "array_resize" => |a| (16.0 + nth(a, 2).bytes) * nth(a, 1).count,
         "array_to_string" => |a| all(a) + nth(a, 0).count * (nth(a, 1).bytes + nth(a, 2).bytes),

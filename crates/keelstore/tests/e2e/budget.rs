@@ -108,6 +108,9 @@ fn large_values_go_in_small_batches() {
         "SELECT count(DISTINCT repeat(value::TEXT || ',', 20000)) FROM range(3000)",
         "SELECT max(n) FROM (SELECT row_number() OVER (ORDER BY v) AS n FROM w) x",
         "SELECT count(*) FROM w a JOIN w b USING (v)",
+        "SELECT count(s) + 1 FROM (SELECT lag(v || '.') OVER (ORDER BY k) AS s FROM w) x",
+        "SELECT max(n) FROM (SELECT count(v || '.') OVER (ORDER BY k) AS n FROM w) x",
+        "SELECT count(json_get_str(j, 'a')) FROM w, (SELECT '{\"a\": \"' || v || '\"}' AS j FROM w WHERE k = 1) x",
     ] {
         assert_eq!(within_budget(&server, sql), json!([[3000]]), "{sql}");
     }

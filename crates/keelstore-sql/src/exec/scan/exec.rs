@@ -33,6 +33,8 @@ use super::narrowing::Narrowing;
 use super::select::Selection;
 use super::total::Total;
 use super::{Scan, chunks};
+use crate::common::error::to_datafusion;
+use crate::common::stop;
 
 /// A partition with fewer rows than this is not worth a separate task.
 const PARTITION_ROWS_MIN: usize = 16_384;
@@ -303,6 +305,8 @@ impl ExecutionPlan for ScanExec {
         _: &[Arc<Statistics>],
         args: &StatisticsArgs,
     ) -> Result<Arc<Statistics>> {
+        // Some of DataFusion's rules ask again at every join, which takes seconds in a deep plan.
+        stop::check().map_err(to_datafusion)?;
         let partitions =
             args.partition().map_or(&self.partitions[..], |one| &self.partitions[one..=one]);
         let rows = |part: &Part| if self.totals.is_empty() { part.visible_rows() } else { 1 };

@@ -168,7 +168,10 @@ impl Index {
         };
         let parts = fixed + 1 + order.zip(parts).take_while(agrees).count();
         let mut ranges = Vec::from_iter(asked.range(&key));
-        if ranges.is_empty() {
+        if ranges.is_empty() && first.nulls_first != first.asc {
+            // The index has NULL as its greatest value too.
+            ranges.push(key.range());
+        } else if ranges.is_empty() {
             ranges = vec![key.between(None, None), key.then(&Value::Null).range()];
             // A key that was cut short no longer tells NULL from a value.
             (ranges[0] != ranges[1]).then_some(())?;

@@ -13,7 +13,7 @@ use keelstore_core::{Error, Result, SqlState};
 
 use super::aggregate::Over;
 use super::call::{Written, no_function};
-use super::casts::{conform, with_datum};
+use super::casts::{arrow_cast, conform, with_datum};
 use super::compare::compared_as;
 use super::scope::Place;
 use super::steps::Step;
@@ -333,11 +333,34 @@ impl Binder<'_> {
     pub(super) fn over_window(
         &mut self,
         function: WindowFunctionDefinition,
-        args: Vec<Expr>,
+        mut args: Vec<Expr>,
         result: DataType,
         window: &Window,
         over: &Over,
     ) -> Expr {
+        // DataFusion's operator keeps the text behind every view that it has seen, so it is given none.
+        let (name, is_unfiltered) = (function.name(), over.filter.is_none() && !over.is_distinct);
+        let returns_argument =
+            name.ends_with("_value") || matches!(name, "lag" | "lead" | "min" | "max");
+        let plain = match result {
+            DataType::Utf8View => Some(DataType::LargeUtf8),
+            DataType::BinaryView => Some(DataType::LargeBinary),
+            _ => None,
+        };
+        if let Some(plain) =
+            plain.filter(|_| returns_argument && is_unfiltered && name != "any_value")
+        {
+            let value = arrow_cast(args[0].clone(), &result, plain.clone());
+            args[0] = self.computed_once("value", value, plain.clone(), Step::Compute);
+            let call = self.over_window(function, args, plain.clone(), window, over);
+            return arrow_cast(call, &plain, result);
+        } else if name == "count"
+            && is_unfiltered
+            && args.first().is_some_and(|it| it.as_literal().is_none())
+        {
+            let is_set = plan::case(vec![(args[0].clone().is_not_null(), lit(true))], None);
+            args[0] = self.computed_once("value", is_set, DataType::Boolean, Step::Compute);
+        }
         let (hint, mut call) = (function.name().to_owned(), WindowFunction::new(function, args));
         let params = &mut call.params;
         (params.partition_by, params.order_by, params.window_frame) =
