@@ -1,5 +1,10 @@
-//! Lets work that never awaits, such as planning, notice that its statement has been cancelled.
+//! Lets work that never awaits, such as planning or a slow function, notice that its statement has been cancelled.
 
+use std::any::Any;
+
+use datafusion::common::runtime::JoinSetTracer;
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use keelstore_core::Result;
 use keelstore_engine::StatementCanceller;
 use tokio::time::Instant;
@@ -30,4 +35,25 @@ pub(crate) fn check() -> Result<()> {
         canceller.check()
     };
     STATEMENT.try_with(check).unwrap_or(Ok(()))
+}
+
+/// Makes the tasks that DataFusion spawns parts of the statement that spawns them.
+pub(crate) struct Inherited;
+
+type Output = Box<dyn Any + Send>;
+
+impl JoinSetTracer for Inherited {
+    fn trace_future(&self, work: BoxFuture<'static, Output>) -> BoxFuture<'static, Output> {
+        match STATEMENT.try_get() {
+            Ok(statement) => STATEMENT.scope(statement, work).boxed(),
+            Err(_) => work,
+        }
+    }
+
+    fn trace_block(
+        &self,
+        work: Box<dyn FnOnce() -> Output + Send>,
+    ) -> Box<dyn FnOnce() -> Output + Send> {
+        work
+    }
 }

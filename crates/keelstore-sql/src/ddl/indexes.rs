@@ -100,17 +100,7 @@ async fn create(planner: &Planner, work: &mut Transaction, declared: CreateIndex
             return Err(Error::invalid(format!("a name has 1 to {NAME_BYTES_MAX} bytes")));
         }
         Some(name) => name,
-        None => {
-            let words = declared.parts.iter().map(|part| word_for(&part.text));
-            let start = [own.to_owned()].into_iter().chain(words).collect::<Vec<_>>().join("_");
-            let start = &start[..start.floor_char_boundary(NAME_BYTES_MAX - 16)];
-            let numbered = (1..).map(|number| format!("{start}_idx{number}"));
-            [format!("{start}_idx")]
-                .into_iter()
-                .chain(numbered)
-                .find(|it| !is_taken(it))
-                .expect("some name is free")
-        }
+        None => free_name(own, &definition, &parts, is_taken),
     };
     definition.indexes.push(IndexDefinition {
         name,
@@ -119,6 +109,41 @@ async fn create(planner: &Planner, work: &mut Transaction, declared: CreateIndex
     });
     check(session, &definition)?;
     work.alter_table(&table, definition).await
+}
+
+/// Makes a name for an index of the table `own`.
+fn free_name(
+    own: &str,
+    table: &TableDefinition,
+    parts: &[IndexPart],
+    is_taken: impl Fn(&str) -> bool,
+) -> String {
+    let word = |part: &IndexPart| match &part.source {
+        IndexSource::Column(id) => {
+            table.columns[table.place_of(*id).expect("it was bound")].name.clone()
+        }
+        IndexSource::Expression(expression) => word_for(&expression.text),
+    };
+    let start =
+        [own.to_owned()].into_iter().chain(parts.iter().map(word)).collect::<Vec<_>>().join("_");
+    let start = &start[..start.floor_char_boundary(NAME_BYTES_MAX - 16)];
+    let numbered = (1..).map(|number| format!("{start}_idx{number}"));
+    [format!("{start}_idx")]
+        .into_iter()
+        .chain(numbered)
+        .find(|it| !is_taken(it))
+        .expect("some name is free")
+}
+
+/// Gives new names to the indexes that the table `own` has copied with LIKE.
+pub(crate) fn rename_copies(path: &SearchPath, own: &str, table: &mut TableDefinition) {
+    for nth in 0..table.indexes.len() {
+        let is_taken = |name: &str| {
+            let mut others = path.defined.tables.values().chain(path.defined.temporary.values());
+            table.indexes[..nth].iter().any(|it| it.name == name) || others.any(|it| has(it, name))
+        };
+        table.indexes[nth].name = free_name(own, table, &table.indexes[nth].parts, is_taken);
+    }
 }
 
 fn unparenthesized(mut expr: &Expr) -> &Expr {
@@ -209,7 +234,7 @@ pub(super) fn check(session: &SessionState, table: &TableDefinition) -> Result<(
             };
             if !column.is_some_and(fits) {
                 return Err(place(Error::unsupported(
-                    "gin takes one column, an array of integers, decimals, floats, text, UUIDs, dates or timestamps; \
+                    "gin takes one column, an array of any type but NUMERIC, CHAR, TIME, INTERVAL and JSON; \
                      for JSON, index an expression such as (attrs ->> 'sku')",
                 )));
             }

@@ -13,7 +13,10 @@ use datafusion::logical_expr::{
 };
 
 use crate::common::error::to_datafusion;
-use crate::common::result_limit;
+use crate::common::{result_limit, stop};
+
+/// Comparing two texts takes the product of their lengths in steps. So many take about 50 ms.
+const LEVENSHTEIN_STEPS_MAX: f64 = 25e6;
 
 /// The size of an argument's value in one row. The fields are floats so that no estimate overflows.
 #[derive(Clone, Copy, Default)]
@@ -24,7 +27,7 @@ struct Size {
     count: f64,
 }
 
-/// Estimates the maximum size in bytes of the result for one row's arguments.
+/// Estimates the maximum size in bytes of the result for one row's arguments, or for `levenshtein` its steps.
 type Estimate = fn(&[Size]) -> f64;
 
 fn estimate_for(function: &str) -> Option<Estimate> {
@@ -39,6 +42,7 @@ fn estimate_for(function: &str) -> Option<Estimate> {
         // These copy their arguments, which a join may have repeated in every row.
         "json_as_text" | "json_get" | "json_get_array" | "json_get_json" | "json_get_str"
         | "json_object_keys" | "substr_index" => all,
+        "levenshtein" => |a| nth(a, 0).count * nth(a, 1).count,
         "array_repeat" => |a| (16.0 + nth(a, 0).bytes) * nth(a, 1).count,
         "array_resize" => |a| (16.0 + nth(a, 2).bytes) * nth(a, 1).count,
         "array_to_string" => |a| all(a) + nth(a, 0).count * (nth(a, 1).bytes + nth(a, 2).bytes),
@@ -98,7 +102,9 @@ fn invoke(
     call: ScalarFunctionArgs,
 ) -> Result<ColumnarValue> {
     let too_large = || Err(to_datafusion(result_limit::passed_by(function.name())));
-    let bytes_max = result_limit::bytes_max() as f64;
+    let (bytes_max, is_in_steps) =
+        (result_limit::bytes_max() as f64, function.name() == "levenshtein");
+    let cost_max = if is_in_steps { LEVENSHTEIN_STEPS_MAX } else { bytes_max };
     let arguments = call.args.iter().map(Argument::new).collect::<Result<Vec<_>>>()?;
     let (mut starts, mut bytes, mut sizes) = (vec![0], 0.0, Vec::new());
     for row in 0..call.number_rows {
@@ -107,11 +113,14 @@ fn invoke(
         // A step of zero makes the estimate non-finite. Ignore it, so that the function reports the
         // error itself.
         let more = Some(estimate(&sizes)).filter(|more| more.is_finite()).unwrap_or(0.0).max(0.0);
-        if more > bytes_max {
+        if more > cost_max && is_in_steps {
+            let cause = "levenshtein takes texts whose lengths multiply to at most 25 million";
+            return Err(to_datafusion(keelstore_core::Error::past_limit(cause)));
+        } else if more > cost_max {
             return too_large();
         }
         bytes += more;
-        if bytes > bytes_max {
+        if bytes > cost_max {
             starts.push(row);
             bytes = more;
         }
@@ -122,6 +131,7 @@ fn invoke(
     starts.push(call.number_rows);
     let (mut results, mut made) = (Vec::<ArrayRef>::new(), 0);
     for &[start, end] in starts.array_windows() {
+        stop::check().map_err(to_datafusion)?;
         let slice = |value: &ColumnarValue| match value {
             ColumnarValue::Array(array) => ColumnarValue::Array(array.slice(start, end - start)),
             scalar => scalar.clone(),

@@ -4,6 +4,7 @@
 //! keeps the plan's shape. A sort, join or window first reads its input into memory. If that fits,
 //! DataFusion's operator runs on it. If not, the input is spilled, and the operator runs on parts that do.
 
+mod collecting;
 mod feed;
 mod join;
 mod pace;
@@ -47,9 +48,6 @@ pub(crate) use workspace::{Spool, spill};
 type Plan = Arc<dyn ExecutionPlan>;
 type Batches = SendableRecordBatchStream;
 
-/// A sort with a larger LIMIT sorts all its rows, because a top-k heap cannot spill.
-const TOP_K_ROWS_MAX: usize = 10_000;
-
 #[derive(Clone, Copy, Debug)]
 enum Kind {
     Sort,
@@ -66,9 +64,7 @@ enum Kind {
 
 impl Kind {
     fn of(step: &Plan) -> Option<Self> {
-        if let Some(sort) = step.downcast_ref::<SortExec>() {
-            return sort.fetch().is_none_or(|rows| rows > TOP_K_ROWS_MAX).then_some(Self::Sort);
-        } else if let Some(projection) = step.downcast_ref::<ProjectionExec>() {
+        if let Some(projection) = step.downcast_ref::<ProjectionExec>() {
             let mut outputs = projection.expr().iter().zip(projection.schema().fields().to_vec());
             let makes_values = outputs
                 .any(|(it, field)| !it.expr.is::<Column>() && !field.data_type().is_primitive());
@@ -76,6 +72,7 @@ impl Kind {
         }
         Some(match step {
             _ if step.is::<HashJoinExec>() || step.is::<NestedLoopJoinExec>() => Self::Join,
+            _ if step.is::<SortExec>() => Self::Sort,
             _ if step.is::<CrossJoinExec>() => Self::Join,
             _ if step.is::<WindowAggExec>() => Self::Window,
             _ if step.is::<BoundedWindowAggExec>() => Self::StreamingWindow,
@@ -195,7 +192,12 @@ impl ExecutionPlan for ManagedExec {
             }
             Kind::Sort => {
                 let sort = inner.downcast_ref::<SortExec>().expect("its kind says so");
-                sort::sort(space.clone(), input()?, sort.expr().clone(), sort.fetch()).boxed()
+                // A top-k heap cannot spill, so it gets no more rows than a batch has.
+                if sort.fetch().is_some_and(|rows| rows <= space.batch_rows()) {
+                    futures::future::ready(inner.execute(partition, task.clone())).boxed()
+                } else {
+                    sort::sort(space.clone(), input()?, sort.expr().clone(), sort.fetch()).boxed()
+                }
             }
             Kind::Join => {
                 join::join(space.clone(), inner, self.build.clone(), self.keys.clone()).boxed()

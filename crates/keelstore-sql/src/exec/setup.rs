@@ -14,7 +14,7 @@ use super::config::config;
 use super::memory::QueryMemory;
 use super::scan::AggregateInScans;
 use super::spill_files::SpillFiles;
-use crate::common::result_limit;
+use crate::common::{result_limit, stop};
 use crate::exec;
 
 /// Builds a session without a memory budget.
@@ -24,6 +24,8 @@ pub(crate) fn bare() -> Result<SessionState> {
 
 pub(crate) fn build(engine: &Engine, spill: &Path) -> Result<SessionState> {
     result_limit::follow_budget(engine.memory().limit());
+    // It fails only if an earlier session of this process has set it.
+    let _ = datafusion::common::runtime::set_join_set_tracer(&stop::Inherited);
     let config = config()
         // Each operator buffers several batches, so a small budget needs small batches.
         .with_batch_size((engine.memory().limit() >> 16).clamp(256, 8192) as usize)

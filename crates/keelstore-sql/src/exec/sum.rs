@@ -4,29 +4,33 @@
 //! can overflow. The result is narrowed back, or fails. So an answer does not depend on the order
 //! of the rows: a sum that passes the limit on the way and comes back is still right.
 
+mod grouped;
 mod integers;
 
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray};
+use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Decimal128Type, Decimal256Type, Field, FieldRef, i256};
+use arrow::datatypes::{
+    DataType, Decimal128Type, Decimal256Type, Field, FieldRef, Int64Type, i256,
+};
 use datafusion::common::{Result, ScalarValue};
 use datafusion::functions_aggregate::sum::sum_udaf;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::utils::AggregateOrderSensitivity;
 use datafusion::logical_expr::{
-    Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, GroupsAccumulator, ReversedUDAF, Signature,
+    Accumulator, AggregateUDF, AggregateUDFImpl, GroupsAccumulator, ReversedUDAF, Signature,
 };
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::expressions::Column;
 
-pub(super) use integers::counted;
+pub(super) use grouped::counted;
 pub(crate) use integers::{PARTIAL_SUM, total};
 
 use crate::common::error::to_datafusion;
 use crate::postgres_semantics::types::Type;
-use integers::{Sum, Sums};
+use grouped::Sums;
+use integers::Sum;
 
 /// The `sum` aggregate. For BIGINT input it returns a [`PARTIAL_SUM`], and does not support window
 /// frames.
@@ -163,16 +167,14 @@ impl AggregateUDFImpl for Checked {
         &self,
         args: AccumulatorArgs,
     ) -> Result<Box<dyn GroupsAccumulator>> {
-        if self.is_integer_sum(&args) {
-            return Ok(Box::new(Sums::default()));
+        let result = args.return_field.data_type().clone();
+        match wide(args.expr_fields[0].data_type()) {
+            _ if self.is_integer_sum(&args) => {
+                Ok(Box::new(Sums::<Int64Type, Decimal128Type>::new(PARTIAL_SUM, result)))
+            }
+            Some(state) => Ok(Box::new(Sums::<Decimal128Type, Decimal256Type>::new(state, result))),
+            None => self.inner.create_groups_accumulator(args),
         }
-        self.with_inner(args, |args, result| {
-            let inner = self.inner.create_groups_accumulator(args)?;
-            Ok(match result {
-                Some(result) => Box::new(Widened { inner, result }),
-                None => inner,
-            })
-        })
     }
 
     fn reverse_expr(&self) -> ReversedUDAF {
@@ -185,12 +187,12 @@ impl AggregateUDFImpl for Checked {
 }
 
 #[derive(Debug)]
-struct Widened<A> {
-    inner: A,
+struct Widened {
+    inner: Box<dyn Accumulator>,
     result: DataType,
 }
 
-impl Accumulator for Widened<Box<dyn Accumulator>> {
+impl Accumulator for Widened {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         self.inner.update_batch(&widen(values))
     }
@@ -213,42 +215,6 @@ impl Accumulator for Widened<Box<dyn Accumulator>> {
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
         self.inner.merge_batch(states)
-    }
-
-    fn size(&self) -> usize {
-        self.inner.size()
-    }
-}
-
-impl GroupsAccumulator for Widened<Box<dyn GroupsAccumulator>> {
-    fn update_batch(
-        &mut self,
-        values: &[ArrayRef],
-        groups: &[usize],
-        filter: Option<&BooleanArray>,
-        count: usize,
-    ) -> Result<()> {
-        self.inner.update_batch(&widen(values), groups, filter, count)
-    }
-
-    fn convert_to_state(
-        &self,
-        values: &[ArrayRef],
-        filter: Option<&BooleanArray>,
-    ) -> Result<Vec<ArrayRef>> {
-        self.inner.convert_to_state(&widen(values), filter)
-    }
-
-    fn evaluate(&mut self, emit: EmitTo) -> Result<ArrayRef> {
-        narrow(&self.inner.evaluate(emit)?, &self.result)
-    }
-
-    fn state(&mut self, emit: EmitTo) -> Result<Vec<ArrayRef>> {
-        self.inner.state(emit)
-    }
-
-    fn merge_batch(&mut self, states: &[ArrayRef], groups: &[usize], count: usize) -> Result<()> {
-        self.inner.merge_batch(states, groups, count)
     }
 
     fn size(&self) -> usize {

@@ -22,13 +22,19 @@ use crate::postgres_semantics::functions::Context;
 use crate::postgres_semantics::types::{Category, Type};
 
 /// Whether an expression's value can depend on anything but its operands, such as the time zone.
-fn is_mutable(node: &Expr) -> bool {
-    let Some((call, _)) = call_of(node) else {
+fn is_mutable(node: &Expr, inputs: &[Column]) -> bool {
+    let Some((call, args)) = call_of(node) else {
         return matches!(node, Expr::ScalarFunction(it) if it.func.signature().volatility != Volatility::Immutable);
     };
     let (name, mut types) = (call.function.name, call.args.iter().chain([&call.result]));
     let names_its_zone = name == "timezone" || name == "date_trunc" && call.args.len() == 3;
+    // A TIME is stored as text, which is read in one way only.
+    let is_stored = |arg: &Expr| {
+        let named = arg.try_as_col().and_then(|own| inputs.iter().find(|it| it.name == own.name));
+        named.is_some_and(|column| column.ty.is_stored_as_text())
+    };
     let reads_time = name.ends_with("cast")
+        && !is_stored(&args[0])
         && call.args[0].innermost().category() != Category::Time
         && call.result.innermost().category() == Category::Time;
     call.function.is_volatile
@@ -49,7 +55,7 @@ pub(crate) fn bind_key(
     let inputs = expression.inputs.iter().map(input).collect::<Result<Vec<_>>>()?;
     let mut binder = Binder::new(session, None, Context::default());
     let (key, input) = binder.index_key(&inputs, &stored_expr(&expression.text)?)?;
-    if binder.reads_clock || plan::contains(&key, is_mutable) {
+    if binder.reads_clock || plan::contains(&key, |node| is_mutable(node, &inputs)) {
         return Err(SqlState::InvalidObjectDefinition.error(
             "an index's expression must depend only on its row, and not on the time, the time zone or chance",
         ));

@@ -237,6 +237,11 @@ impl Call {
                     *arg = reader.get(row);
                 }
             }
+            if row % 256 == 255
+                || args.iter().any(|it| matches!(it, Datum::Text(text) if text.len() > 1024))
+            {
+                crate::common::stop::check()?;
+            }
             builder.push(&self.compute(&args)?, &mut bytes)?;
         }
         builder.finish()

@@ -36,7 +36,7 @@ pub struct ServerOptions {
     /// Certificates to trust besides the system's, for other nodes and replications' sources
     #[arg(long, env = "KEELSTORE_TLS_CA", value_name = "FILE")]
     pub tls_ca: Option<PathBuf>,
-    /// One budget for rows in memory, indexes and queries, like 4GiB [default: half the machine's]
+    /// One budget for rows in memory, indexes and queries, like 4GiB [default: half of what the process may use]
     #[arg(long, env = "KEELSTORE_MEMORY", value_name = "SIZE", value_parser = memory)]
     memory: Option<ByteSize>,
     /// The most disk space for local copies of segments, like 100GiB [default: half of what the disk has free]

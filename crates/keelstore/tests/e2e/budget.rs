@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::support::nodes::{Cluster, settle};
+use crate::support::ports::Pg;
 use crate::support::postgresql::PostgreSQL;
 use crate::support::s3::Store;
 use crate::support::server::{Server, eventually};
@@ -202,4 +203,62 @@ fn large_values_on_other_nodes_go_in_small_batches() {
     a.sql("INSERT INTO w SELECT value, repeat(md5(value::TEXT), 3125) FROM range(3000)");
     let sql = "SELECT count(*) FROM w a JOIN w b USING (v)";
     assert_eq!(watching(&b, || a.sql(sql), sql), json!([[3000]]));
+}
+
+#[test]
+fn results_far_larger_than_their_input_stay_within_the_budget() {
+    let server = server();
+    let over = |window: &str, rows: u32| {
+        format!(
+            "SELECT max(length(m)) FROM (SELECT string_agg(repeat('x', 1000), '') OVER ({window}) AS m FROM range({rows})) x"
+        )
+    };
+    for (sql, expected) in [
+        (over("ORDER BY value", 700), 700_000),
+        (over("", 700), 700_000),
+        (over("PARTITION BY value / 3", 5000), 3000),
+        (over("PARTITION BY value / 200", 1001), 200_000),
+        (over("ORDER BY value ROWS 2 PRECEDING", 5000), 3000),
+        ("SELECT count(v) FROM (SELECT repeat(md5(value::TEXT), 3125) AS v FROM range(1500) ORDER BY v LIMIT 2 OFFSET 900) x".to_owned(), 2),
+    ] {
+        assert_eq!(within_budget(&server, &sql), json!([[expected]]), "{sql}");
+    }
+    for (sql, cause) in [
+        (&*over("ORDER BY value / 700", 1400), "--memory"),
+        (
+            &*over("ORDER BY value ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING", 1400),
+            "--memory",
+        ),
+        ("SELECT cardinality(string_to_array(repeat('x', 10000000), NULL))", "32 MiB"),
+        ("SELECT cardinality(regexp_split_to_array(repeat('x', 10000000), ''))", "32 MiB"),
+        (
+            "SELECT count(*) FROM json_array_elements(('[' || repeat('1,', 5000000) || '1]')::JSON)",
+            "32 MiB",
+        ),
+        ("SELECT levenshtein(repeat('a', 100000), repeat('b', 100000))", "25 million"),
+    ] {
+        let answer = watching(&server, || server.try_sql(sql, json!([])).json(), sql);
+        assert!(
+            answer["error"]["message"].as_str().is_some_and(|it| it.contains(cause)),
+            "{sql}: {answer}"
+        );
+    }
+}
+
+/// Each of these would take hours, so the test ends only if the function notices the timeout.
+#[test]
+fn a_timeout_stops_a_slow_function() {
+    let server = server();
+    server.sql("CREATE TABLE w (k INT PRIMARY KEY, v TEXT)");
+    server.sql("INSERT INTO w SELECT value, repeat(md5(value::TEXT), CASE WHEN value = 0 THEN 30000 ELSE 100 END) FROM range(2000)");
+    let pg = Pg::connect(&server).unwrap();
+    pg.run("SET statement_timeout = 500").unwrap();
+    for call in [
+        "regexp_replace(v, '([a-f0-9]{1,30})*z|(.)', '', 'g')",
+        "levenshtein(left(v, 3000), right(v, 3000))",
+    ] {
+        let error = pg.run(&format!("SELECT k % 2, max({call}) FROM w GROUP BY 1")).unwrap_err();
+        assert!(error.contains("statement_timeout"), "{error}");
+    }
+    assert_eq!(server.sql("SELECT count(*) FROM w WHERE k % 2 = 0"), json!([[1000]]));
 }

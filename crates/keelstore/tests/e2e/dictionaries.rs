@@ -42,6 +42,11 @@ fn filters_and_groups_give_what_they_would_on_plain_text() {
             "SELECT {groups}, {sums}, max(a) FROM @ GROUP BY {groups} ORDER BY {groups}"
         ));
     }
+    // The shared product is computed between the scan and the aggregate.
+    queries.push(
+        "SELECT b, a, sum(k * 1.5), sum(k * 1.5 * 1.5), min(a) FROM @ GROUP BY b, a ORDER BY b, a"
+            .to_owned(),
+    );
     queries.push("SELECT DISTINCT b FROM @ WHERE k < 30 ORDER BY b".to_owned());
     let expected: Vec<_> = queries.iter().map(|sql| server.sql(&sql.replace('@', COPY))).collect();
     let compare = |server: &Server| {

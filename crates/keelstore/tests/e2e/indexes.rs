@@ -246,6 +246,9 @@ fn an_index_follows_its_table_through_changes_and_a_restore() {
         json!([["CREATE INDEX by_seller ON public.back USING btree (shop, at DESC)"]])
     );
     server.expect_sound("back");
+    server.sql("CREATE TABLE other (LIKE back)");
+    let copied = "SELECT tablename FROM pg_indexes WHERE indexname IN ('by_seller', 'other_shop_at_idx') ORDER BY indexname";
+    assert_eq!(server.sql(copied), json!([["back"], ["other"]]));
 }
 
 #[test]

@@ -34,6 +34,7 @@ pub(crate) async fn table(
     if let Some(like) = &create.like {
         let like = planner.path().table(like)?;
         table = TableDefinition { shards: like.shards(), ..like.schema().afresh() };
+        crate::ddl::indexes::rename_copies(planner.path(), &create.name.own, &mut table);
     }
     for declared in &create.columns {
         table.columns.push(column(planner, work, declared).await?);

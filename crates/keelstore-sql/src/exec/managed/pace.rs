@@ -24,7 +24,10 @@ const PROBE_TIME: Duration = Duration::from_millis(5);
 const ORDINARY_BATCH_ROWS: usize = 4096;
 
 /// Cuts `input` into slices of at most `rows_max()` rows, and gives way to other tasks after each turn.
-fn sliced(mut input: Batches, mut rows_max: impl FnMut() -> usize + Send + 'static) -> Batches {
+pub(super) fn sliced(
+    mut input: Batches,
+    mut rows_max: impl FnMut() -> usize + Send + 'static,
+) -> Batches {
     let (schema, mut rest, mut since) = (input.schema(), None::<RecordBatch>, None::<Instant>);
     let mut pause: Option<BoxFuture<()>> = None;
     let next = stream::poll_fn(move |context| {

@@ -19,10 +19,11 @@ use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_formats::plain_bytes;
 use parking_lot::Mutex;
 
+use super::collecting::{Results, collected_bytes, collects};
 use super::feed::{self, Feed};
 use super::window::{narrowed, read_by, with_columns};
 use super::workspace::Workspace;
-use super::{Batches, Plan};
+use super::{Batches, Plan, pace};
 
 /// The input's schema as the operator should see it.
 fn narrow_schema(window: &BoundedWindowAggExec) -> Schema {
@@ -48,17 +49,30 @@ fn narrow_schema(window: &BoundedWindowAggExec) -> Schema {
     Schema::new(fields)
 }
 
-pub(super) async fn run(space: Workspace, window: Plan, input: Batches) -> Result<Batches> {
+pub(super) async fn run(space: Workspace, window: Plan, mut input: Batches) -> Result<Batches> {
     let own = window.downcast_ref::<BoundedWindowAggExec>().expect("its kind says so");
     let (calls, narrow) = (own.window_expr(), Arc::new(narrow_schema(own)));
     let memory = Arc::new(space.reservation("a window", false));
     // The rows that have entered and have no results yet, with what each batch was charged.
     let waiting = Arc::new(Mutex::new(VecDeque::<(RecordBatch, usize)>::new()));
+    let large = calls.iter().any(collects).then(|| {
+        Arc::new(Mutex::new(Results::new(
+            space.reservation("a window", false),
+            space.batch_bytes(),
+        )))
+    });
+    if let Some(large) = large.clone() {
+        input = pace::sliced(input, move || large.lock().next_rows());
+    }
+    let entering = large.clone().map(|large| (large, calls.to_vec()));
     let (charged, queue, schema) = (memory.clone(), waiting.clone(), narrow.clone());
     let enter = move |batch: Result<RecordBatch>| {
         let batch = batch?;
         let bytes = 2 * plain_bytes(&batch);
         charged.try_grow(bytes)?;
+        if let Some((large, calls)) = &entering {
+            large.lock().enter(batch.num_rows(), collected_bytes(calls, &batch)?)?;
+        }
         narrowed(&queue.lock().push_back_mut((batch, bytes)).0, &schema)
     };
 
@@ -80,6 +94,10 @@ pub(super) async fn run(space: Workspace, window: Plan, input: Batches) -> Resul
     let (schema, width) = (window.schema(), narrow.fields().len());
     let leave = move |results: RecordBatch| {
         let (mut waiting, mut done, mut output) = (waiting.lock(), 0, Vec::new());
+        if let Some(large) = &large {
+            let computed = Vec::from_iter(width..results.num_columns());
+            large.lock().leave(&results.project(&computed).expect("they are its columns"));
+        }
         while done < results.num_rows() {
             let (batch, bytes) = waiting.pop_front().expect("each result has its row");
             let rows = batch.num_rows().min(results.num_rows() - done);

@@ -17,9 +17,10 @@ use datafusion::physical_plan::windows::WindowAggExec;
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_formats::plain_bytes;
 
+use super::collecting::{collected_bytes, collects};
 use super::feed::{self, Feed};
 use super::workspace::{Input, Workspace};
-use super::{Batches, Plan};
+use super::{Batches, Plan, pace};
 
 /// An operator keeps its batches and their concatenation, and adds its results.
 const COPIES: usize = 3;
@@ -35,22 +36,35 @@ pub(super) async fn by_partitions(
         let (space, window) = (space.clone(), window.clone());
         async move {
             let Some(mut input) = input else { return Result::<_>::Ok(None) };
-            let mut block = space.fill(&mut input, COPIES).await?;
-            if !block.is_last {
-                let own = window.downcast_ref::<WindowAggExec>().expect("its kind says so");
+            let own = window.downcast_ref::<WindowAggExec>().expect("its kind says so");
+            let is_collecting = own.window_expr().iter().any(collects);
+            let mut block = match is_collecting {
+                true => space.fill_little(&mut input).await?,
+                false => space.fill(&mut input, COPIES).await?,
+            };
+            if !block.is_last || is_collecting && !block.batches.is_empty() {
                 let rows = concat_batches(&input.schema, &std::mem::take(&mut block.batches))?;
                 let keys = own.partition_by_sort_keys()?;
-                let last = partitions(&rows, &keys)?.pop().expect("a block has rows");
-                if last.start == 0 {
+                // The last partition may go on.
+                let mut whole = partitions(&rows, &keys)?;
+                whole.truncate(whole.len() - usize::from(!block.is_last));
+                let mut end = whole.last().map_or(0, |last| last.end);
+                if is_collecting {
+                    end = end_of_small_results(&space, own, &rows, whole)?;
+                }
+                if end == 0 {
                     input.put_back(rows);
                     drop(block);
                     let output = large_partition(&space, &window, &keys, &mut input).await?;
                     return Ok(Some((output, Some(input))));
                 }
-                // The last partition may go on. A copy does not keep the others in memory.
-                let unfinished = UInt64Array::from_iter_values(last.start as u64..last.end as u64);
-                input.put_back(take_record_batch(&rows, &unfinished)?);
-                block.batches.push(rows.slice(0, last.start));
+                if end < rows.num_rows() {
+                    // A copy does not keep the other rows in memory.
+                    let rest = UInt64Array::from_iter_values(end as u64..rows.num_rows() as u64);
+                    input.put_back(take_record_batch(&rows, &rest)?);
+                    block.is_last = false;
+                }
+                block.batches.push(rows.slice(0, end));
             }
             let rows = Feed::one_of(
                 window.children()[0],
@@ -61,6 +75,22 @@ pub(super) async fn by_partitions(
         }
     };
     Ok(feed::batches(schema, stream::try_unfold(Some(input), next).try_flatten()))
+}
+
+/// Returns the end of as many partitions as have results that fit in a batch.
+fn end_of_small_results(
+    space: &Workspace,
+    window: &WindowAggExec,
+    rows: &RecordBatch,
+    partitions: Vec<Range<usize>>,
+) -> Result<usize> {
+    let row_bytes = collected_bytes(window.window_expr(), rows)?.div_ceil(rows.num_rows());
+    let mut bytes = 0;
+    let fitting = partitions.into_iter().take_while(|rows| {
+        bytes += rows.len() * rows.len() * row_bytes;
+        bytes <= 4 * space.batch_bytes()
+    });
+    Ok(fitting.last().map_or(0, |last| last.end))
 }
 
 fn partitions(rows: &RecordBatch, keys: &[PhysicalSortExpr]) -> Result<Vec<Range<usize>>> {
@@ -142,14 +172,17 @@ async fn large_partition(
 ) -> Result<Batches> {
     let calls = window.downcast_ref::<WindowAggExec>().expect("its kind says so").window_expr();
     let mut accumulators = calls.iter().map(accumulator).collect::<Result<Vec<_>>>()?;
-    let others: Vec<_> =
-        calls.iter().zip(&accumulators).filter(|it| it.1.is_none()).map(|it| it.0).collect();
-    let (narrow, memory) = (
-        read_by(others.iter().copied(), &input.schema, true),
-        space.reservation("a window", false),
-    );
+    let others: Vec<_> = calls
+        .iter()
+        .zip(&accumulators)
+        .filter(|it| it.1.is_none())
+        .map(|it| it.0.clone())
+        .collect();
+    let (narrow, memory) =
+        (read_by(others.iter(), &input.schema, true), space.reservation("a window", false));
     let mut writer = space.spool_writer(input.schema.clone())?;
     let (mut first, mut kept, mut kept_bytes) = (None, Vec::new(), 0);
+    let (mut all_rows, mut collected) = (0_usize, 0);
     while let Some((batch, _)) = input.next().await? {
         let first = first.get_or_insert_with(|| batch.slice(0, 1));
         let rows =
@@ -164,9 +197,12 @@ async fn large_partition(
         if !others.is_empty() {
             let read = kept.push_mut(narrowed(&own, &narrow)?);
             kept_bytes += 2 * plain_bytes(read) + others.len() * rows * size_of::<ScalarValue>();
+            (all_rows, collected) = (all_rows + rows, collected + collected_bytes(&others, &own)?);
         }
         memory.try_resize(
-            kept_bytes + accumulators.iter().flatten().map(|it| it.size()).sum::<usize>(),
+            kept_bytes
+                + 2 * all_rows * collected
+                + accumulators.iter().flatten().map(|it| it.size()).sum::<usize>(),
         )?;
         if rows < batch.num_rows() {
             input.put_back(batch.slice(rows, batch.num_rows() - rows));
@@ -182,6 +218,10 @@ async fn large_partition(
         }
     };
     let outcomes = calls.iter().zip(accumulators).map(outcome).collect::<Result<Vec<_>>>()?;
+    // Each row gets a copy of each constant.
+    let size = |it: &Outcome| if let Outcome::Constant(value) = it { value.size() } else { 0 };
+    let rows_max = (space.batch_bytes() / outcomes.iter().map(size).sum::<usize>().max(1)).max(1);
+    let rows = pace::sliced(writer.finish()?.read()?, move || rows_max);
     let (schema, mut start) = (window.schema(), 0);
     let extend = move |batch: Result<RecordBatch>| {
         let batch = batch?;
@@ -195,5 +235,5 @@ async fn large_partition(
         start += rows;
         with_columns(&schema, columns, rows)
     };
-    Ok(feed::holding(feed::batches(window.schema(), writer.finish()?.read()?.map(extend)), memory))
+    Ok(feed::holding(feed::batches(window.schema(), rows.map(extend)), memory))
 }

@@ -124,6 +124,22 @@ impl Workspace {
         Ok(block)
     }
 
+    /// Reads two batches, since the first may be a short one that was put back.
+    pub async fn fill_little(&self, input: &mut Input) -> Result<Block> {
+        let memory = self.reservation("a window", true);
+        let mut block = Block { batches: Vec::new(), memory, row_bytes: 1, is_last: true };
+        while let Some((batch, bytes)) = input.next().await? {
+            if block.batches.len() == 2 {
+                input.put_back(batch);
+                block.is_last = false;
+                break;
+            }
+            block.memory.grow(bytes);
+            block.batches.push(batch);
+        }
+        Ok(block)
+    }
+
     /// Runs an operator whose memory the caller has reserved. It is charged nothing, so it neither fails
     /// nor spills by itself. (DataFusion's nested loop join gives wrong results when it spills.)
     pub fn run(&self, operator: &Plan, partition: usize, row_bytes: usize) -> Result<Batches> {

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use arrow::array::AsArray;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
-use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
+use datafusion::common::{Result, ScalarValue};
 use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility,
 };
-use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::expressions::{Column, lit};
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use datafusion::physical_plan::ExecutionPlan;
@@ -36,12 +36,22 @@ pub(super) fn by_codes(
     let is_plain = matches!(aggregate.mode(), AggregateMode::Partial | AggregateMode::Single)
         && aggregate.group_expr().is_single()
         && aggregate.limit_options().is_none();
-    let Some(scan) = aggregate.input().downcast_ref::<ScanExec>().filter(|_| is_plain) else {
+    // An expression that several calls share is computed by a projection in between.
+    let projection = aggregate.input().downcast_ref::<ProjectionExec>();
+    let below = projection.map_or(aggregate.input(), ProjectionExec::input);
+    let Some(scan) = below.downcast_ref::<ScanExec>().filter(|_| is_plain) else {
         return Ok(None);
+    };
+    let output_of = |expr: &Arc<dyn PhysicalExpr>| {
+        let mut index = expr.downcast_ref::<Column>()?.index();
+        if let Some(projection) = projection {
+            index = projection.expr()[index].expr.downcast_ref::<Column>()?.index();
+        }
+        Some(&scan.outputs()[index])
     };
     let (mut codes, mut digits, mut groups) = (GroupCodes::default(), Vec::new(), Vec::new());
     for group in aggregate.group_expr().expr() {
-        let digit = match group.0.downcast_ref::<Column>().map(|c| &scan.outputs()[c.index()]) {
+        let digit = match output_of(&group.0) {
             Some(&Output::Column(column)) => codes.add(column, scan.parts()),
             _ => None,
         };
@@ -52,14 +62,27 @@ pub(super) fn by_codes(
         return Ok(None);
     }
 
-    let (input, code_at) = (with_codes(scan, codes, aggregate, &groups), groups.len());
-    groups.push((column(CODE, scan.outputs().len()), CODE.to_owned()));
+    let (read, code_at) = (read_by(aggregate, &groups), groups.len());
+    let input: Arc<dyn ExecutionPlan> = match projection {
+        None => Arc::new(with_codes(scan, codes, &read)),
+        Some(projection) => {
+            let mut exprs: Vec<_> =
+                projection.expr().iter().map(|it| (it.expr.clone(), it.alias.clone())).collect();
+            for index in (0..exprs.len()).filter(|index| !read.contains(index)) {
+                exprs[index].0 = lit(ScalarValue::Null);
+            }
+            let read = columns_in(exprs.iter().map(|it| it.0.clone()));
+            exprs.push((column(CODE, scan.outputs().len()), CODE.to_owned()));
+            Arc::new(ProjectionExec::try_new(exprs, Arc::new(with_codes(scan, codes, &read)))?)
+        }
+    };
+    groups.push((column(CODE, aggregate.input().schema().fields().len()), CODE.to_owned()));
     let encoded = AggregateExec::try_new(
         *aggregate.mode(),
         PhysicalGroupBy::new_single(groups),
         aggregate.aggr_expr().to_vec(),
         aggregate.filter_expr().to_vec(),
-        Arc::new(input),
+        input,
         aggregate.input_schema(),
     )?;
 
@@ -80,19 +103,21 @@ pub(super) fn by_codes(
     Ok(Some(Arc::new(ProjectionExec::try_new(results, Arc::new(encoded))?)))
 }
 
-/// Returns the scan with the group codes as its last column. Columns that the aggregate no longer
-/// reads become placeholders.
-fn with_codes(
-    scan: &ScanExec,
-    codes: GroupCodes,
-    aggregate: &AggregateExec,
-    groups: &[(Arc<dyn PhysicalExpr>, String)],
-) -> ScanExec {
+fn columns_in(exprs: impl Iterator<Item = Arc<dyn PhysicalExpr>>) -> Vec<usize> {
+    exprs.flat_map(|expr| collect_columns(&expr)).map(|column| column.index()).collect()
+}
+
+/// The columns that the aggregate reads if it keeps only these groups.
+fn read_by(aggregate: &AggregateExec, groups: &[(Arc<dyn PhysicalExpr>, String)]) -> Vec<usize> {
     let arguments = aggregate.aggr_expr().iter().map(|call| call.all_expressions());
     let read = arguments.flat_map(|call| call.args.into_iter().chain(call.order_by_exprs));
     let read = read.chain(aggregate.filter_expr().iter().flatten().cloned());
-    let read = read.chain(groups.iter().map(|(expr, _)| expr.clone()));
-    let read: Vec<_> = read.flat_map(|expr| collect_columns(&expr)).map(|c| c.index()).collect();
+    columns_in(read.chain(groups.iter().map(|(expr, _)| expr.clone())))
+}
+
+/// Returns the scan with the group codes as its last column. Columns that are no longer read become
+/// placeholders.
+fn with_codes(scan: &ScanExec, codes: GroupCodes, read: &[usize]) -> ScanExec {
     let (mut outputs, mut fields) = (scan.outputs().to_vec(), scan.schema().fields().to_vec());
     for index in (0..outputs.len()).filter(|index| !read.contains(index)) {
         outputs[index] = Output::Unused;

@@ -7,7 +7,7 @@ use keelstore_core::{Error, Result, SqlState};
 use super::casts::with_datum;
 use super::expr::{not, unparenthesized};
 use super::literal::constant;
-use super::{Binder, Typed};
+use super::{Binder, Shown, Typed};
 use crate::exec::plan;
 use crate::postgres_semantics::types::{Datum, Type, common_type, compare};
 
@@ -107,12 +107,16 @@ impl Binder<'_> {
         Ok(self.narrowed(&value, other).unwrap_or(value))
     }
 
-    pub(super) fn compare(
-        &mut self,
-        op: Operator,
-        mut left: Typed,
-        mut right: Typed,
-    ) -> Result<Expr> {
+    /// A VARCHAR that meets a CHAR is compared as one, without the spaces at its end. TEXT is not.
+    fn beside(&mut self, value: Typed, other: &Type) -> Result<Typed> {
+        let is_varchar =
+            value.ty == Type::Text && matches!(value.shown, Shown::Varchar | Shown::Sized(_));
+        if is_varchar && *other == Type::Char { self.cast(value, other) } else { Ok(value) }
+    }
+
+    pub(super) fn compare(&mut self, op: Operator, left: Typed, right: Typed) -> Result<Expr> {
+        let mut left = self.beside(left, &right.ty)?;
+        let mut right = self.beside(right, &left.ty)?;
         compared_as(&left.ty, op, &right.ty)?;
         if left.constant().is_some() && right.constant().is_none() {
             left = self.toward(left, op, &right.ty)?;
@@ -275,7 +279,10 @@ impl Binder<'_> {
             .filter(|_| items.len() > 1);
         if let Some(common) = common.map(|ty| ty.unbounded()).filter(|ty| *ty != Type::Unknown) {
             let mut meet = |value: Typed| {
-                if value.ty == Type::Unknown || common.is_float() {
+                if value.ty == Type::Unknown
+                    || common.is_float()
+                    || matches!(common, Type::Char | Type::Text) && value.constant().is_some()
+                {
                     self.cast(value, &common)
                 } else {
                     Ok(value)
@@ -291,7 +298,9 @@ impl Binder<'_> {
         let (mut lists, mut terms, mut has_null) =
             (Vec::<(Type, Vec<Expr>)>::new(), Vec::new(), false);
         for item in items {
-            if item.constant().is_none() {
+            if item.constant().is_none()
+                || (left.ty == Type::Char) != (item.ty == Type::Char) && item.ty != Type::Unknown
+            {
                 let left = self.again(&left)?;
                 terms.push(self.compare(Operator::Eq, left, item)?);
                 continue;

@@ -114,15 +114,21 @@ fn split_part<'a>(text: &'a str, separator: &str, field: i64) -> Result<Datum<'a
     Ok(found.unwrap_or_default().into())
 }
 
-fn string_to_array<'a>(args: &'a [Datum]) -> Datum<'a> {
-    let Some(text) = args[0].given().map(Datum::text) else { return Datum::Null };
+fn string_to_array<'a>(args: &'a [Datum]) -> Result<Datum<'a>> {
+    let Some(text) = args[0].given().map(Datum::text) else { return Ok(Datum::Null) };
     let null = args.get(2).and_then(Datum::given).map(Datum::text);
-    let item = |item: &'a str| Some(item).filter(|item| Some(*item) != null);
+    let list = |items: &mut dyn Iterator<Item = &'a str>| {
+        let item = |(count, item): (usize, &'a str)| {
+            check_size(count * size_of::<Datum>())
+                .map(|()| Some(item).filter(|item| Some(*item) != null))
+        };
+        items.enumerate().map(item).collect()
+    };
     match args[1].given().map(Datum::text) {
-        _ if text.is_empty() => Datum::List(Vec::new()),
-        None => text.split_inclusive(|_| true).map(item).collect(),
-        Some("") => [item(text)].into_iter().collect(),
-        Some(separator) => text.split(separator).map(item).collect(),
+        _ if text.is_empty() => Ok(Datum::List(Vec::new())),
+        None => list(&mut text.split_inclusive(|_| true)),
+        Some("") => list(&mut [text].into_iter()),
+        Some(separator) => list(&mut text.split(separator)),
     }
 }
 
@@ -217,7 +223,7 @@ pub(super) fn register(r: &mut Registry) {
         |_, a| split_part(a[0].text(), a[1].text(), a[2].int()));
     r.add("string_to_array(text, separator text) -> text[]; string_to_array(text, separator text, null text) -> text[]; \
         string_to_table(text, separator text) -> setof text; string_to_table(text, separator text, null text) -> setof text",
-        "All fields.", |_, a| Ok(string_to_array(a))).takes_nulls();
+        "All fields.", |_, a| string_to_array(a)).takes_nulls();
     r.add("ascii(text) -> int", "The code of the first character.",
         |_, a| Ok(i64::from(a[0].text().chars().next().map_or(0, u32::from)).into())).total();
     r.add("chr(int) -> text", "The character of a code.", |_, a| chr(a[0].int()));

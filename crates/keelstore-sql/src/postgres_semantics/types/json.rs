@@ -7,7 +7,7 @@ use jiter::{Jiter, JiterError, Peek};
 use keelstore_core::{Error, Result, SqlState};
 use keelstore_formats::jsonb_text;
 
-use super::{Numeric, Type, check_size};
+use super::{Datum, Numeric, Type, check_size};
 use crate::common::error::invalid_argument;
 
 pub(crate) type Members<'a> = Vec<(String, Cow<'a, str>)>;
@@ -57,7 +57,11 @@ pub(crate) fn quoted(text: &str) -> String {
 impl<'a> Node<'a> {
     /// Parses one level, and keeps an object's members as they were written.
     pub fn as_written(text: &'a str) -> Result<Self> {
-        let mut reader = Jiter::new(text.as_bytes());
+        let (mut reader, mut bytes) = (Jiter::new(text.as_bytes()), 0);
+        let mut has_room = || {
+            bytes += size_of::<Datum>();
+            check_size(bytes).is_ok()
+        };
         let mut read = || {
             Ok(match reader.peek()? {
                 Peek::Null => Self::Null,
@@ -66,7 +70,7 @@ impl<'a> Node<'a> {
                 Peek::String => Self::String(reader.known_str()?.to_owned()),
                 Peek::Array => {
                     let (mut items, mut next) = (Vec::new(), reader.known_array()?);
-                    while next.is_some() {
+                    while next.is_some() && has_room() {
                         items.push(skipped(&mut reader, text)?.into());
                         next = reader.array_step()?;
                     }
@@ -75,7 +79,7 @@ impl<'a> Node<'a> {
                 Peek::Object => {
                     let (mut members, mut next) =
                         (Vec::new(), reader.known_object()?.map(str::to_owned));
-                    while let Some(name) = next {
+                    while let Some(name) = next.filter(|_| has_room()) {
                         members.push((name, skipped(&mut reader, text)?.into()));
                         next = reader.next_key()?.map(str::to_owned);
                     }
@@ -84,7 +88,8 @@ impl<'a> Node<'a> {
                 _ => Self::Number(text.trim_ascii()),
             })
         };
-        read().map_err(unreadable)
+        let node = read().map_err(unreadable)?;
+        check_size(bytes).map(|()| node)
     }
 
     /// Parses one level with JSONB's semantics: the last member of each name is kept, and shorter

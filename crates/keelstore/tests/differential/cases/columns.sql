@@ -11,6 +11,9 @@ INSERT INTO kinds (id, m) VALUES (9, 'angry')
 INSERT INTO kinds (id, n) VALUES (9, 'one')
 INSERT INTO kinds (id, t) VALUES (9, '25:00')
 INSERT INTO kinds (id, i) VALUES (9, 'soon')
+SELECT c = v, v <= c, c > v, c = t, v IN ('a'::CHAR(3), 'b'::CHAR(3)), v IN ('a'::CHAR(3)), c IN ('a '::TEXT, 'b'::TEXT), c IN ('a '::TEXT), c IN ('a '::VARCHAR) FROM (SELECT 'a'::CHAR(3) AS c, s::VARCHAR(3) AS v, s AS t FROM (VALUES ('a '), ('a'), ('b')) x (s)) y
+CREATE INDEX ON kinds (t)
+SELECT id FROM kinds WHERE t = '10:30'
 SELECT * FROM kinds
 SELECT id FROM kinds ORDER BY n, id
 SELECT id FROM kinds ORDER BY i, id

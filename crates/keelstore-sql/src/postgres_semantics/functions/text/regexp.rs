@@ -13,6 +13,7 @@ use super::like::similar_to_regexp;
 use super::regexp_syntax::{malformed, translate};
 use super::{characters, split};
 use crate::common::error::invalid_argument;
+use crate::common::stop;
 use crate::postgres_semantics::functions::{Call, Registry};
 use crate::postgres_semantics::types::{Datum, check_size};
 
@@ -67,7 +68,11 @@ impl Pattern {
     }
 
     /// Returns all matches from the character position `start` on, counted from 1.
-    fn find_all<'a>(&'a self, text: &'a str, start: i64) -> impl Iterator<Item = Captures> + 'a {
+    fn find_all<'a>(
+        &'a self,
+        text: &'a str,
+        start: i64,
+    ) -> impl Iterator<Item = Result<Captures>> + 'a {
         let mut from = (start - 1 <= characters(text)).then(|| split(text, start - 1).0.len());
         std::iter::from_fn(move || {
             let groups = self.find(text, from?)?;
@@ -78,9 +83,18 @@ impl Pattern {
                 }
                 false => Some(found.end()),
             };
-            Some(groups)
+            // Each search may read all the rest of the text.
+            Some(if text.len() > 1024 { stop::check().map(|()| groups) } else { Ok(groups) })
         })
     }
+}
+
+/// Skips some matches, but no error.
+fn without_first(
+    matches: impl Iterator<Item = Result<Captures>>,
+    count: usize,
+) -> impl Iterator<Item = Result<Captures>> {
+    matches.enumerate().filter(move |(nth, it)| *nth >= count || it.is_err()).map(|(_, it)| it)
 }
 
 fn group<'a>(text: &'a str, groups: &Captures, nth: usize) -> Option<&'a str> {
@@ -118,7 +132,8 @@ fn replace(
     let (text, pattern) = (args[0].text(), pattern(call, args, flags)?);
     let (mut out, mut copied) = (String::new(), 0);
     let (skipped, count) = if nth == 0 { (0, usize::MAX) } else { (nth as usize - 1, 1) };
-    for groups in pattern.find_all(text, start).skip(skipped).take(count) {
+    for groups in without_first(pattern.find_all(text, start), skipped).take(count) {
+        let groups = groups?;
         let found = groups.get_match().expect("it has matched");
         out.push_str(&text[copied..found.start()]);
         copied = found.end();
@@ -144,7 +159,9 @@ fn replace(
 fn split_by<'a>(call: &Call, args: &'a [Datum]) -> Result<Datum<'a>> {
     let (text, pattern) = (args[0].text(), pattern(call, args, args[2].text())?);
     let (mut parts, mut start) = (Vec::new(), 0);
-    for found in pattern.find_all(text, 1).filter_map(|groups| groups.get_match()) {
+    for groups in pattern.find_all(text, 1) {
+        let found = groups?.get_match().expect("it has matched");
+        check_size(parts.len() * size_of::<Datum>())?;
         if found.start() < text.len() && found.end() > start {
             parts.push(&text[start..found.start()]);
             start = found.end();
@@ -159,7 +176,9 @@ fn nth_match(call: &Call, args: &[Datum]) -> Result<Option<std::ops::Range<usize
     let (start, nth) = (at_least(1, &args[2], "start")?, at_least(1, &args[3], "n")?);
     let (group, pattern) =
         (at_least(0, group, "subexpr")? as usize, pattern(call, args, flags.text())?);
-    let found = pattern.find_all(args[0].text(), start).nth(nth as usize - 1);
+    let found = without_first(pattern.find_all(args[0].text(), start), nth as usize - 1)
+        .next()
+        .transpose()?;
     let span = found
         .and_then(|it| it.get_group(if it.group_len() == 1 && group == 1 { 0 } else { group }));
     Ok(span.map(|span| span.range()))
@@ -192,7 +211,13 @@ pub(super) fn register(r: &mut Registry) {
         "Likewise; with the flag `g`, a row for each match.", |c, a| {
         let (text, pattern) = (a[0].text(), pattern(c, a, a[2].text())?);
         let count = if a[2].text().contains('g') { usize::MAX } else { 1 };
-        Ok(pattern.find_all(text, 1).take(count).map(|it| groups(text, &it)).collect())
+        let mut all = Vec::new();
+        for found in pattern.find_all(text, 1).take(count) {
+            let found = found?;
+            check_size(all.len() * (1 + found.group_len()) * size_of::<Datum>())?;
+            all.push(groups(text, &found));
+        }
+        Ok(Datum::List(all))
     });
     r.add("regexp_replace(text, pattern text, new text, flags text = '') -> text",
         "Replaces the first match, or with the flag `g` all. `\\1` is a group, and `\\&` the match.",
@@ -204,7 +229,11 @@ pub(super) fn register(r: &mut Registry) {
         regexp_split_to_table(text, pattern text, flags text = '') -> setof text",
         "What lies between the matches.", split_by);
     r.add("regexp_count(text, pattern text, start int = 1, flags text = '') -> int", "The number of matches.",
-        |c, a| Ok(pattern(c, a, a[3].text())?.find_all(a[0].text(), at_least(1, &a[2], "start")?).count().into()));
+        |c, a| {
+        let (pattern, start) = (pattern(c, a, a[3].text())?, at_least(1, &a[2], "start")?);
+        let count = pattern.find_all(a[0].text(), start).try_fold(0_usize, |count, it| it.map(|_| count + 1));
+        Ok(count?.into())
+    });
     r.add("regexp_substr(text, pattern text, start int = 1, n int = 1, flags text = '', subexpr int = 0) -> text",
         "The nth match, or a group of it.", |c, a| Ok(nth_match(c, a)?.map(|span| &a[0].text()[span]).into()));
     r.add("regexp_instr(text, pattern text, start int = 1, n int = 1, endoption int = 0, flags text = '', \
