@@ -92,7 +92,8 @@ impl Copy {
         let mut upstream = sim.upstream.as_ref().expect("it is a follower").oracle.lock();
         let source = upstream.table(self.source);
         let is_gone = cause.contains("dropped") && (source.is_dropped || source.was_renamed);
-        let is_too_old = !source.schema.is_keyed() && cause.contains("needs format version 2");
+        let is_too_old = !source.schema.is_keyed() && cause.contains("needs format version 2")
+            || cause.contains("an index needs format version 2");
         assert!(
             is_gone || is_too_old || cause.contains("already exists"),
             "a replication fails: {cause}"

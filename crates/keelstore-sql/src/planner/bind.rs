@@ -184,7 +184,9 @@ pub(crate) struct Binder<'a> {
     /// Whether the plan will run many times. Its parameters and the clock are then no constants, and
     /// `reads_clock` is set only if the time has become one nevertheless.
     pub is_generic: bool,
-    /// The planning work done so far. Planning cannot be cancelled, so it is limited to
+    /// The terms of the shared WITH queries that the query being bound has used so far.
+    hidden_terms: u64,
+    /// The planning work done so far. It is limited to
     /// `terms_max`: `GROWTH_MAX`, plus an allowance for each expression in the statement's own
     /// text.
     terms: u64,
@@ -215,6 +217,7 @@ impl<'a> Binder<'a> {
             reads_session: false,
             is_describing: false,
             is_generic: false,
+            hidden_terms: 0,
             terms: 0,
             terms_max: GROWTH_MAX,
             earns_terms: true,

@@ -30,6 +30,8 @@ const VIEW_DEPTH_MAX: usize = 32;
 pub(super) struct Reusable {
     relation: Relation,
     terms: u64,
+    /// How many of those are behind the scans of shared queries. The planner visits them at each use too.
+    hidden_terms: u64,
 }
 
 pub(super) struct Definition {
@@ -84,12 +86,19 @@ fn invalid_recursion(name: &str, cause: &str) -> Error {
 
 impl Binder<'_> {
     fn reusable(&mut self, bind: impl FnOnce(&mut Self) -> Result<Relation>) -> Result<Reusable> {
+        let outer = std::mem::take(&mut self.hidden_terms);
         let relation = bind(self).and_then(|relation| self.projected(relation))?;
-        Ok(Reusable { terms: plan::plan_size(&relation.plan), relation })
+        let hidden_terms = std::mem::replace(&mut self.hidden_terms, outer);
+        Ok(Reusable {
+            terms: plan::plan_size(&relation.plan) + hidden_terms,
+            hidden_terms,
+            relation,
+        })
     }
 
     fn reuse(&mut self, query: Reusable, is_first_use: bool) -> Result<Relation> {
         let mut relation = query.relation;
+        self.hidden_terms += query.hidden_terms;
         if !is_first_use {
             self.spend(query.terms)?;
             // The plan's inner columns have the same names as in the first use, so decorrelation
@@ -159,7 +168,8 @@ impl Binder<'_> {
                 && times_named(query, &name) > 1 + usize::from(is_recursive);
             match is_correlated(plan) {
                 false if is_volatile || is_repeated => {
-                    defined.relation = self.shared(defined.relation)?
+                    defined.relation = self.shared(defined.relation)?;
+                    defined.hidden_terms = defined.terms;
                 }
                 true if is_volatile && is_repeated => {
                     return unsupported(
@@ -242,7 +252,7 @@ impl Binder<'_> {
             let rows = self.last_round(&table, &outputs, cte)?;
             self.definitions[definition] = Definition {
                 name: identifier(&cte.alias.name),
-                query: Some(Reusable { relation: rows.clone(), terms: 0 }),
+                query: Some(Reusable { relation: rows.clone(), terms: 0, hidden_terms: 0 }),
                 uses: 0,
             };
             let step = self.branch(step)?;
