@@ -13,7 +13,7 @@ from typing import Any
 
 import duckdb
 from context import Run
-from engine import Rows
+from engine import Rows, expect_equal, time_query
 from report import Target
 from server import Keelstore
 
@@ -28,6 +28,8 @@ KEYS = {
     "lineitem": "l_orderkey, l_linenumber",
 }
 WRITTEN_TWICE = {"orders": "o_orderkey % 5 = 0", "lineitem": "l_orderkey % 5 = 0"}
+# Below this scale, the generator repeats keys of `partsupp`.
+SMALLEST_SCALE = 0.01
 
 
 def generate(scale: float, folder: Path) -> list[str]:
@@ -69,6 +71,24 @@ def expect_same(number: int, ours: Rows, theirs: list[tuple[Any, ...]]) -> None:
             raise SystemExit(f"query {number}: a row is {own}, and should be {other}")
 
 
+def star(run: Run, server: Keelstore) -> None:
+    """A fact table joined to five small ones, with FROM in six orders."""
+    columns = ["l_linenumber", "l_suppkey", "l_partkey", "l_quantity", "l_orderkey"]
+    for nth, size in enumerate([7, 1000, 20_000, 50, 50_000]):
+        server.query(f"CREATE TABLE d{nth} (k BIGINT PRIMARY KEY, n BIGINT)")
+        server.query(f"INSERT INTO d{nth} SELECT value + 1, value % 10 FROM range({size})")
+    terms = " AND ".join(f"{own} = d{nth}.k AND d{nth}.n < 8" for nth, own in enumerate(columns))
+    tables, times, counts = ["lineitem", *(f"d{nth}" for nth in range(5))], [], []
+    for nth in range(len(tables)):
+        listed = ", ".join(tables[nth:] + tables[:nth])
+        sql = f"SELECT count(*) FROM {listed} WHERE {terms}"
+        counts.append(server.query(sql))
+        times.append(statistics.median(time_query(server, sql) for _ in range(run.rounds**2)))
+    expect_equal("a star join", counts, counts[:1] * len(tables))
+    target = Target("A star join, in its worst order", " ms", max(times), "best", min(times), 1.5)
+    run.report.targets.append(target)
+
+
 def main(run: Run) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -76,7 +96,7 @@ def main(run: Run) -> None:
         duckdb.connect(f"{folder}/tpch.duckdb") as peer,
     ):
         peer.execute("SET enable_progress_bar = false")
-        queries, times = generate(max(0.005, run.events / 10_000_000), Path(folder)), []
+        queries, times = generate(max(SMALLEST_SCALE, run.events / 10_000_000), Path(folder)), []
         load(server, peer, Path(folder))
         for number, sql in enumerate(queries, 1):
             rounds = []
@@ -90,6 +110,7 @@ def main(run: Run) -> None:
             times.append((own, theirs, number))
             figures = {"Keelstore, ms": own, "DuckDB, ms": theirs, "Ratio": own / theirs}
             run.report.add_row("TPC-H", str(number), {**figures})
+        star(run, server)
     own, theirs, _ = map(statistics.geometric_mean, zip(*times, strict=True))
     run.report.targets.append(Target("TPC-H, geometric mean", " ms", own, "DuckDB", theirs, 1))
     own, theirs, number = max(times, key=lambda each: each[0] / each[1])

@@ -18,6 +18,7 @@ mod erase;
 mod examine;
 mod handle;
 mod leases;
+mod look_up;
 mod overlay;
 mod pins;
 mod protocol;
@@ -37,6 +38,7 @@ pub(crate) use check::check;
 pub(crate) use choose::ReplicaPreference;
 pub(crate) use erase::wait_for;
 pub(crate) use handle::{NodeRegistries, TableHandle};
+pub(crate) use look_up::look_up;
 pub(crate) use pins::Pins;
 pub(crate) use protocol::{
     Examination, MergeFailure, NodeRequest, PeerRequest, PeerResponse, RequestTarget, TableRequest,
@@ -148,9 +150,10 @@ pub(crate) async fn ask(
     let (view, settings) = (cluster.view(), &table.node.settings);
     let wait_max = match request {
         TableRequest::Pause { .. } | TableRequest::Withdraw { .. } => settings.tick,
-        TableRequest::Read { .. } | TableRequest::Describe | TableRequest::Lease { .. } => {
-            settings.read_wait_max
-        }
+        TableRequest::Read { .. }
+        | TableRequest::LookUp { .. }
+        | TableRequest::Describe
+        | TableRequest::Lease { .. } => settings.read_wait_max,
         _ => std::time::Duration::MAX,
     };
     let asked = async {

@@ -9,7 +9,7 @@ use keelstore_catalog::{
     AppendOutcome, CounterStep, FormatVersion, LogAction, Receipt, WriterCursor,
 };
 use keelstore_core::{
-    Column, ColumnId, Error, ErrorKind, IndexExpressions, Keys, Result, Schema, SqlState,
+    Column, ColumnId, Error, ErrorKind, IndexExpressions, Result, Schema, SqlState,
     TableDefinition, TableId,
 };
 
@@ -160,10 +160,13 @@ impl Table {
         if pinned.revision != self.schema.revision { Err(Error::outdated()) } else { Ok(pinned) }
     }
 
-    /// Like [`Self::read`], for a query that ends at once. It returns `None` if the rows need another node, or
-    /// the keys need a segment's blocks. Its cost does not depend on the size of the table.
-    pub async fn local_rows(&self, keys: Option<Keys>) -> Result<Option<Arc<LocalRows>>> {
-        let rows = self.handle.applier.local_rows(self.handle.head().await?, keys).await?;
+    /// Like [`Self::read`], for a query that ends at once. It returns `None` if all rows need another node, or
+    /// if the keys need several nodes or a segment's blocks. Its cost does not depend on the size of the table.
+    pub async fn local_rows(&self, keys: Option<KeyColumns>) -> Result<Option<Arc<LocalRows>>> {
+        let rows = match keys {
+            Some(keys) => read::look_up(&self.handle, &self.schema, keys).await?,
+            None => self.handle.applier.local_rows(self.handle.head().await?, None).await?,
+        };
         Ok(rows.filter(|rows| rows.schema == self.schema))
     }
 

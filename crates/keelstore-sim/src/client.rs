@@ -21,7 +21,7 @@ use crate::run::{note, reach, reach_if};
 use crate::world::at_once;
 use crate::{Event, Process, Rare, Row, to_events};
 
-const REFUSALS: [&str; 7] = [
+const REFUSALS: [&str; 8] = [
     "is read-only",
     "is promoted",
     "has been promoted",
@@ -29,6 +29,7 @@ const REFUSALS: [&str; 7] = [
     "feeds table",
     "does not exist",
     "already exists",
+    "is too old for it",
 ];
 
 #[derive(Clone, Debug)]

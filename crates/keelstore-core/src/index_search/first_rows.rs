@@ -1,12 +1,15 @@
-//! Finds how much of an index has the first rows of an order.
+//! Finds the first rows of an order that an index has.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::ops::Range;
 
+use super::hits::{Hit, Hits};
 use super::search::{IndexSearch, Opened, Source};
 use crate::Result;
-use crate::secondary::key::{KeyRange, first_values};
+use crate::secondary::key::{KeyRange, keep_first_values};
 use crate::secondary::page::Page;
+
+/// A range with no more pages of a segment is searched without asking whether they can matter.
+const FEW_PAGES: usize = 2;
 
 /// An order of rows that an index has.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,113 +22,142 @@ pub struct IndexOrder {
     pub parts: usize,
 }
 
-/// A key, ordered as a walk through the index meets it.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Met {
-    Ascending(Vec<u8>),
-    Descending(Reverse<Vec<u8>>),
-}
-
-impl Met {
-    fn key(&self) -> &[u8] {
-        let (Self::Ascending(key) | Self::Descending(Reverse(key))) = self;
-        key
-    }
-}
-
-/// The first keys so far, with the last on top.
-struct First {
-    keys: BinaryHeap<Met>,
+/// The first `count` rows so far, and all that tie with the last of them.
+struct First<'a> {
+    order: &'a IndexOrder,
     count: usize,
-    is_descending: bool,
-}
-
-impl First {
-    fn would_take(&self, key: &[u8]) -> bool {
-        let last = self.keys.peek().filter(|_| self.keys.len() == self.count).map(Met::key);
-        last.is_none_or(|last| if self.is_descending { key > last } else { key < last })
-    }
+    rows_max: usize,
+    /// Each row comes with its key's first values. They are in order after each [`Self::settle`].
+    rows: Vec<(Range<usize>, Hit)>,
+    keys: Vec<u8>,
+    /// No row after this key is needed.
+    last: Option<Vec<u8>>,
+    key: Vec<u8>,
+    settled_rows: usize,
 }
 
 /// The numbers of a range, forwards or backwards.
-fn walk(range: std::ops::Range<usize>, is_descending: bool) -> impl Iterator<Item = usize> {
+fn walk(range: Range<usize>, is_descending: bool) -> impl Iterator<Item = usize> {
     (0..range.len())
         .map(move |nth| if is_descending { range.end - 1 - nth } else { range.start + nth })
 }
 
-impl IndexSearch<'_> {
-    /// Returns the ranges that have the first `count` visible rows and all that tie with them, or `None` if
-    /// there are fewer rows. It leaves out the rows that lack the index.
-    pub async fn first_ranges(
-        &self,
-        order: &IndexOrder,
-        mut count: usize,
-    ) -> Result<Option<Vec<KeyRange>>> {
-        for (nth, range) in order.ranges.iter().enumerate() {
-            let first = self.first_keys(order, range, count).await?;
-            if let Some(last) = first.peek().filter(|_| first.len() == count) {
-                let mut ranges = order.ranges[..=nth].to_vec();
-                let KeyRange { low, high } = &mut ranges[nth];
-                *if order.is_descending { low } else { high } =
-                    first_values(last.key(), order.parts);
-                return Ok(Some(ranges));
-            }
-            count -= first.len();
-        }
-        Ok(None)
+impl First<'_> {
+    /// Whether rows with the key in `self.key` may be needed.
+    fn needs_key(&mut self) -> bool {
+        keep_first_values(&mut self.key, self.order.parts);
+        let is_needed = |last: &Vec<u8>| {
+            if self.order.is_descending { self.key >= *last } else { self.key <= *last }
+        };
+        self.settled_rows <= self.rows_max && self.last.as_ref().is_none_or(is_needed)
     }
 
-    async fn first_keys(
-        &self,
-        order: &IndexOrder,
-        range: &KeyRange,
-        count: usize,
-    ) -> Result<BinaryHeap<Met>> {
-        let is_descending = order.is_descending;
-        let (mut first, mut key) =
-            (First { keys: BinaryHeap::new(), count, is_descending }, Vec::new());
-        // Returns whether the next page may have more.
-        let mut take = |first: &mut First, source: &Source, page: Page| {
-            for entry in walk(page.entries_in(range), is_descending) {
-                page.key(entry, &mut key);
-                if !first.would_take(&key) {
-                    return false;
-                } else if self.visible(source, page.row(entry)).is_some() {
-                    if first.keys.len() == count {
-                        first.keys.pop();
-                    }
-                    first.keys.push(match is_descending {
-                        true => Met::Descending(Reverse(key.clone())),
-                        false => Met::Ascending(key.clone()),
-                    });
-                }
-            }
-            true
-        };
-        // Later rows tend to have greater keys.
-        for nth in walk(0..self.rows.sources.len(), is_descending) {
-            let source = &self.rows.sources[nth];
-            match self.open(source, order.index) {
-                Opened::Missing => {}
-                Opened::Memory(block) => drop(take(&mut first, source, Page::new(block))),
-                Opened::Stored(segment, stored, start) => {
-                    for number in walk(stored.pages_of(range), is_descending) {
-                        let outline = &stored.pages[number];
-                        if !first.would_take(if is_descending {
-                            &outline.last
-                        } else {
-                            &outline.first
-                        }) {
-                            break;
-                        }
-                        let blocks = segment.blocks(vec![start + number], self.reader).await?;
-                        if !take(&mut first, source, Page::new(&blocks[0])) {
-                            break;
-                        }
-                    }
+    /// Takes the visible rows of some entries. Returns whether the next page may have more.
+    fn take(
+        &mut self,
+        page: &Page,
+        entries: Range<usize>,
+        visible: impl Fn(usize) -> Option<Hit>,
+    ) -> bool {
+        for entry in walk(entries, self.order.is_descending) {
+            page.key(entry, &mut self.key);
+            if !self.needs_key() {
+                return false;
+            } else if let Some(hit) = visible(page.row(entry)) {
+                self.keys.extend_from_slice(&self.key);
+                self.rows.push((self.keys.len() - self.key.len()..self.keys.len(), hit));
+                if self.rows.len() >= self.count.max(2 * self.settled_rows) {
+                    self.settle();
                 }
             }
         }
-        Ok(first.keys)
+        true
+    }
+
+    /// Drops the rows that have turned out not to be needed.
+    fn settle(&mut self) {
+        let (keys, is_descending) = (&self.keys, self.order.is_descending);
+        let key = |row: &(Range<usize>, Hit)| &keys[row.0.clone()];
+        let rows = &mut self.rows;
+        rows.sort_unstable_by(
+            |a, b| if is_descending { key(b).cmp(key(a)) } else { key(a).cmp(key(b)) },
+        );
+        if let Some(last) = rows.get(self.count - 1).map(key) {
+            let ties = rows[self.count..].iter().take_while(|row| key(row) == last).count();
+            self.last = Some(last.to_vec());
+            self.rows.truncate(self.count + ties);
+        }
+        self.settled_rows = self.rows.len();
+    }
+}
+
+impl IndexSearch<'_> {
+    /// Returns the first `count` visible rows, all that tie with them, and all that lack the index. With them
+    /// comes whether they are all the rows of the order's ranges. Returns `None` if there are more than
+    /// `rows_max`.
+    pub async fn first_rows(
+        &self,
+        order: &IndexOrder,
+        count: usize,
+        rows_max: usize,
+    ) -> Result<Option<(Hits, bool)>> {
+        let (mut rows, mut unindexed) = (Vec::new(), Vec::new());
+        for range in &order.ranges {
+            let mut first = First {
+                order,
+                count: count - rows.len(),
+                rows_max: rows_max.saturating_sub(rows.len()),
+                rows: Vec::with_capacity(64),
+                keys: Vec::with_capacity(1024),
+                last: None,
+                key: Vec::with_capacity(32),
+                settled_rows: 0,
+            };
+            self.walk_many_pages(&mut first, range).await?;
+            let visit = |source: &Source, page: &Page, entries| {
+                first.take(page, entries, |row| self.visible(source, row));
+            };
+            let skip = |source: &Source| unindexed.extend(source.parts());
+            self.for_each_page((order.index, std::slice::from_ref(range)), FEW_PAGES, visit, skip)
+                .await?;
+            if first.settled_rows > first.rows_max {
+                return Ok(None);
+            }
+            first.settle();
+            rows.extend(first.rows.into_iter().map(|(_, hit)| hit));
+            if rows.len() >= count {
+                return Ok(Some((Hits::new(rows, unindexed), false)));
+            }
+        }
+        Ok(Some((Hits::new(rows, unindexed), true)))
+    }
+
+    /// Reads the segments in which a range has many pages, each only as far as its rows can be among the first.
+    async fn walk_many_pages(&self, first: &mut First<'_>, range: &KeyRange) -> Result<()> {
+        let IndexOrder { index, is_descending, .. } = *first.order;
+        let segments = self.rows.sources.partition_point(|it| matches!(it, Source::Segment(..)));
+        // Later rows tend to have greater keys.
+        for source in walk(0..segments, is_descending).map(|nth| &self.rows.sources[nth]) {
+            let Opened::Stored(segment, stored, start) = self.open(source, index) else { continue };
+            let pages = Some(stored.pages_of(range)).filter(|pages| pages.len() > FEW_PAGES);
+            for number in walk(pages.unwrap_or_default(), is_descending) {
+                let outline = &stored.pages[number];
+                first.key.clear();
+                first.key.extend_from_slice(if is_descending {
+                    &outline.last
+                } else {
+                    &outline.first
+                });
+                if !first.needs_key() {
+                    break;
+                }
+                let blocks = segment.blocks(vec![start + number], self.reader).await?;
+                let page = Page::new(&blocks[0]);
+                if !first.take(&page, page.entries_in(range), |row| self.visible(source, row)) {
+                    break;
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -1,17 +1,19 @@
 //! The rows that a search has found among some parts.
 
+use std::sync::Arc;
+
 use arrow::array::{ArrayRef, BooleanBufferBuilder, new_empty_array};
 use arrow::datatypes::DataType;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::gather::{Pick, gather_widened};
 use crate::snapshot::LOADS_AT_ONCE;
-use crate::{Part, Reader, Result, plain};
+use crate::{Chunk, ChunkRef, Part, Reader, Result, plain};
 
 /// A part's number and a row of it.
 pub(super) type Hit = (u32, u16);
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Hits {
     /// Visible rows, in order and without duplicates.
     pub(super) rows: Vec<Hit>,
@@ -27,6 +29,17 @@ impl Hits {
         rows.sort_unstable();
         rows.dedup();
         Self { rows, unindexed }
+    }
+
+    /// Makes parts of some chunks, and hits of those of their listed rows that are no tombstones.
+    pub fn of_rows(found: Vec<(Arc<Chunk>, Vec<usize>)>) -> (Vec<Part>, Self) {
+        let (mut parts, mut hits) = (Vec::new(), Vec::new());
+        for (number, (chunk, rows)) in (0..).zip(found) {
+            let visible = rows.into_iter().filter(|&row| !chunk.is_tombstone(row));
+            hits.extend(visible.map(|row| (number, row as u16)));
+            parts.push(Part::all_live(ChunkRef::Memory(chunk)));
+        }
+        (parts, Self::new(hits, Vec::new()))
     }
 
     /// Every row of the parts.

@@ -1,6 +1,8 @@
 //! Finds the rows of a snapshot that have some keys.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
@@ -18,6 +20,8 @@ use crate::{Chunk, Keys, Part, Reader, Result, Schema, Segment};
 /// Looking for a range in one segment or chunk takes about as long as reading this many hits.
 const HITS_PER_SEARCH: usize = 4;
 const ENTRIES_PER_ROW: usize = 8;
+/// How many pages are searched side by side.
+const PAGES_AT_ONCE: usize = 32;
 
 /// What a row's keys must be. Indexes are named by their places in the schema.
 #[derive(Clone, Debug, PartialEq)]
@@ -102,7 +106,7 @@ pub(super) enum Opened<'a> {
 }
 
 impl Source {
-    fn parts(&self) -> Vec<u32> {
+    pub(super) fn parts(&self) -> Vec<u32> {
         match self {
             Self::Memory(part) => vec![*part],
             Self::Segment(_, parts) => parts.iter().flatten().copied().collect(),
@@ -161,37 +165,51 @@ impl<'a> IndexSearch<'a> {
         (part.live.value(row) && !is_tombstone()).then_some((number, row as u16))
     }
 
-    /// Calls `visit` for each page that may have keys of a range, and `skip` for each source that lacks
-    /// the index. Pages that have to be loaded are loaded side by side.
-    async fn for_each_page(
+    /// Calls `visit` for each page that may have keys of a range, with its entries in that range, and `skip`
+    /// for each source that lacks the index. It leaves out a segment's range of more than `pages_max` pages.
+    /// Pages that have to be loaded are loaded side by side.
+    pub(super) async fn for_each_page(
         &self,
-        index: usize,
-        ranges: &[KeyRange],
-        mut visit: impl FnMut(&Source, &Page, &KeyRange),
+        (index, ranges): (usize, &[KeyRange]),
+        pages_max: usize,
+        mut visit: impl FnMut(&Source, &Page, Range<usize>),
         mut skip: impl FnMut(&Source),
     ) -> Result<()> {
+        let mut waiting = Vec::<(&Source, Cow<ArrayRef>, &KeyRange)>::with_capacity(PAGES_AT_ONCE);
+        let mut add = |next: Option<_>| {
+            let is_last = next.is_none();
+            waiting.extend(next);
+            if is_last || waiting.len() == PAGES_AT_ONCE {
+                let pages = Vec::from_iter(waiting.iter().map(|it| (Page::new(&it.1), it.2)));
+                for (nth, entries) in Page::entries_of_each(&pages).enumerate() {
+                    visit(waiting[nth].0, &pages[nth].0, entries);
+                }
+                waiting.clear();
+            }
+        };
         let (mut loads, mut blocks, mut wanted) = (Vec::new(), Vec::new(), Vec::new());
         for source in &self.rows.sources {
             match self.open(source, index) {
                 Opened::Missing => skip(source),
                 Opened::Memory(block) => {
-                    let page = Page::new(block);
-                    ranges.iter().for_each(|range| visit(source, &page, range));
+                    ranges
+                        .iter()
+                        .for_each(|range| add(Some((source, Cow::Borrowed(block), range))));
                 }
                 Opened::Stored(segment, stored, first) => {
                     blocks.clear();
                     wanted.clear();
                     for range in ranges {
-                        blocks.extend(stored.pages_of(range).map(|page| first + page));
+                        let pages = Some(stored.pages_of(range)).filter(|it| it.len() <= pages_max);
+                        blocks.extend(pages.into_iter().flatten().map(|page| first + page));
                         wanted.resize(blocks.len(), range);
                     }
                     if blocks.is_empty() {
                         continue;
                     } else if let Some(pages) = segment.resident(&blocks, self.reader) {
-                        pages
-                            .iter()
-                            .zip(&wanted)
-                            .for_each(|it| visit(source, &Page::new(it.0), it.1));
+                        for (page, &range) in pages.into_iter().zip(&wanted) {
+                            add(Some((source, Cow::Owned(page), range)));
+                        }
                     } else {
                         let (blocks, wanted) = (blocks.clone(), wanted.clone());
                         loads.push(async move {
@@ -203,11 +221,11 @@ impl<'a> IndexSearch<'a> {
         }
         let mut loaded = stream::iter(loads).buffered(4 * LOADS_AT_ONCE);
         while let Some((source, pages, wanted)) = loaded.try_next().await? {
-            pages
-                .iter()
-                .zip(wanted)
-                .for_each(|(page, range)| visit(source, &Page::new(page), range));
+            for (page, range) in pages.into_iter().zip(wanted) {
+                add(Some((source, Cow::Owned(page), range)));
+            }
         }
+        add(None);
         Ok(())
     }
 
@@ -266,8 +284,7 @@ impl<'a> IndexSearch<'a> {
                         return Ok(None);
                     }
                     let mut count = 0;
-                    let visit = |source: &Source, page: &Page, range: &KeyRange| {
-                        let entries = page.entries_in(range);
+                    let visit = |source: &Source, page: &Page, entries: Range<usize>| {
                         count += entries.len();
                         if count <= entries_max {
                             rows.extend(
@@ -275,8 +292,8 @@ impl<'a> IndexSearch<'a> {
                             );
                         }
                     };
-                    self.for_each_page(*index, ranges, visit, |it| unindexed.extend(it.parts()))
-                        .await?;
+                    let skip = |source: &Source| unindexed.extend(source.parts());
+                    self.for_each_page((*index, ranges), usize::MAX, visit, skip).await?;
                     if count > entries_max {
                         return Ok(None);
                     }

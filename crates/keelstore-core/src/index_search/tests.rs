@@ -141,7 +141,7 @@ fn a_range_has_every_live_row_in_it_and_no_other_unless_keys_are_cut() {
 }
 
 #[test]
-fn the_first_ranges_have_the_first_rows_and_their_ties() {
+fn the_first_rows_come_with_their_ties() {
     for seed in 0..300 {
         let random = &mut Rng::with_seed(seed);
         let sample = Sample::of_columns(random);
@@ -149,7 +149,10 @@ fn the_first_ranges_have_the_first_rows_and_their_ties() {
             (random.bool(), random.usize(1..=2), random.usize(1..60));
         let ranges = vec![IndexKey::default().range()];
         let wanted = IndexOrder { index: 0, ranges, is_descending, parts };
-        let ranges = sample.search().first_ranges(&wanted, count).now_or_never().unwrap().unwrap();
+        let first = |most| {
+            sample.search().first_rows(&wanted, count, most).now_or_never().unwrap().unwrap()
+        };
+        let (hits, is_all) = first(usize::MAX).unwrap();
         let by = |a: &[Value; 2], b: &[Value; 2]| {
             let own =
                 (0..parts).map(|it| order(&a[it], &b[it])).fold(Ordering::Equal, Ordering::then);
@@ -157,8 +160,10 @@ fn the_first_ranges_have_the_first_rows_and_their_ties() {
         };
         let mut live = sample.live();
         live.sort_by(|a, b| by(&a.1, &b.1));
-        assert_eq!(ranges.is_none(), live.len() < count, "seed {seed}");
-        let Some(hits) = ranges.map(|ranges| sample.find(ranges)) else { continue };
+        assert_eq!(is_all, live.len() < count, "seed {seed}");
+        // A search that may keep few rows gives up or finds the same.
+        assert!(first(count).is_none_or(|(own, _)| own.rows == hits.rows), "seed {seed}");
+        let count = count.min(live.len());
         let needed: Vec<_> =
             live.iter().filter(|it| by(&it.1, &live[count - 1].1).is_le()).collect();
         assert!(needed.iter().all(|it| hits.rows.contains(&it.0)), "seed {seed}");

@@ -62,22 +62,21 @@ pub(crate) fn cut(out: &mut Vec<u8>, start: usize) {
     out.truncate(start + KEY_BYTES_MAX);
 }
 
-/// Returns the start of a key that has its first `count` values.
-pub(crate) fn first_values(key: &[u8], count: usize) -> Vec<u8> {
-    let (mut padded, mut end) = (key.to_vec(), 0);
-    padded.resize(KEY_BYTES_MAX, 0);
+/// Keeps a key's first `count` values, without the zeros at their end. Such keys compare as plain bytes.
+pub(crate) fn keep_first_values(key: &mut Vec<u8>, count: usize) {
+    let mut end = 0;
     for _ in 0..count {
-        end += match padded.get(end) {
+        end += match key.get(end) {
             None => break,
             Some(&ONE_BYTE) => 2,
             Some(&EIGHT_BYTES) => 9,
             Some(&SIXTEEN_BYTES) => 17,
-            Some(&UNTIL_ZERO) => 1 + padded[end..].iter().take_while(|&&byte| byte != 0).count(),
+            Some(&UNTIL_ZERO) => 1 + key[end..].iter().take_while(|&&byte| byte != 0).count(),
             Some(_) => 1,
         };
     }
-    padded.truncate(end);
-    padded
+    key.truncate(end);
+    while key.pop_if(|byte| *byte == 0).is_some() {}
 }
 
 /// Compares a key with a bound, as far as the bound goes.

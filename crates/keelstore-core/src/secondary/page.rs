@@ -1,6 +1,7 @@
 //! A page of an index: keys in order, each with the number of its row. `docs/format.md` defines its bytes.
 
 use std::cmp::Ordering;
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -60,6 +61,7 @@ pub(crate) fn encode(entries: &[(&[u8], u32)]) -> (PageOutline, ArrayRef) {
     (outline, Arc::new(UInt8Array::from(bytes)))
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Page<'a> {
     /// The start of every key.
     shared: &'a [u8],
@@ -87,44 +89,82 @@ impl<'a> Page<'a> {
         u32::from_le_bytes([bytes[0], bytes[1], bytes[2], 0]) as usize
     }
 
-    /// Replaces `out` with an entry's key, without the zeros at its end.
+    /// Replaces `out` with an entry's key.
     pub fn key(&self, entry: usize, out: &mut Vec<u8>) {
         out.clear();
         out.extend_from_slice(self.shared);
         out.extend_from_slice(self.rest(entry));
-        while out.pop_if(|byte| *byte == 0).is_some() {}
     }
 
-    /// The first entry from `start` on whose order against `bound` is not `is_before`. With `is_near`, it
-    /// looks close to `start` first.
-    fn boundary(
+    /// Begins a search for the first entry from `start` on whose order against `bound` is not `is_before`.
+    fn search<'b>(
         &self,
-        bound: &[u8],
+        bound: &'b [u8],
         is_before: fn(Ordering) -> bool,
         start: usize,
-        is_near: bool,
-    ) -> usize {
+    ) -> Bisection<'b> {
         let (head, tail) = bound.split_at(bound.len().min(self.shared.len()));
-        if let order @ (Ordering::Less | Ordering::Greater) = compare(self.shared, head) {
-            return if is_before(order) { self.len } else { start };
-        }
-        let passes = |entry| is_before(compare(self.rest(entry), tail));
-        let (mut low, mut high, mut step) = (start, self.len, 1);
-        while is_near && low + step <= high {
-            match passes(low + step - 1) {
-                true => (low, step) = (low + step, 2 * step),
-                false => high = low + step - 1,
-            }
-        }
-        while low < high {
-            let middle = low.midpoint(high);
-            if passes(middle) { low = middle + 1 } else { high = middle }
-        }
-        low
+        let left = match compare(self.shared, head) {
+            Ordering::Equal if !tail.is_empty() => start..self.len,
+            order if is_before(order) => self.len..self.len,
+            _ => start..start,
+        };
+        Bisection { tail, is_before, left }
     }
 
-    pub fn entries_in(&self, range: &KeyRange) -> Range<usize> {
-        let start = self.boundary(&range.low, Ordering::is_lt, 0, false);
-        start..self.boundary(&range.high, Ordering::is_le, start, true)
+    /// Returns each page's entries that are in its range. The searches take their steps in turns, so that
+    /// their cache misses overlap.
+    pub fn entries_of_each(pages: &[(Self, &KeyRange)]) -> impl Iterator<Item = Range<usize>> {
+        let starts = pages.iter().map(|(page, range)| page.search(&range.low, Ordering::is_lt, 0));
+        let mut starts: Vec<_> = starts.collect();
+        while starts.iter().any(|start| !start.left.is_empty()) {
+            let open = pages.iter().zip(&starts).filter(|(_, start)| !start.left.is_empty());
+            black_box(open.fold(0, |all, ((page, _), start)| {
+                all ^ page.entries[start.middle() * (page.width + ROW_BYTES)]
+            }));
+            for ((page, _), start) in
+                pages.iter().zip(&mut starts).filter(|it| !it.1.left.is_empty())
+            {
+                start.split_at(page, start.middle());
+            }
+        }
+        pages.iter().zip(starts).map(|((page, range), start)| {
+            // Most ranges are short, so their ends are looked for close to their starts first.
+            let (mut end, mut step) =
+                (page.search(&range.high, Ordering::is_le, start.left.start), 1);
+            while !end.left.is_empty() {
+                end.split_at(page, end.middle().min(end.left.start + step - 1));
+                step *= 2;
+            }
+            start.left.start..end.left.start
+        })
+    }
+
+    pub fn entries_in(self, range: &KeyRange) -> Range<usize> {
+        Self::entries_of_each(&[(self, range)]).next().expect("there is one page")
+    }
+}
+
+/// A binary search of a page.
+struct Bisection<'a> {
+    /// What the bound has after the page's shared bytes.
+    tail: &'a [u8],
+    is_before: fn(Ordering) -> bool,
+    /// The entries that are not known to be on either side. Once it is empty, its start is the result.
+    left: Range<usize>,
+}
+
+impl Bisection<'_> {
+    #[inline]
+    fn middle(&self) -> usize {
+        self.left.start.midpoint(self.left.end)
+    }
+
+    #[inline]
+    fn split_at(&mut self, page: &Page, entry: usize) {
+        match (self.is_before)(compare(page.rest(entry), self.tail)) {
+            true => self.left.start = entry + 1,
+            false => self.left.end = entry,
+        }
     }
 }

@@ -184,6 +184,15 @@ impl Shard {
     /// Returns the current row of each of `keys` that this shard has, without duplicates. It scans
     /// nothing, and fails if a segment that it would read has been written to.
     pub async fn look_up(&self, keys: &Keys) -> Result<Vec<Part>> {
+        let copy = |(chunk, rows): &(Arc<Chunk>, Vec<usize>)| {
+            let picks: Vec<_> = rows.iter().map(|&row| Pick::new(0, row)).collect();
+            Ok(Part::all_live(Chunk::gather(&self.schema, &[chunk], &picks)?.into()))
+        };
+        self.look_up_in_place(keys).await?.iter().map(copy).collect()
+    }
+
+    /// Like [`Self::look_up`], but copies nothing. It returns the rows' chunks, each with its rows in order.
+    pub async fn look_up_in_place(&self, keys: &Keys) -> Result<Vec<(Arc<Chunk>, Vec<usize>)>> {
         let own = (0..).zip(keys.hashes()).filter(|(_, hash)| self.hashes.contains(*hash));
         let (rows, hashes): (Vec<u32>, Vec<_>) = own.unzip();
         if rows.is_empty() {
@@ -202,11 +211,9 @@ impl Shard {
         let mut found: Vec<_> = found.collect();
         found.sort_by_key(|(address, _)| (address.slot(), address.row()));
         found.dedup_by_key(|(address, _)| *address);
-        let part = |rows: &[(Address, Pick)]| {
-            let picks: Vec<_> = rows.iter().map(|(_, pick)| Pick::new(0, pick.row())).collect();
-            let chunk = Chunk::gather(&self.schema, &[&chunks[rows[0].1.source()]], &picks)?;
-            Ok(Part::all_live(chunk.into()))
+        let of_chunk = |rows: &[(Address, Pick)]| {
+            (chunks[rows[0].1.source()].clone(), rows.iter().map(|it| it.1.row()).collect())
         };
-        found.chunk_by(|a, b| a.1.source() == b.1.source()).map(part).collect()
+        Ok(found.chunk_by(|a, b| a.1.source() == b.1.source()).map(of_chunk).collect())
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use keelstore_catalog::Checkpoint;
 use keelstore_core::{
-    Error, IndexedParts, Keys, Part, Position, Probe, Result, Schema, ShardId, Snapshot,
+    Error, Hits, IndexedParts, Keys, Part, Position, Probe, Result, Schema, ShardId, Snapshot,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -77,6 +77,8 @@ pub struct LocalRows {
     pub(crate) point: ReadPoint,
     pub schema: Arc<Schema>,
     pub rows: IndexedParts,
+    /// Set if keys were looked up. The parts' other rows are then no part of the table.
+    pub found: Option<Hits>,
 }
 
 /// Some of a table's shards at one position.

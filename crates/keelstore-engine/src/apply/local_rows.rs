@@ -6,7 +6,7 @@
 use std::sync::{Arc, Weak};
 
 use futures::FutureExt;
-use keelstore_core::{IndexedParts, Keys, Position, Result, ShardId};
+use keelstore_core::{Hits, IndexedParts, Keys, Position, Result, ShardId};
 
 use super::Applier;
 use super::commands::{ApplyCommand, LocalRows, ReplicaRequest};
@@ -73,13 +73,16 @@ impl Applier {
             (Some(hashes), Some(own)) => hashes.iter().any(|&hash| own.contains(hash)),
             _ => true,
         };
-        let (mut parts, mut sequences, mut last) = (Vec::new(), Vec::new(), None);
+        let (mut parts, mut found, mut sequences, mut last) =
+            (Vec::new(), Vec::new(), Vec::new(), None);
         for shard in set.ids().filter(is_needed) {
             let index = self.replica(shard).ok()?;
             let replica =
                 Some(&mut self.replicas[index]).filter(|it| it.end.position == position)?;
             match keys {
-                Some(keys) => parts.extend(replica.shard.look_up(keys).now_or_never()?.ok()?),
+                Some(keys) => {
+                    found.extend(replica.shard.look_up_in_place(keys).now_or_never()?.ok()?)
+                }
                 None => {
                     let all = replica.shard.snapshot().parts;
                     parts.extend(all.iter().filter(|part| part.live_rows > 0).cloned());
@@ -90,8 +93,9 @@ impl Applier {
         }
         let shard = &self.replicas[last?].shard;
         let point = ReadPoint { position, retained_from: shard.state().cut_offs.retained_from };
-        let (schema, rows) = (shard.schema().clone(), IndexedParts::new(parts));
-        let rows = Arc::new(LocalRows { point, schema, rows });
+        let (of_keys, found) = keys.map(|_| Hits::of_rows(found)).unzip();
+        let (schema, rows) = (shard.schema().clone(), IndexedParts::new(of_keys.unwrap_or(parts)));
+        let rows = Arc::new(LocalRows { point, schema, rows, found });
         if keys.is_none() {
             *self.handle.shared_rows.lock() = Arc::downgrade(&rows);
             self.shared_rows =

@@ -9,8 +9,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use keelstore_catalog::{Entry, FileName, FormatVersion};
 use keelstore_core::{
-    ColumnBuilder, ColumnType, Error, Keys, Position, Result, Schema, ShardId, ShardState, TableId,
-    Value,
+    ColumnBuilder, ColumnType, Error, Keys, Micros, Position, Result, Schema, ShardId, ShardState,
+    TableId, Value,
 };
 use keelstore_storage::checkpoint::CheckResult;
 
@@ -67,6 +67,12 @@ pub(crate) enum TableRequest {
         check_index: bool,
         counts_rows: bool,
     },
+    /// Return the rows of a few keys at `head` or later, if that takes no waiting and the schema has this revision.
+    LookUp {
+        head: Position,
+        revision: u64,
+        keys: KeyColumns,
+    },
     /// Pin what another pin has, with entries applied to it.
     Overlay(OverlayRequest),
     Examine(Examination),
@@ -116,6 +122,7 @@ pub(crate) enum PeerResponse {
     Paused(Position),
     Read(SnapshotTaken),
     Overlaid(SnapshotTaken, Vec<MergeFailure>),
+    LookedUp(LookedUp),
     Examined(Findings),
     Described(Vec<ShardStatus>),
     /// One result for each pinned shard.
@@ -125,7 +132,8 @@ pub(crate) enum PeerResponse {
     Open(Vec<FileName>),
     /// The rows of a split. These bytes travel as they are, and not as JSON.
     Rows(Bytes),
-    /// The request succeeded. This is also the response for a split that is no longer leased.
+    /// The request succeeded. This is also the response for a split that is no longer leased,
+    /// and for a look-up that cannot be answered at once.
     Done,
 }
 
@@ -136,6 +144,14 @@ pub(crate) struct SnapshotTaken {
     pub(super) revision: u64,
     pub(super) rows: Option<u64>,
     pub(super) found: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct LookedUp {
+    pub position: Position,
+    pub retained_from: Micros,
+    /// The rows, encoded as those of a `put` are.
+    pub rows: Bytes,
 }
 
 #[derive(Clone, Debug)]

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::erase::release_older;
 use super::examine::examine;
 use super::handle::TableHandle;
+use super::look_up;
 use super::overlay::overlay;
 use super::protocol::{
     PeerResponse, SegmentStatus, ShardStatus, SnapshotTaken, TableRequest, to_keys,
@@ -52,6 +53,9 @@ pub(crate) async fn respond(
             let states = snapshot.shards.iter().map(|shard| shard.snapshot.state);
             let state = states.reduce(ShardState::with_highest_of).expect("a piece has a shard");
             Ok(PeerResponse::Read(keep(table, pin, snapshot, state, counts_rows)))
+        }
+        TableRequest::LookUp { head, revision, keys } => {
+            look_up::respond(table, head, revision, keys).await
         }
         TableRequest::Overlay(request) => {
             let (snapshot, failures) = overlay(table, request).await?;

@@ -69,17 +69,22 @@ impl Search {
             follower.step().await;
         }
 
-        // The first format cannot take deletes from a table without a key, and says so to the operator.
+        let source = self.stop_faults().await.remove(0);
+        // The first format cannot take indexes, or deletes from a table without a key, and says so to the operator.
         if self.sim.installed() == FormatVersion::NEWEST
-            && self.sim.definitions().tables.iter().any(|table| !table.schema.is_keyed())
+            && self
+                .sim
+                .definitions()
+                .tables
+                .iter()
+                .any(|table| !table.schema.is_keyed() || !table.schema.indexes.is_empty())
         {
             follower.sim.install(FormatVersion::NEWEST);
             while follower.sim.catalog.write_version() < FormatVersion::NEWEST {
                 follower.step().await;
             }
         }
-        let (source, copy) =
-            (self.stop_faults().await.remove(0), follower.stop_faults().await.remove(0));
+        let copy = follower.stop_faults().await.remove(0);
         self.repair_tables(&source).await;
         follower.catch_up(&copy, self).await;
         eventually("the copy is promoted", async || promote(copy.clone()).await.is_ok()).await;

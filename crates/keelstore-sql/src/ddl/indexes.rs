@@ -41,6 +41,16 @@ pub(crate) async fn run(
                 .unwrap_or_default(),
         };
         match &owners[..] {
+            [] if let Some(table) = name.own.strip_suffix("_pkey")
+                && path
+                    .table(&Name { own: table.to_owned(), ..name.clone() })
+                    .is_ok_and(|it| it.schema().is_keyed()) =>
+            {
+                return Err(SqlState::DependentObjectsStillExist.error(format!(
+                    "index {:?} is the primary key of table {table:?}, and cannot be dropped",
+                    name.own
+                )));
+            }
             [] if if_exists => {}
             [] => return Err(path.missing(&name, "index").with_state(SqlState::UndefinedObject)),
             [owner] => {

@@ -153,7 +153,7 @@ impl Words<'_> {
             let words = if is_pair { start.join(" ") } else { start[0].clone() };
             Error::unsupported(format!("this {words} statement is not supported"))
         };
-        if ["CREATE", "ALTER"].contains(&start[0].as_str()) {
+        if ["CREATE", "ALTER", "REINDEX"].contains(&start[0].as_str()) {
             return Err(unsupported());
         }
         Ok(match self.0.parse_statement().map_err(syntax)? {

@@ -72,6 +72,8 @@ struct Disk {
 pub(crate) struct CachedFile {
     cache: Arc<BlockCache>,
     pub name: FileName,
+    /// Its path in the cache, which each query needs for each file.
+    path: String,
     /// It is set once the segment is complete.
     contents: OnceLock<Contents>,
     /// Held while the file is read or changed. It is taken before `residents`.
@@ -93,8 +95,15 @@ impl CachedFile {
     /// Takes over the file of this name, with whatever it holds. No other may be open, unless it is retired.
     pub fn new(cache: &Arc<BlockCache>, name: FileName) -> Arc<Self> {
         let (contents, disk, residents, is_damaged) = Default::default();
-        let file =
-            Arc::new(Self { cache: cache.clone(), name, contents, disk, residents, is_damaged });
+        let file = Arc::new(Self {
+            cache: cache.clone(),
+            name,
+            path: name.cache_path(),
+            contents,
+            disk,
+            residents,
+            is_damaged,
+        });
         cache.entries.lock().by_name.entry(name).or_default().file = Arc::downgrade(&file);
         file
     }
@@ -156,7 +165,7 @@ impl CachedFile {
 
     fn require(&self, is_sound: bool) -> Result<()> {
         if self.is_damaged.fetch_or(!is_sound, Ordering::Relaxed) || !is_sound {
-            let path = self.name.cache_path();
+            let path = &self.path;
             return Err(Error::unavailable(format!(
                 "{path} in the cache is damaged, and is being rebuilt"
             )));
@@ -169,7 +178,7 @@ impl CachedFile {
         let Some(then) = disk.stat.filter(|_| !disk.is_retired) else {
             return self.require(true).map(|()| false);
         };
-        let now = self.cache.disk.stat(&self.name.cache_path()).unwrap_or(Some(then));
+        let now = self.cache.disk.stat(&self.path).unwrap_or(Some(then));
         // Once the path no longer leads to this file, nothing can open it for writing.
         let now = now.filter(|now| now.identity == then.identity);
         self.require(now.is_none_or(|now| now.version == then.version)).map(|()| now.is_some())
@@ -206,8 +215,8 @@ impl CachedFile {
         } else if !self.is_in_place(disk)? {
             self.forget(disk);
         }
-        let path = self.name.cache_path();
-        let (changed, stat) = (change(&path), self.cache.disk.stat(&path));
+        let path = &self.path;
+        let (changed, stat) = (change(path), self.cache.disk.stat(path));
         match &stat {
             Ok(stat) => {
                 disk.stat = *stat;
@@ -295,7 +304,7 @@ impl CachedFile {
         let mapping = disk.mapping.as_ref().expect("it is mapped");
         let places: Vec<_> = blocks.iter().map(|&block| contents.place_in_cache(block)).collect();
         let starts: Vec<_> = places.iter().map(|place| place.start).collect();
-        let are_written = files.are_written(&self.name.cache_path(), &starts);
+        let are_written = files.are_written(&self.path, &starts);
         let are_written = are_written.map_err(|error| Error::unavailable(error.to_string()))?;
         let bytes =
             |(place, is_written): (Range<u64>, bool)| is_written.then(|| mapping.slice(place));

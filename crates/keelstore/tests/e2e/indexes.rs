@@ -177,6 +177,29 @@ fn generated_queries_answer_the_same_on_a_cluster_with_a_small_cache() {
     compare_twins(&nodes, "PRIMARY KEY", 3);
 }
 
+#[test]
+fn a_cached_look_up_asks_only_the_node_that_has_its_key() {
+    let database = PostgreSQL::start();
+    let mut nodes = Cluster::new(&database, Store::shared()).nodes(["a", "b", "c"]);
+    nodes[0].sql("CREATE TABLE t (k INT PRIMARY KEY, v TEXT) WITH (shards = 3)");
+    settle(&nodes[0]);
+    nodes[0].sql("INSERT INTO t SELECT value, 'v' || value FROM range(30)");
+    let look_up = |key: usize| format!("SELECT v FROM t WHERE k = {key}");
+    let is_on_b = |key: &usize| {
+        nodes[0].sql(&format!("EXPLAIN {}", look_up(*key))).to_string().contains("nodes=[b]")
+    };
+    let keys: Vec<_> = (0..30).filter(is_on_b).collect();
+    nodes[0].sql(&format!("DELETE FROM t WHERE k = {}", keys[0]));
+    (0..2).for_each(|_| assert_eq!(nodes[0].sql(&look_up(keys[0])), json!([])));
+    // A planned query would wait until another node has loaded the shard of this one.
+    let [a, _, c] = &mut nodes;
+    c.crash();
+    assert_eq!(a.sql(&look_up(keys[0])), json!([]));
+    assert_eq!(a.sql(&look_up(keys[1])), json!([[format!("v{}", keys[1])]]));
+    let moved = "SELECT count(*) FROM system.replicas WHERE node = 'c'";
+    assert_eq!(a.sql(moved), json!([[1]]));
+}
+
 fn fill(server: &Server) {
     server.sql(&format!("CREATE TABLE indexed (id BIGINT PRIMARY KEY, {COLUMNS})"));
     server.sql(&insert("indexed", &ROWS.to_string(), 0));
@@ -264,6 +287,8 @@ fn an_index_that_cannot_be_kept_is_refused_by_name() {
         ("CREATE INDEX ON indexed ((at > now()))", "only on its row"),
         ("CREATE INDEX by_name ON indexed (seller)", "already exists"),
         ("DROP INDEX nothing", "nothing"),
+        ("DROP INDEX indexed_pkey", "primary key"),
+        ("REINDEX TABLE indexed", "REINDEX"),
     ] {
         let answer = server.try_sql(sql, json!([]));
         assert!(

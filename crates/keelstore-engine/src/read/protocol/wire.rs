@@ -15,9 +15,9 @@ use keelstore_core::{Error, Micros, Position, Result, Schema, ShardId, ShardStat
 use keelstore_storage::checkpoint::CheckResult;
 
 use super::{
-    Examination, Findings, KeyColumns, LeasedRows, MergeFailure, NodeRequest, OverlayGoal,
-    OverlayRequest, PeerRequest, PeerResponse, RequestTarget, SegmentStatus, ShardStatus,
-    SnapshotTaken, TableRequest,
+    Examination, Findings, KeyColumns, LeasedRows, LookedUp, MergeFailure, NodeRequest,
+    OverlayGoal, OverlayRequest, PeerRequest, PeerResponse, RequestTarget, SegmentStatus,
+    ShardStatus, SnapshotTaken, TableRequest,
 };
 use crate::runtime::{NodeContext, PeerReply, Peers, StatementStatus};
 
@@ -32,6 +32,12 @@ record_structs! {
         revision: u64 = "revision",
         rows: Option<u64> = "rows",
         found: u64 = "found",
+    }
+
+    LookedUp {
+        position: Position = "position",
+        retained_from: Micros = "retained_from",
+        rows: Bytes = "rows",
     }
 
     OverlayRequest {
@@ -127,6 +133,11 @@ record_enums! {
             check_index: bool = "check_index",
             counts_rows: bool = "counts",
         } = "read",
+        LookUp {
+            head: Position = "head",
+            revision: u64 = "revision",
+            keys: KeyColumns = "keys",
+        } = "look_up",
         Overlay(request: OverlayRequest) = "overlay",
         Examine(examination: Examination) = "examine",
         TakeTurn { span: Duration = "span" } = "take_turn",
@@ -162,6 +173,7 @@ record_enums! {
         Paused(position: Position) = "held",
         Read(taken: SnapshotTaken) = "read",
         Overlaid(taken: SnapshotTaken, failures: Vec<MergeFailure>) = "overlaid",
+        LookedUp(found: LookedUp) = "looked_up",
         Examined(findings: Findings) = "examined",
         Described(shards: Vec<ShardStatus>) = "described",
         Checked(results: Vec<CheckResult>) = "checked",

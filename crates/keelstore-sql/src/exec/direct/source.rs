@@ -10,10 +10,8 @@ use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, TableScan};
 use datafusion::physical_expr::PhysicalExpr;
-use keelstore_core::{
-    ColumnBuilder, ColumnType, Hits, IndexSearch, Keys, Part, Reader, Result, Value,
-};
-use keelstore_engine::{LocalRows, Table};
+use keelstore_core::{ColumnType, Hits, IndexSearch, Part, Reader, Result, Value};
+use keelstore_engine::{KeyColumns, LocalRows, Table};
 
 use super::batches::{batch, nullable, passing};
 use super::computed::Values;
@@ -85,7 +83,7 @@ impl Source {
     }
 
     /// Returns the only keys that can pass, if they are few. It takes one term for each of the key's columns.
-    fn keys(&self, terms: &[&Expr]) -> Option<Keys> {
+    fn keys(&self, terms: &[&Expr]) -> Option<KeyColumns> {
         let (schema, mut lists) = (self.table.schema(), Vec::new());
         for (subject, &column) in self.key.iter().zip(schema.key_columns()) {
             let values = terms.iter().find_map(|term| match subject.wanted_by(term)? {
@@ -104,11 +102,12 @@ impl Source {
         (!lists.is_empty() && (1..=KEYS_MAX).contains(&count)).then_some(())?;
         let (mut columns, mut stride) = (Vec::new(), 1);
         for (ty, values) in lists {
-            let each = (0..count).map(|key| values[key / stride % values.len()].clone());
-            columns.push(ColumnBuilder::collect(ty, each));
+            let each =
+                (0..count).map(|key| values[key / stride % values.len()].clone().into_owned());
+            columns.push((ty.clone(), each.collect()));
             stride *= values.len();
         }
-        Some(Keys::new(&columns))
+        Some(columns)
     }
 
     pub async fn read(
@@ -143,8 +142,8 @@ impl Source {
             found = plan.find(&search, &reading, entries_max).await.ok()?;
         }
         let is_by_order = found.as_ref().is_some_and(|found| found.is_by_order);
-        let hits = match found {
-            Some(found) => found.hits,
+        let hits = match found.map(|found| found.hits).or_else(|| local.found.clone()) {
+            Some(hits) => hits,
             None => (rows.live_rows <= ROWS_MAX).then(|| Hits::all(&rows.parts))?,
         };
         let count = hits.count(&rows.parts);

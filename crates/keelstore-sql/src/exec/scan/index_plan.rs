@@ -122,12 +122,7 @@ async fn first_rows(
 ) -> Result<Option<Hits>> {
     let mut read = count.max(1);
     while read <= entries_max {
-        let first = search.first_ranges(order, read).await?;
-        let (is_all, ranges) = (first.is_none(), first.unwrap_or_else(|| order.ranges.clone()));
-        let Some(hits) = search
-            .find(&IndexCondition::Ranges { index: order.index, ranges }, entries_max)
-            .await?
-        else {
+        let Some((hits, is_all)) = search.first_rows(order, read, entries_max).await? else {
             break;
         };
         // The rows that lack the index may come later in the order, so they do not count.

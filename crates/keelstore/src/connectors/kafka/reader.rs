@@ -14,6 +14,7 @@ use rdkafka::error::RDKafkaErrorCode::{
     AllBrokersDown, BrokerTransportFailure, GroupAuthorizationFailed, Resolve,
 };
 use rdkafka::{Message, Offset, TopicPartitionList};
+use tokio::time::{Instant, sleep_until};
 
 use super::client::Client;
 use crate::platform::blocking::blocking;
@@ -22,7 +23,13 @@ const FIRST_RECORD_WAIT: Duration = Duration::from_millis(100);
 const RECORDS_MAX: usize = 65_536;
 const BYTES_MAX: usize = 16 << 20;
 
-pub struct Reader(Arc<Client>);
+/// Each batch costs a sync and a request to the broker, so a busy topic is not fetched more often than this.
+const INTERVAL_MIN: Duration = Duration::from_millis(15);
+
+pub struct Reader {
+    client: Arc<Client>,
+    next_fetch: Instant,
+}
 
 impl Reader {
     pub fn new(client: Client, from: &Offsets) -> Result<Self> {
@@ -32,15 +39,20 @@ impl Reader {
                 .map_err(|e| client.outage(e))?;
         }
         client.assign(&list).map_err(|error| client.outage(error))?;
-        Ok(Self(Arc::new(client)))
+        Ok(Self { client: Arc::new(client), next_fetch: Instant::now() })
     }
 }
 
 #[async_trait]
 impl TopicReader for Reader {
     async fn fetch(&mut self) -> Result<Fetched> {
-        let client = self.0.clone();
-        blocking(move || fetch(&client)).await
+        sleep_until(self.next_fetch).await;
+        let (client, started) = (self.client.clone(), Instant::now());
+        let fetched = blocking(move || fetch(&client)).await?;
+        if fetched.bytes.len() < BYTES_MAX / 16 {
+            self.next_fetch = started + INTERVAL_MIN;
+        }
+        Ok(fetched)
     }
 }
 
