@@ -18,12 +18,14 @@ import serving
 import single_rows
 import stream
 import tpch
+import views
 from context import Run
 from workload import KINDS, Kind
 
 FOR_EACH_KIND: dict[str, Callable[[Run, Kind], None]] = {
     "orders": orders.main,
     "indexes": serving.cost_of_indexes,
+    "rollups": views.cost_of_views,
     "small": orders.small_batches,
     "ndjson": orders.ndjson,
     "flight": ports.flight,
@@ -36,6 +38,7 @@ ONCE: dict[str, Callable[[Run], None]] = {
     "rows": single_rows.main,
     "look-ups": ports.look_ups,
     "serving": serving.main,
+    "views": views.main,
     "tpch": tpch.main,
     "shapes": growth.shapes,
     "cluster": cluster.main,

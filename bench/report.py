@@ -37,7 +37,7 @@ class Target:
             "Measure": self.measure,
             "Keelstore": f"{shown(self.ours)}{self.unit}",
             "Beside": f"{self.beside}, {shown(self.theirs)}{self.unit}",
-            "Ratio": f"{self.ours / self.theirs:.2f}",
+            "Ratio": f"{self.ours / self.theirs:.{2 if self.goal >= 0.1 else 3}f}",
             "Target": f"{'≥' if self.is_rate else '≤'} {self.goal:g}",
             "Met": "yes" if self.margin >= 1 else "**no**",
         }

@@ -27,11 +27,12 @@ pub use model::{
     Offsets, Origin, PUBLIC, Password, Payload, PayloadRange, Placement, Receipt, RecordMark,
     ReferencedFiles, Registry, RejectRecord, RemoteServer, ReplicaAssignment, ReplicaProgress,
     ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState, Reshard, Role,
-    RowSizeStats, Secret, SegmentRecord, ShardSet, Sharding, ShardingStage, SnapshotDelta,
-    SourceCursor, SourceDefinition, SourceRecord, SourceState, SourcesAtHead, SplitLocation,
-    Staging, Start, Stop, TABLES_FOLDER, TableIdentity, TableRecord, TableState, Takeover,
-    TopicAddress, TransactionOutcome, TransformDefinition, Upstream, User, Users, View,
-    WriterCursor, draft_name, draft_owner, stored_name, temporary_owner, temporary_schema,
+    RollupRecord, RowSizeStats, RunFile, Secret, SegmentRecord, ShardSet, Sharding, ShardingStage,
+    SnapshotDelta, SourceCursor, SourceDefinition, SourceRecord, SourceState, SourcesAtHead,
+    SplitLocation, Staging, Start, Stop, TABLES_FOLDER, TableIdentity, TableRecord, TableState,
+    Takeover, TopicAddress, TransactionOutcome, TransformDefinition, Uncovered, Upstream, User,
+    Users, View, WriterCursor, draft_name, draft_owner, stored_name, temporary_owner,
+    temporary_schema,
 };
 pub use postgres::PostgresCatalog;
 pub use sqlite::SqliteCatalog;

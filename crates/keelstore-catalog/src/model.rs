@@ -19,7 +19,10 @@ mod sources;
 mod tables;
 mod users;
 
-pub use checkpoint::{Checkpoint, CheckpointCommit, Reshard, SegmentRecord, TableState};
+pub use checkpoint::{
+    Checkpoint, CheckpointCommit, Reshard, RollupRecord, RunFile, SegmentRecord, TableState,
+    Uncovered,
+};
 pub use commit::{
     Append, AppendOutcome, CatalogTransaction, Commit, CommitResult, MergeChecks, Receipt,
     TransactionOutcome, WriterCursor,

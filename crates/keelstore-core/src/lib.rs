@@ -9,6 +9,7 @@ mod builder;
 mod chunk;
 mod chunk_ref;
 mod dictionary;
+mod difference;
 mod digest;
 mod encoding;
 mod environment;
@@ -30,6 +31,7 @@ mod probe;
 mod recut;
 mod retype;
 mod rewrite;
+mod rollup;
 mod schema;
 mod secondary;
 mod segment;
@@ -47,6 +49,7 @@ pub use builder::ColumnBuilder;
 pub use chunk::{Chunk, Layout, RowId, Zone};
 pub use chunk_ref::{ChunkRef, Columns, StoredChunk};
 pub use dictionary::DictionaryText;
+pub use difference::Difference;
 pub use digest::Digest;
 pub use encoding::{is_encoding_of, plain};
 pub use environment::{Clock, Pool, Random};
@@ -66,11 +69,16 @@ pub use probe::Probe;
 pub use recut::ShardRows;
 pub use retype::{Conversion, Retyping};
 pub use rewrite::Rewrite;
+pub use rollup::{
+    Amount, Family, Merge, Pages, Progress, Run, RunPiece, Summarizers, Summing, Tally,
+    read_amounts, write_amount,
+};
 pub use schema::{
     Column, ColumnDefault, Constraint, Identity, Late, MergeRule, RESERVED_NAMES, ROW_ID, Schema,
     Sequence, TableDefinition, Upsert, WriteTime,
 };
 pub use schema::{IndexDefinition, IndexExpression, IndexExpressions, IndexPart, IndexSource};
+pub use schema::{JoinedTable, LiveView, Materialization};
 pub use secondary::{IndexKey, KeyRange};
 pub use segment::{Reader, Segment, Summary, SummaryBuilder};
 pub use shard::{Rejected, Shard, ShardSizes};

@@ -3,6 +3,7 @@
 mod alter;
 mod check;
 mod index;
+mod view;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -16,6 +17,7 @@ use crate::{
     ColumnId, ColumnType, MICROS_PER_DAY, Micros, Modifier, PartitionBy, Result, Value, encoding,
 };
 pub use index::{IndexDefinition, IndexExpression, IndexExpressions, IndexPart, IndexSource};
+pub use view::{JoinedTable, LiveView, Materialization};
 
 /// The name of the column that has row ids, in stored chunks and in `changes`.
 pub const ROW_ID: &str = "_row_id";
@@ -262,6 +264,8 @@ pub struct TableDefinition {
     pub comment: Option<String>,
     pub constraints: Vec<Constraint>,
     pub indexes: Vec<IndexDefinition>,
+    pub views: Vec<LiveView>,
+    pub materializes: Option<Materialization>,
 }
 
 impl TableDefinition {
@@ -288,6 +292,8 @@ impl TableDefinition {
             comment: None,
             constraints: Vec::new(),
             indexes: Vec::new(),
+            views: Vec::new(),
+            materializes: None,
         }
     }
 }
@@ -306,6 +312,7 @@ pub struct Schema {
     columns_by_age: Vec<usize>,
     fixed_row_bytes: u64,
     index_fingerprints: Vec<u64>,
+    view_fingerprints: Vec<u64>,
 }
 
 impl Schema {
@@ -323,6 +330,7 @@ impl Schema {
             columns_by_age: Vec::new(),
             fixed_row_bytes: 0,
             index_fingerprints: definition.fingerprints()?,
+            view_fingerprints: definition.view_fingerprints()?,
             definition,
         };
         check::check(&schema)?;
@@ -409,6 +417,19 @@ impl Schema {
     /// For each index, what identifies its entries in a segment.
     pub fn index_fingerprints(&self) -> &[u64] {
         &self.index_fingerprints
+    }
+
+    /// The live views that have a rollup: the place of each among the views, and its fingerprint.
+    pub fn rollups(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.view_fingerprints
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(|(nth, _)| self.views[*nth].has_rollup)
+    }
+
+    pub fn view_fingerprint(&self, view: usize) -> u64 {
+        self.view_fingerprints[view]
     }
 
     pub fn column_named(&self, name: &str) -> Option<usize> {

@@ -32,7 +32,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 pub use drafts::TemporarySchema;
-pub use names::Names;
+pub use names::{LiveViewOf, Names};
 pub use nodes::{NodeState, NodeStatus, ReplicaState, ReplicaStatus};
 pub use replications::ReplicationOptions;
 pub use transaction::{Savepoint, Transaction};
@@ -176,6 +176,11 @@ impl Engine {
     /// Marks a query as running. Background work slows down until the returned guard is dropped.
     pub fn running_query(&self) -> impl Send + use<> {
         self.inner.node.queries.clone()
+    }
+
+    /// Whether this node does the work that only one node of a cluster should do. For a moment, two may think so.
+    pub fn is_leader(&self) -> bool {
+        self.inner.node.is_leader()
     }
 
     pub fn now(&self) -> Micros {

@@ -10,6 +10,7 @@
 //!   checkpoints, and reads fail with that error meanwhile.
 
 mod barrier;
+mod catch_up;
 mod commands;
 mod handle;
 mod loading;
@@ -17,6 +18,7 @@ mod local_rows;
 mod pass;
 mod replica;
 mod requests;
+mod rollups;
 mod schedule;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -40,6 +42,8 @@ pub(crate) use commands::{ApplyCommand, CheckpointWaiter, ReplicaRequest};
 pub use commands::{LocalRows, ShardSnapshot, TableSnapshot};
 pub(crate) use handle::ApplierHandle;
 pub(crate) use loading::advance_frozen;
+pub(crate) use rollups::Readiness;
+pub use rollups::{NotReady, Rollup};
 
 use crate::runtime::{Health, NodeContext, TableContext};
 use crate::wal::{BacklogClaim, CheckQueue, CommitNotice, QueuedEntry, Wal};

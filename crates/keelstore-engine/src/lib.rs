@@ -31,14 +31,15 @@ mod table;
 mod wal;
 
 pub use api::{
-    Attempts, Engine, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus,
+    Attempts, Engine, LiveViewOf, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus,
     ReplicationOptions, Savepoint, TemporarySchema, Transaction,
 };
-pub use apply::{LocalRows, ShardSnapshot, TableSnapshot};
+pub use apply::{LocalRows, NotReady, Rollup, ShardSnapshot, TableSnapshot};
 pub use cluster::ReplicaMove;
 pub use keelstore_storage::CacheMetrics;
 pub use read::{
-    KeyColumns, NodePin, PinnedRead, ReadView, ReplicaCheck, SegmentStatus, ShardStatus, to_keys,
+    KeyColumns, NodePin, PinnedRead, ReadView, ReplicaCheck, RollupStatus, SegmentStatus,
+    ShardStatus, to_keys,
 };
 pub use replication::{BackupSummary, ReplicationStatus};
 pub use runtime::{

@@ -23,6 +23,7 @@ mod overlay;
 mod pins;
 mod protocol;
 mod respond;
+mod rollups;
 mod view;
 
 use std::collections::BTreeMap;
@@ -43,7 +44,7 @@ pub(crate) use pins::Pins;
 pub(crate) use protocol::{
     Examination, MergeFailure, NodeRequest, PeerRequest, PeerResponse, RequestTarget, TableRequest,
 };
-pub use protocol::{KeyColumns, SegmentStatus, ShardStatus, to_keys};
+pub use protocol::{KeyColumns, RollupStatus, SegmentStatus, ShardStatus, to_keys};
 pub(crate) use respond::respond;
 pub use view::ReadView;
 pub(crate) use view::{FirstReads, PinnedTables, point_of};

@@ -13,19 +13,22 @@ use keelstore_core::{
     TableDefinition, TableId,
 };
 
-use crate::apply::LocalRows;
+use crate::apply::{LocalRows, Rollup};
 use crate::read::{
     self, KeyColumns, PinnedRead, ReadView, ReplicaCheck, ReplicaPreference, TableHandle,
 };
 use crate::runtime::TableMetrics;
 use crate::wal::Write;
 
+#[derive(Clone)]
 pub struct Table {
     pub(crate) handle: Arc<TableHandle>,
     pub(crate) name: String,
     pub(crate) schema: Arc<Schema>,
     /// The name of the replication that fills this table, or that will replace it.
     pub(crate) replicated_by: Option<String>,
+    /// Lets a refresh write to a refreshed view.
+    pub(crate) is_being_refreshed: bool,
 }
 
 impl Table {
@@ -76,6 +79,10 @@ impl Table {
     pub(crate) fn check_writable(&self) -> Result<()> {
         let name = &self.name;
         match &self.replicated_by {
+            None if self.schema.materializes.is_some() && !self.is_being_refreshed => {
+                Err(SqlState::WrongObjectType
+                    .error(format!("{name:?} is a materialized view, and only REFRESH changes it")))
+            }
             None if !self.schema.read_only => Ok(()),
             Some(replication) => Err(SqlState::ReadOnlyTransaction.error(format!(
                 "table {name:?} is read-only until replication {replication:?} is promoted"
@@ -84,6 +91,16 @@ impl Table {
                 "table {name:?} is read-only; ALTER TABLE … SET (read_only = false) ends that"
             ))),
         }
+    }
+
+    /// Returns a refreshed view as a table that can be written to.
+    pub fn for_refresh(&self) -> Arc<Self> {
+        Arc::new(Self { is_being_refreshed: true, ..self.clone() })
+    }
+
+    /// Whether neither an option nor a replication keeps the table from being altered.
+    pub fn can_be_altered(&self) -> bool {
+        !self.schema.read_only && self.replicated_by.is_none()
     }
 
     /// Fails if this is a replica table that has not received its first delta. It is still empty,
@@ -170,17 +187,27 @@ impl Table {
         Ok(rows.filter(|rows| rows.schema == self.schema))
     }
 
+    /// Returns a view's rollup of each shard of some [local rows](Self::local_rows), if all are ready.
+    pub async fn local_rollups(&self, rows: &LocalRows, fingerprint: u64) -> Option<Vec<Rollup>> {
+        let mut all = Vec::with_capacity(rows.shards.len());
+        for shard in &rows.shards {
+            all.push(shard.catch_up(&self.handle.node, fingerprint).await.ok()?.ok()?);
+        }
+        Some(all).filter(|all| !all.is_empty())
+    }
+
     pub fn index_expressions(&self) -> Arc<dyn IndexExpressions> {
         self.handle.node.world.transforms.clone()
     }
 
-    /// Returns once every segment has the table's indexes, or the disk has no room to rewrite any more.
-    pub async fn build_indexes(&self) -> Result<()> {
+    /// Returns once every segment has the table's indexes and is in its rollups, or the disk has no room to rewrite any more.
+    pub async fn build_indexes_and_views(&self) -> Result<()> {
         let mut before = usize::MAX;
         loop {
             let shards = self.inspect().await?.describe().await?;
-            let left =
-                shards.iter().flat_map(|it| &it.segments).filter(|it| it.lacks_an_index).count();
+            let lacking = shards.iter().flat_map(|it| &it.segments).filter(|it| it.lacks_an_index);
+            let steps = shards.iter().flat_map(|it| &it.rollups).map(|it| it.steps_left as usize);
+            let left = lacking.count() + steps.sum::<usize>();
             if left == 0 || left >= std::mem::replace(&mut before, left) {
                 return Ok(());
             }

@@ -1,5 +1,6 @@
 //! A simulated user of one node. It reports each request to the oracle, which checks the answer.
 
+mod rollups;
 mod stored_rows;
 mod transaction;
 
@@ -185,6 +186,7 @@ impl Client {
         reach_if(self.process.was_frozen(), Rare::ReadOnANodeThatWoke);
         reach_if(pinned.nodes.len() > 1, Rare::ReadAcrossNodes);
         self.history(table.id()).judge(&snapshot, promised, probes, &processes);
+        self.check_rollups(&pinned, &snapshot).await?;
         Ok(snapshot)
     }
 

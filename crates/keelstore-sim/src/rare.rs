@@ -117,6 +117,8 @@ rare! {
     ResetRefusedWithoutForce,
     ReadOnANodeThatWoke,
     ReadAcrossNodes,
+    StoredRollupRead,
+    ViewFailedForARow,
     RefusedForWantOfNodes,
     NodeDrained,
     RefusedAsReadOnly,

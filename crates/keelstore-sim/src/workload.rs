@@ -11,7 +11,7 @@ use keelstore_core::{
 };
 
 use crate::Event;
-pub(crate) use alter::{altered, with_spares};
+pub(crate) use alter::{FAILS_FOR_NULL, altered, with_spares};
 use values::{cell, types, value};
 
 #[derive(Clone)]

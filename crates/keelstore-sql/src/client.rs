@@ -42,6 +42,8 @@ pub struct Client {
     /// `None` for an anonymous client, which may do anything while no users exist, and nothing once
     /// any do.
     login: Option<Login>,
+    /// Whether the server itself runs the statement. It may do anything.
+    is_the_server: bool,
     pub(crate) settings: Mutex<Settings>,
     /// Locked while a statement starts, and for the whole of a statement that writes.
     pub(crate) transaction: Arc<tokio::sync::Mutex<Transaction>>,
@@ -58,20 +60,25 @@ pub struct Client {
 impl Client {
     /// Creates a client for a single request, whose statement autocommits.
     pub fn for_request(engine: &Arc<Engine>, login: Option<Login>) -> Arc<Self> {
-        Self::new(engine, login, false)
+        Arc::new(Self::new(engine, login, false))
     }
 
     /// Creates a client for a connection, whose writes are held until COMMIT or a sync.
     pub fn for_connection(engine: &Arc<Engine>, login: Option<Login>) -> Arc<Self> {
-        Self::new(engine, login, true)
+        Arc::new(Self::new(engine, login, true))
     }
 
-    fn new(engine: &Arc<Engine>, login: Option<Login>, is_connection: bool) -> Arc<Self> {
+    pub(crate) fn for_the_server(engine: &Arc<Engine>) -> Arc<Self> {
+        Arc::new(Self { is_the_server: true, ..Self::new(engine, None, false) })
+    }
+
+    fn new(engine: &Arc<Engine>, login: Option<Login>, is_connection: bool) -> Self {
         let transaction = Arc::new(Transaction::new(engine.clone(), is_connection).into());
         let (engine, settings, canceller) = (engine.clone(), Mutex::default(), Mutex::default());
-        Arc::new(Self {
+        Self {
             engine,
             login,
+            is_the_server: false,
             settings,
             transaction,
             canceller,
@@ -80,7 +87,7 @@ impl Client {
             connection: Mutex::default(),
             running_statements: Arc::default(),
             presentation: Mutex::default(),
-        })
+        }
     }
 
     pub(crate) fn user_name(&self) -> Option<&str> {
@@ -110,7 +117,7 @@ impl Client {
             out.extend(text.len().to_le_bytes());
             out.extend_from_slice(text.as_bytes());
         }
-        out.push(self.presentation() as u8);
+        out.extend([self.presentation() as u8, settings.uses_views().into()]);
     }
 
     /// Refuses a statement whose effect would end with a single request.
@@ -140,7 +147,11 @@ impl Client {
         let (users, needed) = (self.engine.users(), action.role());
         let refusal = |cause: String| Err(Error::new(ErrorKind::Unauthenticated, cause));
         let Some(Login { name, id }) = &self.login else {
-            return if users.is_empty() { Ok(()) } else { refusal("log in first".to_owned()) };
+            return if users.is_empty() || self.is_the_server {
+                Ok(())
+            } else {
+                refusal("log in first".to_owned())
+            };
         };
         match users.get(name).filter(|user| user.id == *id).map(|user| user.role) {
             None => refusal(format!("user {name:?} has been dropped")),

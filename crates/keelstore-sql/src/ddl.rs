@@ -4,6 +4,7 @@
 pub(crate) mod define;
 pub(crate) mod drop;
 pub(crate) mod indexes;
+pub(crate) mod materialized;
 pub(crate) mod objects;
 pub(crate) mod preview;
 pub(crate) mod relations;

@@ -1,7 +1,7 @@
 //! Runs the binder's plans on DataFusion.
 //!
-//! An uncorrelated subquery is an `init_plan`: it runs first, and its value becomes a constant. The
-//! plan then goes through `optimize`, which has `joins` choose their order. A correlated subquery that the binder could not rewrite as a
+//! An uncorrelated subquery is an `init_plan`: it runs first, and its value becomes a constant. Its
+//! aggregations then read the `rollup`s of live `views`, where they can. The plan then goes through `optimize`, which has `joins` choose their order. A correlated subquery that the binder could not rewrite as a
 //! join runs in `apply`. `call` and `fold` wrap the registry's scalar functions and aggregates so
 //! that plans can contain them. `managed` keeps the operators within the memory budget. A small query
 //! that comes again runs in `direct`, without DataFusion's operators.
@@ -27,6 +27,7 @@ mod optimize;
 pub(crate) mod peers;
 pub(crate) mod plan;
 mod pushed;
+pub(crate) mod rollup;
 mod rules;
 
 pub(crate) mod scan;
@@ -37,6 +38,7 @@ mod spill_files;
 pub(crate) mod statement;
 mod sum;
 mod variance;
+pub(crate) mod views;
 
 use std::sync::Arc;
 
@@ -69,7 +71,9 @@ pub(crate) type Batches = BoxStream<'static, Result<RecordBatch>>;
 pub(crate) fn register(state: &mut SessionState) -> datafusion::common::Result<()> {
     datafusion_functions_json::register_all(state)?;
     bounded::register(state)?;
-    for aggregate in [&SUM, &ANY_VALUE, &fold::FOLD, &SAMPLE_VARIANCE, &POPULATION_VARIANCE] {
+    for aggregate in
+        [&SUM, &ANY_VALUE, &fold::FOLD, &SAMPLE_VARIANCE, &POPULATION_VARIANCE, &rollup::TALLY]
+    {
         state.register_udaf(Arc::clone(aggregate))?;
     }
     state.register_udaf(hll_merge::function())?;

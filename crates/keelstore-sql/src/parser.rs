@@ -10,6 +10,7 @@ mod dialect;
 mod dispatch;
 mod fetch;
 mod index;
+mod materialized;
 mod replications;
 
 mod name;
@@ -43,6 +44,7 @@ pub(crate) use alter_table::{AlterTable, ColumnEdit, Edit};
 pub(crate) use change::{Change, Clause, Step};
 pub(crate) use client::{ClientStatement, INTERVAL_ZONE, Modes};
 pub(crate) use index::{CreateIndex, DeclaredPart, IndexStatement};
+pub(crate) use materialized::{bytes_of, obstacle_to_live};
 pub use name::split_name;
 pub(crate) use name::{DATABASE, Name, identifiers};
 pub(crate) use objects::{Kind, ObjectStatement};
@@ -52,8 +54,10 @@ pub(crate) use references::{Named, Reference, qualify, references};
 pub(crate) use replications::ReplicationStatement;
 pub use script::{Script, split};
 pub(crate) use show_index::{show_index, show_index_part};
-pub(crate) use spelling::{show_default, show_name, show_stored_name, show_text, show_type};
-pub(crate) use statement::{Alteration, Insert, Selection, Statement};
+pub(crate) use spelling::{
+    show_default, show_duration, show_name, show_stored_name, show_text, show_type,
+};
+pub(crate) use statement::{Alteration, CreateMaterialized, Insert, Selection, Statement};
 pub(crate) use statement::{CursorStatement, Execution, Preparation};
 pub(crate) use table::{Constraints, CreateTable, DeclaredColumn, not_enforced};
 pub(crate) use template::{Filled, Template};

@@ -5,6 +5,7 @@ mod queries;
 mod replications;
 mod sources;
 mod tables;
+mod views;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -41,7 +42,7 @@ struct Definition {
     read: fn(Arc<Client>, Arc<Names>) -> Pages,
 }
 
-static DEFINITIONS: [Definition; 10] = [
+static DEFINITIONS: [Definition; 11] = [
     Definition {
         name: "tables",
         columns: &[
@@ -91,6 +92,12 @@ static DEFINITIONS: [Definition; 10] = [
         ],
         needs: Action::Query,
         read: |_, names| stream::iter(tables::all(&names)).then(tables::segment_rows).boxed(),
+    },
+    Definition {
+        name: "materialized_views",
+        columns: views::COLUMNS,
+        needs: Action::Query,
+        read: |_, names| views::rows(names),
     },
     Definition {
         name: "sources",

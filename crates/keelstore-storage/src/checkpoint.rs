@@ -14,6 +14,7 @@ mod live;
 mod load;
 mod plan;
 mod reshard;
+mod rollups;
 mod segments;
 mod write;
 
@@ -22,4 +23,5 @@ pub use fetch::fetch;
 pub use load::load;
 pub use plan::{compaction_debt_bytes, compaction_is_due};
 pub use reshard::reshard;
+pub use rollups::{StoredRollup, StoredRollups, covered};
 pub use write::{CheckpointJob, PublishedCheckpoint, write};

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use keelstore_catalog::{Catalog, FileName, FormatVersion, SegmentRecord, TableRecord};
-use keelstore_core::{Error, IndexExpressions, Pool, Random, Result, TableId};
+use keelstore_core::{Error, IndexExpressions, Pool, Random, Result, Summarizers, TableId};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore};
@@ -68,6 +68,7 @@ pub struct Backends {
     pub pool: Arc<dyn Pool>,
     pub random: Arc<dyn Random>,
     pub expressions: Arc<dyn IndexExpressions>,
+    pub summarizers: Arc<dyn Summarizers>,
 }
 
 /// One node's storage.

@@ -77,8 +77,7 @@ pub async fn delete_queued<F: Future<Output = Vec<FileName>>>(
             }
         }
     }
-    let segments: Vec<_> =
-        stored.iter().copied().filter(|it| it.kind == FileKind::Segment).collect();
+    let segments: Vec<_> = stored.iter().copied().filter(|it| it.kind.is_cached()).collect();
     if !segments.is_empty() {
         cached.extend(&segments);
         let open = BTreeSet::from_iter(open_elsewhere(segments).await);

@@ -11,7 +11,7 @@ use arrow::array::ArrayRef;
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{BoxFuture, try_join_all};
-use keelstore_catalog::{Checkpoint, FileName, SegmentRecord};
+use keelstore_catalog::{Checkpoint, FileName, RunFile, SegmentRecord};
 use keelstore_core::{
     Chunk, Error, ErrorKind, Reader, Result, Schema, Segment, SegmentId, Summary,
 };
@@ -46,10 +46,8 @@ pub(crate) async fn open_segment(
     if let Some(open) = storage.open.find(name, schema.revision) {
         return Ok(open);
     }
-    let (own, is_stale) =
-        (storage.clone(), record.summary.is_none() || storage.open.has_spent(name));
     let Some(range) = record.summary.clone() else {
-        let bytes = storage.fetch_whole(record).await?;
+        let (own, bytes) = (storage.clone(), storage.fetch_whole(record).await?);
         let whole = (record.clone(), schema.clone());
         let convert = move || {
             own.cache.delete(name).map_err(cache_failed)?;
@@ -60,8 +58,32 @@ pub(crate) async fn open_segment(
         };
         return storage.backends.pool.run(convert).await;
     };
-    let envelope = storage.backends.store.get(&name.to_string(), Some(range)).await?;
-    let (rows, fields) = (record.rows, table.last_fields.clone());
+    open_by_summary(table, (name, range), record.rows, in_use).await
+}
+
+/// Opens a file of a rollup, which is read like a segment that has no rows.
+pub(crate) async fn open_run_file(
+    table: &TableStorage,
+    record: &RunFile,
+) -> Result<Arc<dyn Segment>> {
+    let (open, name) = (&table.storage.open, record.file);
+    let in_use = open.begin_use(name);
+    let _turn = open.turn(name, usize::MAX).await;
+    match open.find(name, 0) {
+        Some(file) => Ok(file),
+        None => open_by_summary(table, (name, record.summary.clone()), 0, in_use).await,
+    }
+}
+
+async fn open_by_summary(
+    table: &TableStorage,
+    (name, range): (FileName, Range<u64>),
+    rows: u64,
+    in_use: SegmentUse,
+) -> Result<Arc<dyn Segment>> {
+    let (own, fields) = (table.storage.clone(), table.last_fields.clone());
+    let (backends, is_stale) = (&table.storage.backends, own.open.has_spent(name));
+    let envelope = backends.store.get(&name.to_string(), Some(range)).await?;
     let open = move || {
         let mut contents = Contents::decode(&envelope).map_err(|error| error.at(name))?;
         if contents.summary.rows() as u64 != rows {
@@ -69,12 +91,14 @@ pub(crate) async fn open_segment(
         } else if is_stale {
             own.cache.delete(name).map_err(cache_failed)?;
         }
-        fields.share(&mut contents.summary);
+        if rows > 0 {
+            fields.share(&mut contents.summary);
+        }
         let file = CachedFile::new(&own.cache, name);
         file.complete(contents);
         Ok(register(own, file, None, in_use))
     };
-    storage.backends.pool.run(open).await
+    backends.pool.run(open).await
 }
 
 fn cache_failed(error: std::io::Error) -> Error {

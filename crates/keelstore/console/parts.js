@@ -3,8 +3,8 @@
 import { h } from "./dom.js";
 
 const TONES = {
-  good: ["running", "live", "serving"],
-  busy: ["copying", "loading", "leaving", "draining", "retrying"],
+  good: ["running", "live", "serving", "ready"],
+  busy: ["copying", "loading", "leaving", "draining", "retrying", "building", "behind"],
   bad: ["failed", "dead"],
 };
 

@@ -9,6 +9,7 @@ import { replicationsPage } from "./replications.js";
 import { shardsPage } from "./shards.js";
 import { sourcesPage } from "./sources.js";
 import { tablesPage } from "./tables.js";
+import { viewsPage } from "./views.js";
 
 const PAGES = new Map([
   ["tables", { render: tablesPage, intervalMs: 1000 }],
@@ -17,6 +18,7 @@ const PAGES = new Map([
   ["rejects", { render: rejectsPage, intervalMs: 10_000 }],
   ["shards", { render: shardsPage, intervalMs: 2000 }],
   ["replications", { render: replicationsPage, intervalMs: 2000 }],
+  ["views", { render: viewsPage, intervalMs: 2000 }],
 ]);
 
 export function startRouter(queryPage) {

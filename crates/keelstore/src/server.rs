@@ -99,12 +99,16 @@ pub fn run(
         serving.spawn(HttpPort::new(routes, tls("http/1.1")).serve(for_http, stopping.clone()));
         serving.spawn(pg::serve(for_pg, services.clone(), tls("postgresql"), stopping.clone()));
         serving.spawn(flight::port(services.clone(), tls("h2")).serve(for_flight, stopping.clone()));
+        let (sql, mut refreshing) = (services.sql.clone(), JoinSet::new());
+        refreshing.spawn_on(async move { sql.refresh_on_schedule().await }, statements.handle());
         let result = tokio::select! {
+            Some(Err(error)) = refreshing.join_next() => Err(anyhow!("the schedule of refreshes has failed: {error}")),
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
             Err(error) = beside(&services, &url) => Err(error),
         };
         stopping.cancel();
+        drop(refreshing);
         let _ = timeout(DRAIN_DEADLINE, serving.join_all()).await;
         let _ = timeout(STOP_DEADLINE, services.engine.stop()).await;
         tracing::info!("stopped");

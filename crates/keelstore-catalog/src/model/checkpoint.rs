@@ -23,6 +23,41 @@ pub struct Checkpoint {
     pub segments: Vec<SegmentRecord>,
     /// The file with the live-row bitmaps of the segments that have dead rows. `None` if none has.
     pub live_bitmaps: Option<FileName>,
+    pub rollups: Vec<RollupRecord>,
+}
+
+/// A live view's rollup of the live rows of a checkpoint's segments.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RollupRecord {
+    pub fingerprint: u64,
+    /// The files of each run, in the order of their keys.
+    pub runs: Vec<Vec<RunFile>>,
+    /// The segments whose rows the runs lack.
+    pub uncovered: Vec<Uncovered>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RunFile {
+    pub file: FileName,
+    /// Where the file has its summary, which ends it.
+    pub summary: Range<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Uncovered {
+    pub segment: FileName,
+    /// How many live rows the segment had when the view's query failed for one of them. `None` if it was never tried.
+    pub failed_with: Option<u64>,
+}
+
+impl RollupRecord {
+    pub fn files(&self) -> impl Iterator<Item = FileName> {
+        self.runs.iter().flatten().map(|it| it.file)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.runs.iter().flatten().map(|it| it.summary.end).sum()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,8 +96,8 @@ impl SegmentRecord {
 impl Checkpoint {
     /// The checkpoint that a shard starts from before it has published any.
     pub fn empty(shard: ShardId, schema: Arc<Schema>) -> Self {
-        let (end, state, segments) = Default::default();
-        Self { shard, sequence: 0, end, schema, state, segments, live_bitmaps: None }
+        let (end, state, segments, rollups) = Default::default();
+        Self { shard, sequence: 0, end, schema, state, segments, live_bitmaps: None, rollups }
     }
 
     /// The digest of the checkpoint's live rows.
@@ -71,7 +106,12 @@ impl Checkpoint {
     }
 
     pub fn files(&self) -> impl Iterator<Item = FileName> {
-        self.segments.iter().map(|segment| segment.file).chain(self.live_bitmaps)
+        let of_rollups = self.rollups.iter().flat_map(RollupRecord::files);
+        self.segments.iter().map(|segment| segment.file).chain(self.live_bitmaps).chain(of_rollups)
+    }
+
+    pub fn rollup(&self, fingerprint: u64) -> Option<&RollupRecord> {
+        self.rollups.iter().find(|it| it.fingerprint == fingerprint)
     }
 
     pub fn files_not_in(&self, later: &Self) -> impl Iterator<Item = FileName> {

@@ -18,6 +18,7 @@ pub enum FileKind {
     Payload,
     Segment,
     Live,
+    Rollup,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,11 +36,17 @@ pub(crate) fn is_recent_epoch(epoch: u64, table_epoch: u64) -> bool {
 }
 
 impl FileKind {
+    /// Whether nodes read such files in blocks, and cache those.
+    pub fn is_cached(self) -> bool {
+        matches!(self, Self::Segment | Self::Rollup)
+    }
+
     fn extension(self) -> &'static str {
         match self {
             Self::Payload => "log",
             Self::Segment => "parquet",
             Self::Live => "live",
+            Self::Rollup => "rollup",
         }
     }
 }
@@ -61,7 +68,7 @@ impl FileName {
         let (stem, extension) =
             path.strip_prefix(TABLES_FOLDER)?.strip_prefix('/')?.split_once('.')?;
         let mut numbers = stem.splitn(3, '-');
-        let kinds = [FileKind::Payload, FileKind::Segment, FileKind::Live];
+        let kinds = [FileKind::Payload, FileKind::Segment, FileKind::Live, FileKind::Rollup];
         Some(Self {
             table: TableId(numbers.next()?.parse().ok()?),
             epoch: numbers.next()?.parse().ok()?,

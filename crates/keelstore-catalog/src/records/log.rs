@@ -4,14 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use keelstore_core::{
-    CutOffs, Digest, HashRange, Lifted, Micros, Position, Schema, ShardId, ShardState, TableId,
+    CutOffs, Digest, HashRange, KeyRange, Lifted, Micros, Position, Schema, ShardId, ShardState,
+    TableId,
 };
 
 use super::record::is_default;
 use crate::model::{
     AppendOutcome, Checkpoint, CommitMark, CommitResult, Entry, FileKind, FileName, LogAction,
-    LogEnd, LogEntry, Payload, PayloadRange, Receipt, RejectRecord, SegmentRecord, ShardSet,
-    Sharding, ShardingStage,
+    LogEnd, LogEntry, Payload, PayloadRange, Receipt, RejectRecord, RollupRecord, RunFile,
+    SegmentRecord, ShardSet, Sharding, ShardingStage, Uncovered,
 };
 use crate::{record_enums, record_structs};
 
@@ -48,6 +49,11 @@ record_structs! {
         bytes: Range<u64> = "bytes",
         #[serde(default, skip_serializing_if = "is_default")]
         first_ordinal: u32 = "first_ordinal" since V2 as "numbering copied rows across shards",
+    }
+
+    KeyRange {
+        low: Vec<u8> = "low",
+        high: Vec<u8> = "high",
     }
 
     HashRange {
@@ -101,6 +107,24 @@ record_structs! {
         state: ShardState = "state",
         segments: Vec<SegmentRecord> = "segments",
         live_bitmaps: Option<FileName> = "live",
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        rollups: Vec<RollupRecord> = "rollups" since V2 as "a materialized view",
+    }
+
+    RollupRecord {
+        fingerprint: u64 = "fingerprint",
+        runs: Vec<Vec<RunFile>> = "runs",
+        uncovered: Vec<Uncovered> = "uncovered",
+    }
+
+    RunFile {
+        file: FileName = "file",
+        summary: Range<u64> = "summary",
+    }
+
+    Uncovered {
+        segment: FileName = "segment",
+        failed_with: Option<u64> = "failed_with",
     }
 
     SegmentRecord {
@@ -177,6 +201,7 @@ record_enums! {
         Payload = "payload",
         Segment = "segment",
         Live = "live",
+        Rollup = "rollup" since V2 as "a materialized view",
     }
 
     AppendOutcome {

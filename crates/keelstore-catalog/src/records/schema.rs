@@ -2,13 +2,15 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use keelstore_core::{
     Column, ColumnDefault, ColumnId, ColumnType, Constraint, EnumType, Grain, Identity,
-    IndexDefinition, IndexExpression, IndexPart, IndexSource, Late, MergeRule, Modifier,
-    PartitionBy, Result, Schema, Sequence, TableDefinition, Upsert, Value,
+    IndexDefinition, IndexExpression, IndexPart, IndexSource, JoinedTable, Late, LiveView,
+    Materialization, MergeRule, Micros, Modifier, PartitionBy, Result, Schema, Sequence,
+    TableDefinition, Upsert, Value,
 };
 
 use super::record::{Record, is_default};
@@ -43,6 +45,35 @@ record_structs! {
         constraints: Vec<Constraint> = "constraints" since V2 as "a constraint that is NOT ENFORCED",
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         indexes: Vec<IndexDefinition> = "indexes" since V2 as "an index",
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        views: Vec<LiveView> = "views" since V2 as "a materialized view",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        materializes: Option<Materialization> = "materializes" since V2 as "a materialized view",
+    }
+    LiveView {
+        name: String = "name",
+        query: String = "query",
+        zone: String = "zone",
+        place: u32 = "place",
+        table_name: String = "table_name",
+        table_span: Range<u64> = "table_span",
+        implied_alias: Option<String> = "implied_alias",
+        inputs: Vec<(String, ColumnId)> = "inputs",
+        joined: Vec<JoinedTable> = "joined",
+        has_rollup: bool = "has_rollup",
+        comments: BTreeMap<String, String> = "comments",
+    }
+    JoinedTable {
+        columns: Vec<Column> = "columns",
+        key: Vec<ColumnId> = "key",
+    }
+    Materialization {
+        query: String = "query",
+        zone: String = "zone",
+        reason: String = "reason",
+        interval: Option<Duration> = "interval",
+        refreshed_at: Option<Micros> = "refreshed_at",
+        error: Option<String> = "error",
     }
     IndexDefinition {
         name: String = "name",

@@ -68,6 +68,13 @@ impl TableDefinition {
         {
             return Err(Error::invalid(format!("column {name:?} cannot be dropped: it is {role}")));
         }
+        if let Some(view) = self.views.iter().find(|view| view.inputs.iter().any(|it| it.1 == id)) {
+            let cause = format!(
+                "column {name:?} cannot be dropped: materialized view {:?} reads it",
+                view.name
+            );
+            return Err(SqlState::DependentObjectsStillExist.error(cause));
+        }
         self.columns.retain(|column| column.id != id);
         self.indexes.retain(|index| !index.reads(id));
         self.dropped_id_max = self.dropped_id_max.max(id);
@@ -121,11 +128,19 @@ impl TableDefinition {
         Ok(())
     }
 
-    /// Returns a definition for a new, writable table like this one, with no history of
+    /// Returns a definition for a new, writable table like this one, with no views and no history of
     /// alterations.
     pub fn afresh(&self) -> Self {
         let columns = self.columns.iter().map(|column| Column { earlier: None, ..column.clone() });
-        Self { columns: columns.collect(), read_only: false, revision: 0, ..self.clone() }
+        let (views, materializes) = Default::default();
+        Self {
+            columns: columns.collect(),
+            read_only: false,
+            revision: 0,
+            views,
+            materializes,
+            ..self.clone()
+        }
     }
 }
 

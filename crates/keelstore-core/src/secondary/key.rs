@@ -137,6 +137,8 @@ impl IndexKey {
 }
 
 impl KeyRange {
+    pub const ALL: Self = Self { low: Vec::new(), high: Vec::new() };
+
     #[inline]
     pub(crate) fn is_above(&self, key: &[u8]) -> bool {
         compare(key, &self.low).is_lt()

@@ -14,7 +14,7 @@ use crate::chunk::index_builder::{IndexBuilder, PAGE_ENTRIES};
 use crate::chunk::{Outline, Zone};
 use crate::encoding::reduce_bit_width;
 use crate::gather::{Pick, gather_blanked};
-use crate::secondary::page::StoredIndex;
+use crate::secondary::page::{PageOutline, StoredIndex};
 use crate::{Chunk, ColumnId, IndexExpressions, Layout, Result, Schema, Value};
 
 /// One field of one chunk.
@@ -54,6 +54,27 @@ impl Summary {
         let mut starts = vec![0];
         chunks.iter().for_each(|chunk| starts.push(starts[starts.len() - 1] + chunk.rows));
         Self { fields, columns, chunks, blocks, starts, has_key, indexes }
+    }
+
+    /// The summary of a file that has no rows, and only the pages of a run.
+    pub(crate) fn of_pages(pages: Vec<PageOutline>) -> Self {
+        // An Arrow batch needs a column.
+        let fields = arrow::datatypes::Schema::new(vec![arrow::datatypes::Field::new(
+            "none",
+            DataType::Null,
+            true,
+        )]);
+        Self::new(
+            fields.into(),
+            Vec::new(),
+            Vec::new(),
+            false,
+            vec![StoredIndex { fingerprint: 0, pages }],
+        )
+    }
+
+    pub(crate) fn only_pages(&self) -> &[PageOutline] {
+        &self.indexes[0].pages
     }
 
     pub fn fields(&self) -> &SchemaRef {

@@ -39,7 +39,9 @@ impl Shard {
     /// Applies the TRUNCATE at `position`.
     pub fn truncate(&mut self, position: Position) {
         (self.state.horizon, self.state.truncated_at) = (position, position);
+        let dropped_bytes = self.slots.sizes.dropped_bytes + self.slots.sizes.memory_bytes;
         *self = Self::load(self.with_parts(Arc::default()));
+        self.slots.sizes.dropped_bytes = dropped_bytes;
     }
 
     /// Loads the [identities](crate::ChunkRef::identities) of the chunks that have live rows and pass a test.

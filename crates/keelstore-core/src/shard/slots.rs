@@ -53,6 +53,8 @@ pub struct ShardSizes {
     pub memory_bytes: u64,
     /// The memory that segments take although their rows are not in it: summaries and bitmaps.
     pub summary_bytes: u64,
+    /// The size of all the chunks that have been dropped so far.
+    pub dropped_bytes: u64,
 }
 
 #[derive(Default)]
@@ -189,6 +191,7 @@ impl Slots {
     /// Drops a chunk that is in memory.
     pub fn remove(&mut self, number: usize) {
         let Slot { shared, live_rows, .. } = self.slots[number].take().expect("the slot is in use");
+        self.sizes.dropped_bytes += shared.chunk.bytes();
         self.count(&Part { live_rows, ..shared }, u64::strict_sub);
         self.in_memory.remove(&number);
         self.free.push(number);

@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use keelstore_catalog::{Definitions, Objects, TableRecord, View, draft_owner, temporary_owner};
-use keelstore_core::{EnumType, Error, Modifier, Result, Schema, SqlState, TableId};
+use keelstore_catalog::{
+    Definitions, Objects, TableRecord, View, draft_owner, stored_name, temporary_owner,
+};
+use keelstore_core::{EnumType, Error, LiveView, Modifier, Result, Schema, SqlState, TableId};
 
 use crate::read::TableHandle;
 use crate::table::Table;
@@ -17,11 +19,28 @@ pub struct Names {
     pub temporary: OrdMap<String, Arc<Table>>,
     /// The schemas of those `tables` that have a column of an enum.
     with_enums: OrdMap<String, Arc<Schema>>,
+    /// Those `tables` that are refreshed views, or that have live ones.
+    with_views: OrdMap<TableId, Arc<Table>>,
+    /// The plain views and the live ones.
     pub views: BTreeMap<String, View>,
+    pub live_views: BTreeMap<String, LiveViewOf>,
     pub objects: Objects,
     /// The enums that were created here, and those that came with a restored or a replicated table.
     pub enums: BTreeMap<String, Arc<EnumType>>,
     is_stopping: bool,
+}
+
+/// A live view, by its owner and its place among that table's views.
+#[derive(Clone)]
+pub struct LiveViewOf {
+    pub table: Arc<Table>,
+    pub nth: usize,
+}
+
+impl LiveViewOf {
+    pub fn definition(&self) -> &LiveView {
+        &self.table.schema.views[self.nth]
+    }
 }
 
 fn enums_of(schema: &Schema) -> impl Iterator<Item = Arc<EnumType>> {
@@ -43,17 +62,24 @@ impl Names {
         changed.extend(
             before.replications.iter().chain(&all.replications).flat_map(|it| it.claimed()),
         );
-        for TableRecord { name, .. } in changed.iter().filter_map(|&id| before.tables.get(id)) {
+        for TableRecord { id, name, .. } in changed.iter().filter_map(|&id| before.tables.get(id)) {
             names.tables.remove(name);
             names.temporary.remove(name);
             names.with_enums.remove(name);
+            names.with_views.remove(id);
         }
         let records = changed.iter().filter_map(|&id| all.tables.get(id));
         for record in records.filter(|record| draft_owner(&record.name).is_none()) {
             let TableRecord { id, name, schema, .. } = record.clone();
             let replicated_by =
                 all.replications.iter().find(|it| it.claims(id)).map(|it| it.name.clone());
-            let table = Arc::new(Table { handle: handle(id), name, schema, replicated_by });
+            let table = Arc::new(Table {
+                handle: handle(id),
+                name,
+                schema,
+                replicated_by,
+                is_being_refreshed: false,
+            });
             if temporary_owner(&table.name).is_some() {
                 names.temporary.insert(table.name.clone(), table);
                 continue;
@@ -61,13 +87,50 @@ impl Names {
             if enums_of(&table.schema).next().is_some() {
                 names.with_enums.insert(table.name.clone(), table.schema.clone());
             }
+            if !table.schema.views.is_empty() || table.schema.materializes.is_some() {
+                names.with_views.insert(id, table.clone());
+            }
             names.tables.insert(table.name.clone(), table);
         }
         let of_columns = names.with_enums.values().flat_map(|schema| enums_of(schema));
         names.enums =
             of_columns.chain(all.objects.enums()).map(|own| (own.name.clone(), own)).collect();
         (names.views, names.objects) = (all.views.clone(), all.objects.clone());
+        names.name_live_views();
         names
+    }
+
+    /// A restored or a replicated table may bring a view whose name is taken. That view gets the table's name before its own.
+    fn name_live_views(&mut self) {
+        self.live_views.clear();
+        for table in self.with_views.clone().values() {
+            let (schema, own) = self.objects.split(&table.name);
+            for (nth, view) in table.schema.views.iter().enumerate() {
+                let mut name = view.name.clone();
+                while self.has_relation(&name) {
+                    name = stored_name(schema, &format!("{own}_{}", self.objects.split(&name).1));
+                }
+                let query = view.query_on(&table.schema, (schema, own), &table.name);
+                self.views.insert(
+                    name.clone(),
+                    View { query, comments: view.comments.clone(), ..View::default() },
+                );
+                self.live_views.insert(name, LiveViewOf { table: table.clone(), nth });
+            }
+        }
+    }
+
+    pub fn refreshed_views(
+        &self,
+    ) -> impl Iterator<Item = (&Arc<Table>, &keelstore_core::Materialization)> {
+        self.with_views
+            .values()
+            .filter_map(|table| Some((table, table.schema.materializes.as_ref()?)))
+    }
+
+    pub fn is_materialized(&self, name: &str) -> bool {
+        self.live_views.contains_key(name)
+            || self.tables.get(name).is_some_and(|it| it.schema.materializes.is_some())
     }
 
     pub(super) fn of_a_stopped_engine() -> Self {

@@ -8,6 +8,7 @@ use keelstore_core::{
 };
 use tokio::sync::{mpsc, oneshot};
 
+use super::rollups::SnapshotRollups;
 use crate::runtime::Reservation;
 use crate::wal::{CommitNotice, ReadPoint};
 
@@ -79,6 +80,8 @@ pub struct LocalRows {
     pub rows: IndexedParts,
     /// Set if keys were looked up. The parts' other rows are then no part of the table.
     pub found: Option<Hits>,
+    /// It is empty if keys were looked up, or if the table has no rollup.
+    pub(crate) shards: Vec<ShardSnapshot>,
 }
 
 /// Some of a table's shards at one position.
@@ -101,6 +104,7 @@ pub struct ShardSnapshot {
     pub index_bytes: u64,
     /// The checkpoint's segments, with its own bitmaps.
     pub(crate) published: Arc<[Part]>,
+    pub(crate) rollups: SnapshotRollups,
     /// Whether the key index failed its check. False unless the read asked for `check_index`.
     pub(crate) index_is_unsound: bool,
     /// Set if looking the read's keys up would have made the applier wait. The reader must then do it.

@@ -73,8 +73,8 @@ impl Applier {
             (Some(hashes), Some(own)) => hashes.iter().any(|&hash| own.contains(hash)),
             _ => true,
         };
-        let (mut parts, mut found, mut sequences, mut last) =
-            (Vec::new(), Vec::new(), Vec::new(), None);
+        let (mut parts, mut found, mut sequences, mut shards, mut last) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new(), None);
         for shard in set.ids().filter(is_needed) {
             let index = self.replica(shard).ok()?;
             let replica =
@@ -87,6 +87,9 @@ impl Applier {
                     let all = replica.shard.snapshot().parts;
                     parts.extend(all.iter().filter(|part| part.live_rows > 0).cloned());
                     sequences.push((shard, replica.checkpoint.sequence));
+                    if replica.shard.schema().rollups().next().is_some() {
+                        shards.push(replica.read());
+                    }
                 }
             }
             last = Some(index);
@@ -95,7 +98,7 @@ impl Applier {
         let point = ReadPoint { position, retained_from: shard.state().cut_offs.retained_from };
         let (of_keys, found) = keys.map(|_| Hits::of_rows(found)).unzip();
         let (schema, rows) = (shard.schema().clone(), IndexedParts::new(of_keys.unwrap_or(parts)));
-        let rows = Arc::new(LocalRows { point, schema, rows, found });
+        let rows = Arc::new(LocalRows { point, schema, rows, found, shards });
         if keys.is_none() {
             *self.handle.shared_rows.lock() = Arc::downgrade(&rows);
             self.shared_rows =

@@ -8,11 +8,12 @@ use keelstore_core::{
     Snapshot,
 };
 use keelstore_formats::event_as_json;
-use keelstore_storage::checkpoint::{self, PublishedCheckpoint};
+use keelstore_storage::checkpoint::{self, PublishedCheckpoint, StoredRollups};
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
 use super::commands::{CheckpointWaiter, ShardSnapshot};
+use super::rollups::{ReplicaRollups, SnapshotRollups};
 use crate::runtime::{IndexReservation, MemoryUse, ReplicaMetrics, Reservation, TableContext};
 use crate::wal::{OwnBatch, ShardBatches};
 
@@ -47,8 +48,8 @@ pub(super) struct Unflushed {
     /// When the first and the last of these entries were applied.
     pub since: Option<Instant>,
     pub until: Option<Instant>,
-    /// Whether these entries include a TRUNCATE or a new index. Only a checkpoint frees the space of
-    /// the first, and builds the second.
+    /// Whether these entries include a TRUNCATE, a new index or a new view. Only a checkpoint frees the space
+    /// of the first, and builds the others.
     pub is_urgent: bool,
 }
 
@@ -60,6 +61,7 @@ pub(super) struct Replica {
     pub checkpoint: Arc<Checkpoint>,
     /// The checkpoint's segments, with the checkpoint's bitmaps of live rows.
     pub published: Arc<[Part]>,
+    pub rollups: Arc<ReplicaRollups>,
 
     pub unflushed: Unflushed,
     /// The rejects that no checkpoint has committed yet. Only events that were committed in format 1,
@@ -97,6 +99,7 @@ impl Replica {
             (checkpoint.schema.clone(), checkpoint.state, published.clone());
         let shard = Shard::load(Snapshot { schema, hashes, state, parts });
         let mut replica = Self {
+            rollups: ReplicaRollups::new(StoredRollups::open(&table.storage, &checkpoint).await?),
             shard,
             end: checkpoint.end,
             checkpoint: Arc::new(checkpoint),
@@ -123,7 +126,8 @@ impl Replica {
     /// The bytes of memory that a flush would free.
     pub fn memory_bytes(&self) -> u64 {
         let rejects = self.rejects.iter().map(|(_, reject)| reject.record.len() as u64 + 256);
-        self.shard.sizes().memory_bytes + rejects.sum::<u64>()
+        let sizes = self.shard.sizes();
+        sizes.memory_bytes + self.rollups.kept_bytes(sizes.dropped_bytes) + rejects.sum::<u64>()
     }
 
     pub fn account(&mut self) {
@@ -160,6 +164,12 @@ impl Replica {
             snapshot: self.shard.snapshot(),
             checkpoint: self.checkpoint.clone(),
             published: self.published.clone(),
+            rollups: SnapshotRollups {
+                replica: self.rollups.clone(),
+                dropped_bytes: self.shard.sizes().dropped_bytes,
+                is_private: false,
+                ready: Arc::default(),
+            },
             memory_bytes: self.shard.sizes().memory_bytes,
             index_bytes: self.shard.index_bytes(),
             index_is_unsound: false,
@@ -213,6 +223,8 @@ impl Replica {
                 Effect::Alter(schema) => {
                     let mut segments = self.checkpoint.segments.iter();
                     self.unflushed.is_urgent |= segments.any(|it| it.lacks_an_index_of(&schema));
+                    self.unflushed.is_urgent |=
+                        schema.rollups().any(|it| self.checkpoint.rollup(it.1).is_none());
                     self.shard.alter(position, schema);
                 }
                 Effect::SetCutOffs(cut_offs) => self.shard.follow(position, cut_offs).await?,
@@ -255,7 +267,8 @@ impl Replica {
 
     /// Switches the replica to a published checkpoint, in one step.
     pub async fn adopt(&mut self, written: PublishedCheckpoint) -> Result<()> {
-        let PublishedCheckpoint { checkpoint, kept, added } = written;
+        let PublishedCheckpoint { checkpoint, kept, added, rollups } = written;
+        self.rollups = ReplicaRollups::new(rollups);
         let listed: Vec<_> = checkpoint.segments.iter().map(|segment| segment.id()).collect();
         self.published = kept.into_iter().chain(added.iter().cloned()).collect();
 

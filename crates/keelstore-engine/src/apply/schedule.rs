@@ -55,6 +55,7 @@ fn start_writing(handle: &Arc<ApplierHandle>, replica: &mut Replica, tasks: &mut
         end: replica.end,
         previous: replica.checkpoint.clone(),
         published: replica.published.clone(),
+        rollups: replica.rollups.stored.clone(),
         rejects: replica.rejects.iter().map(|(_, reject)| reject.clone()).collect(),
         compact: waiters.iter().any(|waiter| waiter.compact),
     };
@@ -108,7 +109,12 @@ impl Applier {
             let is_preferred = || self.is_serving && node.is_preferred(table.id, replica.id());
             let is_due = || match replica.is_flushed() {
                 true => {
-                    checkpoint::compaction_is_due(&replica.checkpoint, &node.storage)
+                    (checkpoint::compaction_is_due(&replica.checkpoint, &node.storage)
+                        || replica.rollups.stored.are_due(
+                            &replica.checkpoint,
+                            &node.storage,
+                            false,
+                        ))
                         && is_preferred()
                 }
                 false if flush_is_overdue(node, replica) => true,

@@ -45,7 +45,7 @@ pub(crate) async fn look_up(
     let parts = decode_shard_rows(schema, &rows)?.into_iter().map(|it| Part::all_live(it.into()));
     let (point, rows) = (ReadPoint { position, retained_from }, IndexedParts::new(parts.collect()));
     let found = Some(Hits::all(&rows.parts));
-    Ok(Some(Arc::new(LocalRows { point, schema: schema.clone(), rows, found })))
+    Ok(Some(Arc::new(LocalRows { point, schema: schema.clone(), rows, found, shards: Vec::new() })))
 }
 
 /// Answers another node's [`look_up`].
@@ -56,7 +56,7 @@ pub(super) async fn respond(
     keys: KeyColumns,
 ) -> Result<PeerResponse> {
     let local = table.applier.local_rows(head, Some(to_keys(keys))).await?;
-    let Some(LocalRows { point, schema, rows, found: Some(found) }) = local.as_deref() else {
+    let Some(LocalRows { point, schema, rows, found: Some(found), .. }) = local.as_deref() else {
         return Ok(PeerResponse::Done);
     };
     if schema.revision != revision || found.bytes(&rows.parts) > BYTES_MAX {

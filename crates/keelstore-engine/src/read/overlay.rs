@@ -204,7 +204,8 @@ pub(super) async fn overlay(
         derived.schema = snapshot.schema.clone();
         if let OverlayGoal::Scan = goal {
             reserve(&mut kept, bytes)?;
-            derived.shards.push(ShardSnapshot { snapshot, ..shard.clone() });
+            let own = derived.shards.push_mut(ShardSnapshot { snapshot, ..shard.clone() });
+            (own.rollups.is_private, own.rollups.ready) = (true, Arc::default());
         }
     }
     derived.overlay_memory = Some(Arc::new(kept));

@@ -9,11 +9,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use keelstore_catalog::{Entry, FileName, FormatVersion};
 use keelstore_core::{
-    ColumnBuilder, ColumnType, Error, Keys, Micros, Position, Result, Schema, ShardId, ShardState,
-    TableId, Value,
+    ColumnBuilder, ColumnType, Error, KeyRange, Keys, Micros, Position, Result, Schema, ShardId,
+    ShardState, TableId, Value,
 };
 use keelstore_storage::checkpoint::CheckResult;
 
+use crate::apply::{NotReady, Readiness};
 use crate::runtime::StatementStatus;
 
 /// A list of keys, stored by column: each key column has its type, and one value for each key.
@@ -75,6 +76,11 @@ pub(crate) enum TableRequest {
     },
     /// Pin what another pin has, with entries applied to it.
     Overlay(OverlayRequest),
+    /// Bring a rollup up to the pinned snapshots, and count the entries in these ranges.
+    CatchUp {
+        fingerprint: u64,
+        ranges: Vec<KeyRange>,
+    },
     Examine(Examination),
     /// Commit nothing to the table until the pin is released, or `span` has passed.
     TakeTurn {
@@ -123,6 +129,8 @@ pub(crate) enum PeerResponse {
     Read(SnapshotTaken),
     Overlaid(SnapshotTaken, Vec<MergeFailure>),
     LookedUp(LookedUp),
+    CaughtUp(u64),
+    NotCaughtUp(NotReady),
     Examined(Findings),
     Described(Vec<ShardStatus>),
     /// One result for each pinned shard.
@@ -208,6 +216,22 @@ pub struct ShardStatus {
     pub memory_bytes: u64,
     pub index_bytes: u64,
     pub segments: Vec<SegmentStatus>,
+    pub rollups: Vec<RollupStatus>,
+}
+
+impl ShardStatus {
+    /// The size of the rows in memory, and of the segments.
+    pub fn row_bytes(&self) -> u64 {
+        self.memory_bytes + self.segments.iter().map(|segment| segment.bytes).sum::<u64>()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct RollupStatus {
+    pub fingerprint: u64,
+    pub bytes: u64,
+    /// It falls with each checkpoint that builds the rollup, and is 0 once there is nothing left to try.
+    pub steps_left: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -237,6 +261,14 @@ impl PeerResponse {
             Ok((taken, failures))
         } else {
             self.unexpected()
+        }
+    }
+
+    pub(super) fn caught_up(self) -> Result<Readiness<u64>> {
+        match self {
+            Self::CaughtUp(entries) => Ok(Ok(entries)),
+            Self::NotCaughtUp(why) => Ok(Err(why)),
+            _ => self.unexpected(),
         }
     }
 

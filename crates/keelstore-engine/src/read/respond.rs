@@ -10,11 +10,11 @@ use tokio::time::Instant;
 use super::erase::release_older;
 use super::examine::examine;
 use super::handle::TableHandle;
-use super::look_up;
 use super::overlay::overlay;
 use super::protocol::{
-    PeerResponse, SegmentStatus, ShardStatus, SnapshotTaken, TableRequest, to_keys,
+    PeerResponse, RollupStatus, SegmentStatus, ShardStatus, SnapshotTaken, TableRequest, to_keys,
 };
+use super::{look_up, rollups};
 use crate::apply::{ApplyCommand, CheckpointWaiter, ReplicaRequest, ShardSnapshot, TableSnapshot};
 
 pub(crate) async fn respond(
@@ -62,6 +62,9 @@ pub(crate) async fn respond(
             let taken = keep(table, pin, snapshot, ShardState::default(), true);
             Ok(PeerResponse::Overlaid(taken, failures))
         }
+        TableRequest::CatchUp { fingerprint, ranges } => {
+            rollups::respond(table, pin, fingerprint, &ranges).await
+        }
         TableRequest::Examine(examination) => {
             examine(table, table.pins.get(pin)?, examination).await.map(PeerResponse::Examined)
         }
@@ -81,6 +84,7 @@ pub(crate) async fn respond(
                     snapshot,
                     checkpoint,
                     published,
+                    &shard.rollups.replica.stored,
                     *index_is_unsound,
                 );
                 contents.push(checked.await?);
@@ -182,7 +186,16 @@ fn describe(shard: &ShardSnapshot) -> ShardStatus {
         bytes: segment.bytes,
         lacks_an_index: segment.lacks_an_index_of(&shard.snapshot.schema),
     });
+    let rollup = |(_, fingerprint)| {
+        let record =
+            shard.rollups.replica.stored.sound(&shard.checkpoint, fingerprint).map(|it| it.0);
+        let not_tried =
+            record.map(|it| it.uncovered.iter().filter(|it| it.failed_with.is_none()).count());
+        let steps_left = not_tried.unwrap_or(shard.checkpoint.segments.len() + 1) as u64;
+        RollupStatus { fingerprint, bytes: record.map_or(0, |it| it.bytes()), steps_left }
+    };
     ShardStatus {
+        rollups: shard.snapshot.schema.rollups().map(rollup).collect(),
         shard: shard.checkpoint.shard,
         horizon: shard.snapshot.state.horizon,
         rows: live.values().sum(),

@@ -6,6 +6,7 @@
 //! | rows in memory, plus writes not yet applied | half | writers wait |
 //! | key indexes | two fifths if that fits all keys, or else a quarter | the oldest keys become cold |
 //! | segments' summaries and bitmaps | what they need | |
+//! | the tails of rollups | an eighth | live views scan their tables until the next flush |
 //! | requests' bodies | an eighth | further requests wait |
 //! | queries | whatever is left, and a tenth at least | the query spills to disk |
 
@@ -22,6 +23,7 @@ pub enum MemoryUse {
     Rows,
     Index,
     Segments,
+    Rollups,
     Writes,
     Requests,
     Queries,
@@ -29,9 +31,9 @@ pub enum MemoryUse {
 
 #[derive(Debug, Default)]
 struct Used {
-    bytes: [u64; 6],
+    bytes: [u64; 7],
     /// The number of non-empty reservations for each use.
-    reservations: [u64; 6],
+    reservations: [u64; 7],
     /// The number of keys in all replicas, whether they are indexed or cold.
     keys: u64,
 }
@@ -125,6 +127,10 @@ impl Memory {
         !self.all_keys_fit(&used)
             && all > self.index_base / 4
             && shard_bytes * used.reservations[MemoryUse::Index as usize] >= all
+    }
+
+    pub(crate) fn has_room_for_rollups(&self) -> bool {
+        self.used(MemoryUse::Rollups) <= self.limit / 8
     }
 
     pub(crate) fn admits_writes(&self) -> bool {

@@ -56,6 +56,7 @@ impl NodeContext {
             pool: world.pool.clone(),
             random: world.random.clone(),
             expressions: world.transforms.clone(),
+            summarizers: world.transforms.clone(),
         };
         let for_storage = settings.for_storage(world.member.is_some());
         Arc::new(Self {

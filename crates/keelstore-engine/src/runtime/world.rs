@@ -9,7 +9,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use keelstore_catalog::{Catalog, RemoteServer, SourceDefinition};
-use keelstore_core::{Clock, IndexExpressions, Pool, Random, Result, Schema};
+use keelstore_core::{Clock, IndexExpressions, Pool, Random, Result, Schema, Summarizers};
 use keelstore_formats::Transform;
 use keelstore_storage::{Cache, Store};
 
@@ -67,9 +67,9 @@ pub trait RemoteServers: Send + Sync {
     async fn ask(&self, server: &RemoteServer, request: Vec<u8>) -> Result<Bytes>;
 }
 
-/// Compiles the SQL of sources' transforms, and of indexes.
+/// Compiles the SQL of sources' transforms, of indexes and of live views.
 #[async_trait]
-pub trait Transforms: IndexExpressions {
+pub trait Transforms: IndexExpressions + Summarizers {
     /// Compiles the transform of `source`, which must have one. An error says why the transform
     /// does not fit the table.
     async fn compile(

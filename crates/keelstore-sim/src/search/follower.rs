@@ -70,14 +70,13 @@ impl Search {
         }
 
         let source = self.stop_faults().await.remove(0);
-        // The first format cannot take indexes, or deletes from a table without a key, and says so to the operator.
+        // The first format cannot take indexes, views, or deletes from a table without a key, and says so to the operator.
         if self.sim.installed() == FormatVersion::NEWEST
-            && self
-                .sim
-                .definitions()
-                .tables
-                .iter()
-                .any(|table| !table.schema.is_keyed() || !table.schema.indexes.is_empty())
+            && self.sim.definitions().tables.iter().any(|table| {
+                !table.schema.is_keyed()
+                    || !table.schema.indexes.is_empty()
+                    || !table.schema.views.is_empty()
+            })
         {
             follower.sim.install(FormatVersion::NEWEST);
             while follower.sim.catalog.write_version() < FormatVersion::NEWEST {

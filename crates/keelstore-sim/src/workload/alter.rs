@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use keelstore_core::{
-    Column, ColumnId, ColumnType, IndexDefinition, IndexPart, IndexSource, Micros, Schema,
-    TableDefinition, WriteTime,
+    Column, ColumnId, ColumnType, IndexDefinition, IndexPart, IndexSource, LiveView, Micros,
+    Schema, TableDefinition, WriteTime,
 };
 
 use super::pick;
@@ -24,6 +24,31 @@ pub(super) fn set_options(random: &mut Rng, table: &mut TableDefinition) {
         - Duration::from_hours(24 * days_after);
     table.retention =
         Some(retention).filter(|_| table.partition_by.is_some() && random.u8(..4) > 0);
+}
+
+/// The query of a view that fails for some rows.
+pub(crate) const FAILS_FOR_NULL: &str = "fails for NULL";
+
+fn view_of(random: &mut Rng, column: &Column) -> LiveView {
+    let (zone, place, table_name, table_span, implied_alias, joined, comments) = Default::default();
+    let (name, query) = (
+        format!("of_{}", column.id),
+        pick(random, &["counts", "counts", FAILS_FOR_NULL]).to_owned(),
+    );
+    let inputs = vec![(column.name.clone(), column.id)];
+    LiveView {
+        name,
+        query,
+        zone,
+        place,
+        table_name,
+        table_span,
+        implied_alias,
+        inputs,
+        joined,
+        has_rollup: true,
+        comments,
+    }
 }
 
 fn index_on(column: ColumnId) -> IndexDefinition {
@@ -71,6 +96,15 @@ pub(crate) fn altered(
                 set_options(random, &mut table);
                 if is_past_format_1 {
                     table.indexes = table.sort_by.iter().copied().map(index_on).collect();
+                    let viewed = random.choose_multiple(&table.columns, 2);
+                    table.views.truncate(random.usize(..2));
+                    table.views.extend(
+                        viewed
+                            .into_iter()
+                            .take(2 - table.views.len())
+                            .map(|it| view_of(random, it))
+                            .collect::<Vec<_>>(),
+                    );
                 }
                 Ok(())
             }

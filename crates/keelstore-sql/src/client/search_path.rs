@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelstore_catalog::{ObjectKind, PUBLIC, View, stored_name, temporary_owner};
+use keelstore_catalog::{ObjectKind, PUBLIC, stored_name, temporary_owner};
 use keelstore_core::{EnumType, Error, ErrorKind, Result, SqlState};
 use keelstore_engine::{Names, Table};
 
@@ -125,9 +125,9 @@ impl SearchPath {
     }
 
     /// A view's query, in which each name means on this path what it means to the view.
-    pub fn view_query(&self, view: &View) -> Result<String> {
+    pub fn view_query(&self, query: &str) -> Result<String> {
         let of_views = Self::of_views(self.defined.clone());
-        qualify(&view.query, |reference| {
+        qualify(query, |reference| {
             let meant =
                 of_views.referred_to(reference).filter(|_| reference.kind != Named::Changes);
             let differs = meant.filter(|meant| self.referred_to(reference).as_ref() != Some(meant));

@@ -14,7 +14,9 @@ use keelstore_core::{Error, Result, SqlState};
 use keelstore_formats::{Zone, choose};
 use known::Takes::{self, Anything, Flag, Level, Nothing, Only, Schemas, Span, ZoneName};
 pub(crate) use known::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION};
-use known::{IDLE_TIMEOUT, SEARCH_PATH, SETTINGS, STALL_TIMEOUT, STATEMENT_TIMEOUT, TIME_ZONE};
+use known::{
+    IDLE_TIMEOUT, SEARCH_PATH, SETTINGS, STALL_TIMEOUT, STATEMENT_TIMEOUT, TIME_ZONE, USES_VIEWS,
+};
 
 use crate::parser::{ClientStatement, INTERVAL_ZONE, Params, Statement, identifiers, parse};
 use crate::postgres_semantics::functions::time::{Unit, interval_from_text};
@@ -223,6 +225,14 @@ impl Settings {
         schemas.map(|schema| if schema == "$user" { user.to_owned() } else { schema }).collect()
     }
 
+    /// Whether a query of a table may read the rollups of that table's live views.
+    pub fn uses_views(&self) -> bool {
+        self.local
+            .get(USES_VIEWS)
+            .or(self.session.get(USES_VIEWS))
+            .is_none_or(|value| **value == *"on")
+    }
+
     pub fn is_read_only(&self) -> bool {
         self.get(DEFAULT_READ_ONLY).is_ok_and(|(_, value)| value == "on")
     }
@@ -260,7 +270,9 @@ pub fn setting_set_by(sql: &str) -> Option<Result<(&'static str, String)>> {
     // Skip parsing other statements: they can be long, and nested deeply enough to overflow a small
     // stack.
     if sql.len() > 1024
-        || !["time", "search_path"].iter().any(|word| sql.to_ascii_lowercase().contains(word))
+        || !["time", "search_path", USES_VIEWS]
+            .iter()
+            .any(|word| sql.to_ascii_lowercase().contains(word))
     {
         return None;
     }
@@ -269,7 +281,7 @@ pub fn setting_set_by(sql: &str) -> Option<Result<(&'static str, String)>> {
         Statement::Client(Reset(Some(name))) => (name, None),
         _ => return None,
     };
-    let name = ["statement_timeout", "timezone", "search_path"]
+    let name = ["statement_timeout", "timezone", "search_path", USES_VIEWS]
         .into_iter()
         .find(|own| own.eq_ignore_ascii_case(&name))?;
     let mut settings = Settings::default();

@@ -72,6 +72,8 @@ actions! {
         Compact "COMPACT TABLE",
         Check "CHECK TABLE",
         Vacuum "VACUUM",
+        CreateMaterializedView "CREATE MATERIALIZED VIEW", Refresh "REFRESH MATERIALIZED VIEW",
+        AlterMaterializedView "ALTER MATERIALIZED VIEW", DropMaterializedView "DROP MATERIALIZED VIEW",
         CreateView "CREATE VIEW",
         DropView "DROP VIEW",
         AlterView "ALTER VIEW", CreateTableAs "CREATE TABLE AS", Comment "COMMENT",
@@ -148,6 +150,8 @@ impl Action {
                 self,
                 CopyToFile
                     | CreateTableAs
+                    | CreateMaterializedView
+                    | Refresh
                     | AlterTable
                     | Flush
                     | Compact

@@ -11,6 +11,7 @@ use keelstore_core::{Error, Result};
 use keelstore_formats::choose;
 
 pub(crate) use alter::alter_table;
+pub(crate) use options::{duration, set as set_option};
 pub(crate) use show::{SHOW_COLUMNS, show_create};
 pub(crate) use source::{alter_source, source};
 pub(crate) use table::table;

@@ -7,7 +7,7 @@ use keelstore_core::{Column, Error, ErrorKind, Modifier, Result, SqlState};
 use keelstore_engine::Transaction;
 
 use super::objects::find;
-use super::relations::dependent_views;
+use super::relations::{dependent_views, replace_live};
 use crate::client::SearchPath;
 use crate::parser::{Kind, Name};
 
@@ -46,6 +46,27 @@ pub(crate) async fn run(
         relations.extend(dependent_views(defined, &relations, &enums));
     }
 
+    for (name, view) in &defined.live_views {
+        let (owner, schema) = (view.table.name(), defined.objects.split(name).0);
+        let needed = relations
+            .get(owner)
+            .map(|it| ("table", it))
+            .or(schemas.get(schema).map(|it| ("schema", it)));
+        match needed {
+            Some((kind, needed)) if !relations.contains(name) => {
+                let cause = format!(
+                    "{kind} {needed:?} has the materialized view {name:?}; drop that first, or add CASCADE"
+                );
+                return Err(SqlState::DependentObjectsStillExist.error(cause));
+            }
+            _ if relations.contains(name) && !relations.contains(owner) => {
+                replace_live(work, view, None).await?
+            }
+            _ => {}
+        }
+    }
+    let defined = &work.names()?;
+
     let has_one = |column: &&Column| matches!(&column.modifier, Some(Modifier::Enum(own)) if enums.contains(&own.name));
     for (name, table) in
         defined.tables.iter().filter(|(name, _)| !enums.is_empty() && !relations.contains(*name))
@@ -65,7 +86,7 @@ pub(crate) async fn run(
             work.alter_table(table, definition).await?;
         }
     }
-    for name in &relations {
+    for name in relations.iter().filter(|name| !path.defined.live_views.contains_key(*name)) {
         if defined.views.contains_key(name) {
             work.drop_view(name)?
         } else {

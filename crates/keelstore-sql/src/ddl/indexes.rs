@@ -87,6 +87,12 @@ fn owners(path: &SearchPath, schema: &str, index: &str) -> Vec<Arc<Table>> {
 
 async fn create(planner: &Planner, work: &mut Transaction, declared: CreateIndex) -> Result<()> {
     let (path, session) = (planner.path(), &planner.names.statement.session);
+    if path
+        .relation(&declared.table, "table")
+        .is_ok_and(|it| path.defined.live_views.contains_key(&it))
+    {
+        return Err(SqlState::WrongObjectType.error("a live view takes no index; it is kept in the order of its GROUP BY, so put the columns that you filter on first"));
+    }
     let table = path.table(&declared.table)?;
     let mut definition = table.schema().definition().clone();
     let parts = declared.parts.iter().map(|it| part(&definition, it, declared.is_of_elements));

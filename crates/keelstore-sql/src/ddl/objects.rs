@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use keelstore_catalog::{CounterStep, Object, ObjectKind, PUBLIC};
-use keelstore_core::{Column, EnumType, Error, Modifier, Result, SqlState};
+use keelstore_core::{Column, EnumType, Error, LiveView, Modifier, Result, SqlState};
 use keelstore_engine::{Table, Transaction};
 
+use super::relations::replace_live;
 use crate::client::{BUILT_IN_SCHEMAS, SearchPath};
 use crate::common::presentation::Presentation;
 use crate::parser::{Kind, Name, ObjectStatement};
@@ -21,7 +22,18 @@ const COMMENT_BYTES_MAX: usize = 8192;
 /// Returns the stored name of an existing object of this kind. A sequence must have no column yet.
 pub(crate) fn find(path: &SearchPath, kind: Kind, name: &Name) -> Result<String> {
     let defined = &path.defined;
+    let is_materialized =
+        || path.relation(name, "").is_ok_and(|stored| defined.is_materialized(&stored));
+    let wrong =
+        |cause: &str| Err(SqlState::WrongObjectType.error(format!("{:?} {cause}", name.own)));
     match kind {
+        Kind::Table | Kind::View if is_materialized() => {
+            wrong("is a materialized view; say MATERIALIZED VIEW")
+        }
+        Kind::MaterializedView => match path.relation(name, "view")? {
+            stored if is_materialized() => Ok(stored),
+            _ => wrong("is not a materialized view"),
+        },
         Kind::View => path
             .relation(name, "view")
             .and_then(|stored| defined.view(&stored).map(|_| stored.clone())),
@@ -229,7 +241,17 @@ async fn comment(
             let (mut view, key) = (view.clone(), column.unwrap_or_default());
             view.comments.remove(&key);
             view.comments.extend(comment.map(|text| (key, text)));
-            work.create_view(name, view, true)
+            match defined.live_views.get(name) {
+                Some(live) => {
+                    replace_live(
+                        work,
+                        live,
+                        Some(LiveView { comments: view.comments, ..live.definition().clone() }),
+                    )
+                    .await
+                }
+                None => work.create_view(name, view, true),
+            }
         }
         _ => {
             let table = defined.table(name)?;

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use keelstore_catalog::{PUBLIC, View, temporary_owner};
-use keelstore_core::{Error, Result, TextPosition};
-use keelstore_engine::{Names, Transaction};
+use keelstore_core::{Error, LiveView, Result, TextPosition};
+use keelstore_engine::{LiveViewOf, Names, Transaction};
 
 use crate::client::SearchPath;
 use crate::common::presentation::Presentation;
@@ -29,16 +29,13 @@ fn id_of(defined: &Names, name: &str) -> Option<u64> {
     defined.find_table(name).map(|table| table.id().0).or_else(|| Some(defined.views.get(name)?.id))
 }
 
-pub(crate) fn create_view(
+/// Checks the query of a new view, and returns it in a form that means the same whatever the search path of its reader.
+pub(super) fn checked_query(
     planner: &Planner,
-    work: &mut Transaction,
-    name: &Name,
+    name: &str,
     (query, start): (&str, Option<TextPosition>),
-    or_replace: bool,
-) -> Result<()> {
+) -> Result<String> {
     let (path, defined) = (planner.path(), &planner.path().defined);
-    let stored = path.lasting_place(name)?;
-    // The view must mean the same whatever the search path of its reader.
     let qualified = qualify(query, |reference| {
         let Some(target) = path.referred_to(reference) else { return Ok(None) };
         if temporary_owner(&target).is_some() {
@@ -47,15 +44,28 @@ pub(crate) fn create_view(
         let (schema, own) = defined.objects.split(&target);
         Ok((schema != PUBLIC && reference.name == Name::bare(own)).then(|| schema.to_owned()))
     })?;
-    planner.binder().view_columns(&stored, &qualified, Presentation::Text).map_err(
-        |mut error| {
-            error.position = error
-                .position
-                .zip(start.filter(|_| qualified == query))
-                .map(|(own, start)| own.counted_from(start));
-            error
-        },
-    )?;
+    planner.binder().view_columns(name, &qualified, Presentation::Text).map_err(|mut error| {
+        error.position = error
+            .position
+            .zip(start.filter(|_| qualified == query))
+            .map(|(own, start)| own.counted_from(start));
+        error
+    })?;
+    Ok(qualified)
+}
+
+pub(crate) fn create_view(
+    planner: &Planner,
+    work: &mut Transaction,
+    name: &Name,
+    query: (&str, Option<TextPosition>),
+    or_replace: bool,
+) -> Result<()> {
+    let (defined, stored) = (&planner.path().defined, planner.path().lasting_place(name)?);
+    if !or_replace || defined.live_views.contains_key(&stored) {
+        make_room(work, &stored)?;
+    }
+    let qualified = checked_query(planner, &stored, query)?;
     let read = named_by(defined, &qualified).into_iter().filter(|it| it.0 != Named::Type);
     let first_read = read
         .filter_map(|(_, name)| id_of(defined, &name))
@@ -63,9 +73,6 @@ pub(crate) fn create_view(
         .into_iter()
         .collect();
     let replaced = defined.views.get(&stored).filter(|_| or_replace).cloned();
-    if !or_replace {
-        make_room(work, &stored)?;
-    }
     let view = View { query: qualified, first_read, ..replaced.unwrap_or_default() };
     work.create_view(&stored, view, or_replace)
 }
@@ -86,25 +93,53 @@ fn has_outlived_its_tables(defined: &Names, view: &View) -> bool {
 }
 
 /// Frees a name that only such a view has. dbt takes the view for dropped, and gives its name to the
-/// model's next version.
+/// model's next version. It fails for the name of a live view, which the catalog would take for free.
 pub(crate) fn make_room(work: &mut Transaction, name: &str) -> Result<()> {
     let defined = work.names()?;
     match defined.views.get(name) {
+        _ if defined.live_views.contains_key(name) => Err(Error::already_exists("view", name)),
         Some(view) if has_outlived_its_tables(&defined, view) => work.drop_view(name),
         _ => Ok(()),
     }
 }
 
 /// Both names are stored ones.
-pub(crate) fn rename(work: &mut Transaction, from: &str, to: &str) -> Result<()> {
+pub(crate) async fn rename(work: &mut Transaction, from: &str, to: &str) -> Result<()> {
     check_alike(from, to)?;
     let defined = work.names()?;
     if from != to {
         make_room(work, to)?;
     }
+    if let Some(view) = defined.live_views.get(from) {
+        work.claim_live_view(to)?;
+        return replace_live(
+            work,
+            view,
+            Some(LiveView { name: to.to_owned(), ..view.definition().clone() }),
+        )
+        .await;
+    }
     let Some(view) = defined.views.get(from) else { return work.rename_table(from, to) };
     work.create_view(to, view.clone(), false)?;
     work.drop_view(from)
+}
+
+/// Replaces a live view. With `None`, drops it.
+pub(super) async fn replace_live(
+    work: &mut Transaction,
+    view: &LiveViewOf,
+    next: Option<LiveView>,
+) -> Result<()> {
+    // The statement may have altered the owner already.
+    let table = work.table(view.table.name())?;
+    let mut definition = table.schema().definition().clone();
+    let nth = definition
+        .views
+        .iter()
+        .position(|it| it.name == view.definition().name)
+        .ok_or_else(Error::outdated)?;
+    definition.views.splice(nth..=nth, next);
+    work.alter_table(&table, definition).await
 }
 
 pub(crate) fn check_alike(a: &str, b: &str) -> Result<()> {
@@ -121,8 +156,11 @@ pub(super) fn dependent_views(
     enums: &BTreeSet<String>,
 ) -> BTreeSet<String> {
     let mut readers = BTreeMap::<_, Vec<_>>::new();
-    for (name, view) in &defined.views {
-        for (kind, named) in named_by(defined, &view.query) {
+    let refreshed = defined.refreshed_views().map(|(table, view)| (table.name(), &view.query));
+    for (name, query) in
+        defined.views.iter().map(|(name, view)| (&**name, &view.query)).chain(refreshed)
+    {
+        for (kind, named) in named_by(defined, query) {
             readers.entry((kind == Named::Type, named)).or_default().push(name);
         }
     }
@@ -134,8 +172,8 @@ pub(super) fn dependent_views(
     let mut found = BTreeSet::new();
     while let Some(next) = open.pop() {
         for view in readers.remove(&next).unwrap_or_default() {
-            open.push((false, view.clone()));
-            found.insert(view.clone());
+            open.push((false, view.to_owned()));
+            found.insert(view.to_owned());
         }
     }
     found

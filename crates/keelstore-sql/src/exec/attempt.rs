@@ -14,7 +14,7 @@ use super::distinct::spill_distinct_counts;
 use super::managed::{Restart, execute_here};
 use super::peers::Cluster;
 use super::statement::StatementContext;
-use super::{Batches, apply, optimize};
+use super::{Batches, apply, optimize, views};
 use crate::common::error::from_datafusion;
 use crate::common::result_limit;
 
@@ -27,6 +27,7 @@ pub(super) async fn execute(
     statement: &Arc<StatementContext>,
     mut plan: LogicalPlan,
 ) -> Result<Batches> {
+    plan = views::read_rollups(plan, &statement.session).await.map_err(from_datafusion)?;
     // With groups, DataFusion lets the sets of a distinct count outgrow their memory without failing.
     if let MemoryLimit::Finite(limit) = statement.session.runtime_env().memory_pool.memory_limit()
         && statement.largest_table_bytes() > limit as u64 / 4

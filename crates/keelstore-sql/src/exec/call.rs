@@ -78,21 +78,26 @@ impl fmt::Debug for Bound {
     }
 }
 
-/// Equality ignores the context, because all calls in one statement have the same context.
+impl Bound {
+    /// What two calls must share to be the same. They all have one `now()`, but a live view has its own time zone.
+    fn identity(&self) -> (usize, &[Type], &Type, Option<&str>) {
+        let Call { function, args, result, .. } = &self.call;
+        (function.id, args, result, self.call.reads_zone().then(|| self.call.zone().name()))
+    }
+}
+
 impl PartialEq for Bound {
-    fn eq(&self, Self { call: other, .. }: &Self) -> bool {
-        (self.call.function.id, &self.call.args, &self.call.result)
-            == (other.function.id, &other.args, &other.result)
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
     }
 }
 
 impl Eq for Bound {}
 
-/// The hash includes the overload and its types, because DataFusion treats two calls as identical
-/// if their names, arguments and hashes are equal.
+/// DataFusion treats two calls as identical if their names, arguments and hashes are equal.
 impl Hash for Bound {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.call.function.id, &self.call.args, &self.call.result).hash(state);
+        self.identity().hash(state);
     }
 }
 

@@ -23,6 +23,7 @@ use datafusion::optimizer::{self as rules, Optimizer, OptimizerRule};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
+use super::short_circuit::guard_arguments;
 use super::{evaluate_constant, pushed};
 use crate::common::error::to_datafusion;
 use common_subexpressions::CommonSubexprEliminate;
@@ -63,7 +64,14 @@ fn stoppable(rules: Vec<Arc<dyn OptimizerRule + Send + Sync>>) -> Optimizer {
 
 pub(super) fn apply_rules(plan: LogicalPlan, session: &SessionState) -> Result<LogicalPlan> {
     pushed::check(&plan)?;
-    OPTIMIZER.optimize(plan.transform_up(evaluate_limits)?.data, session, |_, _| {})
+    let guard = |step: LogicalPlan| match step {
+        LogicalPlan::Aggregate(_) | LogicalPlan::Window(_) => {
+            step.map_expressions(|expr| Ok(Transformed::yes(guard_arguments(expr))))
+        }
+        _ => Ok(Transformed::no(step)),
+    };
+    let plan = plan.transform_up(evaluate_limits)?.data.transform_up(guard)?.data;
+    OPTIMIZER.optimize(plan, session, |_, _| {})
 }
 
 /// Evaluates the LIMIT and OFFSET expressions, because DataFusion accepts only literals there.

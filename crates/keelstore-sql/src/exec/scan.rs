@@ -20,6 +20,8 @@ mod index_plan;
 mod indexes;
 mod join_keys;
 mod narrowing;
+mod rollup_exec;
+mod rollups;
 mod sample;
 mod select;
 mod term;
@@ -54,17 +56,20 @@ pub(crate) use first_rows::{first_rows, tell_scans};
 pub(crate) use index_plan::Terms;
 pub(crate) use indexes::{FirstRows, Index, Indexes};
 pub(crate) use join_keys::{JoinKeys, JoinKeysSlot};
+pub(crate) use rollups::{RollupAtOnePosition, UsableView};
 pub(crate) use sample::{Distinct, Sample};
 pub(crate) use wanted::{Subject, Wanted};
 pub(crate) use wire::ScanCodec;
 
 use super::peers::Cluster;
+use super::rollup::RollupRead;
 
 use crate::common::error::to_datafusion;
 use exec::ScanExec;
 use filter::Filter;
 use index_plan::IndexPlan;
 use narrowing::Narrowing;
+use rollup_exec::RollupScanExec;
 use truncated::implied_range;
 
 /// Binds the expressions of a table's indexes, which is the planner's work.
@@ -78,6 +83,7 @@ pub(crate) struct TableAtOnePosition {
     has_tombstones: bool,
     indexes: Arc<Indexes>,
     first: Option<FirstRows>,
+    pub views: Arc<[UsableView]>,
     view: ReadView,
     pinned: Arc<OnceCell<Arc<PinnedRead>>>,
     /// The pins of key look-ups. Other nodes keep the rows they found only while these pins exist.
@@ -95,6 +101,8 @@ struct Scan {
     access: Access,
     /// What the indexes are asked, and its text for EXPLAIN.
     index: Option<(IndexPlan, String)>,
+    /// If this is set, the scan reads a rollup, and `schema` is that of its entries.
+    rollup: Option<Arc<RollupRead>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,7 +125,16 @@ impl Scan {
         let projection =
             projection.cloned().unwrap_or_else(|| (0..schema.fields().len()).collect());
         let (table, position, schema) = (table.to_owned(), pinned.position, schema.clone());
-        Self { table, position, schema, projection, filter: None, access, index: None }
+        Self {
+            table,
+            position,
+            schema,
+            projection,
+            filter: None,
+            access,
+            index: None,
+            rollup: None,
+        }
     }
 
     async fn plan(
@@ -175,6 +192,9 @@ impl Scan {
         partitions: RangeInclusive<usize>,
         expressions: &Arc<dyn IndexExpressions>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
+        if let Some(read) = &self.rollup {
+            return Ok(Arc::new(RollupScanExec::new(self, read, snapshot, partitions)?));
+        }
         let (parts, access) = match self.access {
             Access::Changes(after) => return changes::over(self, after, snapshot, partitions),
             Access::LookUp => {
@@ -202,6 +222,7 @@ impl TableAtOnePosition {
             has_tombstones: false,
             indexes: Arc::new(indexes),
             first: None,
+            views: Arc::default(),
             view,
             pinned: Arc::default(),
             look_ups: Arc::default(),
@@ -214,6 +235,21 @@ impl TableAtOnePosition {
 
     pub fn indexes(&self) -> &Arc<Indexes> {
         &self.indexes
+    }
+
+    pub fn with_views(&self, views: Vec<UsableView>) -> Self {
+        Self { views: views.into(), ..self.clone() }
+    }
+
+    /// Whether the key or an index leads to the rows that pass these terms.
+    pub fn can_seek(&self, terms: &[Expr]) -> bool {
+        let (schema, terms) = (self.table.schema(), Vec::from_iter(terms));
+        let is_listed = |&place: &usize| {
+            let column = Subject::column(&schema.columns[place]);
+            terms.iter().any(|term| matches!(column.wanted_by(term), Some(Wanted::Values(_))))
+        };
+        schema.is_keyed() && schema.key_columns().iter().all(is_listed)
+            || self.indexes.plan(&terms, None).is_some()
     }
 
     /// Returns this table as the target of an UPDATE, DELETE or PURGE, pinned at the same position.

@@ -1,9 +1,9 @@
-//! Rewrites AND, OR and filters so that an expression that can fail is evaluated only for the rows
+//! Rewrites AND, OR, filters and aggregates so that an expression that can fail is evaluated only for the rows
 //! that need it.
 
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::logical_expr::expr::Case;
+use datafusion::logical_expr::expr::{AggregateFunction, Case};
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator, lit};
 
@@ -58,4 +58,29 @@ pub(super) fn guard(expr: Expr) -> Expr {
         }))
     };
     expr.transform_up(guard).expect("it cannot fail").data
+}
+
+/// Makes an aggregate with a FILTER compute its arguments only for the rows that pass, as in
+/// `sum(1 / n) FILTER (WHERE n <> 0)`.
+pub(super) fn guard_arguments(expr: Expr) -> Expr {
+    let guard = |mut node: Expr| {
+        let (filter, operands): (_, Vec<_>) = match &mut node {
+            Expr::AggregateFunction(AggregateFunction { params, .. }) => {
+                let order = params.order_by.iter_mut().map(|term| &mut term.expr);
+                (&params.filter, params.args.iter_mut().chain(order).collect())
+            }
+            Expr::WindowFunction(call) => {
+                (&call.params.filter, call.params.args.iter_mut().collect())
+            }
+            _ => return Ok(Transformed::no(node)),
+        };
+        let Some(filter) = filter.as_deref().filter(|it| !it.is_volatile()) else {
+            return Ok(Transformed::no(node));
+        };
+        for operand in operands.into_iter().filter(|it| it.any_column_refs() && can_fail(it)) {
+            *operand = plan::case(vec![(filter.clone(), operand.clone())], None);
+        }
+        Ok(Transformed::yes(node))
+    };
+    expr.transform_down(guard).expect("it cannot fail").data
 }

@@ -2,7 +2,7 @@
 
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::tokenizer::Token;
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, Result, TextPosition};
 
 use super::statement::Statement;
 use super::{
@@ -78,9 +78,13 @@ impl Words<'_> {
                 return self.expected("DRAIN or RESUME");
             }
             Statement::AlterNode { name, drains }
-        } else if let Some((_, kind)) = [("ALTER TABLE", Kind::Table), ("ALTER VIEW", Kind::View)]
-            .into_iter()
-            .find(|it| self.take(it.0))
+        } else if let Some((_, kind)) = [
+            ("ALTER TABLE", Kind::Table),
+            ("ALTER VIEW", Kind::View),
+            ("ALTER MATERIALIZED VIEW", Kind::MaterializedView),
+        ]
+        .into_iter()
+        .find(|it| self.take(it.0))
         {
             let if_exists = self.take("IF EXISTS");
             self.take_only();
@@ -93,6 +97,8 @@ impl Words<'_> {
             self.create_view(false)?
         } else if self.take("CREATE OR REPLACE VIEW") {
             self.create_view(true)?
+        } else if let Some(statement) = self.materialized_statement()? {
+            statement
         } else if let Some(statement) = self.index_statement()? {
             Statement::Index(statement)
         } else if let Some(kind) = self.dropped_kind() {
@@ -124,18 +130,35 @@ impl Words<'_> {
     }
 
     fn create_view(&mut self, or_replace: bool) -> Result<Statement> {
-        let (name, mut columns) = (self.table()?, Vec::new());
+        let (name, columns) = (self.table()?, self.view_columns()?);
+        let (query, start) = self.view_query(&columns)?;
+        Ok(Statement::CreateView { name, query, start, or_replace })
+    }
+
+    /// Parses the names that a view gives its columns, if it lists any.
+    pub(super) fn view_columns(&mut self) -> Result<Vec<String>> {
+        let mut columns = Vec::new();
         if self.0.peek_token_ref().token == Token::LParen {
             self.list(|words| words.name().map(|name| columns.push(show_name(&name))))?;
         }
+        Ok(columns)
+    }
+
+    /// Parses AS and a query. Returns the query's text, and where that starts in the statement.
+    pub(super) fn view_query(
+        &mut self,
+        columns: &[String],
+    ) -> Result<(String, Option<TextPosition>)> {
         self.require("AS")?;
-        let (mut start, mut query) =
+        let (start, mut query) =
             (position_of(self.0.peek_token_ref().span.start), self.query_text()?);
-        if !columns.is_empty() {
-            (start, query) =
-                (None, format!("SELECT * FROM ({query}\n) AS named ({})", columns.join(", ")));
+        if self.is_word(0, "WITH") {
+            query.truncate(query[..query.len() - self.rest_of_text()?.len()].trim_end().len());
         }
-        Ok(Statement::CreateView { name, query, start, or_replace })
+        Ok(match columns {
+            [] => (query, start),
+            _ => (format!("SELECT * FROM ({query}\n) AS named ({})", columns.join(", ")), None),
+        })
     }
 
     /// Parses the name of a table or a view, which must exist, and puts it in a query as `$relation`.

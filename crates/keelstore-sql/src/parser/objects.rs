@@ -10,6 +10,7 @@ use crate::common::action::Action;
 pub(crate) enum Kind {
     Table,
     View,
+    MaterializedView,
     Schema,
     Type,
     Sequence,
@@ -18,10 +19,11 @@ pub(crate) enum Kind {
     User,
 }
 
-/// The first five are the kinds that DROP with a list of names and COMMENT can name.
-const KINDS: [(&str, Kind); 8] = [
+/// DROP with a list of names takes the first six, and COMMENT the first five.
+const KINDS: [(&str, Kind); 9] = [
     ("TABLE", Kind::Table),
     ("VIEW", Kind::View),
+    ("MATERIALIZED VIEW", Kind::MaterializedView),
     ("SCHEMA", Kind::Schema),
     ("TYPE", Kind::Type),
     ("SEQUENCE", Kind::Sequence),
@@ -90,7 +92,7 @@ impl Words<'_> {
     }
 
     pub(super) fn dropped_kind(&mut self) -> Option<Kind> {
-        self.kind("DROP", 5)
+        self.kind("DROP", 6)
     }
 
     pub(super) fn shown_kind(&mut self) -> Option<Kind> {
@@ -99,7 +101,9 @@ impl Words<'_> {
 
     pub(super) fn name_of(&mut self, kind: Kind) -> Result<Name> {
         match kind {
-            Kind::Table | Kind::View | Kind::Type | Kind::Sequence => self.table(),
+            Kind::Table | Kind::View | Kind::MaterializedView | Kind::Type | Kind::Sequence => {
+                self.table()
+            }
             _ => self.name().map(Name::bare),
         }
     }
@@ -179,11 +183,11 @@ impl Words<'_> {
                 return Err(Error::invalid("name the column with its table, as in orders.status"));
             }
             (Kind::Table, Name::of(&path)?, column)
-        } else if let Some(kind) = self.kind("COMMENT ON", 4) {
+        } else if let Some(kind) = self.kind("COMMENT ON", 5) {
             (kind, self.name_of(kind)?, None)
         } else {
             return Err(Error::unsupported(
-                "COMMENT is not supported on this; it takes TABLE, VIEW, COLUMN, SCHEMA or TYPE",
+                "COMMENT is not supported on this; it takes TABLE, VIEW, MATERIALIZED VIEW, COLUMN, SCHEMA or TYPE",
             ));
         };
         self.require("IS")?;

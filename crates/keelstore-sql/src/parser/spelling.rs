@@ -1,5 +1,7 @@
 //! Writes names and defaults as SQL that parses back to them.
 
+use std::time::Duration;
+
 use datafusion::sql::sqlparser::keywords::{RESERVED_FOR_COLUMN_ALIAS, RESERVED_FOR_TABLE_ALIAS};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use keelstore_catalog::{Objects, PUBLIC};
@@ -63,4 +65,19 @@ pub(crate) fn show_default(column: &Column) -> Result<Option<String>> {
         Some(ColumnDefault::Now) => Some("now()".to_owned()),
         Some(ColumnDefault::Constant(value)) => Some(literal(value, &column.ty)?),
     })
+}
+
+/// Formats a duration in a single unit, if one divides it exactly. `humantime` would write 90 days
+/// using months of 30.44 days.
+pub(crate) fn show_duration(span: Duration) -> String {
+    let units = [(86_400, "day"), (3600, "hour"), (60, "minute"), (1, "second")];
+    let fits = |(seconds, _): &(u64, _)| {
+        span.subsec_nanos() == 0 && span.as_secs().is_multiple_of(*seconds)
+    };
+    match units.into_iter().find(fits).map(|(seconds, unit)| (span.as_secs() / seconds, unit)) {
+        Some((1, unit)) => format!("1 {unit}"),
+        Some((count, unit)) => format!("{count} {unit}s"),
+        // Table options reject the unit `m` as ambiguous, so write `min`.
+        None => humantime::format_duration(span).to_string().replace("m ", "min "),
+    }
 }

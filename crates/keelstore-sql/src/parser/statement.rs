@@ -48,6 +48,11 @@ pub(crate) enum Statement {
         start: Option<TextPosition>,
         or_replace: bool,
     },
+    CreateMaterialized(Box<CreateMaterialized>),
+    Refresh {
+        name: Name,
+        is_without_rows: bool,
+    },
     Drop {
         kind: Kind,
         names: Vec<Name>,
@@ -112,6 +117,16 @@ pub(crate) enum Statement {
     },
 }
 
+pub(crate) struct CreateMaterialized {
+    pub name: Name,
+    pub if_not_exists: bool,
+    pub options: Options,
+    pub query: String,
+    /// Where the query starts in the statement.
+    pub start: Option<TextPosition>,
+    pub is_without_rows: bool,
+}
+
 pub(crate) struct Insert {
     pub written: ast::Insert,
     /// OVERRIDING SYSTEM VALUE.
@@ -160,8 +175,12 @@ impl Statement {
             Self::CreateTable { create, .. } if create.query.is_some() => Action::CreateTableAs,
             Self::CreateTable { .. } => Action::CreateTable,
             Self::AlterTable { kind: Kind::View, .. } => Action::AlterView,
+            Self::AlterTable { kind: Kind::MaterializedView, .. } => Action::AlterMaterializedView,
             Self::AlterTable { .. } => Action::AlterTable,
             Self::CreateView { .. } => Action::CreateView,
+            Self::CreateMaterialized(_) => Action::CreateMaterializedView,
+            Self::Refresh { .. } => Action::Refresh,
+            Self::Drop { kind: Kind::MaterializedView, .. } => Action::DropMaterializedView,
             Self::Drop { kind: Kind::View, .. } => Action::DropView,
             Self::Drop { kind: Kind::Schema, .. } => Action::DropSchema,
             Self::Drop { kind: Kind::Type, .. } => Action::DropType,

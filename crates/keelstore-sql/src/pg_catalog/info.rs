@@ -48,8 +48,17 @@ impl Catalog {
         schema.unwrap_or_default() + &show_name(&entry.name)
     }
 
-    fn view_definition(&self, stored: &str) -> Result<String> {
-        let query = self.path.view_query(self.path.defined.view(stored)?)?;
+    /// The query of a view of any kind.
+    pub(super) fn query_of<'a>(&'a self, what: &'a What) -> Option<&'a str> {
+        match what {
+            What::View(stored) => Some(&self.path.defined.views.get(stored)?.query),
+            What::Table(table) => Some(&table.schema().materializes.as_ref()?.query),
+            _ => None,
+        }
+    }
+
+    fn view_definition(&self, query: &str) -> Result<String> {
+        let query = self.path.view_query(query)?;
         // The semicolon must not become a part of a comment.
         let ends_in_comment = query.lines().last().is_some_and(|line| line.contains("--"));
         Ok(format!("{query}{};", if ends_in_comment { "\n" } else { "" }))
@@ -98,9 +107,7 @@ impl Catalog {
 
     fn table_bytes(&self, table: &Table) -> Result<(u64, u64)> {
         let shards = self.wait(async { table.inspect().await?.describe().await })?;
-        let rows = shards
-            .iter()
-            .map(|it| it.memory_bytes + it.segments.iter().map(|it| it.bytes).sum::<u64>());
+        let rows = shards.iter().map(|it| it.row_bytes());
         Ok((rows.sum(), shards.iter().map(|it| it.index_bytes).sum()))
     }
 }
@@ -170,7 +177,9 @@ impl ServerInfo for Catalog {
     fn definition(&self, oid: i64, part: usize) -> Result<Option<String>> {
         let Some(entry) = self.objects().get(oid) else { return Ok(None) };
         Ok(match (&entry.what, part) {
-            (What::View(stored), 0) => Some(self.view_definition(stored)?),
+            (what, 0) if let Some(query) = self.query_of(what) => {
+                Some(self.view_definition(query)?)
+            }
             (What::Key(table), 0) => Some(format!("PRIMARY KEY ({})", key_names(table).join(", "))),
             (What::Index(table), 0) => self.objects().get(oid - 2).map(|on| {
                 let (name, on, columns) =
@@ -224,6 +233,23 @@ impl ServerInfo for Catalog {
         };
         Ok(match self.objects().get(oid).map(|entry| &entry.what) {
             Some(What::Table(table)) => Some(self.table_bytes(table)?),
+            Some(What::View(stored))
+                if let Some(view) = self.path.defined.live_views.get(stored) =>
+            {
+                let (shards, own) = (
+                    self.wait(async { view.table.inspect().await?.describe().await })?,
+                    view.table.schema().view_fingerprint(view.nth),
+                );
+                Some((
+                    shards
+                        .iter()
+                        .filter_map(|shard| {
+                            Some(shard.rollups.iter().find(|it| it.fingerprint == own)?.bytes)
+                        })
+                        .sum(),
+                    0,
+                ))
+            }
             Some(What::Index(table)) => Some((self.table_bytes(table)?.1, 0)),
             other => other.map(|_| (0, 0)),
         })

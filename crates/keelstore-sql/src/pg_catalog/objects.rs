@@ -154,6 +154,9 @@ impl Objects {
 
     fn add_table(&mut self, table: &Arc<Table>, schema: i64, name: &str) {
         let oid = self.add(Some(table_oid(table)), schema, name, What::Table(table.clone()));
+        if table.schema().materializes.is_some() {
+            self.add(None, schema, name, What::Rule(oid));
+        }
         if table.schema().is_keyed() {
             let name = format!("{name}_pkey");
             self.add(Some(oid + 1), schema, &name, What::Key(table.clone()));

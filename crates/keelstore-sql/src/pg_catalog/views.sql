@@ -12,6 +12,12 @@ SELECT nspname AS schemaname, relname AS viewname, 'admin' AS viewowner,
 FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE relkind = 'v';
 
+CREATE VIEW pg_matviews AS
+SELECT nspname AS schemaname, relname AS matviewname, 'admin' AS matviewowner, NULL::text AS tablespace,
+    relhasindex AS hasindexes, relispopulated AS ispopulated, pg_get_viewdef(c.oid) AS definition
+FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+WHERE relkind = 'm';
+
 CREATE VIEW pg_indexes AS
 SELECT nspname AS schemaname, t.relname AS tablename, i.relname AS indexname,
     NULL::TEXT AS tablespace, pg_get_indexdef(i.oid) AS indexdef

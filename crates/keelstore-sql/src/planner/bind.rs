@@ -23,6 +23,7 @@ mod join;
 mod labels;
 mod library;
 mod literal;
+mod materialized;
 mod missing;
 mod order;
 mod query;
@@ -42,7 +43,7 @@ mod window;
 mod with;
 mod write;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
@@ -53,6 +54,7 @@ use keelstore_core::{Error, Result};
 
 pub(crate) use change::{CHANGED_TWICE, Cell, Cells};
 pub(crate) use library::library_functions;
+pub(crate) use materialized::{bind_alone, summarizer};
 pub(crate) use result::{Plan, Transform, one_at_a_time};
 pub(crate) use write::Target;
 
@@ -62,6 +64,7 @@ use crate::parser::{GROWTH_MAX, located, refuse, too_heavy};
 use crate::postgres_semantics::functions::Context;
 use crate::postgres_semantics::types::Type;
 use call::SPECIAL_FORMS;
+use materialized::{Given, Survey};
 use order::SortTerm;
 use scope::Frame;
 use steps::Steps;
@@ -159,6 +162,9 @@ pub(crate) struct Binder<'a> {
     /// The table that the next name in FROM stands for, and afterwards the id of its rows.
     target: Option<Target>,
     row_id: Option<Typed>,
+    /// In the query of a materialized view, what the next names in FROM stand for. `None` is a name to look up.
+    given: Option<VecDeque<Option<Given>>>,
+    survey: Option<Survey>,
     context: Context,
     /// The SELECTs being bound. Like `definitions` and `open_views`, this is a stack with the
     /// innermost last.
@@ -202,6 +208,8 @@ impl<'a> Binder<'a> {
             path: names.map(|names| names.path.clone()),
             target: None,
             row_id: None,
+            given: None,
+            survey: None,
             oid_params: Vec::new(),
             context,
             frames: Vec::new(),

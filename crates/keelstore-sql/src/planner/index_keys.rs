@@ -19,27 +19,31 @@ use crate::exec::scan::{Index, Indexes, Subject};
 use crate::exec::{call_of, for_one_batch, plan};
 use crate::parser::stored_expr;
 use crate::postgres_semantics::functions::Context;
-use crate::postgres_semantics::types::{Category, Type};
+use crate::postgres_semantics::types::Category;
+
+/// Whether a node casts text to a time. Such a text may be `now`. `inputs` are the columns that it can read.
+pub(super) fn reads_time_from_text(node: &Expr, inputs: &[Column]) -> bool {
+    let Some((call, [operand, ..])) = call_of(node) else { return false };
+    // A TIME is stored as text, which is read in one way only.
+    let named = operand.try_as_col().and_then(|own| inputs.iter().find(|it| it.name == own.name));
+    let from = call.args[0].innermost();
+    call.function.name.ends_with("cast")
+        && !named.is_some_and(|column| column.ty.is_stored_as_text())
+        && from.category() != Category::Time
+        && from.digits().is_none()
+        && call.result.innermost().category() == Category::Time
+}
 
 /// Whether an expression's value can depend on anything but its operands, such as the time zone.
 fn is_mutable(node: &Expr, inputs: &[Column]) -> bool {
-    let Some((call, args)) = call_of(node) else {
-        return matches!(node, Expr::ScalarFunction(it) if it.func.signature().volatility != Volatility::Immutable);
-    };
-    let (name, mut types) = (call.function.name, call.args.iter().chain([&call.result]));
-    let names_its_zone = name == "timezone" || name == "date_trunc" && call.args.len() == 3;
-    // A TIME is stored as text, which is read in one way only.
-    let is_stored = |arg: &Expr| {
-        let named = arg.try_as_col().and_then(|own| inputs.iter().find(|it| it.name == own.name));
-        named.is_some_and(|column| column.ty.is_stored_as_text())
-    };
-    let reads_time = name.ends_with("cast")
-        && !is_stored(&args[0])
-        && call.args[0].innermost().category() != Category::Time
-        && call.result.innermost().category() == Category::Time;
-    call.function.is_volatile
-        || reads_time
-        || !names_its_zone && types.any(|ty| ty.has_leaf(&|leaf| *leaf == Type::TimestampTz))
+    match call_of(node) {
+        Some((call, _)) => {
+            call.function.is_volatile || call.reads_zone() || reads_time_from_text(node, inputs)
+        }
+        None => {
+            matches!(node, Expr::ScalarFunction(it) if it.func.signature().volatility != Volatility::Immutable)
+        }
+    }
 }
 
 /// Binds the key that an index keeps of an expression, over a batch of the expression's inputs.

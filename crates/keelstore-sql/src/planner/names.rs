@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
 use keelstore_catalog::ObjectKind;
-use keelstore_core::{Result, Schema};
+use keelstore_core::{Result, Schema, SqlState};
 use keelstore_engine::Table;
 
 use crate::client::{BUILT_IN_SCHEMAS, Client, SearchPath};
@@ -59,11 +59,22 @@ impl Names {
     /// Resolves a name to its schema and relation.
     pub fn find(&self, path: &SearchPath, name: &Name) -> Result<(String, Found)> {
         let own = |stored: String| match path.defined.find_table(&stored) {
-            Some(table) => Some(Found::Table {
+            Some(table)
+                if table
+                    .schema()
+                    .materializes
+                    .as_ref()
+                    .is_some_and(|it| it.refreshed_at.is_none()) =>
+            {
+                let cause =
+                    format!("materialized view {stored:?} has not been populated; REFRESH it");
+                Some(Err(SqlState::ObjectNotInPrerequisiteState.error(cause)))
+            }
+            Some(table) => Some(Ok(Found::Table {
                 rows: self.statement.open(table),
                 declared: Some(table.schema().clone()),
-            }),
-            None => path.defined.views.get(&stored).map(|view| Found::View(view.query.clone())),
+            })),
+            None => path.defined.views.get(&stored).map(|view| Ok(Found::View(view.query.clone()))),
         };
         let may_be_sequence = |stored: Option<String>| {
             name.own.ends_with("_seq")
@@ -72,7 +83,7 @@ impl Names {
         };
         for schema in path.searched(name) {
             let stored = path.within(schema, &name.own);
-            let found = match stored.clone().and_then(own) {
+            let found = match stored.clone().and_then(own).transpose()? {
                 None if BUILT_IN_SCHEMAS.contains(&schema) || may_be_sequence(stored) => {
                     self.built_in.find(schema, &name.own)?
                 }

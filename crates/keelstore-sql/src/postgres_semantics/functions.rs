@@ -161,6 +161,18 @@ impl Call {
         &self.context.zone
     }
 
+    /// Whether the result can depend on the context's time zone.
+    pub fn reads_zone(&self) -> bool {
+        let name = self.function.name;
+        let names_its_zone = name == "timezone" || name == "date_trunc" && self.args.len() == 3;
+        !names_its_zone
+            && self
+                .args
+                .iter()
+                .chain([&self.result])
+                .any(|ty| ty.has_leaf(&|leaf| *leaf == Type::TimestampTz))
+    }
+
     /// Compiles an argument's text with `make`, and reuses the result while consecutive rows have
     /// the same text.
     fn compiled<T: Any + Send + Sync>(

@@ -4,7 +4,7 @@ use keelstore_core::{ColumnType, Error, Result};
 use keelstore_formats::postgres::{CopyFormat, CopyReader};
 
 use crate::common::action::Action;
-use crate::common::rows::{Rows, count};
+use crate::common::rows::{Rows, count, text};
 use crate::dml::write::Load;
 
 pub struct Outcome {
@@ -14,6 +14,8 @@ pub struct Outcome {
 
 pub enum Effect {
     Done,
+    /// Like `Done`, with something to tell the client.
+    Notice(String),
     Rows(Rows),
     /// The number of events or rows that were written.
     Written(u64),
@@ -33,6 +35,9 @@ impl Outcome {
             Effect::Rows(rows) => Ok(rows),
             Effect::Written(rows) => {
                 Rows::listed(&[("rows", ColumnType::BigInt)], &[vec![count(rows)]])
+            }
+            Effect::Notice(notice) => {
+                Rows::listed(&[("notice", ColumnType::Text)], &[vec![text(notice)]])
             }
             Effect::Done | Effect::Deallocate(_) | Effect::MovePortal(..) => Ok(Rows::none()),
             Effect::CopyIn(_) | Effect::CopyOut(..) => {

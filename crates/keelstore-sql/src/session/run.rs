@@ -4,6 +4,7 @@
 mod commit;
 mod define;
 mod dispatch;
+mod materialized;
 mod prepared;
 
 use std::sync::Arc;
@@ -149,8 +150,9 @@ impl Sql {
             }
             _ => None,
         };
-        let indexed = match &statement {
+        let to_build = match &statement {
             Statement::Index(IndexStatement::Create(index)) => Some(index.table.clone()),
+            Statement::CreateMaterialized(create) => Some(create.name.clone()),
             _ => None,
         };
         if statement.returns_written_rows() {
@@ -198,15 +200,22 @@ impl Sql {
             }
             (statement, _, _memory) = self.parse(sql, params)?;
         };
-        // The index exists by now, and whatever this leaves undone goes on in the background.
-        if let Some(name) = indexed.filter(|_| transaction.work.is_empty())
-            && let Ok(table) = client.search_path(engine.names()).table(&name)
-            && let Err(error) = table.build_indexes().await
+        // The index or the view exists by now, and whatever this leaves undone goes on in the background.
+        if let Some(name) = to_build.filter(|_| transaction.work.is_empty())
+            && let path = client.search_path(engine.names())
+            && let Ok(name) = path.relation(&name, "table")
+            && let Some(table) = path
+                .defined
+                .live_views
+                .get(&name)
+                .map(|it| &it.table)
+                .or(path.defined.find_table(&name))
+            && let Err(error) = table.build_indexes_and_views().await
         {
             tracing::warn!(
                 table = table.name(),
                 error = error.message,
-                "an index is not built yet"
+                "an index or a view is not built yet"
             );
         }
         if let (Effect::Written(rows), true) = (&effect, transaction.holds()) {

@@ -10,7 +10,7 @@ use crate::client::sequence_name;
 use crate::common::rows::{count, text};
 use crate::parser::{show_default, show_stored_name, show_text, show_type};
 
-async fn describe(table: &Table) -> Result<(u64, Vec<ShardStatus>)> {
+pub(super) async fn describe(table: &Table) -> Result<(u64, Vec<ShardStatus>)> {
     let pinned = table.inspect().await?;
     Ok((pinned.position.0, pinned.describe().await?))
 }
@@ -30,9 +30,7 @@ pub(super) async fn table_row(table: Arc<Table>) -> Result<Page> {
                 count(position),
                 count(shards.iter().map(|shard| shard.horizon.0).max().unwrap_or(0)),
                 sum(|shard| shard.rows),
-                sum(|shard| {
-                    shard.memory_bytes + shard.segments.iter().map(|s| s.bytes).sum::<u64>()
-                }),
+                sum(ShardStatus::row_bytes),
                 sum(|shard| shard.index_bytes),
                 sum(|shard| shard.events),
                 sum(|shard| shard.dropped_events),

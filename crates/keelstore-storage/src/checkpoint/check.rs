@@ -9,6 +9,7 @@ use keelstore_core::{
 };
 
 use super::load::{by_segment, digest};
+use super::rollups::StoredRollups;
 use crate::context::{Backends, TableStorage};
 use crate::segment::{Contents, ContentsBuilder, decode_block, decode_segment};
 
@@ -37,6 +38,7 @@ pub async fn check(
     snapshot: &Snapshot,
     checkpoint: &Checkpoint,
     published: &[Part],
+    rollups: &StoredRollups,
     index_is_unsound: bool,
 ) -> Result<CheckResult> {
     let (digest, unreadable) = match digest(table, &snapshot.schema, snapshot.parts.to_vec()).await
@@ -47,7 +49,8 @@ pub async fn check(
     let checked = async {
         unreadable?;
         check_cached(table, checkpoint, published).await?;
-        check_stored(table, checkpoint.shard).await
+        let stored = check_stored(table, checkpoint.shard).await?;
+        rollups.check(table, checkpoint, published).await.map(|()| stored)
     };
     let problem = match checked.await {
         Err(error) if error.kind == ErrorKind::Corrupt => Some(error.message),

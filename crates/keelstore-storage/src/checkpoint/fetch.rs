@@ -4,6 +4,7 @@ use futures::TryStreamExt;
 use keelstore_catalog::Checkpoint;
 use keelstore_core::{Part, Result};
 
+use super::rollups::StoredRollups;
 use super::write::PublishedCheckpoint;
 use crate::context::TableStorage;
 
@@ -32,5 +33,6 @@ pub async fn fetch(
     }
     tracing::debug!(table = table.name(), "adopting another replica's checkpoint");
     table.storage.deletions.add_cached(previous.files_not_in(&checkpoint));
-    Ok(PublishedCheckpoint { checkpoint, kept, added })
+    let rollups = StoredRollups::open(table, &checkpoint).await?;
+    Ok(PublishedCheckpoint { checkpoint, kept, added, rollups })
 }

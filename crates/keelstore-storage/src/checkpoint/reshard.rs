@@ -143,6 +143,8 @@ pub async fn reshard(
             state: ShardState { events, dropped_events, ..state },
             segments: segments.into_values().map(|(record, _)| record).collect(),
             live_bitmaps,
+            // A new shard has other rows than any old one.
+            rollups: Vec::new(),
             ..first.clone()
         });
     }

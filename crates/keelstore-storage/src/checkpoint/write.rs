@@ -11,6 +11,7 @@ use keelstore_core::{
 };
 
 use super::load::{by_segment, digest};
+use super::rollups::{Changes, StoredRollups};
 use super::segments::write_segment;
 use super::{live, plan};
 use crate::context::{NewFiles, TableStorage};
@@ -22,6 +23,7 @@ pub struct CheckpointJob {
     pub previous: Arc<Checkpoint>,
     /// The chunks of the `previous` checkpoint, with that checkpoint's live-row bitmaps.
     pub published: Arc<[Part]>,
+    pub rollups: StoredRollups,
     pub rejects: Vec<RejectRecord>,
     pub compact: bool,
 }
@@ -31,6 +33,7 @@ pub struct PublishedCheckpoint {
     pub checkpoint: Checkpoint,
     pub kept: Vec<Part>,
     pub added: Vec<Part>,
+    pub rollups: StoredRollups,
 }
 
 pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<PublishedCheckpoint> {
@@ -52,12 +55,16 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
     let in_memory = job.snapshot.parts.iter().filter(|part| part.chunk.in_memory().is_some());
     let flushed_rows = in_memory.map(|part| part.live_rows as u64).sum();
     let chosen = plan::choose(&segments, &schema, flushed_rows, job.compact, storage);
-    if chosen.is_empty() && job.end == job.previous.end {
+    if chosen.is_empty()
+        && job.end == job.previous.end
+        && !job.rollups.are_due(&job.previous, storage, job.compact)
+    {
         let checkpoint = (*job.previous).clone();
         return Ok(PublishedCheckpoint {
             checkpoint,
             kept: job.published.to_vec(),
             added: Vec::new(),
+            rollups: job.rollups,
         });
     }
 
@@ -80,6 +87,18 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
     let verify = move || read.iter().try_for_each(|segment| segment.verify());
     storage.backends.pool.run(verify).await.inspect_err(report)?;
     let mut files = table.new_files();
+    let changes = Changes {
+        table,
+        previous: &job.previous,
+        published: &job.published,
+        rollups: &job.rollups,
+        snapshot: &job.snapshot,
+        current: &current,
+        segments: &segments,
+        chosen: &chosen,
+        compact: job.compact,
+    };
+    let advanced = changes.advance(&mut files).await?;
     segments.retain(|segment| !chosen.contains(&segment.id()));
     let (mut kept, mut with_dead_rows) = (Vec::new(), Vec::new());
     let mut published = by_segment(&job.published);
@@ -110,7 +129,7 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
     let state = job.snapshot.state;
     // From here on only the rewrite references the in-memory rows, and it frees them as it goes.
     drop(job.snapshot);
-    let mut added = Vec::new();
+    let (mut added, first_new) = (Vec::new(), segments.len());
     while !rewrite.is_done() {
         let (record, parts);
         (record, parts, rewrite) =
@@ -122,10 +141,20 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
 
     check_segments(&*job.published).inspect_err(report)?;
     let (shard, sequence) = (job.previous.shard, job.previous.sequence + 1);
-    let checkpoint =
-        Checkpoint { shard, sequence, end: job.end, schema, state, segments, live_bitmaps: live };
+    let (rollups, open) = StoredRollups::of(advanced, &segments[first_new..]);
+    let checkpoint = Checkpoint {
+        shard,
+        sequence,
+        end: job.end,
+        schema,
+        state,
+        segments,
+        live_bitmaps: live,
+        rollups,
+    };
+    files.keep_only(checkpoint.files());
     publish(table, &job.previous, checkpoint.clone(), job.rejects, files).await?;
-    Ok(PublishedCheckpoint { checkpoint, kept, added })
+    Ok(PublishedCheckpoint { checkpoint, kept, added, rollups: open })
 }
 
 async fn publish(

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use keelstore_catalog::{FileKind, FileName};
+use keelstore_catalog::FileName;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -24,7 +24,7 @@ impl DeletionQueue {
     }
 
     pub fn add_cached(&self, files: impl IntoIterator<Item = FileName>) {
-        self.cached.lock().extend(files.into_iter().filter(|file| file.kind == FileKind::Segment));
+        self.cached.lock().extend(files.into_iter().filter(|file| file.kind.is_cached()));
     }
 
     /// Takes the files that are due and not in use off the queue. Returns the store's, then the cache's.

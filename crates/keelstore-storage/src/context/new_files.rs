@@ -43,6 +43,12 @@ impl NewFiles {
         self.names.extend(names);
     }
 
+    /// Deletes the files that are not among the `needed` ones.
+    pub(crate) fn keep_only(&mut self, needed: impl Iterator<Item = FileName>) {
+        let needed: std::collections::BTreeSet<_> = needed.collect();
+        self.storage.discard(self.names.extract_if(.., |name| !needed.contains(name)));
+    }
+
     /// Deletes some of the files, which are no longer needed.
     pub fn discard(&mut self, names: Vec<FileName>) {
         self.names.retain(|name| !names.contains(name));

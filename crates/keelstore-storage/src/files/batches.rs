@@ -83,8 +83,11 @@ pub fn open_batches(
     decode(&body.map_err(|error| Error::corrupt(error.to_string()))?.into(), author)
 }
 
+const END_OF_STREAM: [u8; 8] = [255, 255, 255, 255, 0, 0, 0, 0];
+
 fn decode(body: &Bytes, author: Author) -> Result<Vec<RecordBatch>> {
     let (mut rest, mut batches, mut allowance) = (&body[..], Vec::new(), REQUEST_BYTES_MAX as u64);
+    let damaged = |error: arrow::error::ArrowError| Error::corrupt(error.to_string());
     while let Some((len, after)) = rest.split_first_chunk() {
         let split = after.split_at_checked(u128::from_le_bytes(*len) as usize);
         let stream;
@@ -98,8 +101,13 @@ fn decode(body: &Bytes, author: Author) -> Result<Vec<RecordBatch>> {
         // valid arrays. Checking them again would read all their text a second time.
         let mut decoder =
             unsafe { StreamDecoder::new().with_skip_validation(author == Author::Own) };
+        let before = batches.len();
         while !buffer.is_empty() {
-            batches.extend(decoder.decode(&mut buffer).map_err(|e| Error::corrupt(e.to_string()))?);
+            batches.extend(decoder.decode(&mut buffer).map_err(damaged)?);
+        }
+        // The decoder gives a batch that has no buffers only once it sees what follows.
+        if batches.len() == before && author == Author::Own {
+            batches.extend(decoder.decode(&mut Buffer::from(END_OF_STREAM)).map_err(damaged)?);
         }
     }
     Ok(batches)

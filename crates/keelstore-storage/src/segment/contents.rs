@@ -4,13 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
-use arrow::datatypes::UInt64Type;
+use arrow::datatypes::{UInt8Type, UInt64Type};
 use bytes::Bytes;
 use keelstore_catalog::FormatVersion;
 use keelstore_catalog::records::EnvelopeKind;
 use keelstore_core::{
     Chunk, Error, IndexExpressions, Layout, Result, Schema, Summary, SummaryBuilder,
 };
+
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::files::{
     Author, ROW_ENVELOPES, enclose_batches, encode_batch, open_batches, with_own_capacity,
@@ -41,6 +43,21 @@ pub struct Contents {
 }
 
 impl Contents {
+    /// Lays out a file that has only pages. Also returns their blocks, and the file's bytes up to its summary.
+    pub fn of_pages(
+        summary: Summary,
+        pages: Vec<ArrayRef>,
+    ) -> Result<(Self, Vec<NewBlock>, Vec<u8>)> {
+        let (mut offsets, mut stored, mut file) = (vec![0], Vec::new(), Vec::new());
+        for page in &pages {
+            let (start, page) = (file.len() as u64, page.as_primitive::<UInt8Type>().values());
+            file.extend_from_slice(page);
+            stored.push(StoredBlock { bytes: start..file.len() as u64, checksum: xxh3_64(page) });
+        }
+        let blocks = place(&mut offsets, pages.into_iter().map(Some).collect())?;
+        Ok((Self { summary, stored, offsets }, blocks, file))
+    }
+
     pub fn blocks(&self) -> usize {
         self.offsets.len() - 1
     }

@@ -30,6 +30,10 @@ const TABLE: &str = "CREATE TABLE orders (
   tags     TEXT[]        MERGE UNION
 ) WITH (version = 'ts', tombstone_ttl = '1 minute')";
 
+const VIEW: &str = "CREATE MATERIALIZED VIEW sales AS
+  SELECT date_trunc('second', placed) AS second, status, sum(total) AS value
+  FROM orders GROUP BY 1, 2";
+
 const QUERIES: [&str; 4] = [
     "SELECT status, count(*) AS orders, sum(paid) AS paid FROM orders GROUP BY status ORDER BY status",
     "SELECT region, sum(total - coalesce(paid, 0)) AS owed FROM orders GROUP BY region ORDER BY owed DESC",
@@ -38,10 +42,9 @@ const QUERIES: [&str; 4] = [
 ];
 
 /// The query that the console shows when it opens.
-const CHART: &str = "SELECT date_trunc('second', placed) AS second, status, sum(total) AS value
-FROM orders
-WHERE placed >= date_trunc('second', now()) - INTERVAL '30 seconds'
-GROUP BY 1, 2
+const CHART: &str = "SELECT second, status, value
+FROM sales -- A live materialized view of orders.
+WHERE second >= date_trunc('second', now()) - INTERVAL '30 seconds'
 ORDER BY array_position(['delivered', 'shipped', 'paid', 'placed'], status), 1;";
 
 const TICK: Duration = Duration::from_millis(100);
@@ -73,7 +76,9 @@ async fn stream(services: &Services, url: &str, opens_browser: bool) -> Result<(
     let users = services.engine.users();
     let admin = users.iter().next().map(|(name, user)| Login { name: name.clone(), id: user.id });
     let client = Client::for_request(&services.engine, admin);
-    services.execute(&client, TABLE.to_owned(), Vec::new()).await?;
+    for sql in [TABLE, VIEW] {
+        services.execute(&client, sql.to_owned(), Vec::new()).await?;
+    }
     let mut shop = Shop::default();
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
@@ -131,7 +136,10 @@ fn introduce(url: &str) -> Result<()> {
         out,
         "\nThe console is at {url} with a live chart.\n\nPartial updates of made-up orders are streaming into:\n"
     )?;
-    writeln!(out, "{TABLE}\n\nIn another terminal, run these twice and see them change:\n")?;
+    writeln!(
+        out,
+        "{TABLE}\n\nThe chart reads:\n\n{VIEW}\n\nIn another terminal, run these twice and see them change:\n"
+    )?;
     for query in QUERIES {
         writeln!(out, "  {sql} -c \"{query}\"")?;
     }

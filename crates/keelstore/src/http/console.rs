@@ -49,7 +49,8 @@ const FILES: &[(&str, &[u8])] = files![
     "statements.js",
     "storage.js",
     "tables.js",
-    "theme.js"
+    "theme.js",
+    "views.js"
 ];
 
 /// The Content Security Policy. If stored text ever reaches a page as markup, it still cannot run a

@@ -114,6 +114,18 @@ async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
         copy.lag_seconds(engine.now()).into_iter().for_each(|seconds| lag(labels, seconds));
     }
 
+    let mut gauge = |name, help| scrape.gauge(name, ["view"], help);
+    let age =
+        gauge("keelstore_view_age_seconds", "The time since a materialized view was refreshed");
+    let failed =
+        gauge("keelstore_view_refresh_failed", "1 if a view's scheduled refresh has failed");
+    for (table, view) in engine.names().refreshed_views() {
+        failed([table.name()], flag(view.error.is_some()));
+        view.refreshed_at
+            .into_iter()
+            .for_each(|at| age([table.name()], (engine.now().0 - at.0) as f64 / 1e6));
+    }
+
     let mut gauge = |name, help| scrape.gauge(name, ["table"], help);
     let unavailable = gauge("keelstore_shards_unavailable", "Shards that no replica serves");
     let missing =
@@ -137,7 +149,7 @@ async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
 /// Adds the table metrics, which cover only this node's writes and replicas.
 fn of_tables(scrape: &mut Scrape, engine: &Engine) {
     type Gauge = (&'static str, &'static str, fn(&TableMetrics) -> f64);
-    const GAUGES: [Gauge; 6] = [
+    const GAUGES: [Gauge; 7] = [
         ("keelstore_fold_backlog_bytes", "Bytes that are committed and not yet applied", |it| {
             it.backlog_bytes as f64
         }),
@@ -152,6 +164,9 @@ fn of_tables(scrape: &mut Scrape, engine: &Engine) {
         }),
         ("keelstore_segments", "The number of segments", |it| it.segments as f64),
         ("keelstore_segment_bytes", "The size of the segments", |it| it.segment_bytes as f64),
+        ("keelstore_rollup_bytes", "The size of the rollups of live views", |it| {
+            it.rollup_bytes as f64
+        }),
     ];
     let gauges = GAUGES.map(|(name, help, of)| (scrape.gauge(name, ["table"], help), of));
     let help = "Events that were written, rejected, or dropped as late or too old";
@@ -203,6 +218,7 @@ fn of_the_process(scrape: &mut Scrape, engine: &Engine) {
         ("rows", MemoryUse::Rows),
         ("index", MemoryUse::Index),
         ("segments", MemoryUse::Segments),
+        ("rollups", MemoryUse::Rollups),
         ("writes", MemoryUse::Writes),
         ("requests", MemoryUse::Requests),
         ("queries", MemoryUse::Queries),

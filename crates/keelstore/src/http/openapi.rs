@@ -86,6 +86,7 @@ pub fn sql() -> Value {
             "statement_timeout": {"type": ["string", "number", "null"], "examples": ["30s"]},
             "timezone": {"type": ["string", "null"], "examples": ["Europe/Berlin"]},
             "search_path": {"type": ["string", "null"], "examples": ["shop, public"]},
+            "use_materialized_views": {"type": ["boolean", "string", "null"], "examples": [false]},
         },
         "examples": [{"sql": "SELECT $1 + 1 AS n", "params": [41]}],
     });

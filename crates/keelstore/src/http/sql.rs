@@ -35,6 +35,7 @@ struct Request<'a> {
     statement_timeout: Option<serde_json::Value>,
     timezone: Option<String>,
     search_path: Option<String>,
+    use_materialized_views: Option<serde_json::Value>,
 }
 
 pub async fn run(
@@ -120,8 +121,13 @@ async fn execute(sql: &Sql, client: &Arc<Client>, body: &[u8]) -> Result<Rows> {
         ))
     })?;
     let params = request.params.unwrap_or_default();
-    if let Some(limit) = request.statement_timeout {
-        client.set("statement_timeout", limit.as_str().unwrap_or(&limit.to_string()))?;
+    for (name, value) in [
+        ("statement_timeout", request.statement_timeout),
+        ("use_materialized_views", request.use_materialized_views),
+    ] {
+        if let Some(value) = value {
+            client.set(name, value.as_str().unwrap_or(&value.to_string()))?;
+        }
     }
     request.timezone.map_or(Ok(()), |zone| client.set("timezone", &zone))?;
     request.search_path.map_or(Ok(()), |path| client.set("search_path", &path))?;

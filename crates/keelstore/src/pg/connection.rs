@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use keelstore_sql::{Action, Block, Client, Effect, Outcome, Param, Prepared, Rows, split};
 use pgwire::messages::response::{
-    CommandComplete, EmptyQueryResponse, ReadyForQuery, TransactionStatus,
+    CommandComplete, EmptyQueryResponse, NoticeResponse, ReadyForQuery, TransactionStatus,
 };
 use pgwire::messages::simplequery::Query;
 use pgwire::messages::startup::ParameterStatus;
@@ -232,6 +232,14 @@ impl<'a> Connection<'a> {
     pub async fn complete(&mut self, effect: Effect) -> Result<u64> {
         match effect {
             Effect::Done => Ok(0),
+            Effect::Notice(text) => {
+                let fields = [(b'S', "NOTICE"), (b'V', "NOTICE"), (b'C', "00000"), (b'M', &text)];
+                self.wire
+                    .send(NoticeResponse::new(
+                        fields.map(|(tag, text)| (tag, text.replace('\0', "\\0"))).into(),
+                    ))
+                    .map(|()| 0)
+            }
             Effect::Written(rows) => Ok(rows),
             Effect::Rows(rows) => {
                 self.send_rows(&mut Reader::new(rows, Form::Rows(Vec::new())), u64::MAX).await

@@ -37,6 +37,9 @@ def test_a_project_builds_twice_and_documents_itself(db, tmp_path):
         ("North", 1, Decimal(25)),
         ("South, far", 2, Decimal(70)),
     ]
+    assert rows("SELECT * FROM analytics.best_region") == [(2, 70)]
+    kinds = [("analytics.best_region", "refreshed"), ("analytics.live_totals", "live")]
+    assert rows("SELECT name, kind FROM system.materialized_views") == kinds
     for model in ("replaced", "merged"):
         assert rows(f"SELECT id, paid FROM analytics.{model}") == [
             (1, 10),
@@ -50,7 +53,7 @@ def test_a_project_builds_twice_and_documents_itself(db, tmp_path):
         assert versions == [(1, 10, keeps_deleted), *later]
     catalog = json.loads((project / "target/catalog.json").read_text())
     sales = catalog["nodes"]["model.shop.sales"]
-    assert (len(catalog["nodes"]), len(catalog["sources"])) == (8, 1)
+    assert (len(catalog["nodes"]), len(catalog["sources"])) == (10, 1)
     assert sales["metadata"]["comment"] == "Each sale, with its region's tax"
     assert sales["columns"]["id"] == {
         "name": "id",
@@ -62,6 +65,9 @@ def test_a_project_builds_twice_and_documents_itself(db, tmp_path):
     model = project / "models/big_sales.sql"
     model.write_text("{{ config(materialized='table') }}" + model.read_text())
     dbt("run")
+    dbt("run", "--full-refresh", "--select", "live_totals+")
+    db.execute("DELETE FROM sales WHERE id = 4")
+    assert rows("SELECT * FROM analytics.live_totals") == [(1, 25), (2, 30)]
     assert rows("SELECT id, paid FROM analytics.big_sales") == [(2, 25), (3, 30), (4, 40)]
     assert ("analytics", "big_sales") in rows("SELECT schemaname, tablename FROM pg_tables")
     db.execute("DROP SCHEMA analytics CASCADE")

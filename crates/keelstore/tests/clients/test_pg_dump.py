@@ -19,6 +19,8 @@ CREATE TABLE log (n BIGINT GENERATED ALWAYS AS IDENTITY, token UUID DEFAULT gen_
 CREATE VIEW "My shop".paid AS SELECT id, n FROM "My shop".orders WHERE state > 'new';
 CREATE VIEW all_paid AS SELECT sum(paid.n) AS total FROM "My shop".paid, log -- A comment ends it.
 ;
+CREATE MATERIALIZED VIEW live AS SELECT x, count(*) FROM log GROUP BY x;
+CREATE MATERIALIZED VIEW stored AS SELECT n FROM log ORDER BY n LIMIT 1;
 COMMENT ON COLUMN log.x IS 'It''s real';
 """
 ROWS = r"""
@@ -26,6 +28,8 @@ INSERT INTO "My shop".orders (name, state, code, n, doc, opens, took) VALUES
     (E'a\tb\\', 'it''s paid', 'x', 1.50, '{"b": 1, "a": null}', '09:30', '1 mon 2 days'),
     ('é', DEFAULT, NULL, NULL, NULL, NULL, NULL);
 INSERT INTO log (x) VALUES ('NaN'), (0.1);
+REFRESH MATERIALIZED VIEW live;
+REFRESH MATERIALIZED VIEW stored;
 """
 COLUMNS = """SELECT attrelid::regclass::text, attname, format_type(atttypid, atttypmod), attnotnull,
         atthasdef, attidentity, col_description(attrelid, attnum)
@@ -44,7 +48,7 @@ def both():
             db.execute("SET TIME ZONE 'UTC'")
         yield ours, real
         for db in (ours, real):
-            db.execute('DROP SCHEMA "My shop" CASCADE; DROP TABLE log')
+            db.execute('DROP SCHEMA "My shop" CASCADE; DROP TABLE log CASCADE')
 
 
 def copy(source, target, *options):
@@ -59,7 +63,7 @@ def assert_alike(both, *queries):
 
 
 def assert_same_rows(both):
-    tables = ('"My shop".orders', "log", "all_paid")
+    tables = ('"My shop".orders', "log", "all_paid", "live", "stored")
     assert_alike(both, COLUMNS, KEYS, *(f"SELECT * FROM {name}" for name in tables), NEW_ROW)
 
 

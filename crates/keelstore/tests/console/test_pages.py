@@ -127,3 +127,17 @@ def test_several_nodes_and_partitions(console: Console, server: Server) -> None:
     expect(console.row("orders_in").get_by_role("cell").nth(5)).to_have_text("2,100")
     expect(console.row("orders_in").locator(".tag")).to_have_text(["2: 1,400", "1: 700"])
     console.look("partitions")
+
+
+def test_views_show_their_kinds_and_errors(console: Console, guarded: Server) -> None:
+    guarded.sql("CREATE TABLE viewed (id INT PRIMARY KEY, word TEXT)")
+    guarded.sql(f"INSERT INTO viewed VALUES (1, '{MARKUP}')")
+    guarded.sql("CREATE MATERIALIZED VIEW numbers AS SELECT sum(word::INT) FROM viewed")
+    guarded.sql("CREATE MATERIALIZED VIEW first WITH (refresh = '1 hour') AS TABLE viewed LIMIT 1")
+    console.open(guarded, "#/views")
+    expect(console.row("numbers")).to_contain_text("live, on viewed")
+    expect(console.row("numbers").locator(".badge")).to_have_text("failed")
+    expect(console.row("numbers").locator(".error")).to_contain_text(MARKUP[:10])
+    expect(console.row("first")).to_contain_text(re.compile(r"every 1 hour.*ready.*B20.*a LIMIT"))
+    console.look("views")
+    guarded.sql("DROP TABLE viewed CASCADE")

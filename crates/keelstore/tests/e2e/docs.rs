@@ -33,6 +33,7 @@ fn the_reference_examples_run() {
         "cli.md",
         "tables.md",
         "indexes.md",
+        "materialized-views.md",
         "schemas.md",
         "sql.md",
         "http.md",

@@ -107,6 +107,16 @@ impl Transaction {
         self.change(CatalogChange::DropTable { id, name: name.to_owned(), cascade })
     }
 
+    /// Checks a name that is about to be given to a live view, which the catalog does not know as a name.
+    pub fn claim_live_view(&mut self, name: &str) -> Result<()> {
+        self.claim_name(name)?;
+        if self.names()?.has_relation(name) {
+            Err(Error::already_exists("view", name))
+        } else {
+            Ok(())
+        }
+    }
+
     /// Stores a view. A view whose id is 0 gets one.
     pub fn create_view(&mut self, name: &str, mut view: View, or_replace: bool) -> Result<()> {
         self.claim_name(name)?;

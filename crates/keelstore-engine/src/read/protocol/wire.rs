@@ -11,14 +11,17 @@ use bytes::Bytes;
 
 use keelstore_catalog::records::{from_json, to_json};
 use keelstore_catalog::{Entry, FileName, FormatVersion, record_enums, record_structs};
-use keelstore_core::{Error, Micros, Position, Result, Schema, ShardId, ShardState, TableId};
+use keelstore_core::{
+    Error, KeyRange, Micros, Position, Result, Schema, ShardId, ShardState, TableId,
+};
 use keelstore_storage::checkpoint::CheckResult;
 
 use super::{
     Examination, Findings, KeyColumns, LeasedRows, LookedUp, MergeFailure, NodeRequest,
-    OverlayGoal, OverlayRequest, PeerRequest, PeerResponse, RequestTarget, SegmentStatus,
-    ShardStatus, SnapshotTaken, TableRequest,
+    OverlayGoal, OverlayRequest, PeerRequest, PeerResponse, RequestTarget, RollupStatus,
+    SegmentStatus, ShardStatus, SnapshotTaken, TableRequest,
 };
+use crate::apply::NotReady;
 use crate::runtime::{NodeContext, PeerReply, Peers, StatementStatus};
 
 record_structs! {
@@ -74,6 +77,14 @@ record_structs! {
         memory_bytes: u64 = "memory_bytes",
         index_bytes: u64 = "index_bytes",
         segments: Vec<SegmentStatus> = "segments",
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        rollups: Vec<RollupStatus> = "rollups",
+    }
+
+    RollupStatus {
+        fingerprint: u64 = "fingerprint",
+        bytes: u64 = "bytes",
+        steps_left: u64 = "steps_left",
     }
 
     SegmentStatus {
@@ -117,6 +128,12 @@ record_enums! {
         Trial = "trial",
     }
 
+    NotReady {
+        Building = "building",
+        Failed(error: Error) = "failed",
+        TooFarBehind = "too_far_behind",
+    }
+
     NodeRequest {
         Statements = "statements",
         Cancel(id: u64) = "cancel",
@@ -139,6 +156,7 @@ record_enums! {
             keys: KeyColumns = "keys",
         } = "look_up",
         Overlay(request: OverlayRequest) = "overlay",
+        CatchUp { fingerprint: u64 = "fingerprint", ranges: Vec<KeyRange> = "ranges" } = "catch_up",
         Examine(examination: Examination) = "examine",
         TakeTurn { span: Duration = "span" } = "take_turn",
         Describe = "describe",
@@ -174,6 +192,8 @@ record_enums! {
         Read(taken: SnapshotTaken) = "read",
         Overlaid(taken: SnapshotTaken, failures: Vec<MergeFailure>) = "overlaid",
         LookedUp(found: LookedUp) = "looked_up",
+        CaughtUp(entries: u64) = "caught_up",
+        NotCaughtUp(why: NotReady) = "not_caught_up",
         Examined(findings: Findings) = "examined",
         Described(shards: Vec<ShardStatus>) = "described",
         Checked(results: Vec<CheckResult>) = "checked",

@@ -40,6 +40,7 @@ pub struct TableMetrics {
     pub compaction_debt_bytes: u64,
     pub segments: u64,
     pub segment_bytes: u64,
+    pub rollup_bytes: u64,
 }
 
 impl TableContext {
@@ -58,6 +59,7 @@ impl TableContext {
                 checkpoint,
                 &self.node.storage,
             );
+            metrics.rollup_bytes += checkpoint.rollups.iter().map(|it| it.bytes()).sum::<u64>();
             metrics.segments += checkpoint.segments.len() as u64;
             metrics.segment_bytes += checkpoint.segments.iter().map(|it| it.bytes).sum::<u64>();
         }

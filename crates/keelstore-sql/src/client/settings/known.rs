@@ -21,6 +21,7 @@ pub(super) const IDLE_TIMEOUT: &str = "idle_session_timeout";
 pub(super) const STALL_TIMEOUT: &str = "idle_in_transaction_session_timeout";
 pub(super) const TIME_ZONE: &str = "TimeZone";
 pub(super) const SEARCH_PATH: &str = "search_path";
+pub(super) const USES_VIEWS: &str = "use_materialized_views";
 pub(crate) const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
 pub(crate) const ISOLATION: &str = "transaction_isolation";
 pub(crate) const DEFAULT_ISOLATION: &str = "default_transaction_isolation";
@@ -85,6 +86,7 @@ pub(super) const SETTINGS: &[(&str, &str, Takes, bool)] = &[
     (TIME_ZONE, "UTC", ZoneName, true),
     (ISOLATION, "read committed", Level, false),
     ("transaction_timeout", "0", Only(&[]), false),
+    (USES_VIEWS, "on", Flag, false),
     ("work_mem", "4MB", Anything, false),
     ("xmloption", "content", Anything, false),
 ];

@@ -54,6 +54,7 @@ pub(crate) async fn alter_table(
     }
     let Alteration { work, definition, conversions, needs_rewrite, .. } = all;
     crate::ddl::indexes::check(&planner.names.statement.session, &definition)?;
+    crate::planner::live_views::check_altered(planner, table.schema(), &definition)?;
     match needs_rewrite || !conversions.is_empty() || definition.key != table.schema().key {
         true => work.rewrite_table(table, definition, conversions).await,
         false => work.alter_table(table, definition).await,

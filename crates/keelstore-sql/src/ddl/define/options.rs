@@ -1,5 +1,7 @@
 //! A table's options, as `WITH (…)` and `ALTER TABLE … SET` give them.
 
+use std::time::Duration;
+
 use keelstore_core::{ColumnId, Error, Grain, Late, PartitionBy, Result, TableDefinition, Upsert};
 use keelstore_formats::choose;
 
@@ -41,19 +43,19 @@ pub(super) fn id_of(table: &TableDefinition, name: &str) -> Result<ColumnId> {
     found.ok_or_else(|| Error::invalid(format!("there is no column {spelled:?}")))
 }
 
-pub(super) fn set(table: &mut TableDefinition, name: &str, value: &str) -> Result<()> {
+pub(crate) fn duration(name: &str, value: &str) -> Result<Duration> {
     let wrong = |expected: &str| Error::invalid(format!("{name} cannot be {value:?}; {expected}"));
-    let span = || {
-        // `humantime` reads `m` as minutes and `M` as months. Mixing them up would lose rows, so
-        // both are rejected.
-        if value
-            .split(|char: char| !char.is_alphabetic())
-            .any(|unit| unit.eq_ignore_ascii_case("m"))
-        {
-            return Err(wrong("write out minutes or months, as in '1 month'"));
-        }
-        humantime::parse_duration(value).map_err(|_| wrong("write it like '7 days'"))
-    };
+    // `humantime` reads `m` as minutes and `M` as months. Mixing them up would lose rows, so
+    // both are rejected.
+    if value.split(|char: char| !char.is_alphabetic()).any(|unit| unit.eq_ignore_ascii_case("m")) {
+        return Err(wrong("write out minutes or months, as in '1 month'"));
+    }
+    humantime::parse_duration(value).map_err(|_| wrong("write it like '7 days'"))
+}
+
+pub(crate) fn set(table: &mut TableDefinition, name: &str, value: &str) -> Result<()> {
+    let wrong = |expected: &str| Error::invalid(format!("{name} cannot be {value:?}; {expected}"));
+    let span = || duration(name, value);
     let id_of = |column| id_of(table, column).map_err(|error| error.at(name));
     match name {
         "upsert" => table.upsert = choose(name, value, &UPSERTS)?,

@@ -1,10 +1,9 @@
 //! SHOW CREATE. Running the statements that it returns creates the same object.
 
-use std::time::Duration;
-
 use keelstore_catalog::{Definitions, Object, ObjectKind, PUBLIC, temporary_owner};
 use keelstore_core::{
-    Column, ColumnType, Error, Grain, Identity, Late, Modifier, Result, Sequence, TableDefinition,
+    Column, ColumnType, Error, Grain, Identity, Late, Materialization, Modifier, Result, Sequence,
+    TableDefinition,
 };
 use keelstore_engine::Table;
 
@@ -14,7 +13,8 @@ use crate::client::{SearchPath, sequence_name};
 use crate::common::rows::{Columns, Rows, text};
 use crate::ddl::objects::find;
 use crate::parser::{
-    Kind, Name, show_default, show_index, show_name, show_stored_name, show_text, show_type,
+    Kind, Name, show_default, show_duration, show_index, show_name, show_stored_name, show_text,
+    show_type,
 };
 
 pub(crate) const SHOW_COLUMNS: &Columns = &[("statement", ColumnType::Text)];
@@ -35,25 +35,38 @@ pub(crate) fn show_create(
         )
     };
     let own = &name.own;
+    let is_table = path.table(name).is_ok();
     let statement = match kind {
-        Kind::Table => {
+        Kind::Table | Kind::MaterializedView if is_table || kind == Kind::Table => {
             let table = path.table(name)?;
+            let materializes = &table.schema().materializes;
+            if kind == Kind::MaterializedView {
+                find(path, kind, name)?;
+            }
             let name = shown(table.name());
-            comment("TABLE", &name, &table.schema().comment);
+            comment(
+                if materializes.is_some() { "MATERIALIZED VIEW" } else { "TABLE" },
+                &name,
+                &table.schema().comment,
+            );
             for column in &table.schema().columns {
                 comment("COLUMN", &format!("{name}.{}", show_name(&column.name)), &column.comment);
             }
             let schema = table.schema();
             comments
                 .splice(..0, schema.indexes.iter().map(|index| show_index(schema, index, &name)));
-            show_table(path, &table)?
+            match materializes {
+                Some(view) => show_refreshed(path, &table, view)?,
+                None => show_table(path, &table)?,
+            }
         }
-        Kind::View => {
+        Kind::Table | Kind::View | Kind::MaterializedView => {
             let stored = find(path, kind, name)?;
+            let words = if kind == Kind::View { "VIEW" } else { "MATERIALIZED VIEW" };
             let (name, view) = (shown(&stored), defined.view(&stored)?);
             for (column, text) in &view.comments {
                 match column.as_str() {
-                    "" => comment("VIEW", &name, &Some(text.clone())),
+                    "" => comment(words, &name, &Some(text.clone())),
                     _ => comment(
                         "COLUMN",
                         &format!("{name}.{}", show_name(column)),
@@ -61,7 +74,7 @@ pub(crate) fn show_create(
                     ),
                 }
             }
-            format!("CREATE VIEW {name} AS {}", path.view_query(view)?)
+            format!("CREATE {words} {name} AS {}", path.view_query(&view.query)?)
         }
         Kind::Schema => {
             if let Some(Object::Schema { comment: text }) =
@@ -142,21 +155,6 @@ fn counting(Sequence { start, increment, .. }: Sequence) -> String {
     format!("START WITH {start} INCREMENT BY {increment}")
 }
 
-/// Formats a duration in a single unit, if one divides it exactly. `humantime` would write 90 days
-/// using months of 30.44 days.
-fn span(span: Duration) -> String {
-    let units = [(86_400, "day"), (3600, "hour"), (60, "minute"), (1, "second")];
-    let fits = |(seconds, _): &(u64, _)| {
-        span.subsec_nanos() == 0 && span.as_secs().is_multiple_of(*seconds)
-    };
-    match units.into_iter().find(fits).map(|(seconds, unit)| (span.as_secs() / seconds, unit)) {
-        Some((1, unit)) => format!("1 {unit}"),
-        Some((count, unit)) => format!("{count} {unit}s"),
-        // Table options reject the unit `m` as ambiguous, so write `min`.
-        None => humantime::format_duration(span).to_string().replace("m ", "min "),
-    }
-}
-
 fn column(path: &SearchPath, column: &Column) -> Result<String> {
     let mut words = vec![show_name(&column.name), show_type(&path.defined.objects, column)];
     if let Some(Modifier::Enum(own)) = &column.modifier {
@@ -184,6 +182,26 @@ fn column(path: &SearchPath, column: &Column) -> Result<String> {
     Ok(words.join(" "))
 }
 
+fn show_sort_by(schema: &keelstore_core::Schema) -> Option<String> {
+    let columns: Vec<_> = schema
+        .sort_columns()
+        .iter()
+        .map(|&column| show_name(&schema.columns[column].name))
+        .collect();
+    (!columns.is_empty()).then(|| format!("sort_by = {}", show_text(&columns.join(", "))))
+}
+
+fn show_refreshed(path: &SearchPath, table: &Table, view: &Materialization) -> Result<String> {
+    let (schema, refresh) =
+        (table.schema(), view.interval.map_or("manual".to_owned(), show_duration));
+    let mut options =
+        vec![format!("refresh = '{refresh}'"), format!("shards = {}", table.shards())];
+    options.extend((schema.replicas > 1).then(|| format!("replicas = {}", schema.replicas)));
+    options.extend(show_sort_by(schema));
+    let (name, query) = (shown(path, table.name()), path.view_query(&view.query)?);
+    Ok(format!("CREATE MATERIALIZED VIEW {name} WITH ({}) AS {query}", options.join(", ")))
+}
+
 fn show_table(path: &SearchPath, table: &Table) -> Result<String> {
     let schema = table.schema();
     let mut lines = schema.columns.iter().map(|it| column(path, it)).collect::<Result<Vec<_>>>()?;
@@ -209,7 +227,7 @@ fn show_table(path: &SearchPath, table: &Table) -> Result<String> {
     );
     options.extend((schema.late == Late::Drop).then(|| "late = 'drop'".to_owned()));
     if schema.tombstone_ttl != TableDefinition::new(Vec::new()).tombstone_ttl {
-        options.push(format!("tombstone_ttl = '{}'", span(schema.tombstone_ttl)));
+        options.push(format!("tombstone_ttl = '{}'", show_duration(schema.tombstone_ttl)));
     }
     let name_of = |&column: &usize| show_name(&schema.columns[column].name);
     for (word, grain) in Grain::BY_NAME {
@@ -222,11 +240,8 @@ fn show_table(path: &SearchPath, table: &Table) -> Result<String> {
             }),
         );
     }
-    options.extend(schema.retention.map(|kept| format!("retention = '{}'", span(kept))));
-    if !schema.sort_by.is_empty() {
-        let columns: Vec<_> = schema.sort_columns().iter().map(name_of).collect();
-        options.push(format!("sort_by = {}", show_text(&columns.join(", "))));
-    }
+    options.extend(schema.retention.map(|kept| format!("retention = '{}'", show_duration(kept))));
+    options.extend(show_sort_by(schema));
     options.push(format!("shards = {}", table.shards()));
     options.extend((schema.replicas > 1).then(|| format!("replicas = {}", schema.replicas)));
     options.extend(schema.read_only.then(|| "read_only = true".to_owned()));

@@ -22,7 +22,7 @@ use crate::exec::scan::{FirstRows, Indexes, Subject, TableAtOnePosition, Terms, 
 use crate::exec::short_circuit::guard_filter;
 
 /// The most rows that a query may read, and their size. They take well under a millisecond.
-const ROWS_MAX: usize = 4096;
+pub(super) const ROWS_MAX: usize = 4096;
 const BYTES_MAX: u64 = 4 << 20;
 const KEYS_MAX: usize = 256;
 /// The most rows in memory for which a query builds an index first.
@@ -49,15 +49,21 @@ struct Reading<'a> {
     last: parking_lot::Mutex<Option<(usize, RecordBatch)>>,
 }
 
+/// The distinct terms of a scan's own filters and of those `above` it, over unqualified columns.
+pub(super) fn terms_of(scan: &TableScan, above: Vec<&Expr>) -> Vec<Expr> {
+    let mut terms = Vec::new();
+    for term in scan.filters.iter().chain(above).flat_map(split_conjunction) {
+        let term = unnormalize_col(term.clone());
+        terms.extend((!terms.contains(&term)).then_some(term));
+    }
+    terms
+}
+
 impl Source {
     /// `above` are the predicates of the filters that follow the scan.
     pub fn new(scan: &TableScan, above: Vec<&Expr>, first: Option<FirstRows>) -> Option<Self> {
         let provider = TableAtOnePosition::of(scan)?;
-        let (table, mut terms) = (provider.table.clone(), Vec::new());
-        for term in scan.filters.iter().chain(above).flat_map(split_conjunction) {
-            let term = unnormalize_col(term.clone());
-            terms.extend((!terms.contains(&term)).then_some(term));
-        }
+        let (table, terms) = (provider.table.clone(), terms_of(scan, above));
         let schema = table.schema();
         let mut columns =
             scan.projection.clone().unwrap_or_else(|| (0..schema.columns.len()).collect());

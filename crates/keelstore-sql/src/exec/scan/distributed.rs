@@ -64,11 +64,13 @@ impl DistributedScanExec {
             return Ok(None);
         }
         let rows = Precision::Exact(pinned.nodes.iter().map(rows).sum());
-        let rows = if scan.filter.is_some() || scan.index.is_some() || is_changes {
-            rows.to_inexact()
-        } else {
-            rows
-        };
+        let rows =
+            if scan.filter.is_some() || scan.index.is_some() || scan.rollup.is_some() || is_changes
+            {
+                rows.to_inexact()
+            } else {
+                rows
+            };
         let part = Self::part(scan.clone(), pinned.pin, places, config.target_partitions())?;
         let is_long = |&column: &usize| !scan.schema.field(column).data_type().is_primitive();
         let reads_long = scan.projection.iter().any(is_long);
@@ -117,6 +119,7 @@ impl fmt::Debug for DistributedScanExec {
         let columns: Vec<_> = schema.fields().iter().map(|field| field.name().as_str()).collect();
         let (nodes, columns) = (nodes.join(", "), columns.join(", "));
         let access = match access {
+            _ if let Some(read) = &self.scan.rollup => format!("{read}, "),
             Access::Rows => index.as_ref().map(|(_, text)| format!("{text}, ")).unwrap_or_default(),
             Access::LookUp => "key look-up, ".to_owned(),
             Access::Changes(after) => format!("changes after {after}, "),

@@ -49,6 +49,9 @@ struct Part {
     changes_after: Option<u64>,
     #[prost(message, optional, tag = "13")]
     index: Option<IndexMessage>,
+    /// A `RollupRead`, as JSON.
+    #[prost(string, optional, tag = "14")]
+    rollup: Option<String>,
 }
 
 #[derive(Debug)]
@@ -85,6 +88,12 @@ impl PhysicalExtensionCodec for ScanCodec {
                 None
             },
             index: scan.index.as_ref().map(IndexMessage::of),
+            rollup: scan
+                .rollup
+                .as_deref()
+                .map(serde_json::to_string)
+                .transpose()
+                .map_err(|error| DataFusionError::External(error.into()))?,
         };
         out.extend(part.encode_to_vec());
         Ok(())
@@ -114,6 +123,13 @@ impl PhysicalExtensionCodec for ScanCodec {
             schema,
             projection: widen(&part.projection),
             index: part.index.map(IndexMessage::into_plan),
+            rollup: part
+                .rollup
+                .as_deref()
+                .map(serde_json::from_str)
+                .transpose()
+                .map_err(|error| DataFusionError::External(error.into()))?
+                .map(Arc::new),
             access: match part.changes_after {
                 Some(after) => Access::Changes(Position(after)),
                 None if part.is_look_up => Access::LookUp,

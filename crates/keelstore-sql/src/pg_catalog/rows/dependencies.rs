@@ -49,12 +49,13 @@ pub(super) fn all(catalog: &Catalog) -> Result<Vec<Row>> {
                 }
             }
             What::Rule(view) => {
-                let Some(What::View(stored)) = catalog.objects().get(*view).map(|it| &it.what)
+                let Some(query) =
+                    catalog.objects().get(*view).and_then(|it| catalog.query_of(&it.what))
                 else {
                     continue;
                 };
                 add("pg_rewrite", "i", "pg_class", *view, 0);
-                let named = references(&path.defined.view(stored)?.query).unwrap_or_default();
+                let named = references(query).unwrap_or_default();
                 let read = named
                     .iter()
                     .filter(|it| it.kind != Named::Type)

@@ -37,6 +37,13 @@ pub(super) fn classes(catalog: &Catalog) -> Vec<Row> {
         .collect();
     let class = |Entry { oid, schema, name, what }: &Entry| {
         let (own, table) = match what {
+            What::Table(table) if let Some(view) = &table.schema().materializes => (
+                row! { relkind: "m", relnatts: table.schema().columns.len(), relhasindex: !table.schema().indexes.is_empty(), relispopulated: view.refreshed_at.is_some() },
+                Some(table),
+            ),
+            What::View(stored) if catalog.path.defined.is_materialized(stored) => {
+                (row! { relkind: "m", relnatts: *widths.get(oid)? }, None)
+            }
             What::Table(table) => (
                 row! { relkind: "r", relnatts: table.schema().columns.len(), relhasindex: table.schema().is_keyed() || !table.schema().indexes.is_empty() },
                 Some(table),

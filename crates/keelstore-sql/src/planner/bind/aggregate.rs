@@ -6,18 +6,20 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
+use datafusion::common::ScalarValue;
 use datafusion::functions_aggregate::array_agg::array_agg_udaf;
 use datafusion::functions_aggregate::count::count_udaf;
 use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment};
 use datafusion::logical_expr::{AggregateUDF, Expr, lit};
-use keelstore_core::Result;
+use keelstore_core::{Result, SqlState};
 
 use super::call::{Chosen, no_function};
 use super::casts::{arrow_cast, conform};
 use super::window::Window;
 use super::{Binder, Shown, SortTerm, Typed, unsupported};
 use crate::common::error::from_datafusion;
+use crate::exec::rollup::{Outcome, TALLY, tally_call};
 use crate::exec::{ANY_VALUE, POPULATION_VARIANCE, SAMPLE_VARIANCE, SUM, fold_call};
 use crate::postgres_semantics::functions::{Call, Kind};
 use crate::postgres_semantics::types::Type;
@@ -301,6 +303,39 @@ impl Binder<'_> {
             self.accumulate(Arc::clone(function), vec![value.expr], DataType::Float64, over);
         let variance = Typed::new(column, Type::Double);
         if name.starts_with("stddev") { self.call("sqrt", vec![variance]) } else { Ok(variance) }
+    }
+
+    pub(super) fn approx_percentile(
+        &mut self,
+        value: Typed,
+        share: Typed,
+        over: &Over,
+    ) -> Result<Typed> {
+        if ![&value, &share].iter().all(|it| it.ty.is_implicitly(&Type::Double)) {
+            return Err(no_function("approx_percentile", &[value, share]));
+        }
+        let (value, share) = (self.cast(value, &Type::Double)?, self.cast(share, &Type::Double)?);
+        let share = match share.constant() {
+            _ if over.is_distinct => return unsupported("DISTINCT with approx_percentile"),
+            Some(ScalarValue::Float64(share))
+                if share.is_none_or(|it| (0.0..=1.0).contains(&it)) =>
+            {
+                *share
+            }
+            Some(share) => {
+                return Err(SqlState::NumericValueOutOfRange
+                    .error(format!("the percentile {share} is not between 0 and 1")));
+            }
+            None if self.is_describing => None,
+            None => return unsupported("approx_percentile of a share that is not a constant"),
+        };
+        let args = tally_call(
+            value.expr,
+            Some(lit(1_i64)),
+            &DataType::Float64,
+            &Outcome::Percentile(share),
+        );
+        Ok(Typed::new(self.accumulate(TALLY.clone(), args, DataType::Float64, over), Type::Double))
     }
 
     pub(super) fn ordered_set(

@@ -21,7 +21,10 @@ impl Binder<'_> {
     pub(super) fn is_aggregate(&self, name: &str) -> bool {
         match kind_of(name) {
             Some(kind) => !matches!(kind, Kind::Scalar | Kind::Set(_)),
-            None => name == "every" || self.library_aggregate(name).is_some(),
+            None => {
+                matches!(name, "every" | "approx_percentile")
+                    || self.library_aggregate(name).is_some()
+            }
         }
     }
 
@@ -131,9 +134,13 @@ impl Binder<'_> {
                 let value = self.cast(value.clone(), &Type::Boolean)?;
                 return self.extreme_of(if name == "bool_or" { "max" } else { "min" }, value, over);
             }
+            ("approx_percentile", [value, share]) => {
+                return self.approx_percentile(value.clone(), share.clone(), over);
+            }
             ("array_agg", [value]) => return self.array_agg(value.clone(), over),
             (
-                "count" | "sum" | "avg" | "mean" | "bool_and" | "every" | "bool_or" | "array_agg",
+                "count" | "sum" | "avg" | "mean" | "bool_and" | "every" | "bool_or" | "array_agg"
+                | "approx_percentile",
                 _,
             ) => {
                 return Err(no_function(name, &args.values));

@@ -24,7 +24,7 @@ use crate::postgres_semantics::types::Type;
 
 /// The functions that the binder implements itself, each with its description in
 /// `docs/functions.md`.
-pub(crate) const SPECIAL_FORMS: [(&str, &str); 15] = [
+pub(crate) const SPECIAL_FORMS: [(&str, &str); 16] = [
     (
         "coalesce nvl ifnull",
         "The first argument that is not NULL. Those after it are not computed.",
@@ -47,6 +47,10 @@ pub(crate) const SPECIAL_FORMS: [(&str, &str); 15] = [
     ),
     ("min max", "Aggregates of any type."),
     ("bool_and every bool_or", "Aggregates: whether all values are true, or any."),
+    (
+        "approx_percentile",
+        "An aggregate: `approx_percentile(x, 0.9)` is within 0.4% of `percentile_disc(0.9)` of `x`, as a float. It takes little memory, and a view of it can be [live](materialized-views.md).",
+    ),
     ("array_agg", "An aggregate: the values as an array, NULLs too."),
     ("grouping", "A bit for each argument, set where the row's grouping set leaves it out."),
     (

@@ -160,8 +160,10 @@ impl Binder<'_> {
             let source;
             (source, self.row_id) = self.target(target, alias)?;
             return Ok(source);
+        } else if let Some(Some(given)) = self.given.as_mut().and_then(|all| all.pop_front()) {
+            return self.given_table(given, name, alias);
         }
-        let name = Name::of(name)?;
+        let (written, name) = (name, Name::of(name)?);
         let range = |schema| Range { name: name.own.clone(), schema, ..Range::default() };
         if name.schema.is_none()
             && let Some(relation) = self.defined(&name.own)?
@@ -169,9 +171,11 @@ impl Binder<'_> {
             return Source::of(relation, range(None), alias);
         }
         let (names, path) = self.names.zip(self.path.as_ref()).expect("a transform has no FROM");
-        match names.find(path, &name)? {
+        let found = names.find(path, &name)?;
+        let is_table = matches!(found.1, Found::Table { .. });
+        let source = match found {
             (schema, Found::Table { rows, declared }) => {
-                self.scan(rows, range(Some(schema)), declared.as_deref(), alias)
+                self.scan(self.with_rollups(rows), range(Some(schema)), declared.as_deref(), alias)
             }
             (schema, Found::Catalog { rows, types }) => {
                 let mut relation = self.scanned(rows, &name.own, &[])?;
@@ -198,7 +202,11 @@ impl Binder<'_> {
                 };
                 Source::of(self.view(&name, &text).map_err(in_view)?, range(Some(schema)), alias)
             }
-        }
+        }?;
+        self.survey
+            .iter_mut()
+            .for_each(|survey| survey.add(written, alias, is_table.then_some(&source)));
+        Ok(source)
     }
 
     /// Returns a qualifier for a scan that is unique within the statement.

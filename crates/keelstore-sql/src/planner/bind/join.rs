@@ -94,6 +94,11 @@ impl Binder<'_> {
                 .extend(both.iter().filter_map(|value| {
                     Some((value.expr.try_as_col()?.clone(), value.ty.arrow()))
                 }));
+            if let Some(survey) = &mut self.survey {
+                survey
+                    .read
+                    .extend(both.iter().filter_map(|value| value.expr.try_as_col().cloned()));
+            }
             conditions.push(self.compare(Operator::Eq, own.value.clone(), other.value.clone())?);
             let (mut both, ..) = self.unify(both, "USING")?;
             let value = match kind {

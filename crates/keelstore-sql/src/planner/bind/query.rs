@@ -18,7 +18,7 @@ use crate::exec::plan;
 impl Binder<'_> {
     #[recursive::recursive]
     pub(super) fn query(&mut self, query: &Query) -> Result<Relation> {
-        if self.names.is_none() {
+        if self.names.is_none() && self.given.is_none() {
             return Err(super::one_at_a_time());
         }
         refuse(&[

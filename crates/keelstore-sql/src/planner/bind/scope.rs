@@ -209,6 +209,7 @@ impl Binder<'_> {
         self.frames[level].reads += 1;
         if let Some(column) = value.expr.try_as_col() {
             self.column_types.entry(column.clone()).or_insert_with(|| value.ty.arrow());
+            self.survey.iter_mut().for_each(|survey| _ = survey.read.insert(column.clone()));
         }
         value
     }

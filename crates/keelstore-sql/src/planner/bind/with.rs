@@ -1,6 +1,6 @@
 //! Named queries: WITH queries and views.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -14,6 +14,7 @@ use datafusion::sql::sqlparser::ast::{
 use keelstore_core::{Error, Result, SqlState};
 
 use super::expr::idents;
+use super::materialized::Given;
 use super::scope::rename;
 use super::set_operation::keeps_repeats;
 use super::subquery::is_correlated;
@@ -331,6 +332,19 @@ impl Binder<'_> {
     }
 
     pub(super) fn view(&mut self, name: &str, text: &str) -> Result<Relation> {
+        match self.names.and_then(|names| names.path.defined.live_views.get(name)) {
+            Some(view) => self.live_view(name, view),
+            None => self.named_query(name, text, None),
+        }
+    }
+
+    /// Binds the text of a view. `given` is set for a materialized one.
+    pub(super) fn named_query(
+        &mut self,
+        name: &str,
+        text: &str,
+        given: Option<VecDeque<Option<Given>>>,
+    ) -> Result<Relation> {
         if let Some(known) = self.views.get(name).cloned() {
             return self.reuse(known, false);
         } else if self.open_views.iter().any(|outer| outer == name) {
@@ -348,11 +362,16 @@ impl Binder<'_> {
         self.open_views.push(name.to_owned());
         let of_views = self.path.as_ref().map(|path| SearchPath::of_views(path.defined.clone()));
         let path = std::mem::replace(&mut self.path, of_views);
+        let (is_materialized, outer_given) =
+            (given.is_some(), std::mem::replace(&mut self.given, given));
         let view = self.reusable(|this| this.query(&query));
         self.open_views.pop();
-        self.path = path;
+        (self.path, self.given) = (path, outer_given);
         (self.frames, self.definitions) = outer;
-        let view = view?;
+        let mut view = view?;
+        for output in view.relation.outputs.iter_mut().filter(|_| is_materialized) {
+            output.label.clone_from(&output.name);
+        }
         let mut labels = HashSet::new();
         if !view.relation.outputs.iter().all(|output| labels.insert(&output.label)) {
             return Err(

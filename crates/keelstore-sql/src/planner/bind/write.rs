@@ -49,7 +49,11 @@ impl Binder<'_> {
         Ok(super::type_name::TypeName::of(name, self.path.as_ref())?.ty)
     }
 
-    fn for_columns(&mut self, mut relation: Relation, columns: &[&ColumnType]) -> Result<Plan> {
+    pub(super) fn for_columns(
+        &mut self,
+        mut relation: Relation,
+        columns: &[&ColumnType],
+    ) -> Result<Plan> {
         let mut cells = Vec::new();
         for (output, column) in std::mem::take(&mut relation.outputs).into_iter().zip(columns) {
             let value = self.assigned(output.value, column)?;
@@ -72,7 +76,10 @@ impl Binder<'_> {
 
     /// Plans the rows of CREATE TABLE … AS, and returns the new table's columns.
     pub fn table_of(&mut self, query: &Query) -> Result<(Vec<Column>, Plan)> {
-        let relation = self.query(query)?;
+        self.query(query).and_then(|relation| self.table_with(relation))
+    }
+
+    pub(super) fn table_with(&mut self, relation: Relation) -> Result<(Vec<Column>, Plan)> {
         let columns = (1..)
             .zip(&relation.outputs)
             .map(|(id, output)| output.value.column(ColumnId(id), &output.name));

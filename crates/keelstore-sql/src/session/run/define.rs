@@ -5,7 +5,7 @@ use keelstore_core::{Error, ErrorKind, Result};
 
 use crate::client::{Client, SearchPath, TEMPORARY, Transaction};
 use crate::common::error::unless;
-use crate::ddl::{define, drop, indexes, objects, relations, users};
+use crate::ddl::{define, drop, indexes, materialized, objects, relations, users};
 use crate::dml::write;
 use crate::parser::{AlterTable, CreateTable, Kind, Name, Statement};
 use crate::planner::query::Planner;
@@ -44,7 +44,7 @@ pub(super) async fn run(
             Ok(())
         }
         Statement::AlterTable { kind, name, if_exists, alter } => {
-            let found = if kind == Kind::View {
+            let found = if kind != Kind::Table {
                 objects::find(path, kind, &name)
             } else {
                 path.relation(&name, "table")
@@ -87,20 +87,29 @@ async fn alter_relation(
     let (schema, own) = path.defined.objects.split(stored);
     match alter {
         AlterTable::SetOwner => Ok(()),
-        AlterTable::Rename(to) => relations::rename(
-            work,
-            stored,
-            &path.place(&Name { schema: to.schema.or(Some(schema.to_owned())), ..to })?,
-        ),
+        AlterTable::Rename(to) => {
+            relations::rename(
+                work,
+                stored,
+                &path.place(&Name { schema: to.schema.or(Some(schema.to_owned())), ..to })?,
+            )
+            .await
+        }
         AlterTable::SetSchema(to) if to == schema => Ok(()),
-        AlterTable::SetSchema(to) => relations::rename(
-            work,
-            stored,
-            &path.place(&Name { schema: Some(to), own: own.to_owned() })?,
-        ),
+        AlterTable::SetSchema(to) => {
+            relations::rename(
+                work,
+                stored,
+                &path.place(&Name { schema: Some(to), own: own.to_owned() })?,
+            )
+            .await
+        }
         AlterTable::Swap(other) => {
             let other = path.relation(&other, "table")?;
             relations::check_alike(stored, &other).and_then(|()| work.swap_tables(stored, &other))
+        }
+        AlterTable::Edits(edits) if path.defined.is_materialized(stored) => {
+            materialized::alter(work, stored, path.defined.tables.get(stored), &edits).await
         }
         AlterTable::Edits(edits) => {
             define::alter_table(planner, work, &path.defined.table(stored)?, &edits).await

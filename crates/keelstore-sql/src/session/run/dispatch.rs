@@ -88,6 +88,14 @@ impl Sql {
                     Effect::Done
                 });
             }
+            Statement::CreateMaterialized(create) => {
+                return super::materialized::create(&planner()?, transaction, &create)
+                    .await
+                    .map(Effect::Notice);
+            }
+            Statement::Refresh { name, is_without_rows } => {
+                super::materialized::refresh(&planner()?, transaction, &name, is_without_rows).await
+            }
             Statement::ShowCreate(kind, name) => {
                 return define::show_create(
                     planner()?.path(),

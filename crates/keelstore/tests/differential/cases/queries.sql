@@ -149,6 +149,8 @@ SELECT * FROM WHERE
 SELECT 2 AS k, amount FROM orders UNION ALL SELECT 1, id - 100 FROM events ORDER BY k DESC, amount LIMIT 1
 SELECT 1 AS k, amount / 3 FROM orders UNION ALL SELECT 2, id + 9999 FROM events ORDER BY k DESC, 2 LIMIT 2
 SELECT count(*) FILTER (WHERE n > 1) FROM (SELECT count(*) AS n FROM orders) s
+SELECT customer_id, sum(100 / (qty - 10)) FILTER (WHERE qty <> 10), max(100 / (qty - 10)) FILTER (WHERE qty > 10) FROM orders GROUP BY 1
+SELECT id, sum(100 / (qty - 10)) FILTER (WHERE qty <> 10) OVER (ORDER BY id) FROM orders
 SELECT a.id, b.id, c.id FROM customers a CROSS JOIN customers b JOIN orders c ON c.qty = a.id + b.id WHERE c.customer_id = a.id
 SELECT a.id, b.id, c.id FROM customers a JOIN customers b ON a.country IS NOT DISTINCT FROM b.country JOIN customers c ON c.referrer = b.referrer
 SELECT count(*) OVER (PARTITION BY customer_id ORDER BY id ROWS BETWEEN 2 PRECEDING AND 1 PRECEDING) AS n, min(1) OVER () FROM orders ORDER BY n

@@ -1,0 +1,2 @@
+{{ config(materialized='materialized_view') }}
+select region, sum(paid) as paid from {{ source('raw', 'sales') }} group by 1
