@@ -38,8 +38,6 @@ def test_a_project_builds_twice_and_documents_itself(db, tmp_path):
         ("South, far", 2, Decimal(70)),
     ]
     assert rows("SELECT * FROM analytics.best_region") == [(2, 70)]
-    kinds = [("analytics.best_region", "refreshed"), ("analytics.live_totals", "live")]
-    assert rows("SELECT name, kind FROM system.materialized_views") == kinds
     for model in ("replaced", "merged"):
         assert rows(f"SELECT id, paid FROM analytics.{model}") == [
             (1, 10),
@@ -67,6 +65,11 @@ def test_a_project_builds_twice_and_documents_itself(db, tmp_path):
     dbt("run")
     dbt("run", "--full-refresh", "--select", "live_totals+")
     db.execute("DELETE FROM sales WHERE id = 4")
+    if os.environ["PGUSER"] == "postgres":
+        db.execute("REFRESH MATERIALIZED VIEW analytics.live_totals")
+    else:
+        kinds = [("analytics.best_region", "refreshed"), ("analytics.live_totals", "live")]
+        assert rows("SELECT name, kind FROM system.materialized_views") == kinds
     assert rows("SELECT * FROM analytics.live_totals") == [(1, 25), (2, 30)]
     assert rows("SELECT id, paid FROM analytics.big_sales") == [(2, 25), (3, 30), (4, 40)]
     assert ("analytics", "big_sales") in rows("SELECT schemaname, tablename FROM pg_tables")
