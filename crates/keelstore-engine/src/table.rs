@@ -161,8 +161,7 @@ impl Table {
                 .write_version()
                 .require(FormatVersion::V2, "changing a column's type")?;
         }
-        Schema::new(TableDefinition { revision: definition.revision + 1, ..definition })
-            .map(Arc::new)
+        Schema::new(self.schema.followed_by(definition)).map(Arc::new)
     }
 
     pub(crate) async fn log(&self, actions: Vec<LogAction>) -> Result<()> {

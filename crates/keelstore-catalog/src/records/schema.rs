@@ -74,6 +74,7 @@ record_structs! {
         interval: Option<Duration> = "interval",
         refreshed_at: Option<Micros> = "refreshed_at",
         error: Option<String> = "error",
+        refreshes: u64 = "refreshes",
     }
     IndexDefinition {
         name: String = "name",

@@ -56,6 +56,8 @@ pub struct Materialization {
     pub refreshed_at: Option<Micros>,
     /// Why the scheduled refreshes since then have failed.
     pub error: Option<String>,
+    /// How many of the table's last revisions have only recorded a refresh.
+    pub refreshes: u64,
 }
 
 impl LiveView {
@@ -85,6 +87,26 @@ impl LiveView {
 }
 
 impl TableDefinition {
+    /// Returns `next` as the revision that follows this one.
+    pub fn followed_by(&self, mut next: Self) -> Self {
+        let mut refreshed = self.clone();
+        if let (Some(before), Some(after)) = (&mut refreshed.materializes, &mut next.materializes) {
+            (before.refreshed_at, before.error) = (after.refreshed_at, after.error.clone());
+            after.refreshes = before.refreshes;
+        }
+        let is_refresh = refreshed == next;
+        if let Some(view) = &mut next.materializes {
+            view.refreshes = if is_refresh { view.refreshes + 1 } else { 0 };
+        }
+        Self { revision: self.revision + 1, ..next }
+    }
+
+    /// Whether this definition also describes the rows of a snapshot with that revision.
+    pub fn describes(&self, revision: u64) -> bool {
+        let refreshes = self.materializes.as_ref().map_or(0, |view| view.refreshes);
+        self.revision.checked_sub(revision).is_some_and(|since| since <= refreshes)
+    }
+
     /// Checks the live views, and returns a fingerprint of each. A rollup stays valid for as long as its view's
     /// fingerprint does.
     pub(crate) fn view_fingerprints(&self) -> Result<Vec<u64>> {

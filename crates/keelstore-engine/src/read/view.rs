@@ -126,7 +126,7 @@ impl ReadView {
         }
         let direct = keys.as_ref().filter(|_| entries.is_empty());
         let (base, is_new) = self.committed.lock().await.get(table, direct).await?;
-        if base.revision != own.map_or(schema.revision, |own| own.revision) {
+        if !own.map_or(schema.describes(base.revision), |own| own.revision == base.revision) {
             return Err(Error::outdated());
         }
         if !entries.iter().any(|entry| matches!(entry.action, LogAction::Truncate)) {

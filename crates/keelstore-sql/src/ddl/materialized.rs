@@ -19,6 +19,8 @@ const MANUAL: &str = "manual";
 pub(crate) enum Created {
     /// With the name of its owner.
     Live(String),
+    /// A live view that has no groups to keep.
+    Unstored,
     /// Its table has yet to be made.
     Refreshed(Materialization),
 }
@@ -30,6 +32,9 @@ impl Created {
             Self::Live(table) => {
                 format!("materialized view {name:?} is live: it follows every write to {table:?}")
             }
+            Self::Unstored => format!(
+                "materialized view {name:?} is live, and stores nothing because it has no aggregate; to store its rows, add WITH (refresh = '{MANUAL}')"
+            ),
             Self::Refreshed(Materialization { reason, interval, .. }) => {
                 let when = interval.map_or("only by REFRESH MATERIALIZED VIEW".to_owned(), |it| {
                     format!("every {}", show_duration(it))
@@ -89,11 +94,12 @@ pub(crate) async fn create(
         (_, Some((option, _))) => return Err(unknown_option(option, &OPTIONS)),
         (Ok((table, view)), None) => {
             let mut definition = table.schema().definition().clone();
+            let created = match view.has_rollup {
+                true => Created::Live(table.name().to_owned()),
+                false => Created::Unstored,
+            };
             definition.views.push(view);
-            return work
-                .alter_table(&table, definition)
-                .await
-                .map(|()| Created::Live(table.name().to_owned()));
+            return work.alter_table(&table, definition).await.map(|()| created);
         }
     };
     let (zone, refreshed_at) = (
@@ -107,6 +113,7 @@ pub(crate) async fn create(
         interval: refresh.flatten(),
         refreshed_at,
         error: None,
+        refreshes: 0,
     }))
 }
 

@@ -20,7 +20,7 @@ pub(crate) enum AlterTable {
 
 pub(crate) enum Edit {
     Add { column: Box<DeclaredColumn>, constraints: Constraints, if_not_exists: bool },
-    Drop { column: String, if_exists: bool },
+    Drop { column: String, if_exists: bool, cascade: bool },
     Rename { column: String, to: String },
     Alter { column: String, edit: Box<ColumnEdit> },
     AddConstraint(Constraints),
@@ -80,11 +80,11 @@ impl Words<'_> {
         } else if self.take("DROP") {
             let is_constraint = !self.take("COLUMN") && self.take("CONSTRAINT");
             let (if_exists, name) = (self.take("IF EXISTS"), self.name()?);
-            let _ = self.take("RESTRICT") || self.take("CASCADE");
+            let cascade = !self.take("RESTRICT") && self.take("CASCADE");
             Ok(if is_constraint {
                 Edit::DropConstraint { name, if_exists }
             } else {
-                Edit::Drop { column: name, if_exists }
+                Edit::Drop { column: name, if_exists, cascade }
             })
         } else if self.take("RENAME COLUMN") || self.take("RENAME") {
             let column = self.name()?;

@@ -112,6 +112,22 @@ fn a_view_is_read_at_its_transactions_snapshot_with_its_own_writes() {
 }
 
 #[test]
+fn a_refresh_does_not_disturb_a_transaction_that_has_an_earlier_snapshot() {
+    let server = Server::start();
+    fill(&server);
+    server.sql("CREATE MATERIALIZED VIEW ids WITH (refresh = 'manual') AS SELECT id FROM orders");
+    let (pg, count) = (Pg::connect(&server).unwrap(), "SELECT count(id) FROM ids");
+    pg.run("BEGIN ISOLATION LEVEL REPEATABLE READ").unwrap();
+    assert_eq!(pg.run(count).unwrap(), ["900"]);
+    server.sql("DELETE FROM orders WHERE id < 300");
+    for _ in 0..2 {
+        server.sql("REFRESH MATERIALIZED VIEW ids");
+        assert_eq!(server.sql(count), json!([[600]]));
+        assert_eq!(pg.run(count).unwrap(), ["900"]);
+    }
+}
+
+#[test]
 fn a_rollup_outlasts_a_restart_and_is_built_again_if_it_is_damaged() {
     let mut server = Server::start();
     fill(&server);

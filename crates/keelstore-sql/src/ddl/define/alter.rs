@@ -85,10 +85,18 @@ impl Alteration<'_> {
                 self.generate(self.definition.columns[self.definition.columns.len() - 1].clone())?;
                 constrain(&mut self.definition, &name, constraints)
             }
-            Edit::Drop { column, if_exists: true } if self.definition.id_of(column).is_err() => {
+            Edit::Drop { column, if_exists: true, .. }
+                if self.definition.id_of(column).is_err() =>
+            {
                 Ok(())
             }
-            Edit::Drop { column, .. } => self.definition.drop_column(column),
+            Edit::Drop { column, cascade, .. } => {
+                let id = self.definition.id_of(column)?;
+                self.definition
+                    .views
+                    .retain(|it| !cascade || it.inputs.iter().all(|it| it.1 != id));
+                self.definition.drop_column(column)
+            }
             Edit::Rename { column, to } => self.definition.rename_column(column, to),
             Edit::Alter { column, edit } => self.edit_column(column, edit).await,
             Edit::AddConstraint(constraints) => constrain(&mut self.definition, &name, constraints),

@@ -277,9 +277,17 @@ impl Binder<'_> {
         let Some(columns) = columns else { return self.table_with(relation) };
         let output = |column: &Column| {
             let own = relation.outputs.iter().find(|it| it.name == column.name).cloned();
-            own.ok_or_else(|| {
+            let own = own.ok_or_else(|| {
                 Error::not_found("column", &column.name).at(format_args!("view {name:?}"))
-            })
+            })?;
+            // A cast to the stored type could round.
+            match own.value.column(column.id, &column.name)?.ty == column.ty {
+                true => Ok(own),
+                false => Err(Error::invalid(format!(
+                    "column {:?} of view {name:?} has changed its type; drop the view, and create it again",
+                    column.name
+                ))),
+            }
         };
         relation.outputs = columns.iter().map(output).collect::<Result<_>>()?;
         Ok((

@@ -106,6 +106,9 @@ async fn alter_relation(
         }
         AlterTable::Swap(other) => {
             let other = path.relation(&other, "table")?;
+            if path.defined.is_materialized(stored) != path.defined.is_materialized(&other) {
+                return Err(Error::invalid("a table cannot be swapped with a materialized view"));
+            }
             relations::check_alike(stored, &other).and_then(|()| work.swap_tables(stored, &other))
         }
         AlterTable::Edits(edits) if path.defined.is_materialized(stored) => {
