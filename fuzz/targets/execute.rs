@@ -8,13 +8,13 @@ use std::sync::{Arc, LazyLock};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use keelstore_catalog::{Offsets, Registry, RemoteServer, TopicAddress};
+use keelstore_catalog::{MirrorRecord, Offsets, Registry, RemoteServer, TopicAddress};
 use keelstore_core::{Error, ErrorKind, Micros, Result};
 use keelstore_engine::{
-    Archive, Engine, Keyring, Location, Locations, RemoteServers, Settings, Streams, Table, Topic,
-    TopicReader, TopicState, local,
+    Archive, Database, Databases, Engine, Keyring, Location, Locations, RemoteServers, Settings,
+    Streams, Table, Topic, TopicReader, TopicState, local,
 };
-use keelstore_formats::{Encoder, OutputFormat};
+use keelstore_formats::{Encoder, OutputFormat, ProtoFiles, RegisteredSchema};
 use keelstore_sql::{Client, Params, Sql, SqlTransforms, split};
 use tokio::runtime::Runtime;
 
@@ -30,7 +30,11 @@ impl Streams for Nowhere {
         Ok(())
     }
 
-    async fn avro_schema(&self, _: &Registry, _: &str, _: u32) -> Result<String> {
+    async fn proto_files(&self, _: &str) -> Result<ProtoFiles> {
+        down()
+    }
+
+    async fn schema(&self, _: &Registry, _: &str, _: u32) -> Result<RegisteredSchema> {
         down()
     }
 
@@ -52,6 +56,13 @@ impl Locations for Nowhere {
 #[async_trait]
 impl RemoteServers for Nowhere {
     async fn ask(&self, _: &RemoteServer, _: Vec<u8>) -> Result<Bytes> {
+        down()
+    }
+}
+
+#[async_trait]
+impl Databases for Nowhere {
+    async fn connect(&self, _: &MirrorRecord) -> Result<Box<dyn Database>> {
         down()
     }
 }
@@ -78,7 +89,11 @@ impl Topic for Nowhere {
         down()
     }
 
-    async fn read(&self, _: &Offsets) -> Result<Box<dyn TopicReader>> {
+    async fn report(&self, _: &Offsets) -> Result<()> {
+        down()
+    }
+
+    async fn read(&self, _: &Offsets, _: bool) -> Result<Box<dyn TopicReader>> {
         down()
     }
 }
@@ -92,10 +107,13 @@ static SERVER: LazyLock<(Runtime, Arc<Engine>, Sql)> = LazyLock::new(|| {
         &folder,
         None,
         || Ok(Keyring::new(b"fuzz", None)),
-        nowhere.clone(),
-        nowhere.clone(),
+        local::Connectors {
+            streams: nowhere.clone(),
+            databases: nowhere.clone(),
+            locations: nowhere.clone(),
+            servers: nowhere,
+        },
         transforms,
-        nowhere,
     )
     .expect("a world");
     let settings = Settings { memory_bytes: 256 << 20, ..Settings::default() };

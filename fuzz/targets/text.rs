@@ -21,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         for is_debezium in [false, true] {
             let reading = MessageOptions { key_format, is_debezium, ..MessageOptions::default() };
             decode_and_apply(&options, |decoder| {
-                decoder.decode_messages(&messages, 1, reading, &Default::default())
+                decoder.decode_messages(&messages, false, reading, &Default::default())
             });
         }
         return;

@@ -12,8 +12,9 @@ use keelstore_core::{ColumnId, ErrorKind, Micros, Position, Result, SourceId, Ta
 
 use crate::model::{
     AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
-    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
-    RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
+    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, MirrorProgress, NodeRecord,
+    ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState,
+    TransactionOutcome,
 };
 use crate::version::FormatVersion;
 
@@ -51,8 +52,7 @@ pub trait Catalog: Send + Sync {
     async fn change(&self, change: CatalogChange) -> Result<()>;
 
     async fn commit(&self, commit: Arc<Commit>) -> Result<CommitResult>;
-    /// Applies commits and changes atomically. A transaction that has changes must not be sent
-    /// again.
+    /// Applies commits and changes atomically. See [`CatalogTransaction::can_be_sent_again`].
     async fn transact(&self, transaction: Arc<CatalogTransaction>) -> Result<TransactionOutcome>;
 
     /// Returns the end of a table's log, whichever process wrote it. Every read calls this, so it
@@ -95,6 +95,8 @@ pub trait Catalog: Send + Sync {
     async fn replication_cursor(&self, replication: SourceId) -> Result<(ReplicationCursor, u64)>;
     /// The entry of each split that is staged.
     async fn staged(&self, replication: SourceId) -> Result<BTreeMap<u32, Entry>>;
+
+    async fn mirror_progress(&self, mirror: SourceId) -> Result<MirrorProgress>;
 
     /// Changes a serial column's counter, and returns its new value. A counter starts at its first floor.
     async fn step_counter(

@@ -8,6 +8,7 @@ mod definitions;
 mod delta;
 mod files;
 mod log;
+mod mirrors;
 mod nodes;
 mod objects;
 mod placement;
@@ -17,6 +18,7 @@ mod sharding;
 mod source_definition;
 mod sources;
 mod tables;
+mod upstream;
 mod users;
 
 pub use checkpoint::{
@@ -36,6 +38,10 @@ pub use files::{FileKind, FileName, ReferencedFiles, TABLES_FOLDER};
 pub use log::{
     CommitMark, Entry, LogAction, LogEnd, LogEntry, Payload, PayloadRange, RejectRecord,
 };
+pub use mirrors::{
+    CopiedPart, MirrorCommit, MirrorCursor, MirrorDefinition, MirrorProgress, MirrorRecord,
+    MirrorState, MirroredTable, NamePattern, Stage, TransactionMark,
+};
 pub use nodes::{NodeRecord, ReplicaProgress, RowSizeStats};
 pub use objects::{
     CounterStep, Object, ObjectKind, Objects, PUBLIC, View, stored_name, temporary_owner,
@@ -49,10 +55,11 @@ pub use replications::{
 pub use secret::{Password, Secret};
 pub use sharding::{ShardSet, Sharding, ShardingStage};
 pub use source_definition::{
-    InputColumn, Offsets, Origin, Registry, SourceDefinition, Start, Stop, TopicAddress,
-    TransformDefinition,
+    InputColumn, Offsets, Origin, ProtoDefinition, Registry, SourceDefinition, Start, Stop,
+    TopicAddress, TransformDefinition,
 };
 pub(crate) use sources::file_list;
 pub use sources::{CursorReset, FileProgress, RecordMark, SourceCursor, SourceRecord, SourceState};
 pub use tables::{TableRecord, Tables};
+pub use upstream::{Lsn, UpstreamColumn, UpstreamName, UpstreamPart, UpstreamTable, Visibility};
 pub use users::{Role, User, Users};

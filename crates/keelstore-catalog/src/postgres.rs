@@ -9,10 +9,13 @@ mod connections;
 mod definitions;
 mod log;
 mod migrate;
+mod mirrors;
 mod replications;
 mod scrub;
 mod tls;
 mod transactions;
+
+pub use tls::{server_end_point, take_tls_options};
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -27,8 +30,9 @@ use tokio_postgres::types::FromSql;
 use crate::interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog, TableHead};
 use crate::model::{
     AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
-    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
-    RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
+    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, MirrorProgress, NodeRecord,
+    ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState,
+    TransactionOutcome,
 };
 use crate::records::{Record, decode_record, encode_record};
 use crate::rules::{dropped, source_dropped};
@@ -248,6 +252,10 @@ impl Catalog for PostgresCatalog {
 
     async fn staged(&self, replication: SourceId) -> Result<BTreeMap<u32, Entry>> {
         replications::staged(&self.connections, replication).await
+    }
+
+    async fn mirror_progress(&self, mirror: SourceId) -> Result<MirrorProgress> {
+        mirrors::progress(&self.connections, mirror).await
     }
 
     async fn step_counter(

@@ -13,6 +13,7 @@ mod cluster;
 mod envelope;
 mod errors;
 mod log;
+mod mirrors;
 mod objects;
 mod record;
 mod replications;

@@ -7,6 +7,7 @@ mod idempotency;
 mod known_tables;
 mod log;
 mod migrate;
+mod mirrors;
 mod rejects;
 mod replications;
 mod sources;
@@ -26,8 +27,9 @@ use parking_lot::Mutex;
 use crate::interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog};
 use crate::model::{
     AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
-    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, NodeRecord, ReferencedFiles,
-    RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
+    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, MirrorProgress, NodeRecord,
+    ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState,
+    TransactionOutcome,
 };
 use crate::rules::source_dropped;
 use crate::version::FormatVersion;
@@ -145,7 +147,7 @@ impl Catalog for SqliteCatalog {
         let heads = self.heads.clone();
         self.run(move |database| {
             let result = database.write(|tx| log::transact(tx, &transaction));
-            let CatalogTransaction { commits, changes } = &*transaction;
+            let CatalogTransaction { commits, changes, .. } = &*transaction;
             let is_current =
                 |table| changes.is_empty() && commits.iter().all(|it| it.table != table);
             heads.lock().retain(|&table, _| is_current(table));
@@ -234,6 +236,10 @@ impl Catalog for SqliteCatalog {
 
     async fn staged(&self, replication: SourceId) -> Result<BTreeMap<u32, Entry>> {
         self.read(move |tx| replications::staged(tx, replication)).await
+    }
+
+    async fn mirror_progress(&self, mirror: SourceId) -> Result<MirrorProgress> {
+        self.read(move |tx| mirrors::progress(tx, mirror)).await
     }
 
     async fn step_counter(

@@ -22,6 +22,7 @@ mod ids;
 mod index;
 mod key;
 pub mod limits;
+mod row_search;
 
 mod index_search;
 mod merge;
@@ -73,12 +74,13 @@ pub use rollup::{
     Amount, Family, Merge, Pages, Progress, Run, RunPiece, Summarizers, Summing, Tally,
     read_amounts, write_amount,
 };
+pub use row_search::RowSearch;
 pub use schema::{
     Column, ColumnDefault, Constraint, Identity, Late, MergeRule, RESERVED_NAMES, ROW_ID, Schema,
     Sequence, TableDefinition, Upsert, WriteTime,
 };
 pub use schema::{IndexDefinition, IndexExpression, IndexExpressions, IndexPart, IndexSource};
-pub use schema::{JoinedTable, LiveView, Materialization};
+pub use schema::{JoinedTable, LiveView, Materialization, Mirrored, MirroredState};
 pub use secondary::{IndexKey, KeyRange};
 pub use segment::{Reader, Segment, Summary, SummaryBuilder};
 pub use shard::{Rejected, Shard, ShardSizes};

@@ -134,6 +134,9 @@ impl Modifier {
     fn keeps_all(&self, values: &dyn Array) -> bool {
         match (self, values.as_string_view_opt()) {
             (&Self::Varchar(length), Some(texts)) => texts.lengths().all(|bytes| bytes <= length),
+            (&Self::Char(length), Some(texts)) => {
+                texts.iter().flatten().all(|text| text.len() == length as usize && text.is_ascii())
+            }
             (Self::Enum(own), Some(texts)) if texts.len() > own.labels.len() => {
                 let labels: HashSet<_> = own.labels.iter().map(String::as_str).collect();
                 texts.iter().flatten().all(|text| labels.contains(text))

@@ -3,6 +3,7 @@
 mod alter;
 mod check;
 mod index;
+mod mirrored;
 mod view;
 
 use std::collections::BTreeMap;
@@ -17,6 +18,7 @@ use crate::{
     ColumnId, ColumnType, MICROS_PER_DAY, Micros, Modifier, PartitionBy, Result, Value, encoding,
 };
 pub use index::{IndexDefinition, IndexExpression, IndexExpressions, IndexPart, IndexSource};
+pub use mirrored::{Mirrored, MirroredState};
 pub use view::{JoinedTable, LiveView, Materialization};
 
 /// The name of the column that has row ids, in stored chunks and in `changes`.
@@ -266,6 +268,7 @@ pub struct TableDefinition {
     pub indexes: Vec<IndexDefinition>,
     pub views: Vec<LiveView>,
     pub materializes: Option<Materialization>,
+    pub mirrored: Option<Mirrored>,
 }
 
 impl TableDefinition {
@@ -294,6 +297,7 @@ impl TableDefinition {
             indexes: Vec::new(),
             views: Vec::new(),
             materializes: None,
+            mirrored: None,
         }
     }
 }

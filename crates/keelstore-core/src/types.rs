@@ -162,6 +162,15 @@ impl ColumnType {
             || matches!(self, Self::Real | Self::Double | Self::Decimal { .. } | Self::Numeric)
     }
 
+    /// Whether equal values always have the same stored form, and that form has the values' order.
+    pub fn has_order(&self) -> bool {
+        !matches!(self, Self::Json | Self::Jsonb | Self::Numeric | Self::Interval | Self::Array(_))
+    }
+
+    pub fn can_be_in_a_key(&self) -> bool {
+        self.has_order() && !matches!(self, Self::Real | Self::Double)
+    }
+
     pub fn is_json(&self) -> bool {
         matches!(self, Self::Json | Self::Jsonb)
     }

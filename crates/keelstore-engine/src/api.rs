@@ -7,6 +7,7 @@
 
 mod drafts;
 mod member;
+mod mirrors;
 mod names;
 mod nodes;
 mod passwords;
@@ -38,6 +39,7 @@ pub use replications::ReplicationOptions;
 pub use transaction::{Savepoint, Transaction};
 
 use crate::apply::TableSnapshot;
+use crate::mirror::Mirror;
 use crate::read::{NodeRegistries, TableHandle};
 use crate::replication::Replication;
 use crate::runtime::{Health, Memory, NodeContext, Settings, Statements, World};
@@ -98,6 +100,7 @@ struct Running {
     resharding: BTreeSet<TableId>,
     sources: BTreeMap<SourceId, (Arc<Source>, JoinSet<()>)>,
     replications: BTreeMap<SourceId, (Arc<Replication>, JoinSet<()>)>,
+    mirrors: BTreeMap<SourceId, (Arc<Mirror>, JoinSet<()>)>,
 }
 
 impl Engine {
@@ -144,13 +147,14 @@ impl Engine {
         let names = Arc::new(Names::of_a_stopped_engine());
         let stopped =
             Running { is_stopped: true, names, users: self.users(), ..Running::default() };
-        let Running { tables, sources, replications, .. } =
+        let Running { tables, sources, replications, mirrors, .. } =
             std::mem::replace(&mut *self.inner.running.lock(), stopped);
         let background = std::mem::take(&mut *self.background.lock());
         let sets = sources
             .into_values()
             .map(|(_, tasks)| tasks)
             .chain(replications.into_values().map(|(_, tasks)| tasks))
+            .chain(mirrors.into_values().map(|(_, tasks)| tasks))
             .chain(tables.into_values().map(|(_, tasks)| tasks));
         for mut tasks in sets.chain([background]).collect::<Vec<_>>() {
             tasks.shutdown().await;

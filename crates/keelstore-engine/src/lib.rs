@@ -11,7 +11,7 @@
 //! 4. `read`: a query pins a snapshot of every shard at one log position, on one or more nodes.
 //! 5. `commit`: a write that depends on rows is checked against them, and then committed.
 //! 6. `table`: a table under one name and schema, as writers and readers see it.
-//! 7. `source`, `replication`, `cluster` and `maintenance`, which do not import each other.
+//! 7. `source`, `replication`, `mirror`, `cluster` and `maintenance`, which do not import each other.
 //! 8. `api`: the [`Engine`], which runs whatever the catalog defines, and [`local`], which builds
 //!    its [`World`] on a real machine.
 //!
@@ -23,6 +23,7 @@ mod cluster;
 mod commit;
 pub mod local;
 mod maintenance;
+mod mirror;
 mod read;
 mod replication;
 mod runtime;
@@ -37,16 +38,18 @@ pub use api::{
 pub use apply::{LocalRows, NotReady, Rollup, ShardSnapshot, TableSnapshot};
 pub use cluster::ReplicaMove;
 pub use keelstore_storage::CacheMetrics;
+pub use mirror::{MirrorStatus, MirroredTableStatus};
 pub use read::{
     KeyColumns, NodePin, PinnedRead, ReadView, ReplicaCheck, RollupStatus, SegmentStatus,
     ShardStatus, to_keys,
 };
 pub use replication::{BackupSummary, ReplicationStatus};
 pub use runtime::{
-    Archive, Fetched, Keyring, Listed, Location, Locations, Member, Memory, MemoryUse,
-    PartitionBounds, PeerReply, Peers, Pieces, RemoteServers, Reservation, RunningStatement,
-    Settings, StatementCanceller, StatementStatus, Streams, TableCounters, TableMetrics, Topic,
-    TopicReader, TopicRecord, TopicState, Transforms, Upload, World,
+    Archive, Database, DatabaseSnapshot, Databases, Fetched, Keyring, Lineage, Listed, Location,
+    Locations, LogPiece, LogStream, Member, Memory, MemoryUse, PartitionBounds, PeerReply, Peers,
+    Pieces, RemoteServers, Reservation, RunningStatement, Settings, SlotStatus, StatementCanceller,
+    StatementStatus, Streams, Survey, TableCounters, TableMetrics, Topic, TopicReader, TopicRecord,
+    TopicState, Transforms, Upload, World,
 };
 pub use source::{PartitionStatus, Preview, PreviewRow, ResetTo, SourceStatus};
 pub use table::Table;

@@ -16,6 +16,7 @@ use keelstore_core::{Clock, Error, Micros, Pool, Random, Result};
 use keelstore_storage::{LocalCache, LocalStore, Store, create_durably, sync_folder};
 use parking_lot::Mutex;
 
+use crate::runtime::Databases;
 use crate::runtime::{Keyring, Locations, Member, RemoteServers, Streams, Transforms, World};
 
 /// Keeps other processes out of a data folder until it is dropped, or the process dies.
@@ -28,15 +29,21 @@ pub struct Shared {
     pub member: Member,
 }
 
+/// The clients of other systems.
+pub struct Connectors {
+    pub streams: Arc<dyn Streams>,
+    pub databases: Arc<dyn Databases>,
+    pub locations: Arc<dyn Locations>,
+    pub servers: Arc<dyn RemoteServers>,
+}
+
 /// Opens a data folder, creating it if need be. `keyring` is called once the folder is locked.
 pub fn open(
     data: &Path,
     shared: Option<Shared>,
     keyring: impl FnOnce() -> Result<Keyring>,
-    streams: Arc<dyn Streams>,
-    locations: Arc<dyn Locations>,
+    Connectors { streams, databases, locations, servers }: Connectors,
     transforms: Arc<dyn Transforms>,
-    servers: Arc<dyn RemoteServers>,
 ) -> Result<(World, FolderLock)> {
     let failed = |error| Error::unavailable(format!("cannot use {}: {error}", data.display()));
     create_durably(data).map_err(failed)?;
@@ -75,6 +82,7 @@ pub fn open(
         member,
         cache: Arc::new(LocalCache::new(data.join("cache")).map_err(failed)?),
         streams,
+        databases,
         locations,
         transforms,
         servers,

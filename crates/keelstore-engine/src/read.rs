@@ -16,6 +16,7 @@ mod choose;
 mod cut;
 mod erase;
 mod examine;
+mod find;
 mod handle;
 mod leases;
 mod look_up;

@@ -21,7 +21,8 @@ pub use statements::{RunningStatement, StatementCanceller, StatementStatus};
 pub(crate) use table::{Health, ReplicaMetrics, TableContext};
 pub use table::{TableCounters, TableMetrics};
 pub use world::{
-    Archive, Fetched, Listed, Location, Locations, Member, PartitionBounds, PeerReply, Peers,
-    Pieces, RemoteServers, Streams, Topic, TopicReader, TopicRecord, TopicState, Transforms,
-    Upload, World,
+    Archive, Database, DatabaseSnapshot, Databases, Fetched, Lineage, Listed, Location, Locations,
+    LogPiece, LogStream, Member, PartitionBounds, PeerReply, Peers, Pieces, RemoteServers,
+    SlotStatus, Streams, Survey, Topic, TopicReader, TopicRecord, TopicState, Transforms, Upload,
+    World,
 };

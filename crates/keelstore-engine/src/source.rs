@@ -19,6 +19,7 @@ use std::sync::Arc;
 
 use keelstore_catalog::{
     CatalogChange, ExportedSource, Origin, SourceCursor, SourceRecord, SourceState, Stop,
+    TopicAddress,
 };
 use keelstore_core::{ErrorKind, Result};
 use parking_lot::Mutex;
@@ -29,7 +30,7 @@ pub use position::ResetTo;
 pub(crate) use position::{first_cursor, prepare, reset};
 pub use preview::{Preview, PreviewRow};
 
-use crate::runtime::{NodeContext, Topic};
+use crate::runtime::{NodeContext, Topic, TopicRecord};
 use crate::table::Table;
 
 #[derive(Clone, Debug)]
@@ -47,9 +48,10 @@ pub struct SourceStatus {
 
 /// A source's progress in one partition. A source of files has one status, with no partition, that
 /// counts files instead of records.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct PartitionStatus {
     pub partition: Option<i32>,
+    pub topic: Option<String>,
     pub next_offset: i64,
     /// The number of unread records or files. `None` while the broker or the store does not answer.
     pub lag: Option<i64>,
@@ -71,8 +73,8 @@ impl SourceStatus {
     /// contacted.
     pub(crate) fn of_carried(source: ExportedSource, table: String) -> Self {
         let ExportedSource { name, definition, cursor, .. } = source;
-        let partitions = match definition.origin {
-            Origin::Topic { .. } => topic::statuses(&cursor, None, &Stop::Never),
+        let partitions = match &definition.origin {
+            Origin::Topic { address, .. } => topic::statuses(address, &cursor, None, &Stop::Never),
             Origin::Files { .. } => vec![PartitionStatus::of_files(&cursor, None)],
         };
         let (state, unknown_fields) = (SourceState::Paused, cursor.unknown_fields);
@@ -82,7 +84,7 @@ impl SourceStatus {
 
 impl PartitionStatus {
     fn of_files(cursor: &SourceCursor, lag: Option<i64>) -> Self {
-        Self { partition: None, next_offset: cursor.files as i64, lag }
+        Self { partition: None, topic: None, next_offset: cursor.files as i64, lag }
     }
 }
 
@@ -119,6 +121,25 @@ impl Source {
 
     fn node(&self) -> &NodeContext {
         &self.table.handle.node
+    }
+
+    fn address(&self) -> Option<&TopicAddress> {
+        if let Origin::Topic { address, .. } = &self.record.definition.origin {
+            Some(address)
+        } else {
+            None
+        }
+    }
+
+    /// Says where a record is in its topic.
+    fn place(&self) -> impl Fn(&TopicRecord) -> String + use<> {
+        let address = self.address().cloned().unwrap_or_default();
+        move |record| {
+            let (topic, partition) = address.partition(record.partition);
+            let topic =
+                if address.matched.is_some() { format!("topic {topic}, ") } else { String::new() };
+            format!("{topic}partition {partition}, offset {}", record.offset)
+        }
     }
 
     async fn cursor(&self) -> Result<SourceCursor> {
@@ -196,14 +217,14 @@ impl Source {
         let (cursor, outage) = (self.cursor().await?, self.outage().or_else(elsewhere));
         // During an outage, do not wait: the answer would not come.
         let wait_max = self.node().settings.tick * if outage.is_some() { 0 } else { 2 };
-        let partitions = match &self.topic {
-            Some(topic) => {
+        let partitions = match self.topic.as_ref().zip(self.address()) {
+            Some((topic, address)) => {
                 let state = timeout(wait_max, topic.state()).await.ok().and_then(Result::ok);
                 let stop = match self.record.state {
                     SourceState::Finished => &Stop::Offsets(cursor.offsets.clone()),
                     _ => &self.record.definition.stop,
                 };
-                topic::statuses(&cursor, state, stop)
+                topic::statuses(address, &cursor, state, stop)
             }
             None => {
                 let unread = timeout(wait_max, files::unread(self)).await.ok().and_then(Result::ok);

@@ -9,7 +9,7 @@ use keelstore_catalog::{
     AppendOutcome, CounterStep, FormatVersion, LogAction, Receipt, WriterCursor,
 };
 use keelstore_core::{
-    Column, ColumnId, Error, ErrorKind, IndexExpressions, Result, Schema, SqlState,
+    Column, ColumnId, Error, ErrorKind, IndexExpressions, MirroredState, Result, Schema, SqlState,
     TableDefinition, TableId,
 };
 
@@ -78,6 +78,9 @@ impl Table {
     /// this check, but its commit fails as outdated.
     pub(crate) fn check_writable(&self) -> Result<()> {
         let name = &self.name;
+        if let Some(mirrored) = &self.schema.mirrored {
+            return Err(SqlState::ReadOnlyTransaction.error(format!("table {name:?} is read-only, because it belongs to mirror {:?}; change it in the source", mirrored.mirror)));
+        }
         match &self.replicated_by {
             None if self.schema.materializes.is_some() && !self.is_being_refreshed => {
                 Err(SqlState::WrongObjectType
@@ -106,6 +109,7 @@ impl Table {
     /// Fails if this is a replica table that has not received its first delta. It is still empty,
     /// and must not replace the rows of another replica table or of a backup.
     pub(crate) async fn check_filled(&self) -> Result<()> {
+        self.check_complete()?;
         match &self.replicated_by {
             Some(replication) if self.handle.head().await?.0 == 0 => {
                 Err(Error::unavailable(format!(
@@ -115,6 +119,22 @@ impl Table {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Fails if this is a mirrored table whose first copy has not finished.
+    fn check_complete(&self) -> Result<()> {
+        let Some(mirrored) = self.schema.mirrored.as_ref().filter(|it| !it.is_complete) else {
+            return Ok(());
+        };
+        let how = if mirrored.state == MirroredState::Stopped {
+            "has stopped copying"
+        } else {
+            "is still copying"
+        };
+        Err(SqlState::ObjectNotInPrerequisiteState.error(format!(
+            "table {:?} is incomplete: mirror {:?} {how} it; see system.mirror_tables",
+            self.name, mirrored.mirror
+        )))
     }
 
     fn write(&self) -> Write {
@@ -179,6 +199,7 @@ impl Table {
     /// Like [`Self::read`], for a query that ends at once. It returns `None` if all rows need another node, or
     /// if the keys need several nodes or a segment's blocks. Its cost does not depend on the size of the table.
     pub async fn local_rows(&self, keys: Option<KeyColumns>) -> Result<Option<Arc<LocalRows>>> {
+        self.check_complete()?;
         let rows = match keys {
             Some(keys) => read::look_up(&self.handle, &self.schema, keys).await?,
             None => self.handle.applier.local_rows(self.handle.head().await?, None).await?,
@@ -235,6 +256,26 @@ impl Table {
     pub async fn check(&self) -> Result<Vec<ReplicaCheck>> {
         read::check(&self.handle).await
     }
+}
+
+/// Fails unless the mirrored ones among a statement's tables show a state that their source once had.
+pub(crate) fn check_mirrored(tables: &[Arc<Table>]) -> Result<()> {
+    tables.iter().try_for_each(|table| table.check_complete())?;
+    let mirrored =
+        || tables.iter().filter_map(|table| Some((table, table.schema.mirrored.as_ref()?)));
+    for (table, own) in mirrored().filter(|(_, it)| it.state != MirroredState::Following) {
+        if let Some((other, _)) =
+            mirrored().find(|(other, it)| it.mirror == own.mirror && other.id() != table.id())
+        {
+            let how = if own.state == MirroredState::Stopped {
+                "has stopped"
+            } else {
+                "is being copied again"
+            };
+            return Err(SqlState::ObjectNotInPrerequisiteState.error(format!("table {:?} {how}, so a query cannot combine it with {:?} of the same mirror; see system.mirror_tables", table.name, other.name)));
+        }
+    }
+    Ok(())
 }
 
 impl ReadView {

@@ -17,8 +17,10 @@ mod ipc;
 mod json;
 mod logical;
 mod messages;
+mod protobuf;
 mod reading;
 mod rows;
+mod schemas;
 mod spellings;
 mod supplied;
 #[cfg(test)]
@@ -29,7 +31,6 @@ use bytes::Bytes;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, Events, Result, Schema, SqlState, WriteTime};
 
-pub use avro::{AvroSchema, AvroSchemas, SchemaId};
 pub use changes::Changes;
 pub(crate) use columnar::declared_type;
 pub use fields::op_named;
@@ -37,7 +38,9 @@ pub(crate) use folders::fields_in;
 pub use ignored::IgnoredFields;
 pub use ipc::{IpcReader, declared_bytes};
 pub(crate) use json::JsonRecords;
-pub use messages::Message;
+pub use messages::{Header, Message};
+pub use protobuf::ProtoFiles;
+pub use schemas::{RegisteredSchema, SchemaId, WriterSchemas};
 
 use crate::convert::Local;
 use crate::json_lines::is_not_in_lines;
@@ -142,8 +145,8 @@ pub struct Decoder<'a> {
     /// The fields that the file's path gives, each with its text.
     folders: Vec<(Target, Option<String>)>,
     supplied: Supplied,
-    /// The number of partitions of the topic, if the records come from one.
-    partitions: usize,
+    /// Whether the records come from one of several partitions, which have no order among them.
+    has_other_partitions: bool,
     /// The index of the record that is being read.
     record: u64,
     batches: usize,
@@ -194,7 +197,7 @@ impl<'a> Decoder<'a> {
             rejects_max: usize::MAX,
             folders: Vec::new(),
             supplied: Supplied::default(),
-            partitions: 0,
+            has_other_partitions: false,
             record: 0,
             batches: 0,
             report: Report::default(),

@@ -33,16 +33,16 @@ pub use convert::{
 };
 pub use cut::{Cutting, Piece, cut};
 pub use decode::{
-    AvroSchema, AvroSchemas, Changes, Decoder, IgnoredFields, IpcReader, Message, Reject, Report,
-    SchemaId, declared_bytes, op_named, parts,
+    Changes, Decoder, Header, IgnoredFields, IpcReader, Message, ProtoFiles, RegisteredSchema,
+    Reject, Report, SchemaId, WriterSchemas, declared_bytes, op_named, parts,
 };
 pub use guard::{catching, silence_reader_panics};
 pub use infer::{Inference, Inferred};
 pub use interval::{Interval, Unit, interval_from_text, seconds};
 pub use names::loose_name;
 pub use options::{
-    DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageOptions, OnError,
-    UnknownFields, choose, word_for,
+    DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageFormat, MessageOptions,
+    OnError, UnknownFields, choose, word_for,
 };
 pub use output::{Encoder, OutputFormat, event_as_json, steps, type_name};
 pub use parquet::{ParquetEncoder, unpack_parquet};

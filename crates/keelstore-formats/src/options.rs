@@ -74,7 +74,7 @@ impl Epoch {
 /// How a stream's records are read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MessageOptions {
-    pub is_avro: bool,
+    pub format: MessageFormat,
     /// The format of message keys. `None` means the same format as the values.
     pub key_format: Option<KeyFormat>,
     pub is_debezium: bool,
@@ -86,12 +86,34 @@ pub struct MessageOptions {
 
 impl MessageOptions {
     pub(crate) fn key_format(self) -> KeyFormat {
-        self.key_format.unwrap_or(if self.is_avro { KeyFormat::Avro } else { KeyFormat::Json })
+        self.key_format.unwrap_or(match self.format {
+            MessageFormat::Json => KeyFormat::Json,
+            MessageFormat::Avro => KeyFormat::Avro,
+            MessageFormat::Protobuf => KeyFormat::Protobuf,
+        })
     }
 
-    pub fn needs_registry(self) -> bool {
-        self.is_avro || self.key_format() == KeyFormat::Avro
+    pub fn keys_need_schemas(self) -> bool {
+        matches!(self.key_format(), KeyFormat::Avro | KeyFormat::Protobuf)
     }
+
+    pub fn needs_schemas(self) -> bool {
+        self.format != MessageFormat::Json || self.keys_need_schemas()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MessageFormat {
+    #[default]
+    Json,
+    Avro,
+    Protobuf,
+}
+
+impl MessageFormat {
+    pub const BY_NAME: [(&str, Self); 3] =
+        [("json", Self::Json), ("avro", Self::Avro), ("protobuf", Self::Protobuf)];
 }
 
 /// How a message's key is read. Deletes that have only a key need this.
@@ -100,12 +122,17 @@ impl MessageOptions {
 pub enum KeyFormat {
     Json,
     Avro,
+    Protobuf,
     Text,
 }
 
 impl KeyFormat {
-    pub const BY_NAME: [(&str, Self); 3] =
-        [("json", Self::Json), ("avro", Self::Avro), ("text", Self::Text)];
+    pub const BY_NAME: [(&str, Self); 4] = [
+        ("json", Self::Json),
+        ("avro", Self::Avro),
+        ("protobuf", Self::Protobuf),
+        ("text", Self::Text),
+    ];
 }
 
 const ON_ERROR: [(&str, OnError); 2] = [("stop", OnError::Stop), ("skip", OnError::Skip)];

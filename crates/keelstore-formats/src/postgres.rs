@@ -8,8 +8,10 @@ mod cells;
 mod copy;
 mod copy_in;
 mod numeric;
+mod pgoutput;
 #[cfg(test)]
 mod tests;
+mod text_rows;
 
 use arrow::datatypes::{DataType, Field};
 use keelstore_core::{Column, ColumnType, Modifier};
@@ -21,6 +23,8 @@ pub use cells::Cells;
 pub use cells::{float_text, timestamp_text, zoned_text};
 pub use copy::{CopyFormat, CopyStyle};
 pub use copy_in::CopyReader;
+pub use pgoutput::{LoggedCell, LogicalMessage, RelationColumn, RowChange};
+pub use text_rows::{Misfit, TextCell, TextRows, value_of_text};
 
 pub use crate::interval::{interval_text, time_of_day_text};
 

@@ -35,14 +35,18 @@ pub enum Metadata {
     Timestamp,
     Partition,
     Offset,
+    Topic,
+    Headers,
 }
 
 impl Metadata {
-    pub const ALL: [(&str, ColumnType, Self); 4] = [
+    pub const ALL: [(&str, ColumnType, Self); 6] = [
         ("_key", ColumnType::Text, Self::Key),
         ("_timestamp", ColumnType::TimestampTz, Self::Timestamp),
         ("_partition", ColumnType::Int, Self::Partition),
         ("_offset", ColumnType::BigInt, Self::Offset),
+        ("_topic", ColumnType::Text, Self::Topic),
+        ("_headers", ColumnType::Jsonb, Self::Headers),
     ];
 }
 

@@ -1,5 +1,6 @@
 //! A simulated user of one node. It reports each request to the oracle, which checks the answer.
 
+pub(crate) mod mirror;
 mod rollups;
 mod stored_rows;
 mod transaction;
@@ -22,7 +23,7 @@ use crate::run::{note, reach, reach_if};
 use crate::world::at_once;
 use crate::{Event, Process, Rare, Row, to_events};
 
-const REFUSALS: [&str; 8] = [
+const REFUSALS: [&str; 10] = [
     "is read-only",
     "is promoted",
     "has been promoted",
@@ -31,6 +32,8 @@ const REFUSALS: [&str; 8] = [
     "does not exist",
     "already exists",
     "is too old for it",
+    "see system.mirror_tables",
+    "needs an empty schema",
 ];
 
 #[derive(Clone, Debug)]

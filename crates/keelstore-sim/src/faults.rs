@@ -23,7 +23,7 @@ pub enum Call {
     /// A request to a broker, other than a fetch.
     AskBroker,
     AskPeer,
-    /// A request to another deployment.
+    /// A request to another deployment, or to a mirror's source.
     AskServer,
     /// A job for the thread pool.
     Job,

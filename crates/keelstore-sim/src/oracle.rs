@@ -55,6 +55,13 @@ fn log_after(sim: &Sim, table: TableId, position: Position) -> Vec<LogEntry> {
     }
 }
 
+impl History {
+    /// Such a table's log is not modelled. Its rows are looked up among the states of its source.
+    fn is_mirrored(&self) -> bool {
+        self.schema.mirrored.is_some()
+    }
+}
+
 impl Oracle {
     pub fn table(&mut self, id: TableId) -> &mut History {
         self.tables.get_mut(&id).expect("the catalog has had this table")
@@ -105,7 +112,10 @@ impl Oracle {
             let is_named = matches!(change,
                 CatalogChange::DropTable { name, .. } | CatalogChange::TakeOver { name, replaces: Some(_), .. }
                 if *name == history.name);
-            assert_eq!(history.is_dropped, is_named, "the wrong table is dropped");
+            assert!(
+                history.is_dropped == is_named || history.is_mirrored(),
+                "the wrong table is dropped"
+            );
             if let CatalogChange::RenameTables(renames) = change
                 && let Some((.., to)) = renames.iter().find(|(_, from, _)| *from == history.name)
             {
@@ -124,7 +134,10 @@ impl Oracle {
         for table in all.tables.iter() {
             let new = || History::new(table.name.clone(), table.schema.clone());
             let history = self.tables.entry(table.id).or_insert_with(new);
-            assert_eq!(history.schema, table.schema, "the catalog's schema is not the log's");
+            assert!(
+                history.schema == table.schema || history.is_mirrored(),
+                "the catalog's schema is not the log's"
+            );
             assert_eq!(history.name, table.name, "a table has the wrong name");
         }
         for record in all.replications.iter().filter(|record| record.owns_its_table()) {
@@ -169,6 +182,9 @@ impl Oracle {
         let clock_has_jumped = self.clock_has_jumped;
         let history = self.table(table);
         if history.is_dropped {
+            return false;
+        } else if history.is_mirrored() {
+            self.check_named_files(sim, table);
             return false;
         }
         let head = history.head();
@@ -269,7 +285,9 @@ impl Oracle {
     }
 
     pub fn published(&mut self, sim: &Sim, table: TableId, checkpoint: &Checkpoint) {
-        self.table(table).published(checkpoint);
+        if !self.table(table).is_mirrored() {
+            self.table(table).published(checkpoint);
+        }
         self.check_named_files(sim, table);
     }
 }

@@ -39,8 +39,8 @@ pub(crate) struct TablePlan {
 
 /// Defines a source that reads JSON from the start of a topic.
 pub fn source_of(topic: &str, on_error: OnError) -> SourceDefinition {
-    let (brokers, settings, messages, registry) = Default::default();
-    let address = TopicAddress { brokers, topic: topic.to_owned(), settings };
+    let (messages, registry) = Default::default();
+    let address = TopicAddress { topic: topic.to_owned(), ..TopicAddress::default() };
     let mut source = SourceDefinition::new(Origin::Topic { address, messages, registry });
     source.input.on_error = on_error;
     source

@@ -7,6 +7,7 @@
 mod backups;
 mod cache;
 mod catalog;
+mod database;
 mod files;
 mod peers;
 mod store;
@@ -104,6 +105,7 @@ impl Process {
             store: self.this(),
             cache: self.this(),
             streams: self.this(),
+            databases: self.this(),
             locations: self.this(),
             transforms: self.this(),
             servers: self.this(),

@@ -104,7 +104,12 @@ rare! {
     CopiedAfresh = "the whole table is copied again",
     ReplicationWaitedOutAnOutage = "a replication is retrying",
 
+    MirrorWaitedOutAnOutage = "a mirror is retrying",
+    MirrorLostItsSlot = "a mirror has failed",
+    MirroredTableCopiedAgain = "a mirrored table is copied again",
+    FirstCopyResumed = "a mirror's first copy resumes",
     // Paths that clients observe.
+    MirroredTablesReadTogether,
     WriterTurnedAway,
     EventRefusedItsWrite,
     CutOfSeveralTables,

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod follower;
+mod mirror;
 mod operator;
 mod recovery;
 mod upgrade;
@@ -49,6 +50,11 @@ pub fn has_a_follower(seed: u64) -> bool {
     (seed / 2).is_multiple_of(3)
 }
 
+/// Whether a seed has a mirror. These seeds have no follower, and start with the newest format.
+fn has_a_mirror(seed: u64) -> bool {
+    (seed / 2) % 6 == 1
+}
+
 /// The script that every seed of the random search runs.
 pub async fn search(sim: Arc<Sim>) {
     let mut random = sim.random.lock().fork();
@@ -62,6 +68,8 @@ pub async fn search(sim: Arc<Sim>) {
     search.sim.set_faults(search.plan.faults.clone());
     if has_a_follower(search.sim.seed) {
         search.run_with_a_follower().await;
+    } else if has_a_mirror(search.sim.seed) {
+        search.run_with_a_mirror().await;
     } else {
         for _ in 0..search.plan.steps {
             search.step().await;

@@ -1,6 +1,7 @@
 //! The state that outlives any process: the real catalog on in-memory SQLite, the store, the
 //! streams, the disk's free space and the true time.
 
+pub(crate) mod database;
 mod topics;
 
 use std::collections::BTreeMap;
@@ -51,6 +52,8 @@ pub struct Sim {
     /// `topics` and `backups` are shared with any other deployment.
     pub topics: Arc<Topics>,
     pub backups: Arc<Files>,
+    /// The source of mirrors.
+    pub database: Mutex<database::Database>,
     /// The deployment that this one's replications reach, whatever their URLs.
     pub(crate) upstream: Option<Arc<Self>>,
     /// Every process that has been started, including dead ones.
@@ -131,6 +134,7 @@ impl Sim {
             store: Files::default(),
             topics: Arc::new(Topics::new(random.fork())),
             backups: Arc::default(),
+            database: Mutex::new(database::Database::new(Rng::with_seed(seed))),
             upstream: None,
             processes: Mutex::default(),
             oracle: Mutex::default(),

@@ -1,5 +1,6 @@
 //! The schema `system`.
 
+mod mirrors;
 mod nodes;
 mod queries;
 mod replications;
@@ -42,7 +43,7 @@ struct Definition {
     read: fn(Arc<Client>, Arc<Names>) -> Pages,
 }
 
-static DEFINITIONS: [Definition; 11] = [
+static DEFINITIONS: [Definition; 13] = [
     Definition {
         name: "tables",
         columns: &[
@@ -111,6 +112,7 @@ static DEFINITIONS: [Definition; 11] = [
             ("unknown_fields", Json),
             ("error", Text),
             ("node", Text),
+            ("topic", Text),
         ],
         needs: Action::Query,
         read: |client, _| {
@@ -169,6 +171,18 @@ static DEFINITIONS: [Definition; 11] = [
         columns: replications::COLUMNS,
         needs: Action::Query,
         read: |client, _| stream::once(replications::rows(client.engine.clone())).boxed(),
+    },
+    Definition {
+        name: "mirrors",
+        columns: mirrors::COLUMNS,
+        needs: Action::Query,
+        read: |client, _| stream::once(mirrors::rows(client.engine.clone())).boxed(),
+    },
+    Definition {
+        name: "mirror_tables",
+        columns: mirrors::TABLE_COLUMNS,
+        needs: Action::Query,
+        read: |client, _| stream::once(mirrors::table_rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "queries",

@@ -1,7 +1,8 @@
-//! The server's clients of other systems: Kafka, files, object stores and other deployments.
+//! The server's clients of other systems: Kafka, PostgreSQL, files, object stores and other deployments.
 
 pub mod bucket;
 pub mod deployments;
 pub mod files;
 pub mod kafka;
+pub mod postgres;
 pub mod unpack;

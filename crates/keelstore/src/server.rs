@@ -27,6 +27,7 @@ use crate::cluster::{self, Joining};
 use crate::connectors::deployments::OtherServers;
 use crate::connectors::files::{Files, Folder};
 use crate::connectors::kafka::Kafka;
+use crate::connectors::postgres::Postgres;
 use crate::platform::tls::{Identity, Trust};
 use crate::serving::port::{self, HttpPort};
 use crate::serving::services::Services;
@@ -154,10 +155,13 @@ async fn open(
         data,
         joining.as_ref().map(Joining::shared),
         || keyring::read(data, node.is_some(), options.forget_lost_passwords),
-        Arc::new(Kafka::new(folder, trust.clone(), settings.memory_bytes)),
-        locations,
+        local::Connectors {
+            streams: Arc::new(Kafka::new(folder.clone(), trust.clone(), settings.memory_bytes)),
+            databases: Arc::new(Postgres { folder }),
+            locations,
+            servers: Arc::new(OtherServers::new(trust)),
+        },
         Arc::new(SqlTransforms::default()),
-        Arc::new(OtherServers::new(trust)),
     )?;
     // Hold the lock until the process ends: a thread that missed the deadline may still be writing.
     std::mem::forget(lock);

@@ -4,6 +4,7 @@ use keelstore_core::{Error, Micros, Position, Result, SourceId, TableId};
 
 use super::definitions::CatalogChange;
 use super::log::{Entry, LogEnd, LogEntry, RejectRecord};
+use super::mirrors::MirrorCommit;
 use super::replications::Staging;
 use super::sources::SourceCursor;
 
@@ -55,6 +56,15 @@ pub struct CatalogTransaction {
     pub commits: Vec<Commit>,
     /// Each must be [transactional](CatalogChange::is_transactional).
     pub changes: Vec<CatalogChange>,
+    /// If its conditions do not hold, the transaction fails with a conflict.
+    pub mirror: Option<MirrorCommit>,
+}
+
+impl CatalogTransaction {
+    /// Whether a second copy would get the first one's answer. A change or a mirror's commit would fail instead.
+    pub fn can_be_sent_again(&self) -> bool {
+        self.changes.is_empty() && self.mirror.is_none()
+    }
 }
 
 #[derive(Clone, Debug)]

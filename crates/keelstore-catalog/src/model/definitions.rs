@@ -1,4 +1,4 @@
-//! The definitions of tables, views, sources, replications and users, and the changes to them.
+//! The definitions of tables, views, sources, replications, mirrors and users, and the changes to them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use super::replications::{
 };
 use super::secret::Password;
 
+use super::mirrors::MirrorRecord;
 use super::source_definition::SourceDefinition;
 use super::sources::{CursorReset, SourceCursor, SourceRecord, SourceState};
 use super::tables::Tables;
@@ -28,6 +29,7 @@ pub struct Definitions {
     pub objects: Objects,
     pub sources: Vec<SourceRecord>,
     pub replications: Vec<ReplicationRecord>,
+    pub mirrors: Vec<MirrorRecord>,
     pub users: Users,
     pub placement: Arc<Placement>,
 }
@@ -117,6 +119,10 @@ pub enum CatalogChange {
         sources: Vec<ExportedSource>,
         is_dropped: bool,
     },
+    /// Creates a mirror if the record's generation is 0. Otherwise it replaces the generation before.
+    SetMirror(MirrorRecord),
+    /// Drops a mirror, if its generation is still that of the record.
+    DropMirror(MirrorRecord),
     /// Creates, alters or drops a user, if the user still equals `was`. `None` means no such user.
     SetUser {
         name: String,
@@ -142,6 +148,8 @@ impl CatalogChange {
                 | Self::CreateSource { .. }
                 | Self::AlterSource(_, None)
                 | Self::DropSource { .. }
+                | Self::SetMirror(_)
+                | Self::DropMirror(_)
                 | Self::SetUser { .. }
         )
     }
@@ -157,6 +165,7 @@ impl CatalogChange {
             | Self::EndReplication { replication: ReplicationRecord { definition, .. }, .. } => {
                 definition.passwords()
             }
+            Self::SetMirror(mirror) => mirror.definition.password.iter_mut().collect(),
             _ => Vec::new(),
         }
     }

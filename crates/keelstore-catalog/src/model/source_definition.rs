@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use keelstore_core::{ColumnType, Micros};
-use keelstore_formats::{Epoch, Format, InputOptions, MessageOptions, UnknownFields};
+use keelstore_formats::{Epoch, Format, InputOptions, MessageOptions, ProtoFiles, UnknownFields};
 
 use super::secret::Password;
 
@@ -14,6 +14,16 @@ pub struct SourceDefinition {
     pub stop: Stop,
     pub input: InputOptions,
     pub transform: Option<TransformDefinition>,
+    pub proto: Option<ProtoDefinition>,
+}
+
+/// The `.proto` file that describes a topic's values.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ProtoDefinition {
+    pub path: String,
+    pub message: Option<String>,
+    /// A copy, so that every node reads the same. It is `None` until the file has been read.
+    pub files: Option<ProtoFiles>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -63,7 +73,14 @@ impl SourceDefinition {
     pub fn new(origin: Origin) -> Self {
         let input =
             InputOptions { unknown_fields: UnknownFields::Ignore, ..InputOptions::default() };
-        Self { origin, start: Start::Earliest, stop: Stop::Never, input, transform: None }
+        Self {
+            origin,
+            start: Start::Earliest,
+            stop: Stop::Never,
+            input,
+            transform: None,
+            proto: None,
+        }
     }
 
     /// The passwords and private keys.
@@ -83,18 +100,49 @@ impl SourceDefinition {
 }
 
 fn is_secret(setting: &str) -> bool {
-    setting.ends_with("password") || setting == "ssl.key.pem"
+    setting.ends_with("password") || setting.ends_with("secret") || setting == "ssl.key.pem"
 }
 
 /// For each partition, the next offset to read.
 pub type Offsets = BTreeMap<i32, i64>;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TopicAddress {
     pub brokers: String,
+    /// A topic's name, or a regular expression if there is `matched`.
     pub topic: String,
+    /// The topics that the expression has matched so far. The list only grows, because a topic's place in it is part of
+    /// the numbers by which the source knows its partitions.
+    pub matched: Option<Vec<String>>,
+    /// The consumer group that is told the source's offsets.
+    pub group: Option<String>,
     /// Settings that are passed to the Kafka client.
     pub settings: BTreeMap<String, Password>,
+}
+
+impl TopicAddress {
+    /// Under a pattern, each topic has this many numbers for its partitions.
+    pub const PARTITIONS_MAX: i32 = 10_000;
+
+    pub fn topics(&self) -> &[String] {
+        self.matched.as_deref().unwrap_or(std::slice::from_ref(&self.topic))
+    }
+
+    /// Returns the topic and the partition that the source knows by this number.
+    pub fn partition(&self, number: i32) -> (&str, i32) {
+        match &self.matched {
+            Some(all) => (
+                all.get((number / Self::PARTITIONS_MAX) as usize).unwrap_or(&self.topic),
+                number % Self::PARTITIONS_MAX,
+            ),
+            None => (&self.topic, number),
+        }
+    }
+
+    /// The number of the first partition of the topic at this place in [`Self::topics`].
+    pub fn first_number(place: usize) -> i32 {
+        place as i32 * Self::PARTITIONS_MAX
+    }
 }
 
 /// A schema registry with Confluent's HTTP API.

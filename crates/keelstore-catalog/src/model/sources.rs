@@ -73,9 +73,27 @@ impl SourceRecord {
     }
 }
 
+/// Under a pattern, commas part the ids of its topics. That of a deleted topic is empty.
+fn ids(id: &Option<String>) -> impl Iterator<Item = &str> {
+    id.iter().flat_map(|all| all.split(','))
+}
+
 impl SourceCursor {
     pub fn is_of_another_topic(&self, id: &Option<String>) -> bool {
-        self.topic_id.is_some() && id.is_some() && self.topic_id != *id
+        ids(&self.topic_id)
+            .zip(ids(id))
+            .any(|(own, other)| !own.is_empty() && !other.is_empty() && own != other)
+    }
+
+    /// Takes up the ids that are known now, and keeps those of the topics that are gone.
+    pub fn learn_topic_id(&mut self, id: &Option<String>) {
+        let mut own = ids(&self.topic_id);
+        let merged = ids(id).map(|new| own.next().filter(|_| new.is_empty()).unwrap_or(new));
+        let merged = Vec::from_iter(merged).join(",");
+        drop(own);
+        if id.is_some() {
+            self.topic_id = Some(merged);
+        }
     }
 
     /// Applies a reset. Returns the path of a partly read file that counts as read from now on.
@@ -101,7 +119,7 @@ impl SourceCursor {
         self.conventions.supplied.retain(|partition, _| stays(partition));
         self.caught_up_at = None;
         self.offsets.extend(to.offsets);
-        self.topic_id = to.topic_id.or(self.topic_id.take());
+        self.learn_topic_id(&to.topic_id);
         self.sequence += 1;
         Ok(skipped)
     }

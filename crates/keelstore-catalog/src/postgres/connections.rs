@@ -14,6 +14,7 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Config, Row};
 
 use super::tls;
+use tokio_postgres_rustls::MakeRustlsConnect;
 
 const CONNECTIONS_MAX: usize = 16;
 /// How long to wait for a connection, and then again for the answer.
@@ -63,7 +64,7 @@ async fn prepare_session(client: &Client, identity: Option<u64>) -> Result<(), S
 
 impl Connections {
     pub fn new(url: &str) -> Result<Self> {
-        let (url, mode, tls) = tls::take_options(url)?;
+        let (url, mode, tls) = tls::take_tls_options(url, |file| Ok(file.into()))?;
         let mut config: Config = url.parse().map_err(|error| {
             Error::invalid(format!("the catalog's URL is not valid: {}", cause(&error)))
         })?;
@@ -100,7 +101,7 @@ impl Connections {
                 true => Ok(()),
                 false => Err(HookError::message("it was discarded")),
             });
-        let pool = Pool::builder(Manager::new(config, tls))
+        let pool = Pool::builder(Manager::new(config, MakeRustlsConnect::new(tls)))
             .max_size(CONNECTIONS_MAX)
             .pre_recycle(is_current);
         let pool = pool.post_create(prepare).build().map_err(|e| Error::bug(e.to_string()))?;

@@ -28,6 +28,7 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
             UNION ALL SELECT 'sharding', table_id, '', 0, 0, record FROM keelstore.shardings_TAG(NULL)
             UNION ALL SELECT 'view', 0, name, 0, 0, record FROM keelstore.views
             UNION ALL SELECT 'object', 0, name, 0, 0, record FROM keelstore.objects_TAG()
+            UNION ALL SELECT 'mirror', id, '', 0, 0, record FROM keelstore.mirrors_TAG()
             UNION ALL SELECT 'user', 0, name, 0, 0, record FROM keelstore.users
             UNION ALL SELECT 'placement', 0, '', 0, 0, record FROM keelstore.placement
             UNION ALL SELECT 'root', 0, '', 0, 0, ''
@@ -71,6 +72,7 @@ pub async fn read(catalog: &PostgresCatalog, known: Option<u64>) -> Result<Optio
             }
             "view" => drop(all.views.insert(name, record(row, "record")?)),
             "object" => all.objects.insert(name, record(row, "record")?),
+            "mirror" => all.mirrors.push(record(row, "record")?),
             "user" => drop(all.users.insert(name, record(row, "record")?)),
             "placement" => all.placement = Arc::new(record(row, "record")?),
             _ => {}
@@ -105,15 +107,16 @@ pub async fn change(catalog: &PostgresCatalog, change: &CatalogChange) -> Result
 
 pub async fn transact(
     catalog: &PostgresCatalog,
-    CatalogTransaction { commits, changes }: &CatalogTransaction,
+    transaction: &CatalogTransaction,
 ) -> Result<TransactionOutcome> {
+    let changes = &transaction.changes;
     if changes.is_empty() {
-        let outcome = transactions::send(catalog, None, commits, changes).await?;
+        let outcome = transactions::send(catalog, None, transaction).await?;
         return outcome.ok_or_else(|| Error::corrupt("the catalog has no root"));
     }
     let write = |mut now: Definitions| async move {
         changes.iter().try_for_each(|change| now.apply(change))?;
-        transactions::send(catalog, Some(now.revision), commits, changes).await
+        transactions::send(catalog, Some(now.revision), transaction).await
     };
     on_current(catalog, write).await
 }
@@ -183,8 +186,11 @@ impl Conditional<'_> {
                 self.then("DELETE FROM keelstore.nodes USING won WHERE name = $2", &[name]).await
             }
             _ => {
-                let (checked, only) = (Some(self.revision as u64), std::slice::from_ref(change));
-                Ok(transactions::send(self.catalog, checked, &[], only).await?.is_some())
+                let only =
+                    CatalogTransaction { changes: vec![change.clone()], ..Default::default() };
+                Ok(transactions::send(self.catalog, Some(self.revision as u64), &only)
+                    .await?
+                    .is_some())
             }
         }
     }

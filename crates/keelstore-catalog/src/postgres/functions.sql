@@ -239,6 +239,33 @@ BEGIN
     END IF;
 END $$;
 
+-- Nor one of mirrors.
+CREATE FUNCTION keelstore.mirrors_TAG() RETURNS TABLE (id BIGINT, record BYTEA)
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF (SELECT format_version FROM keelstore.root) > 1 THEN
+        RETURN QUERY SELECT each.id, each.record FROM keelstore.mirrors each;
+    END IF;
+END $$;
+
+-- Writes a mirror's progress, whose conditions the caller has checked.
+CREATE FUNCTION keelstore.advance_mirror_TAG(mirror JSONB, blobs BYTEA[]) RETURNS VOID
+LANGUAGE plpgsql AS $$
+DECLARE
+    own BIGINT = mirror->>'id';
+    one RECORD;
+BEGIN
+    UPDATE keelstore.mirrors SET sequence = sequence + 1, cursor = blobs[(mirror->>'cursor')::INT]
+    WHERE id = own;
+    FOR one IN SELECT * FROM jsonb_to_recordset(mirror->'tables') AS each (schema_name TEXT, name TEXT, record INT) LOOP
+        DELETE FROM keelstore.mirrored_tables
+        WHERE (mirror_id, schema_name, name) = (own, one.schema_name, one.name);
+        INSERT INTO keelstore.mirrored_tables
+        SELECT own, one.schema_name, one.name, blobs[one.record] WHERE one.record IS NOT NULL;
+    END LOOP;
+END
+$$;
+
 -- Writes one change of definitions, which the caller has checked.
 CREATE FUNCTION keelstore.change_TAG(step JSONB, blobs BYTEA[]) RETURNS VOID
 LANGUAGE plpgsql AS $$
@@ -273,6 +300,12 @@ BEGIN
         UPDATE keelstore.sources SET record = envelope, generation = generation + 1 WHERE name = own;
     WHEN 'drop_source' THEN
         DELETE FROM keelstore.sources WHERE name = own;
+    WHEN 'set_mirror' THEN
+        INSERT INTO keelstore.mirrors
+        VALUES ((step->>'id')::BIGINT, (step->>'generation')::BIGINT, envelope, 0, blobs[(step->>'cursor')::INT])
+        ON CONFLICT (id) DO UPDATE SET generation = excluded.generation, record = envelope;
+    WHEN 'drop_mirror' THEN
+        DELETE FROM keelstore.mirrors WHERE id = (step->>'id')::BIGINT;
     END CASE;
 END
 $$;
@@ -280,7 +313,7 @@ $$;
 -- Applies all the commits and steps, or none. Gives NULL if there are steps, and the definitions
 -- are no longer at the revision that they were checked against.
 CREATE FUNCTION keelstore.transact_TAG(
-    checked BIGINT, alters BOOLEAN, commits JSONB, steps JSONB, blobs BYTEA[]
+    checked BIGINT, alters BOOLEAN, commits JSONB, steps JSONB, mirror JSONB, blobs BYTEA[]
 ) RETURNS JSONB LANGUAGE plpgsql AS $$
 DECLARE
     one JSONB;
@@ -295,6 +328,16 @@ BEGIN
     ELSE
         -- Before any table, as an upgrade of the format locks them in this order.
         PERFORM FROM keelstore.root;
+    END IF;
+    IF mirror IS NOT NULL THEN
+        PERFORM FROM keelstore.mirrors
+        WHERE id = (mirror->>'id')::BIGINT
+            AND generation = (mirror->>'generation')::BIGINT
+            AND sequence + 1 = (mirror->>'sequence')::BIGINT
+        FOR NO KEY UPDATE;
+        IF NOT FOUND THEN
+            RETURN '"mirror_changed"';
+        END IF;
     END IF;
     -- In the order of their ids, so that two transactions cannot wait for each other.
     PERFORM FROM keelstore.tables WHERE id = ANY (ARRAY(
@@ -320,6 +363,9 @@ BEGIN
         DO UPDATE SET sequence = excluded.sequence, answer = excluded.answer;
         RETURN jsonb_build_object('refused', jsonb_build_array(one->'table', result));
     END;
+    IF mirror IS NOT NULL THEN
+        PERFORM keelstore.advance_mirror_TAG(mirror, blobs);
+    END IF;
     FOR one IN SELECT jsonb_array_elements(steps) LOOP
         PERFORM keelstore.change_TAG(one, blobs);
     END LOOP;

@@ -22,7 +22,8 @@ pub async fn scrub(connections: &Connections, rejects_of: Option<TableId>) -> Re
 pub async fn scrub_passwords(connections: &Connections, is_forced: bool) -> Result<()> {
     let mark = connections.run(Access::Read, "SELECT FROM keelstore.unscrubbed", &[]).await?;
     if is_forced || !mark.is_empty() {
-        rewrite(connections, &["keelstore.sources", "keelstore.replications"]).await?;
+        rewrite(connections, &["keelstore.sources", "keelstore.replications", "keelstore.mirrors"])
+            .await?;
         connections.run(Access::Write, "DELETE FROM keelstore.unscrubbed", &[]).await?;
     }
     Ok(())

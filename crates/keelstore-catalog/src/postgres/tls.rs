@@ -11,15 +11,20 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
+use std::path::PathBuf;
 use tokio_postgres::config::SslMode;
-use tokio_postgres_rustls::MakeRustlsConnect;
+
+use ::ring::digest;
 use webpki::RawPublicKeyEntity;
 use x509_cert::Certificate;
 use x509_cert::der::{Decode, Encode};
 
 /// Parses `sslmode` and `sslrootcert`, and returns the URL without them, because the driver
-/// supports them only in part.
-pub fn take_options(url: &str) -> Result<(String, SslMode, MakeRustlsConnect)> {
+/// supports them only in part. `resolve` finds the file of certificates.
+pub fn take_tls_options(
+    url: &str,
+    resolve: impl Fn(&str) -> Result<PathBuf>,
+) -> Result<(String, SslMode, ClientConfig)> {
     let (base, query) = url.split_once('?').unwrap_or((url, ""));
     let (mut mode, mut authorities, mut rest) = ("prefer".to_owned(), None, Vec::new());
     for option in query.split_terminator('&') {
@@ -47,21 +52,39 @@ pub fn take_options(url: &str) -> Result<(String, SslMode, MakeRustlsConnect)> {
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let config = config.map_err(|error| Error::bug(error.to_string()))?;
     let config = match verifies {
-        true => config.with_root_certificates(roots(authorities.as_deref())?),
+        true => config.with_root_certificates(roots(authorities.as_deref(), resolve)?),
         false => config.dangerous().with_custom_certificate_verifier(anyone),
     };
-    let connect = MakeRustlsConnect::new(config.with_no_client_auth());
-    Ok((format!("{base}?{}", rest.join("&")), mode, connect))
+
+    Ok((format!("{base}?{}", rest.join("&")), mode, config.with_no_client_auth()))
 }
 
-fn roots(file: Option<&str>) -> Result<RootCertStore> {
-    let certificates =
-        match file {
-            None | Some("system") => rustls_native_certs::load_native_certs().certs,
-            Some(file) => CertificateDer::pem_file_iter(file).and_then(Iterator::collect).map_err(
-                |error| Error::invalid(format!("cannot read sslrootcert {file:?}: {error}")),
-            )?,
+/// Returns what binds a login to the server's certificate: its hash, by the function that its signature uses.
+pub fn server_end_point(certificate: &CertificateDer) -> Option<Vec<u8>> {
+    let hash =
+        match Certificate::from_der(certificate).ok()?.signature_algorithm.oid.to_string().as_str()
+        {
+            // The first of each pair is RSA, and the second ECDSA. SHA-256 also stands in for SHA-1.
+            "1.2.840.113549.1.1.5"
+            | "1.2.840.10045.4.1"
+            | "1.2.840.113549.1.1.11"
+            | "1.2.840.10045.4.3.2" => &digest::SHA256,
+            "1.2.840.113549.1.1.12" | "1.2.840.10045.4.3.3" => &digest::SHA384,
+            "1.2.840.113549.1.1.13" | "1.2.840.10045.4.3.4" => &digest::SHA512,
+            _ => return None,
         };
+    Some(digest::digest(hash, certificate).as_ref().to_vec())
+}
+
+fn roots(file: Option<&str>, resolve: impl Fn(&str) -> Result<PathBuf>) -> Result<RootCertStore> {
+    let certificates = match file {
+        None | Some("system") => rustls_native_certs::load_native_certs().certs,
+        Some(file) => {
+            CertificateDer::pem_file_iter(resolve(file)?).and_then(Iterator::collect).map_err(
+                |error| Error::invalid(format!("cannot read sslrootcert {file:?}: {error}")),
+            )?
+        }
+    };
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates);
     if roots.is_empty() {

@@ -6,8 +6,12 @@ use serde_json::{Value, json};
 
 use super::log::{Answer, Blobs, describe};
 use super::migrate::tagged;
-use super::{PostgresCatalog, answer};
-use crate::model::{AppendOutcome, CatalogChange, Commit, TransactionOutcome, draft_owner};
+use super::{PostgresCatalog, answer, mirrors};
+use crate::model::{
+    AppendOutcome, CatalogChange, CatalogTransaction, Commit, MirrorCursor, TransactionOutcome,
+    draft_owner,
+};
+use crate::rules::mirror_changed;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -15,6 +19,7 @@ enum TransactionAnswer {
     Committed(Vec<Answer>),
     /// The answer is missing if the table is.
     Refused(TableId, Option<Answer>),
+    MirrorChanged,
 }
 
 /// Describes a transactional change as the steps that the server's function takes.
@@ -53,6 +58,11 @@ fn steps(change: &CatalogChange, blobs: &mut Blobs) -> Result<Vec<Value>> {
             json!({"kind": "alter_source", "name": source.name, "record": record})
         }
         CatalogChange::DropSource { name, .. } => json!({"kind": "drop_source", "name": name}),
+        CatalogChange::SetMirror(mirror) => json!({
+            "kind": "set_mirror", "id": mirror.id, "generation": mirror.generation,
+            "record": blobs.add_record(mirror)?, "cursor": blobs.add_record(&MirrorCursor::default())?,
+        }),
+        CatalogChange::DropMirror(mirror) => json!({"kind": "drop_mirror", "id": mirror.id}),
         _ => unreachable!("the check refuses a change that is not transactional"),
     }])
 }
@@ -62,8 +72,7 @@ fn steps(change: &CatalogChange, blobs: &mut Blobs) -> Result<Vec<Value>> {
 pub async fn send(
     catalog: &PostgresCatalog,
     checked: Option<u64>,
-    commits: &[Commit],
-    changes: &[CatalogChange],
+    CatalogTransaction { commits, changes, mirror }: &CatalogTransaction,
 ) -> Result<Option<TransactionOutcome>> {
     let (mut blobs, mut described, mut alters) = (Blobs::new(catalog), Vec::new(), false);
     for Commit { table, writer, sequence, now, appends } in commits {
@@ -81,16 +90,22 @@ pub async fn send(
     let steps = changes.iter().map(|change| steps(change, &mut blobs));
     let steps = Value::Array(steps.collect::<Result<Vec<_>>>()?.concat()).to_string();
     let (checked, commits) = (checked.map(|it| it as i64), Value::Array(described).to_string());
+    let mirror = mirror
+        .as_ref()
+        .map(|it| mirrors::describe(it, &mut blobs))
+        .transpose()?
+        .map(|it| it.to_string());
     let sql = &tagged(
-        "SELECT keelstore.transact_TAG($1, $2, $3::TEXT::JSONB, $4::TEXT::JSONB, $5)::TEXT AS answer",
+        "SELECT keelstore.transact_TAG($1, $2, $3::TEXT::JSONB, $4::TEXT::JSONB, $5::TEXT::JSONB, $6)::TEXT AS answer",
     );
     let access = if changes.is_empty() { blobs.access() } else { super::Access::Bulk };
     let rows = catalog
         .connections
-        .run(access, sql, &[&checked, &alters, &commits, &steps, &blobs.slices()])
+        .run(access, sql, &[&checked, &alters, &commits, &steps, &mirror, &blobs.slices()])
         .await?;
     Ok(match answer(&rows)? {
         None => None,
+        Some(TransactionAnswer::MirrorChanged) => return Err(mirror_changed()),
         Some(TransactionAnswer::Committed(answers)) => {
             let results = answers.into_iter().map(Answer::committed).collect::<Result<_>>()?;
             Some(TransactionOutcome::Committed(results))

@@ -9,12 +9,12 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use keelstore_core::{
-    ColumnId, Digest, Error, Micros, Position, Result, ShardId, SourceId, TableId,
+    ColumnId, Digest, Error, Micros, Position, Result, RowId, ShardId, SourceId, TableId,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::model::Secret;
+use crate::model::{Lsn, Secret};
 use crate::version::FormatVersion;
 
 /// A type that can be stored, or sent to a program of another release.
@@ -160,6 +160,8 @@ stored_as! {
     ColumnId => u32, |id| id.0, ColumnId;
     ShardId => u32, |id| id.0, ShardId;
     Position => u64, |position| position.0, Position;
+    Lsn => u64, |lsn| lsn.0, Lsn;
+    RowId => u128, |id| id.bits(), RowId::from_bits;
     Micros => i64, |time| time.0, Micros;
     Digest => u64, |digest| digest.0, Digest;
     Secret => String, |secret| secret.0.clone(), Secret;

@@ -9,8 +9,8 @@ use std::time::Duration;
 use keelstore_core::{
     Column, ColumnDefault, ColumnId, ColumnType, Constraint, EnumType, Grain, Identity,
     IndexDefinition, IndexExpression, IndexPart, IndexSource, JoinedTable, Late, LiveView,
-    Materialization, MergeRule, Micros, Modifier, PartitionBy, Result, Schema, Sequence,
-    TableDefinition, Upsert, Value,
+    Materialization, MergeRule, Micros, Mirrored, MirroredState, Modifier, PartitionBy, Result,
+    Schema, Sequence, TableDefinition, Upsert, Value,
 };
 
 use super::record::{Record, is_default};
@@ -49,6 +49,13 @@ record_structs! {
         views: Vec<LiveView> = "views" since V2 as "a materialized view",
         #[serde(default, skip_serializing_if = "Option::is_none")]
         materializes: Option<Materialization> = "materializes" since V2 as "a materialized view",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        mirrored: Option<Mirrored> = "mirrored" since V2 as "a mirror",
+    }
+    Mirrored {
+        mirror: String = "mirror",
+        state: MirroredState = "state",
+        is_complete: bool = "is_complete",
     }
     LiveView {
         name: String = "name",
@@ -165,6 +172,11 @@ record_enums! {
         Now = "now",
         Serial(sequence: Sequence) = "serial" since V2 as "a serial or an identity column",
         Expression(text: String) = "expression" since V2 as "a DEFAULT that is not a constant",
+    }
+    MirroredState {
+        Following = "following",
+        Copying = "copying",
+        Stopped = "stopped",
     }
     IndexSource {
         Column(id: ColumnId) = "column",

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keelstore_core::{ColumnType, Micros, Result};
 use keelstore_formats::{
-    Conventions, DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageOptions,
-    OnError, UnknownFields,
+    Conventions, DateOrder, DecimalMark, Epoch, Format, InputOptions, KeyFormat, MessageFormat,
+    MessageOptions, OnError, ProtoFiles, UnknownFields,
 };
 
 use serde::{Deserialize, Serialize};
 
 use super::record::{Record, is_default};
+use crate::ProtoDefinition;
 use crate::model::{
     FileProgress, InputColumn, Offsets, Origin, Password, RecordMark, Registry, Secret,
     SourceCursor, SourceDefinition, SourceState, Start, Stop, TopicAddress, TransformDefinition,
@@ -25,11 +26,26 @@ record_structs! {
         stop: Stop = "stop",
         input: InputOptions = "input",
         transform: Option<TransformDefinition> = "transform",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        proto: Option<ProtoDefinition> = "proto" since V2 as "proto_file",
+    }
+    ProtoDefinition {
+        path: String = "path",
+        message: Option<String> = "message",
+        files: Option<ProtoFiles> = "files",
+    }
+    ProtoFiles {
+        root: String = "root",
+        texts: BTreeMap<String, String> = "texts",
     }
 
     TopicAddress {
         brokers: String = "brokers",
         topic: String = "topic",
+        #[serde(default, skip_serializing_if = "is_default")]
+        matched: Option<Vec<String>> = "matched" since V2 as "topic_pattern",
+        #[serde(default, skip_serializing_if = "is_default")]
+        group: Option<String> = "group" since V2 as "consumer_group",
         settings: BTreeMap<String, Password> = "settings",
     }
 
@@ -37,14 +53,6 @@ record_structs! {
         url: Option<String> = "url",
         user: Option<String> = "user",
         password: Option<Password> = "password",
-    }
-
-    MessageOptions {
-        is_avro: bool = "is_avro",
-        key_format: Option<KeyFormat> = "key_format",
-        is_debezium: bool = "is_debezium",
-        ignores_deletes: bool = "ignores_deletes",
-        clamps_infinity: bool = "clamps_infinity",
     }
 
     InputOptions {
@@ -142,6 +150,7 @@ record_enums! {
     KeyFormat {
         Json = "json",
         Avro = "avro",
+        Protobuf = "protobuf" since V2 as "Protobuf",
         Text = "text",
     }
 
@@ -237,6 +246,61 @@ impl Record for Conventions {
             decimal: None,
             date_orders: day_first.into_iter().map(|(name, it)| (name, order(it))).collect(),
             supplied: each.collect(),
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StoredMessageOptions {
+    is_avro: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_protobuf: bool,
+    key_format: <Option<KeyFormat> as Record>::Stored,
+    is_debezium: bool,
+    ignores_deletes: bool,
+    clamps_infinity: bool,
+}
+
+impl Record for MessageOptions {
+    type Stored = StoredMessageOptions;
+
+    fn to_stored(&self, version: FormatVersion) -> Result<StoredMessageOptions> {
+        let Self { format, key_format, is_debezium, ignores_deletes, clamps_infinity } = *self;
+        let (is_avro, is_protobuf) =
+            (format == MessageFormat::Avro, format == MessageFormat::Protobuf);
+        if is_protobuf {
+            version.require(FormatVersion::V2, "Protobuf")?;
+        }
+        Ok(StoredMessageOptions {
+            is_avro,
+            is_protobuf,
+            key_format: key_format.to_stored(version)?,
+            is_debezium,
+            ignores_deletes,
+            clamps_infinity,
+        })
+    }
+
+    fn from_stored(stored: StoredMessageOptions) -> Result<Self> {
+        let StoredMessageOptions {
+            is_avro,
+            is_protobuf,
+            key_format,
+            is_debezium,
+            ignores_deletes,
+            clamps_infinity,
+        } = stored;
+        let format = match (is_avro, is_protobuf) {
+            (true, _) => MessageFormat::Avro,
+            (_, true) => MessageFormat::Protobuf,
+            _ => MessageFormat::Json,
+        };
+        Ok(Self {
+            format,
+            key_format: Record::from_stored(key_format)?,
+            is_debezium,
+            ignores_deletes,
+            clamps_infinity,
         })
     }
 }

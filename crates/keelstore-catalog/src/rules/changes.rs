@@ -1,8 +1,8 @@
 //! Decides whether a change of definitions is allowed. Both catalogs ask before they write it.
 
-use keelstore_core::{Error, Result, SourceId, SqlState};
+use keelstore_core::{Error, MirroredState, Result, SourceId, SqlState, TableId};
 
-use super::errors::{dropped, resharded_first};
+use super::errors::{dropped, mirror_changed, resharded_first};
 use crate::model::{
     CatalogChange, Definitions, Object, ObjectKind, ReplicationRecord, Role, SourceRecord, User,
     Users,
@@ -42,6 +42,11 @@ impl Definitions {
                     SourceRecord { generation: next.generation + 1, ..next };
             }
             CatalogChange::DropSource { name, .. } => self.sources.retain(|it| it.name != name),
+            CatalogChange::SetMirror(next) => {
+                self.mirrors.retain(|it| it.id != next.id);
+                self.mirrors.push(next);
+            }
+            CatalogChange::DropMirror(was) => self.mirrors.retain(|it| it.id != was.id),
             CatalogChange::SetUser { name, next: Some(user), .. } => {
                 drop(self.users.insert(name, user))
             }
@@ -64,6 +69,10 @@ impl Definitions {
                 return Err(Error::conflict(format!("{} {name:?} changed meanwhile", kind.name())));
             }
             _ if kind != ObjectKind::Schema || was.is_some() == next.is_some() => return Ok(()),
+            _ if self.has_mirror(name) => {
+                return Err(SqlState::DependentObjectsStillExist
+                    .error(format!("schema {name:?} belongs to a mirror; DROP MIRROR first")));
+            }
             _ => {}
         }
         let others = [ObjectKind::Enum, ObjectKind::Sequence]
@@ -84,6 +93,21 @@ impl Definitions {
                 "{other:?} in the schema public would seem to be in the schema {name:?}; rename it first"
             ))),
         }
+    }
+
+    fn has_mirror(&self, name: &str) -> bool {
+        self.mirrors.iter().any(|it| it.name == name)
+    }
+
+    /// Fails if a mirror needs the table under its name. With `is_drop`, a stopped table is not needed.
+    fn check_unmirrored(&self, id: TableId, is_drop: bool) -> Result<()> {
+        let Some(table) = self.tables.get(id) else { return Ok(()) };
+        match &table.schema.mirrored {
+Some(it) if self.has_mirror(&it.mirror) && !(is_drop && it.state == MirroredState::Stopped) => {
+Err(SqlState::DependentObjectsStillExist.error(format!("table {:?} belongs to mirror {:?}; to drop it, first name it in the mirror's exclude_tables", table.name, it.mirror)))
+}
+_ => Ok(()),
+}
     }
 
     /// Checks that the change can be applied to these definitions.
@@ -110,7 +134,21 @@ impl Definitions {
                 false => Err(Error::conflict(format!("source {name:?} changed meanwhile"))),
             }
         };
+        let mirror = |id, generation| {
+            let found = self.mirrors.iter().find(|it| (it.id, it.generation) == (id, generation));
+            found.map(drop).ok_or_else(mirror_changed)
+        };
         match change {
+            CatalogChange::SetMirror(new) if new.generation == 0 => {
+                free("mirror", &new.name, self.has_mirror(&new.name))
+            }
+            CatalogChange::SetMirror(next) => mirror(next.id, next.generation - 1),
+            CatalogChange::DropMirror(was) => mirror(was.id, was.generation),
+            CatalogChange::CreateTable { schema, .. }
+                if schema.mirrored.as_ref().is_some_and(|it| !self.has_mirror(&it.mirror)) =>
+            {
+                Err(mirror_changed())
+            }
             CatalogChange::CreateTable { name, .. } => {
                 free("table", name, table(name).is_some()).and(no_view(name))
             }
@@ -138,6 +176,7 @@ impl Definitions {
                 if renames.iter().any(|(id, from, _)| table(from) != Some(*id)) {
                     return Err(Error::outdated());
                 }
+                renames.iter().try_for_each(|(id, ..)| self.check_unmirrored(*id, false))?;
                 let is_kept = |name: &str| renames.iter().all(|(_, from, _)| from != name);
                 renames.iter().try_for_each(|(.., to)| {
                     free("table", to, table(to).is_some() && is_kept(to)).and(no_view(to))
@@ -146,8 +185,9 @@ impl Definitions {
             CatalogChange::DropTable { id, name, .. } if table(name) != Some(*id) => {
                 Err(Error::outdated())
             }
-            CatalogChange::DropTable { cascade: true, .. } => Ok(()),
+            CatalogChange::DropTable { id, cascade: true, .. } => self.check_unmirrored(*id, true),
             CatalogChange::DropTable { id, .. } => {
+                self.check_unmirrored(*id, true)?;
                 let sources = self.sources.iter().filter(|source| source.table == *id);
                 let copies =
                     self.replications.iter().filter(|r| r.table == *id && r.owns_its_table());

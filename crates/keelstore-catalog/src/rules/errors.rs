@@ -33,3 +33,7 @@ pub(crate) fn stalled_checkpoint() -> Error {
 pub(crate) fn resharded_first() -> Error {
     Error::conflict("the table's shards or their checkpoints have changed meanwhile")
 }
+
+pub(crate) fn mirror_changed() -> Error {
+    Error::conflict("the mirror changed meanwhile")
+}

@@ -7,7 +7,7 @@ use keelstore_core::{ColumnId, FULL, Result, Schema, SourceId, TableId};
 
 use super::sources::source_cursor;
 use super::transaction::{Head, Tx, column, number, record};
-use super::{checkpoints, idempotency, replications};
+use super::{checkpoints, idempotency, mirrors, replications};
 use crate::model::{
     CatalogChange, CounterStep, Definitions, ExportedSource, Objects, ReplicationCursor,
     SourceCursor, SourceRecord, SourceState, TableRecord, draft_owner,
@@ -44,7 +44,18 @@ pub fn read(tx: &Tx) -> Result<Definitions> {
             Ok(())
         })?;
     }
-    Ok(Definitions { revision, tables, views, objects, sources, replications, users, placement })
+    let mirrors = mirrors::read(tx)?;
+    Ok(Definitions {
+        revision,
+        tables,
+        views,
+        objects,
+        sources,
+        replications,
+        mirrors,
+        users,
+        placement,
+    })
 }
 
 pub fn change(tx: &Tx, change: CatalogChange) -> Result<()> {
@@ -127,6 +138,10 @@ pub fn write(tx: &Tx, change: CatalogChange) -> Result<()> {
         }
         CatalogChange::SetUser { name, next: None, .. } => {
             tx.execute("DELETE FROM users WHERE name = ?", [name])?;
+        }
+        CatalogChange::SetMirror(mirror) => mirrors::set(tx, &mirror)?,
+        CatalogChange::DropMirror(mirror) => {
+            tx.execute("DELETE FROM mirrors WHERE id = ?", [mirror.id.0 as i64])?;
         }
         CatalogChange::Reshard(step) => checkpoints::reshard(tx, &step)?,
         CatalogChange::Place(placement) => {

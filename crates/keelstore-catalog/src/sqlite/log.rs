@@ -4,7 +4,7 @@ use keelstore_core::{ErrorKind, Position, Result, TableId};
 
 use super::sources::source_cursor;
 use super::transaction::{Head, Tx, column, number, record};
-use super::{definitions, idempotency, rejects, replications};
+use super::{definitions, idempotency, mirrors, rejects, replications};
 use crate::interface::{CatalogHeads, TableHead};
 use crate::model::{
     Append, AppendOutcome, CatalogTransaction, Commit, CommitMark, CommitResult, LogEntry,
@@ -60,12 +60,13 @@ pub fn commit(tx: &Tx, commit: &Commit) -> Result<(CommitResult, Position)> {
 
 /// Applies a transaction's commits, and then its changes.
 pub fn transact(tx: &Tx, transaction: &CatalogTransaction) -> Result<TransactionOutcome> {
-    let CatalogTransaction { commits, changes } = transaction;
+    let CatalogTransaction { commits, changes, mirror } = transaction;
     if !changes.is_empty() {
         let mut all = definitions::read(tx)?;
         changes.iter().try_for_each(|change| all.apply(change))?;
     }
     tx.script("SAVEPOINT commits")?;
+    mirror.iter().try_for_each(|mirror| mirrors::advance(tx, mirror))?;
     let mut results = Vec::new();
     for each in commits {
         let (committed, _) = match commit(tx, each) {

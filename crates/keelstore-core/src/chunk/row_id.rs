@@ -34,13 +34,20 @@ impl RowId {
     }
 
     fn read(bytes: &[u8]) -> Self {
-        let bits = u128::from_be_bytes(bytes.try_into().expect("an id has 16 bytes"));
+        Self::from_bits(u128::from_be_bytes(bytes.try_into().expect("an id has 16 bytes")))
+    }
+
+    pub fn from_bits(bits: u128) -> Self {
         Self { copies: (bits >> 96) as u32, position: (bits >> 32) as u64, ordinal: bits as u32 }
     }
 
     fn bytes(self) -> [u8; 16] {
+        self.bits().to_be_bytes()
+    }
+
+    pub fn bits(self) -> u128 {
         let Self { copies, position, ordinal } = self;
-        (u128::from(copies) << 96 | u128::from(position) << 32 | u128::from(ordinal)).to_be_bytes()
+        u128::from(copies) << 96 | u128::from(position) << 32 | u128::from(ordinal)
     }
 
     /// Returns those of the sorted `ids` that lie between two others, both included.

@@ -139,6 +139,7 @@ impl TableDefinition {
             revision: 0,
             views,
             materializes,
+            mirrored: None,
             ..self.clone()
         }
     }

@@ -79,15 +79,7 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
         require(ty.is_integer(), format!("{ty} cannot be a serial or an identity column"))?;
         require(sequence.increment > 0, "a sequence needs an INCREMENT above 0")?;
     }
-    // Two equal values of these types can have different stored forms.
-    let has_no_order = matches!(
-        ty,
-        ColumnType::Json
-            | ColumnType::Jsonb
-            | ColumnType::Numeric
-            | ColumnType::Interval
-            | ColumnType::Array(_)
-    );
+    let has_no_order = !ty.has_order();
     let advice =
         if *ty == ColumnType::Numeric { "; declare its digits, as in NUMERIC(18,2)" } else { "" };
     if column.default == Some(ColumnDefault::Now) {
@@ -99,10 +91,7 @@ fn check_column(schema: &Schema, index: usize) -> Result<()> {
         "its DEFAULT is not of its type",
     )?;
     if schema.key_columns.contains(&index) {
-        require(
-            !has_no_order && !matches!(ty, ColumnType::Real | ColumnType::Double),
-            format!("{ty} cannot be a key{advice}"),
-        )?;
+        require(ty.can_be_in_a_key(), format!("{ty} cannot be a key{advice}"))?;
         require(
             column.sequence().is_none() || schema.version_column.is_none(),
             "a key cannot be serial in a table with a version, as a tombstone could drop a new row",

@@ -7,8 +7,8 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use keelstore_catalog::{
-    CatalogChange, NodeRecord, Placement, ReplicaProgress, ReplicationState, SourceState,
-    TableRecord,
+    CatalogChange, MirrorState, NodeRecord, Placement, ReplicaProgress, ReplicationState,
+    SourceState, TableRecord,
 };
 use keelstore_core::{Error, ErrorKind, Result};
 use tokio::time::{Instant, sleep, timeout};
@@ -103,6 +103,8 @@ impl EngineState {
         let copies =
             || running.replications.iter().map(|(id, (replication, _))| (*id, replication));
         let outages = outages.chain(copies().filter_map(|(id, it)| Some((id, it.outage()?))));
+        let outages = outages
+            .chain(running.mirrors.iter().filter_map(|(id, (it, _))| Some((*id, it.outage()?))));
         let cluster = node.cluster.as_ref();
         NodeRecord {
             name: node.name().to_owned(),
@@ -234,7 +236,9 @@ impl EngineState {
             let copies = running.replications.values().map(|(replication, _)| &replication.record);
             let copies = copies.filter(|record| record.state == ReplicationState::Running);
             let ids = sources.map(|record| record.id).chain(copies.map(|record| record.id));
-            (cluster.view().placement.clone(), tables, ids.collect())
+            let mirrors =
+                running.definitions.mirrors.iter().filter(|it| it.state == MirrorState::Running);
+            (cluster.view().placement.clone(), tables, ids.chain(mirrors.map(|it| it.id)).collect())
         };
         self.heartbeat().await?;
         let view = cluster.view();

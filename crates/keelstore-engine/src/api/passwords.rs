@@ -1,7 +1,7 @@
 //! Brings the stored passwords under the current key: after an upgrade from format 1, which did not
 //! encrypt them, and when the key changes.
 
-use keelstore_catalog::{CatalogChange, FormatVersion, Password};
+use keelstore_catalog::{CatalogChange, FormatVersion, MirrorRecord, Password};
 use keelstore_core::{Error, ErrorKind, Result};
 
 use crate::runtime::NodeContext;
@@ -27,8 +27,14 @@ async fn re_encrypt(node: &NodeContext) -> Result<bool> {
     let replications = all.replications.into_iter();
     let replications = replications
         .map(|it| (format!("replication {:?}", it.name), CatalogChange::AlterReplication(it)));
+    let mirrors = all.mirrors.into_iter().map(|it| {
+        (
+            format!("mirror {:?}", it.name),
+            CatalogChange::SetMirror(MirrorRecord { generation: it.generation + 1, ..it }),
+        )
+    });
     let mut due = Vec::new();
-    for (owner, mut change) in sources.chain(replications) {
+    for (owner, mut change) in sources.chain(replications).chain(mirrors) {
         let mut is_current = true;
         for password in change.passwords() {
             is_current &= keyring.decrypt(password);

@@ -83,6 +83,7 @@ impl Engine {
             shards: options.shards.unwrap_or(source.shards),
             replicas: options.replicas.unwrap_or(1),
             read_only: true,
+            mirrored: None,
             revision: 0,
             ..source.definition().clone()
         })?;
@@ -112,7 +113,9 @@ impl Engine {
     /// Checks that `table` can be replaced, and makes it read-only: any write that it acknowledged
     /// from now on would be lost when it is dropped.
     async fn prepare_to_replace(&self, table: &Arc<Table>, source: TableIdentity) -> Result<()> {
-        if let Some(other) = &table.replicated_by {
+        if table.schema.mirrored.is_some() {
+            table.check_writable()
+        } else if let Some(other) = &table.replicated_by {
             let name = table.name();
             Err(Error::invalid(format!(
                 "replication {other:?} feeds table {name:?}; drop that first"

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use keelstore_catalog::{Definitions, ReplicationState, ShardSet, SourceState, draft_owner};
+use keelstore_catalog::{
+    Definitions, MirrorState, ReplicationState, ShardSet, SourceState, draft_owner,
+};
 use keelstore_core::Result;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -14,6 +16,7 @@ use super::{EngineState, Names, Running};
 use crate::commit::start_table;
 use crate::maintenance::Collector;
 
+use crate::mirror::Mirror;
 use crate::replication::Replication;
 use crate::runtime::NodeContext;
 use crate::source::Source;
@@ -33,7 +36,8 @@ impl EngineState {
         };
         let of_sources = all.sources.iter_mut().flat_map(|it| it.definition.passwords());
         let of_copies = all.replications.iter_mut().flat_map(|it| it.definition.passwords());
-        for password in of_sources.chain(of_copies) {
+        let of_mirrors = all.mirrors.iter_mut().flat_map(|it| &mut it.definition.password);
+        for password in of_sources.chain(of_copies).chain(of_mirrors) {
             self.node.world.keyring.decrypt(password);
         }
         let running = &mut *self.running.lock();
@@ -92,6 +96,15 @@ impl EngineState {
             let kept = before.remove(&id).filter(|(it, _)| it.is_as(&record, &table, &node));
             let started = kept.unwrap_or_else(|| Replication::start(record, table, node));
             running.replications.insert(id, started);
+        }
+        let mut before = std::mem::take(&mut running.mirrors);
+        for record in &all.mirrors {
+            let node = node_of(record.id).filter(|_| record.state == MirrorState::Running);
+            let kept = before.remove(&record.id).filter(|(it, _)| it.is_as(record, &node));
+            let started =
+                kept.unwrap_or_else(|| Mirror::start(self.node.clone(), record.clone(), node));
+            started.0.set_tables(all.revision, names.tables.clone());
+            running.mirrors.insert(record.id, started);
         }
         if let Some(cluster) = &self.node.cluster {
             cluster.set_placement(all.revision, placement.clone());

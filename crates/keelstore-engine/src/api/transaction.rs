@@ -4,8 +4,9 @@
 //!   through a [`ReadView`].
 //! - It takes no lock. What it has relied on is checked when it commits, and a conflict fails it.
 //!
-//! `tables`, `sources` and `users` have the statements that change definitions.
+//! `tables`, `sources`, `mirrors` and `users` have the statements that change definitions.
 
+mod mirrors;
 mod rewrite;
 mod sources;
 mod tables;
@@ -23,7 +24,7 @@ use super::{Engine, EngineState, Names};
 use crate::apply::LocalRows;
 use crate::commit::{Turn, commit_together};
 use crate::read::{FirstReads, PinnedTables, ReadView, TableHandle};
-use crate::table::Table;
+use crate::table::{Table, check_mirrored};
 use crate::wal::{Write, WriteMark};
 
 /// Under REPEATABLE READ, a snapshot is kept of at most this many tables that the first statement
@@ -78,6 +79,7 @@ impl Engine {
 
 impl EngineState {
     async fn pin(&self, view: &ReadView, named: &[Arc<Table>]) -> Result<()> {
+        check_mirrored(named)?;
         let needed = Vec::from_iter(named.iter().map(|table| table.handle.clone()));
         if !view.is_repeatable {
             return view.cut_of(&needed).await;
@@ -390,7 +392,10 @@ impl Transaction {
             (1, true, None) => {
                 writes.remove(0).1.commit(WriterCursor::None, Vec::new()).await.map(drop)
             }
-            _ => commit_together(&engine.node, &engine.transactions, writes, changes, turn).await,
+            _ => {
+                commit_together(&engine.node, &engine.transactions, writes, (changes, None), turn)
+                    .await
+            }
         };
         // The statements were allowed when they ran, so another client's change is the cause.
         let committed = committed.map_err(|error| match error.kind {

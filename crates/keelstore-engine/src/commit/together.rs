@@ -1,8 +1,8 @@
-//! Commits a transaction's writes to several tables, with its changes of definitions.
+//! Commits a transaction's writes to several tables, with its changes of definitions and a mirror's progress.
 
 use std::sync::Arc;
 
-use keelstore_catalog::{AppendOutcome, CatalogChange, WriterCursor};
+use keelstore_catalog::{AppendOutcome, CatalogChange, MirrorCommit, WriterCursor};
 use keelstore_core::{Error, ErrorKind, Result};
 
 use super::check::{Verdict, check};
@@ -18,7 +18,7 @@ pub(crate) async fn commit_together(
     node: &NodeContext,
     writer: &TransactionWriter,
     writes: Vec<(Arc<TableHandle>, Write)>,
-    changes: Vec<CatalogChange>,
+    changes: (Vec<CatalogChange>, Option<MirrorCommit>),
     mut held: Option<Turn>,
 ) -> Result<()> {
     let (mut tables, mut pending) = (Vec::new(), Vec::new());

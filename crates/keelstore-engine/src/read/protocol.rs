@@ -2,15 +2,15 @@
 
 mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use keelstore_catalog::{Entry, FileName, FormatVersion};
 use keelstore_core::{
-    ColumnBuilder, ColumnType, Error, KeyRange, Keys, Micros, Position, Result, Schema, ShardId,
-    ShardState, TableId, Value,
+    ColumnBuilder, ColumnType, Error, KeyRange, Keys, Micros, Position, Result, RowId, Schema,
+    ShardId, ShardState, TableId, Value,
 };
 use keelstore_storage::checkpoint::CheckResult;
 
@@ -82,6 +82,14 @@ pub(crate) enum TableRequest {
         ranges: Vec<KeyRange>,
     },
     Examine(Examination),
+    /// Find pinned rows by their values.
+    Search {
+        columns: Vec<u32>,
+        probes: BTreeSet<i64>,
+        wanted: BTreeMap<u128, u32>,
+    },
+    /// Return the row that the pin's look-up has found.
+    FoundRow,
     /// Commit nothing to the table until the pin is released, or `span` has passed.
     TakeTurn {
         span: Duration,
@@ -132,6 +140,8 @@ pub(crate) enum PeerResponse {
     CaughtUp(u64),
     NotCaughtUp(NotReady),
     Examined(Findings),
+    Searched(Vec<(u128, RowId)>),
+    FoundRow(Option<Vec<Value<'static>>>),
     Described(Vec<ShardStatus>),
     /// One result for each pinned shard.
     Checked(Vec<CheckResult>),
@@ -274,6 +284,14 @@ impl PeerResponse {
 
     pub(super) fn examined(self) -> Result<Findings> {
         if let Self::Examined(findings) = self { Ok(findings) } else { self.unexpected() }
+    }
+
+    pub(super) fn searched(self) -> Result<Vec<(u128, RowId)>> {
+        if let Self::Searched(rows) = self { Ok(rows) } else { self.unexpected() }
+    }
+
+    pub(super) fn found_row(self) -> Result<Option<Vec<Value<'static>>>> {
+        if let Self::FoundRow(row) = self { Ok(row) } else { self.unexpected() }
     }
 
     pub(crate) fn leased(self) -> Result<LeasedRows> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
-use keelstore_core::{Error, Keys, Overlay, Result, ShardState};
+use keelstore_core::{Error, Keys, Overlay, Result, RowSearch, ShardState};
 use keelstore_storage::gc;
 use tokio::time::Instant;
 
@@ -14,7 +14,7 @@ use super::overlay::overlay;
 use super::protocol::{
     PeerResponse, RollupStatus, SegmentStatus, ShardStatus, SnapshotTaken, TableRequest, to_keys,
 };
-use super::{look_up, rollups};
+use super::{find, look_up, rollups};
 use crate::apply::{ApplyCommand, CheckpointWaiter, ReplicaRequest, ShardSnapshot, TableSnapshot};
 
 pub(crate) async fn respond(
@@ -68,6 +68,10 @@ pub(crate) async fn respond(
         TableRequest::Examine(examination) => {
             examine(table, table.pins.get(pin)?, examination).await.map(PeerResponse::Examined)
         }
+        TableRequest::Search { columns, probes, wanted } => {
+            find::search(table, pin, RowSearch { columns, probes, wanted }).await
+        }
+        TableRequest::FoundRow => find::found_row(table, pin).await,
         TableRequest::TakeTurn { span } => {
             table.wal().turn.take(pin, span).await;
             Ok(PeerResponse::Done)

@@ -92,9 +92,13 @@ pub(crate) async fn export_delta(
         after = Position(0);
     }
     let Leased { schema, keys, splits } = lease(table, &pinned, reader, after, split_bytes).await?;
-    // A copy starts with as many shards as the table has now.
-    let definition =
-        TableDefinition { shards: table.sharding().wanted, ..schema.definition().clone() };
+
+    // A copy starts with as many shards as the table has now, and belongs to no mirror.
+    let definition = TableDefinition {
+        shards: table.sharding().wanted,
+        mirrored: None,
+        ..schema.definition().clone()
+    };
     let schema = Arc::new(Schema::new(definition)?);
     sources.iter_mut().for_each(|source| source.definition.forget_passwords());
     let lifted = state.lifted.filter(|lifted| lifted.at > after && after.0 > 0);

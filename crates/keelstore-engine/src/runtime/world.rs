@@ -1,6 +1,7 @@
 //! The engine's external dependencies: I/O, time and randomness. They are passed in, so that tests
 //! can run the code that ships in a simulated world.
 
+mod database;
 mod location;
 mod stream;
 
@@ -14,6 +15,9 @@ use keelstore_formats::Transform;
 use keelstore_storage::{Cache, Store};
 
 use super::keyring::Keyring;
+pub use database::{
+    Database, DatabaseSnapshot, Databases, Lineage, LogPiece, LogStream, SlotStatus, Survey,
+};
 pub use location::{Archive, Listed, Location, Locations, Pieces, Upload};
 pub use stream::{Fetched, PartitionBounds, Streams, Topic, TopicReader, TopicRecord, TopicState};
 
@@ -23,6 +27,7 @@ pub struct World {
     pub store: Arc<dyn Store>,
     pub cache: Arc<dyn Cache>,
     pub streams: Arc<dyn Streams>,
+    pub databases: Arc<dyn Databases>,
     pub locations: Arc<dyn Locations>,
     pub transforms: Arc<dyn Transforms>,
     pub servers: Arc<dyn RemoteServers>,

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use futures::future::{join, try_join};
-use keelstore_catalog::{Offsets, SourceCursor, Stop};
-use keelstore_core::{Micros, Result};
+use keelstore_catalog::{CatalogChange, Offsets, SourceCursor, Stop};
+use keelstore_core::{Error, Micros, Result};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::time::{Instant, sleep};
@@ -13,8 +13,8 @@ use tokio::time::{Instant, sleep};
 use super::Source;
 use super::continuity::{Overlap, check_tombstones, mark_of, needs_tombstones};
 use super::decode::{Decoded, Decoding};
-use super::topic::{advance, check_id, follow};
-use crate::runtime::{Fetched, Topic, TopicReader, TopicRecord, TopicState};
+use super::topic::{add_topics, advance, check_id, follow};
+use crate::runtime::{Fetched, Topic, TopicReader, TopicState};
 
 /// An idle source still commits its cursor this often, to record that it is not behind.
 const IDLE_TICKS_MAX: u32 = 60;
@@ -74,9 +74,46 @@ struct Committed {
 
 /// Reads from the catalog's offsets, and returns at the source's `stop`.
 pub(super) async fn consume(source: &Source, topic: &dyn Topic) -> Result<()> {
+    let Some(group) = source.address().and_then(|it| it.group.as_ref()) else {
+        return read(source, topic).await;
+    };
+    let (tick, report) =
+        (source.node().settings.tick, async || topic.report(&source.cursor().await?.offsets).await);
+    let keep_reporting = async {
+        let mut has_failed = false;
+        loop {
+            sleep(tick).await;
+            let failure = report().await.err();
+            if let Some(error) = failure.as_ref().filter(|_| !has_failed) {
+                tracing::warn!(
+                    source = source.record.name,
+                    group,
+                    error = error.message,
+                    "offsets cannot be reported"
+                );
+            }
+            has_failed = failure.is_some();
+        }
+    };
+    let ended = tokio::select! {
+        biased;
+        ended = read(source, topic) => ended,
+        never = keep_reporting => never,
+    };
+    let _ = tokio::time::timeout(2 * tick, report()).await;
+    ended
+}
+
+async fn read(source: &Source, topic: &dyn Topic) -> Result<()> {
     let mut decoding = Decoding::new(source).await?;
     loop {
         let (stored, state) = (source.cursor().await?, topic.state().await?);
+        if !state.new_topics.is_empty() {
+            let mut record = source.record.clone();
+            add_topics(&mut record.definition, state.new_topics)?;
+            source.node().change(CatalogChange::AlterSource(record, None)).await?;
+            return Err(Error::outdated());
+        }
         let mut cursor = follow(source, &stored, &state)?;
         decoding.conventions = cursor.conventions.clone();
         if cursor != stored {
@@ -91,7 +128,7 @@ pub(super) async fn consume(source: &Source, topic: &dyn Topic) -> Result<()> {
         }
         let ((fetches, fetched), (decodes, decoded)) = (mpsc::channel(1), mpsc::channel(1));
         let (overlap, from) = Overlap::new(&cursor, &state);
-        let (reader, until) = (topic.read(&from).await?, ends.time);
+        let (reader, until) = (topic.read(&from, decoding.reads_headers()).await?, ends.time);
         let committed = Mutex::new(Committed { cursor, caught_up_at: None });
         let fetching = async {
             tokio::select! {
@@ -125,7 +162,7 @@ async fn watch(
         sleep(source.node().settings.tick).await;
         let (cursor, now) = (committed.lock().cursor.clone(), clock.now());
         let state = topic.state().await?;
-        if follow(source, &cursor, &state).as_ref() != Ok(&cursor) {
+        if !state.new_topics.is_empty() || follow(source, &cursor, &state).as_ref() != Ok(&cursor) {
             break;
         }
         let is_reached = |(_, state): &mut (_, TopicState)| {
@@ -205,10 +242,6 @@ async fn decode(
     }
 }
 
-pub(super) fn place(record: &TopicRecord) -> String {
-    format!("partition {}, offset {}", record.partition, record.offset)
-}
-
 async fn commit_all(
     source: &Source,
     topic: &dyn Topic,
@@ -239,7 +272,7 @@ async fn commit_all(
             }
             (next, None)
         };
-        let records = fetched.clone();
+        let (records, place) = (fetched.clone(), source.place());
         let place = Arc::new(move |index: u64| place(&records.records[index as usize]));
         let next = source.commit(&cursor, decoded, place, progress).await?;
         committed.lock().cursor = next;

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use keelstore_catalog::{Origin, Registry, SourceDefinition};
 use keelstore_core::{Error, ErrorKind, Events, MergeRule, Micros, Result, Schema, WriteTime};
 use keelstore_formats::{
-    AvroSchema, AvroSchemas, Conventions, Decoder, InputOptions, Message, OnError, Piece, Report,
-    SchemaId, Transform, UnknownFields,
+    Conventions, Decoder, Header, InputOptions, Message, Metadata, OnError, Piece, Report,
+    SchemaId, Transform, UnknownFields, WriterSchemas,
 };
 use tokio::time::{Instant, sleep};
 
 use super::Source;
 use crate::runtime::{Fetched, TopicRecord, World};
 
-/// The most Avro schemas to cache. Beyond this, the cache is cleared and they are fetched again.
+/// The most schemas to cache. Beyond this, the cache is cleared and they are fetched again.
 const SCHEMAS_KEPT_MAX: usize = 1024;
 /// A registry's replica can lag behind the producer, so a missing schema is asked for this many
 /// times, a tick apart. It is then taken to be missing for `MISSING_TICKS`.
@@ -37,24 +37,38 @@ pub(super) struct Decoding<'a> {
     pub schema: Arc<Schema>,
     options: InputOptions,
     transform: Option<Arc<dyn Transform>>,
-    schemas: AvroSchemas,
+    schemas: WriterSchemas,
     /// When each schema that could not be had may be asked for again.
     missing_until: BTreeMap<SchemaId, Instant>,
     /// What the records so far have shown, which the next ones must agree with.
     pub conventions: Conventions,
 }
 
-fn messages(fetched: &Fetched) -> impl Iterator<Item = Message<'_>> {
+/// Returns a record as a message, still without its topic and its headers.
+fn message<'a>(fetched: &'a Fetched, record: &TopicRecord) -> Message<'a> {
     let bytes = |range: &Option<Range<usize>>| Some(&fetched.bytes[range.clone()?]);
-    fetched.records.iter().map(
-        move |TopicRecord { partition, offset, timestamp, key, value, .. }| Message {
-            key: bytes(key),
-            value: bytes(value),
-            partition: *partition,
-            offset: *offset,
-            timestamp: *timestamp,
-        },
-    )
+    let TopicRecord { partition, offset, timestamp, .. } = *record;
+    Message {
+        key: bytes(&record.key),
+        value: bytes(&record.value),
+        partition,
+        offset,
+        timestamp,
+        ..Message::default()
+    }
+}
+
+fn headers<'a>(fetched: &'a Fetched, record: &TopicRecord) -> Vec<Header<'a>> {
+    let bytes = |range: &Range<usize>| &fetched.bytes[range.clone()];
+    record.headers.iter().map(|(name, value)| (bytes(name), value.as_ref().map(bytes))).collect()
+}
+
+pub(super) fn declared_schemas(source: &SourceDefinition) -> Result<WriterSchemas> {
+    let declared = source
+        .proto
+        .as_ref()
+        .and_then(|it| Some(it.files.as_ref()?.message(it.message.as_deref())));
+    Ok(WriterSchemas { declared: declared.transpose()?, ..WriterSchemas::default() })
 }
 
 /// Checks that a source suits its table, and compiles its transform if it has one.
@@ -112,8 +126,13 @@ impl<'a> Decoding<'a> {
             })?;
         // A file's pieces have already been converted to UTF-8.
         let options = InputOptions { encoding: None, ..definition.input.clone() };
-        let (schemas, missing_until, conventions) = Default::default();
+        let (schemas, (missing_until, conventions)) =
+            (declared_schemas(definition)?, Default::default());
         Ok(Self { source, schema, options, transform, schemas, missing_until, conventions })
+    }
+
+    pub fn reads_headers(&self) -> bool {
+        self.transform.as_ref().is_some_and(|it| it.inputs().metadata.contains(&Metadata::Headers))
     }
 
     /// Makes the decoder continue past bad records.
@@ -149,7 +168,7 @@ impl<'a> Decoding<'a> {
         })
     }
 
-    /// Fetches the Avro schemas that are not known yet.
+    /// Fetches the schemas that are not known yet.
     async fn fetch_schemas(
         &mut self,
         registry: &Registry,
@@ -157,18 +176,18 @@ impl<'a> Decoding<'a> {
         mut ids: BTreeSet<SchemaId>,
     ) -> Result<()> {
         let (streams, tick) = (&self.source.node().world.streams, self.source.node().settings.tick);
-        if self.schemas.len() > SCHEMAS_KEPT_MAX {
-            self.schemas.clear();
+        if self.schemas.by_id.len() > SCHEMAS_KEPT_MAX {
+            self.schemas.by_id.clear();
         }
         for (id, _) in self.missing_until.extract_if(.., |_, until| *until <= Instant::now()) {
-            self.schemas.remove(&id);
+            self.schemas.by_id.remove(&id);
         }
-        ids.retain(|id| !self.schemas.contains_key(id));
+        ids.retain(|id| !self.schemas.by_id.contains_key(id));
         for tries in 1..=SCHEMA_TRIES {
             for id in std::mem::take(&mut ids) {
                 let subject = format!("{topic}-{}", if id.is_key { "key" } else { "value" });
-                let schema = match streams.avro_schema(registry, &subject, id.number).await {
-                    Ok(text) => AvroSchema::parse(id.number, &text).map(Arc::new),
+                let schema = match streams.schema(registry, &subject, id.number).await {
+                    Ok(registered) => registered.parse(id.number),
                     Err(error) if error.kind == ErrorKind::NotFound && tries < SCHEMA_TRIES => {
                         ids.insert(id);
                         continue;
@@ -181,7 +200,7 @@ impl<'a> Decoding<'a> {
                     }
                     Err(outage) => return Err(outage),
                 };
-                self.schemas.insert(id, schema);
+                self.schemas.by_id.insert(id, schema);
             }
             if ids.is_empty() {
                 break;
@@ -203,15 +222,32 @@ impl<'a> Decoding<'a> {
         else {
             unreachable!("only a topic has messages")
         };
-        if options.needs_registry() {
+        if options.needs_schemas() && registry.url.is_some() {
             let transform = self.transform.as_deref();
-            let ids = messages(&fetched).flat_map(|it| options.schema_ids(it, transform)).collect();
-            self.fetch_schemas(registry, &address.topic, ids).await?;
+            let ids = fetched
+                .records
+                .iter()
+                .map(|it| message(&fetched, it))
+                .flat_map(|it| options.schema_ids(it, transform))
+                .collect();
+            self.fetch_schemas(registry, address.partition(0).0, ids).await?;
         }
-        let (options, schemas) = (*options, self.schemas.clone());
+        let (options, schemas, address) = (*options, self.schemas.clone(), address.clone());
         let decode = move |decoder: Decoder| {
-            let all: Vec<_> = messages(&fetched).collect();
-            let report = decoder.decode_messages(&all, partitions, options, &schemas)?;
+            let headers = Vec::from_iter(fetched.records.iter().map(|it| headers(&fetched, it)));
+            let whole = |(record, headers): (&TopicRecord, _)| {
+                let (topic, partition) = address.partition(record.partition);
+                Message { topic, partition, headers, ..message(&fetched, record) }
+            };
+            let all = Vec::from_iter(
+                fetched.records.iter().zip(headers.iter().map(Vec::as_slice)).map(whole),
+            );
+            let report = decoder.decode_messages(
+                &all,
+                partitions > 1 || address.matched.is_some(),
+                options,
+                &schemas,
+            )?;
             fetched.bytes = Vec::new();
             Ok((fetched, report))
         };

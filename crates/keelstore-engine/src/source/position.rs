@@ -11,8 +11,8 @@ use keelstore_core::{Error, Micros, Result, Schema};
 use keelstore_formats::UnknownFields;
 use tokio::time::sleep;
 
-use super::decode::compile;
-use super::topic::open_topic;
+use super::decode::{compile, declared_schemas};
+use super::topic::{add_topics, open_topic};
 use crate::runtime::{NodeContext, Topic, TopicState};
 
 #[derive(Clone, Debug)]
@@ -33,11 +33,30 @@ pub(crate) async fn prepare(
     if source.input.unknown_fields == UnknownFields::Add {
         node.write_version().require(FormatVersion::V2, "unknown_fields = 'add'")?;
     }
+    if let Some(proto) = source.proto.as_mut().filter(|it| it.files.is_none()) {
+        proto.files = Some(node.world.streams.proto_files(&proto.path).await?);
+    }
+    declared_schemas(source)?;
     compile(&node.world, source, table).await?;
+    if let Some(topic) =
+        open_topic(&node.world, source).filter(|_| matched(source).is_some_and(Vec::is_empty))
+    {
+        match topic.state().await {
+            Ok(state) => add_topics(source, state.new_topics)?,
+            // The source finds them itself, once it runs.
+            Err(_) if source.start == Start::Earliest && source.stop != Stop::Latest => {}
+            Err(outage) => return Err(outage),
+        }
+    }
     if let Some(topic) = open_topic(&node.world, source).filter(|_| source.stop == Stop::Latest) {
         source.stop = Stop::Offsets(ends(&topic.state().await?));
     }
     Ok(())
+}
+
+/// The topics of a source that has a pattern.
+fn matched(source: &SourceDefinition) -> Option<&Vec<String>> {
+    if let Origin::Topic { address, .. } = &source.origin { address.matched.as_ref() } else { None }
 }
 
 fn ends(topic: &TopicState) -> Offsets {
@@ -94,6 +113,9 @@ pub(crate) async fn reset(
     source: &mut SourceDefinition,
     to: ResetTo,
 ) -> Result<CursorReset> {
+    if let Some(topic) = open_topic(&node.world, source).filter(|_| matched(source).is_some()) {
+        add_topics(source, topic.state().await?.new_topics)?;
+    }
     let Some(topic) = open_topic(&node.world, source) else {
         let ResetTo::Start(start) = to else { return Err(Error::invalid("files have no offsets")) };
         source.start = fixed_for_files(node, source, start).await?;

@@ -6,7 +6,7 @@ use keelstore_core::{Error, Events, Result, Schema};
 use tokio::time::timeout;
 
 use super::Source;
-use super::consume::{Ends, place};
+use super::consume::Ends;
 use super::decode::{Decoded, Decoding};
 use super::files::unread;
 use super::topic::{advance, follow};
@@ -79,7 +79,8 @@ impl Source {
         let (cursor, state) = (self.cursor().await?, topic.state().await?);
         decoding.conventions = cursor.conventions.clone();
         let mut at = follow(self, &cursor, &state)?.offsets;
-        let (mut ends, mut reader) = (Ends::new(self, topic, &at).await?, topic.read(&at).await?);
+        let (mut ends, mut reader) =
+            (Ends::new(self, topic, &at).await?, topic.read(&at, decoding.reads_headers()).await?);
         while rows.len() < limit
             && !ends.are_reached(&at)
             && state.partitions.iter().any(|(partition, bounds)| at[partition] < bounds.end)
@@ -88,7 +89,7 @@ impl Source {
             ends.trim(&mut fetched);
             advance(&mut at, &fetched.offsets);
             let (fetched, decoded) = decoding.messages(fetched, at.len()).await?;
-            let place = |index| place(&fetched.records[index as usize]);
+            let place = |index| self.place()(&fetched.records[index as usize]);
             if let Some(schema) = add(rows, limit, (&decoding.schema, decoded), place)? {
                 return Ok(Some(schema));
             }

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use keelstore_catalog::{Offsets, Origin, SourceCursor, SourceDefinition, Stop};
+use keelstore_catalog::{Offsets, Origin, SourceCursor, SourceDefinition, Stop, TopicAddress};
 use keelstore_core::{Error, Result};
 
 use super::{PartitionStatus, Source};
 use crate::runtime::{PartitionBounds, Topic, TopicState, World};
+
+const TOPICS_MAX: usize = 10_000;
 
 pub(super) fn check_id(source: &Source, cursor: &SourceCursor, id: &Option<String>) -> Result<()> {
     if cursor.is_of_another_topic(id) {
@@ -27,7 +29,7 @@ pub(super) fn follow(
 ) -> Result<SourceCursor> {
     check_id(source, cursor, &topic.id)?;
     let mut next = cursor.clone();
-    next.topic_id = topic.id.clone().or(next.topic_id);
+    next.learn_topic_id(&topic.id);
     let (mut causes, mut places, mut force) = (Vec::new(), Vec::new(), "");
     for (&partition, &PartitionBounds { earliest, high_watermark: end, .. }) in &topic.partitions {
         let offset = *next.offsets.entry(partition).or_insert(earliest);
@@ -58,6 +60,7 @@ pub(super) fn advance(offsets: &mut Offsets, to: &Offsets) {
 }
 
 pub(super) fn statuses(
+    address: &TopicAddress,
     cursor: &SourceCursor,
     topic: Option<TopicState>,
     stop: &Stop,
@@ -72,9 +75,29 @@ pub(super) fn statuses(
             _ => bounds.end,
         });
         let lag = end.map(|end| (end - next_offset).max(0));
-        PartitionStatus { partition: Some(partition), next_offset, lag }
+        PartitionStatus {
+            partition: Some(partition),
+            topic: Some(address.partition(partition).0.to_owned()),
+            next_offset,
+            lag,
+        }
     };
     offsets.into_iter().map(status).collect()
+}
+
+/// Adds the topics that a pattern has come to match to a source.
+pub(super) fn add_topics(source: &mut SourceDefinition, new: Vec<String>) -> Result<()> {
+    if let Origin::Topic { address: TopicAddress { matched: Some(matched), .. }, .. } =
+        &mut source.origin
+    {
+        matched.extend(new);
+        if matched.len() > TOPICS_MAX {
+            return Err(Error::past_limit(format!(
+                "topic_pattern has matched over {TOPICS_MAX} topics"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Returns `None` for a source of files.

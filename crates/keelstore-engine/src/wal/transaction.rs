@@ -1,20 +1,18 @@
 //! Sends writes to several tables, and changes of definitions, as one transaction of the catalog.
-//!
-//! The commit bypasses the tables' group commit tasks, so their appliers read its entries back from
-//! the log.
 
 use std::sync::Arc;
 
 use keelstore_catalog::{
-    AppendOutcome, CatalogChange, CatalogTransaction, Commit, TransactionOutcome,
+    AppendOutcome, CatalogChange, CatalogTransaction, Commit, MirrorCommit, TransactionOutcome,
 };
 use keelstore_core::{Error, ErrorKind, Result, TableId};
 use tokio::time::timeout;
 
+use super::QueuedEntry;
 use super::Wal;
 use super::notice::{BacklogClaim, CommitNotice};
 use super::pending::PendingWrite;
-use crate::runtime::NodeContext;
+use crate::runtime::{MemoryUse, NodeContext};
 
 /// The writer id that a node uses for such transactions, and its last sequence number.
 #[derive(Default)]
@@ -27,7 +25,7 @@ impl TransactionWriter {
         &self,
         node: &NodeContext,
         writes: &mut [(Arc<Wal>, PendingWrite)],
-        changes: Vec<CatalogChange>,
+        (changes, mirror): (Vec<CatalogChange>, Option<MirrorCommit>),
     ) -> Result<Option<(TableId, AppendOutcome)>> {
         let wait_max = node.settings.write_wait_max;
         // Send one commit at a time, since a later sequence number would fence an earlier one.
@@ -42,11 +40,10 @@ impl TransactionWriter {
             let appends = vec![write.append.clone()];
             commits.push(Commit { table: wal.table.id, writer, sequence, now, appends });
         }
-        let transaction = Arc::new(CatalogTransaction { commits, changes });
+        let transaction = Arc::new(CatalogTransaction { commits, changes, mirror });
         let send = || node.world.catalog.transact(transaction.clone());
         let settled = async {
-            // A change of definitions would fail if it were sent again after it had succeeded.
-            if transaction.changes.is_empty() {
+            if transaction.can_be_sent_again() {
                 node.until_settled(send).await
             } else {
                 send().await
@@ -57,11 +54,20 @@ impl TransactionWriter {
         };
         let refusal = match timeout(wait_max, settled).await.map_err(unknown)? {
             Ok(TransactionOutcome::Committed(results)) => {
-                for (((wal, _), commit), result) in
-                    writes.iter().zip(&transaction.commits).zip(&results)
+                for (((wal, write), commit), result) in
+                    writes.iter_mut().zip(&transaction.commits).zip(&results)
                 {
-                    let (backlog, _, head) = BacklogClaim::of(&wal.table, commit, result);
-                    (wal.on_commit)(CommitNotice { head, entries: Vec::new(), backlog });
+                    let (mut backlog, logged, head) = BacklogClaim::of(&wal.table, commit, result);
+                    backlog.memory.push(std::mem::replace(
+                        &mut write.memory,
+                        node.memory.reservation(MemoryUse::Writes),
+                    ));
+                    let mut batches = std::mem::take(&mut write.batches).into_iter();
+                    let entries = logged
+                        .into_iter()
+                        .map(|logged| QueuedEntry { logged, batches: batches.next() })
+                        .collect();
+                    (wal.on_commit)(CommitNotice { head, entries, backlog });
                 }
                 return Ok(None);
             }

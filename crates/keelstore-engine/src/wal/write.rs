@@ -88,6 +88,10 @@ impl Write {
         self.entries.is_empty() && self.buffered.is_empty()
     }
 
+    pub(crate) fn row_bytes(&self) -> u64 {
+        self.row_bytes
+    }
+
     pub(crate) fn is_altering(&self) -> bool {
         self.schema != self.first_schema
     }

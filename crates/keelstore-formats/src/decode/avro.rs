@@ -7,7 +7,6 @@ mod reader;
 mod schema;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::buffer::NullBuffer;
@@ -19,32 +18,13 @@ pub(super) use reader::Reader;
 pub use schema::AvroSchema;
 
 use super::logical::Logical;
+use super::schemas::{SchemaId, WriterSchemas};
 use crate::Shown;
 use crate::guard::guarded;
 use crate::output::row_as_json;
 
-/// Writer schemas by id. If a schema is an error, its records are rejected with that error.
-pub type AvroSchemas = BTreeMap<SchemaId, Result<Arc<AvroSchema>, String>>;
-
 /// Bounds the cells that are decoded at a time, and so the memory.
 const CELLS_MAX: u64 = 32 << 20;
-
-/// A schema's id in a registry. Ids are per context, and the subject says which context is meant:
-/// that of the topic's keys, or that of its values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SchemaId {
-    pub number: u32,
-    pub is_key: bool,
-}
-
-impl SchemaId {
-    pub(super) fn of(payload: &[u8], is_key: bool) -> Option<Self> {
-        Some(Self {
-            number: u32::from_be_bytes(*payload.strip_prefix(&[0])?.first_chunk()?),
-            is_key,
-        })
-    }
-}
 
 /// Some messages' payloads, decoded.
 pub(super) struct Records<'a> {
@@ -57,7 +37,7 @@ impl<'a> Records<'a> {
     /// Decodes a prefix of the payloads: at least one, and more until `CELLS_MAX` is reached.
     /// Each payload comes with whether it is a key.
     pub fn decode<'i>(
-        schemas: &'a AvroSchemas,
+        schemas: &'a WriterSchemas,
         payloads: impl Iterator<Item = Option<(&'i [u8], bool)>>,
     ) -> Self {
         let (mut records, mut cells) = (Self { batches: Vec::new(), places: Vec::new() }, 0);
@@ -66,7 +46,7 @@ impl<'a> Records<'a> {
             let mut join = |(payload, is_key): (&'i [u8], bool)| {
                 let id = SchemaId::of(payload, is_key)
                     .ok_or("it is not Avro that starts with the id of its schema")?;
-                let schema = schemas.get(&id).ok_or("its schema is not known")?.as_deref()?;
+                let schema = schemas.avro(id)?;
                 let most = schema.cells_max(payload.len());
                 if payload.len() > ROW_BYTES_MAX || most > 8 * CELLS_MAX {
                     return Err("it is too large for a record of its schema".to_owned());

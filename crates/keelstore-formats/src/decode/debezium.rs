@@ -111,12 +111,9 @@ impl Decoder<'_> {
                 rows.set_bare_delete();
                 return Ok(Some(("before", Reading::key(options))));
             }
-            "t" if self.partitions > 1 => {
-                return Err(format!(
-                    "it is a TRUNCATE, whose place among the records of the topic's {} partitions is not \
-                     known. Empty the table and take a new snapshot, or use a topic with one partition",
-                    self.partitions
-                ));
+            "t" if self.has_other_partitions => {
+                return Err("it is a TRUNCATE, whose place among the records of the other partitions is not known. \
+                     Empty the table and take a new snapshot, or use one topic with one partition".to_owned());
             }
             "t" => rows.truncate(),
             // A logical decoding message, which does not concern any row.

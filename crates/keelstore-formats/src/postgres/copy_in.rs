@@ -269,7 +269,7 @@ fn binary_header(input: &[u8]) -> Result<Found> {
     Ok(if rest.len() < extension { Found::Incomplete } else { Found::Record(19 + extension) })
 }
 
-fn unescape(mut cell: &[u8]) -> Cow<'_, [u8]> {
+pub(super) fn unescape(mut cell: &[u8]) -> Cow<'_, [u8]> {
     if !cell.contains(&b'\\') {
         return cell.into();
     }

@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use keelstore_catalog::{
     AppendOutcome, Catalog, CatalogChange, CatalogHeads, CatalogTransaction, CheckpointCommit,
     Commit, CommitMark, CommitResult, CounterStep, Definitions, Entry, ExpiryLimits, FileName,
-    FormatVersion, LogEntry, NodeRecord, ReferencedFiles, RejectRecord, ReplicationCursor,
-    SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
+    FormatVersion, LogEntry, MirrorProgress, NodeRecord, ReferencedFiles, RejectRecord,
+    ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use keelstore_core::{ColumnId, Error, ErrorKind, Position, Result, SourceId, TableId};
 
@@ -201,6 +201,10 @@ impl Catalog for Process {
     async fn replication_cursor(&self, id: SourceId) -> Result<(ReplicationCursor, u64)> {
         self.read("replication cursor", move |catalog| at_once(catalog.replication_cursor(id)))
             .await
+    }
+
+    async fn mirror_progress(&self, id: SourceId) -> Result<MirrorProgress> {
+        self.read("mirror progress", move |catalog| at_once(catalog.mirror_progress(id))).await
     }
 
     async fn staged(&self, id: SourceId) -> Result<BTreeMap<u32, Entry>> {

@@ -11,6 +11,7 @@ use keelstore_engine::{Fetched, Streams, Topic, TopicReader, TopicState};
 
 use super::Process;
 use crate::{Call, Sim};
+use keelstore_formats::{ProtoFiles, RegisteredSchema};
 
 /// How long a fetch waits when there is no record.
 const FETCH_WAIT: Duration = Duration::from_millis(500);
@@ -27,7 +28,11 @@ impl Streams for Process {
         Ok(())
     }
 
-    async fn avro_schema(&self, _: &Registry, _: &str, _: u32) -> Result<String> {
+    async fn proto_files(&self, _: &str) -> Result<ProtoFiles> {
+        unreachable!("simulated records are JSON")
+    }
+
+    async fn schema(&self, _: &Registry, _: &str, _: u32) -> Result<RegisteredSchema> {
         unreachable!("simulated records are JSON")
     }
 
@@ -65,7 +70,11 @@ impl Topic for Connection {
         unreachable!("simulated records have no time")
     }
 
-    async fn read(&self, from: &Offsets) -> Result<Box<dyn TopicReader>> {
+    async fn report(&self, _: &Offsets) -> Result<()> {
+        unreachable!("simulated sources have no consumer group")
+    }
+
+    async fn read(&self, from: &Offsets, _: bool) -> Result<Box<dyn TopicReader>> {
         let partitions: Vec<_> = from.keys().copied().collect();
         let order = self.call(Call::AskBroker, |sim, topic| sim.topics.order(topic, partitions));
         Ok(Box::new(Reader { connection: self.clone(), order: order.await?, at: from.clone() }))

@@ -106,7 +106,11 @@ impl Topics {
             end,
             high_watermark: end,
         });
-        TopicState { id: Some(topic.to_owned()), partitions: (0..).zip(bounds).collect() }
+        TopicState {
+            id: Some(topic.to_owned()),
+            partitions: (0..).zip(bounds).collect(),
+            new_topics: Vec::new(),
+        }
     }
 
     /// The order in which a new reader gets these partitions.
@@ -138,6 +142,7 @@ impl Topics {
                         timestamp: None,
                         key: None,
                         value,
+                        headers: Vec::new(),
                     });
                 }
                 *offset += 1;

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelstore_catalog::SourceState;
+use keelstore_catalog::{FormatVersion, MirrorDefinition, SourceState};
 use keelstore_core::{Column, ColumnId, Op, Position, TableDefinition, Value};
 use keelstore_engine::Settings;
 use keelstore_formats::OnError;
@@ -38,6 +38,35 @@ fn flush_marker() {
 
         assert_eq!(harness.judged_rows().await.len(), 2);
         assert_eq!(claimed, Position(1), "the checkpoint fell between the two entries");
+    });
+}
+
+/// A mirror has read a transaction, and dies before it commits here. If it had confirmed the
+/// transaction's position, the source would never send it again.
+#[test]
+fn early_confirm() {
+    with_seeds(4, async |sim| {
+        sim.install(FormatVersion::NEWEST);
+        let mut harness = Harness::new(&sim, counters(), quick()).await;
+        harness.client.create_mirror(MirrorDefinition::default()).await.unwrap();
+        sim.database.lock().commit(10, false);
+        eventually("it is copied", async || harness.client.read_mirror(&[0, 1]).await == Ok(true))
+            .await;
+        sleep(Duration::from_secs(2)).await;
+
+        let mut commit = harness.node.process.break_at(Call::Commit, Fate::Refused);
+        sim.database.lock().commit(10, false);
+        commit.arrived().await;
+        assert_eq!(harness.client.read_mirror(&[0, 1]).await, Ok(false));
+        harness.restart().await;
+        drop(commit);
+
+        eventually("it has caught up", async || {
+            harness.client.read_mirror(&[0, 1]).await == Ok(true)
+        })
+        .await;
+        let tables = harness.client.engine.mirrors(false).await.unwrap().remove(0).tables;
+        assert!(tables.iter().all(|it| it.table.resyncs == 0));
     });
 }
 

@@ -85,6 +85,7 @@ actions! {
         AlterSource "ALTER SOURCE",
         PreviewSource "PREVIEW SOURCE",
         DropSource "DROP SOURCE",
+        CreateMirror "CREATE MIRROR", AlterMirror "ALTER MIRROR", DropMirror "DROP MIRROR",
         CreateReplication "CREATE REPLICATION",
         AlterReplication "ALTER REPLICATION",
         DropReplication "DROP REPLICATION",
@@ -134,6 +135,8 @@ impl Action {
             self,
             CreateSource
                 | AlterSource
+                | CreateMirror
+                | AlterMirror
                 | CreateReplication
                 | AlterReplication
                 | CreateUser

@@ -1,6 +1,7 @@
 //! Converts CREATE and ALTER statements to definitions, and definitions back to SQL.
 
 mod alter;
+mod mirror;
 mod options;
 mod show;
 mod show_source;
@@ -11,6 +12,7 @@ use keelstore_core::{Error, Result};
 use keelstore_formats::choose;
 
 pub(crate) use alter::alter_table;
+pub(crate) use mirror::{alter_mirror, mirror};
 pub(crate) use options::{duration, set as set_option};
 pub(crate) use show::{SHOW_COLUMNS, show_create};
 pub(crate) use source::{alter_source, source};

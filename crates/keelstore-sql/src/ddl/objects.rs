@@ -59,6 +59,16 @@ pub(crate) fn find(path: &SearchPath, kind: Kind, name: &Name) -> Result<String>
     }
 }
 
+/// Checks that a user may give a schema this name.
+pub(crate) fn check_schema_name(name: &str) -> Result<()> {
+    if name == PUBLIC || BUILT_IN_SCHEMAS.contains(&name) {
+        return Err(Error::already_exists("schema", name));
+    } else if name.starts_with("pg_") || name.contains('.') {
+        return Err(Error::invalid("a schema's name cannot start with pg_, or contain a dot"));
+    }
+    Ok(())
+}
+
 /// Checks that a sequence exists, whether or not it has a column.
 pub(crate) fn check_sequence(path: &SearchPath, name: &Name) -> Result<()> {
     path.serial_column(name).map_or_else(|| find(path, Kind::Sequence, name).map(drop), |_| Ok(()))
@@ -86,14 +96,13 @@ pub(crate) async fn run(
             match name.as_str() {
                 _ if exists && if_not_exists => Ok(()),
                 _ if exists => Err(Error::already_exists("schema", &name)),
-                _ if name.starts_with("pg_") || name.contains('.') => {
-                    Err(Error::invalid("a schema's name cannot start with pg_, or contain a dot"))
-                }
-                _ => work.set_object(
-                    ObjectKind::Schema,
-                    &name,
-                    Some(Object::Schema { comment: None }),
-                ),
+                _ => check_schema_name(&name).and_then(|()| {
+                    work.set_object(
+                        ObjectKind::Schema,
+                        &name,
+                        Some(Object::Schema { comment: None }),
+                    )
+                }),
             }
         }
         ObjectStatement::CreateEnum { name, labels } => {

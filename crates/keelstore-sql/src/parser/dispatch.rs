@@ -124,6 +124,8 @@ impl Words<'_> {
             statement
         } else if let Some(statement) = self.replication_statement()? {
             Statement::Replication(statement)
+        } else if let Some(statement) = self.mirror_statement()? {
+            Statement::Mirror(statement)
         } else {
             self.standard_statement()?
         })

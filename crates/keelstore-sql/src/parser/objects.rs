@@ -15,12 +15,13 @@ pub(crate) enum Kind {
     Type,
     Sequence,
     Source,
+    Mirror,
     Replication,
     User,
 }
 
 /// DROP with a list of names takes the first six, and COMMENT the first five.
-const KINDS: [(&str, Kind); 9] = [
+const KINDS: [(&str, Kind); 10] = [
     ("TABLE", Kind::Table),
     ("VIEW", Kind::View),
     ("MATERIALIZED VIEW", Kind::MaterializedView),
@@ -28,6 +29,7 @@ const KINDS: [(&str, Kind); 9] = [
     ("TYPE", Kind::Type),
     ("SEQUENCE", Kind::Sequence),
     ("SOURCE", Kind::Source),
+    ("MIRROR", Kind::Mirror),
     ("REPLICATION", Kind::Replication),
     ("USER", Kind::User),
 ];

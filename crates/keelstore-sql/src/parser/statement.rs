@@ -5,6 +5,7 @@ use keelstore_catalog::InputColumn;
 use keelstore_core::TextPosition;
 use keelstore_formats::postgres::CopyFormat;
 
+use super::MirrorStatement;
 use super::{
     AlterTable, Change, ClientStatement, CreateTable, IndexStatement, Kind, Name, ObjectStatement,
     Options, ReplicationStatement, UserStatement,
@@ -84,6 +85,7 @@ pub(crate) enum Statement {
         options: Options,
     },
     Replication(ReplicationStatement),
+    Mirror(MirrorStatement),
     Client(ClientStatement),
     User(UserStatement),
     CancelQuery(String),
@@ -152,6 +154,7 @@ impl Statement {
                 matches!(
                     self,
                     Self::Replication(_)
+                        | Self::Mirror(_)
                         | Self::SetShards { .. }
                         | Self::AlterNode { .. }
                         | Self::UpgradeCluster
@@ -189,7 +192,7 @@ impl Statement {
             Self::Object(statement) => statement.action(),
             Self::Index(IndexStatement::Create(_)) => Action::CreateIndex,
             Self::Index(IndexStatement::Drop { .. }) => Action::DropIndex,
-            Self::ShowCreate(Kind::Source | Kind::Replication | Kind::User, _) => {
+            Self::ShowCreate(Kind::Source | Kind::Mirror | Kind::Replication | Kind::User, _) => {
                 Action::ShowConnection
             }
             Self::ShowCreate(..) => Action::ShowCreate,
@@ -212,6 +215,7 @@ impl Statement {
             Self::Replication(C::Drop { .. }) => Action::DropReplication,
             Self::Replication(C::BackUp { .. }) => Action::BackUp,
             Self::Replication(C::Restore { .. }) => Action::Restore,
+            Self::Mirror(statement) => statement.action(),
             Self::Client(statement) => statement.action(),
             Self::User(UserStatement::Create { .. }) => Action::CreateUser,
             Self::User(UserStatement::Alter { .. }) => Action::AlterUser,

@@ -14,7 +14,7 @@ use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast::{self, GroupByExpr, SetExpr, visit_expressions};
 use keelstore_catalog::{InputColumn, Origin, SourceDefinition};
 use keelstore_core::limits::COLUMNS_MAX;
-use keelstore_core::{Column, ColumnId, Error, Micros, Result, Schema, SqlState};
+use keelstore_core::{Column, ColumnId, Error, Micros, RESERVED_NAMES, Result, Schema, SqlState};
 use keelstore_engine::Transforms;
 use keelstore_formats::{Epoch, Inputs, Metadata, Transform};
 
@@ -69,7 +69,9 @@ impl Transforms for SqlTransforms {
         let mut fields: Vec<_> =
             inputs.columns.iter().map(|column| column.ty.field(&column.name)).collect();
         for (name, ty, which) in Metadata::ALL {
-            if matches!(source.origin, Origin::Topic { .. }) && names(&query, name) {
+            // Not all of these names are reserved, and a column that has one comes first.
+            let is_hidden = inputs.columns.iter().any(|column| column.name == name);
+            if matches!(source.origin, Origin::Topic { .. }) && names(&query, name) && !is_hidden {
                 inputs.metadata.push(which);
                 fields.push(ty.field(name));
             }
@@ -111,8 +113,12 @@ impl Transforms for SqlTransforms {
 }
 
 fn inputs(declared: &[InputColumn], table: &Schema) -> Result<Inputs> {
-    let mut seen: BTreeSet<_> =
-        Metadata::ALL.iter().map(|(name, ..)| *name).chain(["_op"]).collect();
+    let mut seen: BTreeSet<_> = Metadata::ALL
+        .iter()
+        .map(|(name, ..)| *name)
+        .filter(|name| RESERVED_NAMES.contains(name))
+        .chain(["_op"])
+        .collect();
     if let Some(column) = declared.iter().find(|column| !seen.insert(&column.name)) {
         return Err(Error::invalid(format!(
             "column {:?} is declared twice, or is reserved",

@@ -5,6 +5,7 @@ mod commit;
 mod define;
 mod dispatch;
 mod materialized;
+mod mirrors;
 mod prepared;
 
 use std::sync::Arc;

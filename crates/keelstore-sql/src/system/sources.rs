@@ -35,6 +35,7 @@ pub(super) fn rows(source: &SourceStatus, sees_records: bool) -> Page {
             unknown.map_or(Value::Null, |fields| text(serde_json::json!(fields))),
             error.map_or(Value::Null, text),
             source.node.as_ref().map_or(Value::Null, text),
+            partition.and_then(|status| status.topic.as_ref()).map_or(Value::Null, text),
         ]
     };
     partitions.map(row).collect()

@@ -8,10 +8,10 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
-use futures::future::try_join3;
+use futures::future::try_join4;
 use keelstore_catalog::{ReplicationState, SourceState};
-use keelstore_core::Error;
-use keelstore_engine::{Engine, MemoryUse, ReplicaState, TableMetrics};
+use keelstore_core::{Error, Micros};
+use keelstore_engine::{Engine, MemoryUse, MirrorStatus, ReplicaState, TableMetrics};
 use keelstore_sql::LATENCIES;
 use prometheus::core::Collector;
 use prometheus::{CounterVec, GaugeVec, Opts, TEXT_FORMAT, TextEncoder};
@@ -80,12 +80,14 @@ pub async fn serve(State(services): State<Services>) -> Result<impl IntoResponse
 /// Adds the metrics of the whole deployment. They come from the catalog, so every node reports the
 /// same values.
 async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
-    let all = try_join3(engine.sources(), engine.replications(), engine.replicas());
+    let all =
+        try_join4(engine.sources(), engine.mirrors(true), engine.replications(), engine.replicas());
     let all = timeout(CATALOG_WAIT_MAX, all).await.ok().and_then(Result::ok);
-    let flag = |is_so: bool| f64::from(u8::from(is_so));
-    let help = "1 if the catalog did not answer; sources, replications and shards are then missing";
+
+    let help = "1 if the catalog did not answer; sources, mirrors, replications and shards are then missing";
     scrape.gauge("keelstore_catalog_unavailable", [], help)([], flag(all.is_none()));
-    let (sources, replications, replicas) = all.unwrap_or_default();
+    let (sources, mirrors, replications, replicas) = all.unwrap_or_default();
+    of_mirrors(scrape, &mirrors, engine.now());
 
     let mut gauge = |name, help| scrape.gauge(name, ["source", "table"], help);
     let records = gauge("keelstore_source_lag_records", "Records that a Kafka source has not read");
@@ -143,6 +145,39 @@ async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
         );
         let wanted = count * table.schema().replicas;
         missing([table.name()], wanted.saturating_sub(shards.len() as u32).into());
+    }
+}
+
+fn flag(is_so: bool) -> f64 {
+    f64::from(u8::from(is_so))
+}
+
+fn of_mirrors(scrape: &mut Scrape, mirrors: &[MirrorStatus], now: Micros) {
+    let mut gauge = |name, help| scrape.gauge(name, ["mirror"], help);
+    let lag = gauge("keelstore_mirror_lag_seconds", "How far a mirror is behind its source");
+    let retained = gauge(
+        "keelstore_mirror_retained_bytes",
+        "The log that the source keeps for a mirror's slot",
+    );
+    let failed = gauge("keelstore_mirror_failed", "1 if a mirror has stopped at an error");
+    let retrying = gauge("keelstore_mirror_retrying", "1 if a mirror is waiting out an outage");
+    let tables = scrape.gauge(
+        "keelstore_mirror_tables",
+        ["mirror", "state"],
+        "A mirror's tables in each state",
+    );
+    for mirror in mirrors {
+        let name = mirror.record.name.as_str();
+        mirror.lag_seconds(now).into_iter().for_each(|seconds| lag([name], seconds));
+        mirror.slot.iter().for_each(|slot| retained([name], slot.retained_bytes as f64));
+        failed([name], flag(mirror.state() == "failed"));
+        retrying([name], flag(mirror.outage.is_some()));
+        for state in ["copying", "catching up", "following", "stopped"] {
+            tables(
+                [name, state],
+                mirror.tables.iter().filter(|it| it.state() == state).count() as f64,
+            );
+        }
     }
 }
 

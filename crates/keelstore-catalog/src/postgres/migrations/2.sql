@@ -37,3 +37,21 @@ CREATE TABLE keelstore.shardings (
     table_id BIGINT PRIMARY KEY REFERENCES keelstore.tables ON DELETE CASCADE,
     record BYTEA NOT NULL
 );
+
+CREATE TABLE keelstore.mirrors (
+    id BIGINT PRIMARY KEY,
+    generation BIGINT NOT NULL,
+    record BYTEA NOT NULL,
+    sequence BIGINT NOT NULL,
+    cursor BYTEA NOT NULL
+) WITH (fillfactor = 20);
+ALTER TABLE keelstore.mirrors ALTER record SET STATISTICS 0;
+
+-- How far each of a mirror's tables has come, under its name in the source.
+CREATE TABLE keelstore.mirrored_tables (
+    mirror_id BIGINT REFERENCES keelstore.mirrors ON DELETE CASCADE,
+    schema_name TEXT,
+    name TEXT,
+    record BYTEA NOT NULL,
+    PRIMARY KEY (mirror_id, schema_name, name)
+);

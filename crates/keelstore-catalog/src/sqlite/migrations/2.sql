@@ -37,3 +37,19 @@ CREATE TABLE counters (
     record BLOB NOT NULL,
     PRIMARY KEY (table_id, column_id)
 ) STRICT;
+
+CREATE TABLE mirrors (
+    id INTEGER PRIMARY KEY,
+    generation INTEGER NOT NULL,
+    record BLOB NOT NULL,
+    cursor BLOB NOT NULL
+) STRICT;
+
+-- How far each of a mirror's tables has come, under its name in the source.
+CREATE TABLE mirrored_tables (
+    mirror_id INTEGER NOT NULL REFERENCES mirrors ON DELETE CASCADE,
+    schema_name TEXT NOT NULL,
+    name TEXT NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (mirror_id, schema_name, name)
+) STRICT;

@@ -6,12 +6,33 @@ use keelstore_catalog::records::Record;
 use keelstore_catalog::{
     CatalogChange, FormatVersion, LogAction, Object, ObjectKind, View, temporary_owner,
 };
-use keelstore_core::{Error, Result, Schema, TableDefinition, TableId};
+use keelstore_core::{Column, Error, Result, Schema, TableDefinition, TableId};
 
 use super::Transaction;
 use crate::api::check_name;
 use crate::api::drafts::DraftClaim;
 use crate::table::Table;
+
+/// The part of a definition that a mirror decides, as text.
+fn mirrored_part(table: &TableDefinition) -> String {
+    let columns =
+        Vec::from_iter(table.columns.iter().map(|it| Column { comment: None, ..it.clone() }));
+    let TableDefinition {
+        key,
+        version,
+        upsert,
+        late,
+        partition_by,
+        retention,
+        read_only,
+        mirrored,
+        ..
+    } = table;
+    format!(
+        "{:?}",
+        (columns, key, version, upsert, late, partition_by, retention, read_only, mirrored)
+    )
+}
 
 impl Transaction {
     pub async fn create_table(&mut self, name: &str, definition: TableDefinition) -> Result<()> {
@@ -50,6 +71,9 @@ impl Transaction {
         if (schema.read_only || table.replicated_by.is_some())
             && rest(&schema) != rest(&table.schema)
         {
+            table.check_writable()?;
+        }
+        if schema.mirrored.is_some() && mirrored_part(&schema) != mirrored_part(&table.schema) {
             table.check_writable()?;
         }
         if schema.replicas > table.schema.replicas {

@@ -3,7 +3,7 @@
 //! Nodes of two releases talk to each other during a rolling upgrade, so this is a format like the
 //! stored one. A node ignores a field that it does not know.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use bytes::Bytes;
 use keelstore_catalog::records::{from_json, to_json};
 use keelstore_catalog::{Entry, FileName, FormatVersion, record_enums, record_structs};
 use keelstore_core::{
-    Error, KeyRange, Micros, Position, Result, Schema, ShardId, ShardState, TableId,
+    Error, KeyRange, Micros, Position, Result, RowId, Schema, ShardId, ShardState, TableId, Value,
 };
 use keelstore_storage::checkpoint::CheckResult;
 
@@ -158,6 +158,8 @@ record_enums! {
         Overlay(request: OverlayRequest) = "overlay",
         CatchUp { fingerprint: u64 = "fingerprint", ranges: Vec<KeyRange> = "ranges" } = "catch_up",
         Examine(examination: Examination) = "examine",
+        Search { columns: Vec<u32> = "columns", probes: BTreeSet<i64> = "probes", wanted: BTreeMap<u128, u32> = "wanted" } = "search",
+        FoundRow = "found_row",
         TakeTurn { span: Duration = "span" } = "take_turn",
         Describe = "describe",
         Check = "check",
@@ -195,6 +197,8 @@ record_enums! {
         CaughtUp(entries: u64) = "caught_up",
         NotCaughtUp(why: NotReady) = "not_caught_up",
         Examined(findings: Findings) = "examined",
+        Searched(rows: Vec<(u128, RowId)>) = "searched",
+        FoundRow(row: Option<Vec<Value<'static>>>) = "found_row",
         Described(shards: Vec<ShardStatus>) = "described",
         Checked(results: Vec<CheckResult>) = "checked",
         Leased(rows: LeasedRows) = "offered",

@@ -8,15 +8,20 @@ use std::time::Duration;
 use async_trait::async_trait;
 use keelstore_catalog::{Offsets, Registry, TopicAddress};
 use keelstore_core::{Micros, Result};
+use keelstore_formats::{ProtoFiles, RegisteredSchema};
 
 #[async_trait]
 pub trait Streams: Send + Sync {
     /// Checks that the topic's address and the registry are allowed, without connecting to them.
     fn check(&self, address: &TopicAddress, registry: &Registry) -> Result<()>;
-    /// Returns the complete Avro schema with this id. `subject` tells the registry which of its
+    /// Returns the complete schema with this id. `subject` tells the registry which of its
     /// contexts to look in. If it has no such schema, the error is [`NotFound`](keelstore_core::ErrorKind).
-    async fn avro_schema(&self, registry: &Registry, subject: &str, id: u32) -> Result<String>;
-    /// Returns a handle to the topic, without connecting yet.
+    async fn schema(&self, registry: &Registry, subject: &str, id: u32)
+    -> Result<RegisteredSchema>;
+
+    /// Reads a `.proto` file, and those that it imports.
+    async fn proto_files(&self, path: &str) -> Result<ProtoFiles>;
+    /// Returns a handle to the topic, without connecting yet. The topics of a pattern act as one.
     fn topic(&self, address: &TopicAddress) -> Arc<dyn Topic>;
 }
 
@@ -33,7 +38,10 @@ pub trait Topic: Send + Sync {
     /// watermark. The records of open transactions count.
     async fn offsets_at(&self, time: Micros) -> Result<Offsets>;
     /// Reads the committed records of these partitions, from these offsets.
-    async fn read(&self, from: &Offsets) -> Result<Box<dyn TopicReader>>;
+    async fn read(&self, from: &Offsets, with_headers: bool) -> Result<Box<dyn TopicReader>>;
+
+    /// Commits offsets to the address's consumer group. Nothing ever reads them back.
+    async fn report(&self, offsets: &Offsets) -> Result<()>;
 }
 
 #[async_trait]
@@ -46,6 +54,8 @@ pub trait TopicReader: Send {
 pub struct TopicState {
     pub id: Option<String>,
     pub partitions: BTreeMap<i32, PartitionBounds>,
+    /// The topics that match the pattern, and that the address does not have yet.
+    pub new_topics: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +71,7 @@ pub struct PartitionBounds {
 pub struct Fetched {
     /// The records, in order within each partition.
     pub records: Vec<TopicRecord>,
-    /// The records' keys and values.
+    /// The records' keys, values and headers.
     pub bytes: Vec<u8>,
     /// The next offsets to read. An offset can be further on than the last record, when transaction
     /// markers or aborted records follow it.
@@ -76,4 +86,5 @@ pub struct TopicRecord {
     pub timestamp: Option<Micros>,
     pub key: Option<Range<usize>>,
     pub value: Option<Range<usize>>,
+    pub headers: Vec<(Range<usize>, Option<Range<usize>>)>,
 }

@@ -67,6 +67,11 @@ impl Write {
         }
     }
 
+    /// Spares the work that makes look-ups in a long write fast.
+    pub(crate) fn without_key_ranges(self) -> Self {
+        Self { key_events: Some(Arc::default()), ..self }
+    }
+
     fn can_buffer<'a>(&self, pieces: impl Iterator<Item = &'a Piece>) -> bool {
         let (mut count, mut events, mut bytes) = (0, 0, 0);
         for piece in pieces {

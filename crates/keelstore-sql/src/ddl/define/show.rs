@@ -132,6 +132,10 @@ pub(crate) fn show_create(
                     .map_or_else(|| table_of(copy.table), |it| shown(&it.name)),
             )
         }
+        Kind::Mirror => {
+            let found = all.mirrors.iter().find(|it| it.name == *own);
+            super::mirror::show(found.ok_or_else(|| Error::not_found("mirror", own))?)
+        }
         Kind::User => {
             let user = all.users.get(own).ok_or_else(|| Error::not_found("user", own))?;
             format!("CREATE USER {} PASSWORD '' ROLE {}", show_name(own), user.role)

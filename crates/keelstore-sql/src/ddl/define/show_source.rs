@@ -5,11 +5,11 @@ use keelstore_catalog::{
 };
 use keelstore_core::Micros;
 use keelstore_formats::postgres::timestamp_text;
-use keelstore_formats::{Epoch, Format, KeyFormat, word_for};
+use keelstore_formats::{Epoch, Format, KeyFormat, MessageFormat, word_for};
 
 use crate::parser::{show_name, show_text};
 
-fn with(options: &[(String, String)]) -> String {
+pub(super) fn with(options: &[(String, String)]) -> String {
     let options =
         options.iter().map(|(name, value)| format!("{} = {}", show_name(name), show_text(value)));
     format!("WITH ({})", options.collect::<Vec<_>>().join(", "))
@@ -34,8 +34,17 @@ pub(super) fn source(record: &SourceRecord, table: &str) -> String {
         }
         Origin::Topic { address, messages, registry } => {
             add("brokers", Some(&address.brokers));
-            add("topic", Some(&address.topic));
-            add("format", messages.is_avro.then_some("avro"));
+            add(
+                if address.matched.is_some() { "topic_pattern" } else { "topic" },
+                Some(&address.topic),
+            );
+            add("consumer_group", address.group.as_deref());
+            add(
+                "format",
+                word_for(messages.format, &MessageFormat::BY_NAME).filter(|it| *it != "json"),
+            );
+            add("proto_file", source.proto.as_ref().map(|it| it.path.as_str()));
+            add("proto_message", source.proto.as_ref().and_then(|it| it.message.as_deref()));
             add("key_format", messages.key_format.and_then(|it| word_for(it, &KeyFormat::BY_NAME)));
             add("envelope", messages.is_debezium.then_some("debezium"));
             add("deletes", messages.ignores_deletes.then_some("ignore"));

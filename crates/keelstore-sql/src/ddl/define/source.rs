@@ -1,23 +1,28 @@
 //! Builds a source's definition from its options.
 
 use keelstore_catalog::{
-    Origin, Password, SourceDefinition, SourceState, Start, Stop, TopicAddress, TransformDefinition,
+    Origin, Password, ProtoDefinition, SourceDefinition, SourceState, Start, Stop, TopicAddress,
+    TransformDefinition,
 };
 use keelstore_core::{ColumnType, Error, Micros, Result, Value};
 use keelstore_engine::{Engine, ResetTo, Transaction};
 use keelstore_formats::{
-    Epoch, Format, InputOptions, KeyFormat, Raw, UnknownFields, choose, convert,
+    Epoch, Format, InputOptions, KeyFormat, MessageFormat, Raw, UnknownFields, choose, convert,
 };
 
 use super::{flag, unknown_option};
 use crate::parser::{Alteration, Options, Selection};
 
 /// The options that ALTER SOURCE cannot set, since the cursor depends on them.
-const FIXED: [&str; 4] = ["topic", "url", "start", "paused"];
+const FIXED: [&str; 5] = ["topic", "topic_pattern", "url", "start", "paused"];
 const OF_ANY: [&str; 4] = ["format", "start", "stop", "paused"];
-const OF_A_TOPIC: [&str; 10] = [
+const OF_A_TOPIC: [&str; 14] = [
     "brokers",
     "topic",
+    "topic_pattern",
+    "consumer_group",
+    "proto_file",
+    "proto_message",
     "key_format",
     "envelope",
     "deletes",
@@ -44,9 +49,19 @@ pub(crate) fn source(
     let mut source = SourceDefinition::new(if reads_files {
         Origin::Files { url: required("url")?, format: None }
     } else {
-        let (settings, messages, registry) = Default::default();
-        let address =
-            TopicAddress { brokers: required("brokers")?, topic: required("topic")?, settings };
+        let ((messages, registry), brokers) = (Default::default(), required("brokers")?);
+        let address = match (required("topic"), required("topic_pattern")) {
+            (Ok(_), Ok(_)) => {
+                return Err(Error::invalid("a source takes topic or topic_pattern, and not both"));
+            }
+            (_, Ok(topic)) => TopicAddress {
+                brokers,
+                topic,
+                matched: Some(Vec::new()),
+                ..TopicAddress::default()
+            },
+            (topic, _) => TopicAddress { brokers, topic: topic?, ..TopicAddress::default() },
+        };
         Origin::Topic { address, messages, registry }
     });
     if can_add {
@@ -57,7 +72,7 @@ pub(crate) fn source(
     for (name, value) in options {
         match name.as_str() {
             "url" if reads_files => {}
-            "topic" if !reads_files => {}
+            "topic" | "topic_pattern" if !reads_files => {}
             "start" => source.start = start(name, value)?,
             "paused" => {
                 if flag(name, value)? {
@@ -67,7 +82,7 @@ pub(crate) fn source(
             _ => set(&mut source, name, value)?,
         }
     }
-    check(&source)?;
+    check(&mut source)?;
     Ok((source, state))
 }
 
@@ -115,7 +130,13 @@ fn set(source: &mut SourceDefinition, name: &str, value: &str) -> Result<()> {
         }
         (_, Origin::Topic { address, messages, registry }) => match name {
             "brokers" => value.clone_into(&mut address.brokers),
-            "format" => messages.is_avro = is_second("json", "avro")?,
+            "format" => messages.format = choose(name, value, &MessageFormat::BY_NAME)?,
+            "consumer_group" => address.group = text(),
+            "proto_file" => {
+                let message = source.proto.take().and_then(|it| it.message);
+                source.proto = text().map(|path| ProtoDefinition { path, message, files: None });
+            }
+            "proto_message" => source.proto.get_or_insert_default().message = text(),
             "envelope" => messages.is_debezium = is_second("none", "debezium")?,
             "deletes" => messages.ignores_deletes = is_second("apply", "ignore")?,
             "infinity" => messages.clamps_infinity = is_second("error", "clamp")?,
@@ -143,15 +164,35 @@ fn set(source: &mut SourceDefinition, name: &str, value: &str) -> Result<()> {
     Ok(())
 }
 
-fn check(source: &SourceDefinition) -> Result<()> {
-    let Origin::Topic { address, messages, registry } = &source.origin else { return Ok(()) };
-    if messages.needs_registry() && registry.url.is_none() {
-        return Err(Error::invalid("Avro needs the option schema_registry"));
+fn check(source: &mut SourceDefinition) -> Result<()> {
+    let Origin::Topic { address, messages, registry } = &mut source.origin else { return Ok(()) };
+    let is_protobuf = messages.format == MessageFormat::Protobuf;
+    if source.proto.is_some() {
+        // The file describes the values alone.
+        messages.key_format.get_or_insert(KeyFormat::Text);
     }
-    check_address(address)
+    let cause = match &source.proto {
+        _ if is_protobuf && messages.is_debezium => {
+            "envelope = 'debezium' is not supported with Protobuf; use JSON or Avro"
+        }
+        Some(proto) if proto.path.is_empty() || !is_protobuf => {
+            "proto_message needs proto_file, which needs format = 'protobuf'"
+        }
+        Some(_) if registry.url.is_some() || messages.keys_need_schemas() => {
+            "with proto_file there is no schema_registry, and key_format is 'text' or 'json'"
+        }
+        None if is_protobuf && registry.url.is_none() => {
+            "Protobuf needs the option schema_registry or proto_file"
+        }
+        None if messages.needs_schemas() && registry.url.is_none() => {
+            "Avro needs the option schema_registry, as do keys in Protobuf"
+        }
+        _ => return check_address(address),
+    };
+    Err(Error::invalid(cause))
 }
 
-fn check_address(TopicAddress { brokers, topic, .. }: &TopicAddress) -> Result<()> {
+fn check_address(TopicAddress { brokers, topic, matched, .. }: &TopicAddress) -> Result<()> {
     let is_made_of = |text: &str, marks: &str| {
         text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
     };
@@ -160,7 +201,7 @@ fn check_address(TopicAddress { brokers, topic, .. }: &TopicAddress) -> Result<(
             "brokers cannot be {brokers:?}; write it like 'host1:9092,host2:9092'"
         )));
     }
-    if !is_made_of(topic, ".-_") || topic.len() > 249 {
+    if matched.is_none() && (!is_made_of(topic, ".-_") || topic.len() > 249) {
         let rule = "a topic's name has up to 249 letters, digits, dots, dashes and underscores";
         return Err(Error::invalid(format!("topic cannot be {topic:?}; {rule}")));
     }

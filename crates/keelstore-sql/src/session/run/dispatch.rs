@@ -117,6 +117,9 @@ impl Sql {
                 return Ok(rows.map_or(Effect::Done, Effect::Rows));
             }
 
+            Statement::Mirror(statement) => {
+                return Box::pin(super::mirrors::run(engine, client, transaction, statement)).await;
+            }
             Statement::CancelQuery(id) => system::cancel(client, &id).await,
             Statement::Vacuum { table, options } => {
                 replications::vacuum(engine, &*planner()?.path().table(&table)?, &options).await

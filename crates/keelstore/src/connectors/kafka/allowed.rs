@@ -6,12 +6,18 @@ use keelstore_formats::choose;
 
 use crate::connectors::files::Folder;
 
-const NAMES: [&str; 22] = [
+const NAMES: [&str; 28] = [
     "security.protocol",
     "sasl.mechanism",
     "sasl.mechanisms",
     "sasl.username",
     "sasl.password",
+    "sasl.oauthbearer.method",
+    "sasl.oauthbearer.token.endpoint.url",
+    "sasl.oauthbearer.client.id",
+    "sasl.oauthbearer.client.secret",
+    "sasl.oauthbearer.scope",
+    "sasl.oauthbearer.extensions",
     "ssl.ca.pem",
     "ssl.ca.location",
     "ssl.certificate.pem",
@@ -40,10 +46,13 @@ pub fn value(name: &str, value: &str, folder: &Folder) -> Result<String> {
         )));
     }
     if name.starts_with("sasl.mechanism") {
-        let mechanisms = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"].map(|word| (word, word));
+        let mechanisms =
+            ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"].map(|word| (word, word));
         return choose(name, value, &mechanisms).map(str::to_owned);
     }
-    if name.ends_with(".location") {
+    if name == "sasl.oauthbearer.method" {
+        choose(name, value, &[("oidc", ())])?;
+    } else if name.ends_with(".location") {
         return Ok(folder.resolve(value)?.to_string_lossy().into_owned());
     }
     Ok(value.to_owned())

@@ -1,4 +1,4 @@
-//! A librdkafka consumer of one topic.
+//! A librdkafka consumer of one topic, or of the topics that a pattern has matched.
 
 use std::fmt::Display;
 use std::ops::Deref;
@@ -12,9 +12,14 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::KafkaError;
 
+use super::http::Http;
+use super::oauth::{self, Token};
 use super::{allowed, settings};
 use crate::connectors::files::Folder;
 use crate::platform::tls::Trust;
+use rdkafka::{Offset, TopicPartitionList};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -23,13 +28,17 @@ pub struct Access {
     /// The folder from which certificates may be read.
     pub folder: Folder,
     pub trust: Trust,
+    pub http: Arc<Http>,
     /// How many compressed bytes a client asks a broker for at once.
     pub fetch_bytes: u64,
 }
 
 pub struct Client {
     consumer: Option<BaseConsumer<LastFailure>>,
-    address: TopicAddress,
+    pub address: TopicAddress,
+    /// The place of each topic in the address.
+    places: HashMap<String, usize>,
+    token: Mutex<Option<Arc<Token>>>,
 }
 
 /// The cause of the last connection failure, which librdkafka reports only in its log.
@@ -51,7 +60,7 @@ impl Client {
     /// With `sees_uncommitted`, the offsets that the client is told count the records of open transactions.
     pub fn new(
         address: &TopicAddress,
-        Access { folder, trust, fetch_bytes }: &Access,
+        Access { folder, trust, fetch_bytes, .. }: &Access,
         sees_uncommitted: bool,
     ) -> Result<Self> {
         let mut config = settings::consumer(&address.brokers);
@@ -63,7 +72,13 @@ impl Client {
             config.set("isolation.level", "read_uncommitted");
         }
         for (name, value) in &address.settings {
-            config.set(name, allowed::value(name, value.text()?, folder)?);
+            let value = allowed::value(name, value.text()?, folder)?;
+            if !name.starts_with(oauth::PREFIX) {
+                config.set(name, value);
+            }
+        }
+        if let Some(group) = &address.group {
+            config.set("group.id", group);
         }
         let protocol = config.get("security.protocol").unwrap_or_default().to_ascii_lowercase();
         // The OpenSSL that is built in does not know where the system keeps its authorities.
@@ -79,7 +94,7 @@ impl Client {
             && !address.settings.keys().any(|name| name.starts_with("sasl.mechanism"))
         {
             return Err(Error::invalid(
-                "SASL needs \"kafka.sasl.mechanism\": 'PLAIN', 'SCRAM-SHA-256' or 'SCRAM-SHA-512'",
+                "SASL needs \"kafka.sasl.mechanism\": 'PLAIN', 'SCRAM-SHA-256', 'SCRAM-SHA-512' or 'OAUTHBEARER'",
             ));
         }
         let consumer = config.create_with_context(LastFailure::default()).map_err(|error| {
@@ -91,7 +106,24 @@ impl Client {
             };
             Error::unavailable(format!("cannot start a Kafka client: {cause}"))
         })?;
-        Ok(Self { consumer: Some(consumer), address: address.clone() })
+        let places = address.topics().iter().cloned().zip(0..).collect();
+        Ok(Self {
+            consumer: Some(consumer),
+            address: address.clone(),
+            places,
+            token: Mutex::default(),
+        })
+    }
+
+    pub fn use_token(&self, token: Option<Arc<Token>>) -> Result<()> {
+        let mut own = self.token.lock();
+        if let Some(token) =
+            token.filter(|token| own.as_ref().is_none_or(|own| !Arc::ptr_eq(own, token)))
+        {
+            token.give_to(self.client())?;
+            *own = Some(token);
+        }
+        Ok(())
     }
 
     /// Drains the events that would otherwise pile up, and returns the cause of any connection
@@ -104,8 +136,31 @@ impl Client {
         self.context().0.lock().take()
     }
 
-    pub fn topic(&self) -> &str {
-        &self.address.topic
+    pub fn has(&self, topic: &str) -> bool {
+        self.places.contains_key(topic)
+    }
+
+    /// The number by which the source knows a partition of one of its topics.
+    #[inline]
+    pub fn number(&self, topic: &str, partition: i32) -> i32 {
+        if self.places.len() == 1 {
+            partition
+        } else {
+            TopicAddress::first_number(self.places[topic]) + partition
+        }
+    }
+
+    pub fn list(
+        &self,
+        offsets: impl IntoIterator<Item = (i32, Offset)>,
+    ) -> Result<TopicPartitionList> {
+        let mut list = TopicPartitionList::new();
+        for (number, offset) in offsets {
+            let (topic, partition) = self.address.partition(number);
+            list.add_partition_offset(topic, partition, offset)
+                .map_err(|error| self.outage(error))?;
+        }
+        Ok(list)
     }
 
     pub fn outage(&self, cause: impl Display) -> Error {

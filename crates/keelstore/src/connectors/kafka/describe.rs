@@ -10,6 +10,7 @@ use rdkafka::consumer::Consumer;
 use rdkafka::types::{RDKafkaErrorCode, RDKafkaResourceType};
 
 use super::client::{Client, REQUEST_TIMEOUT};
+use std::collections::HashMap;
 
 /// Kafka's default `delete.retention.ms`.
 const TOMBSTONE_RETENTION: Duration = Duration::from_hours(24);
@@ -38,18 +39,23 @@ unsafe fn copied(text: *const c_char) -> String {
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
-/// Sends a request about the client's topic, and returns the answer, which is not null. `send` gets
-/// the client's handle, the topic's name, and the queue for the answer.
+/// Sends a request about some topics, and returns the answer, which is not null. `send` gets
+/// the client's handle, the topics' names, and the queue for the answer.
 fn ask(
     client: &Client,
-    send: impl FnOnce(*mut rd::rd_kafka_t, *const c_char, *mut rd::rd_kafka_queue_t),
+    topics: &[String],
+    send: impl FnOnce(*mut rd::rd_kafka_t, &mut [*const c_char], *mut rd::rd_kafka_queue_t),
 ) -> Result<Owned<rd::rd_kafka_event_t>> {
-    let name = CString::new(client.topic()).map_err(|error| client.outage(error))?;
+    let names = topics
+        .iter()
+        .map(|it| CString::new(it.as_str()))
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(|error| client.outage(error))?;
     let handle = client.client().native_ptr();
     // SAFETY: `handle` lives as long as `client`, and the event is checked before it is used.
     unsafe {
         let queue = Owned(rd::rd_kafka_queue_new(handle), rd::rd_kafka_queue_destroy);
-        send(handle, name.as_ptr(), queue.0);
+        send(handle, &mut Vec::from_iter(names.iter().map(|it| it.as_ptr())), queue.0);
         let event = rd::rd_kafka_queue_poll(queue.0, REQUEST_TIMEOUT.as_millis() as i32);
         let event = Owned(event, rd::rd_kafka_event_destroy);
         if event.0.is_null() {
@@ -61,40 +67,69 @@ fn ask(
     }
 }
 
-/// Returns the topic's id, which is the only sign that a topic was recreated and refilled. It is
-/// `None` if the broker is too old to have topic ids.
-pub fn topic_id(client: &Client) -> Result<Option<String>> {
+/// Returns the topics' ids with commas between them. An id is the only sign that a topic was recreated and
+/// refilled. It is `None` if the broker is too old to have topic ids.
+pub fn topic_ids(client: &Client) -> Result<Option<String>> {
+    let (topics, mut ids) = (client.address.topics(), HashMap::new());
+    if topics.is_empty() {
+        return Ok(None);
+    }
     // SAFETY: librdkafka copies the names, and takes null for default options. The pointers that are
     // read point into `event`, which is the answer to this request and is freed last.
-    let (high, low) = unsafe {
-        let event = ask(client, |handle, name, queue| {
-            let names = rd::rd_kafka_TopicCollection_of_topic_names([name].as_mut_ptr(), 1);
+    unsafe {
+        let event = ask(client, topics, |handle, names, queue| {
+            let names =
+                rd::rd_kafka_TopicCollection_of_topic_names(names.as_mut_ptr(), names.len());
             let names = Owned(names, rd::rd_kafka_TopicCollection_destroy);
             rd::rd_kafka_DescribeTopics(handle, names.0, std::ptr::null(), queue);
         })?;
         let (result, mut count) = (rd::rd_kafka_event_DescribeTopics_result(event.0), 0);
-        let topics = rd::rd_kafka_DescribeTopics_result_topics(result, &mut count);
-        if count == 0 {
+        let described = rd::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+        if count < topics.len() {
             return Err(client.outage("the broker did not describe it"));
         }
-        let error = rd::rd_kafka_TopicDescription_error(*topics);
-        if !error.is_null() && rd::rd_kafka_error_code(error) as i32 != 0 {
-            return Err(client.outage(copied(rd::rd_kafka_error_string(error))));
+        for topic in (0..count).map(|nth| *described.add(nth)) {
+            let error = rd::rd_kafka_TopicDescription_error(topic);
+            match if error.is_null() {
+                RDKafkaErrorCode::NoError
+            } else {
+                rd::rd_kafka_error_code(error).into()
+            } {
+                RDKafkaErrorCode::NoError => {}
+                RDKafkaErrorCode::UnknownTopicOrPartition if client.address.matched.is_some() => {
+                    continue;
+                }
+                _ => return Err(client.outage(copied(rd::rd_kafka_error_string(error)))),
+            }
+            let id = rd::rd_kafka_TopicDescription_topic_id(topic);
+            let (high, low) = (
+                rd::rd_kafka_Uuid_most_significant_bits(id),
+                rd::rd_kafka_Uuid_least_significant_bits(id),
+            );
+            if (high, low) == (0, 0) {
+                return Ok(None);
+            }
+            ids.insert(
+                copied(rd::rd_kafka_TopicDescription_name(topic)),
+                format!("{high:016x}{low:016x}"),
+            );
         }
-        let id = rd::rd_kafka_TopicDescription_topic_id(*topics);
-        (rd::rd_kafka_Uuid_most_significant_bits(id), rd::rd_kafka_Uuid_least_significant_bits(id))
-    };
-    Ok(((high, low) != (0, 0)).then(|| format!("{high:016x}{low:016x}")))
+    }
+    Ok(Some(
+        Vec::from_iter(topics.iter().map(|topic| ids.remove(topic).unwrap_or_default())).join(","),
+    ))
 }
 
 /// How long the topic keeps a tombstone, or `None` if it is not compacted. A topic whose settings
 /// may not be read is taken to be compacted, with Kafka's default.
-pub fn tombstone_retention(client: &Client) -> Result<Option<Duration>> {
-    // SAFETY: as in `topic_id`.
+pub fn tombstone_retention(client: &Client, topic: &str) -> Result<Option<Duration>> {
+    // SAFETY: as in `topic_ids`.
     let settings: Vec<_> = unsafe {
-        let event = ask(client, |handle, name, queue| {
-            let topic =
-                rd::rd_kafka_ConfigResource_new(RDKafkaResourceType::RD_KAFKA_RESOURCE_TOPIC, name);
+        let event = ask(client, &[topic.to_owned()], |handle, names, queue| {
+            let topic = rd::rd_kafka_ConfigResource_new(
+                RDKafkaResourceType::RD_KAFKA_RESOURCE_TOPIC,
+                names[0],
+            );
             let topic = Owned(topic, rd::rd_kafka_ConfigResource_destroy);
             rd::rd_kafka_DescribeConfigs(
                 handle,
@@ -111,6 +146,9 @@ pub fn tombstone_retention(client: &Client) -> Result<Option<Duration>> {
         }
         match RDKafkaErrorCode::from(rd::rd_kafka_ConfigResource_error(*topics)) {
             RDKafkaErrorCode::NoError => {}
+            RDKafkaErrorCode::UnknownTopicOrPartition if client.address.matched.is_some() => {
+                return Ok(None);
+            }
             RDKafkaErrorCode::TopicAuthorizationFailed => return Ok(Some(TOMBSTONE_RETENTION)),
             error => return Err(client.outage(error)),
         }

@@ -7,17 +7,22 @@ use async_trait::async_trait;
 use keelstore_catalog::Offsets;
 use keelstore_core::{Micros, Result};
 use keelstore_engine::{Fetched, TopicReader, TopicRecord};
-use rdkafka::bindings::rd_kafka_message_leader_epoch;
+use rdkafka::bindings as rd;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
 use rdkafka::error::RDKafkaErrorCode::{
     AllBrokersDown, BrokerTransportFailure, GroupAuthorizationFailed, Resolve,
 };
-use rdkafka::{Message, Offset, TopicPartitionList};
+use rdkafka::{Message, Offset};
 use tokio::time::{Instant, sleep_until};
 
 use super::client::Client;
+use super::topic::KafkaTopic;
 use crate::platform::blocking::blocking;
+use keelstore_formats::Header;
+use rdkafka::message::BorrowedMessage;
+use std::ffi::CStr;
+use std::ptr::{null, null_mut};
 
 const FIRST_RECORD_WAIT: Duration = Duration::from_millis(100);
 const RECORDS_MAX: usize = 65_536;
@@ -27,19 +32,19 @@ const BYTES_MAX: usize = 16 << 20;
 const INTERVAL_MIN: Duration = Duration::from_millis(15);
 
 pub struct Reader {
+    topic: KafkaTopic,
     client: Arc<Client>,
+    with_headers: bool,
     next_fetch: Instant,
 }
 
 impl Reader {
-    pub fn new(client: Client, from: &Offsets) -> Result<Self> {
-        let mut list = TopicPartitionList::new();
-        for (&partition, &offset) in from {
-            list.add_partition_offset(client.topic(), partition, Offset::Offset(offset))
-                .map_err(|e| client.outage(e))?;
-        }
+    pub fn new(topic: KafkaTopic, from: &Offsets, with_headers: bool) -> Result<Self> {
+        let client = Client::new(&topic.address, &topic.access, false)?;
+        let list =
+            client.list(from.iter().map(|(&number, &offset)| (number, Offset::Offset(offset))))?;
         client.assign(&list).map_err(|error| client.outage(error))?;
-        Ok(Self { client: Arc::new(client), next_fetch: Instant::now() })
+        Ok(Self { topic, client: Arc::new(client), with_headers, next_fetch: Instant::now() })
     }
 }
 
@@ -47,8 +52,10 @@ impl Reader {
 impl TopicReader for Reader {
     async fn fetch(&mut self) -> Result<Fetched> {
         sleep_until(self.next_fetch).await;
-        let (client, started) = (self.client.clone(), Instant::now());
-        let fetched = blocking(move || fetch(&client)).await?;
+        self.client.use_token(self.topic.token().await?)?;
+        let (client, with_headers, started) =
+            (self.client.clone(), self.with_headers, Instant::now());
+        let fetched = blocking(move || fetch(&client, with_headers)).await?;
         if fetched.bytes.len() < BYTES_MAX / 16 {
             self.next_fetch = started + INTERVAL_MIN;
         }
@@ -56,9 +63,30 @@ impl TopicReader for Reader {
     }
 }
 
+/// The crate's own accessor panics on a name that is not UTF-8.
+fn headers<'a>(message: &'a BorrowedMessage) -> Vec<Header<'a>> {
+    let (mut all, mut name, mut value, mut size, mut found) =
+        (null_mut(), null(), null(), 0, Vec::new());
+    // SAFETY: the pointers point into the message, and each is read only after the call that sets it has succeeded.
+    unsafe {
+        let has_any = rd::rd_kafka_message_headers(message.ptr(), &mut all) as i32 == 0;
+        while has_any
+            && rd::rd_kafka_header_get_all(all, found.len(), &mut name, &mut value, &mut size)
+                as i32
+                == 0
+        {
+            found.push((
+                CStr::from_ptr(name).to_bytes(),
+                (!value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size)),
+            ));
+        }
+    }
+    found
+}
+
 /// Waits for one record, then takes only what has arrived: batches grow with the backlog, and a
 /// quiet topic adds no delay.
-fn fetch(client: &Client) -> Result<Fetched> {
+fn fetch(client: &Client, with_headers: bool) -> Result<Fetched> {
     let (mut fetched, mut wait) = (Fetched::default(), FIRST_RECORD_WAIT);
     while fetched.records.len() < RECORDS_MAX
         && fetched.bytes.len() < BYTES_MAX
@@ -83,10 +111,17 @@ fn fetch(client: &Client) -> Result<Fetched> {
             fetched.bytes.len() - bytes.len()..fetched.bytes.len()
         };
         let (key, value) = (message.key().map(&mut keep), message.payload().map(&mut keep));
+        let headers = if with_headers { headers(&message) } else { Vec::new() };
+        let headers =
+            headers.into_iter().map(|(name, value)| (keep(name), value.map(&mut keep))).collect();
+        let partition = match client.address.topics() {
+            [_] => message.partition(),
+            _ => client.number(message.topic(), message.partition()),
+        };
         // SAFETY: the message is alive, and the crate does not wrap this call.
-        let leader_epoch = unsafe { rd_kafka_message_leader_epoch(message.ptr()) };
+        let leader_epoch = unsafe { rd::rd_kafka_message_leader_epoch(message.ptr()) };
         fetched.records.push(TopicRecord {
-            partition: message.partition(),
+            partition,
             offset: message.offset(),
             leader_epoch: (leader_epoch >= 0).then_some(leader_epoch),
             timestamp: message
@@ -95,14 +130,18 @@ fn fetch(client: &Client) -> Result<Fetched> {
                 .map(|millis| Micros(millis.saturating_mul(1000))),
             key,
             value,
+            headers,
         });
-        fetched.offsets.insert(message.partition(), message.offset() + 1);
+        fetched.offsets.insert(partition, message.offset() + 1);
         wait = Duration::ZERO;
     }
     // The consumer's position also moves past transaction markers, which `poll` never returns.
     for position in client.position().map_err(|error| client.outage(error))?.elements() {
         if let Offset::Offset(offset) = position.offset() {
-            let next = fetched.offsets.entry(position.partition()).or_insert(offset);
+            let next = fetched
+                .offsets
+                .entry(client.number(position.topic(), position.partition()))
+                .or_insert(offset);
             *next = offset.max(*next);
         }
     }

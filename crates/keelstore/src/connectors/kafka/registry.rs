@@ -4,28 +4,19 @@
 //! other failure, including a refused password, is an outage.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::OnceLock;
-use std::time::Duration;
 
 use keelstore_catalog::{Password, Registry};
 use keelstore_core::{Error, ErrorKind, Result};
-use reqwest::{StatusCode, Url, redirect};
+use reqwest::{Method, RequestBuilder, StatusCode, Url};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::platform::tls::Trust;
+use super::http::{Http, plain_url};
+use keelstore_formats::{ProtoFiles, RegisteredSchema};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
-const ANSWER_BYTES_MAX: usize = 16 << 20;
 const REFERENCES_MAX: usize = 64;
 /// The registry's error codes for an unknown subject, version and schema.
 const NOT_FOUND: [u64; 3] = [40401, 40402, 40403];
-
-pub struct Client {
-    trust: Trust,
-    /// One client for plain HTTP, which needs no certificate authority, and one for TLS.
-    clients: [OnceLock<anyhow::Result<reqwest::Client>>; 2],
-}
 
 #[derive(Deserialize)]
 struct Registered {
@@ -38,17 +29,15 @@ struct Registered {
 
 #[derive(Deserialize)]
 struct Reference {
+    /// The name under which a Protobuf file is imported.
+    #[serde(default)]
+    name: String,
     subject: String,
     version: i64,
 }
 
 fn url(registry: &Registry) -> Result<Url> {
-    let is_plain = |url: &Url| {
-        ["http", "https"].contains(&url.scheme())
-            && url.username().is_empty()
-            && url.password().is_none()
-    };
-    registry.url.as_ref().and_then(|url| Url::parse(url).ok()).filter(is_plain).ok_or_else(|| {
+    registry.url.as_deref().and_then(plain_url).ok_or_else(|| {
         Error::invalid(
             "write schema_registry like 'https://host:8081', with any password in schema_registry_password",
         )
@@ -59,27 +48,14 @@ pub fn check(registry: &Registry) -> Result<()> {
     registry.url.iter().try_for_each(|_| url(registry).map(drop))
 }
 
-impl Client {
-    pub fn new(trust: Trust) -> Self {
-        Self { trust, clients: Default::default() }
-    }
-
-    fn client(&self, is_secure: bool) -> &anyhow::Result<reqwest::Client> {
-        self.clients[usize::from(is_secure)].get_or_init(|| {
-            let mut client = reqwest::Client::builder()
-                .timeout(TIMEOUT)
-                .no_proxy()
-                .redirect(redirect::Policy::none())
-                .tls_built_in_root_certs(false);
-            if is_secure {
-                client = client.use_preconfigured_tls(self.trust.client()?);
-            }
-            Ok(client.build()?)
-        })
-    }
-
-    /// Fetches a schema by id, and inlines the types that it references from other schemas.
-    pub async fn schema(&self, registry: &Registry, subject: &str, id: u32) -> Result<String> {
+impl Http {
+    /// Fetches a schema by id, with the schemas that it references.
+    pub async fn schema(
+        &self,
+        registry: &Registry,
+        subject: &str,
+        id: u32,
+    ) -> Result<RegisteredSchema> {
         let unusable = |cause: String| Error::invalid(format!("its schema, {id}, {cause}"));
         let missing = |cause: String| Error { kind: ErrorKind::NotFound, ..unusable(cause) };
         // A registry's ids are signed 32-bit numbers. It would answer a larger id as an unknown
@@ -97,16 +73,17 @@ impl Client {
         };
         let Registered { schema, kind, mut references } =
             found.ok_or_else(|| missing("is not in the registry".to_owned()))?;
-        if let Some(kind) = kind.filter(|kind| kind != "AVRO") {
-            return Err(unusable(format!("is {kind:?} and not Avro")));
+        let is_protobuf = kind.as_deref() == Some("PROTOBUF");
+        if let Some(kind) = kind.filter(|kind| kind != "AVRO" && !is_protobuf) {
+            return Err(unusable(format!("is {kind:?}, and neither Avro nor Protobuf")));
         }
         let parse = |text: &str| {
             serde_json::from_str::<Value>(text)
                 .map_err(|error| unusable(format!("is not JSON: {error}")))
         };
-        let (mut types, mut seen) = (HashMap::new(), HashSet::new());
-        while let Some(Reference { subject, version }) = references.pop() {
-            if !seen.insert((subject.clone(), version)) {
+        let (mut referenced, mut seen) = (Vec::new(), HashSet::new());
+        while let Some(Reference { name, subject, version }) = references.pop() {
+            if !seen.insert((name.clone(), subject.clone(), version)) {
                 continue;
             } else if seen.len() > REFERENCES_MAX {
                 return Err(unusable(format!("is past the limit of {REFERENCES_MAX} references")));
@@ -117,13 +94,24 @@ impl Client {
             let found = found.ok_or_else(|| {
                 missing(format!("refers to {subject:?}, which is not in the registry"))
             })?;
-            // The reference's own name may be any label, such as a file's name.
-            types.extend(named_types(parse(&found.schema)?));
+            referenced.push((name, found.schema));
             references.extend(found.references);
         }
-        let mut schema = parse(&schema)?;
+        if is_protobuf {
+            let root = format!("schema-{id}.proto");
+            referenced.push((root.clone(), schema));
+            return Ok(RegisteredSchema::Protobuf(ProtoFiles {
+                root,
+                texts: referenced.into_iter().collect(),
+            }));
+        }
+        // In Avro, a reference's own name may be any label, such as a file's name.
+        let (mut schema, mut types) = (parse(&schema)?, HashMap::new());
+        for (_, text) in referenced {
+            types.extend(named_types(parse(&text)?));
+        }
         write_out(&mut schema, "", &mut types);
-        Ok(schema.to_string())
+        Ok(RegisteredSchema::Avro(schema.to_string()))
     }
 
     async fn get(
@@ -139,27 +127,21 @@ impl Client {
                 registry.url.as_deref().unwrap_or_default()
             ))
         };
-        let failed = |error: reqwest::Error| {
-            outage(format!("{:#}", anyhow::Error::from(error.without_url())))
-        };
         url.path_segments_mut().expect("it is HTTP").pop_if_empty().extend(path);
-        let client = self.client(url.scheme() == "https").as_ref();
-        let mut request = client.map_err(|error| outage(error.to_string()))?.get(url).query(query);
-        if let Some(user) = &registry.user {
-            request = request
-                .basic_auth(user, registry.password.as_ref().map(Password::text).transpose()?);
-        }
-        let (mut response, mut body) = (request.send().await.map_err(failed)?, Vec::new());
-        while body.len() <= ANSWER_BYTES_MAX
-            && let Some(chunk) = response.chunk().await.map_err(failed)?
-        {
-            body.extend_from_slice(&chunk);
-        }
+        let password = registry.password.as_ref().map(Password::text).transpose()?;
+        let complete = |request: RequestBuilder| {
+            match &registry.user {
+                Some(user) => request.basic_auth(user, password),
+                None => request,
+            }
+            .query(query)
+        };
+        let (status, body) = self.send(Method::GET, url, complete).await.map_err(outage)?;
         let is_missing = || {
             serde_json::from_slice::<Value>(&body)
                 .is_ok_and(|error| NOT_FOUND.iter().any(|&code| error["error_code"] == code))
         };
-        match response.status() {
+        match status {
             StatusCode::OK => {
                 serde_json::from_slice(&body).map(Some).map_err(|error| outage(error.to_string()))
             }

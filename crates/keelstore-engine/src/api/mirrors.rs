@@ -1,0 +1,162 @@
+//! Creates, alters and drops mirrors, and reports their status.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::join_all;
+use keelstore_catalog::{
+    CatalogChange, FormatVersion, MirrorDefinition, MirrorRecord, MirrorState, stored_name,
+};
+use keelstore_core::{Error, ErrorKind, Result, Schema, SourceId, TableDefinition};
+use tokio::time::{Instant, sleep};
+
+use super::Engine;
+use crate::mirror::{Mirror, MirrorStatus};
+
+/// PostgreSQL's names have at most 63 bytes.
+const SLOT_LABEL_MAX: usize = 32;
+
+impl Engine {
+    async fn all_mirrors(&self) -> Result<Vec<Arc<Mirror>>> {
+        self.inner.reconcile().await?;
+        Ok(self.inner.running.lock().mirrors.values().map(|(it, _)| it.clone()).collect())
+    }
+
+    async fn mirror(&self, name: &str) -> Result<Arc<Mirror>> {
+        let found = self.all_mirrors().await?.into_iter().find(|it| it.record.name == name);
+        found.ok_or_else(|| Error::not_found("mirror", name))
+    }
+
+    /// With `asks_sources`, each status has the state of its slot, unless its source does not answer in time.
+    pub async fn mirrors(&self, asks_sources: bool) -> Result<Vec<MirrorStatus>> {
+        let mut all = self.all_mirrors().await?;
+        all.sort_by(|a, b| a.record.name.cmp(&b.record.name));
+        let mut statuses = join_all(all.iter().map(|it| it.status(asks_sources))).await;
+        // A conflict means that the mirror was dropped meanwhile.
+        statuses.retain(|status| !status.as_ref().is_err_and(|it| it.kind == ErrorKind::Conflict));
+        statuses.into_iter().collect()
+    }
+
+    /// Checks the source, and creates a mirror with its schema. Returns the tables that it leaves out, each with
+    /// the reason. The source is changed only by the running mirror, so that nothing is left there if this fails.
+    pub async fn create_mirror(
+        &self,
+        name: &str,
+        mut definition: MirrorDefinition,
+        state: MirrorState,
+    ) -> Result<Vec<String>> {
+        self.write_version().require(FormatVersion::V2, "a mirror")?;
+        if self.all_mirrors().await?.iter().any(|it| it.record.name == name) {
+            return Err(Error::already_exists("mirror", name));
+        }
+        let prefix = stored_name(name, "");
+        if let Some((table, _)) = self
+            .names()
+            .tables
+            .range(prefix.clone()..)
+            .next()
+            .filter(|it| it.0.starts_with(&prefix))
+        {
+            return Err(Error::invalid(format!(
+                "a mirror needs an empty schema, and {name:?} has the table {table:?}; choose another name, or DROP SCHEMA … CASCADE"
+            )));
+        }
+        let column = keelstore_core::Column::new(
+            keelstore_core::ColumnId(1),
+            "any",
+            keelstore_core::ColumnType::Int,
+        );
+        let (shards, replicas) = (definition.shards.unwrap_or(1), definition.replicas.unwrap_or(1));
+        Schema::new(TableDefinition { shards, replicas, ..TableDefinition::new(vec![column]) })?;
+        self.inner.check_replicas(replicas).await?;
+        // Far above the ids of sources, and within PostgreSQL's BIGINT.
+        let id = SourceId(self.world().random.next() >> 2 | 1 << 62);
+        let label = name
+            .chars()
+            .take(SLOT_LABEL_MAX)
+            .map(|it| if it.is_ascii_alphanumeric() { it.to_ascii_lowercase() } else { '_' });
+        definition.slot = format!("keelstore_{}_{:x}", String::from_iter(label), id.0);
+        let record = MirrorRecord {
+            id,
+            name: name.to_owned(),
+            definition,
+            state,
+            generation: 0,
+            resync: 0,
+            table_resyncs: BTreeMap::new(),
+        };
+        let left_out = self.world().databases.connect(&record).await?.check().await?;
+        self.transact(async |it| it.create_mirror(record)).await.map(|()| left_out)
+    }
+
+    /// Waits until a new mirror has made its tables, and a little longer for their copies. Returns its status then.
+    pub async fn wait_for_mirror(&self, name: &str) -> Result<MirrorStatus> {
+        let (started, settings) = (Instant::now(), self.settings());
+        loop {
+            let status = self.mirror(name).await?.status(false).await?;
+            let wait_max =
+                if status.tables.is_empty() { settings.write_wait_max } else { 3 * settings.tick };
+            if status.state() != "copying"
+                || status.outage.is_some()
+                || started.elapsed() >= wait_max
+            {
+                return self.inner.reconcile().await.map(|()| status);
+            }
+            sleep(settings.tick / 20).await;
+        }
+    }
+
+    /// Alters a mirror. Once this returns, nothing that was read under the old settings can commit.
+    pub async fn alter_mirror(
+        &self,
+        name: &str,
+        alter: impl FnOnce(&mut MirrorRecord) -> Result<()>,
+    ) -> Result<()> {
+        let was = &self.mirror(name).await?.record;
+        let mut next = MirrorRecord { generation: was.generation + 1, ..was.clone() };
+        alter(&mut next)?;
+        // Pausing or resuming must work while the source is down.
+        if next.definition != was.definition {
+            self.world().databases.connect(&next).await?.check().await?;
+        }
+        self.inner.change(CatalogChange::SetMirror(next)).await
+    }
+
+    /// Has one table copied again, or else all of them from a new slot.
+    pub async fn resync_mirror(&self, name: &str, table: Option<&str>) -> Result<()> {
+        let status = self.mirror(name).await?.status(false).await?;
+        if let Some(table) =
+            table.filter(|table| status.tables.iter().all(|it| it.table.name != *table))
+        {
+            return Err(Error::not_found("table", table));
+        }
+        let resync = |next: &mut MirrorRecord| {
+            match (table, &next.state) {
+                (Some(_), MirrorState::Failed(cause)) => {
+                    return Err(Error::invalid(format!("the mirror has failed: {cause}")));
+                }
+                (Some(table), _) => {
+                    _ = next.table_resyncs.insert(table.to_owned(), next.generation)
+                }
+                (None, MirrorState::Paused) => next.resync = next.generation,
+                (None, _) => (next.resync, next.state) = (next.generation, MirrorState::Running),
+            }
+            Ok(())
+        };
+        self.alter_mirror(name, resync).await
+    }
+
+    /// Stops a mirror for good, and removes its slot and its publication. Until [`Transaction::drop_mirror`](super::Transaction::drop_mirror)
+    /// has run too, the mirror is failed, and still knows their names.
+    pub async fn detach_mirror(&self, name: &str) -> Result<()> {
+        let record = self.mirror(name).await?.record.clone();
+        let database = self.world().databases.connect(&record).await?;
+        let fence = |next: &mut MirrorRecord| {
+            next.state =
+                MirrorState::Failed("DROP MIRROR has not finished; run it again".to_owned());
+            Ok(())
+        };
+        self.alter_mirror(name, fence).await?;
+        database.remove().await
+    }
+}

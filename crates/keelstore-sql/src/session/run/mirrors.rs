@@ -1,0 +1,103 @@
+//! Runs CREATE, ALTER and DROP MIRROR.
+
+use keelstore_catalog::{MirrorRecord, MirrorState, stored_name};
+use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_engine::Engine;
+
+use crate::client::{Client, Transaction};
+use crate::ddl::{define, drop, objects};
+use crate::parser::{Kind, MirrorStatement, Name, Options, show_name, show_text};
+use crate::session::outcome::Effect;
+
+pub(super) async fn run(
+    engine: &Engine,
+    client: &Client,
+    transaction: &mut Transaction,
+    statement: MirrorStatement,
+) -> Result<Effect> {
+    let mut find = |name: &str| {
+        Ok::<_, Error>(
+            transaction.work.definitions()?.mirrors.iter().find(|it| it.name == name).cloned(),
+        )
+    };
+    match statement {
+        MirrorStatement::Create { name, if_not_exists: true, .. } if find(&name)?.is_some() => {}
+        MirrorStatement::Create { name, options, .. } => {
+            return create(engine, &name, &options).await;
+        }
+        MirrorStatement::Pause { name, is_paused } => {
+            let set = |mirror: &mut MirrorRecord| {
+                mirror.state = if is_paused { MirrorState::Paused } else { MirrorState::Running };
+                Ok(())
+            };
+            engine.alter_mirror(&name, set).await?
+        }
+        MirrorStatement::Set { name, options } => {
+            let set = |mirror: &mut MirrorRecord| {
+                options.iter().try_for_each(|(name, value)| {
+                    define::alter_mirror(&mut mirror.definition, name, value)
+                })
+            };
+            engine.alter_mirror(&name, set).await?
+        }
+        MirrorStatement::Resync { name, table } => {
+            let table = table.map(|it| stored_name(it.schema.as_ref().unwrap_or(&name), &it.own));
+            engine.resync_mirror(&name, table.as_deref()).await?
+        }
+        MirrorStatement::Drop { name, if_exists: true, .. } if find(&name)?.is_none() => {}
+        MirrorStatement::Drop { name, cascade, force, .. } => {
+            return drop_mirror(engine, client, transaction, &name, cascade, force).await;
+        }
+    }
+    Ok(Effect::Done)
+}
+
+async fn create(engine: &Engine, name: &str, options: &Options) -> Result<Effect> {
+    objects::check_schema_name(name)?;
+    let (definition, state) = define::mirror(options)?;
+    let left_out = engine.create_mirror(name, definition, state).await?;
+    // The mirror exists, so the statement has succeeded whatever this finds.
+    let status = engine.wait_for_mirror(name).await.ok();
+    let mut notes = Vec::from_iter(left_out.iter().map(|it| format!("the mirror leaves out {it}")));
+    if status.is_none_or(|it| !["running", "paused"].contains(&it.state())) {
+        notes.push("the first copy has not finished; system.mirrors and system.mirror_tables show how it goes".to_owned());
+    }
+    Ok(if notes.is_empty() { Effect::Done } else { Effect::Notice(notes.join("\n")) })
+}
+
+async fn drop_mirror(
+    engine: &Engine,
+    client: &Client,
+    transaction: &mut Transaction,
+    name: &str,
+    cascade: bool,
+    force: bool,
+) -> Result<Effect> {
+    let detached = engine.detach_mirror(name).await;
+    let is_detached = match detached {
+        Err(error) if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Invalid) => {
+            return Err(error);
+        }
+        Err(error) if !force => {
+            let message = format!(
+                "the slot cannot be removed: {error}. If the source is gone for good: DROP MIRROR {} FORCE",
+                show_name(name)
+            );
+            return Err(Error { message, ..error });
+        }
+        detached => detached.is_ok(),
+    };
+    let slot = transaction.work.drop_mirror(name).await?.definition.slot;
+    if cascade {
+        let path = client.search_path(transaction.work.names()?);
+        drop::run(&path, &mut transaction.work, (Kind::Schema, &[Name::bare(name)]), false, true)
+            .await?;
+    }
+    Ok(match is_detached {
+        true => Effect::Done,
+        false => Effect::Notice(format!(
+            "the source keeps its log until you run there: SELECT pg_drop_replication_slot({}); DROP PUBLICATION IF EXISTS {slot}",
+            show_text(&slot)
+        )),
+    })
+}
