@@ -12,6 +12,7 @@ import beyond
 import cluster
 import copies
 import growth
+import mirror
 import orders
 import ports
 import serving
@@ -43,6 +44,7 @@ ONCE: dict[str, Callable[[Run], None]] = {
     "shapes": growth.shapes,
     "cluster": cluster.main,
     "rounds": copies.rounds,
+    "mirror": mirror.main,
     "budget": beyond.budget,
     "backlog": beyond.backlog,
     "cancels": beyond.cancels,

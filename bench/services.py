@@ -1,4 +1,4 @@
-"""A real Kafka broker, PostgreSQL and S3 server, on loopback and in temporary folders."""
+"""Real Kafka, Debezium, PostgreSQL and S3 servers, on loopback and in temporary folders."""
 
 import http.client
 import json
@@ -110,7 +110,8 @@ def delayed(url: str, seconds: float) -> Iterator[str]:
 
 class PostgreSQL:
     def __init__(self, programs: Path, port: int) -> None:
-        self.programs, self.url = programs, f"postgres://bench@127.0.0.1:{port}/postgres"
+        self.programs, self.port = programs, port
+        self.url = f"postgres://bench@127.0.0.1:{port}/postgres"
         self.flags = ["-h", "127.0.0.1", "-p", str(port), "-U", "bench"]
 
     def run(self, program: str, *arguments: str) -> str:
@@ -131,7 +132,7 @@ class PostgreSQL:
 
 
 @contextmanager
-def postgresql() -> Iterator[PostgreSQL]:
+def postgresql(*settings: str) -> Iterator[PostgreSQL]:
     """It syncs each commit, as it does by default."""
     programs = Path(os.environ["POSTGRESQL_BIN"])
     # It refuses to run as root.
@@ -144,6 +145,7 @@ def postgresql() -> Iterator[PostgreSQL]:
         subprocess.run(create, cwd=folder, user=user, check=True, stdout=subprocess.DEVNULL)
         command = [str(programs / "postgres"), "-D", "data", "-h", "127.0.0.1", "-p", str(port)]
         command += ["-k", "", "-c", "shared_buffers=1GB", "-c", "max_wal_size=8GB"]
+        command += [f"--{setting}" for setting in settings]
         with running(command, folder, signal.SIGINT, user):
             server = PostgreSQL(programs, port)
             deadline = time.monotonic() + 30
@@ -152,6 +154,30 @@ def postgresql() -> Iterator[PostgreSQL]:
                     raise RuntimeError("PostgreSQL did not start")
                 time.sleep(0.1)
             yield server
+
+
+@contextmanager
+def debezium(brokers: str, source: PostgreSQL) -> Iterator[None]:
+    """Sends the slot `debezium` to Kafka, in large batches of JSON without schemas."""
+    [port] = free_ports(1)
+    worker = [f"bootstrap.servers={brokers}", f"listeners=http://127.0.0.1:{port}"]
+    worker += ["plugin.discovery=service_load", "offset.storage.file.filename=offsets"]
+    worker += ["producer.batch.size=1000000", "producer.linger.ms=10"]
+    for part in ("key", "value"):
+        worker += [f"{part}.converter=org.apache.kafka.connect.json.JsonConverter"]
+        worker += [f"{part}.converter.schemas.enable=false"]
+    connector = ["name=shop", "topic.prefix=shop", "snapshot.mode=no_data", "plugin.name=pgoutput"]
+    connector += ["connector.class=io.debezium.connector.postgresql.PostgresConnector"]
+    connector += ["database.hostname=127.0.0.1", f"database.port={source.port}"]
+    connector += ["database.user=bench", "database.dbname=postgres", "publication.name=debezium"]
+    connector += ["max.batch.size=16384", "max.queue.size=65536", "poll.interval.ms=10"]
+    java = ["java", "-Xmx2g", "-cp", f"{os.environ['KEELSTORE_TOOLS']}/debezium/lib/*"]
+    java += ["org.apache.kafka.connect.cli.ConnectStandalone", "worker", "connector"]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, lines in (("worker", worker), ("connector", connector)):
+            (Path(folder) / name).write_text("\n".join(lines))
+        with running(java, folder, signal.SIGKILL):
+            yield
 
 
 class S3:

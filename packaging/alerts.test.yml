@@ -21,6 +21,16 @@ tests:
         values: 7x20 8+1x20
       - series: keelstore_events_total{table="u",outcome="written"}
         values: 0+9x41
+      - series: keelstore_mirror_failed{mirror="m"}
+        values: 0x20 1x20
+      - series: keelstore_mirror_retained_bytes{mirror="m"}
+        values: 90000000x20 6000000000x20
+      - series: keelstore_mirror_lag_seconds{mirror="m"}
+        values: 1x20 61+60x20
+      - series: keelstore_mirror_tables{mirror="m",state="stopped"}
+        values: 0x20 1x20
+      - series: keelstore_mirror_tables{mirror="m",state="following"}
+        values: 9x41
       - series: keelstore_replication_failed{replication="r"}
         values: 0x20 1x20
       - series: keelstore_replication_lag_seconds{replication="r"}
@@ -51,6 +61,14 @@ tests:
           - labels: '{alertname="KeelstoreSourceBehind"}'
             value: 1
           - labels: '{alertname="KeelstoreRejects"}'
+            value: 1
+          - labels: '{alertname="KeelstoreMirrorFailed"}'
+            value: 1
+          - labels: '{alertname="KeelstoreMirrorRetainsLog"}'
+            value: 1
+          - labels: '{alertname="KeelstoreMirrorBehind"}'
+            value: 1
+          - labels: '{alertname="KeelstoreMirrorTableStopped"}'
             value: 1
           - labels: '{alertname="KeelstoreReplicationFailed"}'
             value: 1

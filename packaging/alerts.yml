@@ -48,6 +48,29 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.table }} rejects records; system.rejects has the reasons"
+      - alert: KeelstoreMirrorFailed
+        expr: max by (mirror) (keelstore_mirror_failed) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.mirror }} has stopped; system.mirrors has the error"
+      - alert: KeelstoreMirrorRetainsLog
+        expr: max by (mirror) (keelstore_mirror_retained_bytes) > 5e9
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "the source keeps over 5 GB of log for {{ $labels.mirror }}"
+      - alert: KeelstoreMirrorBehind
+        expr: max by (mirror) (keelstore_mirror_lag_seconds) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.mirror }} is over a minute behind"
+      - alert: KeelstoreMirrorTableStopped
+        expr: max by (mirror) (keelstore_mirror_tables{state="stopped"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.mirror }} does not follow a table; see system.mirror_tables"
       - alert: KeelstoreReplicationFailed
         expr: max by (replication) (keelstore_replication_failed) == 1
         labels: {severity: critical}

@@ -7,7 +7,7 @@
 //! - Whatever cannot be followed for certain is copied again. The table's schema says so meanwhile, and no query
 //!   can combine it with the others.
 //!
-//! A `session` lasts until the first error, and the next one starts from the catalog. It prepares the `slot`, and
+//! A `session` lasts until the first error, and the next one starts from the catalog. It checks the `continuity` of the slot, and
 //! then runs `follow` and `copy` side by side. `copy` owns the tables in the stage `Copying`, and `follow` all others.
 
 mod continuity;
@@ -47,6 +47,8 @@ pub(crate) struct Mirror {
     tables: Mutex<(u64, OrdMap<String, Arc<Table>>)>,
     writer: TransactionWriter,
     outage: Mutex<Option<String>>,
+    /// Held while a status asks the source, so that many readers cannot use up its connections.
+    asking: tokio::sync::Mutex<()>,
 }
 
 impl Mirror {
@@ -56,9 +58,11 @@ impl Mirror {
         record: MirrorRecord,
         runs_on: Option<String>,
     ) -> (Arc<Self>, JoinSet<()>) {
-        let (tables, writer, outage) = Default::default();
-        let (mirror, mut tasks) =
-            (Arc::new(Self { record, node, runs_on, tables, writer, outage }), JoinSet::new());
+        let (tables, writer, outage, asking) = Default::default();
+        let (mirror, mut tasks) = (
+            Arc::new(Self { record, node, runs_on, tables, writer, outage, asking }),
+            JoinSet::new(),
+        );
         if mirror.record.state == MirrorState::Running
             && mirror.runs_on.as_deref() == Some(mirror.node.name())
         {

@@ -3,16 +3,25 @@
 import { h } from "./dom.js";
 
 const TONES = {
-  good: ["running", "live", "serving", "ready"],
-  busy: ["copying", "loading", "leaving", "draining", "retrying", "building", "behind"],
-  bad: ["failed", "dead"],
+  good: ["running", "live", "serving", "ready", "following"],
+  busy: [
+    "copying",
+    "loading",
+    "leaving",
+    "draining",
+    "retrying",
+    "building",
+    "behind",
+    "catching up",
+  ],
+  bad: ["failed", "dead", "stopped"],
 };
 
 export const tone = (state) => Object.keys(TONES).find((it) => TONES[it].includes(state)) ?? "idle";
 
 export const badge = (state) => h("span", { class: `badge ${tone(state)}` }, state);
 
-/** A source or a replication that waits out an outage is `running`, with an error. */
+/** A source, a mirror or a replication that waits out an outage is `running`, with an error. */
 export const workBadge = ({ state, error }) =>
   badge(error && ["running", "copying"].includes(state) ? "retrying" : state);
 

@@ -3,6 +3,7 @@
 // Every page but the query's is a function from the server's state to elements, called over and over.
 
 import { byId, patch, say } from "./dom.js";
+import { mirrorsPage } from "./mirrors.js";
 import { poll } from "./poll.js";
 import { rejectsPage } from "./rejects.js";
 import { replicationsPage } from "./replications.js";
@@ -19,6 +20,8 @@ const PAGES = new Map([
   ["shards", { render: shardsPage, intervalMs: 2000 }],
   ["replications", { render: replicationsPage, intervalMs: 2000 }],
   ["views", { render: viewsPage, intervalMs: 2000 }],
+  // Each refresh connects to every source.
+  ["mirrors", { render: mirrorsPage, intervalMs: 3000 }],
 ]);
 
 export function startRouter(queryPage) {

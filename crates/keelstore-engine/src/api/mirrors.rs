@@ -27,6 +27,14 @@ impl Engine {
         found.ok_or_else(|| Error::not_found("mirror", name))
     }
 
+    /// A source that cannot be reached is most likely misspelled, so the client is not told to retry.
+    async fn check_source(&self, mirror: &MirrorRecord) -> Result<Vec<String>> {
+        let check = async { self.world().databases.connect(mirror).await?.check().await };
+        check.await.map_err(|error| {
+            if error.is_retryable() { Error::invalid(error.message) } else { error }
+        })
+    }
+
     /// With `asks_sources`, each status has the state of its slot, unless its source does not answer in time.
     pub async fn mirrors(&self, asks_sources: bool) -> Result<Vec<MirrorStatus>> {
         let mut all = self.all_mirrors().await?;
@@ -85,7 +93,7 @@ impl Engine {
             resync: 0,
             table_resyncs: BTreeMap::new(),
         };
-        let left_out = self.world().databases.connect(&record).await?.check().await?;
+        let left_out = self.check_source(&record).await?;
         self.transact(async |it| it.create_mirror(record)).await.map(|()| left_out)
     }
 
@@ -117,7 +125,7 @@ impl Engine {
         alter(&mut next)?;
         // Pausing or resuming must work while the source is down.
         if next.definition != was.definition {
-            self.world().databases.connect(&next).await?.check().await?;
+            self.check_source(&next).await?;
         }
         self.inner.change(CatalogChange::SetMirror(next)).await
     }

@@ -91,7 +91,10 @@ impl Mirror {
         };
         let mut slot = None;
         if asks_source {
-            let asked = async { node.world.databases.connect(record).await?.slot().await };
+            let asked = async {
+                let _turn = self.asking.lock().await;
+                node.world.databases.connect(record).await?.slot().await
+            };
             slot = timeout(2 * node.settings.tick, asked).await.ok().and_then(Result::ok);
         }
         let progress = node.world.catalog.mirror_progress(record.id).await?;

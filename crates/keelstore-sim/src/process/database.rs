@@ -50,7 +50,7 @@ impl Connection {
 #[async_trait]
 impl Database for Connection {
     async fn check(&self) -> Result<Vec<String>> {
-        self.ask("check", |_| Ok(Vec::new())).await
+        Ok(Vec::new())
     }
 
     async fn survey(&self) -> Result<Survey> {

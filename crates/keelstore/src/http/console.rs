@@ -33,6 +33,7 @@ const FILES: &[(&str, &[u8])] = files![
     "libraries.txt",
     "login.js",
     "main.js",
+    "mirrors.js",
     "pages.css",
     "parts.js",
     "poll.js",

@@ -6,6 +6,7 @@ import re
 import socket
 from pathlib import Path
 
+import psycopg
 from driver import MARKUP, Console, Server
 from playwright.sync_api import Route, expect
 
@@ -107,6 +108,27 @@ def test_a_replication_shows_its_lag_and_its_failure(
     expect(row.locator(".badge")).to_have_text("failed")
     expect(row.locator(".error")).to_contain_text("stock")
     console.look("replications")
+
+
+def test_a_mirror_shows_its_lag_and_why_a_table_is_left_out(
+    console: Console, server: Server
+) -> None:
+    url = os.environ["CONSOLE_UPSTREAM"]
+    with psycopg.connect(url, autocommit=True) as source:
+        source.execute("CREATE TABLE kept (id INT PRIMARY KEY)")
+        source.execute('CREATE TABLE "<b>keyless</b>" (a INT)')
+    console.open(server, "#/mirrors")
+    expect(console.page.locator(".empty")).to_contain_text("CREATE MIRROR")
+    server.sql(f"CREATE MIRROR upstream FROM POSTGRES WITH (url = '{url}')")
+    row = console.row(url)
+    expect(row.locator(".badge")).to_have_text("running")
+    expect(row.get_by_role("cell").nth(5)).to_have_text(re.compile(r"\d m?s$"))
+    expect(row.get_by_role("cell").nth(6)).to_have_text(re.compile(r"\d \w*B$"))
+    expect(console.row("upstream.kept").locator(".badge")).to_have_text("following")
+    left_out = console.row("upstream.<b>keyless</b>").locator(".error")
+    expect(left_out).to_contain_text('"<b>keyless</b>" REPLICA IDENTITY FULL')
+    console.look("mirrors")
+    server.sql("DROP MIRROR upstream CASCADE")
 
 
 def test_several_nodes_and_partitions(console: Console, server: Server) -> None:

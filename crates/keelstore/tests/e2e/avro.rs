@@ -1,4 +1,4 @@
-//! Avro from Confluent's serializer, through the real broker. `mirror.rs` tests Debezium's Avro.
+//! Avro from Confluent's serializer, through the real broker. `debezium_connect.rs` has Debezium's.
 
 use std::sync::Arc;
 

@@ -1,5 +1,6 @@
 //! The console, in headless Chromium. The browser's tests are in `tests/console`.
 
+use crate::support::postgresql::PostgreSQL;
 use crate::support::programs::{PYTEST, expect_success};
 use crate::support::server::{Server, eventually, tool};
 
@@ -12,6 +13,8 @@ fn in_a_browser() {
     let mut python = guarded.command(tool("python/bin/python").to_str().unwrap());
     python.args(PYTEST).arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/console"));
     python.env("CONSOLE_OPEN", &open.url).env("CONSOLE_GUARDED", &guarded.url);
+    let upstream = PostgreSQL::start();
+    python.env("CONSOLE_UPSTREAM", upstream.database("shop"));
     expect_success(python.env("CONSOLE_DEMO", &demo.url).env("CONSOLE_FILES", files.path()));
 }
 

@@ -7,7 +7,8 @@ use tempfile::TempDir;
 
 use crate::support::broker::{Broker, reserve_address};
 use crate::support::programs::stdout;
-use crate::support::server::{Server, TABLE_T, tool};
+use crate::support::registry::Registry;
+use crate::support::server::{Server, TABLE_T, eventually, tool};
 use crate::support::sources::{TOTALS, events, run_page};
 
 /// The example in the docs uses the same password.
@@ -57,7 +58,10 @@ impl Secured {
              ssl.truststore.type=PEM\nssl.truststore.location={folder}/ca.pem\n\
              listener.name.ssl.ssl.client.auth=required\n\
              sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512\n\
-             listener.name.sasl_plaintext.sasl.enabled.mechanisms=SCRAM-SHA-256\n\
+             listener.name.sasl_plaintext.sasl.enabled.mechanisms=SCRAM-SHA-256,OAUTHBEARER\n\
+             listener.name.sasl_plaintext.oauthbearer.connections.max.reauth.ms=60000\n\
+             listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config={modules}.oauthbearer.\
+             OAuthBearerLoginModule required unsecuredLoginStringClaim_sub=\"broker\";\n\
              listener.name.sasl_plaintext.scram-sha-256.{scram}\n\
              listener.name.sasl_ssl.scram-sha-256.{scram}\n\
              listener.name.sasl_ssl.scram-sha-512.{scram}\n\
@@ -121,6 +125,7 @@ fn a_secured_broker_is_read() {
     let secured = Secured::start();
     each_way_to_log_in_works_also_after_a_restart(&secured);
     a_refused_login_is_an_outage_that_says_why(&secured);
+    oauth_tokens_are_fetched_and_renewed(&secured);
     without_an_authority_of_its_own_a_source_trusts_what_the_server_does(&secured);
     run_page("sources.md", &secured.server(), &secured.broker, |block| {
         block.replace("localhost:9093", &secured.sasl)
@@ -166,6 +171,38 @@ fn without_an_authority_of_its_own_a_source_trusts_what_the_server_does(secured:
     let settings = [&login("PLAIN", PASSWORD, "")[..], &[("group.id", "ours")]].concat();
     server.sql(&statement("s", &secured.sasl, &settings));
     server.wait_for(TOTALS, json!([[10, 10]]));
+}
+
+fn oauth_tokens_are_fetched_and_renewed(secured: &Secured) {
+    let (server, mut endpoint) = (secured.server(), Registry::start(&["keelstore", PASSWORD]));
+    let url = format!("{}/token", endpoint.url);
+    let settings = [
+        ("security.protocol", "SASL_PLAINTEXT"),
+        ("sasl.mechanism", "OAUTHBEARER"),
+        ("sasl.oauthbearer.token.endpoint.url", &url),
+        ("sasl.oauthbearer.client.id", "keelstore"),
+        ("sasl.oauthbearer.scope", "kafka"),
+        ("sasl.oauthbearer.extensions", "cluster=a, pool=b"),
+        ("sasl.oauthbearer.client.secret", "shut-sesame"),
+    ];
+    secured.broker.create_topic("renewed", 1);
+    let create =
+        |settings| statement("s", &secured.unencrypted, settings).replace("'secured'", "'renewed'");
+    server.try_sql(&create(&settings[..6]), json!([])).fails(400, &["client.secret"]);
+    server.sql(&create(&settings));
+    server.wait_for(
+        "SELECT error LIKE '%cannot get a token%401%' FROM system.sources",
+        json!([[true]]),
+    );
+    server.sql(&format!(
+        r#"ALTER SOURCE s SET ("kafka.sasl.oauthbearer.client.secret" = '{PASSWORD}')"#
+    ));
+    // The broker ends a connection whose token has expired, as the first has by now.
+    eventually("tokens are renewed", || (endpoint.asked().len() > 2).then_some(()));
+    secured.broker.produce("renewed", 0, events(0..4));
+    server.wait_for(TOTALS, json!([[4, 4]]));
+    assert!(!server.sql("SHOW CREATE SOURCE s").to_string().contains(SECRET));
+    expect_no_secret(&server);
 }
 
 fn a_refused_login_is_an_outage_that_says_why(secured: &Secured) {

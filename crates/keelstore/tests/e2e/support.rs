@@ -7,6 +7,7 @@ pub mod docs;
 pub mod fault_proxy;
 pub mod file_source;
 pub mod ledger;
+pub mod mirror;
 pub mod nodes;
 pub mod ports;
 pub mod postgresql;

@@ -310,7 +310,8 @@ pub async fn commits_to_several_tables_land_together_and_once(catalog: &dyn Cata
     let together = async |sequence, second: TableId, revision| {
         let one = |table, append| Arc::into_inner(commit(table, sequence, vec![append])).unwrap();
         let both = [one(a, append(&[1])), one(second, Append { revision, ..append(&[2, 3]) })];
-        let transaction = CatalogTransaction { commits: both.into(), changes: Vec::new() };
+        let transaction =
+            CatalogTransaction { commits: both.into(), changes: Vec::new(), mirror: None };
         let answer = match catalog.transact(Arc::new(transaction)).await {
             Ok(TransactionOutcome::Committed(all)) => Some(all[1].outcomes[0]),
             _ => None,

@@ -12,7 +12,7 @@ use keelstore_catalog::{
     Catalog, CatalogChange, CatalogTransaction, CounterStep, FormatVersion, NewCatalog,
     PostgresCatalog, SqliteCatalog,
 };
-use keelstore_core::{ColumnId, Position, Result};
+use keelstore_core::{ColumnId, Position, Result, SourceId};
 use tokio::runtime::Runtime;
 
 use super::Threads;
@@ -23,7 +23,7 @@ const SEEDS: u64 = 12;
 const STEPS: usize = 400;
 
 /// A fragment of each answer that some seed must produce. Otherwise the test would prove little.
-const EXPECTED: [&str; 15] = [
+const EXPECTED: [&str; 17] = [
     "Applied",
     "Repeated",
     "KeyReused",
@@ -39,6 +39,8 @@ const EXPECTED: [&str; 15] = [
     "has moved on meanwhile",
     "needs format version 2",
     "Promoted",
+    "the mirror changed meanwhile",
+    "MirroredTable",
 ];
 
 struct Both {
@@ -76,6 +78,8 @@ impl Both {
         };
         if self.sqlite.write_version() > FormatVersion::V1 {
             self.agree(step, async |it| it.step_counter(table, ColumnId(1), step).await).await;
+            let mirror = SourceId(calls.random.u64(..2));
+            self.agree("mirror", async |it| it.mirror_progress(mirror).await).await;
         }
         self.agree("state", async |it| it.table_state(table).await).await;
         for request in [Some(request), None] {
@@ -92,6 +96,7 @@ impl Both {
         self.agree("cursor", async |it| it.source_cursor(source).await).await;
         self.agree("files", async |it| it.source_files(source).await).await;
         self.agree("replication", async |it| it.replication_cursor(replication).await).await;
+
         self.agree("staged", async |it| it.staged(replication).await).await;
         let exported = self.agree("sources", async |it| it.exported_sources(table).await).await;
         for source in exported.into_iter().flat_map(|exported| exported.sources) {
@@ -126,15 +131,22 @@ impl Both {
                 // The engine refuses an object before the commit, if the format has none.
                 let can_store = |it: &CatalogChange| {
                     self.sqlite.write_version() > FormatVersion::V1
-                        || !matches!(it, CatalogChange::SetObject { .. })
+                        || !matches!(
+                            it,
+                            CatalogChange::SetObject { .. } | CatalogChange::SetMirror(_)
+                        )
                 };
                 let changes = calls
                     .random
                     .bool()
                     .then(|| calls.change())
                     .filter(|it| it.is_transactional() && can_store(it));
-                let all =
-                    Arc::new(CatalogTransaction { commits, changes: Vec::from_iter(changes) });
+                let mirror = calls.mirror_commit();
+                let all = Arc::new(CatalogTransaction {
+                    commits,
+                    changes: Vec::from_iter(changes),
+                    mirror,
+                });
                 self.agree(&all, async |it| it.transact(all.clone()).await).await;
             }
             70..83 => {

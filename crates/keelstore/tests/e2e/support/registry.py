@@ -1,4 +1,4 @@
-"""Stands in for a schema registry, and writes Avro with Confluent's own serializer.
+"""Stands in for a schema registry and an OAuth token endpoint, and runs Confluent's serializers.
 
 It prints its address, then answers each line of JSON on stdin with one on stdout. `registry.rs` has
 the other end. The arguments, if any, are the user and the password that it asks for.
@@ -7,20 +7,29 @@ the other end. The arguments, if any, are the user and the password that it asks
 import base64
 import json
 import os
+import subprocess
 import sys
+import tempfile
 import threading
+import time
 import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
+from google.protobuf import json_format, message_factory
+from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
 
 Json = Any
 LOGIN = ":".join(sys.argv[1:])
+TOKEN_SECONDS = 3
 PRIMITIVES = {"int8": "int", "int16": "int", "int32": "int", "int64": "long"}
 
 
@@ -36,10 +45,16 @@ class Registry(ThreadingHTTPServer):
         self.outage: int | None = None
         self.misses = 0
         self.asked: list[str] = []
+        # The texts of .proto files, by their names.
+        self.protos: dict[str, str] = {}
 
     def answer(self, path: list[str], posted: Json) -> tuple[int, Json]:
+        if posted and posted.get("schemaType") == "PROTOBUF":
+            # The serializer posts a descriptor, and a registry answers with the file's text.
+            name = FileDescriptorProto.FromString(base64.b64decode(posted["schema"])).name
+            posted = {**posted, "schema": self.protos[name]}
         match path:
-            case ["subjects", subject, "versions"] if posted:
+            case ["subjects", subject, "versions"] | ["subjects", subject] if posted:
                 versions = self.subjects.setdefault(subject, [])
                 for known in (self.schemas, versions):
                     if posted not in known:
@@ -62,6 +77,16 @@ class Registry(ThreadingHTTPServer):
         return {**schema, "id": number, "subject": subject, "version": version}
 
 
+def token(form: bytes) -> tuple[int, Json]:
+    """An unsigned JWT, which a broker takes unless it is given a validator."""
+    if form != b"grant_type=client_credentials&scope=kafka":
+        return 400, {"error": "invalid_request"}
+    claims = {"sub": sys.argv[1], "exp": time.time() + TOKEN_SECONDS}
+    parts = [base64.urlsafe_b64encode(json.dumps(it).encode()) for it in ({"alg": "none"}, claims)]
+    text = b".".join([*parts, b""]).replace(b"=", b"").decode()
+    return 200, {"access_token": text, "token_type": "Bearer", "expires_in": TOKEN_SECONDS}
+
+
 class Routes(BaseHTTPRequestHandler):
     server: Registry
 
@@ -74,6 +99,9 @@ class Routes(BaseHTTPRequestHandler):
             status, body = self.server.outage, {"error_code": 50001, "message": "Out of order"}
         elif LOGIN and self.headers.get("Authorization") != expected:
             status, body = 401, {"error_code": 401, "message": "Unauthorized"}
+        elif self.path == "/token":
+            self.server.asked.append(self.path)
+            status, body = token(posted)
         elif self.path.startswith("/subjects/deleted/") and "deleted=true" not in self.path:
             status, body = 404, {"error_code": 40401, "message": "Subject not found"}
         else:
@@ -156,6 +184,21 @@ class Writer:
         serializer = AvroSerializer(self.client, Schema(json.dumps(schema), "AVRO", references))
         return serializer(value, SerializationContext(topic, MessageField(part)))
 
+    def write_protobuf(self, topic: str, part: str, files: Json, name: str, value: Json) -> Json:
+        with tempfile.TemporaryDirectory() as folder:
+            for path, text in files.items():
+                Path(folder, path).parent.mkdir(exist_ok=True)
+                Path(folder, path).write_text(text)
+            protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--include_imports"]
+            subprocess.run([*protoc, "-oall", *files], cwd=folder, check=True)
+            compiled = FileDescriptorSet.FromString(Path(folder, "all").read_bytes())
+        pool = DescriptorPool()
+        for file in compiled.file:
+            pool.Add(file)
+        kind = message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+        context = SerializationContext(topic, MessageField(part))
+        return ProtobufSerializer(kind, self.client)(json_format.ParseDict(value, kind()), context)
+
     def convert(self, topic: str, part: str, wrapped: bytes | None) -> Json:
         if wrapped is None:
             return None
@@ -197,6 +240,9 @@ def main() -> None:
         match json.loads(line, object_hook=bytes_or_object):
             case {"write": arguments}:
                 answer = list(writer.write(*arguments))
+            case {"protobuf": arguments}:
+                registry.protos |= arguments[2]
+                answer = list(writer.write_protobuf(*arguments))
             case {"relay": arguments}:
                 threading.Thread(target=writer.relay, args=arguments, daemon=True).start()
             case {"outage": status}:

@@ -1,4 +1,4 @@
-//! The stand-in for a schema registry, and Confluent's serializer. Both are in `registry.py`.
+//! The stand-ins for a schema registry and a token endpoint, and Confluent's serializers. All are in `registry.py`.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -54,6 +54,18 @@ impl Registry {
         serde_json::from_value(bytes).unwrap()
     }
 
+    /// Like `write`. `files` maps the names of `.proto` files to their texts.
+    pub fn write_protobuf(
+        &mut self,
+        (topic, part): (&str, &str),
+        files: Value,
+        message: &str,
+        value: Value,
+    ) -> Vec<u8> {
+        serde_json::from_value(self.ask(json!({"protobuf": [topic, part, files, message, value]})))
+            .unwrap()
+    }
+
     /// Starts to copy topics of Kafka Connect's JSON with schemas into other topics, as Avro.
     /// `twins` has the pairs of topics.
     pub fn relay(&mut self, brokers: &str, twins: impl Iterator<Item = (String, String)>) {
@@ -71,7 +83,7 @@ impl Registry {
         self.ask(json!({"misses": count}));
     }
 
-    /// The paths of the look-ups of ids so far.
+    /// The paths of the look-ups of ids and the requests for tokens so far.
     pub fn asked(&mut self) -> Vec<String> {
         serde_json::from_value(self.ask(json!({"asked": null}))).unwrap()
     }

@@ -8,10 +8,11 @@ use fastrand::Rng;
 use keelstore_catalog::{
     Append, AppliedDelta, Catalog, CatalogChange, Checkpoint, CheckpointCommit, Commit,
     CursorReset, Definitions, Entry, ExpiryLimits, ExportedFiles, ExportedSource, FileKind,
-    FileLists, FileName, FileProgress, FormatVersion, LogAction, MergeChecks, NodeRecord, Object,
-    Origin, Placement, RejectRecord, ReplicationCursor, ReplicationDefinition, ReplicationRecord,
-    ReplicationState, Role, Secret, SourceCursor, SourceDefinition, SourceState, Staging,
-    TableIdentity, TableState, Upstream, User, WriterCursor,
+    FileLists, FileName, FileProgress, FormatVersion, LogAction, MergeChecks, MirrorCommit,
+    MirrorCursor, MirrorRecord, MirrorState, MirroredTable, NodeRecord, Object, Origin, Placement,
+    RejectRecord, ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
+    Role, Secret, SourceCursor, SourceDefinition, SourceState, Stage, Staging, TableIdentity,
+    TableState, Upstream, User, WriterCursor,
 };
 use keelstore_core::{
     Column, ColumnId, ColumnType, Micros, Position, Schema, ShardId, SourceId, TableDefinition,
@@ -26,6 +27,7 @@ pub struct Calls {
     tables: BTreeMap<TableId, TableState>,
     sources: BTreeMap<SourceId, SourceCursor>,
     replications: BTreeMap<SourceId, ReplicationCursor>,
+    mirrors: BTreeMap<SourceId, MirrorCursor>,
     /// The last sequence number of each writer.
     writers: BTreeMap<(TableId, u64), u64>,
 }
@@ -36,8 +38,16 @@ fn files_source() -> SourceDefinition {
 
 impl Calls {
     pub fn new(seed: u64) -> Self {
-        let (definitions, tables, sources, replications, writers) = Default::default();
-        Self { random: Rng::with_seed(seed), definitions, tables, sources, replications, writers }
+        let (definitions, tables, sources, replications, mirrors, writers) = Default::default();
+        Self {
+            random: Rng::with_seed(seed),
+            definitions,
+            tables,
+            sources,
+            replications,
+            mirrors,
+            writers,
+        }
     }
 
     pub async fn observe(&mut self, definitions: Definitions, catalog: &dyn Catalog) {
@@ -50,6 +60,10 @@ impl Calls {
         for replication in &definitions.replications {
             let (cursor, _) = catalog.replication_cursor(replication.id).await.unwrap();
             self.replications.insert(replication.id, cursor);
+        }
+        for mirror in &definitions.mirrors {
+            self.mirrors
+                .insert(mirror.id, catalog.mirror_progress(mirror.id).await.unwrap().cursor);
         }
         self.definitions = Some(definitions);
     }
@@ -322,7 +336,57 @@ impl Calls {
         CatalogChange::CreateReplication { name, table, schema, definition, state }
     }
 
+    fn mirror_change(&mut self) -> CatalogChange {
+        let id = SourceId(self.random.u64(..2));
+        match self.all().mirrors.into_iter().find(|it| it.id == id) {
+            Some(was) if self.is_rare() => CatalogChange::DropMirror(was),
+            Some(was) => CatalogChange::SetMirror(MirrorRecord {
+                generation: self.near(was.generation + 1).max(1),
+                ..was
+            }),
+            None => {
+                let (definition, generation, resync, table_resyncs) = Default::default();
+                CatalogChange::SetMirror(MirrorRecord {
+                    id,
+                    name: self.name(),
+                    definition,
+                    state: MirrorState::Running,
+                    generation,
+                    resync,
+                    table_resyncs,
+                })
+            }
+        }
+    }
+
+    pub fn mirror_commit(&mut self) -> Option<MirrorCommit> {
+        let mirror = self.random.choice(self.all().mirrors).filter(|_| self.random.bool())?;
+        let cursor = MirrorCursor {
+            sequence: self.near(self.mirrors[&mirror.id].sequence + 1),
+            ..MirrorCursor::default()
+        };
+        let (upstream, fallbacks, resyncs, resync_cause) = Default::default();
+        let table = MirroredTable {
+            name: self.path(),
+            stage: Stage::Following,
+            upstream,
+            fallbacks,
+            resyncs,
+            resync_cause,
+        };
+        let tables = [(("é'".to_owned(), self.name()), (!self.is_rare()).then_some(table))].into();
+        Some(MirrorCommit {
+            id: mirror.id,
+            generation: self.near(mirror.generation),
+            cursor,
+            tables,
+        })
+    }
+
     pub fn change(&mut self) -> CatalogChange {
+        if self.is_rare() {
+            return self.mirror_change();
+        }
         let (table, other, name) = (self.table(), self.table(), self.name());
         let change = match self.random.u8(..21) {
             0..2 => Some(CatalogChange::DropTable {

@@ -337,7 +337,7 @@ fn infinity_is_refused_or_clamped(parts: &Parts) {
 }
 
 fn the_guide_holds(parts: &Parts) {
-    docs::run("guides/postgresql.md", &Server::start(), |block| {
+    docs::run("guides/debezium.md", &Server::start(), |block| {
         (block.replace("5432", &parts.database.port.to_string()))
             .replace("localhost:8083", &parts.connect.address)
             .replace("localhost:9092", &parts.broker.address)
