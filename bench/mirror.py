@@ -111,7 +111,7 @@ def backlog(run: Run, source: PostgreSQL) -> None:
 
 
 def delay(run: Run, source: PostgreSQL) -> None:
-    source.run("pgbench", "-iq", "-s", str(max(1, run.keys // 200_000)))
+    source.run("pgbench", "-i", "-ItGvp", "-s", str(max(1, run.keys // 200_000)))
     source.query("ALTER TABLE pgbench_history REPLICA IDENTITY FULL")
     source.query("CREATE TABLE probes (n INT PRIMARY KEY)")
     source.query("CHECKPOINT")

@@ -5,6 +5,7 @@
 //! the events before it.
 
 mod avro;
+mod avro_schema;
 mod changes;
 mod columnar;
 mod csv;

@@ -4,7 +4,6 @@
 //! JSON's. The records of each schema are decoded together, into columns.
 
 mod reader;
-mod schema;
 
 use std::collections::BTreeMap;
 
@@ -15,8 +14,8 @@ use arrow_avro::schema::{Fingerprint, FingerprintAlgorithm, SchemaStore};
 use keelstore_core::limits::ROW_BYTES_MAX;
 
 pub(super) use reader::Reader;
-pub use schema::AvroSchema;
 
+use super::avro_schema::AvroSchema;
 use super::logical::Logical;
 use super::schemas::{SchemaId, WriterSchemas};
 use crate::Shown;

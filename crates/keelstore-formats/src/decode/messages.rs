@@ -9,7 +9,6 @@ use super::avro::{self, Records};
 use super::debezium::Wrappers;
 use super::fields::Target;
 use super::json::Earlier;
-use super::protobuf;
 use super::reading::Reading;
 use super::rows::{Rows, as_text};
 use super::schemas::{SchemaId, WriterSchemas};
@@ -258,9 +257,9 @@ fn protobuf_as_json(
     let convert = |message: &Message| {
         (bytes < JSON_BYTES_MAX).then_some(())?;
         let json = match (message.value, message.key) {
-            (Some(value), _) if in_values => protobuf::to_json(schemas, value, false).map(Some),
+            (Some(value), _) if in_values => schemas.protobuf_as_json(value, false).map(Some),
             (None, Some(key)) if in_keys => {
-                protobuf::to_json(schemas, key, true).map(Some).map_err(unreadable_key)
+                schemas.protobuf_as_json(key, true).map(Some).map_err(unreadable_key)
             }
             _ => Ok(None),
         };
@@ -282,7 +281,7 @@ fn key_texts(
     if options.key_format() == KeyFormat::Protobuf {
         return messages
             .iter()
-            .map(|it| it.key.map(|key| protobuf::to_json(schemas, key, true)).transpose())
+            .map(|it| it.key.map(|key| schemas.protobuf_as_json(key, true)).transpose())
             .collect();
     }
     let mut texts = Vec::new();

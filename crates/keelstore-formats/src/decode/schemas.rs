@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::avro::AvroSchema;
-use super::protobuf::{ProtoFiles, ProtoMessage, ProtoSchema};
+use super::avro_schema::AvroSchema;
+use super::protobuf::{ProtoFiles, ProtoMessage, ProtoSchema, read_path};
 
 /// A schema's id in a registry. Ids are per context, and the subject says which context is meant:
 /// that of the topic's keys, or that of its values.
@@ -72,7 +72,26 @@ impl WriterSchemas {
         }
     }
 
-    pub(super) fn protobuf(&self, id: SchemaId) -> Result<&ProtoSchema, String> {
+    pub(super) fn protobuf_as_json(&self, payload: &[u8], is_key: bool) -> Result<String, String> {
+        // No bare message starts with a zero byte, since no field has the number 0.
+        let framed = SchemaId::of(payload, is_key).and_then(|id| {
+            let mut body = &payload[5..];
+            Some((id, read_path(&mut body)?, body))
+        });
+        match (&self.declared, framed) {
+            (Some(declared), framed) => declared.to_json(framed.map_or(payload, |it| it.2)),
+            (None, Some((id, path, body))) => self
+                .protobuf(id)?
+                .message_at(&path)
+                .map_err(|cause| format!("its schema, {}, {cause}", id.number))?
+                .to_json(body),
+            (None, None) => {
+                Err("it is not Protobuf that starts with the id of its schema".to_owned())
+            }
+        }
+    }
+
+    fn protobuf(&self, id: SchemaId) -> Result<&ProtoSchema, String> {
         match self.get(id)? {
             WriterSchema::Protobuf(schema) => Ok(schema),
             WriterSchema::Avro(_) => {

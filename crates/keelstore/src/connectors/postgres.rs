@@ -209,7 +209,7 @@ impl Database for Source {
 
     async fn stream(&self, piece_bytes: usize) -> Result<Box<dyn LogStream>> {
         self.free_slot().await?;
-        Ok(Box::new(log_stream::start(&self.pool.address, &self.mirror, piece_bytes).await?))
+        Ok(Box::new(log_stream::start(self.pool.clone(), &self.mirror, piece_bytes).await?))
     }
 
     async fn snapshot(&self, relations: Vec<u32>) -> Result<Box<dyn DatabaseSnapshot>> {

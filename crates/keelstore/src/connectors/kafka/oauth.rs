@@ -38,6 +38,21 @@ pub struct Tokens {
     current: Mutex<Option<(Arc<Token>, SystemTime)>>,
 }
 
+/// The tokens that all of a source's clients share, if it uses OAUTHBEARER.
+pub struct TokenSource {
+    pub http: Arc<Http>,
+    pub tokens: Result<Option<Tokens>>,
+}
+
+impl TokenSource {
+    pub async fn current(&self) -> Result<Option<Arc<Token>>> {
+        match self.tokens.as_ref().map_err(Error::clone)? {
+            Some(tokens) => tokens.current(&self.http).await.map(Some),
+            None => Ok(None),
+        }
+    }
+}
+
 fn c_string(text: &str) -> Result<CString> {
     CString::new(text)
         .map_err(|_| Error::invalid("a token or an option of OAUTHBEARER has a zero byte"))
@@ -85,7 +100,7 @@ impl Tokens {
     }
 
     /// Returns a token that is valid. It is replaced once four fifths of its time have passed.
-    pub async fn current(&self, http: &Http) -> Result<Arc<Token>> {
+    async fn current(&self, http: &Http) -> Result<Arc<Token>> {
         let (mut current, now) = (self.current.lock().await, SystemTime::now());
         current.take_if(|(token, _)| token.expires_at <= now);
         let next = match current.clone() {

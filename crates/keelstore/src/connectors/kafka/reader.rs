@@ -17,7 +17,7 @@ use rdkafka::{Message, Offset};
 use tokio::time::{Instant, sleep_until};
 
 use super::client::Client;
-use super::topic::KafkaTopic;
+use super::oauth::TokenSource;
 use crate::platform::blocking::blocking;
 use keelstore_formats::Header;
 use rdkafka::message::BorrowedMessage;
@@ -32,19 +32,23 @@ const BYTES_MAX: usize = 16 << 20;
 const INTERVAL_MIN: Duration = Duration::from_millis(15);
 
 pub struct Reader {
-    topic: KafkaTopic,
+    tokens: Arc<TokenSource>,
     client: Arc<Client>,
     with_headers: bool,
     next_fetch: Instant,
 }
 
 impl Reader {
-    pub fn new(topic: KafkaTopic, from: &Offsets, with_headers: bool) -> Result<Self> {
-        let client = Client::new(&topic.address, &topic.access, false)?;
+    pub fn new(
+        client: Client,
+        tokens: Arc<TokenSource>,
+        from: &Offsets,
+        with_headers: bool,
+    ) -> Result<Self> {
         let list =
             client.list(from.iter().map(|(&number, &offset)| (number, Offset::Offset(offset))))?;
         client.assign(&list).map_err(|error| client.outage(error))?;
-        Ok(Self { topic, client: Arc::new(client), with_headers, next_fetch: Instant::now() })
+        Ok(Self { tokens, client: Arc::new(client), with_headers, next_fetch: Instant::now() })
     }
 }
 
@@ -52,7 +56,7 @@ impl Reader {
 impl TopicReader for Reader {
     async fn fetch(&mut self) -> Result<Fetched> {
         sleep_until(self.next_fetch).await;
-        self.client.use_token(self.topic.token().await?)?;
+        self.client.use_token(self.tokens.current().await?)?;
         let (client, with_headers, started) =
             (self.client.clone(), self.with_headers, Instant::now());
         let fetched = blocking(move || fetch(&client, with_headers)).await?;

@@ -14,19 +14,18 @@ use rdkafka::types::RDKafkaErrorCode;
 use regex::Regex;
 
 use super::client::{Access, Client, REQUEST_TIMEOUT};
-use super::oauth::{Token, Tokens};
+use super::oauth::{TokenSource, Tokens};
 use super::{describe, reader};
 use crate::platform::blocking::blocking;
 
-#[derive(Clone)]
 pub struct KafkaTopic {
-    pub address: TopicAddress,
-    pub access: Access,
-    tokens: Arc<Result<Option<Tokens>>>,
+    address: TopicAddress,
+    access: Access,
+    tokens: Arc<TokenSource>,
     /// Separate clients for metadata and offset requests. A broker answers a connection's requests
     /// in order, so on the reader's connection they would wait behind its long fetches. The second
     /// one sees uncommitted records.
-    askers: Arc<[Mutex<Option<Arc<Client>>>; 2]>,
+    askers: [Mutex<Option<Arc<Client>>>; 2],
 }
 
 /// Compiles a pattern, which must match the whole of a topic's name.
@@ -44,17 +43,14 @@ impl KafkaTopic {
         Self {
             address: address.clone(),
             access: access.clone(),
-            tokens: Arc::new(Tokens::of(address)),
-            askers: Arc::default(),
+            tokens: Arc::new(TokenSource {
+                http: access.http.clone(),
+                tokens: Tokens::of(address),
+            }),
+            askers: Default::default(),
         }
     }
 
-    pub async fn token(&self) -> Result<Option<Arc<Token>>> {
-        match (*self.tokens).as_ref().map_err(Error::clone)? {
-            Some(tokens) => tokens.current(&self.access.http).await.map(Some),
-            None => Ok(None),
-        }
-    }
     /// Leaves out the partitions of a pattern's topics that have been deleted.
     async fn existing(&self, offsets: &Offsets) -> Result<Offsets> {
         let mut offsets = offsets.clone();
@@ -78,7 +74,7 @@ impl KafkaTopic {
                 .insert(Arc::new(Client::new(&self.address, &self.access, sees_uncommitted)?))
                 .clone(),
         };
-        client.use_token(self.token().await?)?;
+        client.use_token(self.tokens.current().await?)?;
         let answer = blocking(move || {
             client.take_news();
             question(&client).map_err(|error| match client.take_news() {
@@ -202,8 +198,20 @@ impl Topic for KafkaTopic {
     }
 
     async fn read(&self, from: &Offsets, with_headers: bool) -> Result<Box<dyn TopicReader>> {
-        let (topic, from) = (self.clone(), self.existing(from).await?);
-        Ok(Box::new(blocking(move || reader::Reader::new(topic, &from, with_headers)).await?))
+        let (address, access, tokens) =
+            (self.address.clone(), self.access.clone(), self.tokens.clone());
+        let from = self.existing(from).await?;
+        Ok(Box::new(
+            blocking(move || {
+                reader::Reader::new(
+                    Client::new(&address, &access, false)?,
+                    tokens,
+                    &from,
+                    with_headers,
+                )
+            })
+            .await?,
+        ))
     }
 
     async fn report(&self, offsets: &Offsets) -> Result<()> {

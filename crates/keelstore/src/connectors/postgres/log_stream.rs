@@ -1,4 +1,7 @@
-//! Reads a slot's log. A task does that, because the source must hear from its reader while the mirror is busy.
+//! Reads a slot's log. A thread does that, because the source must hear from its reader while the mirror is busy.
+//!
+//! The source sends each message by itself. Waking and answering for each packet would halve its speed, so the thread
+//! pauses between reads, and longer during a backlog.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,14 +16,17 @@ use keelstore_engine::{Lineage, LogPiece, LogStream};
 use postgres_protocol::escape::escape_identifier;
 use postgres_protocol::message::frontend::CopyData;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep, sleep_until};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::task::unconstrained;
+use tokio::time::{Instant, sleep_until};
 
-use super::address::Address;
+use super::Pool;
 use super::connection::{Connection, Copied, Failure, Row};
 use super::publication_of;
 
 const STATUS_INTERVAL: Duration = Duration::from_millis(500);
+const PAUSE: Duration = Duration::from_millis(1);
+const BACKLOG_PAUSE: Duration = Duration::from_millis(20);
+const BACKLOG_BYTES_PER_SECOND: f64 = 5e6;
 const IDLE_WAIT: Duration = Duration::from_millis(200);
 /// Even while it decodes a large transaction, the source answers within half of `wal_sender_timeout`.
 const SILENCE_MAX: Duration = Duration::from_secs(90);
@@ -33,39 +39,57 @@ type Request = oneshot::Sender<LogPiece>;
 
 pub struct Stream {
     lineage: Lineage,
+    /// The reader ends when this is dropped.
     requests: mpsc::Sender<Request>,
     confirmed: Arc<AtomicU64>,
-    reader: AbortOnDropHandle<Result<(), Failure>>,
+    ended: oneshot::Receiver<Error>,
 }
 
-pub async fn start(address: &Address, mirror: &MirrorRecord, piece_bytes: usize) -> Result<Stream> {
-    let mut connection = Connection::open(address, true).await?;
-    let lineage = lineage(&mut connection).await?;
+pub async fn start(pool: Arc<Pool>, mirror: &MirrorRecord, piece_bytes: usize) -> Result<Stream> {
     // This command's strings have no backslash escapes.
     let publication = escape_identifier(publication_of(mirror)).replace('\'', "''");
     let slot = escape_identifier(&mirror.definition.slot);
-    let start = format!(
+    let command = format!(
         "START_REPLICATION SLOT {slot} LOGICAL 0/0 (proto_version '1', publication_names '{publication}')"
     );
-    if let Err(failure) = connection.query(&start).await {
-        return Err(failure
-            .lasting_if(&LASTING)
-            .at("the replication slot is lost or cannot be read"));
-    }
     let ((requests, received), confirmed) = (mpsc::channel(1), Arc::<AtomicU64>::default());
-    let reader = Reader {
-        connection,
-        confirmed: confirmed.clone(),
-        piece_bytes,
-        backlog: Backlog::default(),
-        status_due: Instant::now(),
+    let ((on_start, started), (on_end, mut ended), own) =
+        (oneshot::channel(), oneshot::channel(), confirmed.clone());
+    let read = async move {
+        let mut connection = Connection::open(&pool.address, true).await?;
+        let lineage = lineage(&mut connection).await?;
+        let lasting = |failure: Failure| failure.lasting_if(&LASTING);
+        connection
+            .query(&command)
+            .await
+            .map_err(|it| lasting(it).at("the replication slot is lost or cannot be read"))?;
+        let _ = on_start.send(lineage);
+        let reader = Reader {
+            connection,
+            confirmed: own,
+            piece_bytes,
+            backlog: Backlog::default(),
+            status_due: Instant::now(),
+        };
+        reader.run(received).await.map_err(lasting)
     };
-    Ok(Stream {
-        lineage,
-        requests,
-        confirmed,
-        reader: AbortOnDropHandle::new(tokio::spawn(reader.run(received))),
-    })
+    let run = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        if let Err(error) =
+            runtime.map_err(|it| Failure::new(it).into()).and_then(|it| it.block_on(read))
+        {
+            let _ = on_end.send(error);
+        }
+    };
+    std::thread::Builder::new().name("mirror-log".to_owned()).spawn(run).map_err(Failure::new)?;
+    match started.await {
+        Ok(lineage) => Ok(Stream { lineage, requests, confirmed, ended }),
+        Err(_) => Err(cause(&mut ended).await),
+    }
+}
+
+async fn cause(ended: &mut oneshot::Receiver<Error>) -> Error {
+    ended.await.unwrap_or_else(|_| Error::unavailable("the reader of the source's log has ended"))
 }
 
 async fn lineage(connection: &mut Connection) -> Result<Lineage> {
@@ -96,10 +120,7 @@ impl LogStream for Stream {
         let _ = self.requests.send(request).await;
         match answer.await {
             Ok(piece) => Ok(piece),
-            Err(_) => Err(match (&mut self.reader).await {
-                Ok(Err(failure)) => failure.lasting_if(&LASTING),
-                _ => Error::unavailable("the reader of the source's log has ended"),
-            }),
+            Err(_) => Err(cause(&mut self.ended).await),
         }
     }
 
@@ -177,7 +198,8 @@ impl Reader {
     }
 
     async fn run(mut self, mut requests: mpsc::Receiver<Request>) -> Result<(), Failure> {
-        let (mut waiting, mut heard_at) = (None::<(Request, Instant)>, Instant::now());
+        let (mut waiting, mut heard_at, mut pause) =
+            (None::<(Request, Instant)>, Instant::now(), PAUSE);
         loop {
             let (is_full, now) = (self.is_full(), Instant::now());
             if let Some((request, _)) = waiting
@@ -196,22 +218,25 @@ impl Reader {
             let wake_at =
                 waiting.as_ref().map_or(self.status_due, |(_, until)| self.status_due.min(*until));
             tokio::select! {
-                request = requests.recv(), if waiting.is_none() => match request {
+                request = requests.recv() => match request {
                     Some(request) => waiting = Some((request, Instant::now() + IDLE_WAIT)),
                     None => return Ok(()),
                 },
                 received = self.connection.receive(), if !is_full => {
-                    heard_at = received.map(|_| now)?;
-                    // The source sends each message by itself. Waking for each would take more time than reading it.
-                    sleep(Duration::from_millis(1)).await;
-                    self.read_what_has_come()?;
+                    received?;
+                    // This sleep leaves the socket unwatched, which a timer would not.
+                    std::thread::sleep(pause);
+                    let rate = self.read_what_has_come()? as f64 / heard_at.elapsed().as_secs_f64();
+                    (heard_at, pause) = (Instant::now(), if rate > BACKLOG_BYTES_PER_SECOND { BACKLOG_PAUSE } else { PAUSE });
                 }
                 () = sleep_until(wake_at) => {}
             }
         }
     }
 
-    fn read_what_has_come(&mut self) -> Result<(), Failure> {
+    /// Returns how many bytes that has added to the backlog.
+    fn read_what_has_come(&mut self) -> Result<usize, Failure> {
+        let before = self.backlog.bytes();
         loop {
             match self.connection.copied()? {
                 Some(Copied::Data(data)) => self.add(data).ok_or_else(|| {
@@ -219,9 +244,12 @@ impl Reader {
                 })?,
                 Some(Copied::End) => return Err(Failure::new("the server has ended its log")),
                 None if self.is_full()
-                    || self.connection.receive().now_or_never().transpose()?.is_none() =>
+                    || unconstrained(self.connection.receive())
+                        .now_or_never()
+                        .transpose()?
+                        .is_none() =>
                 {
-                    return Ok(());
+                    return Ok(self.backlog.bytes() - before);
                 }
                 None => {}
             }
