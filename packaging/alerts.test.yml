@@ -31,6 +31,10 @@ tests:
         values: 0x20 1x20
       - series: keelstore_mirror_tables{mirror="m",state="following"}
         values: 9x41
+      - series: keelstore_backup_age_seconds{url="b"}
+        values: 700x20 1300+60x20
+      - series: keelstore_backup_schedule_seconds{url="b"}
+        values: 600x41
       - series: keelstore_replication_failed{replication="r"}
         values: 0x20 1x20
       - series: keelstore_replication_lag_seconds{replication="r"}
@@ -69,6 +73,8 @@ tests:
           - labels: '{alertname="KeelstoreMirrorBehind"}'
             value: 1
           - labels: '{alertname="KeelstoreMirrorTableStopped"}'
+            value: 1
+          - labels: '{alertname="KeelstoreBackupOverdue"}'
             value: 1
           - labels: '{alertname="KeelstoreReplicationFailed"}'
             value: 1

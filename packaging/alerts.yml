@@ -71,6 +71,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.mirror }} does not follow a table; see system.mirror_tables"
+      - alert: KeelstoreBackupOverdue
+        expr: min by (url) (keelstore_backup_age_seconds) > 2 * max by (url) (keelstore_backup_schedule_seconds)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.url }} has missed a backup; system.backups has the error"
       - alert: KeelstoreReplicationFailed
         expr: max by (replication) (keelstore_replication_failed) == 1
         labels: {severity: critical}

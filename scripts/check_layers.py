@@ -19,7 +19,7 @@ CRATES = "core < formats < catalog < storage < engine < sql < {keelstore, sim}"
 LAYERS = {
     "catalog": "version < model < records < interface < rules < {sqlite, postgres}",
     "storage": "files < segment < cache < context < open < checkpoint < gc",
-    "engine": "runtime < wal < apply < read < commit < table"
+    "engine": "runtime < wal < apply < history < read < commit < table"
     " < {source, replication, mirror, cluster, maintenance} < {api, local}",
     "sql": "common < parser < postgres_semantics < exec < client < planner"
     " < {ddl, dml, system, pg_catalog} < session",

@@ -12,9 +12,9 @@ use keelstore_core::{ColumnId, ErrorKind, Micros, Position, Result, SourceId, Ta
 
 use crate::model::{
     AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
-    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, MirrorProgress, NodeRecord,
-    ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState,
-    TransactionOutcome,
+    CommitResult, CounterStep, Definitions, Entry, FileName, HistoryChange, HistoryFilter,
+    HistoryPage, LogEntry, MirrorProgress, NodeRecord, ReferencedFiles, RejectRecord,
+    ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use crate::version::FormatVersion;
 
@@ -80,8 +80,8 @@ pub trait Catalog: Send + Sync {
     async fn source_cursor(&self, source: SourceId) -> Result<SourceCursor>;
     /// The paths of the files that a source has read to their ends.
     async fn source_files(&self, source: SourceId) -> Result<BTreeSet<String>>;
-    /// Where a table's log ends, and how far its sources had read at that position.
-    async fn exported_sources(&self, table: TableId) -> Result<SourcesAtHead>;
+    /// Where these logs end at one moment, and how far their sources had read then, in the order of `tables`.
+    async fn exported_sources(&self, tables: &[TableId]) -> Result<Vec<SourcesAtHead>>;
     /// Returns the paths that were added to a source's list of finished files while its length grew
     /// from `from` to `to`.
     async fn exported_files(
@@ -113,6 +113,12 @@ pub trait Catalog: Send + Sync {
     /// Removes the log up to a position, but only as far as every shard's checkpoint covers it.
     /// Returns the payload files of the removed entries.
     async fn trim_log(&self, table: TableId, through: Position) -> Result<Vec<FileName>>;
+
+    /// A table that does not exist has an empty history.
+    async fn history(&self, table: TableId, filter: HistoryFilter) -> Result<HistoryPage>;
+
+    /// It needs format 2.
+    async fn change_history(&self, change: Arc<HistoryChange>) -> Result<()>;
 
     /// Raises the table's epoch to at least `epoch`, then lists the files that the table refers to.
     async fn raise_epoch(&self, table: TableId, epoch: u64) -> Result<ReferencedFiles>;

@@ -20,21 +20,23 @@ mod version;
 
 pub use interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog, TableHead, until_settled};
 pub use model::{
-    Append, AppendOutcome, AppliedDelta, CatalogChange, CatalogTransaction, Checkpoint,
-    CheckpointCommit, Commit, CommitMark, CommitResult, CopiedPart, CounterStep, CursorReset,
-    Definitions, DeltaSplit, Entry, ExportedFiles, ExportedSource, FileKind, FileLists, FileName,
-    FileProgress, InputColumn, LogAction, LogEnd, LogEntry, Lsn, MergeChecks, MirrorCommit,
-    MirrorCursor, MirrorDefinition, MirrorProgress, MirrorRecord, MirrorState, MirroredTable,
-    NamePattern, NodeRecord, Object, ObjectKind, Objects, Offsets, Origin, PUBLIC, Password,
-    Payload, PayloadRange, Placement, ProtoDefinition, Receipt, RecordMark, ReferencedFiles,
-    Registry, RejectRecord, RemoteServer, ReplicaAssignment, ReplicaProgress, ReplicationCursor,
-    ReplicationDefinition, ReplicationRecord, ReplicationState, Reshard, Role, RollupRecord,
-    RowSizeStats, RunFile, Secret, SegmentRecord, ShardSet, Sharding, ShardingStage, SnapshotDelta,
-    SourceCursor, SourceDefinition, SourceRecord, SourceState, SourcesAtHead, SplitLocation, Stage,
-    Staging, Start, Stop, TABLES_FOLDER, TableIdentity, TableRecord, TableState, Takeover,
-    TopicAddress, TransactionMark, TransactionOutcome, TransformDefinition, Uncovered, Upstream,
-    UpstreamColumn, UpstreamName, UpstreamPart, UpstreamTable, User, Users, View, Visibility,
-    WriterCursor, draft_name, draft_owner, stored_name, temporary_owner, temporary_schema,
+    Append, AppendOutcome, AppliedDelta, ArchivedLog, BackupRecord, CatalogChange,
+    CatalogTransaction, Checkpoint, CheckpointCommit, Commit, CommitMark, CommitResult, CopiedPart,
+    CounterStep, CursorReset, Definitions, DeltaSplit, DroppedName, Entry, ExportedFiles,
+    ExportedSource, Fallback, FileKind, FileLists, FileName, FileProgress, HistoryBase,
+    HistoryChange, HistoryFilter, HistoryPage, HistoryPiece, InputColumn, LogAction, LogEnd,
+    LogEntry, Lsn, MergeChecks, MirrorCommit, MirrorCursor, MirrorDefinition, MirrorProgress,
+    MirrorRecord, MirrorState, MirroredTable, NamePattern, NodeRecord, Object, ObjectKind, Objects,
+    Offsets, Origin, PUBLIC, Password, Payload, PayloadRange, Placement, ProtoDefinition, Receipt,
+    RecordMark, ReferencedFiles, Registry, RejectRecord, RemoteServer, ReplicaAssignment,
+    ReplicaProgress, ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
+    Reshard, Role, RollupRecord, RowSizeStats, RunFile, Secret, SegmentRecord, ShardSet, Sharding,
+    ShardingStage, SnapshotDelta, SourceCursor, SourceDefinition, SourceProgress, SourceRecord,
+    SourceState, SourcesAtHead, SplitLocation, Stage, Staging, Start, Stop, TABLES_FOLDER,
+    TableIdentity, TableRecord, TableState, Takeover, TopicAddress, TransactionMark,
+    TransactionOutcome, TransformDefinition, Uncovered, Upstream, UpstreamColumn, UpstreamName,
+    UpstreamPart, UpstreamTable, User, Users, View, Visibility, WriterCursor, draft_name,
+    draft_owner, stored_name, temporary_owner, temporary_schema,
 };
 pub use postgres::{PostgresCatalog, server_end_point, take_tls_options};
 pub use sqlite::SqliteCatalog;

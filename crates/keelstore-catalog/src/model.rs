@@ -7,6 +7,7 @@ mod commit;
 mod definitions;
 mod delta;
 mod files;
+mod history;
 mod log;
 mod mirrors;
 mod nodes;
@@ -35,17 +36,20 @@ pub use delta::{
 };
 pub(crate) use files::is_recent_epoch;
 pub use files::{FileKind, FileName, ReferencedFiles, TABLES_FOLDER};
+pub use history::{
+    ArchivedLog, HistoryBase, HistoryChange, HistoryFilter, HistoryPage, HistoryPiece,
+};
 pub use log::{
     CommitMark, Entry, LogAction, LogEnd, LogEntry, Payload, PayloadRange, RejectRecord,
 };
 pub use mirrors::{
-    CopiedPart, MirrorCommit, MirrorCursor, MirrorDefinition, MirrorProgress, MirrorRecord,
-    MirrorState, MirroredTable, NamePattern, Stage, TransactionMark,
+    CopiedPart, Fallback, MirrorCommit, MirrorCursor, MirrorDefinition, MirrorProgress,
+    MirrorRecord, MirrorState, MirroredTable, NamePattern, Stage, TransactionMark,
 };
 pub use nodes::{NodeRecord, ReplicaProgress, RowSizeStats};
 pub use objects::{
-    CounterStep, Object, ObjectKind, Objects, PUBLIC, View, stored_name, temporary_owner,
-    temporary_schema,
+    BackupRecord, CounterStep, Object, ObjectKind, Objects, PUBLIC, View, stored_name,
+    temporary_owner, temporary_schema,
 };
 pub use placement::{Placement, ReplicaAssignment};
 pub use replications::{
@@ -59,7 +63,9 @@ pub use source_definition::{
     TopicAddress, TransformDefinition,
 };
 pub(crate) use sources::file_list;
-pub use sources::{CursorReset, FileProgress, RecordMark, SourceCursor, SourceRecord, SourceState};
-pub use tables::{TableRecord, Tables};
+pub use sources::{
+    CursorReset, FileProgress, RecordMark, SourceCursor, SourceProgress, SourceRecord, SourceState,
+};
+pub use tables::{DroppedName, TableRecord, Tables};
 pub use upstream::{Lsn, UpstreamColumn, UpstreamName, UpstreamPart, UpstreamTable, Visibility};
 pub use users::{Role, User, Users};

@@ -7,6 +7,7 @@
 mod checkpoints;
 mod connections;
 mod definitions;
+mod history;
 mod log;
 mod migrate;
 mod mirrors;
@@ -30,9 +31,9 @@ use tokio_postgres::types::FromSql;
 use crate::interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog, TableHead};
 use crate::model::{
     AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
-    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, MirrorProgress, NodeRecord,
-    ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState,
-    TransactionOutcome,
+    CommitResult, CounterStep, Definitions, Entry, FileName, HistoryChange, HistoryFilter,
+    HistoryPage, LogEntry, MirrorProgress, NodeRecord, ReferencedFiles, RejectRecord,
+    ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use crate::records::{Record, decode_record, encode_record};
 use crate::rules::{dropped, source_dropped};
@@ -232,8 +233,8 @@ impl Catalog for PostgresCatalog {
         rows.iter().map(|row| column(row, "path")).collect()
     }
 
-    async fn exported_sources(&self, table: TableId) -> Result<SourcesAtHead> {
-        replications::exported_sources(self, table).await
+    async fn exported_sources(&self, tables: &[TableId]) -> Result<Vec<SourcesAtHead>> {
+        replications::exported_sources(self, tables).await
     }
 
     async fn exported_files(
@@ -291,6 +292,14 @@ impl Catalog for PostgresCatalog {
 
     async fn trim_log(&self, table: TableId, through: Position) -> Result<Vec<FileName>> {
         checkpoints::trim_log(self, table, through).await
+    }
+
+    async fn history(&self, table: TableId, filter: HistoryFilter) -> Result<HistoryPage> {
+        history::read(self, table, filter).await
+    }
+
+    async fn change_history(&self, change: Arc<HistoryChange>) -> Result<()> {
+        history::change(self, &change).await
     }
 
     async fn raise_epoch(&self, table: TableId, epoch: u64) -> Result<ReferencedFiles> {

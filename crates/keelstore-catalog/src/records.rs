@@ -12,6 +12,7 @@
 mod cluster;
 mod envelope;
 mod errors;
+mod history;
 mod log;
 mod mirrors;
 mod objects;

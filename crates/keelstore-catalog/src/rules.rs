@@ -10,6 +10,6 @@ mod errors;
 
 pub(crate) use appends::{AppendSummary, oldest_epoch};
 pub(crate) use errors::{
-    cursor_moved, dropped, mirror_changed, overtaken, published_first, replication_dropped,
-    resharded_first, source_dropped, stalled_checkpoint,
+    cursor_moved, dropped, history_changed, mirror_changed, overtaken, published_first,
+    replication_dropped, resharded_first, source_dropped, stalled_checkpoint,
 };

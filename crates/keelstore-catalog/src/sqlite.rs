@@ -3,6 +3,7 @@
 mod checkpoints;
 mod database;
 mod definitions;
+mod history;
 mod idempotency;
 mod known_tables;
 mod log;
@@ -27,9 +28,9 @@ use parking_lot::Mutex;
 use crate::interface::{Catalog, CatalogHeads, ExpiryLimits, NewCatalog};
 use crate::model::{
     AppendOutcome, CatalogChange, CatalogTransaction, CheckpointCommit, Commit, CommitMark,
-    CommitResult, CounterStep, Definitions, Entry, FileName, LogEntry, MirrorProgress, NodeRecord,
-    ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState,
-    TransactionOutcome,
+    CommitResult, CounterStep, Definitions, Entry, FileName, HistoryChange, HistoryFilter,
+    HistoryPage, LogEntry, MirrorProgress, NodeRecord, ReferencedFiles, RejectRecord,
+    ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
 };
 use crate::rules::source_dropped;
 use crate::version::FormatVersion;
@@ -133,7 +134,8 @@ impl Catalog for SqliteCatalog {
     async fn commit(&self, commit: Arc<Commit>) -> Result<CommitResult> {
         let heads = self.heads.clone();
         self.run(move |database| {
-            let result = database.write(|tx| log::commit(tx, &commit));
+            let result =
+                database.write(|tx| log::commit(tx, &commit, keelstore_core::Micros::default()));
             match &result {
                 Ok((_, head)) => heads.lock().insert(commit.table, *head),
                 Err(_) => heads.lock().remove(&commit.table),
@@ -214,9 +216,12 @@ impl Catalog for SqliteCatalog {
         self.read(move |tx| sources::source_files(tx, source)).await
     }
 
-    async fn exported_sources(&self, table: TableId) -> Result<SourcesAtHead> {
-        let catalog = self.identity();
-        self.read(move |tx| replications::exported_sources(tx, catalog, table)).await
+    async fn exported_sources(&self, tables: &[TableId]) -> Result<Vec<SourcesAtHead>> {
+        let (catalog, tables) = (self.identity(), tables.to_vec());
+        self.read(move |tx| {
+            tables.iter().map(|table| replications::exported_sources(tx, catalog, *table)).collect()
+        })
+        .await
     }
 
     async fn exported_files(
@@ -261,6 +266,14 @@ impl Catalog for SqliteCatalog {
 
     async fn trim_log(&self, table: TableId, through: Position) -> Result<Vec<FileName>> {
         self.write(move |tx| checkpoints::trim_log(tx, table, through)).await
+    }
+
+    async fn history(&self, table: TableId, filter: HistoryFilter) -> Result<HistoryPage> {
+        self.read(move |tx| history::read(tx, table, filter)).await
+    }
+
+    async fn change_history(&self, change: Arc<HistoryChange>) -> Result<()> {
+        self.write(move |tx| history::change(tx, &change)).await
     }
 
     async fn raise_epoch(&self, table: TableId, epoch: u64) -> Result<ReferencedFiles> {

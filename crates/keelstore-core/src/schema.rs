@@ -253,6 +253,8 @@ pub struct TableDefinition {
     pub partition_by: Option<PartitionBy>,
     pub sort_by: Vec<ColumnId>,
     pub retention: Option<Duration>,
+    /// How far back the table can be read.
+    pub history: Duration,
     /// The table accepts no writes, and nothing in it expires.
     pub read_only: bool,
     /// The number of times that the table has been altered.
@@ -272,7 +274,10 @@ pub struct TableDefinition {
 }
 
 impl TableDefinition {
-    /// Returns a definition with no key and with every option at its default.
+    /// The history of a table that a user creates.
+    pub const DEFAULT_HISTORY: Duration = Duration::from_hours(24);
+
+    /// Returns a definition with no key and no history, and with every other option at its default.
     pub fn new(columns: Vec<Column>) -> Self {
         Self {
             columns,
@@ -287,6 +292,7 @@ impl TableDefinition {
             partition_by: None,
             sort_by: Vec::new(),
             retention: None,
+            history: Duration::ZERO,
             read_only: false,
             revision: 0,
             dropped_id_max: ColumnId(0),

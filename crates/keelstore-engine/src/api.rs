@@ -5,13 +5,16 @@
 //! revision. So a change takes effect even if another node made it, its caller went away, or its
 //! outcome was unknown.
 
+mod backups;
 mod drafts;
+mod dropped;
 mod member;
 mod mirrors;
 mod names;
 mod nodes;
 mod passwords;
 mod replications;
+mod restore;
 mod shards;
 mod sources;
 mod statements;
@@ -32,7 +35,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+pub use backups::{BackupOptions, BackupStatus};
 pub use drafts::TemporarySchema;
+pub use dropped::DroppedTable;
 pub use names::{LiveViewOf, Names};
 pub use nodes::{NodeState, NodeStatus, ReplicaState, ReplicaStatus};
 pub use replications::ReplicationOptions;
@@ -137,6 +142,7 @@ impl Engine {
         }
         background.spawn(inner.clone().follow_catalog());
         background.spawn(inner.clone().collect());
+        background.spawn(inner.clone().keep_backing_up());
         background.spawn(inner.clone().keep_resharding());
         Ok(Self { inner, background: Mutex::new(background) })
     }

@@ -16,6 +16,7 @@ mod handle;
 mod loading;
 mod local_rows;
 mod pass;
+mod replay;
 mod replica;
 mod requests;
 mod rollups;
@@ -42,6 +43,7 @@ pub(crate) use commands::{ApplyCommand, CheckpointWaiter, ReplicaRequest};
 pub use commands::{LocalRows, ShardSnapshot, TableSnapshot};
 pub(crate) use handle::ApplierHandle;
 pub(crate) use loading::advance_frozen;
+pub(crate) use replay::Replay;
 pub(crate) use rollups::Readiness;
 pub use rollups::{NotReady, Rollup};
 

@@ -45,8 +45,8 @@ pub(crate) fn start_table(
 ) -> (Arc<TableHandle>, JoinSet<()>) {
     let ((to_check, queue), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
     let applier = crate::apply::start(node, to_check, record, &mut tasks);
-    let NodeRegistries { pins, leases } = registries.clone();
-    let table = Arc::new(TableHandle { applier, pins, leases });
+    let NodeRegistries { pasts, pins, leases } = registries.clone();
+    let table = Arc::new(TableHandle { applier, history: Default::default(), pasts, pins, leases });
     tasks.spawn(run(table.clone(), queue));
     (table, tasks)
 }

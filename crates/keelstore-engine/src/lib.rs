@@ -21,6 +21,7 @@ mod api;
 mod apply;
 mod cluster;
 mod commit;
+mod history;
 pub mod local;
 mod maintenance;
 mod mirror;
@@ -32,18 +33,20 @@ mod table;
 mod wal;
 
 pub use api::{
-    Attempts, Engine, LiveViewOf, Names, NodeState, NodeStatus, ReplicaState, ReplicaStatus,
-    ReplicationOptions, Savepoint, TemporarySchema, Transaction,
+    Attempts, BackupOptions, BackupStatus, DroppedTable, Engine, LiveViewOf, Names, NodeState,
+    NodeStatus, ReplicaState, ReplicaStatus, ReplicationOptions, Savepoint, TemporarySchema,
+    Transaction,
 };
 pub use apply::{LocalRows, NotReady, Rollup, ShardSnapshot, TableSnapshot};
 pub use cluster::ReplicaMove;
+pub use history::{HistoryReach, Moment};
 pub use keelstore_storage::CacheMetrics;
 pub use mirror::{MirrorStatus, MirroredTableStatus};
 pub use read::{
     KeyColumns, NodePin, PinnedRead, ReadView, ReplicaCheck, RollupStatus, SegmentStatus,
     ShardStatus, to_keys,
 };
-pub use replication::{BackupSummary, ReplicationStatus};
+pub use replication::{BackupSummary, CheckedBackup, KeptBackup, ReplicationStatus};
 pub use runtime::{
     Archive, Database, DatabaseSnapshot, Databases, Fetched, Keyring, Lineage, Listed, Location,
     Locations, LogPiece, LogStream, Member, Memory, MemoryUse, PartitionBounds, PeerReply, Peers,

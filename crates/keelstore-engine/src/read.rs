@@ -31,13 +31,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use keelstore_catalog::ExportedSource;
 use keelstore_core::{Error, ErrorKind, Position, Result, ShardId, ShardState};
 use tokio::time::{Instant, sleep, timeout};
 
 pub use check::ReplicaCheck;
 pub(crate) use check::check;
 pub(crate) use choose::ReplicaPreference;
+pub(crate) use cut::{PinnedExport, cut_with_sources};
 pub(crate) use erase::wait_for;
 pub(crate) use handle::{NodeRegistries, TableHandle};
 pub(crate) use look_up::look_up;
@@ -227,22 +227,16 @@ pub(crate) async fn pin(
     with_retries(table, attempt).await
 }
 
-/// Pins the table, and returns its sources' cursors as of the pinned position. The catalog has
-/// cursors only for the end of the log, so the appliers are paused while it is queried.
-pub(crate) async fn pin_with_sources(
-    table: &Arc<TableHandle>,
-) -> Result<(PinnedRead, Vec<ExportedSource>)> {
-    table.wait_until_loaded().await?;
-    let attempt = || async {
-        let mut pinned =
-            open(table, choose::one_each(table, ReplicaPreference::Near)?, Position(0))?;
-        pause(&mut pinned).await?;
-        let exported_sources = table.node.world.catalog.exported_sources(table.id).await;
-        let exported_sources = exported_sources.map_err(|error| table.explain(error))?;
-        pinned.position = exported_sources.head;
-        Ok((take(pinned, true, None, false).await?, exported_sources.sources))
-    };
-    with_retries(table, attempt).await
+/// Pins the table as it was at a position of its history. This node has all its shards then.
+pub(crate) async fn pin_past(table: &Arc<TableHandle>, position: Position) -> Result<PinnedRead> {
+    let snapshot = table.pasts.get(&table.applier, &table.history, position).await?;
+    let shards = snapshot.shards.iter().map(|it| it.checkpoint.shard).collect();
+    let mut pinned = open(table, [(table.node.name().to_owned(), shards)].into(), position)?;
+    let states = snapshot.shards.iter().map(|it| it.snapshot.state);
+    (pinned.revision, pinned.state) =
+        (snapshot.schema.revision, states.reduce(ShardState::with_highest_of).unwrap_or_default());
+    table.pins.insert(pinned.pin, TableSnapshot::clone(&snapshot));
+    Ok(pinned)
 }
 
 async fn pin_on(

@@ -9,16 +9,20 @@
 //!   complete.
 //!
 //! On the source, `export` makes snapshot deltas, and `serve` sends them to other deployments. A
-//! `backup` keeps them as files, listed in its `manifest`. On the replica, `upstream` fetches
+//! `backup` keeps them as files, listed in a `manifest` of its `folder`. On the replica, `upstream` fetches
 //! deltas from either, and `install` commits them.
 
 mod backup;
+mod database;
 mod end;
 mod export;
+mod folder;
+mod inspect;
 mod install;
 mod manifest;
 mod protocol;
 mod serve;
+mod stored_rows;
 mod upstream;
 
 use std::sync::Arc;
@@ -33,9 +37,14 @@ use tokio::time::{Instant, sleep_until};
 
 pub use backup::BackupSummary;
 pub(crate) use backup::back_up;
+pub(crate) use database::back_up_database;
 pub(crate) use end::ending;
-pub(crate) use export::{decode_split, fetch_split, lease, withdraw_leases};
+pub(crate) use folder::Backup;
+pub use inspect::{CheckedBackup, KeptBackup};
+pub(crate) use inspect::{check_backup, list_backups};
+pub(crate) use manifest::{BackedUpTable, DatabaseBackup, subfolder};
 pub(crate) use serve::serve_request;
+pub(crate) use stored_rows::StoredRows;
 pub(crate) use upstream::describe;
 
 use crate::runtime::NodeContext;

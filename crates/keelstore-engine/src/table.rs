@@ -9,11 +9,12 @@ use keelstore_catalog::{
     AppendOutcome, CounterStep, FormatVersion, LogAction, Receipt, WriterCursor,
 };
 use keelstore_core::{
-    Column, ColumnId, Error, ErrorKind, IndexExpressions, MirroredState, Result, Schema, SqlState,
-    TableDefinition, TableId,
+    Column, ColumnId, Error, ErrorKind, IndexExpressions, MirroredState, Position, Result, Schema,
+    SqlState, TableDefinition, TableId,
 };
 
 use crate::apply::{LocalRows, Rollup};
+use crate::history::{self, HistoryReach, Moment};
 use crate::read::{
     self, KeyColumns, PinnedRead, ReadView, ReplicaCheck, ReplicaPreference, TableHandle,
 };
@@ -29,6 +30,8 @@ pub struct Table {
     pub(crate) replicated_by: Option<String>,
     /// Lets a refresh write to a refreshed view.
     pub(crate) is_being_refreshed: bool,
+    /// For a table of the past, the position at which it is read. `schema` is then the one that it had there.
+    pub(crate) past: Option<Position>,
 }
 
 impl Table {
@@ -96,6 +99,21 @@ impl Table {
         }
     }
 
+    /// Returns the table as it was at a moment, for reading with a [`ReadView`]. No commit after `head` counts.
+    pub async fn as_of(&self, moment: Moment, head: Position) -> Result<Arc<Self>> {
+        let (position, schema) =
+            history::find(&self.handle, &self.handle.history, (&self.schema, head), moment).await?;
+        Ok(Arc::new(Self { schema, past: Some(position), ..self.clone() }))
+    }
+
+    pub fn past_position(&self) -> Option<Position> {
+        self.past
+    }
+
+    pub async fn history_reach(&self) -> Result<HistoryReach> {
+        history::reach(&self.handle, &self.handle.history, &self.schema).await
+    }
+
     /// Returns a refreshed view as a table that can be written to.
     pub fn for_refresh(&self) -> Arc<Self> {
         Arc::new(Self { is_being_refreshed: true, ..self.clone() })
@@ -122,7 +140,7 @@ impl Table {
     }
 
     /// Fails if this is a mirrored table whose first copy has not finished.
-    fn check_complete(&self) -> Result<()> {
+    pub(crate) fn check_complete(&self) -> Result<()> {
         let Some(mirrored) = self.schema.mirrored.as_ref().filter(|it| !it.is_complete) else {
             return Ok(());
         };
@@ -201,6 +219,7 @@ impl Table {
     pub async fn local_rows(&self, keys: Option<KeyColumns>) -> Result<Option<Arc<LocalRows>>> {
         self.check_complete()?;
         let rows = match keys {
+            _ if self.past.is_some() => None,
             Some(keys) => read::look_up(&self.handle, &self.schema, keys).await?,
             None => self.handle.applier.local_rows(self.handle.head().await?, None).await?,
         };
@@ -285,10 +304,13 @@ impl ReadView {
         table: &Table,
         keys: Option<KeyColumns>,
     ) -> Result<(Arc<PinnedRead>, bool)> {
-        self.read(&table.handle, &table.schema, keys).await
+        match table.past {
+            Some(position) => Ok((Arc::new(read::pin_past(&table.handle, position).await?), false)),
+            None => self.read(&table.handle, &table.schema, keys).await,
+        }
     }
 
     pub fn has_own_writes(&self, table: &Table) -> bool {
-        self.own.contains_key(&table.id())
+        table.past.is_none() && self.own.contains_key(&table.id())
     }
 }

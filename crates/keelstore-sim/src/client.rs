@@ -1,6 +1,7 @@
 //! A simulated user of one node. It reports each request to the oracle, which checks the answer.
 
 pub(crate) mod mirror;
+mod past;
 mod rollups;
 mod stored_rows;
 mod transaction;
@@ -14,7 +15,7 @@ use keelstore_core::{
     ChunkRef, Error, ErrorKind, HashRange, Part, Position, Reader, Result, Schema, TableDefinition,
     TableId, Value, plain,
 };
-use keelstore_engine::{Engine, PinnedRead, TableSnapshot};
+use keelstore_engine::{BackupOptions, Engine, PinnedRead, TableSnapshot};
 use parking_lot::{MappedMutexGuard, MutexGuard};
 use tokio::time::timeout;
 
@@ -23,7 +24,7 @@ use crate::run::{note, reach, reach_if};
 use crate::world::at_once;
 use crate::{Event, Process, Rare, Row, to_events};
 
-const REFUSALS: [&str; 10] = [
+const REFUSALS: [&str; 14] = [
     "is read-only",
     "is promoted",
     "has been promoted",
@@ -32,6 +33,10 @@ const REFUSALS: [&str; 10] = [
     "does not exist",
     "already exists",
     "is too old for it",
+    "keeps no history",
+    "goes back only to",
+    "does not go back",
+    "is in the future",
     "see system.mirror_tables",
     "needs an empty schema",
 ];
@@ -276,7 +281,12 @@ impl Client {
         let table = self.engine.table(name)?;
         let (promised, url) =
             (self.history(table.id()).promised(), format!("{name}-{}", table.id()));
-        let done = self.told("BACKUP", self.engine.back_up(&table, &url).await)?;
+        let has_format_2 = self.engine.write_version() > keelstore_catalog::FormatVersion::V1;
+        let keep = has_format_2.then(|| std::time::Duration::from_secs(promised.0 % 3 * 5));
+        let done = self.told(
+            "BACKUP",
+            self.engine.back_up(&table, &url, BackupOptions { keep, schedule: None }).await,
+        )?;
         assert!(done.position >= promised, "a backup lacks {promised}, which was acknowledged");
         let files = self.process.sim.backups.list(&url);
         let numbers = files.iter().filter_map(|path| Some(path.split_once('.')?.0));

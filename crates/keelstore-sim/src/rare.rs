@@ -104,12 +104,15 @@ rare! {
     CopiedAfresh = "the whole table is copied again",
     ReplicationWaitedOutAnOutage = "a replication is retrying",
 
+    HistoryExpired = "old history is dropped",
+    HistoryGaveWay = "history is dropped, because the disk is short of space",
     MirrorWaitedOutAnOutage = "a mirror is retrying",
     MirrorLostItsSlot = "a mirror has failed",
     MirroredTableCopiedAgain = "a mirrored table is copied again",
     FirstCopyResumed = "a mirror's first copy resumes",
     // Paths that clients observe.
     MirroredTablesReadTogether,
+    PastRead,
     WriterTurnedAway,
     EventRefusedItsWrite,
     CutOfSeveralTables,

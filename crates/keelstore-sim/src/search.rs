@@ -208,7 +208,25 @@ impl Search {
         let is_keyless = client.engine.table(&name).is_ok_and(|table| !table.schema().is_keyed());
         let has_format_2 =
             client.engine.world().catalog.write_version() > keelstore_catalog::FormatVersion::V1;
+        let has_history =
+            client.engine.table(&name).is_ok_and(|table| !table.schema().history.is_zero());
         match self.random.u8(..255) {
+            135..143 if has_format_2 && (!has_history || self.random.u8(..4) == 0) => {
+                let history =
+                    Duration::from_secs(pick(&mut self.random, &[0, 3, 3, 100_000, 100_000]));
+                Box::pin(async move {
+                    client
+                        .alter(&name, |table| keelstore_core::TableDefinition {
+                            history,
+                            ..table.definition().clone()
+                        })
+                        .await
+                })
+            }
+            135..150 | 185..200 if has_history => {
+                let (back, by_time) = (self.random.u64(..40), self.random.bool());
+                Box::pin(async move { client.read_past(&name, back, by_time).await })
+            }
             235.. => self.transaction(client),
             220..224 => Box::pin(async move { client.vacuum(&name).await }),
             224..234 if self.sim.upstream.is_none() => {

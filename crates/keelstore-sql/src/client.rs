@@ -2,6 +2,7 @@
 
 mod connection;
 mod cursors;
+mod past;
 mod running;
 mod script;
 mod search_path;
@@ -19,6 +20,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use connection::{Connection, PreparedText};
+pub(crate) use past::{PastTables, typed_moment};
 pub(crate) use running::Running;
 pub(crate) use script::Script;
 pub(crate) use search_path::{BUILT_IN_SCHEMAS, SearchPath, TEMPORARY, sequence_name};

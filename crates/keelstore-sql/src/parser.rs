@@ -2,6 +2,7 @@
 //! Keelstore's own statements is implemented here.
 
 mod alter_table;
+mod backups;
 mod change;
 mod client;
 mod copy_to_from;
@@ -9,6 +10,7 @@ mod cursor;
 mod dialect;
 mod dispatch;
 mod fetch;
+
 mod index;
 mod materialized;
 mod mirrors;
@@ -67,6 +69,7 @@ pub(crate) use users::UserStatement;
 pub(crate) use weight::{GROWTH_MAX, too_heavy};
 
 use crate::common::action::Action;
+pub(crate) use backups::BackupStatement;
 use dialect::Metered;
 
 const DIALECT: PostgreSqlDialect = PostgreSqlDialect {};
@@ -121,7 +124,8 @@ fn parse_tokens(
     // The parser's own end-of-input token has no location, and an error at the end needs one.
     let end = tokens.last().map_or(Location::empty(), |last| last.span.end);
     tokens.push(TokenWithSpan::new(Token::EOF, Span::new(end, end)));
-    let dialect = Metered::for_tokens(readings);
+    let mut dialect = Metered::for_tokens(readings);
+    dialect.reads_the_past = respell::prepare_for_the_past(&mut tokens);
     // The tokens have passed the nesting limit already. The recursion limit is higher because one
     // level of nesting can take the parser several calls.
     let parser = Parser::new(&dialect).with_recursion_limit(NESTING_MAX * 8);

@@ -9,5 +9,6 @@ pub(crate) mod cells;
 pub(crate) mod index_keys;
 pub(crate) mod live_views;
 pub(crate) mod names;
+
 pub(crate) mod query;
 pub(crate) mod transform;

@@ -34,9 +34,11 @@ use crate::exec::peers::Cluster;
 use crate::exec::setup;
 use crate::parser::{self, Params, Statement};
 use crate::pg_catalog::Inventory;
+use crate::planner::cells;
 use crate::planner::names::Relation;
 use crate::planner::query::Planner;
 use connections::Connections;
+use futures::future::BoxFuture;
 use name_sources::NameSources;
 use plan_cache::PlanCache;
 
@@ -112,12 +114,27 @@ impl Sql {
     fn planner(&self, client: &Arc<Client>, transaction: &mut Transaction) -> Result<Planner> {
         let (names, view) = transaction.sight()?;
         let described = transaction.fixed_names(client, &names).map(|it| self.sources(client, it));
-        let sources = self.sources(client, names);
+        let sources = NameSources { past: transaction.past.clone(), ..self.sources(client, names) };
         Ok(sources.planner_with(
             described.as_ref().unwrap_or(&sources),
             view,
             transaction.only_reads(client),
         ))
+    }
+
+    /// Looks up the table of the past that an attempt at a statement has lacked. Returns whether there was one.
+    fn look_up_past<'a>(
+        &'a self,
+        client: &'a Arc<Client>,
+        transaction: &'a mut Transaction,
+    ) -> BoxFuture<'a, Result<bool>> {
+        let past = transaction.past.clone();
+        let compute = move |moment| async move {
+            // A second run of the statement could see more of the log.
+            transaction.script = None;
+            cells::moment(&self.planner(client, transaction)?, &moment).await
+        };
+        Box::pin(async move { past.look_up(&self.engine, compute).await })
     }
 
     fn sources(&self, client: &Arc<Client>, defined: Arc<Names>) -> NameSources {
@@ -127,6 +144,7 @@ impl Sql {
             session,
             connections,
             path: client.search_path(defined),
+            past: Arc::default(),
         }
     }
 }

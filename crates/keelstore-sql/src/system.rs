@@ -1,5 +1,6 @@
 //! The schema `system`.
 
+mod backups;
 mod mirrors;
 mod nodes;
 mod queries;
@@ -43,7 +44,7 @@ struct Definition {
     read: fn(Arc<Client>, Arc<Names>) -> Pages,
 }
 
-static DEFINITIONS: [Definition; 13] = [
+static DEFINITIONS: [Definition; 15] = [
     Definition {
         name: "tables",
         columns: &[
@@ -57,9 +58,23 @@ static DEFINITIONS: [Definition; 13] = [
             ("dropped_events", BigInt),
             ("truncated_at", BigInt),
             ("error", Text),
+            ("history_since", TimestampTz),
+            ("history_bytes", BigInt),
         ],
         needs: Action::Query,
         read: |_, names| stream::iter(tables::all(&names)).then(tables::table_row).boxed(),
+    },
+    Definition {
+        name: "dropped_tables",
+        columns: &[("name", Text), ("dropped_at", TimestampTz), ("kept_until", TimestampTz)],
+        needs: Action::Query,
+        read: |client, _| stream::iter([Ok(tables::dropped_rows(&client.engine))]).boxed(),
+    },
+    Definition {
+        name: "backups",
+        columns: backups::COLUMNS,
+        needs: Action::ShowBackups,
+        read: |client, _| stream::iter([Ok(backups::rows(&client.engine))]).boxed(),
     },
     Definition {
         name: "columns",

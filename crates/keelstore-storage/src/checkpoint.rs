@@ -24,4 +24,4 @@ pub use load::load;
 pub use plan::{compaction_debt_bytes, compaction_is_due};
 pub use reshard::reshard;
 pub use rollups::{StoredRollup, StoredRollups, covered};
-pub use write::{CheckpointJob, PublishedCheckpoint, write};
+pub use write::{CheckpointJob, PublishedCheckpoint, write, write_private};

@@ -6,6 +6,7 @@ mod direct;
 mod folder;
 mod local_cache;
 mod local_store;
+mod log_archive;
 
 use std::io;
 use std::ops::Range;
@@ -23,6 +24,7 @@ pub use batches::{
 pub use folder::{create_durably, sync_folder};
 pub use local_cache::LocalCache;
 pub use local_store::LocalStore;
+pub use log_archive::{decode_log_archive, encode_log_archive};
 
 /// A store of durable, immutable files.
 #[async_trait]

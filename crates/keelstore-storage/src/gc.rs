@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use keelstore_catalog::{Checkpoint, FileKind, FileName, ReferencedFiles, TABLES_FOLDER};
+use keelstore_catalog::{
+    Checkpoint, FileKind, FileName, HistoryFilter, ReferencedFiles, TABLES_FOLDER,
+};
 use keelstore_core::{Error, ErrorKind, Result, ShardId, TableId};
 
 use crate::context::{Storage, TableStorage};
@@ -87,15 +89,17 @@ pub async fn delete_queued<F: Future<Output = Vec<FileName>>>(
     delete_stored(storage, &stored).await.and(cached).and(result)
 }
 
-/// Returns those of a table's files that no checkpoint names. While the number of shards changes, and until
+/// Returns those of a table's files that no checkpoint names, present or kept in its history. While the number of shards changes, and until
 /// compaction has parted the new shards, several checkpoints name the same files.
 async fn unnamed(storage: &Storage, table: TableId, files: &[FileName]) -> Result<Vec<FileName>> {
     let mut named = BTreeSet::new();
-    if files.iter().any(|file| file.kind != FileKind::Payload) {
+    if files.iter().any(|file| !matches!(file.kind, FileKind::Payload | FileKind::LogArchive)) {
         match storage.backends.catalog.table_state(table).await {
             Err(error) if error.kind == ErrorKind::NotFound => {}
             state => named.extend(state?.checkpoints.iter().flat_map(Checkpoint::files)),
         }
+        let bases = storage.backends.catalog.history(table, HistoryFilter::Bases).await?.pieces;
+        named.extend(bases.iter().flat_map(|it| it.1.files()));
     }
     if files.iter().any(|file| named.contains(file)) {
         tracing::debug!("a released file is still another shard's");

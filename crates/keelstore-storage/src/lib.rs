@@ -25,6 +25,6 @@ pub use context::{
 };
 pub use files::{
     Author, Cache, EVENT_ENVELOPES, FileStat, LocalCache, LocalStore, Mapping, ROW_ENVELOPES,
-    Store, create_durably, decode_chunk, enclose_batches, encode_batch, encode_chunks,
-    open_batches, sync_folder,
+    Store, create_durably, decode_chunk, decode_log_archive, enclose_batches, encode_batch,
+    encode_chunks, encode_log_archive, open_batches, sync_folder,
 };

@@ -147,7 +147,7 @@ impl AppendOutcome {
 pub struct CommitResult {
     /// One outcome for each append.
     pub outcomes: Vec<AppendOutcome>,
-    /// Where the log ended before the commit.
+    /// Where the log ended before the commit. In a transaction, it has the latest time of all the tables.
     pub before: LogEnd,
     pub epoch: u64,
 }

@@ -89,6 +89,8 @@ pub enum CatalogChange {
     },
     /// Alters a source, if its generation is still that of the record.
     AlterSource(SourceRecord, Option<CursorReset>),
+    /// Alters a source likewise, and gives it an earlier cursor.
+    RewindSource(SourceRecord, Box<SourceCursor>),
     DropSource {
         id: SourceId,
         name: String,
@@ -147,6 +149,7 @@ impl CatalogChange {
                 | Self::SetObject { .. }
                 | Self::CreateSource { .. }
                 | Self::AlterSource(_, None)
+                | Self::RewindSource(..)
                 | Self::DropSource { .. }
                 | Self::SetMirror(_)
                 | Self::DropMirror(_)
@@ -158,7 +161,8 @@ impl CatalogChange {
     pub fn passwords(&mut self) -> Vec<&mut Password> {
         match self {
             Self::CreateSource { definition, .. }
-            | Self::AlterSource(SourceRecord { definition, .. }, _) => definition.passwords(),
+            | Self::AlterSource(SourceRecord { definition, .. }, _)
+            | Self::RewindSource(SourceRecord { definition, .. }, _) => definition.passwords(),
             Self::CreateReplication { definition, .. }
             | Self::AlterReplication(ReplicationRecord { definition, .. })
             | Self::TakeOver { replication: ReplicationRecord { definition, .. }, .. }

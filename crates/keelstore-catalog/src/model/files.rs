@@ -19,6 +19,7 @@ pub enum FileKind {
     Segment,
     Live,
     Rollup,
+    LogArchive,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,6 +48,7 @@ impl FileKind {
             Self::Segment => "parquet",
             Self::Live => "live",
             Self::Rollup => "rollup",
+            Self::LogArchive => "history",
         }
     }
 }
@@ -68,7 +70,13 @@ impl FileName {
         let (stem, extension) =
             path.strip_prefix(TABLES_FOLDER)?.strip_prefix('/')?.split_once('.')?;
         let mut numbers = stem.splitn(3, '-');
-        let kinds = [FileKind::Payload, FileKind::Segment, FileKind::Live, FileKind::Rollup];
+        let kinds = [
+            FileKind::Payload,
+            FileKind::Segment,
+            FileKind::Live,
+            FileKind::Rollup,
+            FileKind::LogArchive,
+        ];
         Some(Self {
             table: TableId(numbers.next()?.parse().ok()?),
             epoch: numbers.next()?.parse().ok()?,

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use keelstore_core::{CutOffs, HashRange, Micros, Position, Schema, WriteTime};
+use keelstore_core::{CutOffs, HashRange, Micros, Position, Schema, SourceId, WriteTime};
 
 use super::files::FileName;
+use super::sources::SourceProgress;
 
 /// An entry before it has a position in the log.
 #[derive(Clone, Debug)]
@@ -51,6 +52,8 @@ pub struct Payload {
     pub file: Option<FileName>,
     /// The parts of the payload. Each can be fetched and verified on its own.
     pub ranges: Vec<PayloadRange>,
+    /// Under a history, the first payload of a source's write says how far that source had read before.
+    pub source: Option<Arc<(SourceId, SourceProgress)>>,
 }
 
 impl Payload {

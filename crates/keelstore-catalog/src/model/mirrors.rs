@@ -83,12 +83,21 @@ pub struct MirroredTable {
     /// The upstream table as it was when the table here got its present columns. Both have their
     /// columns in the same order.
     pub upstream: UpstreamTable,
-    /// By number, the columns that have another type here, because a value did not fit the usual one.
-    pub fallbacks: BTreeMap<u32, ColumnType>,
+    /// By the column's number.
+    pub fallbacks: BTreeMap<u32, Fallback>,
     /// How often the table was copied again.
     pub resyncs: u64,
     /// Why it was last copied again.
     pub resync_cause: Option<String>,
+}
+
+/// The type that a column has here because a value did not fit its usual one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fallback {
+    /// It holds only while the upstream table has this oid, and the column this usual type.
+    pub table: u32,
+    pub usual: ColumnType,
+    pub ty: ColumnType,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,7 +8,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelstore_core::{EnumType, Sequence};
+use keelstore_core::{EnumType, Micros, Sequence, TableId};
+use std::time::Duration;
 
 pub const PUBLIC: &str = "public";
 const TEMPORARY: &str = "pg_temp_";
@@ -52,6 +53,20 @@ pub enum Object {
     },
     /// A sequence that no column has taken as its DEFAULT yet.
     Sequence(Sequence),
+    /// It is named by the URL of its folder.
+    Backup(BackupRecord),
+}
+
+/// A folder that a table or the database is backed up to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BackupRecord {
+    /// `None` for the whole database.
+    pub table: Option<TableId>,
+    pub schedule: Option<Duration>,
+    /// The time of the last backup that succeeded.
+    pub last_at: Micros,
+    /// Why the scheduled backups since then have failed.
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +74,7 @@ pub enum ObjectKind {
     Schema,
     Enum,
     Sequence,
+    Backup,
 }
 
 impl Object {
@@ -67,6 +83,7 @@ impl Object {
             Self::Schema { .. } => ObjectKind::Schema,
             Self::Enum { .. } => ObjectKind::Enum,
             Self::Sequence(_) => ObjectKind::Sequence,
+            Self::Backup(_) => ObjectKind::Backup,
         }
     }
 }
@@ -78,6 +95,7 @@ impl ObjectKind {
             Self::Schema => "schema",
             Self::Enum => "type",
             Self::Sequence => "sequence",
+            Self::Backup => "backup",
         }
     }
 }

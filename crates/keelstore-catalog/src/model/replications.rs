@@ -67,7 +67,7 @@ pub struct FileLists {
     pub ended: Vec<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct SourcesAtHead {
     pub head: Position,
     /// The table's own sources, and those that a replication brought into it.
@@ -120,8 +120,15 @@ pub struct ReplicationDefinition {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Upstream {
-    Table { server: RemoteServer, table: String },
-    Backup { url: String },
+    Table {
+        server: RemoteServer,
+        table: String,
+    },
+    /// Without a number, it is the folder's latest backup.
+    Backup {
+        url: String,
+        number: Option<u64>,
+    },
 }
 
 /// The name that a replica table gets once it is complete, and the table that is then dropped if it

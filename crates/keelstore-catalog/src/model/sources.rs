@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use keelstore_core::{Error, Micros, Result, SourceId, TableId};
 use keelstore_formats::Conventions;
 
+use super::source_definition::TopicAddress;
 use super::source_definition::{Offsets, SourceDefinition};
 
 #[derive(Clone, Debug)]
@@ -37,6 +38,20 @@ pub struct SourceCursor {
     pub conventions: Conventions,
     /// The latest modification time that any finished file had when it was read.
     pub newest_file: Option<Micros>,
+    /// How often the source was made to forget its files.
+    pub file_resets: u64,
+    /// Where the source's last write of events left it, if it has moved since without one.
+    pub written: Option<Box<SourceProgress>>,
+}
+
+/// The part of a cursor that a restore of the table's past brings back.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SourceProgress {
+    pub topic_id: Option<String>,
+    pub offsets: Offsets,
+    pub files: u64,
+    pub file: Option<FileProgress>,
+    pub file_resets: u64,
 }
 
 /// What tells a record from another one that a broker later stores at the same offset.
@@ -79,10 +94,34 @@ fn ids(id: &Option<String>) -> impl Iterator<Item = &str> {
 }
 
 impl SourceCursor {
-    pub fn is_of_another_topic(&self, id: &Option<String>) -> bool {
-        ids(&self.topic_id)
-            .zip(ids(id))
-            .any(|(own, other)| !own.is_empty() && !other.is_empty() && own != other)
+    /// How far the source had read when it last wrote events.
+    pub fn last_written(&self) -> SourceProgress {
+        let Self { topic_id, offsets, files, file, file_resets, written, .. } = self.clone();
+        written.map_or(SourceProgress { topic_id, offsets, files, file, file_resets }, |it| *it)
+    }
+
+    pub fn rewound(
+        self,
+        SourceProgress { topic_id, offsets, files, file, file_resets }: SourceProgress,
+    ) -> Self {
+        let (sequence, unknown_fields) = (self.sequence + 1, self.unknown_fields);
+        Self {
+            sequence,
+            topic_id,
+            offsets,
+            files,
+            file,
+            file_resets,
+            unknown_fields,
+            ..Self::default()
+        }
+    }
+    /// Returns the places, among the source's topics, of those that were deleted and created again.
+    pub fn replaced_topics(&self, id: &Option<String>) -> Vec<usize> {
+        let both = ids(&self.topic_id).zip(ids(id)).enumerate();
+        both.filter(|(_, (own, other))| !own.is_empty() && !other.is_empty() && own != other)
+            .map(|it| it.0)
+            .collect()
     }
 
     /// Takes up the ids that are known now, and keeps those of the topics that are gone.
@@ -98,8 +137,16 @@ impl SourceCursor {
 
     /// Applies a reset. Returns the path of a partly read file that counts as read from now on.
     pub(crate) fn reset(&mut self, to: CursorReset) -> Result<Option<String>> {
-        let is_another = self.is_of_another_topic(&to.topic_id);
-        let goes_back = is_another
+        let (replaced, has_one_topic) =
+            (self.replaced_topics(&to.topic_id), ids(&self.topic_id).count() == 1);
+        let is_replaced = |partition: &i32| {
+            replaced.contains(&if has_one_topic {
+                0
+            } else {
+                (partition / TopicAddress::PARTITIONS_MAX) as usize
+            })
+        };
+        let goes_back = !replaced.is_empty()
             || to.offsets.iter().any(|(partition, to)| self.offsets.get(partition) > Some(to))
             || to.forgets_files && (self.files > 0 || self.file.is_some());
         if goes_back && !to.may_go_back {
@@ -108,13 +155,14 @@ impl SourceCursor {
                  count twice; add FORCE if it should",
             ));
         }
-        if is_another {
-            self.offsets.clear();
-        }
+        self.written = Some(Box::new(self.last_written()));
+        self.file_resets += u64::from(to.forgets_files);
+        self.offsets.retain(|partition, _| !is_replaced(partition));
         let skipped = self.file.take().filter(|_| !to.forgets_files).map(|file| file.path);
         self.files = if to.forgets_files { 0 } else { self.files + u64::from(skipped.is_some()) };
         // Whoever moves a source decides what it continues from.
-        let stays = |partition: &i32| !is_another && !to.offsets.contains_key(partition);
+        let stays =
+            |partition: &i32| !is_replaced(partition) && !to.offsets.contains_key(partition);
         self.last_records.retain(|partition, _| stays(partition));
         self.conventions.supplied.retain(|partition, _| stays(partition));
         self.caught_up_at = None;

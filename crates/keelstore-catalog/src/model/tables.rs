@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 use imbl::ordmap::DiffItem;
-use keelstore_core::{Schema, TableId};
+use keelstore_core::{Micros, Schema, TableId};
 
 use super::sharding::Sharding;
+use keelstore_core::limits::NAME_BYTES_MAX;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TableRecord {
@@ -18,9 +19,32 @@ pub struct TableRecord {
     pub epoch: u64,
 }
 
+/// A table with a history is dropped by giving it a name that no user can write. It then does not run, but keeps its files.
+#[derive(Clone, Copy, Debug)]
+pub struct DroppedName<'a> {
+    pub at: Micros,
+    pub was: &'a str,
+}
+
+/// A dropped table's name starts with its id in this many digits, which is longer than any other name.
+const DROPPED_ID_DIGITS: usize = NAME_BYTES_MAX + 3;
+
+impl<'a> DroppedName<'a> {
+    pub fn for_table(self, id: TableId) -> String {
+        format!("{:0DROPPED_ID_DIGITS$} {} {}", id.0, self.at.0, self.was)
+    }
+
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let (at, was) = name.get(DROPPED_ID_DIGITS + 1..)?.split_once(' ')?;
+        Some(Self { at: Micros(at.parse().ok()?), was })
+    }
+}
+
+/// Only [`Self::named`] and [`Self::dropped`] find a dropped table.
 #[derive(Clone, Debug, Default)]
 pub struct Tables {
     by_id: OrdMap<TableId, TableRecord>,
+    dropped: OrdMap<TableId, TableRecord>,
     by_name: OrdMap<String, TableId>,
 }
 
@@ -30,7 +54,15 @@ impl Tables {
     }
 
     pub fn named(&self, name: &str) -> Option<&TableRecord> {
-        self.get(*self.by_name.get(name)?)
+        self.any(*self.by_name.get(name)?)
+    }
+
+    fn any(&self, id: TableId) -> Option<&TableRecord> {
+        self.get(id).or_else(|| self.dropped.get(&id))
+    }
+
+    pub fn dropped(&self) -> impl Iterator<Item = (DroppedName<'_>, &TableRecord)> {
+        self.dropped.values().filter_map(|it| Some((DroppedName::parse(&it.name)?, it)))
     }
 
     /// In the order of their ids.
@@ -42,11 +74,16 @@ impl Tables {
     pub fn insert(&mut self, record: TableRecord) {
         self.remove(record.id);
         self.by_name.insert(record.name.clone(), record.id);
-        self.by_id.insert(record.id, record);
+        let place = if DroppedName::parse(&record.name).is_some() {
+            &mut self.dropped
+        } else {
+            &mut self.by_id
+        };
+        place.insert(record.id, record);
     }
 
     pub fn remove(&mut self, id: TableId) {
-        if let Some(old) = self.by_id.remove(&id)
+        if let Some(old) = self.by_id.remove(&id).or_else(|| self.dropped.remove(&id))
             && self.by_name.get(&old.name) == Some(&id)
         {
             self.by_name.remove(&old.name);
@@ -54,7 +91,7 @@ impl Tables {
     }
 
     pub fn update(&mut self, id: TableId, change: impl FnOnce(&mut TableRecord)) {
-        if let Some(mut record) = self.get(id).cloned() {
+        if let Some(mut record) = self.any(id).cloned() {
             change(&mut record);
             self.insert(record);
         }

@@ -90,7 +90,13 @@ pub struct UpstreamColumn {
 pub struct UpstreamPart {
     /// A rewrite, TRUNCATE and VACUUM FULL each give the relation a new file.
     pub file: u32,
-    /// It changes when a partition is attached again.
+    /// The relation that has its large values, if any. Only a rewrite by ALTER TABLE gives it another one.
+    pub toast: Option<u32>,
+    /// Whether it can be made unlogged, which PostgreSQL refuses for a relation that a publication names.
+    pub may_be_unlogged: bool,
+    /// The numbers of the table's columns as this partition orders them. It is empty if they ascend.
+    pub order: Vec<u32>,
+    /// It changes when a partition is attached again, or when it or its table moves to another schema.
     pub attachment: String,
     /// By column name, the value in the rows that are older than the column, unless that is NULL.
     pub earlier: BTreeMap<String, String>,

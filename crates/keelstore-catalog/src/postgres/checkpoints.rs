@@ -12,8 +12,8 @@ use super::migrate::tagged;
 use super::{PostgresCatalog, answer, column, number, record};
 use crate::interface::Catalog;
 use crate::model::{
-    Checkpoint, CheckpointCommit, Entry, FileName, LogEnd, ReferencedFiles, Reshard, Sharding,
-    TableState,
+    Checkpoint, CheckpointCommit, Entry, FileName, HistoryPiece, LogEnd, ReferencedFiles, Reshard,
+    Sharding, TableState,
 };
 use crate::rules::{oldest_epoch, published_first, resharded_first, stalled_checkpoint};
 use crate::version::FormatVersion;
@@ -153,13 +153,16 @@ pub async fn raise_epoch(
         UNION ALL SELECT 2, 0, record FROM keelstore.log WHERE table_id = $1 AND length(payload) = 0
         UNION ALL SELECT 2, 0, staged.record FROM keelstore.staged
         JOIN keelstore.replications ON id = replication_id WHERE table_id = $1
+        UNION ALL
+        SELECT 3, 0, record FROM keelstore.history_TAG($1, 0, false) WHERE record IS NOT NULL
         ORDER BY kind";
-    let rows = connections.run(Access::Read, sql, &[&id]).await?;
+    let rows = connections.run(Access::Read, &tagged(sql), &[&id]).await?;
     let Some((head, rows)) = rows.split_first() else { return Err(catalog.missing(table).await) };
     let mut named = ReferencedFiles { epoch: number(head, "epoch")?, files: Default::default() };
     for row in rows {
         match column(row, "kind")? {
             1 => named.files.extend(record::<Checkpoint>(row, "record")?.files()),
+            3 => named.files.extend(record::<HistoryPiece>(row, "record")?.files()),
             _ => named.files.extend(record::<Entry>(row, "record")?.file()),
         }
     }

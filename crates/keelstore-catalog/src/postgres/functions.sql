@@ -91,7 +91,7 @@ $$;
 
 CREATE FUNCTION keelstore.commit_TAG(
     of_table BIGINT, by_writer BIGINT, nth BIGINT, clock BIGINT, alters BOOLEAN, appends JSONB,
-    blobs BYTEA[]
+    blobs BYTEA[], not_before BIGINT DEFAULT NULL
 ) RETURNS JSONB LANGUAGE plpgsql AS $$
 DECLARE
     before keelstore.tables;
@@ -122,6 +122,7 @@ BEGIN
     END IF;
 
     head = before;
+    before.committed_at = greatest(before.committed_at, not_before);
     IF is_past_format_1 THEN
         room = before.headroom;
     END IF;
@@ -298,6 +299,12 @@ BEGIN
         FROM allocated;
     WHEN 'alter_source' THEN
         UPDATE keelstore.sources SET record = envelope, generation = generation + 1 WHERE name = own;
+    WHEN 'rewind_source' THEN
+        UPDATE keelstore.sources SET record = envelope, generation = generation + 1,
+            sequence = (step->>'sequence')::BIGINT, cursor = blobs[(step->>'cursor')::INT]
+        WHERE id = (step->>'id')::BIGINT;
+        DELETE FROM keelstore.source_files
+        WHERE source_id = (step->>'id')::BIGINT AND length > (step->>'files')::BIGINT;
     WHEN 'drop_source' THEN
         DELETE FROM keelstore.sources WHERE name = own;
     WHEN 'set_mirror' THEN
@@ -319,6 +326,7 @@ DECLARE
     one JSONB;
     result JSONB;
     results JSONB[] = '{}';
+    latest BIGINT;
 BEGIN
     IF alters OR checked IS NOT NULL THEN
         PERFORM FROM keelstore.root WHERE revision = coalesce(checked, revision) FOR UPDATE;
@@ -343,10 +351,13 @@ BEGIN
     PERFORM FROM keelstore.tables WHERE id = ANY (ARRAY(
         SELECT (each->>'table')::BIGINT FROM jsonb_array_elements(commits || steps) each
     )) ORDER BY id FOR NO KEY UPDATE;
+    -- All the commits get the same time, so that a read of the past sees all of them or none.
+    SELECT max(committed_at) INTO latest FROM keelstore.tables
+    WHERE id = ANY (ARRAY(SELECT (each->>'table')::BIGINT FROM jsonb_array_elements(commits) each));
     BEGIN
         FOR one IN SELECT jsonb_array_elements(commits) LOOP
             result = keelstore.commit_TAG((one->>'table')::BIGINT, (one->>'writer')::BIGINT,
-                (one->>'sequence')::BIGINT, (one->>'clock')::BIGINT, false, one->'appends', blobs);
+                (one->>'sequence')::BIGINT, (one->>'clock')::BIGINT, false, one->'appends', blobs, latest);
             IF result->'committed' IS NULL OR EXISTS (
                 SELECT FROM jsonb_array_elements(result->'committed'->'outcomes') outcome
                 WHERE outcome->'applied' IS NULL
@@ -449,5 +460,49 @@ BEGIN
     SET shards = cardinality(kept), checkpoints = checkpoints + 1, flushed = head.flushed
     WHERE id = of_table;
     RETURN jsonb_build_object('flushed', head.flushed);
+END
+$$;
+
+-- Returns a row with the number of a history's oldest piece and no record, and then the wanted pieces.
+CREATE FUNCTION keelstore.history_TAG(of_table BIGINT, after BIGINT, only_bases BOOLEAN)
+RETURNS TABLE (number BIGINT, record BYTEA) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF (SELECT format_version FROM keelstore.root) > 1 THEN
+        RETURN QUERY SELECT coalesce(min(each.number), 0), NULL::BYTEA FROM keelstore.history each
+        WHERE table_id = of_table;
+        RETURN QUERY SELECT each.number, each.record FROM keelstore.history each
+        WHERE table_id = of_table AND each.number > after AND is_base >= only_bases;
+    END IF;
+END $$;
+
+CREATE FUNCTION keelstore.change_history_TAG(
+    of_table BIGINT, expected BIGINT, unchanged_shards BIGINT[], unchanged_sequences BIGINT[],
+    new_epoch BIGINT, piece BYTEA, adds_a_base BOOLEAN, remove_before BIGINT, trim_through BIGINT
+) RETURNS JSONB LANGUAGE plpgsql AS $$
+DECLARE
+    head keelstore.tables;
+    last BIGINT;
+BEGIN
+    SELECT * INTO head FROM keelstore.tables WHERE id = of_table FOR NO KEY UPDATE;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    END IF;
+    SELECT coalesce(max(number), 0) INTO last FROM keelstore.history WHERE table_id = of_table;
+    IF last <> expected OR EXISTS (
+        SELECT FROM unnest(unchanged_shards, unchanged_sequences) was (shard, sequence)
+        LEFT JOIN keelstore.checkpoints now ON now.table_id = of_table AND now.shard = was.shard
+        WHERE coalesce(now.sequence, 0) <> was.sequence
+    ) THEN
+        RETURN '"overtaken"';
+    ELSIF new_epoch + 1 < head.epoch THEN
+        RETURN '"stalled"';
+    END IF;
+    IF piece IS NOT NULL THEN
+        last = last + 1;
+        INSERT INTO keelstore.history VALUES (of_table, last, adds_a_base, piece);
+    END IF;
+    DELETE FROM keelstore.history WHERE table_id = of_table AND number < least(remove_before, last);
+    DELETE FROM keelstore.log WHERE table_id = of_table AND position <= least(head.flushed, trim_through);
+    RETURN '"done"';
 END
 $$;

@@ -27,31 +27,41 @@ pub async fn staged(connections: &Connections, id: SourceId) -> Result<BTreeMap<
     rows.iter().map(|row| Ok((number(row, "split")? as u32, record(row, "record")?))).collect()
 }
 
-pub async fn exported_sources(catalog: &PostgresCatalog, table: TableId) -> Result<SourcesAtHead> {
-    let sql = "SELECT 0 AS kind, position AS id, name, NULL::BYTEA AS record, NULL::BYTEA AS cursor,
-            NULL::BIGINT AS generation FROM keelstore.tables WHERE id = $1
-        UNION ALL SELECT 1, id, name, record, cursor, generation
-        FROM keelstore.sources WHERE table_id = $1
-        UNION ALL SELECT 2, id, name, NULL, cursor, NULL FROM keelstore.replications WHERE table_id = $1
+pub async fn exported_sources(
+    catalog: &PostgresCatalog,
+    tables: &[TableId],
+) -> Result<Vec<SourcesAtHead>> {
+    let sql = "SELECT 0 AS kind, id AS table_id, position AS id, name, NULL::BYTEA AS record,
+            NULL::BYTEA AS cursor, NULL::BIGINT AS generation FROM keelstore.tables WHERE id = ANY ($1)
+        UNION ALL SELECT 1, table_id, id, name, record, cursor, generation
+        FROM keelstore.sources WHERE table_id = ANY ($1)
+        UNION ALL SELECT 2, table_id, id, name, NULL, cursor, NULL
+        FROM keelstore.replications WHERE table_id = ANY ($1)
         ORDER BY kind, id";
-    let rows = catalog.connections.run(Access::Read, sql, &[&(table.0 as i64)]).await?;
-    let Some((head, rows)) = rows.split_first() else { return Err(catalog.missing(table).await) };
-    let mut exported_sources =
-        SourcesAtHead { head: Position(number(head, "id")?), sources: Vec::new() };
-    for row in rows {
-        if column::<i32>(row, "kind")? == 2 {
-            let applied = record::<ReplicationCursor>(row, "cursor")?.applied;
-            exported_sources
-                .sources
-                .extend(applied.into_iter().flat_map(|applied| applied.sources));
-            continue;
+    let (ids, mut all) = (Vec::from_iter(tables.iter().map(|it| it.0 as i64)), BTreeMap::new());
+    for row in &catalog.connections.run(Access::Read, sql, &[&ids]).await? {
+        let own: &mut SourcesAtHead = all.entry(TableId(number(row, "table_id")?)).or_default();
+        match column::<i32>(row, "kind")? {
+            0 => own.head = Position(number(row, "id")?),
+            1 => {
+                let (definition, _): (_, SourceState) = record(row, "record")?;
+                let (name, cursor) = (column(row, "name")?, record(row, "cursor")?);
+                let list =
+                    file_list(catalog.identity(), number(row, "id")?, number(row, "generation")?);
+                own.sources.push(ExportedSource { name, definition, cursor, list });
+            }
+            _ => own.sources.extend(
+                record::<ReplicationCursor>(row, "cursor")?
+                    .applied
+                    .into_iter()
+                    .flat_map(|it| it.sources),
+            ),
         }
-        let (definition, _): (_, SourceState) = record(row, "record")?;
-        let (name, cursor) = (column(row, "name")?, record(row, "cursor")?);
-        let list = file_list(catalog.identity(), number(row, "id")?, number(row, "generation")?);
-        exported_sources.sources.push(ExportedSource { name, definition, cursor, list });
     }
-    Ok(exported_sources)
+    match tables.iter().find(|it| !all.contains_key(it)) {
+        Some(&table) => Err(catalog.missing(table).await),
+        None => Ok(tables.iter().map(|it| all[it].clone()).collect()),
+    }
 }
 
 pub async fn exported_files(

@@ -57,6 +57,10 @@ fn steps(change: &CatalogChange, blobs: &mut Blobs) -> Result<Vec<Value>> {
             let record = blobs.add_record(&source.stored_part())?;
             json!({"kind": "alter_source", "name": source.name, "record": record})
         }
+        CatalogChange::RewindSource(source, cursor) => json!({
+            "kind": "rewind_source", "id": source.id, "record": blobs.add_record(&source.stored_part())?,
+            "sequence": cursor.sequence, "cursor": blobs.add_record(cursor)?, "files": cursor.files,
+        }),
         CatalogChange::DropSource { name, .. } => json!({"kind": "drop_source", "name": name}),
         CatalogChange::SetMirror(mirror) => json!({
             "kind": "set_mirror", "id": mirror.id, "generation": mirror.generation,

@@ -26,6 +26,7 @@ pub enum EnvelopeKind {
     CompressedRows,
     Live,
     Cache,
+    LogArchive,
 }
 
 impl EnvelopeKind {
@@ -43,6 +44,7 @@ impl EnvelopeKind {
             Self::CompressedRows => b"KEELROWZ",
             Self::Live => b"KEELLIVE",
             Self::Cache => b"KEELCACH",
+            Self::LogArchive => b"KEELHIST",
         }
     }
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use keelstore_core::{
     CutOffs, Digest, HashRange, KeyRange, Lifted, Micros, Position, Schema, ShardId, ShardState,
-    TableId,
+    SourceId, TableId,
 };
 
 use super::record::is_default;
 use crate::model::{
     AppendOutcome, Checkpoint, CommitMark, CommitResult, Entry, FileKind, FileName, LogAction,
     LogEnd, LogEntry, Payload, PayloadRange, Receipt, RejectRecord, RollupRecord, RunFile,
-    SegmentRecord, ShardSet, Sharding, ShardingStage, Uncovered,
+    SegmentRecord, ShardSet, Sharding, ShardingStage, SourceProgress, Uncovered,
 };
 use crate::{record_enums, record_structs};
 
@@ -42,6 +42,8 @@ record_structs! {
         bytes: u64 = "bytes",
         file: Option<FileName> = "file",
         ranges: Vec<PayloadRange> = "ranges",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        source: Option<Arc<(SourceId, SourceProgress)>> = "source" since V2 as "history",
     }
 
     PayloadRange {
@@ -202,6 +204,7 @@ record_enums! {
         Segment = "segment",
         Live = "live",
         Rollup = "rollup" since V2 as "a materialized view",
+        LogArchive = "history" since V2 as "history",
     }
 
     AppendOutcome {

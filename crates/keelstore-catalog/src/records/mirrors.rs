@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use keelstore_core::{ColumnType, Micros, Modifier, SourceId};
 
 use crate::model::{
-    CopiedPart, Lsn, MirrorCursor, MirrorDefinition, MirrorRecord, MirrorState, MirroredTable,
-    NamePattern, Password, Stage, TransactionMark, UpstreamColumn, UpstreamPart, UpstreamTable,
-    Visibility,
+    CopiedPart, Fallback, Lsn, MirrorCursor, MirrorDefinition, MirrorRecord, MirrorState,
+    MirroredTable, NamePattern, Password, Stage, TransactionMark, UpstreamColumn, UpstreamPart,
+    UpstreamTable, Visibility,
 };
 use crate::{record_enums, record_structs};
 
@@ -50,9 +50,14 @@ record_structs! {
         name: String = "name",
         stage: Stage = "stage",
         upstream: UpstreamTable = "upstream",
-        fallbacks: BTreeMap<u32, ColumnType> = "fallbacks",
+        fallbacks: BTreeMap<u32, Fallback> = "fallbacks",
         resyncs: u64 = "resyncs",
         resync_cause: Option<String> = "resync_cause",
+    }
+    Fallback {
+        table: u32 = "table",
+        usual: ColumnType = "usual",
+        ty: ColumnType = "type",
     }
     CopiedPart {
         seen: Visibility = "seen",
@@ -82,6 +87,9 @@ record_structs! {
     }
     UpstreamPart {
         file: u32 = "file",
+        toast: Option<u32> = "toast",
+        may_be_unlogged: bool = "may_be_unlogged",
+        order: Vec<u32> = "order",
         attachment: String = "attachment",
         earlier: BTreeMap<String, String> = "earlier",
     }

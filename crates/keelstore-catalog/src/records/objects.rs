@@ -2,19 +2,31 @@
 
 use std::collections::BTreeMap;
 
-use keelstore_core::{Result, Sequence};
+use keelstore_core::{Micros, Result, Sequence, TableId};
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
-use crate::model::{Object, View};
+use crate::model::{BackupRecord, Object, View};
 use crate::record_enums;
+use crate::record_structs;
 use crate::version::FormatVersion;
+use std::time::Duration;
 
 record_enums! {
     Object {
         Schema { comment: Option<String> = "comment" } = "schema" since V2 as "a schema",
         Enum { labels: Vec<String> = "labels", comment: Option<String> = "comment" } = "enum" since V2 as "an enum",
         Sequence(sequence: Sequence) = "sequence" since V2 as "a sequence",
+        Backup(backup: BackupRecord) = "backup" since V2 as "a backup's schedule",
+    }
+}
+
+record_structs! {
+    BackupRecord {
+        table: Option<TableId> = "table",
+        schedule: Option<Duration> = "schedule",
+        last_at: Micros = "last_at",
+        error: Option<String> = "error",
     }
 }
 

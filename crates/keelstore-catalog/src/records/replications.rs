@@ -100,7 +100,11 @@ record_structs! {
 record_enums! {
     Upstream {
         Table { server: RemoteServer = "server", table: String = "table" } = "table",
-        Backup { url: String = "url" } = "backup",
+        Backup {
+            url: String = "url",
+            #[serde(default, skip_serializing_if = "Option::is_none")]
+            number: Option<u64> = "number",
+        } = "backup",
     }
 
     ReplicationState {

@@ -31,6 +31,8 @@ record_structs! {
         partition_by: Option<PartitionBy> = "partition_by",
         sort_by: Vec<ColumnId> = "sort_by",
         retention: Option<Duration> = "retention",
+        #[serde(default, skip_serializing_if = "is_default")]
+        history: Duration = "history" since V2 as "history",
         read_only: bool = "read_only",
         revision: u64 = "revision",
         dropped_id_max: ColumnId = "dropped_id_max",

@@ -14,7 +14,8 @@ use super::record::{Record, is_default};
 use crate::ProtoDefinition;
 use crate::model::{
     FileProgress, InputColumn, Offsets, Origin, Password, RecordMark, Registry, Secret,
-    SourceCursor, SourceDefinition, SourceState, Start, Stop, TopicAddress, TransformDefinition,
+    SourceCursor, SourceDefinition, SourceProgress, SourceState, Start, Stop, TopicAddress,
+    TransformDefinition,
 };
 use crate::version::FormatVersion;
 use crate::{record_enums, record_structs};
@@ -85,7 +86,7 @@ record_structs! {
         files: u64 = "files",
         file: Option<FileProgress> = "file",
         unknown_fields: BTreeMap<String, u64> = "unknown_fields",
-        // A node of format 1 drops these four, and the checks that need them start afresh.
+        // A node of format 1 drops these, and the checks that need them start afresh.
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         last_records: BTreeMap<i32, RecordMark> = "last_records",
         #[serde(default, skip_serializing_if = "is_default")]
@@ -94,6 +95,18 @@ record_structs! {
         conventions: Conventions = "conventions",
         #[serde(default, skip_serializing_if = "is_default")]
         newest_file: Option<Micros> = "newest_file",
+        #[serde(default, skip_serializing_if = "is_default")]
+        file_resets: u64 = "file_resets",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        written: Option<Box<SourceProgress>> = "written",
+    }
+
+    SourceProgress {
+        topic_id: Option<String> = "topic_id",
+        offsets: Offsets = "offsets",
+        files: u64 = "files",
+        file: Option<FileProgress> = "file",
+        file_resets: u64 = "file_resets",
     }
 
     RecordMark {

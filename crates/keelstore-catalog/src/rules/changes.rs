@@ -4,8 +4,8 @@ use keelstore_core::{Error, MirroredState, Result, SourceId, SqlState, TableId};
 
 use super::errors::{dropped, mirror_changed, resharded_first};
 use crate::model::{
-    CatalogChange, Definitions, Object, ObjectKind, ReplicationRecord, Role, SourceRecord, User,
-    Users,
+    CatalogChange, Definitions, DroppedName, Object, ObjectKind, ReplicationRecord, Role,
+    SourceRecord, User, Users,
 };
 
 impl Definitions {
@@ -36,7 +36,7 @@ impl Definitions {
                 let (id, generation) = (SourceId(0), 0);
                 self.sources.push(SourceRecord { id, name, table, definition, state, generation });
             }
-            CatalogChange::AlterSource(next, None) => {
+            CatalogChange::AlterSource(next, None) | CatalogChange::RewindSource(next, _) => {
                 let own = self.sources.iter_mut().find(|source| source.name == next.name);
                 *own.expect("it was checked") =
                     SourceRecord { generation: next.generation + 1, ..next };
@@ -176,7 +176,16 @@ _ => Ok(()),
                 if renames.iter().any(|(id, from, _)| table(from) != Some(*id)) {
                     return Err(Error::outdated());
                 }
-                renames.iter().try_for_each(|(id, ..)| self.check_unmirrored(*id, false))?;
+                for (id, _, to) in renames {
+                    self.check_unmirrored(*id, false)?;
+                    let is_fed = || {
+                        self.sources.iter().any(|it| it.table == *id)
+                            || self.replications.iter().any(|it| it.table == *id)
+                    };
+                    if DroppedName::parse(to).is_some() && is_fed() {
+                        return Err(Error::outdated());
+                    }
+                }
                 let is_kept = |name: &str| renames.iter().all(|(_, from, _)| from != name);
                 renames.iter().try_for_each(|(.., to)| {
                     free("table", to, table(to).is_some() && is_kept(to)).and(no_view(to))
@@ -210,7 +219,8 @@ _ => Ok(()),
                 self.tables.get(*table).ok_or_else(dropped)?;
                 free("source", name, self.sources.iter().any(|source| source.name == *name))
             }
-            CatalogChange::AlterSource(SourceRecord { id, generation, name, .. }, _) => {
+            CatalogChange::AlterSource(SourceRecord { id, generation, name, .. }, _)
+            | CatalogChange::RewindSource(SourceRecord { id, generation, name, .. }, _) => {
                 source(*id, name, Some(*generation))
             }
             CatalogChange::DropSource { id, name } => source(*id, name, None),

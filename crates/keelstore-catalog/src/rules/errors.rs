@@ -37,3 +37,7 @@ pub(crate) fn resharded_first() -> Error {
 pub(crate) fn mirror_changed() -> Error {
     Error::conflict("the mirror changed meanwhile")
 }
+
+pub(crate) fn history_changed() -> Error {
+    Error::conflict("the history changed meanwhile")
+}

@@ -6,7 +6,8 @@ use super::rejects;
 use super::replications::staged_files;
 use super::transaction::{Head, Tx, record};
 use crate::model::{
-    Checkpoint, CheckpointCommit, FileName, LogEntry, ReferencedFiles, Reshard, TableState,
+    Checkpoint, CheckpointCommit, FileName, HistoryFilter, LogEntry, ReferencedFiles, Reshard,
+    TableState,
 };
 use crate::rules::{published_first, resharded_first, stalled_checkpoint};
 
@@ -103,8 +104,12 @@ pub fn raise_epoch(tx: &Tx, table: TableId, epoch: u64) -> Result<ReferencedFile
     let checkpoints = table_state(tx, table)?.checkpoints;
     let files =
         checkpoints.iter().flat_map(Checkpoint::files).chain(log_files(tx, table, i64::MAX)?);
+    let kept = super::history::read(tx, table, HistoryFilter::After(0))?
+        .pieces
+        .into_iter()
+        .flat_map(|it| it.1.files());
     Ok(ReferencedFiles {
         epoch: head.epoch,
-        files: files.chain(staged_files(tx, table)?).collect(),
+        files: files.chain(staged_files(tx, table)?).chain(kept).collect(),
     })
 }

@@ -130,6 +130,17 @@ pub fn write(tx: &Tx, change: CatalogChange) -> Result<()> {
                 )?;
             }
         }
+        CatalogChange::RewindSource(source, cursor) => {
+            let (id, sql) = (
+                source.id.0 as i64,
+                "UPDATE sources SET record = ?, cursor = ?, generation = generation + 1 WHERE id = ?",
+            );
+            tx.execute(sql, (tx.encode(&source.stored_part())?, tx.encode(&cursor)?, id))?;
+            tx.execute(
+                "DELETE FROM source_files WHERE source_id = ? AND length > ?",
+                (id, cursor.files as i64),
+            )?;
+        }
         CatalogChange::DropSource { name, .. } => {
             tx.execute("DELETE FROM sources WHERE name = ?", [name])?;
         }

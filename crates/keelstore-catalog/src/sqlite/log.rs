@@ -1,19 +1,19 @@
 //! The log, and the cursors that commit with it.
 
-use keelstore_core::{ErrorKind, Position, Result, TableId};
+use keelstore_core::{ErrorKind, Micros, Position, Result, TableId};
 
 use super::sources::source_cursor;
 use super::transaction::{Head, Tx, column, number, record};
 use super::{definitions, idempotency, mirrors, rejects, replications};
 use crate::interface::{CatalogHeads, TableHead};
 use crate::model::{
-    Append, AppendOutcome, CatalogTransaction, Commit, CommitMark, CommitResult, LogEntry,
+    Append, AppendOutcome, CatalogTransaction, Commit, CommitMark, CommitResult, LogEnd, LogEntry,
     MergeChecks, Receipt, TransactionOutcome, WriterCursor, is_recent_epoch,
 };
 use crate::rules::{AppendSummary, overtaken};
 
-/// Applies a commit. Returns its result, and the new end of the log.
-pub fn commit(tx: &Tx, commit: &Commit) -> Result<(CommitResult, Position)> {
+/// Applies a commit. Returns its result, and the new end of the log. Its time is at least `not_before`.
+pub fn commit(tx: &Tx, commit: &Commit, not_before: Micros) -> Result<(CommitResult, Position)> {
     let (table, writer) = (commit.table.0 as i64, commit.writer as i64);
     let mut head = tx.head(commit.table)?;
     let sql = "SELECT record FROM writers WHERE table_id = ? AND writer = ?";
@@ -22,7 +22,8 @@ pub fn commit(tx: &Tx, commit: &Commit) -> Result<(CommitResult, Position)> {
         Some((last, _)) if last > commit.sequence => return Err(overtaken()),
         _ => {}
     }
-    let mut committed = CommitResult { outcomes: Vec::new(), before: head.end, epoch: head.epoch };
+    let before = LogEnd { committed_at: head.end.committed_at.max(not_before), ..head.end };
+    let mut committed = CommitResult { outcomes: Vec::new(), before, epoch: head.epoch };
     for append in &commit.appends {
         let summary = AppendSummary::of(append);
         let receipt = Receipt {
@@ -67,9 +68,14 @@ pub fn transact(tx: &Tx, transaction: &CatalogTransaction) -> Result<Transaction
     }
     tx.script("SAVEPOINT commits")?;
     mirror.iter().try_for_each(|mirror| mirrors::advance(tx, mirror))?;
-    let mut results = Vec::new();
+    // All the commits get the same time, so that a read of the past sees all of them or none.
+    let times = commits
+        .iter()
+        .filter_map(|each| tx.head(each.table).ok())
+        .map(|head| head.end.committed_at);
+    let (latest, mut results) = (times.max().unwrap_or_default(), Vec::new());
     for each in commits {
-        let (committed, _) = match commit(tx, each) {
+        let (committed, _) = match commit(tx, each, latest) {
             Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {
                 tx.script("ROLLBACK TO commits")?;
                 return Ok(TransactionOutcome::Refused(each.table, AppendOutcome::Outdated));

@@ -12,6 +12,8 @@ use tokio::time::{Instant, sleep};
 
 use super::Engine;
 use crate::mirror::{Mirror, MirrorStatus};
+use crate::runtime::Database;
+use tokio::time::timeout;
 
 /// PostgreSQL's names have at most 63 bytes.
 const SLOT_LABEL_MAX: usize = 32;
@@ -127,7 +129,33 @@ impl Engine {
         if next.definition != was.definition {
             self.check_source(&next).await?;
         }
-        self.inner.change(CatalogChange::SetMirror(next)).await
+        let abandoned = match next.definition.url == was.definition.url {
+            true => None,
+            false => self.abandoned_source(was, &next).await?,
+        };
+        self.inner.change(CatalogChange::SetMirror(next)).await?;
+        match abandoned {
+            Some(source) => source.remove().await.map_err(|it| {
+                it.at("the mirror has its new url, but its old source still has its slot")
+            }),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns a mirror's old source if that answers and has its slot, and the new address leads elsewhere.
+    async fn abandoned_source(
+        &self,
+        was: &MirrorRecord,
+        next: &MirrorRecord,
+    ) -> Result<Option<Box<dyn Database>>> {
+        let with_slot = async |mirror| {
+            let source = self.world().databases.connect(mirror).await?;
+            Ok::<_, Error>(source.slot().await?.confirmed.map(|_| source))
+        };
+        let Ok(Ok(Some(old))) = timeout(2 * self.settings().tick, with_slot(was)).await else {
+            return Ok(None);
+        };
+        Ok(with_slot(next).await?.is_none().then_some(old))
     }
 
     /// Has one table copied again, or else all of them from a new slot.

@@ -79,6 +79,7 @@ impl Names {
                 schema,
                 replicated_by,
                 is_being_refreshed: false,
+                past: None,
             });
             if temporary_owner(&table.name).is_some() {
                 names.temporary.insert(table.name.clone(), table);

@@ -13,9 +13,7 @@ use keelstore_core::{Error, ErrorKind, Position, Result, Schema, TableDefinition
 use tokio::time::{Instant, sleep};
 
 use super::{Engine, check_name};
-use crate::replication::{
-    BackupSummary, Replication, ReplicationStatus, back_up, describe, ending, serve_request,
-};
+use crate::replication::{Replication, ReplicationStatus, describe, ending, serve_request};
 use crate::table::Table;
 
 /// The most attempts to end a replication. Each conflict means that it committed another delta
@@ -44,13 +42,6 @@ impl Engine {
         // would fail permanently.
         self.inner.reconcile().await?;
         serve_request(self.write_version(), request, |name| self.table(name)).await
-    }
-
-    /// Backs a table up to `url`. The backup has every write that was acknowledged before this
-    /// call.
-    pub async fn back_up(&self, table: &Table, url: &str) -> Result<BackupSummary> {
-        table.check_filled().await?;
-        back_up(&table.handle, url).await
     }
 
     pub async fn create_replication(
@@ -219,10 +210,15 @@ impl Engine {
 
     /// Restores a backup into a new table. A replication does the work, so the restore continues if
     /// the caller or this node goes away, and a second call waits for the same restore.
-    pub async fn restore(&self, table: &str, url: &str, options: ReplicationOptions) -> Result<()> {
+    pub(super) async fn restore_from(
+        &self,
+        table: &str,
+        upstream: Upstream,
+        options: ReplicationOptions,
+    ) -> Result<()> {
         check_name(table)?;
         let name = format!("restore of {}", &table[..table.floor_char_boundary(240)]);
-        let upstream = Upstream::Backup { url: url.to_owned() };
+
         let has_failed =
             |it: &Arc<Replication>| matches!(it.record.state, ReplicationState::Failed(_));
         let is_the_same = |Replication { record, table, .. }: &Replication| {

@@ -8,6 +8,7 @@ use keelstore_core::{Result, Schema, TableDefinition};
 use super::{Engine, check_name};
 use crate::maintenance::vacuum;
 use crate::table::Table;
+use std::time::Duration;
 
 impl Engine {
     /// Creates a table in one step. A [`Transaction`](super::Transaction) needs two.
@@ -20,8 +21,13 @@ impl Engine {
         self.inner.change(CatalogChange::CreateTable { name: name.to_owned(), schema }).await
     }
 
-    /// Returns once no row that was deleted before this call is left in any file or cache.
-    pub async fn vacuum(&self, table: &Table, removes_rejects: bool) -> Result<()> {
+    /// The history of a new table. Format 1 has none.
+    pub fn default_history(&self) -> Duration {
+        self.inner.node.default_history()
+    }
+
+    /// Returns once no row that was deleted before this call is left in any file or cache. Says whether that has ended a history.
+    pub async fn vacuum(&self, table: &Table, removes_rejects: bool) -> Result<bool> {
         vacuum(table, removes_rejects).await.map_err(|error| table.handle.explain(error))
     }
 }

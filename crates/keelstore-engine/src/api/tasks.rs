@@ -16,6 +16,7 @@ use super::{EngineState, Names, Running};
 use crate::commit::start_table;
 use crate::maintenance::Collector;
 
+use super::dropped::DroppedSizes;
 use crate::mirror::Mirror;
 use crate::replication::Replication;
 use crate::runtime::NodeContext;
@@ -48,6 +49,9 @@ impl EngineState {
 
         let (before, placement) = (running.definitions.clone(), &all.placement);
         let mut changed = all.tables.changed_since(&before.tables);
+        if before.tables.dropped().any(|(_, it)| all.tables.named(&it.name).is_none()) {
+            self.sweep_is_wanted.store(true, Ordering::SeqCst);
+        }
         if placement.revision != before.placement.revision {
             changed.extend(all.tables.iter().map(|record| record.id));
         }
@@ -144,12 +148,15 @@ impl EngineState {
 
     pub(super) async fn collect(self: Arc<Self>) {
         let (mut collector, mut swept_at) = (Collector::new(self.node.clone()), Instant::now());
-        let (mut drafts, mut was_failing) = (AbandonedDrafts::default(), false);
+        let (mut drafts, mut dropped, mut was_failing) =
+            (AbandonedDrafts::default(), DroppedSizes::default(), false);
         loop {
             let ids: Vec<_> = self.tables().iter().map(|table| table.id).collect();
             self.registries.leases.expire(&ids, self.node.settings.export_lease_ttl);
-            let mut result = collector.trim_logs(&self.tables()).await;
-            result = result.and(drafts.drop_due(&self).await);
+            self.registries.pasts.expire(&self.node, &ids);
+            let definitions = self.running.lock().definitions.clone();
+            let mut result = collector.trim_logs(&self.tables(), &definitions).await;
+            result = result.and(drafts.drop_due(&self).await).and(dropped.purge_due(&self).await);
             let is_due = swept_at.elapsed() >= self.node.settings.sweep_interval;
             if self.sweep_is_wanted.swap(false, Ordering::SeqCst) || is_due {
                 swept_at = Instant::now();

@@ -7,6 +7,7 @@
 //! `tables`, `sources`, `mirrors` and `users` have the statements that change definitions.
 
 mod mirrors;
+mod restore;
 mod rewrite;
 mod sources;
 mod tables;
@@ -66,6 +67,19 @@ impl Engine {
         self.inner.pin(view, named).await
     }
 
+    /// Where every table's log ends, at one moment.
+    pub async fn log_ends(&self) -> Result<BTreeMap<TableId, keelstore_core::Position>> {
+        Ok(self
+            .world()
+            .catalog
+            .heads()
+            .await?
+            .tables
+            .into_iter()
+            .map(|(id, table)| (id, table.head))
+            .collect())
+    }
+
     /// Runs `work` in a transaction of its own, and commits it.
     pub async fn transact(
         &self,
@@ -80,7 +94,9 @@ impl Engine {
 impl EngineState {
     async fn pin(&self, view: &ReadView, named: &[Arc<Table>]) -> Result<()> {
         check_mirrored(named)?;
-        let needed = Vec::from_iter(named.iter().map(|table| table.handle.clone()));
+        let needed = Vec::from_iter(
+            named.iter().filter(|table| table.past.is_none()).map(|table| table.handle.clone()),
+        );
         if !view.is_repeatable {
             return view.cut_of(&needed).await;
         }
@@ -90,7 +106,7 @@ impl EngineState {
         }
         let all = self.tables();
         let mut spare = all.clone();
-        spare.retain(|table| table.is_readable() && named.iter().all(|it| it.id() != table.id));
+        spare.retain(|table| table.is_readable() && needed.iter().all(|it| it.id != table.id));
         spare.sort_by_cached_key(|table| std::cmp::Reverse(table.applier.written_at()));
         spare.truncate(SPARE_SNAPSHOTS_MAX);
         snapshot.take_for_transaction(&needed, &spare, &all).await

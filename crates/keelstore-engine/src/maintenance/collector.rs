@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use keelstore_catalog::{ExpiryLimits, FileName, FormatVersion};
+use keelstore_catalog::{Definitions, ExpiryLimits, FileName, FormatVersion};
 use keelstore_core::{ErrorKind, Position, Result, TableId};
 use keelstore_storage::gc;
 
+use crate::history;
 use crate::read::{NodeRequest, PeerResponse, TableHandle};
 use crate::runtime::{ClusterView, NodeContext, TableContext};
 
@@ -32,8 +33,13 @@ impl Collector {
     }
 
     /// Removes the log that checkpoints cover, except what a live replica has yet to apply. A
-    /// replica that is not live loads a checkpoint when it comes back.
-    pub async fn trim_logs(&mut self, tables: &[Arc<TableHandle>]) -> Result<()> {
+    /// replica that is not live loads a checkpoint when it comes back. A table with a history
+    /// moves that log there.
+    pub async fn trim_logs(
+        &mut self,
+        tables: &[Arc<TableHandle>],
+        definitions: &Definitions,
+    ) -> Result<()> {
         let (node, mut result) = (&self.node, Ok(()));
         let before = std::mem::take(&mut self.trimmed);
         for table in tables.iter().filter(|_| node.is_leader()) {
@@ -41,6 +47,15 @@ impl Collector {
             if let Some(view) = node.view() {
                 let needed = view.progress(table.id).filter_map(|(_, at)| at.needs_log_after());
                 through = needed.fold(through, Position::min);
+            }
+            let Some(record) = definitions.tables.get(table.id) else { continue };
+            match history::keep(table, &table.history, &record.schema, through).await {
+                Ok(false) => {}
+                Err(error) if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {
+                    result = Err(error);
+                    continue;
+                }
+                _ => continue,
             }
             let trimmed = self.trimmed.entry(table.id).or_default();
             *trimmed = before.get(&table.id).copied().unwrap_or_default();
@@ -54,6 +69,11 @@ impl Collector {
                     Err(error) => result = Err(error),
                 }
             }
+        }
+        if node.cluster.is_none() {
+            result = result.and(
+                history::give_way(tables.iter().map(|it| (&*it.applier.table, &it.history))).await,
+            );
         }
         result
     }

@@ -1,7 +1,7 @@
 //! VACUUM: does at once, on every node, what checkpoints and the collector do eventually.
 //!
 //! 1. A compaction leaves no dead row and no dropped column in any checkpoint.
-//! 2. Every replica switches to those checkpoints, and the log that they cover is removed.
+//! 2. Every replica switches to those checkpoints, and the log that they cover is removed, with the history.
 //! 3. The epoch is raised past every writer that was active by then. After that, an older file that
 //!    the catalog does not refer to can never be referred to. It is deleted from the store and from
 //!    every cache.
@@ -15,10 +15,12 @@ use keelstore_core::{Error, Result};
 use keelstore_storage::gc;
 
 use super::collector::epoch_max;
+use crate::history;
 use crate::read::{self, TableHandle, TableRequest, wait_for};
 use crate::table::Table;
 
-pub(crate) async fn vacuum(table: &Table, removes_rejects: bool) -> Result<()> {
+/// Returns whether it has ended a history.
+pub(crate) async fn vacuum(table: &Table, removes_rejects: bool) -> Result<bool> {
     let (handle, schema) = (&table.handle, &table.schema);
     let (world, id) = (&handle.node.world, handle.id);
     if !schema.read_only && (schema.is_keyed() || handle.node.write_version() > FormatVersion::V1) {
@@ -29,13 +31,20 @@ pub(crate) async fn vacuum(table: &Table, removes_rejects: bool) -> Result<()> {
     let checkpoints = wait_for(handle, "the table's new shards", || compact(handle)).await?;
     let sequences = checkpoints.iter().map(|it| (it.shard, it.sequence)).collect();
     ask_every_node(handle, TableRequest::ReleaseOlder { head, sequences }).await?;
-    world.catalog.trim_log(id, head).await?;
+    let had_history = match handle.node.write_version() {
+        FormatVersion::V1 => world.catalog.trim_log(id, head).await.map(|_| false)?,
+        _ => history::end(handle, &handle.history, head, "VACUUM erased it").await?,
+    };
 
     let referenced = outlive_writers(handle).await?;
     gc::erase_stored_orphans(&handle.storage, &referenced).await?;
     ask_every_node(handle, TableRequest::EraseCache).await?;
 
-    world.catalog.scrub(removes_rejects.then_some(id)).await
+    world
+        .catalog
+        .scrub(removes_rejects.then_some(id))
+        .await
+        .map(|()| had_history || !schema.history.is_zero())
 }
 
 /// Compacts the table and returns its checkpoints, unless its shards are changing. The other set of shards

@@ -20,12 +20,13 @@ use keelstore_formats::postgres::{Misfit, TextRows};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
-use super::definition::{fall_back, kept_fallbacks, reshaped};
+use super::definition::{fall_back, reshaped};
 use super::follow::GONE;
 use super::session::{Changes, Session, alter, begin, stop};
 use crate::runtime::DatabaseSnapshot;
 use crate::table::Table;
 use crate::wal::Write;
+use std::time::Duration;
 
 /// The copies that share a snapshot.
 struct Round<'a> {
@@ -52,20 +53,24 @@ pub(super) async fn run(session: &Session<'_>) -> Result<Infallible> {
             session.copy_is_due.notified().await;
             continue;
         }
-        let started = Instant::now();
-        copy_all(session, due).await?;
+        let took = copy_all(session, due).await?;
         // A table that keeps needing a copy must not keep the source busy.
-        sleep(started.elapsed().clamp(tick / 10, tick * 60)).await;
+        sleep(took.clamp(tick / 10, tick * 60)).await;
     }
 }
 
-async fn copy_all(session: &Session<'_>, due: Vec<(UpstreamName, MirroredTable)>) -> Result<()> {
+/// Returns how long it has read from the source.
+async fn copy_all(
+    session: &Session<'_>,
+    due: Vec<(UpstreamName, MirroredTable)>,
+) -> Result<Duration> {
     let (from, before) = (session.position(), session.database.survey().await?);
     let relations = due
         .iter()
         .filter_map(|(key, _)| before.tables.get(key))
         .flat_map(|it| it.parts.keys().copied());
     let snapshot = session.database.snapshot(relations.collect()).await?;
+    let started = Instant::now();
     let (round, mut has_copied) =
         (Round { session, snapshot, from, until: session.database.horizon().await? }, false);
     for (key, table) in due {
@@ -88,7 +93,7 @@ async fn copy_all(session: &Session<'_>, due: Vec<(UpstreamName, MirroredTable)>
         }
     }
     session.rewind_is_due.fetch_or(has_copied, Ordering::SeqCst);
-    Ok(())
+    Ok(started.elapsed())
 }
 
 impl Round<'_> {
@@ -115,11 +120,7 @@ impl Round<'_> {
         let (session, survey) = (self.session, self.snapshot.survey());
         let (mut table, now) = (session.table(&was)?, &survey.tables[key]);
         let is_first = table.schema.mirrored.as_ref().is_some_and(|it| !it.is_complete);
-        let mut entry = MirroredTable {
-            upstream: now.clone(),
-            fallbacks: kept_fallbacks(&was, now),
-            ..was.clone()
-        };
+        let mut entry = MirroredTable { upstream: now.clone(), ..was.clone() };
         let mut write = begin(&table).await?;
         let (from, earlier) = match &was.stage {
             Stage::Copying { from, done: Some(done) }
@@ -205,7 +206,7 @@ impl Round<'_> {
                     cause = misfit.cause,
                     "a mirrored column gets a wider type"
                 );
-                next.fallbacks.extend(entry.fallbacks);
+                next.fallbacks = entry.fallbacks;
                 next.stage = Stage::Copying { from, done: None };
                 session.set_table(key, next).await.map(|()| false)
             }

@@ -49,10 +49,12 @@ pub(super) fn decode(
                 decoder.end_step(Step::Events)?;
                 decoder.steps = vec![Step::Truncate];
             }
-            Change::Row(layout, change) => {
-                change.read(layout.width, &mut old, &mut new)?;
-                decoder.add(layout, change.is_insert(), &old, &mut new)?;
-            }
+            Change::Row(layout, change) => match change.read(layout.width, &mut old, &mut new) {
+                Ok(()) => decoder.add(layout, change.is_insert(), &old, &mut new)?,
+                Err(_) => decoder.give_up(
+                    "the log has a row that cannot be read, such as text that is not UTF-8",
+                )?,
+            },
         }
     }
     decoder.end_step(Step::Events)?;

@@ -2,38 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use keelstore_catalog::{MirroredTable, UpstreamColumn, UpstreamTable};
+use keelstore_catalog::{Fallback, MirroredTable, UpstreamColumn, UpstreamTable};
 use keelstore_core::{
     Column, ColumnDefault, ColumnId, ColumnType, Error, IndexSource, Modifier, Result, Schema,
     TableDefinition, Upsert, Value, WriteTime,
 };
 use keelstore_formats::postgres::{Misfit, value_of_text};
 
-/// Gives each column of a misfit a type that holds more values. Returns whether any column had one.
+/// Gives each column of a misfit a type that holds more values. Returns whether any column has got one.
 pub(super) fn fall_back(table: &mut MirroredTable, schema: &Schema, misfit: &Misfit) -> bool {
+    let mut has_widened = false;
     for &column in &misfit.columns {
-        let wider = match &schema.columns[column].ty {
+        let ty = match &schema.columns[column].ty {
+            ColumnType::Text => continue,
             ColumnType::Decimal { .. } => ColumnType::Numeric,
             _ => ColumnType::Text,
         };
-        table.fallbacks.insert(table.upstream.columns[column].number, wider);
+        let UpstreamColumn { number, ty: usual, .. } = &table.upstream.columns[column];
+        table
+            .fallbacks
+            .insert(*number, Fallback { table: table.upstream.oid, usual: usual.clone(), ty });
+        has_widened = true;
     }
-    !misfit.columns.is_empty()
-}
-
-/// The fallbacks that still hold. A column that has another type upstream gets a new try.
-pub(super) fn kept_fallbacks(
-    table: &MirroredTable,
-    now: &UpstreamTable,
-) -> BTreeMap<u32, ColumnType> {
-    let type_in = |upstream: &UpstreamTable, number| {
-        upstream.column(number).map(|it| (upstream.oid, it.ty.clone()))
-    };
-    let kept = table
-        .fallbacks
-        .iter()
-        .filter(|(number, _)| type_in(&table.upstream, **number) == type_in(now, **number));
-    kept.map(|(number, ty)| (*number, ty.clone())).collect()
+    has_widened
 }
 
 fn retype(table: &mut TableDefinition, name: &str, ty: ColumnType) -> Result<()> {
@@ -63,7 +54,7 @@ fn retype(table: &mut TableDefinition, name: &str, ty: ColumnType) -> Result<()>
 pub(super) fn reshaped(
     old: &TableDefinition,
     (was, now): (&UpstreamTable, &UpstreamTable),
-    fallbacks: &BTreeMap<u32, ColumnType>,
+    fallbacks: &BTreeMap<u32, Fallback>,
     earlier: &BTreeMap<u32, Value<'static>>,
 ) -> Result<TableDefinition> {
     let id_of = |column: &UpstreamColumn| {
@@ -82,7 +73,8 @@ pub(super) fn reshaped(
     }
     let mut columns = Vec::new();
     for (UpstreamColumn { number, name, ty, modifier, .. }, id) in now.columns.iter().zip(kept) {
-        let (ty, modifier) = fallbacks.get(number).map_or((ty, modifier.clone()), |ty| (ty, None));
+        let fallback = fallbacks.get(number).filter(|it| it.table == now.oid && it.usual == *ty);
+        let (ty, modifier) = fallback.map_or((ty, modifier.clone()), |it| (&it.ty, None));
         if id.is_some() {
             retype(&mut next, name, ty.clone())?;
         } else {
@@ -112,10 +104,13 @@ pub(super) fn reshaped(
 fn unlogged_change(was: &UpstreamTable, now: &UpstreamTable) -> Option<String> {
     let new = Vec::from_iter(now.columns.iter().filter(|it| was.column(it.number).is_none()));
     let mut both = now.columns.iter().filter_map(|it| Some((was.column(it.number)?, it)));
-    let has_new_file = was
+    let mut rewritten = was
         .parts
         .iter()
-        .any(|(oid, part)| now.parts.get(oid).is_some_and(|it| it.file != part.file));
+        .filter_map(|(oid, was)| Some((was, now.parts.get(oid).filter(|it| it.file != was.file)?)));
+    // A table without partitions has no file that could show a rewrite.
+    let has_new_file =
+        rewritten.clone().next().is_some() || was.parts.is_empty() && !now.parts.is_empty();
     let cause = if was.oid != now.oid {
         "another table has taken its name"
     } else if was.key != now.key || was.coverage != now.coverage {
@@ -125,7 +120,11 @@ fn unlogged_change(was: &UpstreamTable, now: &UpstreamTable) -> Option<String> {
         .iter()
         .any(|(oid, part)| now.parts.get(oid).is_none_or(|it| it.attachment != part.attachment))
     {
-        "a partition was detached or dropped"
+        "a partition was detached or dropped, or it was moved between schemas"
+    } else if rewritten
+        .any(|(was, now)| now.may_be_unlogged && (was.toast.is_none() || was.toast != now.toast))
+    {
+        "it has a new file, and may have been unlogged meanwhile"
     } else if has_new_file
         && (!new.is_empty() || both.clone().any(|(was, now)| was.version != now.version))
     {

@@ -29,6 +29,7 @@ async fn create_table(session: &Session<'_>, name: &str, upstream: &UpstreamTabl
             "its name here would have over {NAME_BYTES_MAX} bytes"
         )));
     }
+    empty.history = session.mirror.node.default_history();
     empty.shards = record.definition.shards.unwrap_or(empty.shards);
     empty.replicas = record.definition.replicas.unwrap_or(empty.replicas);
     empty.mirrored = Some(Mirrored {

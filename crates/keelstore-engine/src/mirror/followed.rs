@@ -137,7 +137,7 @@ impl FollowedTable {
             new.unexplained_rows += i64::from(change.is_delete()) - i64::from(change.is_insert());
         }
         if !self.layouts.contains_key(&relation) {
-            let Some(layout) = self.columns.layout(&self.entry.upstream, logged) else {
+            let Some(layout) = self.columns.layout(&self.entry.upstream, (relation, logged)) else {
                 return self.spoil("its columns have changed in a way that the log leaves unclear");
             };
             self.layouts.insert(relation, Arc::new(layout));

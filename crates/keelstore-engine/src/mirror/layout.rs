@@ -43,7 +43,11 @@ impl ColumnHistory {
     }
 
     /// Returns `None` unless the match is certain.
-    pub fn layout(&self, table: &UpstreamTable, logged: &[RelationColumn]) -> Option<Layout> {
+    pub fn layout(
+        &self,
+        table: &UpstreamTable,
+        (relation, logged): (u32, &[RelationColumn]),
+    ) -> Option<Layout> {
         let mut places = BTreeMap::new();
         for (place, RelationColumn { name, .. }) in logged.iter().enumerate() {
             let number = match self.numbers.get(name) {
@@ -52,9 +56,24 @@ impl ColumnHistory {
             };
             places.insert(number, place).is_none().then_some(())?;
         }
-        // A partition may have its columns in another order than its table.
-        let is_in_order = table.is_partitioned() || places.values().is_sorted();
-        (is_in_order && self.lasting.iter().all(|it| places.contains_key(it))).then(|| Layout {
+        let order = table.parts.get(&relation).map_or(&[][..], |it| &it.order);
+        let is_in_order = match order {
+            [] => places.values().is_sorted(),
+            _ => order.iter().filter_map(|it| places.get(it)).is_sorted(),
+        };
+        // A new column may have had another name in between. So it is certain to be absent from the rows only if they
+        // have no newer column, and no dropped one that stands where it would.
+        let may_be = |absent: u32, logged: u32| {
+            logged > absent
+                || table.column(logged).is_none()
+                    && (!order.is_empty() || self.lasting.last() < Some(&logged))
+        };
+        let first_absent =
+            table.columns.iter().map(|it| it.number).find(|it| !places.contains_key(it));
+        let is_certain = first_absent.is_none_or(|absent| {
+            !self.lasting.contains(&absent) && !places.keys().any(|&logged| may_be(absent, logged))
+        });
+        (is_in_order && is_certain).then(|| Layout {
             width: logged.len(),
             places: table.columns.iter().map(|it| places.get(&it.number).copied()).collect(),
             identifies: logged.iter().map(|it| it.identifies).collect(),

@@ -28,11 +28,13 @@ pub struct MirroredTableStatus {
     pub table: MirroredTable,
     /// Whether a RESYNC has been run that has not begun yet.
     is_resync_due: bool,
+    has_mirror_failed: bool,
 }
 
 impl MirroredTableStatus {
     pub fn state(&self) -> &'static str {
         match self.table.stage {
+            _ if self.has_mirror_failed => "stopped",
             _ if self.is_resync_due => "copying",
             Stage::Copying { .. } => "copying",
             Stage::CatchingUp { .. } => "catching up",
@@ -45,13 +47,13 @@ impl MirroredTableStatus {
     pub fn error(&self) -> Option<&str> {
         match &self.table.stage {
             Stage::Stopped { cause, .. } if !self.is_resync_due => Some(cause),
+            _ if self.has_mirror_failed => Some("the mirror has failed"),
             _ => None,
         }
     }
 
     pub fn is_being_copied(&self) -> bool {
-        self.is_resync_due
-            || matches!(self.table.stage, Stage::Copying { .. } | Stage::CatchingUp { .. })
+        matches!(self.state(), "copying" | "catching up")
     }
 }
 
@@ -101,6 +103,7 @@ impl Mirror {
         let (cursor, tables) = (progress.cursor, progress.tables.into_iter());
         let status = |(source, table)| MirroredTableStatus {
             is_resync_due: self.is_resync_due(&table, cursor.generation),
+            has_mirror_failed: matches!(record.state, MirrorState::Failed(_)),
             source,
             table,
         };

@@ -8,10 +8,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use keelstore_core::{Error, ErrorKind, Position, Result, TableId};
+use keelstore_core::{Error, ErrorKind, Micros, Position, Result, TableId};
 
 use super::handle::TableHandle;
 use super::{PinnedRead, ReplicaPreference, choose, open, pause, take, with_retries};
+use keelstore_catalog::ExportedSource;
 
 /// On one machine, a cut fails only if the catalog is so slow that a pause runs out.
 const ATTEMPTS_MAX: u32 = 3;
@@ -22,11 +23,16 @@ pub(crate) struct Cut {
     pub heads: BTreeMap<TableId, Position>,
 }
 
-async fn attempt(tables: &[Arc<TableHandle>], asks_for_all: bool) -> Result<Cut> {
+async fn paused(tables: &[Arc<TableHandle>]) -> Result<Vec<PinnedRead>> {
     let opened =
         |table| open(table, choose::one_each(table, ReplicaPreference::Near)?, Position(0));
     let mut pinned = tables.iter().map(opened).collect::<Result<Vec<_>>>()?;
     try_join_all(pinned.iter_mut().map(pause)).await?;
+    Ok(pinned)
+}
+
+async fn attempt(tables: &[Arc<TableHandle>], asks_for_all: bool) -> Result<Cut> {
+    let mut pinned = paused(tables).await?;
     let (catalog, ids) =
         (&tables[0].node.world.catalog, Vec::from_iter(tables.iter().map(|table| table.id)));
     let heads: BTreeMap<_, _> = if asks_for_all {
@@ -60,4 +66,33 @@ pub(crate) async fn cut(needed: &[Arc<TableHandle>], spare: &[Arc<TableHandle>])
         }
     }
     with_retries(&needed[0], || attempt(needed, asks_for_all)).await
+}
+
+/// A table at one position, and how far its sources had read there.
+pub(crate) struct PinnedExport {
+    pub pinned: PinnedRead,
+    pub sources: Vec<ExportedSource>,
+    /// It has every write that was acknowledged before this time.
+    pub asked_at: Micros,
+}
+
+/// Takes a cut of at least one table, with the cursors that the same query of the catalog gives.
+pub(crate) async fn cut_with_sources(tables: &[Arc<TableHandle>]) -> Result<Vec<PinnedExport>> {
+    let (world, ids) = (&tables[0].node.world, Vec::from_iter(tables.iter().map(|table| table.id)));
+    let asked_at = world.clock.now();
+    try_join_all(tables.iter().map(|table| table.wait_until_loaded())).await?;
+    let attempt = || async {
+        let mut pinned = paused(tables).await?;
+        let ends =
+            world.catalog.exported_sources(&ids).await.map_err(|error| tables[0].explain(error))?;
+        pinned.iter_mut().zip(&ends).for_each(|(read, end)| read.position = end.head);
+        let pinned =
+            try_join_all(pinned.into_iter().map(|read| take(read, true, None, false))).await?;
+        Ok(pinned
+            .into_iter()
+            .zip(ends)
+            .map(|(pinned, end)| PinnedExport { pinned, sources: end.sources, asked_at })
+            .collect())
+    };
+    with_retries(&tables[0], attempt).await
 }

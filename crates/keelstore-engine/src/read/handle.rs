@@ -6,12 +6,14 @@ use std::sync::Arc;
 use super::leases::ExportLeases;
 use super::pins::Pins;
 use crate::apply::ApplierHandle;
+use crate::history::{History, PastSnapshots};
 use crate::runtime::TableContext;
 use crate::wal::Wal;
 
 /// What the handles of all tables on one node share.
 #[derive(Clone, Default)]
 pub(crate) struct NodeRegistries {
+    pub pasts: Arc<PastSnapshots>,
     pub pins: Arc<Pins>,
     pub leases: Arc<ExportLeases>,
 }
@@ -20,6 +22,8 @@ pub(crate) struct NodeRegistries {
 /// context, and stays valid when the table's name or columns change.
 pub(crate) struct TableHandle {
     pub applier: Arc<ApplierHandle>,
+    pub history: History,
+    pub pasts: Arc<PastSnapshots>,
     pub pins: Arc<Pins>,
     pub leases: Arc<ExportLeases>,
 }

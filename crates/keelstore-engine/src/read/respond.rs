@@ -127,6 +127,7 @@ pub(crate) async fn respond(
             release_older(table, head, &sequences).await.map(|()| PeerResponse::Done)
         }
         TableRequest::EraseCache => {
+            table.pasts.forget(table.id);
             gc::erase_cached_orphans(&table.storage).await.map(|()| PeerResponse::Done)
         }
         TableRequest::Rebuild { cause } => {

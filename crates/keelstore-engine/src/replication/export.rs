@@ -22,7 +22,9 @@ use keelstore_formats::catching;
 use keelstore_storage::{Author, ROW_ENVELOPES, decode_chunk, open_batches};
 
 use super::protocol::KnownFiles;
-use crate::read::{self, NodePin, PeerResponse, PinnedRead, TableHandle, TableRequest};
+use crate::read::{
+    self, NodePin, PeerResponse, PinnedExport, PinnedRead, TableHandle, TableRequest,
+};
 
 /// Returns the reason why a replica table at position `after` needs the whole table, or `None` if
 /// the changed rows are enough.
@@ -62,14 +64,14 @@ async fn new_files(
 /// Makes a delta of the changes after a position, which comes with its delta's mark. The nodes keep
 /// the rows under export leases for `reader`.
 pub(crate) async fn export_delta(
-    table: &Arc<TableHandle>,
+    table: &TableHandle,
+    PinnedExport { pinned, sources, asked_at }: &PinnedExport,
     reader: u64,
     (mut after, last_mark): (Position, Option<CommitMark>),
     known: &KnownFiles,
     split_bytes: u64,
 ) -> Result<SnapshotDelta> {
-    let asked_at = table.node.world.clock.now();
-    let (pinned, mut sources) = read::pin_with_sources(table).await?;
+    let (asked_at, mut sources) = (*asked_at, sources.clone());
     let (state, position) = (pinned.state, pinned.position);
     let commits = table.node.world.catalog.last_commits(table.id).await?;
     // A process never writes under an earlier one's id, so a commit that a restore has undone is
@@ -91,7 +93,7 @@ pub(crate) async fn export_delta(
     if is_truncated || cause.is_some() {
         after = Position(0);
     }
-    let Leased { schema, keys, splits } = lease(table, &pinned, reader, after, split_bytes).await?;
+    let Leased { schema, keys, splits } = lease(table, pinned, reader, after, split_bytes).await?;
 
     // A copy starts with as many shards as the table has now, and belongs to no mirror.
     let definition = TableDefinition {

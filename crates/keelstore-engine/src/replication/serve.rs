@@ -5,11 +5,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use keelstore_catalog::FormatVersion;
 use keelstore_catalog::records::{decode_record, encode_record};
-use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_core::{Error, ErrorKind, Result, Schema, TableDefinition};
 
 use super::export::{export_delta, fetch_split, withdraw_leases};
 use super::protocol::{ReplicationQuery, ReplicationRequest, ReplicationResponse};
+use crate::read::cut_with_sources;
 use crate::table::Table;
+use std::time::Duration;
 
 /// Fails only for a request that cannot be read. Any other error travels in the response.
 pub(crate) async fn serve_request(
@@ -32,6 +34,17 @@ pub(crate) async fn serve_request(
         .map(Bytes::from)
 }
 
+/// A replica table in format 1 does without a history.
+fn for_version(schema: Arc<Schema>, version: FormatVersion) -> Result<Arc<Schema>> {
+    match version {
+        FormatVersion::V1 => {
+            Schema::new(TableDefinition { history: Duration::ZERO, ..schema.definition().clone() })
+                .map(Arc::new)
+        }
+        _ => Ok(schema),
+    }
+}
+
 async fn reply(
     table: Result<Arc<Table>>,
     request: ReplicationRequest,
@@ -52,14 +65,17 @@ async fn reply(
         )));
     }
     Ok(match query {
-        ReplicationQuery::Table => {
-            ReplicationResponse::Table(handle.identity(), table.schema.clone())
-        }
+        ReplicationQuery::Table => ReplicationResponse::Table(
+            handle.identity(),
+            for_version(table.schema.clone(), version)?,
+        ),
         ReplicationQuery::Delta { after, mark, known, split_bytes } => {
             table.check_filled().await?;
-            ReplicationResponse::Delta(Box::new(
-                export_delta(handle, reader, (after, mark), &known, split_bytes).await?,
-            ))
+            let pinned = cut_with_sources(std::slice::from_ref(handle)).await?.remove(0);
+            let mut delta =
+                export_delta(handle, &pinned, reader, (after, mark), &known, split_bytes).await?;
+            delta.schema = for_version(delta.schema, version)?;
+            ReplicationResponse::Delta(Box::new(delta))
         }
         ReplicationQuery::Split(place) => fetch_split(handle, reader, &place, version)
             .await?

@@ -12,7 +12,8 @@ use keelstore_core::{Chunk, Error, ErrorKind, Position, Result, Schema};
 use parking_lot::Mutex;
 
 use super::export::decode_split;
-use super::manifest::{Backup, Manifest};
+use super::folder::Backup;
+use super::manifest::Manifest;
 use super::protocol::{KnownFiles, ReplicationQuery, ReplicationRequest, ReplicationResponse};
 use crate::runtime::World;
 
@@ -70,9 +71,13 @@ pub(crate) async fn describe(
                 _ => Err(unusable(server, "it is no table")),
             }
         }
-        Upstream::Backup { url } => {
-            let manifest = Backup::open(world, url)?.whole().await?;
-            Ok((manifest.identity, manifest.deltas[0].schema.clone()))
+        Upstream::Backup { url, number } => {
+            let manifest = Backup::open(world, url)?.whole(*number).await?;
+            let first = manifest
+                .deltas
+                .first()
+                .ok_or_else(|| Error::invalid(format!("{url:?} holds no table's backup")))?;
+            Ok((manifest.identity, first.schema.clone()))
         }
     }
 }
@@ -103,12 +108,12 @@ impl<'a> UpstreamClient<'a> {
         .await
     }
 
-    async fn manifest(&self, url: &str) -> Result<Arc<Manifest>> {
+    async fn manifest(&self, url: &str, number: Option<u64>) -> Result<Arc<Manifest>> {
         if let Some(manifest) = self.manifest.lock().clone() {
             return Ok(manifest);
         }
-        let manifest = Backup::open(self.world, url)?.whole().await?;
-        if manifest.identity != self.definition.identity {
+        let manifest = Backup::open(self.world, url)?.whole(number).await?;
+        if manifest.identity != self.definition.identity || manifest.deltas.is_empty() {
             return Err(Error::invalid(format!("{url:?} now holds the backup of another table")));
         }
         Ok(self.manifest.lock().insert(Arc::new(manifest)).clone())
@@ -122,7 +127,7 @@ impl<'a> UpstreamClient<'a> {
     ) -> Result<SnapshotDelta> {
         let asked_at = self.world.clock.now();
         let delta = match &self.definition.upstream {
-            Upstream::Backup { url } => self.manifest(url).await?.delta(after),
+            Upstream::Backup { url, number } => self.manifest(url, *number).await?.delta(after),
             Upstream::Table { server, table } => {
                 match self
                     .ask(server, table, ReplicationQuery::Delta { after, mark, known, split_bytes })
@@ -160,7 +165,7 @@ impl<'a> UpstreamClient<'a> {
                     _ => Ok(None),
                 }
             }
-            Upstream::Backup { url } => {
+            Upstream::Backup { url, .. } => {
                 let backup = Backup::open(self.world, url)?;
                 let Some(envelope) = backup.rows(&split.place).await? else {
                     *self.manifest.lock() = None;

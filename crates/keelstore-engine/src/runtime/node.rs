@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use keelstore_catalog::{CatalogChange, Definitions, FormatVersion};
-use keelstore_core::{Error, Result, ShardId, TableId};
+use keelstore_core::{Error, Result, ShardId, TableDefinition, TableId};
 use keelstore_storage::{Backends, Pressure, Storage};
 use tokio::sync::Notify;
 
@@ -11,6 +11,7 @@ use super::membership::{ClusterView, Membership};
 use super::memory::Memory;
 use super::settings::Settings;
 use super::world::World;
+use std::time::Duration;
 
 /// The name of the only node of a server that is in no cluster.
 const LOCAL: &str = "local";
@@ -95,6 +96,14 @@ impl NodeContext {
 
     pub fn write_version(&self) -> FormatVersion {
         self.world.catalog.write_version()
+    }
+
+    pub fn default_history(&self) -> Duration {
+        if self.write_version() > FormatVersion::V1 {
+            TableDefinition::DEFAULT_HISTORY
+        } else {
+            Duration::ZERO
+        }
     }
 
     /// Fails, and names `feature`, while a node of the first release is live.

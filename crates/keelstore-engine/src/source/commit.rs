@@ -75,6 +75,8 @@ impl Source {
             let end = stop.as_ref().map(|(index, _)| *index);
             let (mut next, finished) = progress(end);
             next.sequence += 1;
+            next.written =
+                batches.iter().all(|it| it.is_empty()).then(|| Box::new(cursor.last_written()));
             if let Some(conventions) = conventions.take().filter(|_| self.topic.is_some()) {
                 next.conventions = conventions;
             }
@@ -97,6 +99,7 @@ impl Source {
 
             self.table.wait_for_admission().await?;
             let mut write = self.write();
+            write.note_source(self.record.id, cursor.last_written());
             if report.truncated_after.is_some() {
                 write = write.starting_with(LogAction::Truncate);
             }

@@ -11,14 +11,22 @@ use crate::runtime::{PartitionBounds, Topic, TopicState, World};
 const TOPICS_MAX: usize = 10_000;
 
 pub(super) fn check_id(source: &Source, cursor: &SourceCursor, id: &Option<String>) -> Result<()> {
-    if cursor.is_of_another_topic(id) {
-        return Err(Error::invalid(format!(
-            "the topic was deleted and created again, so its offsets are not the ones that were \
-             read. To read the new one: {} RESET TO EARLIEST FORCE",
-            source.alter()
-        )));
-    }
-    Ok(())
+    let Some(&place) = cursor.replaced_topics(id).first() else { return Ok(()) };
+    let (topic, start) = match &source.record.definition.origin {
+        Origin::Topic { address: TopicAddress { matched: Some(all), .. }, .. }
+            if let Some(name) = all.get(place) =>
+        {
+            (
+                format!("topic {name}"),
+                format!("OFFSETS '{{\"{}\": 0}}'", place as i32 * TopicAddress::PARTITIONS_MAX),
+            )
+        }
+        _ => ("the topic".to_owned(), "EARLIEST".to_owned()),
+    };
+    Err(Error::invalid(format!(
+        "{topic} was deleted and created again, so its offsets are not the ones that were read. To read the new one: {} RESET TO {start} FORCE",
+        source.alter()
+    )))
 }
 
 /// Returns the cursor with any new partitions added. Fails if continuing would skip records.
@@ -65,7 +73,7 @@ pub(super) fn statuses(
     topic: Option<TopicState>,
     stop: &Stop,
 ) -> Vec<PartitionStatus> {
-    let topic = topic.filter(|topic| !cursor.is_of_another_topic(&topic.id));
+    let topic = topic.filter(|topic| cursor.replaced_topics(&topic.id).is_empty());
     let bounds = topic.map(|topic| topic.partitions).unwrap_or_default();
     let mut offsets: Offsets = bounds.iter().map(|(&p, bounds)| (p, bounds.earliest)).collect();
     offsets.extend(&cursor.offsets);

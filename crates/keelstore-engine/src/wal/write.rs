@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures::future::{join_all, try_join_all};
-use keelstore_catalog::{Entry, FileKind, LogAction, Payload, RowSizeStats};
+use keelstore_catalog::{Entry, FileKind, LogAction, Payload, RowSizeStats, SourceProgress};
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{
-    Chunk, Events, Growth, Op, Position, Result, RowId, Schema, Upsert, WriteTime,
+    Chunk, Events, Growth, Op, Position, Result, RowId, Schema, SourceId, Upsert, WriteTime,
 };
 use keelstore_storage::NewFiles;
 
@@ -45,6 +45,8 @@ pub struct Write {
     reads: ReadSet,
     growth: Growth,
     skips: Option<NameOrigin>,
+    /// It goes into the next payload.
+    source: Option<Arc<(SourceId, SourceProgress)>>,
     memory: Reservation,
     files: NewFiles,
     events: u64,
@@ -69,6 +71,7 @@ impl Write {
             reads: ReadSet::default(),
             growth: Growth::default(),
             skips: None,
+            source: None,
             memory: wal.table.node.memory.reservation(MemoryUse::Writes),
             files: wal.table.storage.new_files(),
             wal,
@@ -105,6 +108,11 @@ impl Write {
     /// write. `origin` gets the number of events before it.
     pub fn skip_failed_events(&mut self, origin: impl Fn(u64) -> String + Send + Sync + 'static) {
         self.skips = Some(Box::new(origin));
+    }
+
+    /// Records how far the source that makes this write had read before it, if the table keeps a history.
+    pub(crate) fn note_source(&mut self, id: SourceId, before: SourceProgress) {
+        self.source = (!self.schema.history.is_zero()).then(|| Arc::new((id, before)));
     }
 
     /// Makes the write fail if any key of these events changes between `point` and the commit.
@@ -295,7 +303,16 @@ impl Write {
             }
         };
         (
-            Payload { events, rejected: 0, now, utc_offset_seconds, bytes, file, ranges },
+            Payload {
+                events,
+                rejected: 0,
+                now,
+                utc_offset_seconds,
+                bytes,
+                file,
+                ranges,
+                source: self.source.take(),
+            },
             inline,
             upload,
         )

@@ -35,13 +35,21 @@ impl ProtoSchema {
     /// schema's text has none. So a path is read in both ways, which must not lead to different messages.
     pub(super) fn message_at(&self, path: &[usize]) -> Result<ProtoMessage, String> {
         let [with, without] = [true, false].map(|counts_entries| {
-            let nested = |outer: MessageDescriptor, &place: &usize| outer.child_messages().filter(|it| counts_entries || !it.is_map_entry()).nth(place);
+            let nested = |outer: MessageDescriptor, &place: &usize| {
+                outer.child_messages().filter(|it| counts_entries || !it.is_map_entry()).nth(place)
+            };
             let first = self.0.messages().nth(*path.first()?)?;
             path[1..].iter().try_fold(first, nested).filter(|it| !it.is_map_entry())
         });
         match (with, without) {
-            (Some(a), Some(b)) if a != b => Err(format!("leaves unclear whether the message is {} or {}; name it with proto_file and proto_message", a.name(), b.name())),
-            (a, b) => a.or(b).map(ProtoMessage).ok_or_else(|| format!("has no message at {path:?}")),
+            (Some(a), Some(b)) if a != b => Err(format!(
+                "leaves unclear whether the message is {} or {}; name it with proto_file and proto_message",
+                a.name(),
+                b.name()
+            )),
+            (a, b) => {
+                a.or(b).map(ProtoMessage).ok_or_else(|| format!("has no message at {path:?}"))
+            }
         }
     }
 }

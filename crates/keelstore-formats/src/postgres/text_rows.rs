@@ -99,7 +99,8 @@ impl<'s> TextRows<'s> {
     pub fn push_lines(&mut self, lines: &[u8]) {
         if self.read_lines(lines).is_none() {
             self.misfit = Some(Misfit {
-                cause: "COPY has sent rows that cannot be read".to_owned(),
+                cause: "it has a row that cannot be read, such as text that is not UTF-8"
+                    .to_owned(),
                 ..Misfit::default()
             });
         }

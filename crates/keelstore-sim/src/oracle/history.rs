@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use keelstore_catalog::{Checkpoint, LogEntry, Offsets, Reshard, Sharding};
 use keelstore_core::{Digest, Micros, Position, RowId, Schema, ShardId, TableDefinition};
-use keelstore_engine::TableSnapshot;
+use keelstore_engine::{Moment, TableSnapshot};
 
 use super::{Copy, Feed};
 use crate::run::{reach, reach_if};
@@ -293,6 +293,20 @@ impl History {
         assert!(first == digest, "shard {shard:?} has the digests {first} and {digest} at {at}");
         let is_other = witness.zip(process).is_some_and(|(first, now)| first != now);
         reach_if(is_other, Rare::DigestsOfTwoProcessesCompared);
+    }
+
+    /// The end of the last commit at or before a moment, and not after `head`.
+    pub fn position_at(&self, moment: Moment, head: Position) -> Position {
+        let is_reached = |end: &Position| {
+            *end <= head
+                && match moment {
+                    Moment::Time(time) => {
+                        end.0 == 0 || self.log[end.0 as usize - 1].committed_at <= time
+                    }
+                    Moment::Position(position) => *end <= position,
+                }
+        };
+        self.commit_ends.iter().copied().filter(is_reached).max().unwrap_or_default()
     }
 
     pub fn model_at(&mut self, position: Position) -> &Model {

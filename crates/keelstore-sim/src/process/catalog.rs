@@ -8,8 +8,9 @@ use async_trait::async_trait;
 use keelstore_catalog::{
     AppendOutcome, Catalog, CatalogChange, CatalogHeads, CatalogTransaction, CheckpointCommit,
     Commit, CommitMark, CommitResult, CounterStep, Definitions, Entry, ExpiryLimits, FileName,
-    FormatVersion, LogEntry, MirrorProgress, NodeRecord, ReferencedFiles, RejectRecord,
-    ReplicationCursor, SourceCursor, SourcesAtHead, TableState, TransactionOutcome,
+    FormatVersion, HistoryChange, HistoryFilter, HistoryPage, LogEntry, MirrorProgress, NodeRecord,
+    ReferencedFiles, RejectRecord, ReplicationCursor, SourceCursor, SourcesAtHead, TableState,
+    TransactionOutcome,
 };
 use keelstore_core::{ColumnId, Error, ErrorKind, Position, Result, SourceId, TableId};
 
@@ -182,8 +183,9 @@ impl Catalog for Process {
         self.read("files", move |catalog| at_once(catalog.source_files(source))).await
     }
 
-    async fn exported_sources(&self, table: TableId) -> Result<SourcesAtHead> {
-        self.read("sources", move |catalog| at_once(catalog.exported_sources(table))).await
+    async fn exported_sources(&self, tables: &[TableId]) -> Result<Vec<SourcesAtHead>> {
+        let tables = tables.to_vec();
+        self.read("sources", move |catalog| at_once(catalog.exported_sources(&tables))).await
     }
 
     async fn exported_files(
@@ -250,6 +252,21 @@ impl Catalog for Process {
             Ok(files)
         };
         self.write(Call::CatalogChange, ("trim", table, through), trim).await
+    }
+
+    async fn history(&self, table: TableId, filter: HistoryFilter) -> Result<HistoryPage> {
+        self.read("history", move |catalog| at_once(catalog.history(table, filter))).await
+    }
+
+    async fn change_history(&self, change: Arc<HistoryChange>) -> Result<()> {
+        let about =
+            ("history", change.table, change.last, change.remove_before, change.trim_through);
+        let change = move |sim: &Sim| {
+            at_once(sim.catalog.change_history(change.clone()))?;
+            sim.oracle.lock().check_named_files(sim, change.table);
+            Ok(())
+        };
+        self.write(Call::CatalogChange, about, change).await
     }
 
     async fn raise_epoch(&self, table: TableId, epoch: u64) -> Result<ReferencedFiles> {

@@ -37,7 +37,9 @@ async fn restore(client: Client, url: String, options: ReplicationOptions) -> Re
         .told("DROP TABLE", client.engine.transact(async |it| it.drop_table(TABLE, true)).await)
     {
         Err(error) if error.kind != ErrorKind::NotFound => Err(error),
-        _ => client.told("RESTORE", client.engine.restore(TABLE, &url, options).await),
+        _ => {
+            client.told("RESTORE", client.engine.restore(TABLE, (&url, None), TABLE, options).await)
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use keelstore_catalog::{RemoteServer, Upstream};
 use keelstore_core::{Position, TableDefinition};
-use keelstore_engine::{ReplicationOptions, ReplicationStatus, Settings};
+use keelstore_engine::{BackupOptions, ReplicationOptions, ReplicationStatus, Settings};
 use keelstore_sim::{Breakpoint, Call, Fate, Node, Sim, eventually};
 use tokio::time::sleep;
 
@@ -91,11 +91,14 @@ fn a_promotion_discards_the_staged_splits_and_fences_the_rest() {
     });
 }
 
+const KEEP_NONE: BackupOptions =
+    BackupOptions { keep: Some(std::time::Duration::ZERO), schedule: None };
+
 #[test]
 fn a_backup_that_stops_before_its_manifest_leaves_the_last_and_then_no_garbage() {
     with_seeds(4, async |sim| {
         let mut source = source(&sim).await;
-        source.client.engine.back_up(&source.table, "b").await.unwrap();
+        source.client.engine.back_up(&source.table, "b", KEEP_NONE).await.unwrap();
         source.client.truncate("t").await.unwrap();
         source.write(&[bump(1)]).await.unwrap();
 
@@ -104,15 +107,20 @@ fn a_backup_that_stops_before_its_manifest_leaves_the_last_and_then_no_garbage()
             drop(source.node.process.break_at(Call::Put, fate));
         }
         let files = sim.backups.list("b").len();
-        source.client.engine.back_up(&source.table, "b").await.unwrap_err();
+        source.client.engine.back_up(&source.table, "b", KEEP_NONE).await.unwrap_err();
         assert_eq!(sim.backups.list("b").len(), files + 1);
         source.restart().await;
 
         let (elsewhere, node) = follower(&source);
-        node.connect().await.engine.restore("t", "b", ReplicationOptions::default()).await.unwrap();
+        node.connect()
+            .await
+            .engine
+            .restore("t", ("b", None), "t", ReplicationOptions::default())
+            .await
+            .unwrap();
         assert_eq!(Harness::on(&elsewhere, node).await.judged_rows().await.len(), KEYS);
         assert_eq!(
-            source.client.engine.back_up(&source.table, "b").await.unwrap().position,
+            source.client.engine.back_up(&source.table, "b", KEEP_NONE).await.unwrap().position,
             Position(22)
         );
         assert_eq!(sim.backups.list("b").len(), 2);
@@ -129,7 +137,7 @@ fn a_backup_of_a_table_that_is_dropped_while_it_loads_ends() {
         let _segment = node.process.break_at(Call::Get, Fate::Answered);
         let new = Harness::on(&sim, node).await;
         let (backed_up, dropped) = tokio::join!(
-            new.client.engine.back_up(&new.table, "b"),
+            new.client.engine.back_up(&new.table, "b", KEEP_NONE),
             new.client.engine.transact(async |it| it.drop_table("t", false))
         );
         assert_eq!((backed_up.is_ok(), dropped.is_ok()), (false, true));

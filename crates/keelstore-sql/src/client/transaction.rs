@@ -9,7 +9,7 @@ use keelstore_core::{Error, ErrorKind, Events, Micros, Result, SqlState, TableId
 use keelstore_engine::{Engine, Names, ReadView, Savepoint, Table};
 
 use super::settings::SavedSettings;
-use super::{Client, Script};
+use super::{Client, PastTables, Script};
 use crate::common::action::Action;
 use crate::postgres_semantics::functions::Context;
 
@@ -47,6 +47,8 @@ pub(crate) struct Transaction {
     pub now: WriteTime,
     /// The temporary tables that were created with ON COMMIT DROP.
     pub dropped_on_commit: Vec<TableId>,
+    /// The tables of the past that the current statement reads.
+    pub past: Arc<PastTables>,
     savepoints: Vec<(String, Savepoint, SavedSettings)>,
     /// The names that the first statement of a read-only REPEATABLE READ transaction saw.
     first_names: Option<Arc<Names>>,
@@ -66,6 +68,7 @@ impl Transaction {
             script: Some(Script::default()),
             now: WriteTime::default(),
             dropped_on_commit: Vec::new(),
+            past: Arc::default(),
             savepoints: Vec::new(),
             first_names: None,
         }
@@ -107,6 +110,7 @@ impl Transaction {
 
     /// Must be called before each statement that reads or writes.
     pub fn start_statement(&mut self, client: &Client, action: Action) {
+        self.past = Arc::default();
         if self.highest.is_none() {
             // A statement that stands alone reads at one cut anyway.
             self.work.set_repeatable(self.holds() && client.settings.lock().is_repeatable());
@@ -172,7 +176,7 @@ impl Transaction {
         if self.block == Block::None {
             return self.roll_back();
         }
-        self.block = Block::Failed;
+        (self.block, self.past) = (Block::Failed, Arc::default());
         // Only ROLLBACK can follow, so release the snapshots and the writes now.
         if self.savepoints.is_empty() {
             self.work = self.engine.transaction();

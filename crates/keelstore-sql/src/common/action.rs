@@ -91,6 +91,8 @@ actions! {
         DropReplication "DROP REPLICATION",
         BackUp "BACKUP",
         Restore "RESTORE",
+        RestorePast "RESTORE", Undrop "UNDROP TABLE", ShowBackups "SHOW BACKUPS",
+        CheckBackup "CHECK BACKUP", DropBackupSchedule "DROP BACKUP SCHEDULE",
         Rebalance "REBALANCE",
         AlterNode "ALTER NODE",
         AlterCluster "ALTER CLUSTER",
@@ -122,7 +124,7 @@ impl Action {
                 | Show
                 | Check
                 | PreviewSource
-        ) || matches!(self, AlterReplication | BackUp | Rebalance)
+        ) || matches!(self, AlterReplication | BackUp | ShowBackups | CheckBackup | Rebalance)
     }
 
     pub fn changes_rows(self) -> bool {
@@ -162,6 +164,9 @@ impl Action {
                     | Vacuum
                     | PreviewSource
                     | BackUp
+                    | RestorePast
+                    | ShowBackups
+                    | CheckBackup
             )
     }
 }

@@ -13,7 +13,7 @@ use keelstore_formats::choose;
 
 pub(crate) use alter::alter_table;
 pub(crate) use mirror::{alter_mirror, mirror};
-pub(crate) use options::{duration, set as set_option};
+pub(crate) use options::{alter as alter_option, duration, set as set_option};
 pub(crate) use show::{SHOW_COLUMNS, show_create};
 pub(crate) use source::{alter_source, source};
 pub(crate) use table::table;

@@ -16,13 +16,29 @@ pub(crate) async fn run(
     work: &mut Transaction,
     (kind, names): (Kind, &[Name]),
     if_exists: bool,
-    cascade: bool,
+    (cascade, purge): (bool, bool),
 ) -> Result<()> {
     let (defined, [mut relations, mut enums, mut sequences, mut schemas]) =
         (&path.defined, <[BTreeSet<String>; 4]>::default());
     for name in names {
+        let mut has_purged = false;
+        for dropped in work.definitions()?.tables.dropped().map(|it| it.0.was).filter(|_| purge) {
+            let is_named = match kind {
+                Kind::Schema => dropped.split_once('.').is_some_and(|it| it.0 == name.own),
+                _ => {
+                    path.find(name, |it| it == dropped || defined.has_relation(it)).as_deref()
+                        == Some(dropped)
+                }
+            };
+            if is_named {
+                work.purge_dropped(dropped)?;
+                has_purged = true;
+            }
+        }
         let stored = match find(path, kind, name) {
-            Err(error) if if_exists && error.kind == ErrorKind::NotFound => continue,
+            Err(error) if (if_exists || has_purged) && error.kind == ErrorKind::NotFound => {
+                continue;
+            }
             found => found?,
         };
         match kind {
@@ -89,6 +105,8 @@ pub(crate) async fn run(
     for name in relations.iter().filter(|name| !path.defined.live_views.contains_key(*name)) {
         if defined.views.contains_key(name) {
             work.drop_view(name)?
+        } else if purge {
+            work.purge_table(name, cascade)?
         } else {
             work.drop_table(name, cascade)?
         }

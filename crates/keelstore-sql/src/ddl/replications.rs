@@ -1,9 +1,9 @@
-//! Runs the replication, backup and VACUUM statements: parses their options and calls the engine.
+//! Runs the replication and VACUUM statements: parses their options and calls the engine.
 
 use keelstore_catalog::{Password, RemoteServer, ReplicationState, Upstream};
 use keelstore_core::ColumnType::BigInt;
 use keelstore_core::{Error, ErrorKind, Result, Value};
-use keelstore_engine::{Attempts, Engine, ReplicationOptions, Table};
+use keelstore_engine::{Engine, ReplicationOptions, Table};
 
 use super::define::{flag, number, unknown_option};
 use crate::client::SearchPath;
@@ -12,8 +12,6 @@ use crate::common::rows::{Columns, Rows, count};
 use crate::parser::{Options, ReplicationStatement};
 
 pub(crate) const PROMOTE_COLUMNS: &Columns = &[("source_position", BigInt)];
-pub(crate) const BACKUP_COLUMNS: &Columns =
-    &[("position", BigInt), ("uploaded_rows", BigInt), ("uploaded_bytes", BigInt)];
 
 const OF_THE_LINK: [&str; 3] = ["table", "user", "password"];
 const OF_THE_TABLE: [&str; 2] = ["shards", "replicas"];
@@ -22,7 +20,6 @@ pub(crate) async fn run(
     engine: &Engine,
     path: &SearchPath,
     statement: ReplicationStatement,
-    attempts: &mut Attempts,
 ) -> Result<Option<Rows>> {
     let done = match statement {
         ReplicationStatement::Create { name, table, url, options, if_not_exists } => {
@@ -63,31 +60,12 @@ pub(crate) async fn run(
         ReplicationStatement::Drop { name, if_exists } => {
             unless(if_exists, ErrorKind::NotFound, engine.drop_replication(&name).await)
         }
-        ReplicationStatement::BackUp { table, url } => {
-            let done = engine.back_up(&*path.table(&table)?, &url).await?;
-            let row = [done.position.0, done.rows, done.bytes].map(count).into();
-            return Rows::listed(BACKUP_COLUMNS, &[row]).map(Some);
-        }
-        ReplicationStatement::Restore { table, url, options } => {
-            let mut copy = ReplicationOptions::default();
-            for (name, value) in &options {
-                if name == "read_only" {
-                    copy.stays_read_only = flag(name, value)?;
-                } else if !set_table(&mut copy, name, value)? {
-                    return Err(unknown_option(
-                        name,
-                        &[&OF_THE_TABLE[..], &["read_only"]].concat(),
-                    ));
-                }
-            }
-            attempts.make_this_the_last();
-            engine.restore(&path.place(&table)?, &url, copy).await
-        }
     };
     done.map(|()| None)
 }
 
-pub(crate) async fn vacuum(engine: &Engine, table: &Table, options: &Options) -> Result<()> {
+/// Returns whether it has ended a history.
+pub(crate) async fn vacuum(engine: &Engine, table: &Table, options: &Options) -> Result<bool> {
     let mut removes_rejects = false;
     for (name, value) in options {
         if name != "rejects" {
@@ -124,7 +102,7 @@ fn set_link(upstream: &mut Upstream, name: &str, value: &str) -> bool {
     true
 }
 
-fn set_table(copy: &mut ReplicationOptions, name: &str, value: &str) -> Result<bool> {
+pub(super) fn set_table(copy: &mut ReplicationOptions, name: &str, value: &str) -> Result<bool> {
     match name {
         "shards" => copy.shards = Some(number(name, value)?),
         "replicas" => copy.replicas = Some(number(name, value)?),

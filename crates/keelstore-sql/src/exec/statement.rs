@@ -10,13 +10,16 @@ use parking_lot::Mutex;
 
 use super::scan::{IndexBinder, TableAtOnePosition};
 
+/// A table, and the position if it is read in the past.
+type TableKey = (TableId, Option<keelstore_core::Position>);
+
 /// A statement's session and open tables. All of them, including those in views, are read at one
 /// cut. Other nodes keep their snapshots only while this context exists.
 pub(crate) struct StatementContext {
     pub session: Arc<SessionState>,
     view: ReadView,
     bind_indexes: IndexBinder,
-    opened: Mutex<BTreeMap<TableId, Arc<TableAtOnePosition>>>,
+    opened: Mutex<BTreeMap<TableKey, Arc<TableAtOnePosition>>>,
 }
 
 impl StatementContext {
@@ -29,12 +32,12 @@ impl StatementContext {
             let indexes = (self.bind_indexes)(&self.session, table.schema());
             Arc::new(TableAtOnePosition::new(table.clone(), self.view.clone(), indexes))
         };
-        self.opened.lock().entry(table.id()).or_insert_with(new).clone()
+        self.opened.lock().entry((table.id(), table.past_position())).or_insert_with(new).clone()
     }
 
     /// The statement's view, if the statement reads this table.
     pub fn view_of(&self, table: &Table) -> Option<&ReadView> {
-        self.opened.lock().contains_key(&table.id()).then_some(&self.view)
+        self.opened.lock().contains_key(&(table.id(), None)).then_some(&self.view)
     }
 
     /// The size of the largest table that the statement reads.

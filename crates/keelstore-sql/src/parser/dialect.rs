@@ -21,11 +21,13 @@ use super::respell::{IS_DISTINCT, IS_NOT_DISTINCT, keyword};
 pub(super) struct Metered {
     /// The remaining budget: how many more operands the parser may start to parse.
     operands: Cell<u64>,
+    /// Set only for a statement with `FOR SYSTEM_TIME`, because it also makes the parser take some aliases for keywords.
+    pub reads_the_past: bool,
 }
 
 impl Metered {
     pub fn for_tokens(tokens: u64) -> Self {
-        Self { operands: Cell::new(10_000 + 8 * tokens) }
+        Self { operands: Cell::new(10_000 + 8 * tokens), reads_the_past: false }
     }
 
     pub fn has_given_up(&self) -> bool {
@@ -96,6 +98,10 @@ impl Dialect for Metered {
     /// In `a JOIN b JOIN c ON x ON y`, the inner join is that of `b` and `c`.
     fn supports_left_associative_joins_without_parens(&self) -> bool {
         false
+    }
+
+    fn supports_table_versioning(&self) -> bool {
+        self.reads_the_past
     }
 
     fn supports_named_fn_args_with_assignment_operator(&self) -> bool {

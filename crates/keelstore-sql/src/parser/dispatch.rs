@@ -32,6 +32,8 @@ impl Words<'_> {
                 create: Box::new(self.create_table(is_temporary)?),
                 if_not_exists,
             }
+        } else if let Some(statement) = self.backup_statement()? {
+            Statement::Backup(Box::new(statement))
         } else if self.take("MERGE") {
             Statement::Change(Box::new(self.merge()?))
         } else if self.take("DESCRIBE TABLE") || self.take("DESCRIBE") || self.take("DESC") {
@@ -105,7 +107,8 @@ impl Words<'_> {
             let (if_exists, names) =
                 (self.take("IF EXISTS"), self.separated(|words| words.name_of(kind))?);
             let cascade = !self.take("RESTRICT") && self.take("CASCADE");
-            Statement::Drop { kind, names, if_exists, cascade }
+            let purge = matches!(kind, Kind::Table | Kind::Schema) && self.take("PURGE");
+            Statement::Drop { kind, names, if_exists, cascade, purge }
         } else if let Some(kind) = self.shown_kind() {
             Statement::ShowCreate(kind, self.name_of(kind)?)
         } else if let Some(statement) = self.object_statement()? {

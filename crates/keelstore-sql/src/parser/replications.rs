@@ -1,4 +1,4 @@
-//! CREATE, ALTER and DROP REPLICATION, BACKUP and RESTORE.
+//! CREATE, ALTER and DROP REPLICATION.
 
 use keelstore_core::Result;
 
@@ -10,8 +10,6 @@ pub(crate) enum ReplicationStatement {
     Set { name: String, options: Options },
     Promote(String),
     Drop { name: String, if_exists: bool },
-    BackUp { table: Name, url: String },
-    Restore { table: Name, url: String, options: Options },
 }
 
 impl Words<'_> {
@@ -35,20 +33,8 @@ impl Words<'_> {
         } else if self.take("DROP REPLICATION") {
             let if_exists = self.take("IF EXISTS");
             ReplicationStatement::Drop { name: self.name()?, if_exists }
-        } else if self.take("BACKUP") {
-            self.require("TABLE")?;
-            ReplicationStatement::BackUp { table: self.table()?, url: self.place("TO")? }
-        } else if self.take("RESTORE") {
-            self.require("TABLE")?;
-            let (table, url, options) = (self.table()?, self.place("FROM")?, self.with()?);
-            ReplicationStatement::Restore { table, url, options }
         } else {
             return Ok(None);
         }))
-    }
-
-    fn place(&mut self, word: &str) -> Result<String> {
-        self.require(word)?;
-        self.string("a URL or a path, in quotes")
     }
 }

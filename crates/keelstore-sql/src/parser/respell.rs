@@ -241,3 +241,21 @@ pub(super) fn respell(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
     }
     Ok(done)
 }
+
+/// Returns whether the tokens have `FOR SYSTEM_TIME AS OF`. If so, `POSITION` after that becomes `NOT`, which the parser
+/// knows, and the words that would start another dialect's clause stop being keywords.
+pub(super) fn prepare_for_the_past(tokens: &mut [TokenWithSpan]) -> bool {
+    let starts = Vec::from_iter((0..tokens.len()).filter(|&at| {
+        keyword(&tokens[at].token) == Keyword::FOR
+            && starts_with(&tokens[at..], "FOR SYSTEM_TIME AS OF")
+    }));
+    for at in 0..if starts.is_empty() { 0 } else { tokens.len() } {
+        let is = |words| starts_with(&tokens[at..], words);
+        if is("POSITION") && at >= 4 && starts.binary_search(&(at - 4)).is_ok() {
+            tokens[at].token = Token::make_keyword("NOT");
+        } else if is("BEFORE") || is("CHANGES") || is("AT") && !is("AT TIME") {
+            tokens[at].token = plain_word(&tokens[at].to_string());
+        }
+    }
+    !starts.is_empty()
+}

@@ -5,6 +5,7 @@ use keelstore_catalog::InputColumn;
 use keelstore_core::TextPosition;
 use keelstore_formats::postgres::CopyFormat;
 
+use super::BackupStatement;
 use super::MirrorStatement;
 use super::{
     AlterTable, Change, ClientStatement, CreateTable, IndexStatement, Kind, Name, ObjectStatement,
@@ -59,6 +60,8 @@ pub(crate) enum Statement {
         names: Vec<Name>,
         if_exists: bool,
         cascade: bool,
+        /// The tables cannot be undropped, nor can earlier ones of their names.
+        purge: bool,
     },
     Object(ObjectStatement),
     Index(IndexStatement),
@@ -85,6 +88,7 @@ pub(crate) enum Statement {
         options: Options,
     },
     Replication(ReplicationStatement),
+    Backup(Box<BackupStatement>),
     Mirror(MirrorStatement),
     Client(ClientStatement),
     User(UserStatement),
@@ -150,6 +154,7 @@ impl Statement {
                 matches!(alteration, Alteration::Reset { .. } | Alteration::ResetOffsets { .. })
             }
             Self::Rebalance { is_dry_run } => !is_dry_run,
+            Self::Backup(statement) => statement.cannot_roll_back(),
             _ => {
                 matches!(
                     self,
@@ -213,8 +218,7 @@ impl Statement {
                 Action::AlterReplication
             }
             Self::Replication(C::Drop { .. }) => Action::DropReplication,
-            Self::Replication(C::BackUp { .. }) => Action::BackUp,
-            Self::Replication(C::Restore { .. }) => Action::Restore,
+            Self::Backup(statement) => statement.action(),
             Self::Mirror(statement) => statement.action(),
             Self::Client(statement) => statement.action(),
             Self::User(UserStatement::Create { .. }) => Action::CreateUser,

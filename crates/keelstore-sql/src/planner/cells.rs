@@ -9,15 +9,17 @@ use arrow::array::ArrayRef;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast::{self, Expr, UnaryOperator};
 use futures::TryStreamExt;
-use keelstore_core::{ColumnType, Error, Result, Value};
+use keelstore_core::{ColumnType, Error, Micros, Position, Result, Value};
 use keelstore_formats::{Epoch, Raw, RawCells, convert_value};
 
 use super::bind::Plan;
 use super::query::Planner;
+use crate::client::typed_moment;
 use crate::exec::{InitPlan, plan};
 use crate::postgres_semantics::functions::Context;
 use crate::postgres_semantics::functions::cast::{from_text, to_text};
 use crate::postgres_semantics::types::{Type, array_of};
+use keelstore_engine::Moment;
 
 fn literal(expr: &Expr) -> Option<Raw<'_>> {
     use ast::Value as V;
@@ -85,6 +87,19 @@ pub(crate) async fn evaluate(planner: &Planner, plan: Plan) -> Result<Vec<ArrayR
     let row = batches.into_iter().find(|batch| batch.num_rows() == 1);
     row.map(|row| row.columns().to_vec())
         .ok_or_else(|| Error::bug("the cells of VALUES have given no row"))
+}
+
+/// Evaluates what follows AS OF.
+pub(crate) async fn moment(planner: &Planner, expr: &Expr) -> Result<Moment> {
+    let (expr, ty) = typed_moment(expr);
+    let plan = planner.binder().cells(&[(expr, ty)])?;
+    match (Value::at(&evaluate(planner, plan).await?[0], 0), ty) {
+        (Value::Integer(micros), ColumnType::TimestampTz) => Ok(Moment::Time(Micros(micros))),
+        (Value::Integer(position @ 0..), _) => Ok(Moment::Position(Position(position as u64))),
+        _ => Err(Error::invalid(
+            "AS OF takes a time or a position, which cannot be NULL or negative",
+        )),
+    }
 }
 
 /// Evaluates a DEFAULT. Returns `None` if its value can differ from one write to the next.

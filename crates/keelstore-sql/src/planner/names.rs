@@ -8,6 +8,7 @@ use keelstore_catalog::ObjectKind;
 use keelstore_core::{Result, Schema, SqlState};
 use keelstore_engine::Table;
 
+use crate::client::PastTables;
 use crate::client::{BUILT_IN_SCHEMAS, Client, SearchPath};
 use crate::exec::statement::StatementContext;
 use crate::parser::Name;
@@ -53,6 +54,7 @@ pub(crate) struct Names {
     pub statement: Arc<StatementContext>,
     pub built_in: Arc<dyn BuiltInSchemas>,
     pub path: SearchPath,
+    pub past: Arc<PastTables>,
 }
 
 impl Names {

@@ -72,7 +72,7 @@ impl Planner {
 
     /// A planner for the same statement that reads its tables in another view.
     pub fn in_view(&self, view: ReadView) -> Self {
-        let Names { client, statement, built_in, path } = &*self.names;
+        let Names { client, statement, built_in, path, past } = &*self.names;
         let statement =
             StatementContext::new(statement.session.clone(), view, super::index_keys::indexes);
         let names = Names {
@@ -80,6 +80,7 @@ impl Planner {
             statement,
             built_in: built_in.clone(),
             path: path.clone(),
+            past: past.clone(),
         };
         Self { names: Arc::new(names), context: self.context.clone() }
     }

@@ -12,6 +12,7 @@ use keelstore_core::Result;
 use keelstore_engine::ReadView;
 
 use super::connections::Connections;
+use crate::client::PastTables;
 use crate::client::{Client, SearchPath};
 use crate::common::presentation::Presentation;
 use crate::exec::statement::StatementContext;
@@ -30,6 +31,7 @@ pub(super) struct NameSources {
     /// The tables and views as they were when the statement began.
     pub path: SearchPath,
     pub connections: Arc<Connections>,
+    pub past: Arc<PastTables>,
 }
 
 impl NameSources {
@@ -39,7 +41,7 @@ impl NameSources {
 
     /// `described` has the names that `pg_catalog` lists.
     pub fn planner_with(&self, described: &Self, view: ReadView, only_reads: bool) -> Planner {
-        let Self { client, session, path, .. } = self.clone();
+        let Self { client, session, path, past, .. } = self.clone();
         let catalog = Catalog::new(
             client.clone(),
             described.path.clone(),
@@ -52,7 +54,7 @@ impl NameSources {
             catalog: Arc::new(catalog),
         });
         let statement = StatementContext::new(session, view, index_keys::indexes);
-        Planner::new(Arc::new(Names { client, statement, built_in, path }))
+        Planner::new(Arc::new(Names { client, statement, built_in, path, past }))
     }
 }
 

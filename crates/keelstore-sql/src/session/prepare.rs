@@ -11,7 +11,7 @@ use super::{Sql, client_statements};
 use crate::client::Client;
 use crate::common::action::Action;
 use crate::common::rows;
-use crate::ddl::{define, preview, replications};
+use crate::ddl::{backups, define, preview, replications};
 use crate::dml::write;
 
 use crate::parser::{
@@ -111,6 +111,22 @@ impl Sql {
         prepared: &Prepared,
         oids: &[u32],
     ) -> Result<Option<SchemaRef>> {
+        loop {
+            let described = self.try_to_describe(client, prepared, oids).await;
+            let mut transaction = client.transaction.lock().await;
+            if described.is_ok() || !self.look_up_past(client, &mut transaction).await? {
+                transaction.past = Arc::default();
+                return described;
+            }
+        }
+    }
+
+    async fn try_to_describe(
+        &self,
+        client: &Arc<Client>,
+        prepared: &Prepared,
+        oids: &[u32],
+    ) -> Result<Option<SchemaRef>> {
         let engine = &self.engine;
         engine.refresh().await?;
         client.authorize(prepared.action)?;
@@ -160,8 +176,8 @@ impl Sql {
             Statement::Replication(ReplicationStatement::Promote(_)) => {
                 rows::schema(replications::PROMOTE_COLUMNS)
             }
-            Statement::Replication(ReplicationStatement::BackUp { .. }) => {
-                rows::schema(replications::BACKUP_COLUMNS)
+            Statement::Backup(statement) => {
+                return Ok(backups::columns(&statement).map(rows::schema));
             }
             _ => return Ok(None),
         }))

@@ -1,6 +1,7 @@
 //! Runs a statement: checks that it is allowed, lists it in `system.queries`, and retries it where
 //! that is safe.
 
+mod backups;
 mod commit;
 mod define;
 mod dispatch;
@@ -25,9 +26,7 @@ use crate::common::action::Action;
 use crate::common::rows::Rows;
 use crate::dml::write::Load;
 
-use crate::parser::{
-    CursorStatement, IndexStatement, Name, Params, ReplicationStatement, Statement, Template,
-};
+use crate::parser::{CursorStatement, IndexStatement, Name, Params, Statement, Template};
 
 /// A statement that has lost this many conflicts makes the table's other writers wait for it.
 const CONFLICTS_BEFORE_A_TURN: u32 = 2;
@@ -48,8 +47,7 @@ async fn make_way(
         Statement::Flush(table)
         | Statement::Compact(table)
         | Statement::Check(table)
-        | Statement::Vacuum { table, .. }
-        | Statement::Replication(ReplicationStatement::BackUp { table, .. }) => {
+        | Statement::Vacuum { table, .. } => {
             match client.search_path(transaction.work.names()?).table(table) {
                 Ok(table) if transaction.work.has_changed(table.id()) => format!(
                     "this transaction has changed table {:?}; COMMIT before {name}",
@@ -184,7 +182,10 @@ impl Sql {
             conflicts += u32::from(has_lost);
             let runs_again = match has_lost {
                 true => conflicts < CONFLICTS_MAX,
-                false => engine.should_redo(&error, &mut attempts).await,
+                false => {
+                    running.unless_stopped(self.look_up_past(client, &mut transaction)).await?
+                        || engine.should_redo(&error, &mut attempts).await
+                }
             };
             if !runs_again {
                 return Err(error);
@@ -201,6 +202,7 @@ impl Sql {
             }
             (statement, _, _memory) = self.parse(sql, params)?;
         };
+        transaction.past = Arc::default();
         // The index or the view exists by now, and whatever this leaves undone goes on in the background.
         if let Some(name) = to_build.filter(|_| transaction.work.is_empty())
             && let path = client.search_path(engine.names())

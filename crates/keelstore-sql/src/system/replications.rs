@@ -41,7 +41,7 @@ fn row(status: &ReplicationStatus, now: Micros) -> Vec<Value<'static>> {
     };
     let (url, table) = match &status.upstream {
         Upstream::Table { server, table } => (&server.url, Some(table)),
-        Upstream::Backup { url } => (url, None),
+        Upstream::Backup { url, .. } => (url, None),
     };
     let cells = [
         Some(text(&status.name)),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use keelstore_core::{Result, Upsert, Value};
-use keelstore_engine::{Names, ShardStatus, Table};
+use keelstore_engine::{DroppedTable, Engine, Names, ShardStatus, Table};
 
 use super::Page;
 use crate::client::sequence_name;
@@ -40,6 +40,9 @@ pub(super) async fn table_row(table: Arc<Table>) -> Result<Page> {
         }
         Err(error) => row.extend(std::iter::repeat_n(Value::Null, 8).chain([text(error)])),
     }
+    let reach = table.history_reach().await.ok();
+    row.push(reach.and_then(|it| it.since).map_or(Value::Null, |since| Value::Integer(since.0)));
+    row.push(reach.map_or(Value::Null, |it| count(it.bytes)));
     Ok(vec![row])
 }
 
@@ -88,4 +91,11 @@ pub(super) fn column_rows(names: &Names, table: Arc<Table>) -> Result<Page> {
         ]);
     }
     Ok(rows)
+}
+
+pub(super) fn dropped_rows(engine: &Engine) -> Page {
+    let row = |it: DroppedTable| {
+        vec![text(it.name), Value::Integer(it.dropped_at.0), Value::Integer(it.kept_until.0)]
+    };
+    engine.dropped_tables().into_iter().map(row).collect()
 }

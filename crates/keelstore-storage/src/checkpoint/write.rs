@@ -37,6 +37,22 @@ pub struct PublishedCheckpoint {
 }
 
 pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<PublishedCheckpoint> {
+    write_files(table, job, false).await
+}
+
+/// Writes a checkpoint that the catalog never hears of. Its new files are deleted once nobody has them open.
+pub async fn write_private(
+    table: &TableStorage,
+    job: CheckpointJob,
+) -> Result<PublishedCheckpoint> {
+    write_files(table, job, true).await
+}
+
+async fn write_files(
+    table: &TableStorage,
+    job: CheckpointJob,
+    is_private: bool,
+) -> Result<PublishedCheckpoint> {
     let storage = &table.storage;
     assert_eq!(job.end.position, job.snapshot.state.position);
     let mut current = by_segment(&job.snapshot.parts);
@@ -152,6 +168,9 @@ pub async fn write(table: &TableStorage, job: CheckpointJob) -> Result<Published
         live_bitmaps: live,
         rollups,
     };
+    if is_private {
+        return Ok(PublishedCheckpoint { checkpoint, kept, added, rollups: open });
+    }
     files.keep_only(checkpoint.files());
     publish(table, &job.previous, checkpoint.clone(), job.rejects, files).await?;
     Ok(PublishedCheckpoint { checkpoint, kept, added, rollups: open })

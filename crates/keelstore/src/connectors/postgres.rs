@@ -4,6 +4,7 @@ mod address;
 mod check;
 mod connection;
 mod describe;
+mod exclusions;
 mod log_stream;
 mod publication;
 mod snapshot;

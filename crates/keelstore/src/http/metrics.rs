@@ -88,6 +88,7 @@ async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
     scrape.gauge("keelstore_catalog_unavailable", [], help)([], flag(all.is_none()));
     let (sources, mirrors, replications, replicas) = all.unwrap_or_default();
     of_mirrors(scrape, &mirrors, engine.now());
+    of_backups(scrape, engine);
 
     let mut gauge = |name, help| scrape.gauge(name, ["source", "table"], help);
     let records = gauge("keelstore_source_lag_records", "Records that a Kafka source has not read");
@@ -150,6 +151,18 @@ async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
 
 fn flag(is_so: bool) -> f64 {
     f64::from(u8::from(is_so))
+}
+
+fn of_backups(scrape: &mut Scrape, engine: &Engine) {
+    let mut gauge = |name, help| scrape.gauge(name, ["url"], help);
+    let age = gauge("keelstore_backup_age_seconds", "How long ago a folder got its last backup");
+    let schedule =
+        gauge("keelstore_backup_schedule_seconds", "How often a folder should get a backup");
+    for backup in engine.backups() {
+        let url = backup.url.as_str();
+        age([url], (engine.now().0 - backup.record.last_at.0).max(0) as f64 / 1e6);
+        backup.record.schedule.into_iter().for_each(|it| schedule([url], it.as_secs_f64()));
+    }
 }
 
 fn of_mirrors(scrape: &mut Scrape, mirrors: &[MirrorStatus], now: Micros) {

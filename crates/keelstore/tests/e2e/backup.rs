@@ -17,7 +17,9 @@ use crate::support::server::Server;
 
 /// Backs `t` up. Returns the backup's position and the number of rows uploaded.
 fn back_up(fixture: &FileSourceFixture) -> Value {
-    let done = fixture.server.sql(&format!("BACKUP TABLE t TO '{}'", fixture.url("backup")));
+    let done = fixture
+        .server
+        .sql(&format!("BACKUP TABLE t TO '{}' WITH (keep = '0s')", fixture.url("backup")));
     json!([done[0][0], done[0][1]])
 }
 

@@ -39,6 +39,7 @@ fn the_reference_examples_run() {
         "http.md",
         "changes.md",
         "backup.md",
+        "history.md",
         "erasure.md",
     ] {
         run(page, &serve(&[], &[]), str::to_owned);

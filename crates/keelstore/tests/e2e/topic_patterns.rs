@@ -56,7 +56,11 @@ fn a_pattern_takes_each_record_once_as_topics_come_and_go() {
     server.wait_for(TOTALS, json!([[5, 9]]));
     server.wait_for("SELECT count(error) FROM system.sources", json!([[0]]));
     broker.create_topic("part.2", 2);
-    assert!(failure(&server).contains("created again"));
+    let error = failure(&server);
+    assert!(error.contains("topic part.2 was deleted and created again"), "{error}");
+    broker.produce("part.2", 1, events(0..1));
+    server.sql(error.split_once("new one: ").unwrap().1);
+    server.wait_for(TOTALS, json!([[5, 10]]));
 }
 
 #[test]

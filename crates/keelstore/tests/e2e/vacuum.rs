@@ -37,7 +37,7 @@ fn files_with(bytes: &[u8], path: &Path) -> Vec<PathBuf> {
 fn erase(server: &Server, options: &str, holders: impl Fn(&[u8]) -> Vec<PathBuf>) {
     server.sql(&format!(
         "CREATE TABLE t (k TEXT PRIMARY KEY, ts BIGINT, long TEXT, short TEXT, n BIGINT MERGE MAX, \
-         tags TEXT[], gone TEXT) WITH (version = 'ts', shards = 2{options})"
+         tags TEXT[], gone TEXT) WITH (version = 'ts', shards = 2, history = '1 day'{options})"
     ));
     for indexed in ["(long)", "(short, n)", "USING gin (tags)", "(gone)"] {
         server.sql(&format!("CREATE INDEX ON t {indexed}"));

@@ -55,3 +55,12 @@ CREATE TABLE keelstore.mirrored_tables (
     record BYTEA NOT NULL,
     PRIMARY KEY (mirror_id, schema_name, name)
 );
+
+-- The old checkpoints and the archived log from which a table's past is read.
+CREATE TABLE keelstore.history (
+    table_id BIGINT REFERENCES keelstore.tables ON DELETE CASCADE,
+    number BIGINT,
+    is_base BOOLEAN NOT NULL,
+    record BYTEA NOT NULL,
+    PRIMARY KEY (table_id, number)
+);

@@ -53,3 +53,12 @@ CREATE TABLE mirrored_tables (
     record BLOB NOT NULL,
     PRIMARY KEY (mirror_id, schema_name, name)
 ) STRICT;
+
+-- The old checkpoints and the archived log from which a table's past is read.
+CREATE TABLE history (
+    table_id INTEGER NOT NULL REFERENCES tables ON DELETE CASCADE,
+    number INTEGER NOT NULL,
+    is_base INTEGER NOT NULL,
+    record BLOB NOT NULL,
+    PRIMARY KEY (table_id, number)
+) STRICT;

@@ -9,7 +9,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use keelstore_catalog::{DeltaSplit, FormatVersion, LogAction};
+use keelstore_catalog::{FormatVersion, LogAction};
 use keelstore_core::{
     ColumnId, Conversion, CutOffs, Error, ErrorKind, Position, Result, Retyping, Schema,
     TableDefinition,
@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use super::Transaction;
 use crate::read::{PinnedRead, point_of};
-use crate::replication::{decode_split, fetch_split, lease, withdraw_leases};
+use crate::replication::StoredRows;
 use crate::runtime::{MemoryUse, Reservation};
 use crate::table::Table;
 
@@ -104,24 +104,13 @@ impl Transaction {
         after: Position,
     ) -> Result<()> {
         let (handle, node) = (&rewrite.table.handle, self.engine.node.clone());
-        let reader = node.world.random.next();
-        let leased =
-            lease(handle, pinned, reader, after, node.settings.entry_bytes_max() / 2).await?;
+        let mut rows = StoredRows::open(handle, pinned, after).await?;
         let (_, write) = self.writes.get_mut(&handle.id).expect("it was truncated");
         let copy = async {
-            for &DeltaSplit { rows, bytes, ref place } in &leased.splits {
-                let envelope = fetch_split(handle, reader, place, node.write_version()).await?;
-                let envelope = envelope.ok_or_else(|| {
-                    Error::unavailable(
-                        "the rows were let go, by a VACUUM or a node that stopped; try again",
-                    )
-                })?;
-                let (from, mut retyping) =
-                    (leased.schema.clone(), rewrite.retyping.take().expect("it is back"));
-                let convert = move || {
-                    let chunks = decode_split(&from, &envelope, rows)?;
-                    Ok((retyping.convert(&chunks, after > Position(0))?, retyping))
-                };
+            while let Some((chunks, bytes)) = rows.next().await? {
+                let mut retyping = rewrite.retyping.take().expect("it is back");
+                let convert =
+                    move || Ok((retyping.convert(&chunks, after > Position(0))?, retyping));
                 let (chunks, retyping) = node.world.pool.run(convert).await?;
                 if retyping.memory_bytes() > rewrite.memory.available() {
                     let cause =
@@ -137,9 +126,7 @@ impl Transaction {
             handle.check_capacity(0)
         };
         let copied = copy.await;
-        let mut places: Vec<_> = leased.splits.into_iter().map(|split| split.place).collect();
-        places.truncate(pinned.nodes.len());
-        withdraw_leases(handle, reader, &places).await;
+        rows.close().await;
         copied
     }
 }

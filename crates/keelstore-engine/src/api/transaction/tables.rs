@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use keelstore_catalog::records::Record;
 use keelstore_catalog::{
-    CatalogChange, FormatVersion, LogAction, Object, ObjectKind, View, temporary_owner,
+    CatalogChange, DroppedName, FormatVersion, LogAction, Object, ObjectKind, View, draft_owner,
+    temporary_owner,
 };
 use keelstore_core::{Column, Error, Result, Schema, TableDefinition, TableId};
 
@@ -125,10 +126,46 @@ impl Transaction {
         self.change(CatalogChange::RenameTables(renames))
     }
 
-    /// Drops a table. With `cascade`, also drops its sources.
+    /// Drops a table, and with `cascade` its sources. One with a history can be [undropped](crate::Engine::undrop_table) for that long.
     pub fn drop_table(&mut self, name: &str, cascade: bool) -> Result<()> {
+        let ((all, _), table) = (self.view()?, self.table(name)?);
+        let (id, sources) =
+            (table.id(), Vec::from_iter(all.sources.iter().filter(|it| it.table == table.id())));
+        let is_new = self.changes.iter().any(|it| matches!(it, CatalogChange::RenameTables(all) if all.iter().any(|it| it.0 == id && draft_owner(&it.1).is_some())));
+        let is_copy =
+            table.schema.mirrored.is_some() || all.replications.iter().any(|it| it.table == id);
+        if table.schema.history.is_zero()
+            || is_new
+            || is_copy
+            || temporary_owner(name).is_some()
+            || !cascade && !sources.is_empty()
+        {
+            return self.purge_table(name, cascade);
+        }
+        for source in sources {
+            self.change(CatalogChange::DropSource { id: source.id, name: source.name.clone() })?;
+        }
+        let dropped = DroppedName { at: self.engine.node.world.clock.now(), was: name }
+            .for_table(self.redefine(name)?);
+        self.change(CatalogChange::RenameTables(vec![(id, name.to_owned(), dropped)]))
+    }
+
+    /// Drops a table for good.
+    pub fn purge_table(&mut self, name: &str, cascade: bool) -> Result<()> {
         let id = self.redefine(name)?;
         self.change(CatalogChange::DropTable { id, name: name.to_owned(), cascade })
+    }
+
+    /// Removes the dropped tables that had this name.
+    pub fn purge_dropped(&mut self, name: &str) -> Result<()> {
+        for (_, table) in self.view()?.0.tables.dropped().filter(|it| it.0.was == name) {
+            self.change(CatalogChange::DropTable {
+                id: table.id,
+                name: table.name.clone(),
+                cascade: true,
+            })?;
+        }
+        Ok(())
     }
 
     /// Checks a name that is about to be given to a live view, which the catalog does not know as a name.

@@ -166,6 +166,7 @@ impl OwnWrites {
             let EncodedPayload { pieces, ranges, bytes, .. } =
                 EncodedPayload::new(table, &self.schema, events, 0, bytes).await?;
             let payload = Payload {
+                source: None,
                 events: count,
                 rejected: 0,
                 now,

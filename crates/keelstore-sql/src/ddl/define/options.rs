@@ -8,8 +8,8 @@ use keelstore_formats::choose;
 use super::{flag, number, unknown_option};
 
 const FIXED: [&str; 4] = ["upsert", "version", "late", "partition_by"];
-const ALTERABLE: [&str; 6] =
-    ["tombstone_ttl", "sort_by", "retention", "replicas", "shards", "read_only"];
+const ALTERABLE: [&str; 7] =
+    ["history", "tombstone_ttl", "sort_by", "retention", "replicas", "shards", "read_only"];
 pub(super) const UPSERTS: [(&str, Upsert); 4] = [
     ("none", Upsert::None),
     ("full", Upsert::Full),
@@ -17,7 +17,7 @@ pub(super) const UPSERTS: [(&str, Upsert); 4] = [
     ("first", Upsert::First),
 ];
 
-pub(super) fn alter(table: &mut TableDefinition, name: &str, value: &str) -> Result<()> {
+pub(crate) fn alter(table: &mut TableDefinition, name: &str, value: &str) -> Result<()> {
     if FIXED.contains(&name) {
         return Err(Error::invalid(format!(
             "{name} cannot be altered; build a new table and SWAP them"
@@ -81,6 +81,7 @@ pub(crate) fn set(table: &mut TableDefinition, name: &str, value: &str) -> Resul
             table.sort_by = names.map(id_of).collect::<Result<_>>()?;
         }
         "retention" => table.retention = (!value.is_empty()).then(span).transpose()?,
+        "history" => table.history = if value.is_empty() { Duration::ZERO } else { span()? },
         "read_only" => table.read_only = flag(name, value)?,
         "shards" => table.shards = number(name, value)?,
         "replicas" => table.replicas = number(name, value)?,

@@ -244,6 +244,10 @@ fn show_table(path: &SearchPath, table: &Table) -> Result<String> {
             }),
         );
     }
+    options.extend(
+        (schema.history != TableDefinition::DEFAULT_HISTORY)
+            .then(|| format!("history = '{}'", show_duration(schema.history))),
+    );
     options.extend(schema.retention.map(|kept| format!("retention = '{}'", show_duration(kept))));
     options.extend(show_sort_by(schema));
     options.push(format!("shards = {}", table.shards()));

@@ -88,7 +88,7 @@ pub(super) fn source(record: &SourceRecord, table: &str) -> String {
 
 pub(super) fn replication(record: &ReplicationRecord, into: &str) -> String {
     match &record.definition.upstream {
-        Upstream::Backup { url } => format!("RESTORE TABLE {into} FROM {}", show_text(url)),
+        Upstream::Backup { url, .. } => format!("RESTORE TABLE {into} FROM {}", show_text(url)),
         Upstream::Table { server, table } => {
             let paused = (record.state == ReplicationState::Paused).then(|| "true".to_owned());
             let options =

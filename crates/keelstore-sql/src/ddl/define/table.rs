@@ -14,6 +14,7 @@ use crate::parser::{
 };
 use crate::planner::cells::constant;
 use crate::planner::query::Planner;
+use std::time::Duration;
 
 const TEXT_BYTES_MAX: usize = 8192;
 const CONSTRAINTS_MAX: usize = 256;
@@ -31,6 +32,7 @@ pub(crate) async fn table(
     }
     queried.iter_mut().zip(&create.names).for_each(|(column, name)| column.name.clone_from(name));
     let mut table = TableDefinition::new(queried);
+    table.history = planner.names.client.engine.default_history();
     if let Some(like) = &create.like {
         let like = planner.path().table(like)?;
         table = TableDefinition { shards: like.shards(), ..like.schema().afresh() };
@@ -38,6 +40,9 @@ pub(crate) async fn table(
     }
     for declared in &create.columns {
         table.columns.push(column(planner, work, declared).await?);
+    }
+    if create.is_temporary {
+        table.history = Duration::ZERO;
     }
     constrain(&mut table, &create.name.own, &create.constraints)?;
     for (name, value) in &create.options {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::catalog::TableProvider;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast::{
-    ObjectName, Spanned, TableAlias, TableFactor, TableWithJoins,
+    self, ObjectName, Spanned, TableAlias, TableFactor, TableWithJoins,
 };
 use keelstore_catalog::stored_name;
 use keelstore_core::{Error, Result, Schema};
@@ -13,11 +13,13 @@ use keelstore_formats::excerpt;
 
 use super::casts::conform;
 
+use super::scope::Place;
 use super::scope::{Range, Scope};
 use super::subquery::has_one_row;
 use super::{
     Binder, Output, Relation, Shown, SortTerm, TERMS_PER_STEP, located, refuse, unsupported,
 };
+use crate::client::typed_moment;
 use crate::exec::plan;
 use crate::parser::Name;
 use crate::planner::names::Found;
@@ -114,7 +116,10 @@ impl Binder<'_> {
                         "a table hint, as in WITH (NOLOCK),",
                     ),
                     (
-                        version.is_some() || !partitions.is_empty() || json_path.is_some(),
+                        version.as_ref().is_some_and(|it| {
+                            args.is_some() || !matches!(it, ast::TableVersion::ForSystemTimeAsOf(_))
+                        }) || !partitions.is_empty()
+                            || json_path.is_some(),
                         "this form of a table's name",
                     ),
                     (*with_ordinality && args.is_none(), "WITH ORDINALITY after a table"),
@@ -122,6 +127,9 @@ impl Binder<'_> {
                 match args {
                     Some(args) => {
                         self.table_function(name, &args.args, *with_ordinality, alias.as_ref())
+                    }
+                    None if let Some(ast::TableVersion::ForSystemTimeAsOf(moment)) = version => {
+                        self.past_table(name, moment, alias.as_ref())
                     }
                     None => self.table(name, alias.as_ref()),
                 }
@@ -153,6 +161,44 @@ impl Binder<'_> {
             }
             _ => unsupported(format!("{} in FROM", excerpt(&factor.to_string()))),
         }
+    }
+
+    fn past_table(
+        &mut self,
+        name: &ObjectName,
+        moment: &ast::Expr,
+        alias: Option<&TableAlias>,
+    ) -> Result<Source> {
+        let (name, (names, path)) =
+            (Name::of(name)?, self.names.zip(self.path.clone()).expect("a transform has no FROM"));
+        refuse(&[
+            (self.target.is_some(), "changing a table's past"),
+            (
+                !self.open_views.is_empty() || self.survey.is_some() || self.given.is_some(),
+                "FOR SYSTEM_TIME in a view",
+            ),
+            (
+                name.schema.is_none() && self.defined(&name.own)?.is_some(),
+                "FOR SYSTEM_TIME after the name of a WITH query",
+            ),
+        ])?;
+        let mut table = path.table(&name)?;
+        // A statement that is only described may lack its moment. It then has the present columns.
+        let (value, ty) = typed_moment(moment);
+        let lacks_moment = self.is_describing && {
+            let value = self.in_frame(Place::plain("AS OF"), |this| this.expr(value))?;
+            !self.params.is_empty() || self.cast(value, &Type::from(ty))?.is_null()
+        };
+        if !lacks_moment {
+            table = names.past.get(&table, moment)?;
+        }
+        let schema = Some(path.defined.objects.split(table.name()).0.to_owned());
+        self.scan(
+            names.statement.open(&table),
+            Range { name: name.own, schema, ..Range::default() },
+            Some(table.schema()),
+            alias,
+        )
     }
 
     fn table(&mut self, name: &ObjectName, alias: Option<&TableAlias>) -> Result<Source> {

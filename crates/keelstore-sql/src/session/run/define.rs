@@ -54,8 +54,8 @@ pub(super) async fn run(
                 Err(error) => unless(if_exists, ErrorKind::NotFound, Err(error)),
             }
         }
-        Statement::Drop { kind, names, if_exists, cascade } => {
-            drop::run(path, work, (kind, &names), if_exists, cascade).await
+        Statement::Drop { kind, names, if_exists, cascade, purge } => {
+            drop::run(path, work, (kind, &names), if_exists, (cascade, purge)).await
         }
         Statement::CreateView { name, query, start, or_replace } => {
             relations::create_view(planner, work, &name, (&query, start), or_replace)

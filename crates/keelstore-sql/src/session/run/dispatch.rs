@@ -1,7 +1,7 @@
 //! Makes one attempt at a statement, by calling the module that implements it.
 
 use datafusion::sql::sqlparser::ast;
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, stream};
 use keelstore_core::{ErrorKind, Result};
 use keelstore_engine::Attempts;
 
@@ -111,9 +111,18 @@ impl Sql {
             Statement::Rebalance { is_dry_run } => {
                 return system::rebalance(engine, is_dry_run).await.map(Effect::Rows);
             }
+            Statement::Backup(statement) => {
+                return super::backups::run(
+                    &planner()?,
+                    &mut transaction.work,
+                    &statement,
+                    attempts,
+                )
+                .boxed()
+                .await;
+            }
             Statement::Replication(statement) => {
-                let rows =
-                    replications::run(engine, planner()?.path(), statement, attempts).await?;
+                let rows = replications::run(engine, planner()?.path(), statement).await?;
                 return Ok(rows.map_or(Effect::Done, Effect::Rows));
             }
 
@@ -122,7 +131,14 @@ impl Sql {
             }
             Statement::CancelQuery(id) => system::cancel(client, &id).await,
             Statement::Vacuum { table, options } => {
-                replications::vacuum(engine, &*planner()?.path().table(&table)?, &options).await
+                let table = planner()?.path().table(&table)?;
+                if replications::vacuum(engine, &table, &options).await? {
+                    return Ok(Effect::Notice(format!(
+                        "the history of table {:?} now starts here; its past can no longer be read",
+                        table.name()
+                    )));
+                }
+                Ok(())
             }
             Statement::SetShards { name, if_exists, count } => match planner()?.path().table(&name)
             {

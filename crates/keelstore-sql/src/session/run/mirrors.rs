@@ -90,8 +90,14 @@ async fn drop_mirror(
     let slot = transaction.work.drop_mirror(name).await?.definition.slot;
     if cascade {
         let path = client.search_path(transaction.work.names()?);
-        drop::run(&path, &mut transaction.work, (Kind::Schema, &[Name::bare(name)]), false, true)
-            .await?;
+        drop::run(
+            &path,
+            &mut transaction.work,
+            (Kind::Schema, &[Name::bare(name)]),
+            false,
+            (true, false),
+        )
+        .await?;
     }
     Ok(match is_detached {
         true => Effect::Done,

@@ -69,7 +69,7 @@ pub async fn check(source: &Source) -> Result<Vec<String>> {
     {
         missing.push(format!("tables has {}, which matches no table. Views, single partitions and excluded tables do not count", pattern.join(".")));
     }
-    if let Some(pattern) = description.idle_exclusion(mirror) {
+    if let Some(pattern) = description.exclusions(mirror).idle_pattern() {
         missing.push(format!(
             "exclude_columns has {}, which matches no column of the chosen tables",
             pattern.join(".")

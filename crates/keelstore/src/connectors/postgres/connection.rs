@@ -30,6 +30,7 @@ const COPY_BOTH: u8 = b'W';
 
 /// Values must have the same text in a copy and in the log, whatever the role's own settings are. No timeout may
 /// end a long copy, and the source must notice a node that has vanished, whose snapshot would hold back VACUUM.
+/// Text of no known encoding is checked here, where a bad byte stops one table and not the whole log.
 const SETTINGS: &str = "SELECT count(set_config(name, value, false)), current_setting('server_version_num')::int / 10000, pg_is_in_recovery()
     FROM pg_settings JOIN (VALUES
         ('DateStyle', 'ISO'), ('TimeZone', 'UTC'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'),
@@ -37,7 +38,8 @@ const SETTINGS: &str = "SELECT count(set_config(name, value, false)), current_se
         ('default_transaction_isolation', 'read committed'), ('default_transaction_read_only', 'off'),
         ('statement_timeout', '0'), ('lock_timeout', '0'), ('transaction_timeout', '0'), ('idle_session_timeout', '0'),
         ('idle_in_transaction_session_timeout', '0'), ('wal_sender_timeout', '60s'), ('tcp_keepalives_idle', '30'),
-        ('tcp_keepalives_interval', '10'), ('tcp_keepalives_count', '3')
+        ('tcp_keepalives_interval', '10'), ('tcp_keepalives_count', '3'),
+        ('client_encoding', CASE getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END)
     ) own (name, value) USING (name)";
 
 /// An error from the source, or from the connection to it.

@@ -23,6 +23,7 @@ pub struct Description {
 #[derive(Deserialize)]
 pub struct Publication {
     pub version: String,
+    pub comment: Option<String>,
     pub has_all_tables: bool,
     pub has_all_changes: bool,
     pub is_via_root: bool,
@@ -75,10 +76,14 @@ pub struct Relation {
     pub schema_oid: u32,
     pub attachment: String,
     pub file: u32,
+    pub toast: Option<u32>,
+    /// The names, by this relation's own numbers.
+    pub columns: BTreeMap<u32, String>,
     pub is_partitioned: bool,
     pub is_logged: bool,
     /// The owner, unless the mirror's role has its rights.
     pub other_owner: Option<String>,
+    pub is_superusers: bool,
     pub identity: Identity,
     /// The replica identity's index, or else the primary key.
     pub key: Option<Key>,

@@ -31,6 +31,7 @@ SELECT json_build_object(
     'publication', (
         SELECT json_build_object(
             'version', p.xmin::text,
+            'comment', obj_description(p.oid, 'pg_publication'),
             'has_all_tables', puballtables,
             'has_all_changes', pubinsert AND pubupdate AND pubdelete AND pubtruncate,
             'is_via_root', pubviaroot,
@@ -64,11 +65,17 @@ SELECT json_build_object(
                 'path', path::int8[],
                 'name', r.oid::regclass,
                 'schema_oid', relnamespace::int8,
-                'attachment', attachment,
+                'attachment', attachment || ARRAY(
+                    SELECT xmin::text FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = ANY (path)
+                        AND refclassid = 'pg_namespace'::regclass ORDER BY objid)::text,
+                'toast', nullif(reltoastrelid, 0)::int8,
+                'columns', (SELECT coalesce(json_object_agg(attnum, attname), '{}') FROM pg_attribute
+                    WHERE attrelid = r.oid AND attnum > 0 AND NOT attisdropped),
                 'file', relfilenode::int8,
                 'is_partitioned', relkind = 'p',
                 'is_logged', relpersistence = 'p' AND relkind <> 'f',
                 'other_owner', CASE WHEN NOT pg_has_role(relowner, 'USAGE') THEN relowner::regrole END,
+                'is_superusers', (SELECT rolsuper FROM pg_roles WHERE oid = relowner),
                 'identity', relreplident,
                 'key', (
                     SELECT json_build_object(

@@ -42,8 +42,9 @@ pub fn assess(
 ) -> Result<(Tables, Vec<(u32, String)>)> {
     let (name, mut tables) = (&mirror.definition.slot, Tables::new());
     let own = description.publication.as_ref().filter(|_| mirror.definition.publication.is_none());
+    let exclusions = description.exclusions(mirror);
     let (idle_exclusion, mut wanted, mut changes) =
-        (description.idle_exclusion(mirror), BTreeSet::new(), Vec::new());
+        (exclusions.idle_pattern(), BTreeSet::new(), Vec::new());
     for plan in description.plans(mirror)? {
         let (mut problem, oid) = (plan.problem(), plan.table.root().oid());
         if let Some(own) = own.filter(|_| problem.is_none()) {
@@ -54,7 +55,7 @@ pub fn assess(
                 }
                 (_, Some(pattern)) => {
                     problem = Some(format!(
-                        "exclude_columns has {}, which the source no longer has. Nothing new is published until that option is changed, because the column may have been renamed",
+                        "exclude_columns has {}, which the source no longer has. Nothing new is published until that option is changed, because its values may have moved to another column",
                         pattern.join(".")
                     ));
                 }
@@ -73,6 +74,7 @@ pub fn assess(
     // These go first, because an entry may be blocking its table's updates.
     let stale = own.iter().flat_map(|it| &it.entries).filter(|(oid, _)| !wanted.contains(oid));
     changes.splice(0..0, stale.map(|(oid, entry)| (*oid, drop_entry(name, entry))));
+    changes.splice(0..0, own.and(exclusions.record()).map(|it| (0, it)));
     Ok((tables, changes))
 }
 

@@ -1,8 +1,8 @@
 //! Decides for each of the source's tables whether a mirror can follow it, and with which columns.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use keelstore_catalog::{MirrorRecord, NamePattern, UpstreamColumn, UpstreamPart, UpstreamTable};
+use keelstore_catalog::{MirrorRecord, UpstreamColumn, UpstreamPart, UpstreamTable};
 use keelstore_core::{Error, Result};
 use postgres_protocol::escape::escape_identifier;
 
@@ -22,11 +22,9 @@ impl Description {
     /// Plans the tables that the mirror chooses. It fails if someone else's publication cannot serve the mirror.
     pub fn plans<'a>(&'a self, mirror: &'a MirrorRecord) -> Result<Vec<Plan<'a>>> {
         let (definition, mut plans) = (&mirror.definition, Vec::new());
+        let exclusions = self.exclusions(mirror);
         for table in &self.tables {
-            let is_excluded = |column: &&Column| {
-                definition.exclude_columns.iter().any(|it| table.matches(it, Some(column)))
-            };
-            let excluded = table.columns.iter().filter(is_excluded).map(|it| &it.name).collect();
+            let excluded = exclusions.of(table);
             let published = self.publication.as_ref().and_then(|it| it.of(table));
             plans.push(Plan { table, mirror, description: self, excluded, published });
         }
@@ -59,18 +57,6 @@ impl Description {
             }
         }
         Ok(plans)
-    }
-
-    /// Returns a pattern of `exclude_columns` that matches no column.
-    pub fn idle_exclusion<'a>(&self, mirror: &'a MirrorRecord) -> Option<&'a NamePattern> {
-        let matches = |pattern, table: &Table| {
-            table.columns.iter().any(|it| table.matches(pattern, Some(it)))
-        };
-        mirror
-            .definition
-            .exclude_columns
-            .iter()
-            .find(|pattern| !self.tables.iter().any(|table| matches(pattern, table)))
     }
 }
 
@@ -120,11 +106,20 @@ impl Plan<'_> {
             missing.push(format!("{user} may not use the schema {schema}. Run: GRANT USAGE ON SCHEMA {schema} TO {user}"));
         }
         let owners = BTreeSet::from_iter(
-            self.entries().0.into_iter().filter_map(|it| it.other_owner.as_ref()),
+            self.entries()
+                .0
+                .into_iter()
+                .filter_map(|it| Some((it.other_owner.as_ref()?, it.is_superusers))),
         );
-        for owner in owners.into_iter().filter(|_| self.has_own_publication()) {
+        for (owner, is_superuser) in owners.into_iter().filter(|_| self.has_own_publication()) {
+            // Membership of a superuser's role would give the mirror all rights.
+            let remedy = if is_superuser {
+                "Give them to a role that is no superuser".to_owned()
+            } else {
+                format!("Run: GRANT {owner} TO {user}")
+            };
             missing.push(format!(
-                "only the owner can publish the tables of {owner}. Run: GRANT {owner} TO {user}; or let the owner make a publication, and name it in the option publication"
+                "only the owner can publish the tables of {owner}. {remedy}; or let the owner make a publication, and name it in the option publication"
             ));
         }
         if !self.table.may_select {
@@ -159,6 +154,12 @@ impl Plan<'_> {
             ),
             _ if has_key => format!(
                 "it has no replica identity, so publishing it would block its updates. Run: ALTER TABLE {name} REPLICA IDENTITY DEFAULT"
+            ),
+            Identity::Index if own.is_empty() => format!(
+                "the index of its replica identity is gone. Run: ALTER TABLE {name} REPLICA IDENTITY DEFAULT"
+            ),
+            _ if !own.is_empty() && !has_list => format!(
+                "{name} has a key, but its table has no such primary key. Add that, or run: ALTER TABLE {name} REPLICA IDENTITY FULL"
             ),
             _ if has_list => {
                 "it has no primary key, so none of its columns can be excluded. Give it one"
@@ -214,13 +215,25 @@ impl Plan<'_> {
                 meaning: types.meaning(*type_oid),
             }
         };
+        let numbers = BTreeMap::from_iter(table.columns.iter().map(|it| (&it.name, it.number)));
         let part = |leaf: &Relation| {
+            let order =
+                Vec::from_iter(leaf.columns.values().filter_map(|it| numbers.get(it).copied()));
+            let mut earlier = leaf.earlier.clone();
+            earlier.retain(|name, _| !self.excluded.contains(name));
             (
                 leaf.oid(),
                 UpstreamPart {
                     file: leaf.file,
                     attachment: leaf.attachment.clone(),
-                    earlier: leaf.earlier.clone(),
+                    earlier,
+                    toast: leaf.toast,
+                    may_be_unlogged: self
+                        .description
+                        .publication
+                        .as_ref()
+                        .is_some_and(|it| !it.entries.contains_key(&leaf.oid())),
+                    order: if order.is_sorted() { Vec::new() } else { order },
                 },
             )
         };

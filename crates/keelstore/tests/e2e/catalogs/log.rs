@@ -17,6 +17,7 @@ use super::{all, create, schema};
 pub fn entry(id: u64, file: Option<FileName>) -> Entry {
     let inline = if file.is_some() { Vec::new() } else { id.to_le_bytes().into() };
     let action = LogAction::Events(Payload {
+        source: None,
         events: 2,
         now: Micros(1),
         utc_offset_seconds: 0,

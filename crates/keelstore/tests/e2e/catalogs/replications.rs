@@ -17,7 +17,7 @@ use super::{all, create, schema};
 
 async fn replication(catalog: &dyn Catalog) -> ReplicationRecord {
     let definition = ReplicationDefinition {
-        upstream: Upstream::Backup { url: "'\\\0".into() },
+        upstream: Upstream::Backup { number: None, url: "'\\\0".into() },
         identity: TableIdentity { catalog: u64::MAX, table: TableId(1) },
         reader: u64::MAX,
         takeover: None,
@@ -139,7 +139,7 @@ pub async fn an_ending_fences_the_cursor_and_gives_the_table_its_sources(catalog
     assert!(catalog.staged(record.id).await.unwrap().is_empty());
     assert!(catalog.raise_epoch(record.table, 0).await.unwrap().files.is_empty());
     assert_eq!(all(catalog).await.sources[0].state, SourceState::Paused);
-    let own = catalog.exported_sources(record.table).await.unwrap().sources.remove(0);
+    let own = catalog.exported_sources(&[record.table]).await.unwrap().remove(0).sources.remove(0);
     assert_eq!([files(&own.list, 1, 2).await, files("l", 0, 2).await], ["b", ""]);
     assert_eq!(ExportedSource { list: "l".into(), ..own }, source);
 }

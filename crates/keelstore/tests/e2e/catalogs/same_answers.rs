@@ -9,8 +9,8 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use keelstore_catalog::{
-    Catalog, CatalogChange, CatalogTransaction, CounterStep, FormatVersion, NewCatalog,
-    PostgresCatalog, SqliteCatalog,
+    Catalog, CatalogChange, CatalogTransaction, CounterStep, FormatVersion, HistoryFilter,
+    NewCatalog, PostgresCatalog, SqliteCatalog,
 };
 use keelstore_core::{ColumnId, Position, Result, SourceId};
 use tokio::runtime::Runtime;
@@ -23,7 +23,7 @@ const SEEDS: u64 = 12;
 const STEPS: usize = 400;
 
 /// A fragment of each answer that some seed must produce. Otherwise the test would prove little.
-const EXPECTED: [&str; 17] = [
+const EXPECTED: [&str; 19] = [
     "Applied",
     "Repeated",
     "KeyReused",
@@ -41,6 +41,8 @@ const EXPECTED: [&str; 17] = [
     "Promoted",
     "the mirror changed meanwhile",
     "MirroredTable",
+    "HistoryBase",
+    "ArchivedLog",
 ];
 
 struct Both {
@@ -98,8 +100,9 @@ impl Both {
         self.agree("replication", async |it| it.replication_cursor(replication).await).await;
 
         self.agree("staged", async |it| it.staged(replication).await).await;
-        let exported = self.agree("sources", async |it| it.exported_sources(table).await).await;
-        for source in exported.into_iter().flat_map(|exported| exported.sources) {
+        let exported =
+            self.agree("sources", async |it| it.exported_sources(&[table, table]).await).await;
+        for source in exported.into_iter().flatten().flat_map(|exported| exported.sources) {
             let from = calls.random.u64(..2);
             self.agree("list", async |it| it.exported_files(table, &source.list, from, 9).await)
                 .await;
@@ -154,6 +157,18 @@ impl Both {
                 for _ in 0..calls.random.u8(1..3) {
                     self.agree(&publish, async |it| it.publish(table, publish.clone()).await).await;
                 }
+            }
+            83..88 if calls.random.bool() && self.sqlite.write_version() > FormatVersion::V1 => {
+                let read =
+                    async |it: &dyn Catalog| it.history(table, HistoryFilter::After(0)).await;
+                let last = self
+                    .agree("history", read)
+                    .await
+                    .and_then(|it| it.pieces.last().map(|it| it.0));
+                let change = Arc::new(calls.history_change(table, last.unwrap_or(0)));
+                self.agree(&change, async |it| it.change_history(change.clone()).await).await;
+                self.agree("history", read).await;
+                self.agree("bases", async |it| it.history(table, HistoryFilter::Bases).await).await;
             }
             83..88 => {
                 let through = Position(calls.random.u64(..40));

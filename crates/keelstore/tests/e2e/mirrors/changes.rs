@@ -65,6 +65,16 @@ fn columns_and_keys() {
                 FOLLOWED,
                 "ALTER TYPE @_mood ADD VALUE 'ok' BEFORE 'sad'; UPDATE @ SET mood = 'ok' WHERE id = 1",
             ),
+            (
+                COPIED,
+                "BEGIN; ALTER TABLE @ ADD c TEXT; UPDATE @ SET c = 'first'; ALTER TABLE @ RENAME c TO old_c; ALTER TABLE @ ADD c TEXT; COMMIT",
+            ),
+            (
+                COPIED,
+                "BEGIN; ALTER TABLE @ DROP c, ADD c TEXT; UPDATE @ SET c = 'second'; ALTER TABLE @ RENAME c TO d; COMMIT",
+            ),
+            (COPIED, "ALTER TABLE @ ADD valid_to TIMESTAMP DEFAULT 'infinity'"),
+            (COPIED, "ALTER TABLE @ ALTER valid_to TYPE DATE"),
             (FOLLOWED, "ALTER TABLE @ DROP b"),
             (FOLLOWED, "ALTER TABLE @ ADD b TEXT; UPDATE @ SET b = 'new' WHERE id = 1"),
             (COPIED, "ALTER TABLE @ ALTER n TYPE NUMERIC(20,2) USING n * 2"),
@@ -82,7 +92,7 @@ fn columns_and_keys() {
             ),
             (
                 COPIED,
-                "BEGIN; DROP TABLE @; CREATE TABLE @ (other TEXT PRIMARY KEY, id DATE); INSERT INTO @ VALUES ('a'); COMMIT",
+                "BEGIN; DROP TABLE @; CREATE TABLE @ (other TEXT PRIMARY KEY, id DATE); INSERT INTO @ VALUES ('a', 'infinity'); COMMIT",
             ),
         ],
     );
@@ -142,12 +152,27 @@ fn a_partitioned_table() {
                 COPIED,
                 "CREATE TABLE aside.@_5 (LIKE @); INSERT INTO aside.@_5 VALUES (1, 5); ALTER TABLE @ ATTACH PARTITION aside.@_5 FOR VALUES FROM (5) TO (6)",
             ),
+            (
+                COPIED,
+                "BEGIN; ALTER TABLE @_1 SET UNLOGGED; UPDATE @_1 SET a = 'unseen'; ALTER TABLE @_1 SET LOGGED; COMMIT",
+            ),
+            (FOLLOWED, "VACUUM FULL @_1"),
+            (
+                COPIED,
+                "BEGIN; ALTER TABLE @ RENAME day TO x; ALTER TABLE @ RENAME b TO day; ALTER TABLE @ RENAME x TO b; UPDATE @ SET a = 'swapped'; ALTER TABLE @ RENAME b TO x; ALTER TABLE @ RENAME day TO b; ALTER TABLE @ RENAME x TO day; COMMIT",
+            ),
             (COPIED, "TRUNCATE @_20"),
             (COPIED, "ALTER TABLE @ DETACH PARTITION aside.@_5 CONCURRENTLY"),
             (COPIED, "DROP TABLE @_1"),
             (FOLLOWED, "TRUNCATE @; INSERT INTO @ VALUES (1, 2)"),
         ],
     );
+}
+
+#[test]
+fn a_first_partition_has_the_default_of_a_later_column() {
+    let script = "BEGIN; CREATE TABLE @_1 PARTITION OF @ DEFAULT; INSERT INTO @ VALUES (1); ALTER TABLE @ ADD c INT DEFAULT 7; COMMIT";
+    expect("CREATE TABLE @ (id INT PRIMARY KEY) PARTITION BY RANGE (id);", &[(COPIED, script)]);
 }
 
 #[test]

@@ -103,8 +103,14 @@ fn an_excluded_column_is_never_sent() {
     both.wait_for_the_log();
     server.wait_for("SELECT * FROM m.users ORDER BY id", json!([[1, "a", 5], [2, "seen", 5]]));
     source.sql("ALTER TABLE users RENAME card TO number; UPDATE users SET name = 'b'");
-    both.wait_until_stopped("users", "may have been renamed");
-    source.sql("UPDATE users SET name = 'c'");
+    source.sql(
+        "ALTER TABLE users ADD card TEXT; ALTER TABLE users DROP card; UPDATE users SET name = 'c'",
+    );
+    server.wait_for("SELECT * FROM m.users ORDER BY id", json!([[1, "c", 5], [2, "c", 5]]));
+    source.sql("BEGIN; CREATE TABLE new (LIKE users INCLUDING ALL); ALTER TABLE new RENAME number TO card; ALTER TABLE users RENAME TO old; ALTER TABLE new RENAME TO users; COMMIT");
+    both.wait_for_the_log();
+    server.wait_for("SELECT table_name, omitted_columns FROM system.mirror_tables WHERE state = 'following' ORDER BY 1", json!([["m.old", "number"], ["m.users", "card"]]));
+    source.sql("DROP TABLE users; ALTER TABLE old RENAME TO users");
     server.sql("ALTER MIRROR m SET (exclude_columns = 'users.number')");
     server.wait_for("SELECT * FROM m.users ORDER BY id", json!([[1, "c", 5], [2, "c", 5]]));
     let sent = source.sql(
@@ -117,6 +123,59 @@ fn an_excluded_column_is_never_sent() {
         "ALTER MIRROR m SET (tables = 'users', exclude_columns = 'users.id')",
         &["its key has the column"],
     );
+}
+
+#[test]
+fn a_detached_partition_keeps_its_excluded_column() {
+    let script = "CREATE TABLE p (id INT PRIMARY KEY, card TEXT) PARTITION BY RANGE (id); CREATE TABLE p1 PARTITION OF p DEFAULT; INSERT INTO p VALUES (1, 'hush')";
+    let both = Mirrored::start(script, ", exclude_columns = 'p.card'");
+    both.server.wait_for("SELECT * FROM m.p", json!([[1]]));
+    both.source.sql("ALTER TABLE p DETACH PARTITION p1");
+    both.server.wait_for(
+        "SELECT state FROM system.mirror_tables WHERE table_name = 'm.p1'",
+        json!([["following"]]),
+    );
+    assert_eq!(both.server.sql("SELECT * FROM m.p1"), json!([[1]]));
+}
+
+#[test]
+fn a_bad_byte_stops_one_table_and_a_new_url_leaves_nothing_behind() {
+    let both = Mirrored::start(
+        "CREATE TABLE t (id INT PRIMARY KEY, a TEXT); CREATE DATABASE raw TEMPLATE template0 ENCODING 'SQL_ASCII' LOCALE 'C'",
+        "",
+    );
+    both.expect_equal(&["t"]);
+    let raw = |script: &str| both.source.sql(&format!("\\c raw\n{script}"));
+    raw("CREATE TABLE t (id INT PRIMARY KEY, a TEXT); CREATE TABLE u (LIKE t INCLUDING ALL)");
+    both.server.sql(&format!(
+        "ALTER MIRROR m SET (url = 'postgres://postgres@127.0.0.1:{}/raw')",
+        both.source.port
+    ));
+    assert_eq!(
+        both.source.sql(
+            "SELECT count(*), (SELECT count(*) FROM pg_replication_slots) FROM pg_publication"
+        ),
+        "0|0"
+    );
+    both.wait_until_failed("is lost");
+    assert_eq!(both.status("t", "state"), "stopped");
+    both.server.sql("ALTER MIRROR m RESYNC");
+    both.server.wait_for("SELECT state, tables FROM system.mirrors", json!([["running", 2]]));
+    raw(r"INSERT INTO t VALUES (1, E'\xe9')");
+    both.wait_until_stopped("t", "not UTF-8");
+    raw(r"INSERT INTO t VALUES (2, E'\xe9'); INSERT INTO u VALUES (1, 'é')");
+    both.server.wait_for("SELECT a FROM m.u", json!([["é"]]));
+}
+
+#[test]
+fn a_table_that_leaves_a_published_schema_for_a_while_is_copied_again() {
+    let both = Mirrored::start(
+        "CREATE SCHEMA aside; CREATE TABLE t (id INT PRIMARY KEY); CREATE PUBLICATION p FOR TABLES IN SCHEMA public",
+        ", publication = 'p'",
+    );
+    both.expect_equal(&["t"]);
+    assert!(both.is_copied_after("BEGIN; ALTER TABLE t SET SCHEMA aside; INSERT INTO aside.t VALUES (1); ALTER TABLE aside.t SET SCHEMA public; COMMIT", "t"));
+    assert!(both.is_copied_after("BEGIN; ALTER TABLE t SET UNLOGGED; INSERT INTO t VALUES (2); ALTER TABLE t SET LOGGED; COMMIT", "t"));
 }
 
 #[test]

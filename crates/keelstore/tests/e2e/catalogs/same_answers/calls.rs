@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use keelstore_catalog::{
-    Append, AppliedDelta, Catalog, CatalogChange, Checkpoint, CheckpointCommit, Commit,
-    CursorReset, Definitions, Entry, ExpiryLimits, ExportedFiles, ExportedSource, FileKind,
-    FileLists, FileName, FileProgress, FormatVersion, LogAction, MergeChecks, MirrorCommit,
-    MirrorCursor, MirrorRecord, MirrorState, MirroredTable, NodeRecord, Object, Origin, Placement,
-    RejectRecord, ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
-    Role, Secret, SourceCursor, SourceDefinition, SourceState, Stage, Staging, TableIdentity,
-    TableState, Upstream, User, WriterCursor,
+    Append, AppliedDelta, ArchivedLog, Catalog, CatalogChange, Checkpoint, CheckpointCommit,
+    Commit, CursorReset, Definitions, Entry, ExpiryLimits, ExportedFiles, ExportedSource, FileKind,
+    FileLists, FileName, FileProgress, FormatVersion, HistoryBase, HistoryChange, HistoryPiece,
+    LogAction, LogEnd, MergeChecks, MirrorCommit, MirrorCursor, MirrorRecord, MirrorState,
+    MirroredTable, NodeRecord, Object, Origin, Placement, RejectRecord, ReplicationCursor,
+    ReplicationDefinition, ReplicationRecord, ReplicationState, Role, Secret, ShardSet,
+    SourceCursor, SourceDefinition, SourceState, Stage, Staging, TableIdentity, TableState,
+    Upstream, User, WriterCursor,
 };
 use keelstore_core::{
     Column, ColumnId, ColumnType, Micros, Position, Schema, ShardId, SourceId, TableDefinition,
@@ -270,6 +271,40 @@ impl Calls {
         CheckpointCommit { checkpoint, new_files, rejects: self.rejects() }
     }
 
+    pub fn history_change(&mut self, table: TableId, last: u64) -> HistoryChange {
+        let (checkpoint, through) =
+            (self.checkpoint(table).checkpoint, Position(self.random.u64(..40)));
+        let unchanged = Vec::from_iter(
+            self.random.bool().then(|| (checkpoint.shard, checkpoint.sequence.saturating_sub(1))),
+        );
+        let piece = match self.random.u8(..3) {
+            0 => HistoryPiece::End { at: Micros(1), cause: self.name() },
+            1 => HistoryPiece::Base(HistoryBase {
+                since: Micros(2),
+                shards: ShardSet { first: 0, count: 1 },
+                checkpoints: vec![checkpoint],
+            }),
+            _ => HistoryPiece::Log(ArchivedLog {
+                after: through,
+                end: LogEnd::default(),
+                file: self.file(table, FileKind::LogArchive),
+                payloads: Vec::new(),
+                bytes: 3,
+                schema: None,
+            }),
+        };
+        let (add, remove_before) =
+            ((!self.is_rare()).then_some(piece), self.random.u64(..last + 3));
+        HistoryChange {
+            table,
+            last: Some(self.near(last)),
+            unchanged,
+            add,
+            remove_before,
+            trim_through: through,
+        }
+    }
+
     pub fn expiry(&mut self) -> ExpiryLimits {
         let [rejects_before, keys_before] = [(); 2].map(|()| Micros(self.random.i64(0..60)));
         ExpiryLimits { rejects_before, keys_before, keys_writes: self.random.u64(..20) }
@@ -325,7 +360,7 @@ impl Calls {
 
     fn new_replication(&mut self) -> CatalogChange {
         let definition = ReplicationDefinition {
-            upstream: Upstream::Backup { url: self.path() },
+            upstream: Upstream::Backup { number: None, url: self.path() },
             identity: TableIdentity { catalog: 1, table: TableId(1) },
             reader: self.random.u64(..),
             takeover: None,

@@ -1,0 +1,180 @@
+//! Finds the position and the schema that a table had at a moment, and says how far back it can be read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use keelstore_catalog::{LogAction, SourceProgress, TableState};
+use keelstore_core::{Error, ErrorKind, Micros, Position, Result, Schema, SourceId, SqlState};
+use keelstore_formats::postgres::timestamp_text;
+
+use super::index::{History, Pieces};
+use super::keep::{begin, earliest};
+use crate::runtime::TableContext;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    Time(Micros),
+    Position(Position),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct HistoryReach {
+    /// The first time that can be read, if the table keeps a history.
+    pub since: Option<Micros>,
+    /// The size of the files that only the history needs.
+    pub bytes: u64,
+}
+
+fn shown(time: Micros) -> String {
+    timestamp_text(time.0).unwrap_or_default() + "+00"
+}
+
+/// A reader may come before the leader has begun a new history.
+async fn begun(table: &TableContext, history: &History, schema: &Schema) -> Result<Pieces> {
+    loop {
+        let pieces = history.refresh(table).await?;
+        if schema.history.is_zero() || pieces.bases().next().is_some() {
+            return Ok(pieces);
+        }
+        match begin(table, history, &pieces).await {
+            Err(error) if error.kind == ErrorKind::OutcomeUnknown => {
+                return Err(Error::unavailable(error.message));
+            }
+            Err(error) if error.kind != ErrorKind::Conflict => return Err(table.explain(error)),
+            _ => {}
+        }
+    }
+}
+
+pub(crate) async fn reach(
+    table: &TableContext,
+    history: &History,
+    schema: &Schema,
+) -> Result<HistoryReach> {
+    if schema.history.is_zero() {
+        return Ok(HistoryReach { since: None, bytes: 0 });
+    }
+    let (pieces, state) = (
+        begun(table, history, schema).await?,
+        table.node.world.catalog.table_state(table.id).await?,
+    );
+    let segments = pieces.bases().flat_map(|it| &it.1.checkpoints).flat_map(|it| &it.segments);
+    let mut sizes = BTreeMap::from_iter(segments.map(|it| (it.file, it.bytes)));
+    state.checkpoints.iter().flat_map(|it| &it.segments).for_each(|it| _ = sizes.remove(&it.file));
+    let bytes = pieces.logs().map(|it| it.1.bytes).chain(sizes.into_values()).sum();
+    Ok(HistoryReach { since: earliest(table, &pieces, schema), bytes })
+}
+
+pub(super) fn too_early(table: &TableContext, pieces: &Pieces, since: Option<Micros>) -> Error {
+    let ended = pieces
+        .end()
+        .map(|(at, cause)| format!(". An earlier history ended at {}, because {cause}", shown(at)));
+    let reach = since.map_or("does not go back that far".to_owned(), |since| {
+        format!("goes back only to {}", shown(since))
+    });
+    SqlState::ObjectNotInPrerequisiteState.error(format!(
+        "the history of table {:?} {reach}{}",
+        table.name(),
+        ended.unwrap_or_default()
+    ))
+}
+
+/// Returns the end of the last commit at or before a moment, with the schema there. `schema` is the present one, and
+/// `head` is where the log ended when the statement began.
+pub(crate) async fn find(
+    table: &TableContext,
+    history: &History,
+    (schema, head): (&Schema, Position),
+    moment: Moment,
+) -> Result<(Position, Arc<Schema>)> {
+    let name = table.name();
+    match moment {
+        _ if schema.history.is_zero() => {
+            return Err(SqlState::ObjectNotInPrerequisiteState.error(format!(
+                "table {name:?} keeps no history; ALTER TABLE … SET (history = '1 day') starts one"
+            )));
+        }
+        Moment::Time(time) if time > table.node.world.clock.now() => {
+            return Err(Error::invalid(format!("{} is in the future", shown(time))));
+        }
+        Moment::Position(position) if position > head => {
+            return Err(Error::invalid(format!("table {name:?} is only at position {head}")));
+        }
+        _ => begun(table, history, schema).await?,
+    };
+    history.read(table, |pieces, _| search(table, pieces, (schema, head), moment)).await
+}
+
+async fn search(
+    table: &TableContext,
+    pieces: Pieces,
+    (schema, head): (&Schema, Position),
+    moment: Moment,
+) -> Result<(Position, Arc<Schema>)> {
+    let since = earliest(table, &pieces, schema);
+    let refusal = || too_early(table, &pieces, since);
+    let (since, (_, base)) = since.zip(pieces.bases().next()).ok_or_else(refusal)?;
+    let is_reached = |position, time| {
+        position <= head
+            && match moment {
+                Moment::Time(wanted) => time <= wanted,
+                Moment::Position(wanted) => position <= wanted,
+            }
+    };
+    let oldest = base.checkpoints.iter().min_by_key(|it| it.end.position).ok_or_else(refusal)?;
+    let (mut at, mut current) = (oldest.end.position, oldest.schema.clone());
+    for (_, log) in
+        pieces.logs().take_while(|(_, log)| is_reached(log.end.position, log.end.committed_at))
+    {
+        if log.end.position > at {
+            (at, current) = (log.end.position, log.schema.clone().unwrap_or(current));
+        }
+    }
+    // `until` is the time of the next commit, which ends the state that is found.
+    let (mut found, mut until) = ((at, current.clone()), None);
+    while until.is_none() && at < head {
+        for logged in pieces.log_after(table, at).await? {
+            if !is_reached(logged.position, logged.committed_at) {
+                until = Some(logged.committed_at);
+                break;
+            } else if let LogAction::Alter(next) = logged.entry.action {
+                current = next;
+            }
+            at = logged.position;
+            found = if logged.ends_commit { (at, current.clone()) } else { found };
+        }
+    }
+    let is_kept = match moment {
+        Moment::Time(time) => time >= since,
+        Moment::Position(wanted) => wanted >= found.0 && until.is_none_or(|until| until >= since),
+    };
+    if is_kept && found.0 >= base.last_position() { Ok(found) } else { Err(refusal()) }
+}
+
+/// Says how far each of these sources had read at a position, if it has written to the table since.
+pub(crate) async fn sources_before(
+    table: &TableContext,
+    history: &History,
+    position: Position,
+    sources: BTreeSet<SourceId>,
+) -> Result<BTreeMap<SourceId, SourceProgress>> {
+    let sources = &sources;
+    let search = |pieces: Pieces, state: TableState| async move {
+        let (mut at, mut found) = (position, BTreeMap::new());
+        while at < state.head.position && found.len() < sources.len() {
+            for logged in pieces.log_after(table, at).await? {
+                at = logged.position;
+                if let Some((id, before)) = logged
+                    .entry
+                    .payload()
+                    .and_then(|it| it.source.as_deref())
+                    .filter(|it| sources.contains(&it.0))
+                {
+                    found.entry(*id).or_insert_with(|| before.clone());
+                }
+            }
+        }
+        Ok(found)
+    };
+    history.read(table, search).await
+}

@@ -1,0 +1,83 @@
+//! What a restore of the past does to sources, and how long a dropped table stays. `history.slt` has the rest.
+
+use serde_json::json;
+
+use crate::support::broker::Broker;
+use crate::support::file_source::{FileSourceFixture, SUMS, TOTAL};
+use crate::support::nodes::Cluster;
+use crate::support::postgresql::PostgreSQL;
+use crate::support::s3::Store;
+use crate::support::server::{Server, eventually};
+
+fn restore(server: &Server) -> String {
+    let position = &server.sql("SELECT position FROM system.tables")[0][0];
+    format!("RESTORE TABLE t AS OF POSITION {position}")
+}
+
+#[test]
+fn a_topic_is_read_again_from_the_restored_position() {
+    let (broker, database) = (Broker::shared(), PostgreSQL::start());
+    let [node] = Cluster::new(&database, Store::shared()).nodes(["a"]);
+    for (topic, server) in [("undo-alone", Server::start()), ("undo-cluster", node)] {
+        let produce = |n: u32| broker.produce(topic, 0, [format!(r#"{{"k":1,"n":{n}}}"#)]);
+        broker.create_topic(topic, 1);
+        server.sql(SUMS);
+        server.sql(&format!(
+            "CREATE SOURCE s INTO t FROM KAFKA WITH (brokers = '{}', topic = '{topic}')",
+            broker.address
+        ));
+        produce(1);
+        server.wait_for(TOTAL, json!([[1]]));
+        let restore = restore(&server);
+        // The mistake reads the first record twice.
+        produce(10);
+        server.sql("ALTER SOURCE s PAUSE");
+        server.sql(&restore);
+        server.sql("ALTER SOURCE s RESET TO EARLIEST FORCE");
+        server.sql("ALTER SOURCE s RESUME");
+        server.wait_for(TOTAL, json!([[12]]));
+        server.sql("FLUSH TABLE t");
+        server.sql(&restore);
+        assert_eq!(
+            server.sql("SELECT state, next_offset, (SELECT n FROM t) FROM system.sources"),
+            json!([["paused", 1, 1]])
+        );
+        server.sql("ALTER SOURCE s RESUME");
+        server.wait_for(TOTAL, json!([[11]]));
+    }
+}
+
+#[test]
+fn files_are_read_again_from_the_restored_position() {
+    let mut fixture = FileSourceFixture::local(&[]);
+    fixture.server.sql(SUMS);
+    fixture.put("in/1.csv", "k,n\n1,1\n");
+    fixture.source("in", "");
+    fixture.expect(1, 1);
+    let restore = restore(&fixture.server);
+    fixture.put("in/2.csv", "k,n\n1,10\n");
+    fixture.expect(2, 11);
+    fixture.server.sql(&restore);
+    fixture.server.crash_and_restart();
+    assert_eq!(fixture.server.sql(TOTAL), json!([[1]]));
+    fixture.server.sql("ALTER SOURCE s RESUME");
+    fixture.expect(2, 11);
+}
+
+#[test]
+fn a_dropped_table_keeps_its_files_for_its_history() {
+    let mut server = Server::start();
+    for (table, history) in [("kept", "1 day"), ("brief", "1 second")] {
+        server.sql(&format!("CREATE TABLE {table} (a INT) WITH (history = '{history}')"));
+        server.sql(&format!("INSERT INTO {table} VALUES (1)"));
+        server.sql(&format!("FLUSH TABLE {table}"));
+        server.sql(&format!("DROP TABLE {table}"));
+    }
+    server.crash_and_restart();
+    eventually("its time is up", || {
+        (server.sql("SELECT name FROM system.dropped_tables") == json!([["kept"]])).then_some(())
+    });
+    server.sql("UNDROP TABLE kept");
+    assert_eq!(server.sql("SELECT a FROM kept FOR SYSTEM_TIME AS OF POSITION 1"), json!([[1]]));
+    server.expect_sound("kept");
+}
