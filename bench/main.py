@@ -12,11 +12,13 @@ import beyond
 import cluster
 import copies
 import growth
+import history
 import mirror
 import orders
 import ports
 import serving
 import single_rows
+import sinks
 import stream
 import tpch
 import views
@@ -27,6 +29,8 @@ FOR_EACH_KIND: dict[str, Callable[[Run, Kind], None]] = {
     "orders": orders.main,
     "indexes": serving.cost_of_indexes,
     "rollups": views.cost_of_views,
+    "history": history.main,
+    "iceberg": sinks.cost_to_ingest,
     "small": orders.small_batches,
     "ndjson": orders.ndjson,
     "flight": ports.flight,
@@ -45,6 +49,8 @@ ONCE: dict[str, Callable[[Run], None]] = {
     "cluster": cluster.main,
     "rounds": copies.rounds,
     "mirror": mirror.main,
+    "iceberg-rounds": sinks.rounds,
+    "kafka-sink": sinks.to_kafka,
     "budget": beyond.budget,
     "backlog": beyond.backlog,
     "cancels": beyond.cancels,

@@ -31,6 +31,12 @@ tests:
         values: 0x20 1x20
       - series: keelstore_mirror_tables{mirror="m",state="following"}
         values: 9x41
+      - series: keelstore_sink_failed{sink="s"}
+        values: 0x20 1x20
+      - series: keelstore_sink_lag_seconds{sink="s"}
+        values: 170x20 200+60x20
+      - series: keelstore_sink_interval_seconds{sink="s"}
+        values: 60x41
       - series: keelstore_backup_age_seconds{url="b"}
         values: 700x20 1300+60x20
       - series: keelstore_backup_schedule_seconds{url="b"}
@@ -73,6 +79,10 @@ tests:
           - labels: '{alertname="KeelstoreMirrorBehind"}'
             value: 1
           - labels: '{alertname="KeelstoreMirrorTableStopped"}'
+            value: 1
+          - labels: '{alertname="KeelstoreSinkFailed"}'
+            value: 1
+          - labels: '{alertname="KeelstoreSinkBehind"}'
             value: 1
           - labels: '{alertname="KeelstoreBackupOverdue"}'
             value: 1

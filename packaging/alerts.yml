@@ -71,6 +71,19 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.mirror }} does not follow a table; see system.mirror_tables"
+      - alert: KeelstoreSinkFailed
+        expr: max by (sink) (keelstore_sink_failed) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.sink }} has stopped; system.sinks has the error"
+      - alert: KeelstoreSinkBehind
+        expr: >-
+          max by (sink) (keelstore_sink_retrying) == 1
+          or max by (sink) (keelstore_sink_lag_seconds - 2 * keelstore_sink_interval_seconds) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.sink }} does not keep up with its table; see system.sinks"
       - alert: KeelstoreBackupOverdue
         expr: min by (url) (keelstore_backup_age_seconds) > 2 * max by (url) (keelstore_backup_schedule_seconds)
         for: 5m

@@ -20,7 +20,7 @@ LAYERS = {
     "catalog": "version < model < records < interface < rules < {sqlite, postgres}",
     "storage": "files < segment < cache < context < open < checkpoint < gc",
     "engine": "runtime < wal < apply < history < read < commit < table"
-    " < {source, replication, mirror, cluster, maintenance} < {api, local}",
+    " < {source, replication, mirror, sink, cluster, maintenance} < {api, local}",
     "sql": "common < parser < postgres_semantics < exec < client < planner"
     " < {ddl, dml, system, pg_catalog} < session",
     "keelstore": "platform < {auth, connectors} < serving < {pg, http, flight, cluster} < server"

@@ -50,6 +50,10 @@ need_tpch() {
   need_venv tpch bench/tpch_data/requirements.txt
 }
 
+need_duckdb_iceberg() {
+  need_venv duckdb-iceberg scripts/iceberg/duckdb.txt
+}
+
 need_kafka() {
   need_program java openjdk-17-jre-headless
   need_program mvn maven

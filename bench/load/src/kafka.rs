@@ -1,9 +1,9 @@
-//! Fills a Kafka topic, and reads it with the same library and settings that a source uses.
+//! Fills a Kafka topic, and reads and writes it with the same library and settings as a source and a sink.
 
 use std::io::{BufRead, Read};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use arrow::array::RecordBatch;
 use arrow::ipc::reader::StreamReader;
 use arrow_avro::schema::FingerprintStrategy;
@@ -12,6 +12,7 @@ use arrow_avro::writer::format::AvroSoeFormat;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::BorrowedMessage;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
@@ -96,8 +97,12 @@ pub fn produce(brokers: &str, topic: &str, rate: Option<f64>, avro: bool) -> Res
     Ok(started.elapsed())
 }
 
-pub fn read(brokers: &str, topic: &str, records: u64) -> Result<Duration> {
-    let started = Instant::now();
+fn consume(
+    brokers: &str,
+    topic: &str,
+    records: u64,
+    mut each: impl FnMut(BorrowedMessage),
+) -> Result<()> {
     let consumer: BaseConsumer = settings::consumer(brokers).create()?;
     let mut partitions = TopicPartitionList::new();
     for partition in 0..PARTITIONS {
@@ -108,7 +113,37 @@ pub fn read(brokers: &str, topic: &str, records: u64) -> Result<Duration> {
         // Poll without a timeout first: a poll that may wait reads the clock, which takes longer
         // than fetching a record that is already there.
         let record = consumer.poll(Duration::ZERO).or_else(|| consumer.poll(WAIT));
-        std::hint::black_box(record.context("the topic has too few records")??.payload());
+        each(record.context("the topic has too few records")??);
     }
+    Ok(())
+}
+
+pub fn read(brokers: &str, topic: &str, records: u64) -> Result<Duration> {
+    let started = Instant::now();
+    consume(brokers, topic, records, |record| _ = std::hint::black_box(record.payload()))?;
+    Ok(started.elapsed())
+}
+
+/// The time is that of one transaction with all the records.
+pub fn resend(brokers: &str, (from, to): (&str, &str), records: u64) -> Result<Duration> {
+    let mut all = Vec::new();
+    consume(brokers, from, records, |it| {
+        all.push([it.key(), it.payload()].map(|part| part.unwrap_or_default().to_vec()))
+    })?;
+    let producer: BaseProducer = settings::producer(brokers, to).create()?;
+    producer.init_transactions(WAIT)?;
+    producer.client().fetch_metadata(Some(to), WAIT)?;
+    let started = Instant::now();
+    producer.begin_transaction()?;
+    for [key, value] in &all {
+        while let Err((error, _)) = producer.send(BaseRecord::to(to).key(key).payload(value)) {
+            ensure!(error == KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), error);
+            producer.poll(Duration::from_millis(1));
+        }
+    }
+    while producer.in_flight_count() > 0 {
+        producer.poll(Duration::from_millis(1));
+    }
+    producer.commit_transaction(WAIT)?;
     Ok(started.elapsed())
 }

@@ -24,6 +24,8 @@ enum Command {
     },
     /// Read records from the start of a topic, and do nothing with them
     Read { brokers: String, topic: String, records: u64 },
+    /// Send a topic's records to another, from memory, with the settings that a sink uses
+    Resend { brokers: String, from: String, to: String, records: u64 },
     /// Write single rows to `orders`, from connections that each wait for every answer
     Rows { address: SocketAddr, connections: u64, writes_each: u64, keys: u64 },
 }
@@ -35,6 +37,9 @@ fn main() -> anyhow::Result<()> {
             kafka::produce(&brokers, &topic, rate, avro)
         }
         Command::Read { brokers, topic, records } => kafka::read(&brokers, &topic, records),
+        Command::Resend { brokers, from, to, records } => {
+            kafka::resend(&brokers, (&from, &to), records)
+        }
         Command::Rows { address, connections, writes_each, keys } => {
             rows::write(address, connections, writes_each, keys)
         }

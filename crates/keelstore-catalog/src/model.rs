@@ -16,6 +16,7 @@ mod placement;
 mod replications;
 mod secret;
 mod sharding;
+mod sinks;
 mod source_definition;
 mod sources;
 mod tables;
@@ -58,6 +59,10 @@ pub use replications::{
 };
 pub use secret::{Password, Secret};
 pub use sharding::{ShardSet, Sharding, ShardingStage};
+pub use sinks::{
+    IcebergTarget, KafkaTarget, RestCatalog, SinkProgress, SinkRecord, SinkState, SinkTarget,
+    SinkView,
+};
 pub use source_definition::{
     InputColumn, Offsets, Origin, ProtoDefinition, Registry, SourceDefinition, Start, Stop,
     TopicAddress, TransformDefinition,

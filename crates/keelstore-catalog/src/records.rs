@@ -19,6 +19,7 @@ mod objects;
 mod record;
 mod replications;
 mod schema;
+mod sinks;
 mod sources;
 
 pub use envelope::{

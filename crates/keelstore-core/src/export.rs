@@ -37,11 +37,35 @@ impl Part {
         Ok(changed.into_iter().flatten().collect())
     }
 
+    pub(crate) fn row_sizes(&self, schema: &Schema) -> RowSizes<'_> {
+        // A segment's rows are not read for this. Together they are no larger than their chunk.
+        let share = || {
+            (self.chunk.bytes() / self.live_rows.max(1) as u64).min(self.chunk.size_bound() as u64)
+        };
+        let in_memory = self.chunk.in_memory().map(AsRef::as_ref);
+        RowSizes {
+            in_memory,
+            least: schema.fixed_row_bytes() + if in_memory.is_some() { 0 } else { share() },
+        }
+    }
+
     /// Returns the position of each live row, with the hash of its key or its id.
     pub async fn live_identities(&self) -> Result<Vec<(u64, Position)>> {
         let chunk = self.chunk.identities(&Reader::BACKGROUND).await?;
         let positions = self.live.set_indices().map(|row| Position(chunk.positions[row]));
         Ok(chunk.identity_hashes(self.live.set_indices()).into_iter().zip(positions).collect())
+    }
+}
+
+/// About how much memory each of a part's rows takes.
+pub(crate) struct RowSizes<'a> {
+    in_memory: Option<&'a Chunk>,
+    least: u64,
+}
+
+impl RowSizes<'_> {
+    pub fn of(&self, row: usize) -> u64 {
+        self.least + self.in_memory.map_or(0, |chunk| chunk.row_size_bound(row) as u64)
     }
 }
 
@@ -64,14 +88,10 @@ impl Split {
     ) -> Vec<Self> {
         let (mut splits, mut open) = (Vec::new(), Self::default());
         for part in parts {
-            // A segment's rows are not read for this. Together they are no larger than their chunk.
-            let share = part.chunk.bytes() / part.live_rows.max(1) as u64;
-            let (mut start, stored) = (0, share.min(part.chunk.size_bound() as u64));
+            let (mut start, size) = (0, part.row_sizes(schema));
             for row in part.live.set_indices() {
                 open.rows += 1;
-                let size =
-                    part.chunk.in_memory().map_or(stored, |it| it.row_size_bound(row) as u64);
-                open.bytes += schema.fixed_row_bytes() + size;
+                open.bytes += size.of(row);
                 if open.rows >= rows_max || open.bytes >= bytes_max {
                     open.take(&part, start, row + 1);
                     splits.push(std::mem::take(&mut open));

@@ -6,6 +6,7 @@
 
 mod bucket;
 mod builder;
+mod changed_rows;
 mod chunk;
 mod chunk_ref;
 mod dictionary;
@@ -47,6 +48,7 @@ mod widen;
 
 pub use bucket::{Grain, PartitionBy};
 pub use builder::ColumnBuilder;
+pub use changed_rows::{ChangedRows, Extent};
 pub use chunk::{Chunk, Layout, RowId, Zone};
 pub use chunk_ref::{ChunkRef, Columns, StoredChunk};
 pub use dictionary::DictionaryText;

@@ -16,6 +16,7 @@ mod passwords;
 mod replications;
 mod restore;
 mod shards;
+mod sinks;
 mod sources;
 mod statements;
 mod tables;
@@ -41,6 +42,8 @@ pub use dropped::DroppedTable;
 pub use names::{LiveViewOf, Names};
 pub use nodes::{NodeState, NodeStatus, ReplicaState, ReplicaStatus};
 pub use replications::ReplicationOptions;
+pub use sinks::SinkStatus;
+pub use tables::Vacuumed;
 pub use transaction::{Savepoint, Transaction};
 
 use crate::apply::TableSnapshot;
@@ -48,6 +51,7 @@ use crate::mirror::Mirror;
 use crate::read::{NodeRegistries, TableHandle};
 use crate::replication::Replication;
 use crate::runtime::{Health, Memory, NodeContext, Settings, Statements, World};
+use crate::sink::Sink;
 use crate::source::Source;
 use crate::table::Table;
 use crate::wal::TransactionWriter;
@@ -106,6 +110,7 @@ struct Running {
     sources: BTreeMap<SourceId, (Arc<Source>, JoinSet<()>)>,
     replications: BTreeMap<SourceId, (Arc<Replication>, JoinSet<()>)>,
     mirrors: BTreeMap<SourceId, (Arc<Mirror>, JoinSet<()>)>,
+    sinks: BTreeMap<SourceId, (Arc<Sink>, JoinSet<()>)>,
 }
 
 impl Engine {
@@ -153,7 +158,7 @@ impl Engine {
         let names = Arc::new(Names::of_a_stopped_engine());
         let stopped =
             Running { is_stopped: true, names, users: self.users(), ..Running::default() };
-        let Running { tables, sources, replications, mirrors, .. } =
+        let Running { tables, sources, replications, mirrors, sinks, .. } =
             std::mem::replace(&mut *self.inner.running.lock(), stopped);
         let background = std::mem::take(&mut *self.background.lock());
         let sets = sources
@@ -161,6 +166,7 @@ impl Engine {
             .map(|(_, tasks)| tasks)
             .chain(replications.into_values().map(|(_, tasks)| tasks))
             .chain(mirrors.into_values().map(|(_, tasks)| tasks))
+            .chain(sinks.into_values().map(|(_, tasks)| tasks))
             .chain(tables.into_values().map(|(_, tasks)| tasks));
         for mut tasks in sets.chain([background]).collect::<Vec<_>>() {
             tasks.shutdown().await;

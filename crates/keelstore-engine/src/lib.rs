@@ -11,7 +11,7 @@
 //! 4. `read`: a query pins a snapshot of every shard at one log position, on one or more nodes.
 //! 5. `commit`: a write that depends on rows is checked against them, and then committed.
 //! 6. `table`: a table under one name and schema, as writers and readers see it.
-//! 7. `source`, `replication`, `mirror`, `cluster` and `maintenance`, which do not import each other.
+//! 7. `source`, `replication`, `mirror`, `sink`, `cluster` and `maintenance`, which do not import each other.
 //! 8. `api`: the [`Engine`], which runs whatever the catalog defines, and [`local`], which builds
 //!    its [`World`] on a real machine.
 //!
@@ -28,14 +28,15 @@ mod mirror;
 mod read;
 mod replication;
 mod runtime;
+mod sink;
 mod source;
 mod table;
 mod wal;
 
 pub use api::{
     Attempts, BackupOptions, BackupStatus, DroppedTable, Engine, LiveViewOf, Names, NodeState,
-    NodeStatus, ReplicaState, ReplicaStatus, ReplicationOptions, Savepoint, TemporarySchema,
-    Transaction,
+    NodeStatus, ReplicaState, ReplicaStatus, ReplicationOptions, Savepoint, SinkStatus,
+    TemporarySchema, Transaction, Vacuumed,
 };
 pub use apply::{LocalRows, NotReady, Rollup, ShardSnapshot, TableSnapshot};
 pub use cluster::ReplicaMove;
@@ -48,11 +49,12 @@ pub use read::{
 };
 pub use replication::{BackupSummary, CheckedBackup, KeptBackup, ReplicationStatus};
 pub use runtime::{
-    Archive, Database, DatabaseSnapshot, Databases, Fetched, Keyring, Lineage, Listed, Location,
-    Locations, LogPiece, LogStream, Member, Memory, MemoryUse, PartitionBounds, PeerReply, Peers,
-    Pieces, RemoteServers, Reservation, RunningStatement, Settings, SlotStatus, StatementCanceller,
-    StatementStatus, Streams, Survey, TableCounters, TableMetrics, Topic, TopicReader, TopicRecord,
-    TopicState, Transforms, Upload, World,
+    Archive, Database, DatabaseSnapshot, Databases, Fetched, IcebergCatalog, IcebergVersion,
+    Keyring, Lineage, Listed, Location, Locations, LogPiece, LogStream, Member, Memory, MemoryUse,
+    PartitionBounds, PeerReply, Peers, Pieces, Producer, RemoteServers, Reservation,
+    RunningStatement, Settings, SlotStatus, StatementCanceller, StatementStatus, Streams, Survey,
+    TableCounters, TableMetrics, Topic, TopicReader, TopicRecord, TopicState, Transforms, Upload,
+    ViewReader, ViewState, World,
 };
 pub use source::{PartitionStatus, Preview, PreviewRow, ResetTo, SourceStatus};
 pub use table::Table;

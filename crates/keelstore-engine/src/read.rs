@@ -9,7 +9,7 @@
 //! statement's `view` combines the two.
 //!
 //! `protocol` defines the requests between nodes, and `respond` answers them. Besides pins, a node
-//! keeps export `leases` for the replications and backups that read a table over a longer time.
+//! keeps export `leases` for the replications, backups and sinks that read a table over a longer time.
 
 mod check;
 mod choose;
@@ -18,6 +18,7 @@ mod erase;
 mod examine;
 mod find;
 mod handle;
+mod leased;
 mod leases;
 mod look_up;
 mod overlay;
@@ -25,6 +26,8 @@ mod pins;
 mod protocol;
 mod respond;
 mod rollups;
+mod selection;
+mod stored_rows;
 mod view;
 
 use std::collections::BTreeMap;
@@ -40,13 +43,17 @@ pub(crate) use choose::ReplicaPreference;
 pub(crate) use cut::{PinnedExport, cut_with_sources};
 pub(crate) use erase::wait_for;
 pub(crate) use handle::{NodeRegistries, TableHandle};
+pub(crate) use leased::{Leased, decode_split, fetch_split, lease, withdraw_leases};
 pub(crate) use look_up::look_up;
 pub(crate) use pins::Pins;
 pub(crate) use protocol::{
-    Examination, MergeFailure, NodeRequest, PeerRequest, PeerResponse, RequestTarget, TableRequest,
+    Examination, MergeFailure, NodeRequest, PeerRequest, PeerResponse, RequestTarget, Selection,
+    SinkReport, TableRequest,
 };
 pub use protocol::{KeyColumns, RollupStatus, SegmentStatus, ShardStatus, to_keys};
 pub(crate) use respond::respond;
+pub(crate) use selection::VisibleRows;
+pub(crate) use stored_rows::StoredRows;
 pub use view::ReadView;
 pub(crate) use view::{FirstReads, PinnedTables, point_of};
 

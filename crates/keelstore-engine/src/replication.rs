@@ -22,7 +22,6 @@ mod install;
 mod manifest;
 mod protocol;
 mod serve;
-mod stored_rows;
 mod upstream;
 
 use std::sync::Arc;
@@ -44,7 +43,6 @@ pub use inspect::{CheckedBackup, KeptBackup};
 pub(crate) use inspect::{check_backup, list_backups};
 pub(crate) use manifest::{BackedUpTable, DatabaseBackup, subfolder};
 pub(crate) use serve::serve_request;
-pub(crate) use stored_rows::StoredRows;
 pub(crate) use upstream::describe;
 
 use crate::runtime::NodeContext;

@@ -8,6 +8,7 @@ mod node;
 mod settings;
 mod statements;
 mod table;
+mod views;
 mod world;
 
 pub use keyring::Keyring;
@@ -20,9 +21,10 @@ pub(crate) use statements::Statements;
 pub use statements::{RunningStatement, StatementCanceller, StatementStatus};
 pub(crate) use table::{Health, ReplicaMetrics, TableContext};
 pub use table::{TableCounters, TableMetrics};
+pub use views::{ViewReader, ViewState};
 pub use world::{
-    Archive, Database, DatabaseSnapshot, Databases, Fetched, Lineage, Listed, Location, Locations,
-    LogPiece, LogStream, Member, PartitionBounds, PeerReply, Peers, Pieces, RemoteServers,
-    SlotStatus, Streams, Survey, Topic, TopicReader, TopicRecord, TopicState, Transforms, Upload,
-    World,
+    Archive, Database, DatabaseSnapshot, Databases, Fetched, IcebergCatalog, IcebergVersion,
+    Lineage, Listed, Location, Locations, LogPiece, LogStream, Member, PartitionBounds, PeerReply,
+    Peers, Pieces, Producer, RemoteServers, SlotStatus, Streams, Survey, Topic, TopicReader,
+    TopicRecord, TopicState, Transforms, Upload, World,
 };

@@ -4,6 +4,7 @@
 //! to their column's type in one place, [`convert`], so a value means the same wherever it comes
 //! from.
 
+mod avro_bytes;
 mod compression;
 mod conventions;
 mod convert;
@@ -11,7 +12,9 @@ mod csv;
 mod cut;
 mod decode;
 mod detect;
+mod feed;
 mod guard;
+pub mod iceberg;
 mod infer;
 mod interval;
 mod json_lines;
@@ -36,6 +39,7 @@ pub use decode::{
     Changes, Decoder, Header, IgnoredFields, IpcReader, Message, ProtoFiles, RegisteredSchema,
     Reject, Report, SchemaId, WriterSchemas, declared_bytes, op_named, parts,
 };
+pub use feed::{Envelope, Records, RowChanges, ViewRows};
 pub use guard::{catching, silence_reader_panics};
 pub use infer::{Inference, Inferred};
 pub use interval::{Interval, Unit, interval_from_text, seconds};

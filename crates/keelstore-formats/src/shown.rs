@@ -239,7 +239,10 @@ fn float_text(text: String) -> String {
 }
 
 pub(crate) fn write_string(text: &str, out: &mut String) {
-    out.push_str(&serde_json::to_string(text).expect("text is always JSON"));
+    match text.bytes().all(|byte| byte >= b' ' && byte != b'"' && byte != b'\\') {
+        true => out.extend(["\"", text, "\""]),
+        false => out.push_str(&serde_json::to_string(text).expect("text is always JSON")),
+    }
 }
 
 pub(crate) fn write_list<'a>(

@@ -22,6 +22,8 @@ pub enum Call {
     Fetch,
     /// A request to a broker, other than a fetch.
     AskBroker,
+    /// A step of a sink's transaction.
+    Produce,
     AskPeer,
     /// A request to another deployment, or to a mirror's source.
     AskServer,
@@ -32,7 +34,10 @@ pub enum Call {
 impl Call {
     /// Whether the call needs free disk space.
     pub(crate) fn writes(self) -> bool {
-        matches!(self, Self::Commit | Self::CheckpointCommit | Self::CatalogChange | Self::Put)
+        matches!(
+            self,
+            Self::Commit | Self::CheckpointCommit | Self::CatalogChange | Self::Put | Self::Produce
+        )
     }
 }
 
@@ -100,7 +105,7 @@ impl Cut {
                 matches!(self, Self::Catalog | Self::Everything)
             }
             Put | Get | Delete | List => matches!(self, Self::Store | Self::Everything),
-            Fetch | AskBroker | AskServer => self == Self::Everything,
+            Fetch | AskBroker | Produce | AskServer => self == Self::Everything,
             AskPeer | Job => false,
         }
     }

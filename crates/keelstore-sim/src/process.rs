@@ -10,6 +10,7 @@ mod catalog;
 mod database;
 mod files;
 mod peers;
+mod producer;
 mod store;
 mod stream;
 

@@ -110,9 +110,17 @@ rare! {
     MirrorLostItsSlot = "a mirror has failed",
     MirroredTableCopiedAgain = "a mirrored table is copied again",
     FirstCopyResumed = "a mirror's first copy resumes",
+    SinkWaitedOutAnOutage = "a sink is retrying",
+    SinkReadThePast = "a sink reads the past",
+    SinkRoundSplit = "a sink's round takes several transactions",
+
     // Paths that clients observe.
     MirroredTablesReadTogether,
     PastRead,
+    SinkFenced,
+    SinkSentARowBefore,
+    SinkLostTrackOfDeletes,
+    IcebergRowDeleted,
     WriterTurnedAway,
     EventRefusedItsWrite,
     CutOfSeveralTables,

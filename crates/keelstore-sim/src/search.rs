@@ -5,6 +5,7 @@ mod follower;
 mod mirror;
 mod operator;
 mod recovery;
+mod sinks;
 mod upgrade;
 
 use std::sync::Arc;
@@ -55,6 +56,11 @@ fn has_a_mirror(seed: u64) -> bool {
     (seed / 2) % 6 == 1
 }
 
+/// Whether a seed has sinks. These seeds are like those with a mirror.
+fn has_sinks(seed: u64) -> bool {
+    (seed / 2) % 6 == 2
+}
+
 /// The script that every seed of the random search runs.
 pub async fn search(sim: Arc<Sim>) {
     let mut random = sim.random.lock().fork();
@@ -70,6 +76,8 @@ pub async fn search(sim: Arc<Sim>) {
         search.run_with_a_follower().await;
     } else if has_a_mirror(search.sim.seed) {
         search.run_with_a_mirror().await;
+    } else if has_sinks(search.sim.seed) {
+        search.run_with_sinks().await;
     } else {
         for _ in 0..search.plan.steps {
             search.step().await;

@@ -2,6 +2,7 @@
 //! streams, the disk's free space and the true time.
 
 pub(crate) mod database;
+pub(crate) mod sinks;
 mod topics;
 
 use std::collections::BTreeMap;
@@ -52,6 +53,7 @@ pub struct Sim {
     /// `topics` and `backups` are shared with any other deployment.
     pub topics: Arc<Topics>,
     pub backups: Arc<Files>,
+    pub(crate) sink_topics: Mutex<BTreeMap<String, sinks::SinkTopic>>,
     /// The source of mirrors.
     pub database: Mutex<database::Database>,
     /// The deployment that this one's replications reach, whatever their URLs.
@@ -134,6 +136,7 @@ impl Sim {
             store: Files::default(),
             topics: Arc::new(Topics::new(random.fork())),
             backups: Arc::default(),
+            sink_topics: Mutex::default(),
             database: Mutex::new(database::Database::new(Rng::with_seed(seed))),
             upstream: None,
             processes: Mutex::default(),

@@ -25,6 +25,7 @@ mod replications;
 mod respell;
 mod script;
 mod show_index;
+mod sinks;
 mod source;
 mod spelling;
 mod statement;
@@ -57,6 +58,7 @@ pub(crate) use references::{Named, Reference, qualify, references};
 pub(crate) use replications::ReplicationStatement;
 pub use script::{Script, split};
 pub(crate) use show_index::{show_index, show_index_part};
+pub(crate) use sinks::SinkStatement;
 pub(crate) use spelling::{
     show_default, show_duration, show_name, show_stored_name, show_text, show_type,
 };

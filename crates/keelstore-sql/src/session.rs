@@ -2,7 +2,7 @@
 //!
 //! `run` checks that the statement is allowed, and hands it to the layer that does its work.
 //! `prepare` describes a statement before it runs, and `plan_cache` answers small queries that
-//! come again without planning them. `schedule` refreshes materialized views.
+//! come again without planning them. `schedule` refreshes materialized views, and `view_reader` serves sinks.
 
 pub(crate) mod client_statements;
 pub(crate) mod connections;
@@ -14,6 +14,7 @@ mod plan_cache;
 pub(crate) mod prepare;
 pub(crate) mod run;
 mod schedule;
+mod view_reader;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -5,6 +5,7 @@ mod mirrors;
 mod nodes;
 mod queries;
 mod replications;
+mod sinks;
 mod sources;
 mod tables;
 mod views;
@@ -44,7 +45,7 @@ struct Definition {
     read: fn(Arc<Client>, Arc<Names>) -> Pages,
 }
 
-static DEFINITIONS: [Definition; 15] = [
+static DEFINITIONS: [Definition; 16] = [
     Definition {
         name: "tables",
         columns: &[
@@ -198,6 +199,12 @@ static DEFINITIONS: [Definition; 15] = [
         columns: mirrors::TABLE_COLUMNS,
         needs: Action::Query,
         read: |client, _| stream::once(mirrors::table_rows(client.engine.clone())).boxed(),
+    },
+    Definition {
+        name: "sinks",
+        columns: sinks::COLUMNS,
+        needs: Action::Query,
+        read: |client, _| stream::once(sinks::rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "queries",

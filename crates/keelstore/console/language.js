@@ -10,8 +10,8 @@ const KEYWORDS = `add all alter analyze and any append as asc backup between by 
   having if ilike in inner insert intersect into is join kafka key last last_non_null lateral left
   like limit merge mirror not nothing null nulls offset on or order outer over partition password
   pause postgres preceding preview primary promote purge rebalance recursive rename replace
-  replication reset restore resume resync right role select set show source swap table then to true
-  truncate unbounded union update user using vacuum values view when where window with`;
+  replication reset restore resume resync right role select set show sink source swap table then to
+  true truncate unbounded union update user using vacuum values view when where window with`;
 const TYPES = `array bigint boolean bytea date decimal double int integer interval json numeric
   precision real smallint text timestamp timestamptz uuid varchar`;
 

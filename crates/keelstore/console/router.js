@@ -8,6 +8,7 @@ import { poll } from "./poll.js";
 import { rejectsPage } from "./rejects.js";
 import { replicationsPage } from "./replications.js";
 import { shardsPage } from "./shards.js";
+import { sinksPage } from "./sinks.js";
 import { sourcesPage } from "./sources.js";
 import { tablesPage } from "./tables.js";
 import { viewsPage } from "./views.js";
@@ -22,6 +23,7 @@ const PAGES = new Map([
   ["views", { render: viewsPage, intervalMs: 2000 }],
   // Each refresh connects to every source.
   ["mirrors", { render: mirrorsPage, intervalMs: 3000 }],
+  ["sinks", { render: sinksPage, intervalMs: 3000 }],
 ]);
 
 export function startRouter(queryPage) {

@@ -26,6 +26,7 @@ use crate::cluster::options::NodeOptions;
 use crate::cluster::{self, Joining};
 use crate::connectors::deployments::OtherServers;
 use crate::connectors::files::{Files, Folder};
+use crate::connectors::http::Http;
 use crate::connectors::kafka::Kafka;
 use crate::connectors::postgres::Postgres;
 use crate::platform::tls::{Identity, Trust};
@@ -147,8 +148,9 @@ async fn open(
 ) -> Result<Services> {
     let (folder, spill) = (Folder::new(options.files.as_deref(), data)?, data.join("spill"));
     let store = node.map(|node| node.store.clone());
-    let locations = Arc::new(Files { folder: folder.clone(), scratch: spill.clone(), store });
     let trust = Trust::read(options.tls_ca.as_deref(), options.tls_cert.as_deref())?;
+    let http = Arc::new(Http::new(trust.clone()));
+    let locations = Arc::new(Files { folder: folder.clone(), scratch: spill.clone(), store, http });
     let joining = node.map(|node| cluster::prepare(node, identity, &trust));
     let joining = OptionFuture::from(joining).await.transpose()?;
     let (world, lock) = local::open(
@@ -176,6 +178,7 @@ async fn open(
     let logins = Arc::new(Logins::new(engine.clone()));
     let decoders = Arc::new(Semaphore::new(2 * engine.world().pool.parallelism()));
     let sql = Arc::new(Sql::new(engine.clone(), &spill, joining.as_ref().map(Joining::channels))?);
+    engine.read_views_with(Arc::<Sql>::downgrade(&sql));
     let services = Services { decoders, statements, sql, logins, engine, demo_query: None };
     joining.into_iter().for_each(|joining| joining.serve(services.clone()));
     Ok(services)

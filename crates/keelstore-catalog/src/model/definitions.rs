@@ -16,6 +16,7 @@ use super::replications::{
 use super::secret::Password;
 
 use super::mirrors::MirrorRecord;
+use super::sinks::SinkRecord;
 use super::source_definition::SourceDefinition;
 use super::sources::{CursorReset, SourceCursor, SourceRecord, SourceState};
 use super::tables::Tables;
@@ -138,6 +139,11 @@ pub enum CatalogChange {
 }
 
 impl CatalogChange {
+    pub fn set_sink(name: &str, was: Option<SinkRecord>, next: Option<SinkRecord>) -> Self {
+        let [was, next] = [was, next].map(|sink| sink.map(|it| Object::Sink(Box::new(it))));
+        Self::SetObject { kind: ObjectKind::Sink, name: name.to_owned(), was, next }
+    }
+
     /// Whether the change can be part of a [`CatalogTransaction`](super::CatalogTransaction).
     pub fn is_transactional(&self) -> bool {
         matches!(
@@ -170,6 +176,7 @@ impl CatalogChange {
                 definition.passwords()
             }
             Self::SetMirror(mirror) => mirror.definition.password.iter_mut().collect(),
+            Self::SetObject { next: Some(Object::Sink(sink)), .. } => sink.target.passwords(),
             _ => Vec::new(),
         }
     }

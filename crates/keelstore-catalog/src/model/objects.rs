@@ -7,9 +7,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use keelstore_core::{EnumType, Micros, Sequence, TableId};
-use std::time::Duration;
+
+use super::sinks::SinkRecord;
 
 pub const PUBLIC: &str = "public";
 const TEMPORARY: &str = "pg_temp_";
@@ -55,6 +57,8 @@ pub enum Object {
     Sequence(Sequence),
     /// It is named by the URL of its folder.
     Backup(BackupRecord),
+    /// It is in no schema.
+    Sink(Box<SinkRecord>),
 }
 
 /// A folder that a table or the database is backed up to.
@@ -75,6 +79,7 @@ pub enum ObjectKind {
     Enum,
     Sequence,
     Backup,
+    Sink,
 }
 
 impl Object {
@@ -84,6 +89,17 @@ impl Object {
             Self::Enum { .. } => ObjectKind::Enum,
             Self::Sequence(_) => ObjectKind::Sequence,
             Self::Backup(_) => ObjectKind::Backup,
+            Self::Sink(_) => ObjectKind::Sink,
+        }
+    }
+
+    /// Whether a change that has seen `was` may replace this. A sink's progress does not count.
+    pub(crate) fn is_still(&self, was: &Self) -> bool {
+        match (self, was) {
+            (Self::Sink(now), Self::Sink(was)) => {
+                (now.id, now.generation) == (was.id, was.generation)
+            }
+            _ => self == was,
         }
     }
 }
@@ -96,6 +112,7 @@ impl ObjectKind {
             Self::Enum => "type",
             Self::Sequence => "sequence",
             Self::Backup => "backup",
+            Self::Sink => "sink",
         }
     }
 }
@@ -110,6 +127,19 @@ impl Objects {
 
     pub fn all(&self, kind: ObjectKind) -> impl Iterator<Item = (&String, &Object)> {
         self.0.get(&kind).into_iter().flatten()
+    }
+
+    pub fn sinks(&self) -> impl Iterator<Item = (&String, &SinkRecord)> {
+        self.all(ObjectKind::Sink).filter_map(|(name, it)| {
+            if let Object::Sink(sink) = it { Some((name, &**sink)) } else { None }
+        })
+    }
+
+    pub fn passwords(&mut self) -> impl Iterator<Item = &mut super::secret::Password> {
+        let sinks = self.0.get_mut(&ObjectKind::Sink).into_iter().flat_map(BTreeMap::values_mut);
+        sinks.flat_map(|it| {
+            if let Object::Sink(sink) = it { sink.target.passwords() } else { Vec::new() }
+        })
     }
 
     pub fn enums(&self) -> impl Iterator<Item = Arc<EnumType>> {

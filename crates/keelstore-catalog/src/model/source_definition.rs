@@ -86,14 +86,13 @@ impl SourceDefinition {
     /// The passwords and private keys.
     pub fn passwords(&mut self) -> Vec<&mut Password> {
         let Origin::Topic { address, registry, .. } = &mut self.origin else { return Vec::new() };
-        let settings = address.settings.iter_mut().filter(|(name, _)| is_secret(name));
-        settings.map(|(_, value)| value).chain(&mut registry.password).collect()
+        address.passwords().chain(&mut registry.password).collect()
     }
 
     /// Removes passwords and private keys, before the definition leaves the deployment.
     pub fn forget_passwords(&mut self) {
         if let Origin::Topic { address, registry, .. } = &mut self.origin {
-            address.settings.retain(|name, _| !is_secret(name));
+            address.forget_passwords();
             registry.password = None;
         }
     }
@@ -123,6 +122,14 @@ pub struct TopicAddress {
 impl TopicAddress {
     /// Under a pattern, each topic has this many numbers for its partitions.
     pub const PARTITIONS_MAX: i32 = 10_000;
+
+    pub(super) fn passwords(&mut self) -> impl Iterator<Item = &mut Password> {
+        self.settings.iter_mut().filter(|(name, _)| is_secret(name)).map(|(_, value)| value)
+    }
+
+    pub(super) fn forget_passwords(&mut self) {
+        self.settings.retain(|name, _| !is_secret(name));
+    }
 
     pub fn topics(&self) -> &[String] {
         self.matched.as_deref().unwrap_or(std::slice::from_ref(&self.topic))

@@ -22,8 +22,16 @@ pub async fn scrub(connections: &Connections, rejects_of: Option<TableId>) -> Re
 pub async fn scrub_passwords(connections: &Connections, is_forced: bool) -> Result<()> {
     let mark = connections.run(Access::Read, "SELECT FROM keelstore.unscrubbed", &[]).await?;
     if is_forced || !mark.is_empty() {
-        rewrite(connections, &["keelstore.sources", "keelstore.replications", "keelstore.mirrors"])
-            .await?;
+        rewrite(
+            connections,
+            &[
+                "keelstore.sources",
+                "keelstore.replications",
+                "keelstore.mirrors",
+                "keelstore.objects",
+            ],
+        )
+        .await?;
         connections.run(Access::Write, "DELETE FROM keelstore.unscrubbed", &[]).await?;
     }
     Ok(())

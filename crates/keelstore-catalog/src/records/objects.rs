@@ -6,7 +6,7 @@ use keelstore_core::{Micros, Result, Sequence, TableId};
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
-use crate::model::{BackupRecord, Object, View};
+use crate::model::{BackupRecord, Object, SinkRecord, View};
 use crate::record_enums;
 use crate::record_structs;
 use crate::version::FormatVersion;
@@ -18,6 +18,7 @@ record_enums! {
         Enum { labels: Vec<String> = "labels", comment: Option<String> = "comment" } = "enum" since V2 as "an enum",
         Sequence(sequence: Sequence) = "sequence" since V2 as "a sequence",
         Backup(backup: BackupRecord) = "backup" since V2 as "a backup's schedule",
+        Sink(sink: Box<SinkRecord>) = "sink" since V2 as "a sink",
     }
 }
 

@@ -65,7 +65,7 @@ impl Definitions {
     ) -> Result<()> {
         match (self.objects.get(kind, name), was) {
             (Some(_), None) => return Err(Error::already_exists(kind.name(), name)),
-            (now, was) if now != was => {
+            (now, Some(was)) if !now.is_some_and(|now| now.is_still(was)) => {
                 return Err(Error::conflict(format!("{} {name:?} changed meanwhile", kind.name())));
             }
             _ if kind != ObjectKind::Schema || was.is_some() == next.is_some() => return Ok(()),
@@ -102,12 +102,14 @@ impl Definitions {
     /// Fails if a mirror needs the table under its name. With `is_drop`, a stopped table is not needed.
     fn check_unmirrored(&self, id: TableId, is_drop: bool) -> Result<()> {
         let Some(table) = self.tables.get(id) else { return Ok(()) };
-        match &table.schema.mirrored {
-Some(it) if self.has_mirror(&it.mirror) && !(is_drop && it.state == MirroredState::Stopped) => {
-Err(SqlState::DependentObjectsStillExist.error(format!("table {:?} belongs to mirror {:?}; to drop it, first name it in the mirror's exclude_tables", table.name, it.mirror)))
-}
-_ => Ok(()),
-}
+        let mirrored = table.schema.mirrored.as_ref().filter(|it| self.has_mirror(&it.mirror));
+        let Some(it) = mirrored.filter(|it| !(is_drop && it.state == MirroredState::Stopped))
+        else {
+            return Ok(());
+        };
+        let advice = "to drop it, first name it in the mirror's exclude_tables";
+        let cause = format!("table {:?} belongs to mirror {:?}; {advice}", table.name, it.mirror);
+        Err(SqlState::DependentObjectsStillExist.error(cause))
     }
 
     /// Checks that the change can be applied to these definitions.

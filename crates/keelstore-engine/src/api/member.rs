@@ -8,7 +8,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use keelstore_catalog::{
     CatalogChange, MirrorState, NodeRecord, Placement, ReplicaProgress, ReplicationState,
-    SourceState, TableRecord,
+    SinkState, SourceState, TableRecord,
 };
 use keelstore_core::{Error, ErrorKind, Result};
 use tokio::time::{Instant, sleep, timeout};
@@ -238,7 +238,10 @@ impl EngineState {
             let ids = sources.map(|record| record.id).chain(copies.map(|record| record.id));
             let mirrors =
                 running.definitions.mirrors.iter().filter(|it| it.state == MirrorState::Running);
-            (cluster.view().placement.clone(), tables, ids.chain(mirrors.map(|it| it.id)).collect())
+            let sinks =
+                running.definitions.objects.sinks().filter(|it| it.1.state == SinkState::Running);
+            let ids = ids.chain(mirrors.map(|it| it.id)).chain(sinks.map(|it| it.1.id));
+            (cluster.view().placement.clone(), tables, ids.collect())
         };
         self.heartbeat().await?;
         let view = cluster.view();

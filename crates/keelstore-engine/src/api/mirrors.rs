@@ -44,6 +44,10 @@ impl Engine {
         let mut statuses = join_all(all.iter().map(|it| it.status(asks_sources))).await;
         // A conflict means that the mirror was dropped meanwhile.
         statuses.retain(|status| !status.as_ref().is_err_and(|it| it.kind == ErrorKind::Conflict));
+        // A table that is reported as following must answer the caller's next query.
+        if !statuses.is_empty() {
+            self.inner.reconcile().await?;
+        }
         statuses.into_iter().collect()
     }
 

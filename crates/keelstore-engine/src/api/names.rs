@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 use keelstore_catalog::{
-    Definitions, Objects, TableRecord, View, draft_owner, stored_name, temporary_owner,
+    Definitions, Objects, SinkRecord, TableRecord, View, draft_owner, stored_name, temporary_owner,
 };
 use keelstore_core::{EnumType, Error, LiveView, Modifier, Result, Schema, SqlState, TableId};
 
@@ -118,6 +118,30 @@ impl Names {
                 );
                 self.live_views.insert(name, LiveViewOf { table: table.clone(), nth });
             }
+        }
+    }
+
+    /// Returns these names with other states of some of their tables.
+    pub(super) fn with_tables(&self, tables: Vec<Table>) -> Self {
+        let mut names = self.clone();
+        names.views.retain(|name, _| !self.live_views.contains_key(name));
+        for table in tables.into_iter().map(Arc::new) {
+            names.with_views.insert(table.id(), table.clone());
+            names.tables.insert(table.name.clone(), table);
+        }
+        names.name_live_views();
+        names
+    }
+
+    /// The name of a sink's table or view, unless that is gone.
+    pub fn source_of(&self, sink: &SinkRecord) -> Option<&String> {
+        match sink.view {
+            None => self.tables.iter().find(|it| it.1.id() == sink.table).map(|it| it.0),
+            Some(_) => self
+                .live_views
+                .iter()
+                .find(|it| it.1.table.id() == sink.table && sink.reads(it.1.definition()))
+                .map(|it| it.0),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Brings the stored passwords under the current key: after an upgrade from format 1, which did not
 //! encrypt them, and when the key changes.
 
-use keelstore_catalog::{CatalogChange, FormatVersion, MirrorRecord, Password};
+use keelstore_catalog::{CatalogChange, FormatVersion, MirrorRecord, Password, SinkRecord};
 use keelstore_core::{Error, ErrorKind, Result};
 
 use crate::runtime::NodeContext;
@@ -33,8 +33,12 @@ async fn re_encrypt(node: &NodeContext) -> Result<bool> {
             CatalogChange::SetMirror(MirrorRecord { generation: it.generation + 1, ..it }),
         )
     });
+    let sinks = Vec::from_iter(all.objects.sinks().map(|(name, was)| {
+        let next = SinkRecord { generation: was.generation + 1, ..was.clone() };
+        (format!("sink {name:?}"), CatalogChange::set_sink(name, Some(was.clone()), Some(next)))
+    }));
     let mut due = Vec::new();
-    for (owner, mut change) in sources.chain(replications).chain(mirrors) {
+    for (owner, mut change) in sources.chain(replications).chain(mirrors).chain(sinks) {
         let mut is_current = true;
         for password in change.passwords() {
             is_current &= keyring.decrypt(password);

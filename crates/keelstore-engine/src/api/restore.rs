@@ -136,6 +136,11 @@ impl Engine {
         match taken
             .or(differs.map(|(name, own)| (own.kind().name(), name)))
             .or(mirror.map(|it| ("mirror", &it.0.name)))
+            .or(names
+                .objects
+                .sinks()
+                .find(|it| database.sinks.contains_key(it.0))
+                .map(|it| ("sink", it.0)))
         {
             Some((kind, name)) => {
                 Err(Error::already_exists(kind, name).at("RESTORE DATABASE replaces nothing"))

@@ -43,7 +43,7 @@ impl Engine {
         names
     }
 
-    async fn ask_node(&self, name: &str, request: NodeRequest) -> Result<PeerResponse> {
+    pub(super) async fn ask_node(&self, name: &str, request: NodeRequest) -> Result<PeerResponse> {
         let node = &self.inner.node;
         if name == node.name() {
             return Ok(self.answer_for_node(request));
@@ -58,6 +58,14 @@ impl Engine {
             NodeRequest::Cancel(id) => {
                 statements.cancel(id);
                 PeerResponse::Done
+            }
+            NodeRequest::Sink { id, generation, ticket } => {
+                let sink = self.inner.running.lock().sinks.get(&id).map(|it| it.0.clone());
+                let is_here =
+                    |node: &Option<String>| node.as_deref() == Some(self.inner.node.name());
+                let sink =
+                    sink.filter(|it| it.record.generation == generation && is_here(&it.runs_on));
+                sink.map_or(PeerResponse::Done, |it| PeerResponse::Sink(it.report(ticket)))
             }
             NodeRequest::OpenAmong(mut segments) => {
                 segments.retain(|&segment| self.inner.node.storage.open.is_in_use(segment));

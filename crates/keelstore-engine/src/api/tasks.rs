@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use keelstore_catalog::{
-    Definitions, MirrorState, ReplicationState, ShardSet, SourceState, draft_owner,
+    Definitions, MirrorState, ReplicationState, ShardSet, SinkState, SourceState, draft_owner,
 };
 use keelstore_core::Result;
 use tokio::time::{Instant, sleep, timeout};
@@ -20,6 +20,7 @@ use super::dropped::DroppedSizes;
 use crate::mirror::Mirror;
 use crate::replication::Replication;
 use crate::runtime::NodeContext;
+use crate::sink::Sink;
 use crate::source::Source;
 
 impl Running {
@@ -38,7 +39,8 @@ impl EngineState {
         let of_sources = all.sources.iter_mut().flat_map(|it| it.definition.passwords());
         let of_copies = all.replications.iter_mut().flat_map(|it| it.definition.passwords());
         let of_mirrors = all.mirrors.iter_mut().flat_map(|it| &mut it.definition.password);
-        for password in of_sources.chain(of_copies).chain(of_mirrors) {
+        for password in of_sources.chain(of_copies).chain(of_mirrors).chain(all.objects.passwords())
+        {
             self.node.world.keyring.decrypt(password);
         }
         let running = &mut *self.running.lock();
@@ -109,6 +111,17 @@ impl EngineState {
                 kept.unwrap_or_else(|| Mirror::start(self.node.clone(), record.clone(), node));
             started.0.set_tables(all.revision, names.tables.clone());
             running.mirrors.insert(record.id, started);
+        }
+        let mut before = std::mem::take(&mut running.sinks);
+        for (name, record) in all.objects.sinks() {
+            let node = node_of(record.id).filter(|_| record.state == SinkState::Running);
+            let kept = before.remove(&record.id).filter(|(it, _)| it.is_as(record, &node));
+            let started = kept.unwrap_or_else(|| {
+                Sink::start(self.node.clone(), name.clone(), record.clone(), node)
+            });
+            let table = all.tables.get(record.table).and_then(|it| names.tables.get(&it.name));
+            started.0.set_table(all.revision, table.cloned());
+            running.sinks.insert(record.id, started);
         }
         if let Some(cluster) = &self.node.cluster {
             cluster.set_placement(all.revision, placement.clone());

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use futures::future::try_join_all;
 use keelstore_catalog::{Checkpoint, FormatVersion, LogAction, ReferencedFiles, ShardingStage};
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, Micros, Result};
 use keelstore_storage::gc;
 
 use super::collector::epoch_max;
@@ -20,11 +20,15 @@ use crate::read::{self, TableHandle, TableRequest, wait_for};
 use crate::table::Table;
 
 /// Returns whether it has ended a history.
-pub(crate) async fn vacuum(table: &Table, removes_rejects: bool) -> Result<bool> {
+pub(crate) async fn vacuum(
+    table: &Table,
+    removes_rejects: bool,
+    started_at: Micros,
+) -> Result<bool> {
     let (handle, schema) = (&table.handle, &table.schema);
     let (world, id) = (&handle.node.world, handle.id);
     if !schema.read_only && (schema.is_keyed() || handle.node.write_version() > FormatVersion::V1) {
-        let before = world.clock.now().before(schema.tombstone_ttl);
+        let before = started_at.before(schema.tombstone_ttl);
         table.log(vec![LogAction::Expire { before }]).await?;
     }
     let head = handle.head().await?;

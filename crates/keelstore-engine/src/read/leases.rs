@@ -1,6 +1,6 @@
 //! Export leases: the rows that a node keeps for the replications and backups that are reading
 //! them. A lease outlives the read that created it. It ends when it is withdrawn or replaced, or
-//! has not been used for a while.
+//! has not been used for a while. A sink's lease has its read's pin as its reader, and ends with that read.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,17 +8,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use keelstore_catalog::FormatVersion;
-use keelstore_core::{Error, ErrorKind, Part, Position, Result, Schema, Split, TableId};
+use keelstore_core::{Error, ErrorKind, Extent, Position, Result, Schema, Split, TableId};
 use keelstore_storage::{ROW_ENVELOPES, enclose_batches, encode_chunks};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::protocol::LeasedRows;
+use super::protocol::{LeasedRows, PeerResponse};
 use crate::apply::TableSnapshot;
 use crate::runtime::TableContext;
 
 const READERS_MAX: usize = 256;
 const SPLIT_BYTES_MIN: u64 = 4 << 10;
+
+/// The limits of one split, and of all the changes that a sink delivers in one transaction.
+pub(super) type Limits = (Extent, Extent);
 
 /// This node's export leases, by the id of their reader.
 #[derive(Default)]
@@ -34,27 +37,36 @@ struct ExportLease {
 }
 
 impl ExportLeases {
-    pub async fn grant(
+    pub(super) async fn grant<F>(
         &self,
         table: &TableContext,
         snapshot: Arc<TableSnapshot>,
         pin: u64,
         reader: u64,
-        after: Position,
         split_bytes: u64,
-    ) -> Result<LeasedRows> {
+        select: impl FnOnce(Arc<TableSnapshot>, Limits) -> F,
+    ) -> Result<PeerResponse>
+    where
+        F: Future<Output = Result<Option<Vec<Split>>>> + Send + 'static,
+    {
         let settings = &table.node.settings;
         let (schema, position) = (snapshot.schema.clone(), snapshot.position);
         let keys = snapshot.parts().map(|part| part.live_rows as u64).sum();
-        let rows_max = settings.entry_events_max as u64;
-        let bytes_max = split_bytes.min(settings.entry_bytes_max()).max(SPLIT_BYTES_MIN);
-        let cut = async move {
-            let changed = Part::all_changed_after(snapshot.parts().cloned().collect(), after);
-            Ok(Split::cut(&snapshot.schema, changed.await?, rows_max, bytes_max))
+        let split = Extent {
+            rows: settings.entry_events_max as u64,
+            bytes: split_bytes.min(settings.entry_bytes_max()).max(SPLIT_BYTES_MIN),
         };
-        let splits = table.node.world.pool.drive(cut).await?;
+        let all = Extent {
+            rows: 2 * settings.segment_rows_max as u64,
+            bytes: 2 * settings.segment_bytes_max(),
+        };
+        let Some(splits) = table.node.world.pool.drive(select(snapshot, (split, all))).await?
+        else {
+            return Ok(PeerResponse::Done);
+        };
         let sizes = splits.iter().map(|split| (split.rows, split.bytes)).collect();
-        let leased = LeasedRows { schema: schema.clone(), keys, splits: sizes };
+        let leased =
+            PeerResponse::Leased(LeasedRows { schema: schema.clone(), keys, splits: sizes });
 
         let mut leases = self.0.lock();
         leases.remove(&reader);
@@ -69,6 +81,19 @@ impl ExportLeases {
         Ok(leased)
     }
 
+    pub fn find(
+        &self,
+        table: TableId,
+        pin: u64,
+        reader: u64,
+        index: u32,
+    ) -> Option<(Arc<Schema>, Split)> {
+        let mut leases = self.0.lock();
+        let lease = leases.get_mut(&reader).filter(|it| (it.table, it.pin) == (table, pin))?;
+        lease.used_at = Instant::now();
+        Some((lease.schema.clone(), lease.splits.get(index as usize)?.clone()))
+    }
+
     pub async fn split(
         &self,
         table: &TableContext,
@@ -77,14 +102,9 @@ impl ExportLeases {
         index: u32,
         version: FormatVersion,
     ) -> Result<Option<Bytes>> {
-        let find = || {
-            let mut leases = self.0.lock();
-            let lease =
-                leases.get_mut(&reader).filter(|it| (it.table, it.pin) == (table.id, pin))?;
-            lease.used_at = Instant::now();
-            Some((lease.schema.clone(), lease.splits.get(index as usize)?.clone()))
+        let Some((schema, split)) = self.find(table.id, pin, reader, index) else {
+            return Ok(None);
         };
-        let Some((schema, split)) = find() else { return Ok(None) };
         let node = &table.node;
         let _memory = node.memory.admit(2 * split.bytes, node.settings.write_wait_max).await?;
         let enclose = async move {

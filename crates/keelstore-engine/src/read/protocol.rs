@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use keelstore_catalog::{Entry, FileName, FormatVersion};
+use keelstore_catalog::{Entry, FileName, FormatVersion, SinkProgress};
 use keelstore_core::{
-    ColumnBuilder, ColumnType, Error, KeyRange, Keys, Micros, Position, Result, RowId, Schema,
-    ShardId, ShardState, TableId, Value,
+    ChangedRows, ColumnBuilder, ColumnType, Error, KeyRange, Keys, Micros, Position, Result, RowId,
+    Schema, ShardId, ShardState, SourceId, TableId, Value,
 };
 use keelstore_storage::checkpoint::CheckResult;
 
@@ -50,6 +50,12 @@ pub(crate) enum NodeRequest {
     Cancel(u64),
     /// Return those of these segments that the node has open.
     OpenAmong(Vec<FileName>),
+    /// Report on a sink, if the node runs this generation of it.
+    Sink {
+        id: SourceId,
+        generation: u64,
+        ticket: Option<u64>,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -109,6 +115,10 @@ pub(crate) enum TableRequest {
         after: Position,
         split_bytes: u64,
     },
+    /// Lease some of the pinned rows, with the pin as their reader.
+    Select(Selection),
+    /// Say which rows of each pinned segment are visible.
+    Segments,
     Split {
         reader: u64,
         index: u32,
@@ -146,12 +156,14 @@ pub(crate) enum PeerResponse {
     /// One result for each pinned shard.
     Checked(Vec<CheckResult>),
     Leased(LeasedRows),
+    Segments(Vec<PinnedSegments>),
+    Sink(SinkReport),
     Statements(Vec<StatementStatus>),
     Open(Vec<FileName>),
     /// The rows of a split. These bytes travel as they are, and not as JSON.
     Rows(Bytes),
     /// The request succeeded. This is also the response for a split that is no longer leased,
-    /// and for a look-up that cannot be answered at once.
+    /// for a selection that is too large, and for a look-up that cannot be answered at once.
     Done,
 }
 
@@ -294,8 +306,16 @@ impl PeerResponse {
         if let Self::FoundRow(row) = self { Ok(row) } else { self.unexpected() }
     }
 
-    pub(crate) fn leased(self) -> Result<LeasedRows> {
-        if let Self::Leased(leased) = self { Ok(leased) } else { self.unexpected() }
+    pub(crate) fn leased(self) -> Result<Option<LeasedRows>> {
+        match self {
+            Self::Leased(leased) => Ok(Some(leased)),
+            Self::Done => Ok(None),
+            _ => self.unexpected(),
+        }
+    }
+
+    pub(super) fn segments(self) -> Result<Vec<PinnedSegments>> {
+        if let Self::Segments(all) = self { Ok(all) } else { self.unexpected() }
     }
 
     pub(super) fn described(self) -> Result<Vec<ShardStatus>> {
@@ -313,4 +333,31 @@ pub(crate) struct LeasedRows {
     pub(crate) keys: u64,
     /// The number of rows and of bytes in each split.
     pub(crate) splits: Vec<(u64, u64)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Selection {
+    /// A shard's visible rows in one segment, in their order, or else those in memory.
+    Origin { shard: ShardId, segment: Option<u64> },
+    /// `base` is a pin of the same keys at the position that the changes follow.
+    Changes { base: Option<u64>, rows: ChangedRows },
+    /// The changes that would delete every row.
+    AllDeleted { rows: ChangedRows },
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct PinnedSegments {
+    pub shard: ShardId,
+    /// `None` stands for the rows in memory.
+    pub segment: Option<u64>,
+    pub count: u64,
+    pub visible: Bytes,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct SinkReport {
+    pub progress: Option<SinkProgress>,
+    /// The error of the ticket's round, if it has been served, and otherwise of the last round.
+    pub outage: Option<String>,
+    pub is_served: bool,
 }

@@ -12,9 +12,10 @@ use super::examine::examine;
 use super::handle::TableHandle;
 use super::overlay::overlay;
 use super::protocol::{
-    PeerResponse, RollupStatus, SegmentStatus, ShardStatus, SnapshotTaken, TableRequest, to_keys,
+    PeerResponse, RollupStatus, SegmentStatus, Selection, ShardStatus, SnapshotTaken, TableRequest,
+    to_keys,
 };
-use super::{find, look_up, rollups};
+use super::{find, look_up, rollups, selection};
 use crate::apply::{ApplyCommand, CheckpointWaiter, ReplicaRequest, ShardSnapshot, TableSnapshot};
 
 pub(crate) async fn respond(
@@ -109,11 +110,27 @@ pub(crate) async fn respond(
             };
             try_join_all(shards.into_iter().map(of_shard)).await.map(|_| PeerResponse::Done)
         }
-        TableRequest::Lease { reader, after, split_bytes } => table
-            .leases
-            .grant(table, table.pins.get(pin)?, pin, reader, after, split_bytes)
-            .await
-            .map(PeerResponse::Leased),
+        TableRequest::Lease { reader, after, split_bytes } => {
+            let select = |snapshot, limits| selection::changed_after(snapshot, after, limits);
+            table.leases.grant(table, table.pins.get(pin)?, pin, reader, split_bytes, select).await
+        }
+        TableRequest::Select(wanted) => {
+            let base = if let Selection::Changes { base, .. } = wanted { base } else { None };
+            let before = base.map(|base| table.pins.get(base)).transpose()?;
+            let select = |snapshot, limits| selection::select(snapshot, before, wanted, limits);
+            table
+                .leases
+                .grant(
+                    table,
+                    table.pins.get(pin)?,
+                    pin,
+                    pin,
+                    node.settings.entry_bytes_max() / 2,
+                    select,
+                )
+                .await
+        }
+        TableRequest::Segments => selection::describe_segments(table, pin).await,
         TableRequest::Split { reader, index, version } => Ok(table
             .leases
             .split(table, pin, reader, index, version)
@@ -174,6 +191,7 @@ fn keep(
 pub(super) fn release(table: &TableHandle, pin: u64) {
     table.applier.wal.turn.release(pin);
     table.pins.remove(pin);
+    table.leases.withdraw(pin, pin);
     if table.applier.barrier.release(pin) {
         let _ = table.applier.send(ApplyCommand::Wake);
     }

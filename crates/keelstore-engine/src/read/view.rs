@@ -101,6 +101,11 @@ pub struct ReadView {
 }
 
 impl ReadView {
+    /// Where the tables that have been read so far were read, without those of the past.
+    pub fn positions(&self) -> BTreeMap<TableId, Position> {
+        self.first_reads.lock().iter().map(|(table, point)| (*table, point.position)).collect()
+    }
+
     pub(crate) async fn cut_of(&self, tables: &[Arc<TableHandle>]) -> Result<()> {
         let mut committed = self.committed.lock().await;
         // A single table is pinned by its first read, which can look keys up in the same step.

@@ -14,11 +14,11 @@ use keelstore_catalog::{DeltaSplit, FormatVersion, SnapshotDelta, SplitLocation,
 use keelstore_core::{Error, Micros, Position, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::export::{export_delta, fetch_split, withdraw_leases};
+use super::export::export_delta;
 use super::folder::Backup;
 use super::manifest::{Files, Kept, Manifest, name_of_rows};
 use super::protocol::KnownFiles;
-use crate::read::{PinnedExport, TableHandle, cut_with_sources};
+use crate::read::{PinnedExport, TableHandle, cut_with_sources, fetch_split, withdraw_leases};
 
 /// The size of a split. It is small, so that a server with little memory can restore the backup.
 const SPLIT_BYTES: u64 = 8 << 20;

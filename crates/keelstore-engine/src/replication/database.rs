@@ -27,11 +27,15 @@ async fn definitions_to_keep(world: &World, all: &Definitions) -> Result<Databas
         mirror.definition.password = None;
         mirrors.push((mirror, tables.into_iter().collect()));
     }
+    let mut sinks =
+        BTreeMap::from_iter(all.objects.sinks().map(|(name, it)| (name.clone(), it.clone())));
+    sinks.values_mut().for_each(|sink| sink.target.forget_passwords());
     Ok(DatabaseBackup {
         tables: Vec::new(),
         views: all.views.clone(),
         objects,
         mirrors,
+        sinks,
         users: all.users.clone(),
     })
 }

@@ -9,22 +9,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use bytes::Bytes;
-use futures::future::{join_all, try_join_all};
-use keelstore_catalog::{
-    CommitMark, DeltaSplit, ExportedFiles, ExportedSource, FormatVersion, SnapshotDelta,
-    SplitLocation,
-};
-use keelstore_core::{
-    Chunk, Error, Position, Result, Schema, ShardState, TableDefinition, check_rows,
-};
-use keelstore_formats::catching;
-use keelstore_storage::{Author, ROW_ENVELOPES, decode_chunk, open_batches};
+use keelstore_catalog::{CommitMark, ExportedFiles, ExportedSource, SnapshotDelta};
+use keelstore_core::{Error, Position, Result, Schema, ShardState, TableDefinition};
 
 use super::protocol::KnownFiles;
-use crate::read::{
-    self, NodePin, PeerResponse, PinnedExport, PinnedRead, TableHandle, TableRequest,
-};
+use crate::read::{Leased, PinnedExport, TableHandle, lease};
 
 /// Returns the reason why a replica table at position `after` needs the whole table, or `None` if
 /// the changed rows are enough.
@@ -120,82 +109,4 @@ pub(crate) async fn export_delta(
         is_last: false,
         keeps_row_ids: false,
     })
-}
-
-pub(crate) struct Leased {
-    pub schema: Arc<Schema>,
-    /// How many rows the whole table has, tombstones included.
-    pub keys: u64,
-    pub splits: Vec<DeltaSplit>,
-}
-
-/// Has the nodes of a read keep its rows that changed after a position, for `reader`.
-pub(crate) async fn lease(
-    table: &TableHandle,
-    pinned: &PinnedRead,
-    reader: u64,
-    after: Position,
-    split_bytes: u64,
-) -> Result<Leased> {
-    let pin = pinned.pin;
-    let lease = async |node_pin: &NodePin| {
-        let request = TableRequest::Lease { reader, after, split_bytes };
-        read::ask(table, &node_pin.node, pin, request).await?.leased()
-    };
-    let leased = try_join_all(pinned.nodes.iter().map(lease)).await?;
-    let mut splits = Vec::new();
-    for (node_pin, leased) in pinned.nodes.iter().zip(&leased) {
-        for (index, &(rows, bytes)) in (0..).zip(&leased.splits) {
-            let place = SplitLocation::Lease { node: node_pin.node.clone(), pin, index };
-            splits.push((index, DeltaSplit { rows, bytes, place }));
-        }
-    }
-    // Interleave the nodes' splits, so that all nodes stay busy and no export lease expires unused.
-    splits.sort_by_key(|(index, _)| *index);
-    Ok(Leased {
-        schema: leased[0].schema.clone(),
-        keys: leased.iter().map(|leased| leased.keys).sum(),
-        splits: splits.into_iter().map(|(_, split)| split).collect(),
-    })
-}
-
-/// Returns a split's rows in their envelope, or `None` if they are no longer leased.
-pub(crate) async fn fetch_split(
-    table: &TableHandle,
-    reader: u64,
-    place: &SplitLocation,
-    version: FormatVersion,
-) -> Result<Option<Bytes>> {
-    let &SplitLocation::Lease { ref node, pin, index } = place else { return Ok(None) };
-    if table.node.view().is_some_and(|view| view.live(node).is_none()) {
-        return Ok(None);
-    }
-    match read::ask(table, node, pin, TableRequest::Split { reader, index, version }).await? {
-        PeerResponse::Rows(rows) => Ok(Some(rows)),
-        _ => Ok(None),
-    }
-}
-
-/// Withdraws export leases. Errors are ignored, because unused leases expire.
-pub(crate) async fn withdraw_leases(table: &TableHandle, reader: u64, leases: &[SplitLocation]) {
-    let withdraw = async |place: &SplitLocation| {
-        if let SplitLocation::Lease { node, pin, .. } = place {
-            let _ = read::ask(table, node, *pin, TableRequest::Withdraw { reader }).await;
-        }
-    };
-    join_all(leases.iter().map(withdraw)).await;
-}
-
-/// Decodes a split's envelope, and validates everything in it, because it was written elsewhere.
-pub(crate) fn decode_split(schema: &Schema, envelope: &Bytes, rows: u64) -> Result<Vec<Chunk>> {
-    let read = || {
-        let batches = open_batches(ROW_ENVELOPES, envelope, Author::Foreign)?.into_iter();
-        let chunks =
-            batches.map(|batch| decode_chunk(schema, batch)).collect::<Result<Vec<_>>>()?;
-        if chunks.iter().map(|chunk| chunk.rows() as u64).sum::<u64>() != rows {
-            return Err(Error::corrupt("it has another number of rows than it should"));
-        }
-        check_rows(schema, &chunks).map(|()| chunks)
-    };
-    catching(read).map_err(Error::corrupt)?
 }

@@ -4,9 +4,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_catalog::{DeltaSplit, SnapshotDelta};
 use keelstore_core::{Micros, Position, Result};
 
-use super::export::decode_split;
 use super::folder::Backup;
 use super::manifest::{Manifest, subfolder};
+use crate::read::decode_split;
 use crate::runtime::{NodeContext, World};
 
 #[derive(Clone, Copy, Debug)]

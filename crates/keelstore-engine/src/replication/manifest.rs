@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use keelstore_catalog::{
-    ExportedFiles, ExportedSource, MirrorRecord, MirroredTable, Object, SnapshotDelta,
+    ExportedFiles, ExportedSource, MirrorRecord, MirroredTable, Object, SinkRecord, SnapshotDelta,
     SplitLocation, TableIdentity, UpstreamName, Users, View, record_structs,
 };
 use keelstore_core::{Micros, Position, TableId};
@@ -39,6 +39,7 @@ pub(crate) struct DatabaseBackup {
     pub views: BTreeMap<String, View>,
     pub objects: Vec<(String, Object)>,
     pub mirrors: Vec<(MirrorRecord, Vec<(UpstreamName, MirroredTable)>)>,
+    pub sinks: BTreeMap<String, SinkRecord>,
     pub users: Users,
 }
 
@@ -76,6 +77,7 @@ record_structs! {
         views: BTreeMap<String, View> = "views",
         objects: Vec<(String, Object)> = "objects",
         mirrors: Vec<(MirrorRecord, Vec<(UpstreamName, MirroredTable)>)> = "mirrors",
+        sinks: BTreeMap<String, SinkRecord> = "sinks",
         users: Users = "users",
     }
     BackedUpTable {

@@ -7,9 +7,10 @@ use keelstore_catalog::FormatVersion;
 use keelstore_catalog::records::{decode_record, encode_record};
 use keelstore_core::{Error, ErrorKind, Result, Schema, TableDefinition};
 
-use super::export::{export_delta, fetch_split, withdraw_leases};
+use super::export::export_delta;
 use super::protocol::{ReplicationQuery, ReplicationRequest, ReplicationResponse};
 use crate::read::cut_with_sources;
+use crate::read::{fetch_split, withdraw_leases};
 use crate::table::Table;
 use std::time::Duration;
 

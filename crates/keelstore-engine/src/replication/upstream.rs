@@ -11,10 +11,10 @@ use keelstore_catalog::{
 use keelstore_core::{Chunk, Error, ErrorKind, Position, Result, Schema};
 use parking_lot::Mutex;
 
-use super::export::decode_split;
 use super::folder::Backup;
 use super::manifest::Manifest;
 use super::protocol::{KnownFiles, ReplicationQuery, ReplicationRequest, ReplicationResponse};
+use crate::read::decode_split;
 use crate::runtime::World;
 
 pub(super) struct UpstreamClient<'a> {

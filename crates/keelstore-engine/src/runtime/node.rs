@@ -1,6 +1,7 @@
 //! What all the tables and sources of one node share.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use keelstore_catalog::{CatalogChange, Definitions, FormatVersion};
 use keelstore_core::{Error, Result, ShardId, TableDefinition, TableId};
@@ -10,8 +11,8 @@ use tokio::sync::Notify;
 use super::membership::{ClusterView, Membership};
 use super::memory::Memory;
 use super::settings::Settings;
+use super::views::ViewReader;
 use super::world::World;
-use std::time::Duration;
 
 /// The name of the only node of a server that is in no cluster.
 const LOCAL: &str = "local";
@@ -26,13 +27,14 @@ pub(crate) struct NodeContext {
     /// Notified when a task of this node changes a definition, so that the node need not wait for
     /// its next poll of the catalog.
     pub definitions_changed: Notify,
+    pub views: OnceLock<Weak<dyn ViewReader>>,
     /// This node's membership of its cluster. `None` on one machine.
     pub cluster: Option<Membership>,
 }
 
 struct Foreground {
     memory: Arc<Memory>,
-    queries: std::sync::Weak<()>,
+    queries: Weak<()>,
 }
 
 impl Pressure for Foreground {
@@ -65,6 +67,7 @@ impl NodeContext {
             memory,
             queries,
             definitions_changed: Notify::new(),
+            views: OnceLock::new(),
             cluster: world
                 .member
                 .clone()

@@ -4,6 +4,7 @@
 mod database;
 mod location;
 mod stream;
+mod targets;
 
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ pub use database::{
 };
 pub use location::{Archive, Listed, Location, Locations, Pieces, Upload};
 pub use stream::{Fetched, PartitionBounds, Streams, Topic, TopicReader, TopicRecord, TopicState};
+pub use targets::{IcebergCatalog, IcebergVersion, Producer};
 
 #[derive(Clone)]
 pub struct World {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use keelstore_catalog::{Checkpoint, LogEntry, Offsets, Reshard, Sharding};
-use keelstore_core::{Digest, Micros, Position, RowId, Schema, ShardId, TableDefinition};
+use keelstore_core::{Column, Digest, Micros, Position, RowId, Schema, ShardId, TableDefinition};
 use keelstore_engine::{Moment, TableSnapshot};
 
 use super::{Copy, Feed};
@@ -307,6 +307,21 @@ impl History {
                 }
         };
         self.commit_ends.iter().copied().filter(is_reached).max().unwrap_or_default()
+    }
+
+    /// The columns that have had their names and their types from the start.
+    pub fn stable_columns(&self) -> Vec<Column> {
+        let mut stable = self.first_schema.columns.clone();
+        for logged in &self.log {
+            if let Effect::Alter(next) = &logged.effect {
+                stable.retain(|own| {
+                    next.columns
+                        .iter()
+                        .any(|it| (it.id, &it.name, &it.ty) == (own.id, &own.name, &own.ty))
+                });
+            }
+        }
+        stable
     }
 
     pub fn model_at(&mut self, position: Position) -> &Model {

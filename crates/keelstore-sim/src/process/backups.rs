@@ -1,5 +1,5 @@
-//! A backup's folder, as one process sees it. After every operation, the latest manifest must
-//! describe a complete backup.
+//! A backup's or a sink's folder, as one process sees it. After every operation, the latest manifest
+//! must describe a complete backup, and every snapshot must have its files.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use keelstore_core::Result;
 use keelstore_engine::Archive;
 
 use super::Process;
+use crate::world::sinks::{LAKE, check_lake};
 use crate::{Call, Sim};
 
 pub(super) struct Backup {
@@ -39,7 +40,10 @@ impl Backup {
         let about = path.clone();
         let effect = move |sim: &Sim| {
             let had_one = sim.has_a_backup(&url);
-            let result = effect(sim, path);
+            let result = effect(sim, path.clone());
+            if url.starts_with(LAKE) && [Call::Put, Call::Delete].contains(&call) {
+                check_lake(sim, &path);
+            }
             assert!(sim.has_a_backup(&url) || !had_one, "the last backup is deleted");
             expect_whole(sim, &url);
             Ok(result)
@@ -56,6 +60,14 @@ impl Sim {
 
 #[async_trait]
 impl Archive for Backup {
+    fn url(&self) -> Result<String> {
+        Ok(self.url.clone())
+    }
+
+    async fn replace(&self, name: &str, bytes: Bytes) -> Result<()> {
+        self.call(Call::Put, name, |sim, path| drop(sim.backups.lock().insert(path, bytes))).await
+    }
+
     async fn list(&self) -> Result<BTreeMap<String, u64>> {
         let list = |sim: &Sim, folder: String| {
             let file = |(path, bytes): (&String, &Bytes)| {

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use keelstore_catalog::RestCatalog;
 use keelstore_core::ErrorKind::Unavailable;
 use keelstore_core::{Micros, Result};
-use keelstore_engine::{Archive, Listed, Location, Locations, Pieces, Upload};
+use keelstore_engine::{Archive, IcebergCatalog, Listed, Location, Locations, Pieces, Upload};
 use keelstore_formats::{Cutting, Format, Piece};
 
 use super::Process;
@@ -21,6 +22,15 @@ struct Folder {
 impl Locations for Process {
     fn open(&self, url: &str) -> Result<Arc<dyn Location>> {
         Ok(Arc::new(Folder { process: self.this(), name: url.to_owned() }))
+    }
+
+    fn iceberg_catalog(
+        &self,
+        _: &RestCatalog,
+        _: Option<String>,
+        _: u8,
+    ) -> Result<Box<dyn IcebergCatalog>> {
+        unreachable!("simulated sinks write to folders")
     }
 
     fn archive(&self, url: &str) -> Result<Arc<dyn Archive>> {

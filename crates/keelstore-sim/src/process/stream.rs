@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use keelstore_catalog::{Offsets, Registry, TopicAddress};
 use keelstore_core::ErrorKind::Unavailable;
 use keelstore_core::{Micros, Result};
-use keelstore_engine::{Fetched, Streams, Topic, TopicReader, TopicState};
+use keelstore_engine::{Fetched, Producer, Streams, Topic, TopicReader, TopicState};
 
 use super::Process;
 use crate::{Call, Sim};
@@ -34,6 +34,14 @@ impl Streams for Process {
 
     async fn schema(&self, _: &Registry, _: &str, _: u32) -> Result<RegisteredSchema> {
         unreachable!("simulated records are JSON")
+    }
+
+    async fn register(&self, _: &Registry, _: &str, _: &str) -> Result<u32> {
+        unreachable!("simulated records are JSON")
+    }
+
+    async fn producer(&self, address: &TopicAddress, _: &str) -> Result<Box<dyn Producer>> {
+        Ok(Box::new(super::producer::Connection::open(self.this(), &address.topic).await?))
     }
 
     fn topic(&self, address: &TopicAddress) -> Arc<dyn Topic> {

@@ -86,6 +86,7 @@ actions! {
         PreviewSource "PREVIEW SOURCE",
         DropSource "DROP SOURCE",
         CreateMirror "CREATE MIRROR", AlterMirror "ALTER MIRROR", DropMirror "DROP MIRROR",
+        CreateSink "CREATE SINK", AlterSink "ALTER SINK", FlushSink "FLUSH SINK", DropSink "DROP SINK",
         CreateReplication "CREATE REPLICATION",
         AlterReplication "ALTER REPLICATION",
         DropReplication "DROP REPLICATION",
@@ -139,6 +140,8 @@ impl Action {
                 | AlterSource
                 | CreateMirror
                 | AlterMirror
+                | CreateSink
+                | AlterSink
                 | CreateReplication
                 | AlterReplication
                 | CreateUser
@@ -159,6 +162,7 @@ impl Action {
                     | Refresh
                     | AlterTable
                     | Flush
+                    | FlushSink
                     | Compact
                     | Check
                     | Vacuum

@@ -5,6 +5,7 @@ mod mirror;
 mod options;
 mod show;
 mod show_source;
+mod sink;
 mod source;
 mod table;
 
@@ -15,6 +16,7 @@ pub(crate) use alter::alter_table;
 pub(crate) use mirror::{alter_mirror, mirror};
 pub(crate) use options::{alter as alter_option, duration, set as set_option};
 pub(crate) use show::{SHOW_COLUMNS, show_create};
+pub(crate) use sink::{alter_sink, sink};
 pub(crate) use source::{alter_source, source};
 pub(crate) use table::table;
 

@@ -62,6 +62,17 @@ pub(crate) async fn run(
         relations.extend(dependent_views(defined, &relations, &enums));
     }
 
+    for (name, sink) in defined.objects.sinks() {
+        match defined.source_of(sink).filter(|it| relations.contains(*it)) {
+            Some(_) if cascade => work.set_object(ObjectKind::Sink, name, None)?,
+            Some(source) => {
+                let cause =
+                    format!("{source:?} has the sink {name:?}; drop that first, or add CASCADE");
+                return Err(SqlState::DependentObjectsStillExist.error(cause));
+            }
+            None => {}
+        }
+    }
     for (name, view) in &defined.live_views {
         let (owner, schema) = (view.table.name(), defined.objects.split(name).0);
         let needed = relations

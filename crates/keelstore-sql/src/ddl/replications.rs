@@ -65,7 +65,12 @@ pub(crate) async fn run(
 }
 
 /// Returns whether it has ended a history.
-pub(crate) async fn vacuum(engine: &Engine, table: &Table, options: &Options) -> Result<bool> {
+/// Returns what to tell the client.
+pub(crate) async fn vacuum(
+    engine: &Engine,
+    table: &Table,
+    options: &Options,
+) -> Result<Vec<String>> {
     let mut removes_rejects = false;
     for (name, value) in options {
         if name != "rejects" {
@@ -73,7 +78,18 @@ pub(crate) async fn vacuum(engine: &Engine, table: &Table, options: &Options) ->
         }
         removes_rejects = flag(name, value)?;
     }
-    engine.vacuum(table, removes_rejects).await
+    let done = engine.vacuum(table, removes_rejects).await?;
+    let history = done.has_ended_history.then(|| {
+        format!(
+            "the history of table {:?} now starts here; its past can no longer be read",
+            table.name()
+        )
+    });
+    let sinks = done
+        .sinks_behind
+        .iter()
+        .map(|cause| format!("a sink's target may still have deleted rows, because {cause}"));
+    Ok(history.into_iter().chain(sinks).collect())
 }
 
 /// Validates the upstream's URL. It is shown in errors and in `system.replications`, so it must not

@@ -129,6 +129,8 @@ impl Words<'_> {
             Statement::Replication(statement)
         } else if let Some(statement) = self.mirror_statement()? {
             Statement::Mirror(statement)
+        } else if let Some(statement) = self.sink_statement()? {
+            Statement::Sink(statement)
         } else {
             self.standard_statement()?
         })

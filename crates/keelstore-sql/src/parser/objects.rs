@@ -16,12 +16,13 @@ pub(crate) enum Kind {
     Sequence,
     Source,
     Mirror,
+    Sink,
     Replication,
     User,
 }
 
 /// DROP with a list of names takes the first six, and COMMENT the first five.
-const KINDS: [(&str, Kind); 10] = [
+const KINDS: [(&str, Kind); 11] = [
     ("TABLE", Kind::Table),
     ("VIEW", Kind::View),
     ("MATERIALIZED VIEW", Kind::MaterializedView),
@@ -30,6 +31,7 @@ const KINDS: [(&str, Kind); 10] = [
     ("SEQUENCE", Kind::Sequence),
     ("SOURCE", Kind::Source),
     ("MIRROR", Kind::Mirror),
+    ("SINK", Kind::Sink),
     ("REPLICATION", Kind::Replication),
     ("USER", Kind::User),
 ];

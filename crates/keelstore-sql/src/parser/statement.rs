@@ -6,11 +6,11 @@ use keelstore_core::TextPosition;
 use keelstore_formats::postgres::CopyFormat;
 
 use super::BackupStatement;
-use super::MirrorStatement;
 use super::{
     AlterTable, Change, ClientStatement, CreateTable, IndexStatement, Kind, Name, ObjectStatement,
     Options, ReplicationStatement, UserStatement,
 };
+use super::{MirrorStatement, SinkStatement};
 use crate::common::action::Action;
 
 pub(crate) enum Statement {
@@ -90,6 +90,7 @@ pub(crate) enum Statement {
     Replication(ReplicationStatement),
     Backup(Box<BackupStatement>),
     Mirror(MirrorStatement),
+    Sink(SinkStatement),
     Client(ClientStatement),
     User(UserStatement),
     CancelQuery(String),
@@ -155,6 +156,7 @@ impl Statement {
             }
             Self::Rebalance { is_dry_run } => !is_dry_run,
             Self::Backup(statement) => statement.cannot_roll_back(),
+            Self::Sink(statement) => statement.cannot_roll_back(),
             _ => {
                 matches!(
                     self,
@@ -197,9 +199,10 @@ impl Statement {
             Self::Object(statement) => statement.action(),
             Self::Index(IndexStatement::Create(_)) => Action::CreateIndex,
             Self::Index(IndexStatement::Drop { .. }) => Action::DropIndex,
-            Self::ShowCreate(Kind::Source | Kind::Mirror | Kind::Replication | Kind::User, _) => {
-                Action::ShowConnection
-            }
+            Self::ShowCreate(
+                Kind::Source | Kind::Mirror | Kind::Sink | Kind::Replication | Kind::User,
+                _,
+            ) => Action::ShowConnection,
             Self::ShowCreate(..) => Action::ShowCreate,
             Self::Truncate { .. } => Action::Truncate,
             Self::Mention(action, _) => *action,
@@ -220,6 +223,7 @@ impl Statement {
             Self::Replication(C::Drop { .. }) => Action::DropReplication,
             Self::Backup(statement) => statement.action(),
             Self::Mirror(statement) => statement.action(),
+            Self::Sink(statement) => statement.action(),
             Self::Client(statement) => statement.action(),
             Self::User(UserStatement::Create { .. }) => Action::CreateUser,
             Self::User(UserStatement::Alter { .. }) => Action::AlterUser,

@@ -8,6 +8,7 @@ mod dispatch;
 mod materialized;
 mod mirrors;
 mod prepared;
+mod sinks;
 
 use std::sync::Arc;
 

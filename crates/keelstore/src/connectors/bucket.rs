@@ -168,6 +168,14 @@ impl Store for Bucket {
 
 #[async_trait]
 impl Archive for Bucket {
+    fn url(&self) -> Result<String> {
+        Ok(self.url.trim_end_matches('/').to_owned())
+    }
+
+    async fn replace(&self, name: &str, bytes: Bytes) -> Result<()> {
+        Store::put(self, name, vec![bytes]).await
+    }
+
     async fn list(&self) -> Result<BTreeMap<String, u64>> {
         let listed =
             self.within(6 * WAIT_MAX, None, self.objects.list_with_delimiter(None)).await?;

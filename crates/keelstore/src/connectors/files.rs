@@ -9,13 +9,16 @@ mod s3;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use keelstore_catalog::RestCatalog;
 use keelstore_core::{Error, Result};
-use keelstore_engine::{Archive, Location, Locations};
+use keelstore_engine::{Archive, IcebergCatalog, Location, Locations};
 
 pub use cut::{COMMAND as CUT_COMMAND, CutFile};
 pub use folder::Folder;
 
 use super::bucket::Bucket;
+use super::http::Http;
+use super::iceberg::RestClient;
 
 pub struct Files {
     pub folder: Folder,
@@ -23,6 +26,7 @@ pub struct Files {
     pub scratch: PathBuf,
     /// A cluster's `--store`. SQL is refused access to it, although the same credentials reach it.
     pub store: Option<String>,
+    pub http: Arc<Http>,
 }
 
 /// Whether a URL is `folder`, or lies in it.
@@ -63,6 +67,15 @@ impl Locations for Files {
             Some(path) => Arc::new(local::Local { folder, path, scratch }),
             None => Arc::new(s3::S3::new(&url["s3://".len()..], scratch)?),
         })
+    }
+
+    fn iceberg_catalog(
+        &self,
+        catalog: &RestCatalog,
+        location: Option<String>,
+        format_version: u8,
+    ) -> Result<Box<dyn IcebergCatalog>> {
+        Ok(Box::new(RestClient::new(self.http.clone(), catalog, location, format_version)?))
     }
 
     fn archive(&self, url: &str) -> Result<Arc<dyn Archive>> {

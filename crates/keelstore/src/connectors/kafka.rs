@@ -6,8 +6,8 @@
 mod allowed;
 mod client;
 mod describe;
-mod http;
 mod oauth;
+mod producer;
 mod proto_file;
 mod reader;
 mod registry;
@@ -19,10 +19,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use keelstore_catalog::{Registry, TopicAddress};
 use keelstore_core::{Error, Result};
-use keelstore_engine::{Streams, Topic};
+use keelstore_engine::{Producer, Streams, Topic};
 use keelstore_formats::{ProtoFiles, RegisteredSchema};
 
 use super::files::Folder;
+use super::http::Http;
 use crate::platform::blocking::blocking;
 use crate::platform::tls::Trust;
 use client::{Access, Client};
@@ -36,12 +37,7 @@ impl Kafka {
         // librdkafka decompresses a whole answer at once, and records can shrink several hundredfold.
         let fetch_bytes = (memory_bytes / 2048).clamp(64 << 10, 16 << 20);
         Self {
-            access: Access {
-                http: Arc::new(http::Http::new(trust.clone())),
-                folder,
-                trust,
-                fetch_bytes,
-            },
+            access: Access { http: Arc::new(Http::new(trust.clone())), folder, trust, fetch_bytes },
         }
     }
 }
@@ -71,6 +67,14 @@ impl Streams for Kafka {
     async fn proto_files(&self, path: &str) -> Result<ProtoFiles> {
         let (folder, path) = (self.access.folder.clone(), path.to_owned());
         blocking(move || proto_file::read(folder, &path)).await
+    }
+
+    async fn producer(&self, address: &TopicAddress, name: &str) -> Result<Box<dyn Producer>> {
+        Ok(Box::new(producer::KafkaProducer::open(address, &self.access, name).await?))
+    }
+
+    async fn register(&self, registry: &Registry, subject: &str, schema: &str) -> Result<u32> {
+        self.access.http.register(registry, subject, schema).await
     }
 
     fn topic(&self, address: &TopicAddress) -> Arc<dyn Topic> {

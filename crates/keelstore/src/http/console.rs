@@ -46,6 +46,7 @@ const FILES: &[(&str, &[u8])] = files![
     "series.js",
     "server.js",
     "shards.js",
+    "sinks.js",
     "sources.js",
     "statements.js",
     "storage.js",

@@ -8,10 +8,10 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
-use futures::future::try_join4;
+use futures::future::try_join5;
 use keelstore_catalog::{ReplicationState, SourceState};
 use keelstore_core::{Error, Micros};
-use keelstore_engine::{Engine, MemoryUse, MirrorStatus, ReplicaState, TableMetrics};
+use keelstore_engine::{Engine, MemoryUse, MirrorStatus, ReplicaState, SinkStatus, TableMetrics};
 use keelstore_sql::LATENCIES;
 use prometheus::core::Collector;
 use prometheus::{CounterVec, GaugeVec, Opts, TEXT_FORMAT, TextEncoder};
@@ -80,14 +80,20 @@ pub async fn serve(State(services): State<Services>) -> Result<impl IntoResponse
 /// Adds the metrics of the whole deployment. They come from the catalog, so every node reports the
 /// same values.
 async fn of_the_deployment(scrape: &mut Scrape, engine: &Engine) {
-    let all =
-        try_join4(engine.sources(), engine.mirrors(true), engine.replications(), engine.replicas());
+    let all = try_join5(
+        engine.sources(),
+        engine.mirrors(true),
+        engine.sinks(),
+        engine.replications(),
+        engine.replicas(),
+    );
     let all = timeout(CATALOG_WAIT_MAX, all).await.ok().and_then(Result::ok);
 
-    let help = "1 if the catalog did not answer; sources, mirrors, replications and shards are then missing";
+    let help = "1 if the catalog did not answer; sources, mirrors, sinks, replications and shards are then missing";
     scrape.gauge("keelstore_catalog_unavailable", [], help)([], flag(all.is_none()));
-    let (sources, mirrors, replications, replicas) = all.unwrap_or_default();
+    let (sources, mirrors, sinks, replications, replicas) = all.unwrap_or_default();
     of_mirrors(scrape, &mirrors, engine.now());
+    of_sinks(scrape, &sinks, engine.now());
     of_backups(scrape, engine);
 
     let mut gauge = |name, help| scrape.gauge(name, ["source", "table"], help);
@@ -162,6 +168,21 @@ fn of_backups(scrape: &mut Scrape, engine: &Engine) {
         let url = backup.url.as_str();
         age([url], (engine.now().0 - backup.record.last_at.0).max(0) as f64 / 1e6);
         backup.record.schedule.into_iter().for_each(|it| schedule([url], it.as_secs_f64()));
+    }
+}
+
+fn of_sinks(scrape: &mut Scrape, sinks: &[SinkStatus], now: Micros) {
+    let mut gauge = |name, help| scrape.gauge(name, ["sink"], help);
+    let lag = gauge("keelstore_sink_lag_seconds", "How far a sink's target is behind its table");
+    let interval = gauge("keelstore_sink_interval_seconds", "How often a sink should deliver");
+    let failed = gauge("keelstore_sink_failed", "1 if a sink has stopped at an error");
+    let retrying = gauge("keelstore_sink_retrying", "1 if a sink is waiting out an outage");
+    for sink in sinks {
+        let name = [sink.name.as_str()];
+        sink.lag_seconds(now).into_iter().for_each(|seconds| lag(name, seconds));
+        interval(name, sink.record.interval.as_secs_f64());
+        failed(name, flag(sink.state() == "failed"));
+        retrying(name, flag(sink.state() == "retrying"));
     }
 }
 

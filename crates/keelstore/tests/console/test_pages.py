@@ -118,7 +118,7 @@ def test_a_mirror_shows_its_lag_and_why_a_table_is_left_out(
         source.execute("CREATE TABLE kept (id INT PRIMARY KEY)")
         source.execute('CREATE TABLE "<b>keyless</b>" (a INT)')
     console.open(server, "#/mirrors")
-    expect(console.page.locator(".empty")).to_contain_text("CREATE MIRROR")
+    expect(console.page.locator(".empty.card")).to_contain_text("CREATE MIRROR")
     server.sql(f"CREATE MIRROR upstream FROM POSTGRES WITH (url = '{url}')")
     row = console.row(url)
     expect(row.locator(".badge")).to_have_text("running")
@@ -129,6 +129,21 @@ def test_a_mirror_shows_its_lag_and_why_a_table_is_left_out(
     expect(left_out).to_contain_text('"<b>keyless</b>" REPLICA IDENTITY FULL')
     console.look("mirrors")
     server.sql("DROP MIRROR upstream CASCADE")
+
+
+def test_a_sink_shows_its_position_and_its_error(console: Console, guarded: Server) -> None:
+    console.open(guarded, "#/sinks")
+    expect(console.page.locator(".empty.card")).to_contain_text("CREATE SINK")
+    guarded.sql("CREATE TABLE sunk AS SELECT 1 AS a")
+    guarded.sql("CREATE SINK lake FROM sunk INTO ICEBERG WITH (url = '<b>ice')")
+    row = console.row("<b>ice")
+    expect(row.locator(".badge")).to_have_text("running")
+    expect(row).to_contain_text(".metadata.json")
+    Path(os.environ["CONSOLE_FILES"], "<b>ice/metadata/v99.metadata.json").write_text("damaged")
+    guarded.sql("ALTER SINK lake SET (interval = '1 second')")
+    expect(row.locator(".error")).to_contain_text("not JSON")
+    console.look("sinks")
+    guarded.sql("DROP TABLE sunk CASCADE")
 
 
 def test_several_nodes_and_partitions(console: Console, server: Server) -> None:

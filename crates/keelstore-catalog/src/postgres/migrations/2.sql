@@ -22,6 +22,7 @@ ALTER TABLE keelstore.replications ALTER record TYPE BYTEA, ALTER record SET STA
 
 -- Schemas, enums, and sequences that no column has yet.
 CREATE TABLE keelstore.objects (kind TEXT, name TEXT, record BYTEA NOT NULL, PRIMARY KEY (kind, name));
+ALTER TABLE keelstore.objects ALTER record SET STATISTICS 0;
 
 -- The last value that each serial column has given out.
 CREATE TABLE keelstore.counters (

@@ -3,16 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelstore_catalog::{CatalogChange, LogAction, SourceRecord, SourceState, View};
+use keelstore_catalog::{
+    CatalogChange, LogAction, SinkRecord, SinkState, SourceRecord, SourceState, View,
+};
 use keelstore_core::{
     Chunk, Column, ColumnId, Error, Mirrored, MirroredState, Position, Result, SqlState,
-    TableDefinition,
+    TableDefinition, TableId,
 };
 
 use super::Transaction;
 use crate::history;
-use crate::read;
-use crate::replication::{BackedUpTable, DatabaseBackup, StoredRows};
+use crate::read::{self, StoredRows};
+use crate::replication::{BackedUpTable, DatabaseBackup};
 use crate::table::Table;
 
 /// A table goes back to its past columns and options, but keeps those of its indexes and views that fit them.
@@ -148,6 +150,22 @@ impl Transaction {
         users.sort_by_key(|(_, user)| std::cmp::Reverse(user.role));
         for (name, user) in users {
             self.create_user(&name, user.role, user.verifier)?;
+        }
+        for (name, sink) in &database.sinks {
+            // The target has moved on, and positions are counted anew, so the sink delivers all rows when it is resumed.
+            let Some(&table) = ids.get(&sink.table.0) else { continue };
+            let (id, table) =
+                (SinkRecord::id_from(self.engine.node.world.random.next()), TableId(table));
+            let sink = SinkRecord {
+                id,
+                table,
+                state: SinkState::Paused,
+                generation: 0,
+                resyncs: 1,
+                progress: None,
+                ..sink.clone()
+            };
+            self.change(CatalogChange::set_sink(name, None, Some(sink)))?;
         }
         for (mirror, _) in &database.mirrors {
             self.create_mirror(mirror.clone())?;

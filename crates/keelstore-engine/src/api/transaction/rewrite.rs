@@ -17,8 +17,7 @@ use keelstore_core::{
 use tokio::time::Instant;
 
 use super::Transaction;
-use crate::read::{PinnedRead, point_of};
-use crate::replication::StoredRows;
+use crate::read::{PinnedRead, StoredRows, point_of};
 use crate::runtime::{MemoryUse, Reservation};
 use crate::table::Table;
 

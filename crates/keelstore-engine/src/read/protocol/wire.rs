@@ -10,16 +10,19 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use keelstore_catalog::records::{from_json, to_json};
-use keelstore_catalog::{Entry, FileName, FormatVersion, record_enums, record_structs};
+use keelstore_catalog::{
+    Entry, FileName, FormatVersion, SinkProgress, record_enums, record_structs,
+};
 use keelstore_core::{
-    Error, KeyRange, Micros, Position, Result, RowId, Schema, ShardId, ShardState, TableId, Value,
+    ChangedRows, Error, KeyRange, Micros, Position, Result, RowId, Schema, ShardId, ShardState,
+    SourceId, TableId, Value,
 };
 use keelstore_storage::checkpoint::CheckResult;
 
 use super::{
     Examination, Findings, KeyColumns, LeasedRows, LookedUp, MergeFailure, NodeRequest,
-    OverlayGoal, OverlayRequest, PeerRequest, PeerResponse, RequestTarget, RollupStatus,
-    SegmentStatus, ShardStatus, SnapshotTaken, TableRequest,
+    OverlayGoal, OverlayRequest, PeerRequest, PeerResponse, PinnedSegments, RequestTarget,
+    RollupStatus, SegmentStatus, Selection, ShardStatus, SinkReport, SnapshotTaken, TableRequest,
 };
 use crate::apply::NotReady;
 use crate::runtime::{NodeContext, PeerReply, Peers, StatementStatus};
@@ -102,6 +105,19 @@ record_structs! {
         splits: Vec<(u64, u64)> = "splits",
     }
 
+    PinnedSegments {
+        shard: ShardId = "shard",
+        segment: Option<u64> = "segment",
+        count: u64 = "count",
+        visible: Bytes = "visible",
+    }
+
+    SinkReport {
+        progress: Option<SinkProgress> = "progress",
+        outage: Option<String> = "outage",
+        is_served: bool = "is_served",
+    }
+
     StatementStatus {
         id: u64 = "id",
         node: String = "node",
@@ -128,6 +144,12 @@ record_enums! {
         Trial = "trial",
     }
 
+    Selection {
+        Origin { shard: ShardId = "shard", segment: Option<u64> = "segment" } = "origin",
+        Changes { base: Option<u64> = "base", rows: ChangedRows = "rows" } = "changes",
+        AllDeleted { rows: ChangedRows = "rows" } = "all_deleted",
+    }
+
     NotReady {
         Building = "building",
         Failed(error: Error) = "failed",
@@ -138,6 +160,7 @@ record_enums! {
         Statements = "statements",
         Cancel(id: u64) = "cancel",
         OpenAmong(segments: Vec<FileName>) = "open_among",
+        Sink { id: SourceId = "id", generation: u64 = "generation", ticket: Option<u64> = "ticket" } = "sink",
     }
 
     TableRequest {
@@ -174,6 +197,8 @@ record_enums! {
             after: Position = "after",
             split_bytes: u64 = "split_bytes",
         } = "offer",
+        Select(selection: Selection) = "select",
+        Segments = "segments",
         Split {
             reader: u64 = "reader",
             index: u32 = "index",
@@ -202,6 +227,8 @@ record_enums! {
         Described(shards: Vec<ShardStatus>) = "described",
         Checked(results: Vec<CheckResult>) = "checked",
         Leased(rows: LeasedRows) = "offered",
+        Segments(all: Vec<PinnedSegments>) = "segments",
+        Sink(report: SinkReport) = "sink",
         Statements(statements: Vec<StatementStatus>) = "statements",
         Open(segments: Vec<FileName>) = "open",
         Done = "done";

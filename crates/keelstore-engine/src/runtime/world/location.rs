@@ -5,25 +5,39 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use keelstore_catalog::RestCatalog;
 use keelstore_core::{Micros, Result};
 use keelstore_formats::{Cutting, Piece};
+
+use super::targets::IcebergCatalog;
 
 pub trait Locations: Send + Sync {
     /// Opens a file or a folder. It checks that the URL is allowed, but does not connect yet.
     fn open(&self, url: &str) -> Result<Arc<dyn Location>>;
-    /// Opens a backup's folder. It checks that the URL is allowed, but does not connect yet.
+    /// Opens a backup's or a sink's folder. It checks that the URL is allowed, but does not connect yet.
     fn archive(&self, url: &str) -> Result<Arc<dyn Archive>>;
+    /// Opens a table in a REST catalog, without connecting yet. The other arguments are for creating it.
+    fn iceberg_catalog(
+        &self,
+        catalog: &RestCatalog,
+        location: Option<String>,
+        format_version: u8,
+    ) -> Result<Box<dyn IcebergCatalog>>;
 }
 
-/// A folder for a backup.
+/// A folder for a backup, or for an Iceberg table.
 #[async_trait]
 pub trait Archive: Send + Sync {
+    /// The absolute URL, under which other programs find the folder.
+    fn url(&self) -> Result<String>;
     /// Lists the files directly in the folder, with their sizes. A missing folder counts as empty.
     async fn list(&self) -> Result<BTreeMap<String, u64>>;
     async fn get(&self, name: &str) -> Result<Option<Bytes>>;
     /// Writes a file atomically and durably, unless one of that name exists. Returns whether it
     /// wrote the file. Anything that a crash leaves behind has a name that starts with `name`.
     async fn create(&self, name: &str, bytes: Bytes) -> Result<bool>;
+    /// Like `create`, but it replaces a file of that name.
+    async fn replace(&self, name: &str, bytes: Bytes) -> Result<()>;
     /// Deleting a missing file succeeds.
     async fn delete(&self, name: &str) -> Result<()>;
 }

@@ -10,6 +10,8 @@ use keelstore_catalog::{Offsets, Registry, TopicAddress};
 use keelstore_core::{Micros, Result};
 use keelstore_formats::{ProtoFiles, RegisteredSchema};
 
+use super::targets::Producer;
+
 #[async_trait]
 pub trait Streams: Send + Sync {
     /// Checks that the topic's address and the registry are allowed, without connecting to them.
@@ -23,6 +25,11 @@ pub trait Streams: Send + Sync {
     async fn proto_files(&self, path: &str) -> Result<ProtoFiles>;
     /// Returns a handle to the topic, without connecting yet. The topics of a pattern act as one.
     fn topic(&self, address: &TopicAddress) -> Arc<dyn Topic>;
+
+    /// Opens a producer, and fences every earlier one of this name.
+    async fn producer(&self, address: &TopicAddress, name: &str) -> Result<Box<dyn Producer>>;
+    /// Registers an Avro schema, and returns its id.
+    async fn register(&self, registry: &Registry, subject: &str, schema: &str) -> Result<u32>;
 }
 
 #[async_trait]

@@ -132,6 +132,18 @@ pub(crate) fn show_create(
                     .map_or_else(|| table_of(copy.table), |it| shown(&it.name)),
             )
         }
+        Kind::Sink => {
+            let (_, sink) = all
+                .objects
+                .sinks()
+                .find(|it| it.0 == own)
+                .ok_or_else(|| Error::not_found("sink", own))?;
+            let source = path
+                .defined
+                .source_of(sink)
+                .ok_or_else(|| Error::invalid("the sink's table has been dropped"))?;
+            super::sink::show(own, sink, &shown(source))
+        }
         Kind::Mirror => {
             let found = all.mirrors.iter().find(|it| it.name == *own);
             super::mirror::show(found.ok_or_else(|| Error::not_found("mirror", own))?)

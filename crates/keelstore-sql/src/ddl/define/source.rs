@@ -192,7 +192,9 @@ fn check(source: &mut SourceDefinition) -> Result<()> {
     Err(Error::invalid(cause))
 }
 
-fn check_address(TopicAddress { brokers, topic, matched, .. }: &TopicAddress) -> Result<()> {
+pub(super) fn check_address(
+    TopicAddress { brokers, topic, matched, .. }: &TopicAddress,
+) -> Result<()> {
     let is_made_of = |text: &str, marks: &str| {
         text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
     };

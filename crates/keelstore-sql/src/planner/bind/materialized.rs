@@ -13,7 +13,7 @@ use datafusion::catalog::empty::EmptyTable;
 use datafusion::common::{Column as PlanColumn, DFSchema};
 use datafusion::datasource::source_as_provider;
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{LogicalPlan, TableScan};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
 use datafusion::sql::sqlparser::ast::{ObjectName, Spanned, TableAlias};
 use datafusion::sql::sqlparser::tokenizer::Span;
 use hashlink::LruCache;
@@ -208,6 +208,43 @@ impl Binder<'_> {
         };
         let given = (0..own.place).map(|_| None).chain([Some(owner)]);
         self.materialized(name, &own.query, &own.zone, given.collect())
+    }
+
+    /// Returns the names of a live view's columns. Also returns those of its grouping columns, if it shows them all.
+    pub fn columns_and_key(
+        &mut self,
+        name: &str,
+        view: &LiveViewOf,
+    ) -> Result<(Vec<String>, Option<Vec<String>>)> {
+        let Relation { plan, outputs, .. } = self.live_view(name, view)?;
+        let column_of = |expr: &Expr| expr.clone().unalias().try_as_col().cloned();
+        let (mut step, mut sources) =
+            (&plan, Vec::from_iter(outputs.iter().map(|it| column_of(&it.value.expr))));
+        let key = loop {
+            match (step, &step.inputs()[..]) {
+                (LogicalPlan::Aggregate(own), _) => {
+                    let shown = |group| {
+                        Some(
+                            outputs[sources.iter().position(|it| it.as_ref() == Some(group))?]
+                                .name
+                                .clone(),
+                        )
+                    };
+                    break own.schema.columns()[..own.group_expr.len()].iter().map(shown).collect();
+                }
+                (LogicalPlan::Projection(own), _) => {
+                    for source in &mut sources {
+                        *source = source.take().and_then(|it| {
+                            column_of(&own.expr[own.schema.maybe_index_of_column(&it)?])
+                        });
+                    }
+                    step = &own.input;
+                }
+                (_, &[input]) => step = input,
+                _ => break None,
+            }
+        };
+        Ok((outputs.iter().map(|it| it.name.clone()).collect(), key))
     }
 
     /// Lets the queries of a user's table read its rollups, unless the client has turned that off.

@@ -129,16 +129,18 @@ impl Sql {
             Statement::Mirror(statement) => {
                 return Box::pin(super::mirrors::run(engine, client, transaction, statement)).await;
             }
+            Statement::Sink(statement) => {
+                super::sinks::run(&planner()?, &mut transaction.work, statement).boxed().await
+            }
             Statement::CancelQuery(id) => system::cancel(client, &id).await,
             Statement::Vacuum { table, options } => {
                 let table = planner()?.path().table(&table)?;
-                if replications::vacuum(engine, &table, &options).await? {
-                    return Ok(Effect::Notice(format!(
-                        "the history of table {:?} now starts here; its past can no longer be read",
-                        table.name()
-                    )));
-                }
-                Ok(())
+                let notes = replications::vacuum(engine, &table, &options).await?;
+                return Ok(if notes.is_empty() {
+                    Effect::Done
+                } else {
+                    Effect::Notice(notes.join("\n"))
+                });
             }
             Statement::SetShards { name, if_exists, count } => match planner()?.path().table(&name)
             {

@@ -1,4 +1,4 @@
-//! A backup's folder under `--files`.
+//! A backup's or a sink's folder under `--files`.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -31,11 +31,31 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 impl LocalArchive {
     pub fn new(folder: Folder, path: String) -> Result<Self> {
         if folder.resolve(&path)?.ancestors().any(Path::is_file) {
-            return Err(Error::invalid(format!(
-                "{path:?} is or lies in a file; a backup is a folder"
-            )));
+            return Err(Error::invalid(format!("{path:?} is or lies in a file; name a folder")));
         }
         Ok(Self { folder, path: path.into() })
+    }
+
+    async fn write(&self, name: &str, bytes: Bytes, replaces: bool) -> Result<bool> {
+        let prefix = format!("{name}.");
+        let create = move |path: &Path| {
+            let folder = path.parent().expect("it is under --files");
+            create_durably(folder)?;
+            let mut builder = tempfile::Builder::new();
+            builder
+                .prefix(&prefix)
+                .suffix(".unfinished")
+                .permissions(fs::Permissions::from_mode(0o666));
+            let mut file = builder.tempfile_in(folder)?;
+            file.write_all(&bytes)?;
+            file.as_file().sync_all()?;
+            match if replaces { file.persist(path) } else { file.persist_noclobber(path) } {
+                Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+                Err(refusal) => Err(refusal.error),
+                Ok(_) => File::open(folder)?.sync_all().map(|()| true),
+            }
+        };
+        self.on(name, create).await
     }
 
     /// Runs a blocking job on a file of the backup. The path is resolved on every call, because a
@@ -52,6 +72,10 @@ impl LocalArchive {
 
 #[async_trait]
 impl Archive for LocalArchive {
+    fn url(&self) -> Result<String> {
+        Ok(format!("file://{}", self.folder.resolve(&self.path)?.display()))
+    }
+
     async fn list(&self) -> Result<BTreeMap<String, u64>> {
         let list = |folder: &Path| {
             let mut files = BTreeMap::new();
@@ -70,25 +94,11 @@ impl Archive for LocalArchive {
     }
 
     async fn create(&self, name: &str, bytes: Bytes) -> Result<bool> {
-        let prefix = format!("{name}.");
-        let create = move |path: &Path| {
-            let folder = path.parent().expect("it is under --files");
-            create_durably(folder)?;
-            let mut builder = tempfile::Builder::new();
-            builder
-                .prefix(&prefix)
-                .suffix(".unfinished")
-                .permissions(fs::Permissions::from_mode(0o666));
-            let mut file = builder.tempfile_in(folder)?;
-            file.write_all(&bytes)?;
-            file.as_file().sync_all()?;
-            match file.persist_noclobber(path) {
-                Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists => Ok(false),
-                Err(refusal) => Err(refusal.error),
-                Ok(_) => File::open(folder)?.sync_all().map(|()| true),
-            }
-        };
-        self.on(name, create).await
+        self.write(name, bytes, false).await
+    }
+
+    async fn replace(&self, name: &str, bytes: Bytes) -> Result<()> {
+        self.write(name, bytes, true).await.map(drop)
     }
 
     async fn delete(&self, name: &str) -> Result<()> {

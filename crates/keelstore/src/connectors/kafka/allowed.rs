@@ -1,4 +1,4 @@
-//! The librdkafka settings that a source may set. None of them runs a program, loads a library, or
+//! The librdkafka settings that a source or a sink may set. None of them runs a program, loads a library, or
 //! affects which records are read.
 
 use keelstore_core::{Error, Result};
@@ -6,7 +6,7 @@ use keelstore_formats::choose;
 
 use crate::connectors::files::Folder;
 
-const NAMES: [&str; 28] = [
+const NAMES: [&str; 30] = [
     "security.protocol",
     "sasl.mechanism",
     "sasl.mechanisms",
@@ -30,6 +30,8 @@ const NAMES: [&str; 28] = [
     "client.id",
     "group.id",
     "client.rack",
+    "compression.type",
+    "message.max.bytes",
     "fetch.min.bytes",
     "fetch.max.bytes",
     "fetch.wait.max.ms",

@@ -7,15 +7,15 @@ use std::time::Duration;
 use keelstore_catalog::TopicAddress;
 use keelstore_core::{Error, Result};
 use parking_lot::Mutex;
-use rdkafka::ClientContext;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::KafkaError;
+use rdkafka::{ClientConfig, ClientContext};
 
-use super::http::Http;
 use super::oauth::{self, Token};
 use super::{allowed, settings};
 use crate::connectors::files::Folder;
+use crate::connectors::http::Http;
 use crate::platform::tls::Trust;
 use rdkafka::{Offset, TopicPartitionList};
 use std::collections::HashMap;
@@ -56,29 +56,25 @@ impl ClientContext for LastFailure {
 
 impl ConsumerContext for LastFailure {}
 
-impl Client {
-    /// With `sees_uncommitted`, the offsets that the client is told count the records of open transactions.
-    pub fn new(
+impl LastFailure {
+    pub fn take(&self) -> Option<String> {
+        self.0.lock().take()
+    }
+}
+
+impl Access {
+    /// Adds an address's own settings, and what its protocol needs.
+    pub fn configure(
+        &self,
+        mut config: ClientConfig,
         address: &TopicAddress,
-        Access { folder, trust, fetch_bytes, .. }: &Access,
-        sees_uncommitted: bool,
-    ) -> Result<Self> {
-        let mut config = settings::consumer(&address.brokers);
-        // librdkafka wants the first to be at least the second. A broker sends a larger batch all the same.
-        for name in ["fetch.max.bytes", "message.max.bytes"] {
-            config.set(name, fetch_bytes.to_string());
-        }
-        if sees_uncommitted {
-            config.set("isolation.level", "read_uncommitted");
-        }
+    ) -> Result<ClientConfig> {
+        let Self { folder, trust, .. } = self;
         for (name, value) in &address.settings {
             let value = allowed::value(name, value.text()?, folder)?;
             if !name.starts_with(oauth::PREFIX) {
                 config.set(name, value);
             }
-        }
-        if let Some(group) = &address.group {
-            config.set("group.id", group);
         }
         let protocol = config.get("security.protocol").unwrap_or_default().to_ascii_lowercase();
         // The OpenSSL that is built in does not know where the system keeps its authorities.
@@ -97,15 +93,33 @@ impl Client {
                 "SASL needs \"kafka.sasl.mechanism\": 'PLAIN', 'SCRAM-SHA-256', 'SCRAM-SHA-512' or 'OAUTHBEARER'",
             ));
         }
-        let consumer = config.create_with_context(LastFailure::default()).map_err(|error| {
-            // Report only the cause, because the whole error would reveal the setting's value.
-            let cause = if let KafkaError::ClientConfig(_, cause, ..) = error {
-                cause
-            } else {
-                error.to_string()
-            };
-            Error::unavailable(format!("cannot start a Kafka client: {cause}"))
-        })?;
+        Ok(config)
+    }
+}
+
+pub fn cannot_start(error: KafkaError) -> Error {
+    // Report only the cause, because the whole error would reveal the setting's value.
+    let cause =
+        if let KafkaError::ClientConfig(_, cause, ..) = error { cause } else { error.to_string() };
+    Error::unavailable(format!("cannot start a Kafka client: {cause}"))
+}
+
+impl Client {
+    /// With `sees_uncommitted`, the offsets that the client is told count the records of open transactions.
+    pub fn new(address: &TopicAddress, access: &Access, sees_uncommitted: bool) -> Result<Self> {
+        let mut config = settings::consumer(&address.brokers);
+        // librdkafka wants the first to be at least the second. A broker sends a larger batch all the same.
+        for name in ["fetch.max.bytes", "message.max.bytes"] {
+            config.set(name, access.fetch_bytes.to_string());
+        }
+        if sees_uncommitted {
+            config.set("isolation.level", "read_uncommitted");
+        }
+        let mut config = access.configure(config, address)?;
+        if let Some(group) = &address.group {
+            config.set("group.id", group);
+        }
+        let consumer = config.create_with_context(LastFailure::default()).map_err(cannot_start)?;
         let places = address.topics().iter().cloned().zip(0..).collect();
         Ok(Self {
             consumer: Some(consumer),
@@ -133,7 +147,7 @@ impl Client {
         for _ in 0..64 {
             while self.poll(Duration::ZERO).is_some() {}
         }
-        self.context().0.lock().take()
+        self.context().take()
     }
 
     pub fn has(&self, topic: &str) -> bool {

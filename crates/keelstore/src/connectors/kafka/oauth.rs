@@ -12,7 +12,7 @@ use reqwest::{Method, StatusCode, Url};
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use super::http::{Http, plain_url};
+use crate::connectors::http::{Http, plain_url};
 
 /// The prefix of the settings that are ours to act on, and not librdkafka's.
 pub const PREFIX: &str = "sasl.oauthbearer.";

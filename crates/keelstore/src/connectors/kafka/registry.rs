@@ -11,8 +11,8 @@ use reqwest::{Method, RequestBuilder, StatusCode, Url};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::http::{Http, plain_url};
-use keelstore_formats::{ProtoFiles, RegisteredSchema};
+use crate::connectors::http::{Http, plain_url};
+use keelstore_formats::{ProtoFiles, RegisteredSchema, excerpt};
 
 const REFERENCES_MAX: usize = 64;
 /// The registry's error codes for an unknown subject, version and schema.
@@ -42,6 +42,21 @@ fn url(registry: &Registry) -> Result<Url> {
             "write schema_registry like 'https://host:8081', with any password in schema_registry_password",
         )
     })
+}
+
+/// Returns the URL of a route, and what adds the login to a request.
+fn route<'a>(
+    registry: &'a Registry,
+    path: &[&str],
+) -> Result<(Url, impl FnOnce(RequestBuilder) -> RequestBuilder + use<'a>)> {
+    let (mut url, password) =
+        (url(registry)?, registry.password.as_ref().map(Password::text).transpose()?);
+    url.path_segments_mut().expect("it is HTTP").pop_if_empty().extend(path);
+    let login = move |request: RequestBuilder| match &registry.user {
+        Some(user) => request.basic_auth(user, password),
+        None => request,
+    };
+    Ok((url, login))
 }
 
 pub fn check(registry: &Registry) -> Result<()> {
@@ -114,29 +129,52 @@ impl Http {
         Ok(RegisteredSchema::Avro(schema.to_string()))
     }
 
+    /// Registers an Avro schema, and returns its id.
+    pub async fn register(&self, registry: &Registry, subject: &str, schema: &str) -> Result<u32> {
+        let failed = |cause: String| {
+            format!(
+                "cannot register subject {subject:?} with the schema registry {}: {cause}",
+                registry.url.as_deref().unwrap_or_default()
+            )
+        };
+        let (url, login) = route(registry, &["subjects", subject, "versions"])?;
+        let body = serde_json::json!({"schema": schema}).to_string();
+        let sent = self.send(Method::POST, url, |it| {
+            login(it).header("content-type", "application/vnd.schemaregistry.v1+json").body(body)
+        });
+        let (status, answer) = sent.await.map_err(|cause| Error::unavailable(failed(cause)))?;
+        let answer = serde_json::from_slice::<Value>(&answer).unwrap_or_default();
+        let cause = || {
+            failed(format!(
+                "it answers {status}: {}",
+                excerpt(answer["message"].as_str().unwrap_or("no id"))
+            ))
+        };
+        match (status, answer["id"].as_u64().and_then(|id| u32::try_from(id).ok())) {
+            (StatusCode::OK, Some(id)) => Ok(id),
+            // The schema is not compatible with the subject's earlier ones, or not valid.
+            (StatusCode::CONFLICT | StatusCode::UNPROCESSABLE_ENTITY, _) => {
+                Err(Error::invalid(cause()))
+            }
+            _ => Err(Error::unavailable(cause())),
+        }
+    }
+
     async fn get(
         &self,
         registry: &Registry,
         path: &[&str],
         query: &[(&str, &str)],
     ) -> Result<Option<Registered>> {
-        let mut url = url(registry)?;
+        let (url, login) = route(registry, path)?;
         let outage = |cause: String| {
             Error::unavailable(format!(
                 "cannot read from the schema registry {}: {cause}",
                 registry.url.as_deref().unwrap_or_default()
             ))
         };
-        url.path_segments_mut().expect("it is HTTP").pop_if_empty().extend(path);
-        let password = registry.password.as_ref().map(Password::text).transpose()?;
-        let complete = |request: RequestBuilder| {
-            match &registry.user {
-                Some(user) => request.basic_auth(user, password),
-                None => request,
-            }
-            .query(query)
-        };
-        let (status, body) = self.send(Method::GET, url, complete).await.map_err(outage)?;
+        let (status, body) =
+            self.send(Method::GET, url, |it| login(it).query(query)).await.map_err(outage)?;
         let is_missing = || {
             serde_json::from_slice::<Value>(&body)
                 .is_ok_and(|error| NOT_FOUND.iter().any(|&code| error["error_code"] == code))

@@ -1,4 +1,4 @@
-//! The consumer settings for exactly-once reading. The benchmark's plain reader shares this file.
+//! The settings for exactly-once reading and writing. The benchmark's plain clients share this file.
 
 use rdkafka::ClientConfig;
 
@@ -19,6 +19,24 @@ pub fn consumer(brokers: &str) -> ClientConfig {
         // A full queue would otherwise stop fetching for a whole second.
         .set("fetch.queue.backoff.ms", "5")
         .set("fetch.wait.max.ms", "100")
+        .set("reconnect.backoff.max.ms", "1000")
+        .set("socket.nagle.disable", "true")
+        .clone()
+}
+
+pub fn producer(brokers: &str, transactional_id: &str) -> ClientConfig {
+    ClientConfig::new()
+        .set("bootstrap.servers", brokers)
+        .set("client.id", "keelstore")
+        .set("transactional.id", transactional_id)
+        .set("transaction.timeout.ms", "600000")
+        .set("message.timeout.ms", "30000")
+        // Java's clients place a key in the same partition.
+        .set("partitioner", "murmur2")
+        .set("compression.type", "lz4")
+        .set("queue.buffering.max.kbytes", "32768")
+        .set("allow.auto.create.topics", "false")
+        .set("enable.metrics.push", "false")
         .set("reconnect.backoff.max.ms", "1000")
         .set("socket.nagle.disable", "true")
         .clone()

@@ -20,7 +20,7 @@ from urllib.parse import unquote, urlsplit
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
-from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 from google.protobuf import json_format, message_factory
@@ -199,6 +199,12 @@ class Writer:
         context = SerializationContext(topic, MessageField(part))
         return ProtobufSerializer(kind, self.client)(json_format.ParseDict(value, kind()), context)
 
+    def read(self, topic: str, record: list[int]) -> Json:
+        """Values that JSON lacks become Python's text for them."""
+        context = SerializationContext(topic, MessageField.VALUE)
+        value = AvroDeserializer(self.client)(bytes(record), context)
+        return json.loads(json.dumps(value, default=str))
+
     def convert(self, topic: str, part: str, wrapped: bytes | None) -> Json:
         if wrapped is None:
             return None
@@ -240,6 +246,8 @@ def main() -> None:
         match json.loads(line, object_hook=bytes_or_object):
             case {"write": arguments}:
                 answer = list(writer.write(*arguments))
+            case {"read": arguments}:
+                answer = writer.read(*arguments)
             case {"protobuf": arguments}:
                 registry.protos |= arguments[2]
                 answer = list(writer.write_protobuf(*arguments))

@@ -54,6 +54,11 @@ impl Registry {
         serde_json::from_value(bytes).unwrap()
     }
 
+    /// Decodes a key or a value with Confluent's deserializer.
+    pub fn read(&mut self, topic: &str, record: &[u8]) -> Value {
+        self.ask(json!({"read": [topic, record]}))
+    }
+
     /// Like `write`. `files` maps the names of `.proto` files to their texts.
     pub fn write_protobuf(
         &mut self,

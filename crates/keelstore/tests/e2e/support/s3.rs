@@ -30,6 +30,8 @@ pub struct Store {
     client: AmazonS3,
     runtime: Runtime,
     pub address: String,
+    /// The URL of its Iceberg REST catalog.
+    pub catalog: String,
 }
 
 impl Store {
@@ -44,15 +46,17 @@ impl Store {
         let folder = tempfile::tempdir().unwrap().keep();
         let log = File::create(folder.join("log")).unwrap();
         let listeners = [(); 2].map(|()| PARTS.map(|_| TcpListener::bind("127.0.0.1:0").unwrap()));
+        let catalog = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let [ports, grpc_ports] =
             listeners.map(|four| four.map(|listener| listener.local_addr().unwrap().port()));
         let mut weed = Command::new("sh");
         weed.args(["-c", KEEPER, "sh"]).arg(tool("s3/bin/weed")).args(
-            "server -dir=. -ip=127.0.0.1 -s3 -s3.port.iceberg=0 -master.peers=none \
+            "server -dir=. -ip=127.0.0.1 -s3 -master.peers=none \
              -master.telemetry=false -master.volumeSizeLimitMB=256 -volume.max=100 \
              -volume.minFreeSpace=0 -filer.localSocket=filer.sock -s3.localSocket=s3.sock"
                 .split(' '),
         );
+        weed.arg(format!("-s3.port.iceberg={}", catalog.port()));
         // No flag moves SeaweedFS's gRPC sockets out of /tmp, so list them for `KEEPER` to delete.
         let mut sockets = String::new();
         for ((part, port), grpc) in PARTS.iter().zip(ports).zip(grpc_ports) {
@@ -75,7 +79,13 @@ impl Store {
             .build()
             .unwrap();
         let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        let store = Self { keeper: weed.spawn().unwrap(), client, runtime, address };
+        let store = Self {
+            keeper: weed.spawn().unwrap(),
+            client,
+            runtime,
+            address,
+            catalog: format!("http://{catalog}"),
+        };
         // SeaweedFS makes a bucket at its first put.
         eventually("the store takes an object", || {
             let log = fs::read_to_string(folder.join("log")).unwrap();

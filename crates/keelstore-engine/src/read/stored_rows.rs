@@ -5,8 +5,8 @@ use std::sync::Arc;
 use keelstore_catalog::{DeltaSplit, SplitLocation};
 use keelstore_core::{Chunk, Error, Position, Result, Schema};
 
-use super::export::{decode_split, fetch_split, lease, withdraw_leases};
-use crate::read::{PinnedRead, TableHandle};
+use super::leased::{decode_split, fetch_split, lease, lease_on, withdraw_leases};
+use super::{PinnedRead, Selection, TableHandle, TableRequest};
 
 pub(crate) struct StoredRows<'a> {
     table: &'a TableHandle,
@@ -32,6 +32,24 @@ impl<'a> StoredRows<'a> {
         Ok(Self { table, reader, splits: leased.splits.into_iter(), leases, schema: leased.schema })
     }
 
+    /// Takes a selection, on one node of the read or on all. It lasts until the read's next selection, or its end.
+    /// Returns `None` if there are too many changes.
+    pub async fn select(
+        table: &'a TableHandle,
+        pinned: &PinnedRead,
+        node: Option<&str>,
+        selection: Selection,
+    ) -> Result<Option<Self>> {
+        let leased = lease_on(table, pinned, node, TableRequest::Select(selection)).await?;
+        Ok(leased.map(|it| Self {
+            table,
+            reader: pinned.pin,
+            splits: it.splits.into_iter(),
+            leases: Vec::new(),
+            schema: it.schema,
+        }))
+    }
+
     /// Returns some rows, and about their size.
     pub async fn next(&mut self) -> Result<Option<(Vec<Chunk>, u64)>> {
         let (Some(DeltaSplit { rows, bytes, place }), node) =
@@ -39,12 +57,28 @@ impl<'a> StoredRows<'a> {
         else {
             return Ok(None);
         };
-        let envelope = fetch_split(self.table, self.reader, &place, node.write_version()).await?;
-        let envelope = envelope.ok_or_else(|| {
+        let let_go = || {
             Error::unavailable(
                 "the rows were let go, by a VACUUM or a node that stopped; try again",
             )
-        })?;
+        };
+        if let SplitLocation::Lease { node: ref holder, pin, index } = place
+            && holder == node.name()
+        {
+            let (own, split) = self
+                .table
+                .leases
+                .find(self.table.id, pin, self.reader, index)
+                .ok_or_else(let_go)?;
+            if Arc::ptr_eq(&own, &self.schema) {
+                return Ok(Some((
+                    node.world.pool.drive(async move { split.packed(&own).await }).await?,
+                    bytes,
+                )));
+            }
+        }
+        let envelope = fetch_split(self.table, self.reader, &place, node.write_version()).await?;
+        let envelope = envelope.ok_or_else(let_go)?;
         let schema = self.schema.clone();
         Ok(Some((
             node.world.pool.run(move || decode_split(&schema, &envelope, rows)).await?,

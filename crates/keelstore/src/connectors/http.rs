@@ -1,4 +1,4 @@
-//! The HTTP clients for schema registries and token endpoints.
+//! The HTTP clients for schema registries, Iceberg catalogs and token endpoints.
 
 use std::sync::OnceLock;
 use std::time::Duration;
