@@ -13,8 +13,8 @@ const STEPS_MS = [
   ...[1, 2, 7, 14].map((n) => n * DAY),
 ];
 
-/** For the values `xs` of `column`, which ascend if they are numbers or times. */
-export function horizontalAxis(column, xs, hasBars) {
+/** For the values `xs` of `column`, which ascend if they are numbers or times. `nullX` is NULL's. */
+export function horizontalAxis(column, xs, nullX, hasBars) {
   if (xs.length === 0 || !(isNumber(column) || isTime(column))) {
     return { type: "category", ticks: { callback: (index) => clip(xs[index], LABEL_CHARS_MAX) } };
   }
@@ -22,19 +22,35 @@ export function horizontalAxis(column, xs, hasBars) {
   const gap = xs.length === 1 ? 1 : Math.min(...xs.slice(1).map((x, at) => x - xs[at]));
   const margin = hasBars || xs.length === 1 ? gap / 2 : 0;
   const axis = { type: "linear", offset: false, min: xs[0] - margin, max: xs.at(-1) + margin };
+  const known = xs.filter((x) => x !== nullX);
+  const withNull = (values) => [...values, ...xs.slice(known.length)].map((value) => ({ value }));
+  const orNull = (label) => (x) => (x === nullX ? "NULL" : label(x));
+  // Skipping labels that crowd could skip that of NULL.
+  const autoSkip = nullX === undefined;
   if (isNumber(column)) {
+    const precision = known.every(Number.isInteger) ? 0 : undefined;
     return {
       ...axis,
-      ticks: { includeBounds: false, precision: xs.every(Number.isInteger) ? 0 : undefined },
+      afterBuildTicks: (scale) => {
+        const values = scale.ticks.map(({ value }) => value);
+        scale.ticks = withNull(values.filter((value) => autoSkip || value <= known.at(-1)));
+      },
+      ticks: { includeBounds: false, precision, autoSkip, callback: orNull(plainNumber) },
     };
   }
-  const ticks = xs.length <= 2 ? xs : roundTimes(xs[0], xs.at(-1), gap);
+  const ticks = known.length <= 2 ? known : roundTimes(known[0], known.at(-1), gap);
   return {
     ...axis,
-    afterBuildTicks: (scale) => (scale.ticks = ticks.map((value) => ({ value }))),
-    ticks: { callback: timeLabel(ticks), maxRotation: 0 },
+    afterBuildTicks: (scale) => (scale.ticks = withNull(ticks)),
+    ticks: { callback: orNull(timeLabel(ticks)), autoSkip, maxRotation: autoSkip ? 0 : 50 },
+    title: { display: true, text: clip(column.name, LABEL_CHARS_MAX) + zoneOf(column) },
   };
 }
+
+const zoneOf = ({ type }) => (type === "DATE" ? "" : ", UTC");
+
+/** Without separators, since it may be a year or an id. */
+const plainNumber = (value) => String(Number(value.toPrecision(15)));
 
 function roundTimes(first, last, gap) {
   const least = Math.max((last - first) / TICKS_MAX, gap);

@@ -2,7 +2,8 @@
 
 import { horizontalAxis } from "./axis.js";
 import { byId, h, patch } from "./dom.js";
-import { clip } from "./format.js";
+import { amount, clip } from "./format.js";
+import { NONE, guessChoice } from "./guess.js";
 import {
   BarController,
   BarElement,
@@ -16,22 +17,34 @@ import {
   Tooltip,
 } from "./libraries.js";
 import { isNumber, isTime } from "./result.js";
-import { NONE, SERIES_MAX, guessChoice, toSeries } from "./series.js";
+import { SERIES_MAX, toSeries } from "./series.js";
 
 Chart.register(BarController, BarElement, LineController, LineElement, PointElement);
 Chart.register(CategoryScale, LinearScale, Legend, Tooltip);
 
 const LABEL_CHARS_MAX = 40;
+const BAR_PIXELS_MIN = 2;
+
+/** Bars are as wide as the smallest gap between two, which can be far less than a pixel. */
+const visibleBars = {
+  id: "visibleBars",
+  afterDatasetUpdate(_, { meta }) {
+    if (meta.type !== "bar") return;
+    for (const bar of meta.data) bar.width = Math.max(bar.width, BAR_PIXELS_MIN);
+  },
+};
 
 export function createChart() {
   const [canvas, form] = [byId("chart"), byId("chart-choices")];
   let chart = null;
   let result = null;
+  let isChosen = false; // The user has changed what was guessed.
   // Each series keeps its colour, its place in the stack and its visibility through refreshes.
   let [slots, order] = [new Map(), []];
   const hidden = new Set();
 
-  function offerChoices(columns) {
+  function offerChoices(next) {
+    const { columns } = next;
     const options = (isFit) =>
       columns.map(
         (column, value) =>
@@ -47,8 +60,12 @@ export function createChart() {
       h("option", { value: NONE }, "nothing"),
       options(() => true),
     );
-    for (const [name, value] of Object.entries(guessChoice(columns))) form[name].value = value;
+    for (const [name, value] of Object.entries(guessChoice(next))) form[name].value = value;
   }
+
+  const hasSameColumns = (next) => JSON.stringify(next.columns) === JSON.stringify(result?.columns);
+  /** The user's choices hold for as long as the columns stay the same. */
+  const keepsChoices = (next) => isChosen && hasSameColumns(next);
 
   function forgetSeries() {
     [slots, order] = [new Map(), []];
@@ -72,7 +89,7 @@ export function createChart() {
     if (!result) return;
     const kind = form.kind.value;
     const [x, y, split] = [form.x, form.y, form.split].map(({ value }) => Number(value));
-    const { xs, series, notes } = toSeries(result, { x, y, split });
+    const { xs, nullX, series, notes } = toSeries(result, { x, y, split });
     const names = arrange([...series.keys()]);
     const datasets = names.map((name) => ({
       label: name,
@@ -80,11 +97,17 @@ export function createChart() {
       hidden: hidden.has(name),
       backgroundColor: colour(`series-${slots.get(name)}`),
       borderColor: colour(`series-${slots.get(name)}`),
-      pointRadius: series.get(name).size > 40 ? 0 : 2.5,
+      pointRadius: xs.map((position) =>
+        series.get(name).size > 40 && position !== nullX ? 0 : 2.5,
+      ),
+      // No line leads to NULL.
+      segment: {
+        borderColor: ({ p1DataIndex }) => (xs[p1DataIndex] === nullX ? "transparent" : undefined),
+      },
     }));
     const type = kind === "lines" ? "line" : "bar";
     const data = { labels: xs, datasets };
-    const options = chartOptions(kind, result.columns[x], xs, (name) => {
+    const options = chartOptions(kind, result.columns[x], xs, nullX, (name) => {
       if (!hidden.delete(name)) hidden.add(name);
       draw();
     });
@@ -93,23 +116,26 @@ export function createChart() {
     } else {
       chart?.destroy();
       Chart.defaults.font.family = getComputedStyle(canvas).fontFamily;
-      chart = new Chart(canvas, { type, data, options });
+      chart = new Chart(canvas, { type, data, options, plugins: [visibleBars] });
     }
     canvas.ariaLabel = `Chart of ${names.join(", ")} along ${result.columns[x].name}`;
     patch(byId("chart-note"), notes.join(" "));
   }
 
   form.addEventListener("change", ({ target }) => {
+    isChosen = true;
     if (target !== form.kind) forgetSeries();
     draw();
   });
   addEventListener("themechange", draw);
 
   return {
-    /** The user's choices hold for as long as the columns stay the same. */
-    show(next) {
-      if (JSON.stringify(next.columns) !== JSON.stringify(result?.columns)) {
-        offerChoices(next.columns);
+    canDraw: (next) => keepsChoices(next) || toSeries(next, guessChoice(next)).series.size > 0,
+
+    show(next, isRefresh) {
+      if (!keepsChoices(next) && !(isRefresh && hasSameColumns(next))) {
+        isChosen = false;
+        offerChoices(next);
         forgetSeries();
       }
       result = next;
@@ -118,12 +144,17 @@ export function createChart() {
   };
 }
 
-function chartOptions(kind, column, xs, toggle) {
+function chartOptions(kind, column, xs, nullX, toggle) {
   const [text, line] = [colour("muted"), colour("line")];
   const stacked = kind === "stacked";
-  const axis = horizontalAxis(column, xs, kind !== "lines");
-  const describe = ({ dataIndex }) =>
-    isTime(column) ? new Date(xs[dataIndex]).toISOString() : clip(String(xs[dataIndex]), 200);
+  const axis = horizontalAxis(column, xs, nullX, kind !== "lines");
+  const describe = ({ dataIndex }) => {
+    const x = xs[dataIndex];
+    if (x === nullX) return "NULL";
+    if (!isTime(column)) return clip(String(x), 200);
+    const [day, time] = new Date(x).toISOString().split("T");
+    return column.type === "DATE" ? day : `${day} ${time.replace(/(\.000)?Z/, "")} UTC`;
+  };
   return {
     animation: false,
     locale: "en",
@@ -137,6 +168,7 @@ function chartOptions(kind, column, xs, toggle) {
       x: {
         ...axis,
         stacked,
+        title: { ...axis.title, color: text, padding: 0 },
         border: { color: line },
         grid: { display: false },
         ticks: { ...axis.ticks, color: text, autoSkipPadding: 16 },
@@ -145,7 +177,7 @@ function chartOptions(kind, column, xs, toggle) {
         stacked,
         border: { display: false },
         grid: { color: line },
-        ticks: { color: text, maxTicksLimit: 7 },
+        ticks: { color: text, maxTicksLimit: 7, callback: amount },
       },
     },
     plugins: {
@@ -156,7 +188,10 @@ function chartOptions(kind, column, xs, toggle) {
       },
       tooltip: {
         boxPadding: 4,
-        callbacks: { title: (items) => items.slice(0, 1).map(describe) },
+        callbacks: {
+          title: (items) => items.slice(0, 1).map(describe),
+          label: ({ dataset, raw }) => `${dataset.label}: ${amount(raw)}`,
+        },
         filter: ({ raw }) => raw !== null,
       },
     },

@@ -37,6 +37,11 @@ export function say(element, text) {
   patch(element, text);
 }
 
+/** Listens for clicks. A double click counts once, also if its first half changed the button. */
+export function onPress(element, listener, signal) {
+  element.addEventListener("click", (event) => event.detail <= 1 && listener(event), { signal });
+}
+
 function patchNode(old, node) {
   if (old.isEqualNode(node)) return;
   if (old.nodeName !== node.nodeName || node instanceof Text) return old.replaceWith(node);

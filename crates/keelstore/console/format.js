@@ -7,8 +7,18 @@ export const count = orDash((value) => BigInt(value).toLocaleString("en"));
 export const counted = (value, noun) => `${count(value)} ${noun}${Number(value) === 1 ? "" : "s"}`;
 
 export const rate = orDash((value) =>
-  value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 }),
+  value.toLocaleString(
+    "en",
+    value < 10 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: 0 },
+  ),
 );
+
+/** With every digit that a float holds, however small the value is. */
+export const amount = orDash((value) => {
+  const isExtreme = value !== 0 && (Math.abs(value) < 1e-9 || Math.abs(value) >= 1e21);
+  const notation = isExtreme ? "scientific" : "standard";
+  return value.toLocaleString("en", { maximumSignificantDigits: 15, notation });
+});
 
 export const bytes = orDash((value) => {
   const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];

@@ -1,5 +1,6 @@
 // A result as rows, a page at a time. The table holds the focus, and names its current cell.
 
+import { showText } from "./dialogs.js";
 import { byId, h, patch } from "./dom.js";
 import { clip, count } from "./format.js";
 import { isNumber } from "./result.js";
@@ -74,10 +75,10 @@ export function createGrid() {
 
   function showValue() {
     if (result.rows.length === 0) return;
-    patch(byId("value-title"), result.columns[column].name);
-    byId("value-text").value = clip(result.rows[row][column] ?? "NULL", VALUE_CHARS_MAX);
-    byId("value-text").setSelectionRange(0, 0);
-    byId("value").showModal();
+    showText(
+      result.columns[column].name,
+      clip(result.rows[row][column] ?? "NULL", VALUE_CHARS_MAX),
+    );
   }
 
   table.addEventListener("keydown", (event) => {
@@ -93,7 +94,7 @@ export function createGrid() {
       End: () => move(isFar ? Infinity : row, Infinity),
       Enter: showValue,
     }[event.key];
-    if (!action || event.altKey) return;
+    if (!action || event.altKey || (isFar && event.key === "Enter")) return;
     event.preventDefault();
     action();
   });

@@ -2,7 +2,7 @@
 
 import { byId, h, patch } from "./dom.js";
 import { clip, time } from "./format.js";
-import { mayHoldSecret } from "./statements.js";
+import { holdsSecret } from "./secrets.js";
 import { browserStore } from "./storage.js";
 
 const ENTRIES_MAX = 200;
@@ -51,7 +51,7 @@ export function createHistory(user, onChoose) {
 
   return {
     add(sql) {
-      if (sql.length > STATEMENT_CHARS_MAX || mayHoldSecret(sql)) return;
+      if (sql.length > STATEMENT_CHARS_MAX || holdsSecret(sql)) return;
       const others = load().filter((entry) => entry.sql !== sql);
       save([{ sql, at: new Date().toISOString() }, ...others].slice(0, ENTRIES_MAX));
     },

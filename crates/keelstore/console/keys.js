@@ -9,6 +9,8 @@ export function listenForKeys() {
   byId("show-keys").addEventListener("click", () => byId("keys").showModal());
   document.addEventListener("keydown", (event) => {
     const { target, key, ctrlKey, metaKey, altKey } = event;
+    // A key that is held down would press a button over and over.
+    if (event.repeat && key === "Enter" && target.closest("button")) event.preventDefault();
     if (ctrlKey || metaKey || altKey) return;
     if (target.closest("input, textarea, select, [contenteditable], dialog[open]")) return;
     const control = [...document.querySelectorAll("[aria-keyshortcuts]")].find(

@@ -22,7 +22,8 @@ export function askForLogin() {
         resolve(name);
       } catch (error) {
         const isWrong = error.code === "unauthenticated";
-        say(byId("login-error"), isWrong ? "The user or the password is wrong." : error.message);
+        const message = isWrong ? "The user or the password is wrong." : error.message;
+        say(byId("login-error"), error.code !== "unreachable" && message);
         button.disabled = false;
         password.select();
         password.focus();

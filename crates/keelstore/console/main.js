@@ -5,7 +5,7 @@ import { listenForKeys } from "./keys.js";
 import { askForLogin } from "./login.js";
 import { createQueryPage } from "./query.js";
 import { startRouter } from "./router.js";
-import { connect } from "./server.js";
+import { connect, isAdmin } from "./server.js";
 import { tabStore } from "./storage.js";
 
 const { version, login, demo } = await connect();
@@ -13,6 +13,7 @@ const user = login ? await askForLogin() : "";
 
 patch(byId("about"), login ? `${user} · ${version}` : `Version ${version}`);
 byId("log-out").hidden = !login;
+for (const link of document.querySelectorAll("aside .admin")) link.hidden = !isAdmin;
 byId("app").hidden = false;
 
 // Loading the page again forgets the password, and everything that was read with it.

@@ -30,7 +30,9 @@ export async function mirrorsPage(signal) {
   const columns = [
     column("Mirror", ({ name }) => h("strong", {}, name)),
     column("From", ({ source_url, slot }) => [source_url, h("p", { class: "muted" }, slot)]),
-    column("State", workBadge),
+    column("State", (mirror) =>
+      workBadge({ ...mirror, isUnanswered: mirror.retained_bytes === null }),
+    ),
     column("Node", ({ node }) => node ?? "–"),
     figure("Tables", ({ tables }) => count(tables)),
     figure("Lag", ({ lag_seconds }) => duration(lag_seconds)),

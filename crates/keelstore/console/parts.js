@@ -2,6 +2,8 @@
 
 import { h } from "./dom.js";
 
+const LAG_SECONDS_MAX = 5;
+
 const TONES = {
   good: ["running", "live", "serving", "ready", "following"],
   busy: [
@@ -12,6 +14,7 @@ const TONES = {
     "retrying",
     "building",
     "behind",
+    "no answer",
     "catching up",
   ],
   bad: ["failed", "dead", "stopped"],
@@ -21,9 +24,16 @@ export const tone = (state) => Object.keys(TONES).find((it) => TONES[it].include
 
 export const badge = (state) => h("span", { class: `badge ${tone(state)}` }, state);
 
-/** A source, a mirror or a replication that waits out an outage is `running`, with an error. */
-export const workBadge = ({ state, error }) =>
-  badge(error && ["running", "copying"].includes(state) ? "retrying" : state);
+/**
+ * The state of a source, a mirror or a replication. One that waits out an outage is `running`, with
+ * an error. A frozen upstream causes no error for a long time, and shows only in the lag.
+ */
+export function workBadge({ state, error, lag_seconds, isUnanswered }) {
+  if (error && ["running", "copying"].includes(state)) return badge("retrying");
+  if (state !== "running") return badge(state);
+  if (isUnanswered) return badge("no answer");
+  return badge(Number(lag_seconds) > LAG_SECONDS_MAX ? "behind" : state);
+}
 
 export const href = (page, argument) => `#/${page}/${encodeURIComponent(argument)}`;
 
@@ -53,7 +63,9 @@ export function list(items, columns, below = () => null) {
       h(
         "tr",
         {},
-        columns.map(({ cell, kind }) => h("td", { class: kind }, cell(item))),
+        columns.map(({ title, cell, kind }) =>
+          h("td", { class: kind, "data-title": title }, cell(item)),
+        ),
       ),
       more ? h("tr", { class: "below" }, h("td", { colspan: columns.length }, more)) : null,
     );

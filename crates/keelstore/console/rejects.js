@@ -1,32 +1,42 @@
 // The newest rejected records, of all tables or of one.
 
+import { showText } from "./dialogs.js";
 import { h } from "./dom.js";
-import { clip, count, counted, time } from "./format.js";
+import { clip, count, time } from "./format.js";
 import { column, empty, heading, href, list, tableLink } from "./parts.js";
-import { records } from "./server.js";
+import { isAdmin, records } from "./server.js";
 
 const SHOWN_MAX = 100;
 const TEXT_CHARS_MAX = 1000;
+/** The records of a batch have one time, so their origins order them, with numbers padded to sort. */
+const ORIGIN_ORDER = String.raw`regexp_replace(
+  regexp_replace(origin, '(\d+)', '${"0".repeat(19)}\1', 'g'), '0*(\d{20})', '\1', 'g')`;
+const END_OF_TIME = "9999-01-01T00:00:00Z";
 
-export async function rejectsPage(signal, table) {
+/** Older pages count `skip` records back from the time `until`, so new rejects do not shift them. */
+export async function rejectsPage(signal, table, options) {
+  const skip = Math.max(parseInt(options.get("skip")) || 0, 0);
   const top = heading("Rejects", "Records that a table could not take, kept for 7 days.");
-  // The listing has only what the user may read.
-  const readable = await records(
-    "SELECT 1 FROM information_schema.tables WHERE table_schema = 'system' AND table_name = 'rejects'",
-    signal,
-  );
-  if (readable.length === 0) return [top, empty("Only an admin may see rejects.")];
+  if (!isAdmin) return [top, empty("Only an admin may see rejects.")];
 
-  const [totals, rejects] = await Promise.all([
+  const [totals, found] = await Promise.all([
     records("SELECT table_name, count(*) AS n FROM system.rejects GROUP BY 1 ORDER BY 1", signal),
     records(
       `SELECT table_name, origin, "at", left(error, ${TEXT_CHARS_MAX + 1}) AS error,
          left(record, ${TEXT_CHARS_MAX + 1}) AS record
-       FROM system.rejects WHERE $1 IN ('', table_name) ORDER BY "at" DESC, origin LIMIT ${SHOWN_MAX}`,
+       FROM system.rejects WHERE $1 IN ('', table_name) AND "at" <= $2::timestamptz
+       ORDER BY "at" DESC, ${ORIGIN_ORDER} DESC, table_name LIMIT ${SHOWN_MAX + 1} OFFSET ${skip}`,
       signal,
       table,
+      options.get("until") ?? END_OF_TIME,
     ),
   ]);
+  const rejects = found.slice(0, SHOWN_MAX);
+  const until = options.get("until") ?? rejects[0]?.at;
+  const pageLink = (label, skip) => {
+    const query = skip > 0 ? `?${new URLSearchParams({ until, skip })}` : "";
+    return h("a", { class: "button", href: href("rejects", table) + query }, label);
+  };
   const filter = (name, label, n) =>
     h(
       "a",
@@ -42,9 +52,15 @@ export async function rejectsPage(signal, table) {
       ({ table_name, origin }) => [tableLink(table_name), h("p", { class: "muted" }, origin)],
       "origin",
     ),
-    column("Reason and record", ({ error, record }) => [
+    column("Reason and record", ({ table_name, origin, at, error, record }) => [
       h("p", { class: "reason" }, clip(error, TEXT_CHARS_MAX)),
       h("pre", { class: "muted" }, clip(record ?? "", TEXT_CHARS_MAX)),
+      [error, record].some((text) => text?.length > TEXT_CHARS_MAX) &&
+        h(
+          "button",
+          { "data-action": "showReject", "data-key": JSON.stringify([table_name, origin, at]) },
+          "Show all",
+        ),
     ]),
   ];
   return [
@@ -59,11 +75,24 @@ export async function rejectsPage(signal, table) {
     rejects.length === 0
       ? empty(table ? `${table} has no rejects.` : "There are no rejects.")
       : list(rejects, columns),
-    rejects.length === SHOWN_MAX &&
+    (skip > 0 || found.length > SHOWN_MAX) &&
       h(
-        "p",
-        { class: "muted" },
-        `These are the newest ${counted(SHOWN_MAX, "reject")}. system.rejects has them all.`,
+        "nav",
+        { class: "tags muted", "aria-label": "More rejects" },
+        skip > 0 && pageLink("Newer", skip - SHOWN_MAX),
+        found.length > SHOWN_MAX && pageLink("Older", skip + SHOWN_MAX),
+        rejects.length > 0 && `${count(skip + 1)} to ${count(skip + rejects.length)}`,
       ),
   ];
+}
+
+export async function showReject({ key }, signal) {
+  const [reject] = await records(
+    `SELECT origin, error, record FROM system.rejects
+     WHERE table_name = $1 AND origin = $2 AND "at" = $3::timestamptz LIMIT 1`,
+    signal,
+    ...JSON.parse(key),
+  );
+  if (!reject) throw new Error("That record is no longer kept.");
+  showText(reject.origin, `${reject.error}\n\n${reject.record ?? ""}`);
 }

@@ -4,40 +4,64 @@
 // large to hold. So the rows are cut up here, and every cell is null or the text the server wrote.
 
 const BYTES_MAX = 8 << 20;
+const BATCH_CHARS = 256 << 10;
 
 export const isNumber = ({ type }) =>
   /^(SMALLINT|INT|BIGINT|REAL|DOUBLE PRECISION|DECIMAL(\(.*\))?)$/.test(type);
 export const isTime = ({ type }) => /^(DATE|TIMESTAMP|TIMESTAMPTZ)$/.test(type);
 
-/** Gives `{columns, rows, isCut}`. Leaving the rest unread stops the query. */
+/** Gives `{columns, rows, isCut}`, with as many rows as the console can hold. */
 export async function readResult(response, rowsMax) {
-  const text = await readStart(response.body);
-  const columnsStart = text.indexOf("[");
-  const columnsEnd = valueEnd(text, columnsStart);
-  const columns = JSON.parse(text.slice(columnsStart, columnsEnd));
   const rows = [];
-  let at = text.indexOf("[", columnsEnd) + 1;
-  while (text[at] === "[" && rows.length < rowsMax) {
-    const end = valueEnd(text, at);
-    if (end === text.length) break;
-    rows.push(readRow(text, at, columns));
-    at = text[end] === "," ? end + 1 : end;
+  for await (const { columns, rows: more, bytes, isLast } of readBatches(response)) {
+    for (const row of more) rows.push(row);
+    const isCut = rows.length > rowsMax || (!isLast && bytes >= BYTES_MAX);
+    if (isCut || isLast) return { columns, rows: rows.slice(0, rowsMax), isCut };
   }
-  return { columns, rows, isCut: text[at] !== "]" };
 }
 
-async function readStart(body) {
-  const reader = body.getReader();
+/** Yields `{columns, rows, bytes, isLast}` as they arrive. Leaving the rest unread stops the query. */
+export async function* readBatches(response) {
+  const reader = response.body.getReader();
   const decoder = new TextDecoder();
-  let text = "";
-  for (let bytes = 0; bytes < BYTES_MAX;) {
-    const { done, value } = await reader.read();
-    if (done) return text;
-    bytes += value.length;
-    text += decoder.decode(value, { stream: true });
+  let [text, columns, bytes] = ["", null, 0];
+  try {
+    for (let isLast = false; !isLast;) {
+      // A long row is scanned again at each try, so each try has at least twice the text.
+      for (
+        const wanted = Math.max(2 * text.length, BATCH_CHARS);
+        !isLast && text.length < wanted;
+      ) {
+        const { done, value } = await reader.read();
+        isLast = done;
+        bytes += value?.length ?? 0;
+        text += decoder.decode(value, { stream: !done });
+        if (bytes >= BYTES_MAX && bytes - value?.length < BYTES_MAX) break;
+      }
+      let at = 0;
+      if (!columns) {
+        const start = text.indexOf("[");
+        const end = valueEnd(text, start);
+        at = text.indexOf("[", end) + 1;
+        if (at === 0) continue;
+        columns = JSON.parse(text.slice(start, end));
+      }
+      const rows = [];
+      while (text[at] === "[") {
+        const end = valueEnd(text, at);
+        if (end === text.length) break;
+        rows.push(readRow(text, at, columns));
+        at = text[end] === "," ? end + 1 : end;
+      }
+      text = text.slice(at);
+      if (isLast && text[0] !== "]") break;
+      yield { columns, rows, bytes, isLast };
+      if (isLast) return;
+    }
+    throw new Error("The result is not complete.");
+  } finally {
+    reader.cancel().catch(() => {});
   }
-  await reader.cancel();
-  return text;
 }
 
 function readRow(text, at, columns) {

@@ -1,11 +1,13 @@
-// Shows the page that the address names: `#/page` or `#/page/argument`.
+// Shows the page that the address names: `#/page`, `#/page/argument`, or that with `?options`.
 //
 // Every page but the query's is a function from the server's state to elements, called over and over.
+// Its `actions` are what its buttons do, by their `data-action`.
 
-import { byId, patch, say } from "./dom.js";
+import { showFailure } from "./dialogs.js";
+import { byId, onPress, patch, say } from "./dom.js";
 import { mirrorsPage } from "./mirrors.js";
 import { poll } from "./poll.js";
-import { rejectsPage } from "./rejects.js";
+import { rejectsPage, showReject } from "./rejects.js";
 import { replicationsPage } from "./replications.js";
 import { shardsPage } from "./shards.js";
 import { sinksPage } from "./sinks.js";
@@ -13,11 +15,13 @@ import { sourcesPage } from "./sources.js";
 import { tablesPage } from "./tables.js";
 import { viewsPage } from "./views.js";
 
+const SLOW_MS = 5000;
+
 const PAGES = new Map([
   ["tables", { render: tablesPage, intervalMs: 1000 }],
   ["sources", { render: sourcesPage, intervalMs: 2000 }],
   // Each refresh reads all the rejects.
-  ["rejects", { render: rejectsPage, intervalMs: 10_000 }],
+  ["rejects", { render: rejectsPage, intervalMs: 10_000, actions: { showReject } }],
   ["shards", { render: shardsPage, intervalMs: 2000 }],
   ["replications", { render: replicationsPage, intervalMs: 2000 }],
   ["views", { render: viewsPage, intervalMs: 2000 }],
@@ -31,7 +35,7 @@ export function startRouter(queryPage) {
   let visit = null;
 
   function route() {
-    const [, named, argument = ""] = location.hash.split("/").map(decode);
+    const [, named, rest = ""] = location.hash.match(/^#\/([^/]*)\/?(.*)/) ?? [];
     const page = PAGES.get(named);
     const current = links.find(({ hash }) => hash === `#/${page ? named : "query"}`);
     for (const link of links) link.ariaCurrent = link === current ? "page" : null;
@@ -42,10 +46,11 @@ export function startRouter(queryPage) {
     if (page) {
       queryPage.leave();
       visit = new AbortController();
-      watch(page, argument, visit.signal);
+      const [argument, options] = rest.split("?");
+      watch(page, decode(argument), new URLSearchParams(options), visit.signal);
     } else {
       history.replaceState(null, "", current.hash);
-      queryPage.enter(named === "query" ? argument : "");
+      queryPage.enter(named === "query" ? decode(rest) : "");
     }
   }
 
@@ -57,28 +62,55 @@ export function startRouter(queryPage) {
   route();
 }
 
-function watch({ render, intervalMs }, argument, signal) {
+function watch({ render, intervalMs, actions }, argument, options, signal) {
   const [content, error] = [byId("page-content"), byId("page-error")];
   patch(content);
   say(error, null);
   byId("page").focus();
+  let newest = 0;
+
   async function refresh() {
+    const turn = ++newest;
+    const isCurrent = () => !signal.aborted && turn === newest;
+    const slow = setTimeout(() => {
+      if (isCurrent() && byId("down").hidden)
+        say(error, "The server is slow to answer, so this page may be out of date.");
+    }, SLOW_MS);
     try {
-      const elements = await render(signal, argument);
-      if (signal.aborted) return;
+      const elements = await render(signal, argument, options);
+      if (!isCurrent()) return;
       patch(content, elements);
       say(error, null);
     } catch (failure) {
-      if (!signal.aborted) say(error, failure.message);
+      if (isCurrent()) say(error, !failure.hasBanner && failure.message);
+    } finally {
+      clearTimeout(slow);
     }
   }
+
+  async function act({ target }) {
+    const button = target.closest("[data-action]");
+    if (!button) return;
+    // A refresh may give the button to another row meanwhile.
+    const data = { ...button.dataset };
+    try {
+      await actions[data.action](data, signal);
+    } catch (failure) {
+      if (!signal.aborted) showFailure(failure);
+    }
+    if (!signal.aborted) refresh();
+  }
+
+  onPress(content, act, signal);
   poll(refresh, intervalMs, signal);
 }
 
-function decode(part) {
-  try {
-    return decodeURIComponent(part);
-  } catch {
-    return part;
-  }
-}
+/** A link that was written by hand may have a bare `%`, as in a LIKE pattern. */
+const decode = (text) =>
+  text.replace(/(%[\da-f]{2})+/gi, (escapes) => {
+    try {
+      return decodeURIComponent(escapes);
+    } catch {
+      return escapes;
+    }
+  });

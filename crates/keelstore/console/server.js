@@ -2,7 +2,7 @@
 
 import { byId } from "./dom.js";
 import { poll } from "./poll.js";
-import { readResult } from "./result.js";
+import { readBatches, readResult } from "./result.js";
 
 const ROWS_MAX = 10_000;
 const HEARTBEAT_MS = 3000;
@@ -10,9 +10,20 @@ const PATIENCE_MS = 10_000;
 
 /** `code` is one of docs/http.md, or `unreachable`, or `broken` for a result that ended early. */
 export class Failure extends Error {
-  constructor(code, message) {
+  constructor(code, message, position) {
     super(message);
     this.code = code;
+    this.position = position;
+  }
+
+  /** Whether the banner above every page already says this. */
+  get hasBanner() {
+    return ["unreachable", "unauthenticated"].includes(this.code);
+  }
+
+  /** Whether a write may have been applied in spite of this. */
+  get isInDoubt() {
+    return ["unreachable", "broken", "stopped", "outcome_unknown"].includes(this.code);
   }
 
   /** Whether the same request may work in a moment. */
@@ -23,6 +34,12 @@ export class Failure extends Error {
 
 let authorization = null;
 let refusal = null;
+
+/** Whether the user is an admin, as everyone is while authentication is off. */
+export let isAdmin = true;
+// The listing has only what the user may read.
+const ADMIN_QUERY = `SELECT 1 FROM information_schema.tables
+  WHERE table_schema = 'system' AND table_name = 'rejects'`;
 
 /** Keeps asking whether the server is there. Gives its first answer: `{version, login, demo}`. */
 export function connect() {
@@ -44,25 +61,37 @@ export function connect() {
 export async function logIn(user, password) {
   const bytes = new TextEncoder().encode(`${user}:${password}`);
   const attempt = `Basic ${btoa(String.fromCharCode(...bytes))}`;
-  await (await post({ sql: "SELECT 1" }, attempt)).text();
+  const { rows } = await (await postSql({ sql: ADMIN_QUERY }, attempt)).json();
+  isAdmin = rows.length > 0;
   authorization = attempt;
 }
 
 /** Runs one statement, and gives `{columns, rows, isCut}`. Aborting `signal` stops it. */
 export async function execute(sql, { params, signal, rowsMax = ROWS_MAX } = {}) {
-  // Each wrong password slows the user's next login, so a refused one is not sent again.
-  if (refusal) throw refusal;
   try {
-    return await readResult(await post({ sql, params }, authorization, signal), rowsMax);
+    return await readResult(await postSql({ sql, params }, authorization, signal), rowsMax);
   } catch (error) {
-    signal?.throwIfAborted();
-    if (error.code === "unauthenticated") {
-      refusal = error;
-      byId("refused").hidden = false;
-    }
-    if (error instanceof Failure) throw error;
-    throw new Failure("broken", "The result broke off: the query failed, or the server stopped.");
+    throw asFailure(error, signal);
   }
+}
+
+/** Runs a query, and yields all of its result, as batches of `{columns, rows}`. */
+export async function* stream(sql, signal) {
+  try {
+    yield* readBatches(await postSql({ sql }, authorization, signal));
+  } catch (error) {
+    throw asFailure(error, signal);
+  }
+}
+
+function asFailure(error, signal) {
+  if (signal?.aborted) return new Failure("stopped", "Stopped.");
+  if (error.code === "unauthenticated") {
+    refusal = error;
+    byId("refused").hidden = false;
+  }
+  if (error instanceof Failure) return error;
+  return new Failure("broken", "The result broke off: the query failed, or the server stopped.");
 }
 
 /** The rows of one of the console's own queries, each as an object. */
@@ -72,25 +101,30 @@ export async function records(sql, signal, ...params) {
   return rows.map((row) => Object.fromEntries(columns.map(({ name }, at) => [name, row[at]])));
 }
 
-async function post(body, authorization, signal) {
-  const response = await fetch("v1/sql", {
+const postSql = (request, authorization, signal) =>
+  post("v1/sql", "application/json", JSON.stringify(request), authorization, signal);
+
+async function post(path, type, body, authorization, signal) {
+  // Each wrong password slows the user's next login, so a refused one is not sent again.
+  if (refusal) throw refusal;
+  const response = await fetch(path, {
     method: "POST",
-    headers: { "Content-Type": "application/json", ...(authorization && { authorization }) },
-    body: JSON.stringify(body),
+    headers: { "Content-Type": type, ...(authorization && { authorization }) },
+    body,
     // Otherwise the browser answers a 401 with a prompt of its own.
     credentials: "omit",
     signal,
   }).catch(() => {
     signal?.throwIfAborted();
     byId("down").hidden = false;
-    throw new Failure("unreachable", "The server does not answer.");
+    throw new Failure("unreachable", "The request got no answer.");
   });
   byId("down").hidden = true;
   if (response.ok) return response;
   // A proxy's errors are not in our form.
   const { error } = await response.json().catch(() => ({}));
-  throw new Failure(
-    error?.code ?? "unreachable",
-    error?.message ?? `The answer was HTTP ${response.status}.`,
-  );
+  if (error?.code) throw new Failure(error.code, error.message, error.position);
+  const isDown = response.status >= 500;
+  byId("down").hidden = !isDown;
+  throw new Failure(isDown ? "unreachable" : "invalid", `The answer was HTTP ${response.status}.`);
 }

@@ -67,8 +67,14 @@ function chip({ shard, state, leaving, position }) {
 }
 
 function problems({ replicas }) {
-  const lines = replicas
-    .filter(({ error }) => error)
-    .map(({ shard, node, error }) => `Shard ${shard} on ${node}: ${error}`);
+  // One cause, such as an outage of the store, stops many replicas.
+  const byError = Map.groupBy(
+    replicas.filter(({ error }) => error),
+    ({ error }) => error,
+  );
+  const lines = [...byError].map(([error, stopped]) => {
+    const places = stopped.map(({ shard, node }) => `${shard} on ${node}`);
+    return `${places.length > 1 ? "Shards" : "Shard"} ${places.join(", ")}: ${error}`;
+  });
   return errorText(lines.join("\n"));
 }

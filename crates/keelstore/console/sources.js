@@ -15,6 +15,7 @@ export async function sourcesPage(signal) {
   const sources = [...Map.groupBy(rows, ({ name }) => name).values()].map((partitions) => ({
     ...partitions[0],
     partitions: partitions.filter(({ partition }) => partition !== null),
+    isUnanswered: partitions.some(({ partition, lag }) => partition !== null && lag === null),
     lag: total(partitions.map(({ lag }) => lag)),
   }));
   const columns = [

@@ -15,9 +15,21 @@ export function split(script) {
   return statements.map(({ from, to }) => ({ from, to, sql: script.slice(from, to) }));
 }
 
-/** The statement around `cursor`, or one that ends or starts on its line, or else the one before. */
-export function statementAt(script, cursor) {
+/** The statement at `cursor`, and those that share a line with it. */
+export function statementsAt(script, cursor) {
   const statements = split(script);
+  let first = statements.indexOf(statementAt(script, cursor, statements));
+  if (first < 0) return [];
+  let last = first;
+  const joinsNext = (at) =>
+    !script.slice(statements[at].to, statements[at + 1].from).includes("\n");
+  while (first > 0 && joinsNext(first - 1)) first--;
+  while (last + 1 < statements.length && joinsNext(last)) last++;
+  return statements.slice(first, last + 1);
+}
+
+/** The statement around `cursor`, or one that ends or starts on its line, or else the one before. */
+export function statementAt(script, cursor, statements = split(script)) {
   const before = statements.findLast(({ from }) => from <= cursor);
   const after = statements.find(({ from }) => from > cursor);
   if (!before || !after) return before ?? after;
@@ -31,15 +43,14 @@ export function statementAt(script, cursor) {
  */
 export function onlyReads(sql) {
   for (const { text } of tokens(sql)) {
-    if (text !== "(") return /^(select|with|values|show|explain)$/i.test(text);
+    if (text !== "(") return /^(select|with|values|table|show|explain)$/i.test(text);
   }
   return false;
 }
 
-/** Whether text may hold a password or a key, also inside a URL, and so must not be stored. */
-export const mayHoldSecret = (sql) => /password|ssl\.key|:\/\/[^\s/']*@/i.test(sql);
-
 export const quoteName = (name) => `"${name.replaceAll('"', '""')}"`;
+
+export const quoteText = (text) => `'${text.replaceAll("'", "''")}'`;
 
 export const quoteNameIfNeeded = (name) =>
   /^[a-z_][a-z\d_]*$/.test(name) && !RESERVED.test(name) ? name : quoteName(name);
@@ -48,7 +59,7 @@ const RESERVED =
   /^(all|and|as|case|default|end|from|group|in|is|limit|not|on|or|order|select|table|to|user|where)$/;
 
 /** All but comments. Of a string or a quoted name, `text` is only the opening. */
-function* tokens(script) {
+export function* tokens(script) {
   const pattern = new RegExp(TOKEN);
   for (let match; (match = pattern.exec(script));) {
     const [text] = match;

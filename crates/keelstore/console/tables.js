@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { bytes, count, rate } from "./format.js";
 import { readTables, sparkline } from "./ingest.js";
 import { column, empty, errorText, figure, heading, href, list, tableLink } from "./parts.js";
-import { records } from "./server.js";
+import { isAdmin, records } from "./server.js";
 import { quoteName, quoteNameIfNeeded } from "./statements.js";
 
 const RULES = {
@@ -38,7 +38,7 @@ function overview(tables) {
     column("Trend", ({ rates }) => sparkline(rates), "trend"),
   ];
   return [
-    heading("Tables", "Their sizes, and how fast events come in."),
+    heading("Tables", "Their sizes, and how fast events came in over the last minute."),
     tables.length === 0
       ? empty(
           "There are no tables yet.",
@@ -50,16 +50,24 @@ function overview(tables) {
 
 async function details(table, signal) {
   const { name, rates } = table;
+  // The system tables join a schema and a table with a dot, which either name may also contain.
+  const [found] = await records(
+    `SELECT table_schema, table_name FROM information_schema.tables
+     WHERE $1 = CASE table_schema WHEN 'public' THEN '' ELSE table_schema || '.' END || table_name`,
+    signal,
+    name,
+  );
+  const path = !found || found.table_schema === "public" ? [name] : Object.values(found);
   const [columns, [{ statement }]] = await Promise.all([
     records("SELECT * FROM system.columns WHERE table_name = $1 ORDER BY position", signal, name),
-    records(`SHOW CREATE TABLE ${quoteName(name)}`, signal),
+    records(`SHOW CREATE TABLE ${path.map(quoteName).join(".")}`, signal),
   ]);
-  const select = `SELECT * FROM ${quoteNameIfNeeded(name)} LIMIT 100`;
+  const select = `SELECT * FROM ${path.map(quoteNameIfNeeded).join(".")} LIMIT 100`;
   return [
     heading(
       name,
       `${count(table.events)} events so far, up to position ${count(table.position)} of its log.`,
-      h("a", { class: "button", href: href("rejects", name) }, "Its rejects"),
+      isAdmin && h("a", { class: "button", href: href("rejects", name) }, "Its rejects"),
       h("a", { class: "button primary", href: href("query", select) }, "Query it"),
     ),
     errorText(table.error),
@@ -82,14 +90,20 @@ async function details(table, signal) {
       ),
       column("Default", (column) => column.default, "code"),
       column("Merge rule", rule),
-      column("Holds", ({ merge }) => RULES[merge], "muted"),
+      column(
+        "Holds",
+        ({ is_version, merge }) =>
+          is_version === "true" ? "the version, which orders the events of a key" : RULES[merge],
+        "muted",
+      ),
     ]),
     h("h2", {}, "Definition"),
     h("pre", { class: "card" }, statement),
   ];
 }
 
-function rule({ is_key, merge }) {
+function rule({ is_key, is_version, merge }) {
+  if (is_version === "true") return h("span", { class: "tag key" }, "VERSION");
   if (is_key === "true") return h("span", { class: "tag key" }, "KEY");
   return merge && h("span", { class: "tag" }, merge);
 }

@@ -45,6 +45,7 @@ class Console:
         self.statements: list[str] = []
         self.editor = page.get_by_role("textbox", name="SQL")
         self.cells = page.locator("#grid td")
+        self.summary = page.locator("#summary")
         self.error = page.locator("#query-error")
         page.on("console", self._on_message)
         page.on("request", self._on_request)
@@ -91,6 +92,20 @@ class Console:
     def write(self, script: str) -> None:
         self.editor.press("ControlOrMeta+a")
         self.page.keyboard.insert_text(script)
+
+    def type(self, script: str) -> None:
+        """Replaces the script, key by key."""
+        self.editor.press("ControlOrMeta+a")
+        self.editor.press("Delete")
+        self.page.keyboard.type(script)
+
+    def script(self) -> str:
+        return "\n".join(self.editor.locator(".cm-line").all_text_contents())
+
+    def wait_for_completions(self) -> None:
+        expect(self.page.locator(".cm-tooltip [aria-selected]")).to_be_visible()
+        # The editor ignores keys just after the list opens, lest it take one that was on its way.
+        self.page.wait_for_timeout(150)
 
     def run(self, script: str) -> None:
         """Runs every statement of the script, and waits for the end."""

@@ -21,7 +21,11 @@ def test_login(console: Console, guarded: Server) -> None:
     assert password not in console.stored()
     console.run("CREATE TABLE forbidden (n INT)")
     expect(console.error).to_contain_text("reader")
-    console.go("Rejects")
+    guarded.sql("CREATE TABLE readable (n INT)")
+    page.goto(f"{guarded.url}/#/tables/readable")
+    expect(page.get_by_role("link", name="Query it")).to_be_visible()
+    expect(page.get_by_role("link", name="rejects")).to_have_count(0)
+    page.goto(f"{guarded.url}/#/rejects")
     expect(page.get_by_text("Only an admin may see rejects.")).to_be_visible()
 
     console.button("Log out").click()
@@ -32,6 +36,7 @@ def test_login(console: Console, guarded: Server) -> None:
     expect(page.get_by_text("Only an admin may see rejects.")).to_be_visible()
     guarded.sql("DROP USER ana")
     console.go("Tables")
+    expect(page.get_by_role("alert")).to_contain_text("no longer accepts")
     console.button("Log in again").click()
     expect(page.get_by_label("Password")).to_be_visible()
 
@@ -111,5 +116,20 @@ def test_a_server_that_is_down_shows(console: Console, server: Server) -> None:
     expect(console.error).to_contain_text("may have been applied")
     expect(banner).to_be_visible()
     console.look("down")
+    with page.expect_event("requestfailed", lambda it: it.url.endswith("/v1/sql")):
+        console.go("Tables")
+    expect(page.get_by_role("alert")).to_have_id("down")
     page.context.set_offline(False)
-    expect(banner).to_be_hidden()
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_the_error_of_a_refresh_goes_when_live_ends(console: Console, server: Server) -> None:
+    busy = {"error": {"code": "busy", "message": "too busy"}}
+    console.open(server)
+    console.run("SELECT 1")
+    console.expected_failures = ["429"]
+    console.page.route("**/v1/sql", lambda route: route.fulfill(status=429, json=busy))
+    console.button("Live").click()
+    expect(console.error).to_have_text("too busy")
+    console.button("Live").click()
+    expect(console.error).to_be_hidden()

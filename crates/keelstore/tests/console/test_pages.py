@@ -4,11 +4,14 @@ import json
 import os
 import re
 import socket
+from contextlib import closing
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import psycopg
 from driver import MARKUP, Console, Server
 from playwright.sync_api import Route, expect
+from proxy import FreezingProxy
 
 # What one machine without a broker cannot show.
 CLUSTER = {
@@ -34,6 +37,7 @@ def test_a_table_shows_its_rules_size_and_rate(console: Console, demo: Server) -
     console.look("tables")
     page.get_by_role("link", name="orders").click()
     expect(console.row("BIGINT")).to_contain_text("KEY")
+    expect(console.row("VERSION").first.get_by_role("cell").first).to_have_text("ts")
     expect(console.row("paid")).to_contain_text("SUM")
     expect(console.row("status")).to_contain_text("LAST_NON_NULL")
     expect(page.locator(".figures")).to_contain_text(re.compile(r"Size[\d.]+ [KM]iB"))
@@ -41,6 +45,75 @@ def test_a_table_shows_its_rules_size_and_rate(console: Console, demo: Server) -
     console.look("table")
     page.get_by_role("link", name="Query it").click()
     expect(console.editor).to_contain_text("SELECT * FROM orders LIMIT 100")
+
+
+def test_a_rate_is_the_average_over_batches(console: Console, server: Server) -> None:
+    page = console.page
+    server.sql("CREATE SCHEMA depot")
+    server.sql('CREATE TABLE depot."Batched" (n INT)')
+    page.clock.install(time=0)
+    page.clock.pause_at(1)
+    console.open(server, "#/tables")
+    cells = console.row("depot.Batched").get_by_role("cell")
+    line = cells.locator("path").last
+    expect(cells.nth(4)).to_have_text("0")
+    drawn = ""
+    for second in range(1, 8):
+        if second % 3 == 1:
+            server.sql('INSERT INTO depot."Batched" SELECT 1 FROM generate_series(1, 300)')
+        page.clock.run_for(1000)
+        expect(line).not_to_have_attribute("d", drawn)
+        drawn = line.get_attribute("d")
+        if second > 3:
+            expect(cells.nth(5)).to_have_text("100")
+    page.get_by_role("link", name="depot.Batched").click()
+    page.get_by_role("link", name="Query it").click()
+    expect(console.editor).to_contain_text('FROM depot."Batched"')
+
+
+def test_rejects_come_newest_first_in_pages_and_whole(console: Console, server: Server) -> None:
+    page = console.page
+    origins = page.locator("td.origin p")
+    long = "x" * 3000 + MARKUP
+    server.sql("CREATE TABLE picky (n INT)")
+
+    def write(cells: list[str]) -> None:
+        body = "\n".join(["n", *cells]).encode()
+        url = f"{server.url}/v1/tables/picky/rows?on_error=skip"
+        urlopen(Request(url, body, {"Content-Type": "text/csv"})).close()
+
+    write(["bad"] * 249 + [long])
+    console.open(server, "#/rejects/picky")
+    expect(origins).to_have_text([f"write, record {n}" for n in range(250, 150, -1)])
+    console.button("Show all").click()
+    expect(page.locator("#value-text")).to_have_value(re.compile(re.escape(long)))
+    page.keyboard.press("Escape")
+    write(["later"])
+    for newest in [150, 50]:
+        page.get_by_role("link", name="Older").click()
+        numbers = range(newest, max(newest - 100, 0), -1)
+        expect(origins).to_have_text([f"write, record {n}" for n in numbers])
+    expect(page.get_by_role("link", name="Older")).to_have_count(0)
+    page.get_by_role("link", name="Newer").click()
+    expect(origins.first).to_have_text("write, record 150")
+
+
+def test_a_frozen_upstream_shows_also_in_a_narrow_window(
+    console: Console, server: Server, guarded: Server
+) -> None:
+    server.sql("CREATE TABLE ice (id INT PRIMARY KEY)")
+    with closing(FreezingProxy(server.url)) as proxy:
+        guarded.sql(f"CREATE REPLICATION ice_copy INTO ice FROM '{proxy.url}'")
+        console.page.set_viewport_size({"width": 360, "height": 640})
+        console.open(guarded, "#/replications")
+        row = console.row("ice_copy")
+        expect(row.locator(".badge")).to_have_text("running")
+        proxy.flowing.clear()
+        expect(row.locator(".badge")).to_have_text("behind", timeout=15_000)
+        for part in [".badge", "[data-title=Lag]"]:
+            expect(row.locator(part)).to_be_in_viewport(ratio=1)
+        console.look("frozen")
+        guarded.sql("DROP REPLICATION ice_copy")
 
 
 def test_sources_rejects_and_shards_show_markup_as_text(console: Console, guarded: Server) -> None:

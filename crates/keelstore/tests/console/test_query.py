@@ -77,6 +77,8 @@ def test_a_chart_follows_the_choices(console: Console, server: Server) -> None:
     console.look("months")
     for nothing_to_draw in ["SELECT now(), 1 WHERE false", "SELECT 'a'", "SELECT 1, 'NaN'::real"]:
         console.run(nothing_to_draw)
+        expect(console.page.locator("#grid")).to_be_visible()
+        console.button("Chart").click()
         assert console.chart()["series"] == {}
 
 
@@ -152,7 +154,9 @@ def test_links_and_history_run_nothing_and_keep_no_password(
     console.run(insert)
     page.reload()
     expect(console.editor).to_contain_text(insert)
-    console.run("SELECT 'password', 'open-sesame'; SELECT 'http://ana:open-sesame@localhost'")
+    console.run(
+        "SELECT 1 AS password, 'password=open-sesame'; SELECT 'http://ana:open-sesame@localhost'"
+    )
     assert "open-sesame" not in console.stored()
     console.button("History").click()
     expect(page.locator("#history code")).to_have_text([insert])
