@@ -20,7 +20,7 @@ export function horizontalAxis(column, xs, nullX, hasBars) {
   }
   // Half a bar at each end. The library's own margin follows the ticks, and would jump when live.
   const gap = xs.length === 1 ? 1 : Math.min(...xs.slice(1).map((x, at) => x - xs[at]));
-  const margin = hasBars || xs.length === 1 ? gap / 2 : 0;
+  const margin = hasBars || xs.length === 1 || nullX !== undefined ? gap / 2 : 0;
   const axis = { type: "linear", offset: false, min: xs[0] - margin, max: xs.at(-1) + margin };
   const known = xs.filter((x) => x !== nullX);
   const withNull = (values) => [...values, ...xs.slice(known.length)].map((value) => ({ value }));

@@ -1,5 +1,6 @@
 // The PostgreSQL databases that are mirrored, and each of their tables.
 
+import { controlColumns } from "./controls.js";
 import { h } from "./dom.js";
 import { bytes, count, counted, duration } from "./format.js";
 import {
@@ -37,6 +38,7 @@ export async function mirrorsPage(signal) {
     figure("Tables", ({ tables }) => count(tables)),
     figure("Lag", ({ lag_seconds }) => duration(lag_seconds)),
     figure("Log kept", ({ retained_bytes }) => bytes(retained_bytes)),
+    ...controlColumns("MIRROR"),
   ];
   const tableColumns = [
     column("Table", ({ table_name, state }) =>

@@ -1,5 +1,6 @@
 // The tables that are copies of another deployment's.
 
+import { controlColumns } from "./controls.js";
 import { h } from "./dom.js";
 import { count, counted, duration } from "./format.js";
 import { column, empty, errorText, figure, heading, list, tableLink, workBadge } from "./parts.js";
@@ -18,6 +19,7 @@ export async function replicationsPage(signal) {
     column("Node", ({ node }) => node ?? "–"),
     figure("Source position", ({ source_position }) => count(source_position)),
     figure("Lag", ({ lag_seconds }) => duration(lag_seconds)),
+    ...controlColumns("REPLICATION"),
   ];
   return [
     heading("Replications", "Tables that are copies of those in another deployment."),

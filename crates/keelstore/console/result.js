@@ -13,7 +13,7 @@ export const isTime = ({ type }) => /^(DATE|TIMESTAMP|TIMESTAMPTZ)$/.test(type);
 /** Gives `{columns, rows, isCut}`, with as many rows as the console can hold. */
 export async function readResult(response, rowsMax) {
   const rows = [];
-  for await (const { columns, rows: more, bytes, isLast } of readBatches(response)) {
+  for await (const { columns, rows: more, bytes, isLast } of readBatches(response, BYTES_MAX)) {
     for (const row of more) rows.push(row);
     const isCut = rows.length > rowsMax || (!isLast && bytes >= BYTES_MAX);
     if (isCut || isLast) return { columns, rows: rows.slice(0, rowsMax), isCut };
@@ -21,22 +21,19 @@ export async function readResult(response, rowsMax) {
 }
 
 /** Yields `{columns, rows, bytes, isLast}` as they arrive. Leaving the rest unread stops the query. */
-export async function* readBatches(response) {
+export async function* readBatches(response, bytesMax = Infinity) {
   const reader = response.body.getReader();
   const decoder = new TextDecoder();
   let [text, columns, bytes] = ["", null, 0];
   try {
-    for (let isLast = false; !isLast;) {
+    for (let isLast = false; !isLast && bytes < bytesMax;) {
       // A long row is scanned again at each try, so each try has at least twice the text.
-      for (
-        const wanted = Math.max(2 * text.length, BATCH_CHARS);
-        !isLast && text.length < wanted;
-      ) {
+      const wanted = Math.max(2 * text.length, BATCH_CHARS);
+      while (!isLast && bytes < bytesMax && text.length < wanted) {
         const { done, value } = await reader.read();
         isLast = done;
         bytes += value?.length ?? 0;
         text += decoder.decode(value, { stream: !done });
-        if (bytes >= BYTES_MAX && bytes - value?.length < BYTES_MAX) break;
       }
       let at = 0;
       if (!columns) {

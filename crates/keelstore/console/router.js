@@ -1,14 +1,18 @@
 // Shows the page that the address names: `#/page`, `#/page/argument`, or that with `?options`.
 //
 // Every page but the query's is a function from the server's state to elements, called over and over.
-// Its `actions` are what its buttons do, by their `data-action`.
+// Its `actions` are what its buttons do, by their `data-action`. A page without an interval is
+// drawn once, and so can have listeners of its own.
 
+import { controlActions } from "./controls.js";
+import { createPage } from "./create.js";
 import { showFailure } from "./dialogs.js";
 import { byId, onPress, patch, say } from "./dom.js";
 import { mirrorsPage } from "./mirrors.js";
 import { poll } from "./poll.js";
 import { rejectsPage, showReject } from "./rejects.js";
 import { replicationsPage } from "./replications.js";
+import { runningActions, runningPage } from "./running.js";
 import { shardsPage } from "./shards.js";
 import { sinksPage } from "./sinks.js";
 import { sourcesPage } from "./sources.js";
@@ -19,15 +23,17 @@ const SLOW_MS = 5000;
 
 const PAGES = new Map([
   ["tables", { render: tablesPage, intervalMs: 1000 }],
-  ["sources", { render: sourcesPage, intervalMs: 2000 }],
+  ["sources", { render: sourcesPage, intervalMs: 2000, actions: controlActions }],
   // Each refresh reads all the rejects.
   ["rejects", { render: rejectsPage, intervalMs: 10_000, actions: { showReject } }],
   ["shards", { render: shardsPage, intervalMs: 2000 }],
-  ["replications", { render: replicationsPage, intervalMs: 2000 }],
+  ["replications", { render: replicationsPage, intervalMs: 2000, actions: controlActions }],
   ["views", { render: viewsPage, intervalMs: 2000 }],
   // Each refresh connects to every source.
-  ["mirrors", { render: mirrorsPage, intervalMs: 3000 }],
-  ["sinks", { render: sinksPage, intervalMs: 3000 }],
+  ["mirrors", { render: mirrorsPage, intervalMs: 3000, actions: controlActions }],
+  ["sinks", { render: sinksPage, intervalMs: 3000, actions: controlActions }],
+  ["running", { render: runningPage, intervalMs: 1000, actions: runningActions }],
+  ["new", { render: createPage }],
 ]);
 
 export function startRouter(queryPage) {
@@ -102,7 +108,8 @@ function watch({ render, intervalMs, actions }, argument, options, signal) {
   }
 
   onPress(content, act, signal);
-  poll(refresh, intervalMs, signal);
+  if (intervalMs) poll(refresh, intervalMs, signal);
+  else refresh();
 }
 
 /** A link that was written by hand may have a bare `%`, as in a LIKE pattern. */

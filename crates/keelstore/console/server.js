@@ -84,6 +84,16 @@ export async function* stream(sql, signal) {
   }
 }
 
+/** Writes the records of `body` to a table, all or none. `options` are those of docs/input.md. */
+export async function writeRows(table, body, mediaType, options) {
+  const path = `v1/tables/${encodeURIComponent(table)}/rows?${new URLSearchParams(options)}`;
+  try {
+    await (await post(path, mediaType, body, authorization)).text();
+  } catch (error) {
+    throw asFailure(error);
+  }
+}
+
 function asFailure(error, signal) {
   if (signal?.aborted) return new Failure("stopped", "Stopped.");
   if (error.code === "unauthenticated") {

@@ -1,5 +1,6 @@
 // The Iceberg tables and the Kafka topics that tables are delivered to.
 
+import { controlColumns } from "./controls.js";
 import { h } from "./dom.js";
 import { count, duration } from "./format.js";
 import { badge, column, empty, errorText, figure, heading, list } from "./parts.js";
@@ -20,6 +21,7 @@ export async function sinksPage(signal) {
     column("Node", ({ node }) => node ?? "–"),
     figure("Position", ({ position }) => count(position)),
     figure("Lag", ({ lag_seconds }) => duration(lag_seconds)),
+    ...controlColumns("SINK"),
   ];
   return [title, list(sinks, columns, details)];
 }

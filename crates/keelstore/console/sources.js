@@ -1,5 +1,6 @@
 // The sources, each with its partitions.
 
+import { controlColumns } from "./controls.js";
 import { h } from "./dom.js";
 import { count } from "./format.js";
 import { column, empty, errorText, figure, heading, list, tableLink, workBadge } from "./parts.js";
@@ -25,6 +26,7 @@ export async function sourcesPage(signal) {
     column("Node", ({ node }) => node ?? "–"),
     figure("Partitions", ({ partitions }) => count(partitions.length || null)),
     figure("Lag", ({ lag }) => count(lag)),
+    ...controlColumns("SOURCE"),
   ];
   return [
     heading("Sources", "Lag is the number of offsets, or of files, that wait to be read."),

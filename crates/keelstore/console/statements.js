@@ -41,11 +41,15 @@ export function statementAt(script, cursor, statements = split(script)) {
  * Whether a statement is safe to run unasked. Its first word is enough: the server takes one
  * statement a request, and refuses a write inside a query or under EXPLAIN.
  */
-export function onlyReads(sql) {
+export const onlyReads = (sql) => isQuery(sql) || /^(show|explain)$/i.test(firstWord(sql));
+
+export const isQuery = (sql) => /^(select|with|values|table)$/i.test(firstWord(sql));
+
+function firstWord(sql) {
   for (const { text } of tokens(sql)) {
-    if (text !== "(") return /^(select|with|values|table|show|explain)$/i.test(text);
+    if (text !== "(") return text;
   }
-  return false;
+  return "";
 }
 
 export const quoteName = (name) => `"${name.replaceAll('"', '""')}"`;

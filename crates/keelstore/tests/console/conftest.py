@@ -6,8 +6,10 @@ With `CONSOLE_SCREENSHOTS=DIR` the tests also save what they see.
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import closing
 
 import pytest
+from broker import Broker
 from driver import Console, Server
 from playwright.sync_api import Browser, expect, sync_playwright
 
@@ -30,6 +32,12 @@ def console(browser: Browser) -> Iterator[Console]:
         yield console
         assert console.page.locator("[data-injected]").count() == 0
         assert console.faults == []
+
+
+@pytest.fixture(scope="session", autouse=True)
+def broker(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Broker]:
+    with closing(Broker(tmp_path_factory.mktemp("kafka"))) as broker:
+        yield broker
 
 
 @pytest.fixture(scope="session")

@@ -89,6 +89,12 @@ class Console:
         """An item of a page's list, with the details under it."""
         return self.page.locator("#page tbody", has_text=text)
 
+    def pause_and_resume(self, row: Locator) -> None:
+        row.get_by_role("button", name="Pause").click()
+        expect(row.locator(".badge")).to_have_text("paused")
+        row.get_by_role("button", name="Resume").click()
+        expect(row.get_by_role("button", name="Pause")).to_be_visible()
+
     def write(self, script: str) -> None:
         self.editor.press("ControlOrMeta+a")
         self.page.keyboard.insert_text(script)

@@ -25,6 +25,11 @@ def test_login(console: Console, guarded: Server) -> None:
     page.goto(f"{guarded.url}/#/tables/readable")
     expect(page.get_by_role("link", name="Query it")).to_be_visible()
     expect(page.get_by_role("link", name="rejects")).to_have_count(0)
+    expect(page.get_by_role("link", name="New table")).to_have_count(0)
+    guarded.sql("CREATE SOURCE watched INTO readable FROM FILES WITH (url = 'no/', paused = true)")
+    console.go("Sources")
+    expect(console.row("watched")).to_be_visible()
+    expect(console.row("watched").get_by_role("button")).to_have_count(0)
     page.goto(f"{guarded.url}/#/rejects")
     expect(page.get_by_text("Only an admin may see rejects.")).to_be_visible()
 
@@ -123,13 +128,27 @@ def test_a_server_that_is_down_shows(console: Console, server: Server) -> None:
     expect(page.get_by_role("alert")).to_have_count(0)
 
 
-def test_the_error_of_a_refresh_goes_when_live_ends(console: Console, server: Server) -> None:
+def test_a_refresh_that_fails_or_hangs_shows_until_it_is_over(
+    console: Console, server: Server
+) -> None:
+    page = console.page
     busy = {"error": {"code": "busy", "message": "too busy"}}
+    page.clock.install()
     console.open(server)
     console.run("SELECT 1")
     console.expected_failures = ["429"]
-    console.page.route("**/v1/sql", lambda route: route.fulfill(status=429, json=busy))
+    page.route("**/v1/sql", lambda route: route.fulfill(status=429, json=busy))
     console.button("Live").click()
+    page.clock.run_for(1000)
     expect(console.error).to_have_text("too busy")
     console.button("Live").click()
     expect(console.error).to_be_hidden()
+
+    held = []
+    page.route("**/v1/sql", lambda route: held.append(route), times=1)
+    console.go("Views")
+    console.wait_until(lambda: len(held) > 0)
+    page.clock.run_for(5000)
+    expect(page.get_by_role("alert")).to_contain_text("slow to answer")
+    held[0].continue_()
+    expect(page.get_by_role("alert")).to_have_count(0)

@@ -4,16 +4,16 @@ import json
 import os
 import re
 import socket
-from contextlib import closing
 from pathlib import Path
 from urllib.request import Request, urlopen
 
 import psycopg
+import pytest
 from driver import MARKUP, Console, Server
 from playwright.sync_api import Route, expect
 from proxy import FreezingProxy
 
-# What one machine without a broker cannot show.
+# What one machine cannot show.
 CLUSTER = {
     "system.nodes": """(VALUES ('n1', 'live', '0.1.0', '10.0.0.1:7490', 3),
         ('n2', 'draining', '0.1.0', '10.0.0.2:7490', 2), ('n3', 'dead', '0.1.0', NULL, 1))
@@ -24,9 +24,6 @@ CLUSTER = {
         ('visits', 0, 'n1', 'serving', 2, false, NULL),
         ('visits', 1, 'n2', 'serving', 2, false, NULL))
         AS t (table_name, shard, node, state, position, leaving, error)""",
-    "system.sources": """(SELECT 'orders_in' AS name, 'orders' AS table_name, value AS partition,
-        'running' AS state, 5 AS next_offset, value * 700 AS lag, NULL::json AS unknown_fields,
-        NULL::text AS error, 'n1' AS node FROM generate_series(0, 2))""",
 }
 
 
@@ -98,24 +95,6 @@ def test_rejects_come_newest_first_in_pages_and_whole(console: Console, server: 
     expect(origins.first).to_have_text("write, record 150")
 
 
-def test_a_frozen_upstream_shows_also_in_a_narrow_window(
-    console: Console, server: Server, guarded: Server
-) -> None:
-    server.sql("CREATE TABLE ice (id INT PRIMARY KEY)")
-    with closing(FreezingProxy(server.url)) as proxy:
-        guarded.sql(f"CREATE REPLICATION ice_copy INTO ice FROM '{proxy.url}'")
-        console.page.set_viewport_size({"width": 360, "height": 640})
-        console.open(guarded, "#/replications")
-        row = console.row("ice_copy")
-        expect(row.locator(".badge")).to_have_text("running")
-        proxy.flowing.clear()
-        expect(row.locator(".badge")).to_have_text("behind", timeout=15_000)
-        for part in [".badge", "[data-title=Lag]"]:
-            expect(row.locator(part)).to_be_in_viewport(ratio=1)
-        console.look("frozen")
-        guarded.sql("DROP REPLICATION ice_copy")
-
-
 def test_sources_rejects_and_shards_show_markup_as_text(console: Console, guarded: Server) -> None:
     page = console.page
     folder = Path(os.environ["CONSOLE_FILES"], "marked")
@@ -133,6 +112,7 @@ def test_sources_rejects_and_shards_show_markup_as_text(console: Console, guarde
     expect(console.row("stopping").locator(".badge")).to_have_text("failed")
     expect(console.row("stopping").locator(".error")).to_contain_text(MARKUP)
     console.look("sources")
+    remedy = console.row("stopping").locator(".error").inner_text().split("such records: ")[1]
 
     console.go("Rejects")
     expect(console.row("a.ndjson").locator(".reason")).to_contain_text("is not a valid INT")
@@ -151,6 +131,12 @@ def test_sources_rejects_and_shards_show_markup_as_text(console: Console, guarde
     page.get_by_role("link", name="Its rejects").click()
     expect(console.row("a.ndjson")).to_be_visible()
 
+    console.go("Query")
+    console.write(remedy)
+    console.button("Run").click()
+    expect(console.summary).to_contain_text("Statement 2 of 2: Done")
+    console.wait_until(lambda: guarded.sql("SELECT count(*) FROM system.rejects") == [[2]])
+
 
 def test_a_source_shows_its_outage(console: Console, server: Server) -> None:
     # A port that is bound and does not listen refuses every connection.
@@ -167,16 +153,24 @@ def test_a_source_shows_its_outage(console: Console, server: Server) -> None:
 
 
 def test_a_replication_shows_its_lag_and_its_failure(
-    console: Console, server: Server, guarded: Server
+    console: Console, server: Server, guarded: Server, request: pytest.FixtureRequest
 ) -> None:
     server.sql("CREATE TABLE stock (id INT PRIMARY KEY)")
     server.sql("INSERT INTO stock VALUES (1)")
-    guarded.sql(f"CREATE REPLICATION stock_copy INTO stock FROM '{server.url}'")
+    proxy = FreezingProxy(server.url)
+    request.addfinalizer(proxy.close)
+    guarded.sql(f'CREATE REPLICATION "stock\'""copy" INTO stock FROM \'{proxy.url}\'')
+    console.page.set_viewport_size({"width": 360, "height": 640})
     console.open(guarded, "#/replications")
-    row = console.row("stock_copy")
+    row = console.row(proxy.url)
+    console.pause_and_resume(row)
     expect(row.locator(".badge")).to_have_text("running")
-    expect(row).to_contain_text(server.url)
     expect(row.get_by_role("cell").nth(6)).to_have_text(re.compile(r"\d m?s$"))
+    proxy.flowing.clear()
+    expect(row.locator(".badge")).to_have_text("behind", timeout=20_000)
+    for part in [".badge", "[data-title=Lag]"]:
+        expect(row.locator(part)).to_be_in_viewport(ratio=1)
+    proxy.flowing.set()
     server.sql("DROP TABLE stock")
     expect(row.locator(".badge")).to_have_text("failed")
     expect(row.locator(".error")).to_contain_text("stock")
@@ -192,7 +186,15 @@ def test_a_mirror_shows_its_lag_and_why_a_table_is_left_out(
         source.execute('CREATE TABLE "<b>keyless</b>" (a INT)')
     console.open(server, "#/mirrors")
     expect(console.page.locator(".empty.card")).to_contain_text("CREATE MIRROR")
-    server.sql(f"CREATE MIRROR upstream FROM POSTGRES WITH (url = '{url}')")
+    console.go("New table")
+    console.page.get_by_role("link", name="PostgreSQL").click()
+    console.page.get_by_label("URL").press_sequentially(url)
+    console.page.locator("#page").get_by_label("Password").press_sequentially("it's sesame\n")
+    expect(console.page.get_by_label("Schema")).to_be_focused()
+    console.page.get_by_label("Schema").fill("upstream")
+    expect(console.page.locator("#page pre")).to_contain_text(f"url = '{url}', password = '…'")
+    console.look("new-mirror")
+    console.button("Create").click()
     row = console.row(url)
     expect(row.locator(".badge")).to_have_text("running")
     expect(row.get_by_role("cell").nth(5)).to_have_text(re.compile(r"\d m?s$"))
@@ -201,6 +203,7 @@ def test_a_mirror_shows_its_lag_and_why_a_table_is_left_out(
     left_out = console.row("upstream.<b>keyless</b>").locator(".error")
     expect(left_out).to_contain_text('"<b>keyless</b>" REPLICA IDENTITY FULL')
     console.look("mirrors")
+    console.pause_and_resume(row)
     server.sql("DROP MIRROR upstream CASCADE")
 
 
@@ -212,6 +215,7 @@ def test_a_sink_shows_its_position_and_its_error(console: Console, guarded: Serv
     row = console.row("<b>ice")
     expect(row.locator(".badge")).to_have_text("running")
     expect(row).to_contain_text(".metadata.json")
+    console.pause_and_resume(row)
     Path(os.environ["CONSOLE_FILES"], "<b>ice/metadata/v99.metadata.json").write_text("damaged")
     guarded.sql("ALTER SINK lake SET (interval = '1 second')")
     expect(row.locator(".error")).to_contain_text("not JSON")
@@ -219,7 +223,7 @@ def test_a_sink_shows_its_position_and_its_error(console: Console, guarded: Serv
     guarded.sql("DROP TABLE sunk CASCADE")
 
 
-def test_several_nodes_and_partitions(console: Console, server: Server) -> None:
+def test_several_nodes(console: Console, server: Server) -> None:
     def stand_in(route: Route) -> None:
         body = route.request.post_data_json
         for name, rows in CLUSTER.items():
@@ -233,10 +237,6 @@ def test_several_nodes_and_partitions(console: Console, server: Server) -> None:
         expect(orders.get_by_role("cell").nth(node).get_by_label(f"Shard {label}")).to_be_visible()
     expect(orders.locator(".error")).to_have_text("Shard 1 on n1: the store is away")
     console.look("cluster")
-    console.go("Sources")
-    expect(console.row("orders_in").get_by_role("cell").nth(5)).to_have_text("2,100")
-    expect(console.row("orders_in").locator(".tag")).to_have_text(["2: 1,400", "1: 700"])
-    console.look("partitions")
 
 
 def test_views_show_their_kinds_and_errors(console: Console, guarded: Server) -> None:
