@@ -79,6 +79,16 @@ def check(spark: SparkSession, client: list[str], files: Path, version: int) -> 
     for row in rows.values():
         row |= {"c2": row["c2"] and str(row["c2"]), "added": 7}
     expect_after("ALTER TABLE $t ALTER c2 TYPE TEXT, ADD added INT DEFAULT 7")
+    keys = f"CREATE TABLE keys{version} AS SELECT md5(i::TEXT)::UUID id FROM range(1000) r(i)"
+    expect_after(
+        keys,
+        f"CREATE SINK keys FROM keys{version} INTO ICEBERG WITH (url = 'keys{version}')",
+        "FLUSH SINK keys",
+        "DROP SINK keys",
+    )
+    by_key = spark.read.format("iceberg").load(str(files / f"keys{version}"))
+    for row in by_key.head(4):
+        assert by_key.where(f"id = '{row.id}'").count() == 1, f"Spark does not find {row.id}"
     print(f"Spark reads the expected rows in format {version}")
 
 

@@ -103,6 +103,11 @@ impl Overlay {
         self.shard.retain(position, from).await
     }
 
+    /// It must come before any row is put, and after a truncate of those that were there.
+    pub async fn follow(&mut self, position: Position, to: crate::CutOffs) -> Result<()> {
+        self.shard.follow(position, to).await
+    }
+
     /// The keys must be among those that the overlay was prepared for.
     pub async fn look_up(&self, keys: &Keys) -> Result<Vec<Part>> {
         self.shard.look_up(keys).await

@@ -15,5 +15,5 @@ mod rebuild;
 pub use find::{HistoryReach, Moment};
 pub(crate) use find::{find, reach, sources_before};
 pub(crate) use index::History;
-pub(crate) use keep::{end, give_way, keep};
+pub(crate) use keep::{end, give_way, keep, turn_off};
 pub(crate) use rebuild::PastSnapshots;

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use keelstore_catalog::{
-    Catalog, CatalogChange, Checkpoint, Commit, DroppedName, FormatVersion, LogAction, LogEntry,
+    Catalog, CatalogChange, Checkpoint, Commit, FormatVersion, LogAction, LogEntry,
 };
 use keelstore_core::{Micros, Position, SourceId, TableId};
 
@@ -111,9 +111,7 @@ impl Oracle {
             history.is_dropped = all.tables.get(id).is_none();
             let is_named = matches!(change,
                 CatalogChange::DropTable { name, .. } | CatalogChange::TakeOver { name, replaces: Some(_), .. }
-                if *name == history.name)
-                || matches!(change, CatalogChange::RenameTables(renames)
-                    if renames.iter().any(|(_, from, to)| *from == history.name && DroppedName::parse(to).is_some()));
+                if *name == history.name);
             assert!(
                 history.is_dropped == is_named || history.is_mirrored(),
                 "the wrong table is dropped"

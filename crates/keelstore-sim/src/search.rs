@@ -250,7 +250,7 @@ impl Search {
             60 => Box::pin(async move {
                 client.told(
                     "DROP TABLE",
-                    client.engine.transact(async |it| it.drop_table(&name, true)).await,
+                    client.engine.transact(async |it| it.purge_table(&name, true)).await,
                 )
             }),
             61..64 if has_source => Box::pin(set_state(client, name, SourceState::Paused)),

@@ -67,6 +67,13 @@ pub struct MirrorCursor {
     pub current_at: Option<Micros>,
 }
 
+impl MirrorCursor {
+    /// The cursor of a mirror that a backup has brought back, until it runs. Its slot is still the original's.
+    pub fn restored() -> Self {
+        Self { sequence: 1, ..Self::default() }
+    }
+}
+
 /// What tells a transaction from another one that a restored server writes at the same position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TransactionMark {

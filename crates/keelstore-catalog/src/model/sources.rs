@@ -52,6 +52,8 @@ pub struct SourceProgress {
     pub files: u64,
     pub file: Option<FileProgress>,
     pub file_resets: u64,
+    /// A restore reads the cursor before it commits, so its record is right only up to this position.
+    pub known_through: Option<keelstore_core::Position>,
 }
 
 /// What tells a record from another one that a broker later stores at the same offset.
@@ -97,12 +99,15 @@ impl SourceCursor {
     /// How far the source had read when it last wrote events.
     pub fn last_written(&self) -> SourceProgress {
         let Self { topic_id, offsets, files, file, file_resets, written, .. } = self.clone();
-        written.map_or(SourceProgress { topic_id, offsets, files, file, file_resets }, |it| *it)
+        written.map_or(
+            SourceProgress { topic_id, offsets, files, file, file_resets, known_through: None },
+            |it| *it,
+        )
     }
 
     pub fn rewound(
         self,
-        SourceProgress { topic_id, offsets, files, file, file_resets }: SourceProgress,
+        SourceProgress { topic_id, offsets, files, file, file_resets, .. }: SourceProgress,
     ) -> Self {
         let (sequence, unknown_fields) = (self.sequence + 1, self.unknown_fields);
         Self {

@@ -107,6 +107,8 @@ record_structs! {
         files: u64 = "files",
         file: Option<FileProgress> = "file",
         file_resets: u64 = "file_resets",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        known_through: Option<keelstore_core::Position> = "known_through",
     }
 
     RecordMark {

@@ -62,7 +62,7 @@ impl Engine {
         self.inner.note_backup(url, None, at, options.schedule).await.map(|()| done)
     }
 
-    pub async fn list_backups(&self, url: &str) -> Result<Vec<KeptBackup>> {
+    pub async fn list_backups(&self, url: &str) -> Result<Vec<(u64, Result<KeptBackup>)>> {
         list_backups(self.world(), url).await
     }
 

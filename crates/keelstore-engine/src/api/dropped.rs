@@ -43,13 +43,39 @@ impl Engine {
     pub async fn undrop_table(&self, name: &str, to: &str) -> Result<()> {
         check_name(to)?;
         let dropped = self.dropped_tables().into_iter().rfind(|it| it.name == name);
-        let TableRecord { id, name, .. } =
+        let TableRecord { id, name, schema, .. } =
             dropped.ok_or_else(|| Error::not_found("dropped table", name))?.record;
         if self.names().has_relation(to) {
             return Err(Error::already_exists("table", to)
                 .at("rename the present one, or add AS and another name"));
         }
-        self.inner.change(CatalogChange::RenameTables(vec![(id, name, to.to_owned())])).await
+        let names = self.names();
+        for view in schema.views.iter().map(|it| &it.name) {
+            let place = "its materialized view comes back too";
+            if names.has_relation(view) {
+                return Err(Error::already_exists("view", view).at(place));
+            } else if let Some((schema, _)) = names
+                .objects
+                .split(view)
+                .1
+                .split_once('.')
+                .filter(|_| names.objects.split(view).1 == view)
+            {
+                return Err(Error::not_found("schema", schema).at(place));
+            }
+        }
+        self.inner.change(CatalogChange::RenameTables(vec![(id, name, to.to_owned())])).await?;
+        let definition = names.with_present_enums(schema.definition().clone());
+        if schema.read_only
+            || definition
+                .columns
+                .iter()
+                .map(|it| &it.modifier)
+                .eq(schema.columns.iter().map(|it| &it.modifier))
+        {
+            return Ok(());
+        }
+        self.transact(async |it| it.alter_table(&self.table(to)?, definition).await).await
     }
 }
 

@@ -190,6 +190,13 @@ impl Engine {
     /// has run too, the mirror is failed, and still knows their names.
     pub async fn detach_mirror(&self, name: &str) -> Result<()> {
         let record = self.mirror(name).await?.record.clone();
+        let cursor = self.world().catalog.mirror_progress(record.id).await?.cursor;
+        if record.state == MirrorState::Paused
+            && record.resync > 0
+            && cursor == keelstore_catalog::MirrorCursor::restored()
+        {
+            return Ok(());
+        }
         let database = self.world().databases.connect(&record).await?;
         let fence = |next: &mut MirrorRecord| {
             next.state =

@@ -166,6 +166,21 @@ impl Names {
         self.tables.get(name).or_else(|| self.temporary.get(name))
     }
 
+    /// Gives the columns of an old definition the labels that their enums have gained since.
+    pub fn with_present_enums(
+        &self,
+        mut definition: keelstore_core::TableDefinition,
+    ) -> keelstore_core::TableDefinition {
+        for column in &mut definition.columns {
+            if let Some(Modifier::Enum(own)) = &mut column.modifier
+                && let Some(present) = self.enums.get(&own.name).filter(|it| own.leads_to(it))
+            {
+                *own = present.clone();
+            }
+        }
+        definition
+    }
+
     pub fn has_relation(&self, name: &str) -> bool {
         self.find_table(name).is_some() || self.views.contains_key(name)
     }

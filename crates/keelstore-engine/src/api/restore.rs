@@ -9,13 +9,14 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_catalog::{
     CatalogTransaction, FormatVersion, MirrorCommit, MirrorCursor, MirrorRecord, MirrorState,
-    Upstream,
+    SinkRecord, Upstream,
 };
-use keelstore_core::{Error, Micros, Result, SourceId};
+use keelstore_core::{Error, ErrorKind, Micros, Result};
 
 use super::{Engine, ReplicationOptions};
 use crate::replication::{BackedUpTable, Backup, DatabaseBackup, subfolder};
 
+const REPLACES_NOTHING: &str = "RESTORE DATABASE replaces nothing";
 const TABLES_AT_ONCE: usize = 4;
 
 fn upstream_of(url: &str, table: &BackedUpTable) -> Upstream {
@@ -35,7 +36,8 @@ impl Engine {
         if self.table(table).is_ok() {
             return Err(Error::already_exists("table", table));
         }
-        let manifest = Backup::open(self.world(), url)?.as_of(time).await?;
+        let backup = Backup::open(self.world(), url)?;
+        let manifest = backup.as_of(time).await?;
         if time.is_some() || manifest.database.is_some() {
             self.write_version()
                 .require(FormatVersion::V2, "restoring by time, or from a database")?;
@@ -48,10 +50,10 @@ impl Engine {
                         "the backup at {url:?} has no table {original:?}; name one in the option table"
                     ))
                 };
-                upstream_of(
-                    url,
-                    database.tables.iter().find(|it| it.name == original).ok_or_else(lacks)?,
-                )
+                let own =
+                    database.tables.iter().find(|it| it.name == original).ok_or_else(lacks)?;
+                backup.of_table(self.world(), own, manifest.at()).await?;
+                upstream_of(url, own)
             }
         };
         self.restore_from(table, upstream, options).await
@@ -65,7 +67,8 @@ impl Engine {
         replicas: Option<u32>,
     ) -> Result<Vec<String>> {
         self.write_version().require(FormatVersion::V2, "RESTORE DATABASE")?;
-        let manifest = Backup::open(self.world(), url)?.as_of(time).await?;
+        let backup = Backup::open(self.world(), url)?;
+        let manifest = backup.as_of(time).await?;
         let at = manifest.at();
         let mut database = manifest.database.ok_or_else(|| {
             Error::invalid(format!("{url:?} holds the backup of one table; use RESTORE TABLE"))
@@ -75,9 +78,16 @@ impl Engine {
             database.tables.iter().map(|it| format!("restoring {} of {}", it.id.0, at.0)),
         );
         let mut restores = Vec::new();
+        let present = self.inner.running.lock().definitions.sources.clone();
         for (table, name) in
             database.tables.iter().zip(&names).filter(|it| self.table(it.1).is_err())
         {
+            let sources = backup.of_table(self.world(), table, at).await?.1.sources;
+            if let Some(taken) =
+                present.iter().find(|it| sources.iter().any(|own| own.name == it.name))
+            {
+                return Err(Error::already_exists("source", &taken.name).at(REPLACES_NOTHING));
+            }
             let options = ReplicationOptions {
                 replicas,
                 stays_read_only: table.is_read_only,
@@ -85,10 +95,15 @@ impl Engine {
             };
             restores.push(self.restore_from(name, upstream_of(url, table), options));
         }
-        stream::iter(restores).buffer_unordered(TABLES_AT_ONCE).try_collect::<()>().await?;
+        let restored =
+            stream::iter(restores).buffer_unordered(TABLES_AT_ONCE).try_collect::<()>().await;
+        if restored.as_ref().is_err_and(|it| it.kind == ErrorKind::Invalid) {
+            self.abandon_restores(&names).await?;
+        }
+        restored?;
         for (mirror, _) in &mut database.mirrors {
             // The slot has moved on, so the mirror starts from a new one when it is resumed.
-            let id = SourceId(self.world().random.next() >> 2 | 1 << 62);
+            let id = SinkRecord::id_from(self.world().random.next());
             *mirror = MirrorRecord {
                 id,
                 state: MirrorState::Paused,
@@ -107,7 +122,7 @@ impl Engine {
         work.commit().await?;
         for (MirrorRecord { id, .. }, tables) in database.mirrors {
             let (cursor, tables) = (
-                MirrorCursor { sequence: 1, ..MirrorCursor::default() },
+                MirrorCursor::restored(),
                 tables.into_iter().map(|(key, it)| (key, Some(it))).collect(),
             );
             let mirror = Some(MirrorCommit { id, generation: 0, cursor, tables });
@@ -117,6 +132,20 @@ impl Engine {
                 .await?;
         }
         Ok(kept)
+    }
+
+    /// Removes the tables of a restore that no second attempt can finish.
+    async fn abandon_restores(&self, tables: &[String]) -> Result<()> {
+        for table in tables {
+            match self.drop_replication(&format!("restore of {table}")).await {
+                Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
+                _ if self.table(table).is_ok() => {
+                    self.transact(async |it| it.purge_table(table, true)).await?
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     /// Fails before any row is read, unless the names are free.
@@ -142,9 +171,7 @@ impl Engine {
                 .find(|it| database.sinks.contains_key(it.0))
                 .map(|it| ("sink", it.0)))
         {
-            Some((kind, name)) => {
-                Err(Error::already_exists(kind, name).at("RESTORE DATABASE replaces nothing"))
-            }
+            Some((kind, name)) => Err(Error::already_exists(kind, name).at(REPLACES_NOTHING)),
             None => Ok(()),
         }
     }

@@ -151,26 +151,25 @@ async fn search(
     if is_kept && found.0 >= base.last_position() { Ok(found) } else { Err(refusal()) }
 }
 
-/// Says how far each of these sources had read at a position, if it has written to the table since.
+/// Says how far each of these sources had read at a position, if it has written to the table or gone back since. Each
+/// comes with the fewest files that it has had on its list since.
 pub(crate) async fn sources_before(
     table: &TableContext,
     history: &History,
     position: Position,
     sources: BTreeSet<SourceId>,
-) -> Result<BTreeMap<SourceId, SourceProgress>> {
+) -> Result<BTreeMap<SourceId, (SourceProgress, u64)>> {
     let sources = &sources;
     let search = |pieces: Pieces, state: TableState| async move {
         let (mut at, mut found) = (position, BTreeMap::new());
-        while at < state.head.position && found.len() < sources.len() {
+        while at < state.head.position && !sources.is_empty() {
             for logged in pieces.log_after(table, at).await? {
                 at = logged.position;
-                if let Some((id, before)) = logged
-                    .entry
-                    .payload()
-                    .and_then(|it| it.source.as_deref())
-                    .filter(|it| sources.contains(&it.0))
-                {
-                    found.entry(*id).or_insert_with(|| before.clone());
+                let noted = logged.entry.payload().and_then(|it| it.source.as_deref());
+                if let Some((id, before)) = noted.filter(|it| sources.contains(&it.0)) {
+                    let (_, fewest) =
+                        found.entry(*id).or_insert_with(|| (before.clone(), u64::MAX));
+                    *fewest = before.files.min(*fewest);
                 }
             }
         }

@@ -186,23 +186,33 @@ fn is_base_due(table: &TableContext, pieces: &Pieces, kept: Duration) -> bool {
     log >= size.max(table.node.settings.flush_bytes) || is_old
 }
 
-/// Does what is due. The log up to `through` may leave the catalog. Returns false if the table keeps no history.
+/// Removes what is left of a history whose length was set to zero.
+pub(crate) async fn turn_off(table: &TableContext, history: &History) -> Result<()> {
+    let pieces = history.refresh(table).await?;
+    if pieces.bases().next().is_some() {
+        change(table, history, &pieces, ending(table, &pieces, "it was turned off")).await?;
+    }
+    Ok(())
+}
+
+/// Does what is due. The log up to `through` may leave the catalog. Returns the position up to which the
+/// history does not need it.
 pub(crate) async fn keep(
     table: &TableContext,
     history: &History,
     schema: &Schema,
     through: Position,
-) -> Result<bool> {
+) -> Result<Position> {
+    let unneeded = |pieces: &Pieces| {
+        let first = pieces.bases().next().map(|(_, base)| base.first_position());
+        first.unwrap_or_default().min(archived_through(pieces)).min(through)
+    };
     if schema.history.is_zero() {
         if *history.idle_at.lock() != schema.revision {
-            let pieces = history.refresh(table).await?;
-            if pieces.bases().next().is_some() {
-                change(table, history, &pieces, ending(table, &pieces, "it was turned off"))
-                    .await?;
-            }
+            turn_off(table, history).await?;
             *history.idle_at.lock() = schema.revision;
         }
-        return Ok(false);
+        return Ok(through);
     }
     let oldest_wanted = table.node.world.clock.now().before(schema.history);
     let first_wanted = |pieces: &Pieces| {
@@ -216,7 +226,7 @@ pub(crate) async fn keep(
         && has_expired(&known).is_none()
         && !is_base_due(table, &known, schema.history)
     {
-        return Ok(true);
+        return Ok(unneeded(&known));
     }
     let mut pieces = history.refresh(table).await?;
     if pieces.bases().next().is_none() {
@@ -257,7 +267,7 @@ pub(crate) async fn keep(
         )
         .await?;
     }
-    Ok(true)
+    Ok(unneeded(&pieces))
 }
 
 /// Drops the oldest part of the largest history, if all together take more of the disk than is left for writes.

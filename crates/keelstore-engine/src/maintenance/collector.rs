@@ -50,7 +50,7 @@ impl Collector {
             }
             let Some(record) = definitions.tables.get(table.id) else { continue };
             match history::keep(table, &table.history, &record.schema, through).await {
-                Ok(false) => {}
+                Ok(unneeded) => through = unneeded,
                 Err(error) if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {
                     result = Err(error);
                     continue;

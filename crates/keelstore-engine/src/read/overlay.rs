@@ -183,6 +183,7 @@ pub(super) async fn overlay(
                     (LogAction::Truncate, _) => overlay.truncate(position),
                     (LogAction::Alter(schema), _) => overlay.alter(position, schema),
                     (LogAction::Retain { from }, _) => overlay.retain(position, from).await?,
+                    (LogAction::SetCutOffs(to), _) => overlay.follow(position, to).await?,
                     (action, _) => {
                         return Err(Error::bug(format!("{action:?} in a client's write")));
                     }

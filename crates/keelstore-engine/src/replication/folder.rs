@@ -11,7 +11,8 @@ use keelstore_core::{Error, Micros, Result};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::manifest::{
-    Files, Kept, Manifest, latest_in, manifests_in, name_of_manifest, number_in,
+    BackedUpTable, Files, Kept, Manifest, latest_in, manifests_in, name_of_manifest, number_in,
+    subfolder,
 };
 use crate::runtime::{Archive, World};
 
@@ -64,22 +65,50 @@ impl Backup {
         Error::invalid(format!("there is no finished backup at {:?}", self.url))
     }
 
-    /// Returns the numbers of the backups that the folder keeps, in ascending order.
-    pub async fn kept(&self) -> Result<Vec<u64>> {
-        let (latest, files) = self.latest().await?;
-        let oldest = latest.ok_or_else(|| self.none())?.oldest();
-        Ok(manifests_in(&files).filter(|number| *number >= oldest).collect())
+    /// Like [`Self::numbered`], but the damage of a manifest is the inner error.
+    pub async fn unless_damaged(&self, number: u64) -> Result<Result<Option<Manifest>>> {
+        match self.numbered(number).await {
+            Err(error) if error.is_retryable() => Err(error),
+            read => Ok(read),
+        }
     }
 
-    /// Returns the last backup that was taken at or before a time, or else the latest one.
+    /// Returns the numbers of the backups that the folder keeps, in ascending order.
+    pub async fn kept(&self) -> Result<Vec<u64>> {
+        let mut numbers = Vec::from_iter(manifests_in(&self.archive.list().await?));
+        numbers.sort_unstable();
+        for number in numbers.clone().into_iter().rev() {
+            if let Ok(Some(latest)) = self.unless_damaged(number).await? {
+                numbers.retain(|number| *number >= latest.oldest());
+                break;
+            }
+        }
+        if numbers.is_empty() { Err(self.none()) } else { Ok(numbers) }
+    }
+
+    /// Returns the last backup that was taken at or before a time, or else the latest one. It fails if a damaged
+    /// manifest could be that one.
     pub async fn as_of(&self, time: Option<Micros>) -> Result<Manifest> {
         let Some(time) = time else { return self.whole(None).await };
-        let (mut rest, mut found) = (&self.kept().await?[..], None);
+        let (mut rest, mut found, mut damaged) = (self.kept().await?, None, Vec::new());
+        let mut first_later = u64::MAX;
         while let Some(&number) = rest.get(rest.len() / 2) {
-            match self.numbered(number).await? {
-                Some(manifest) if manifest.at() > time => rest = &rest[..rest.len() / 2],
-                manifest => (found, rest) = (manifest, &rest[rest.len() / 2 + 1..]),
+            match self.unless_damaged(number).await? {
+                Err(error) => damaged.push((rest.remove(rest.len() / 2), error)),
+                Ok(Some(manifest)) if manifest.at() > time => {
+                    first_later = number;
+                    rest.truncate(rest.len() / 2);
+                }
+                Ok(manifest) => (found, rest) = (manifest, rest.split_off(rest.len() / 2 + 1)),
             }
+        }
+        let between = found.as_ref().map_or(0, |it| it.number)..first_later;
+        if found.as_ref().is_none_or(|it| it.at() != time)
+            && let Some((_, error)) = damaged.into_iter().find(|it| between.contains(&it.0))
+        {
+            return Err(Error::invalid(format!(
+                "{error}. To use an earlier backup, give the exact time that SHOW BACKUPS IN lists"
+            )));
         }
         found.ok_or_else(|| {
             Error::invalid(format!(
@@ -87,6 +116,25 @@ impl Backup {
                 self.url
             ))
         })
+    }
+
+    /// Returns the folder and the manifest of a table of the database's backup that was taken at `at`.
+    pub async fn of_table(
+        &self,
+        world: &World,
+        table: &BackedUpTable,
+        at: Micros,
+    ) -> Result<(Self, Manifest)> {
+        let folder = Self::open(world, &subfolder(&self.url, table.id))?;
+        let manifest = folder.whole(Some(table.number)).await?;
+        // If the subfolder was lost, a later backup has used the number again.
+        match manifest.at() == at {
+            true => Ok((folder, manifest)),
+            false => Err(folder.damaged(
+                &name_of_manifest(table.number),
+                "it is missing, and a later one has its name",
+            )),
+        }
     }
 
     /// Returns a manifest, by default the latest. Fails unless all its files are present.

@@ -5,13 +5,12 @@ use keelstore_catalog::{DeltaSplit, SnapshotDelta};
 use keelstore_core::{Micros, Position, Result};
 
 use super::folder::Backup;
-use super::manifest::{Manifest, subfolder};
+use super::manifest::Manifest;
 use crate::read::decode_split;
 use crate::runtime::{NodeContext, World};
 
 #[derive(Clone, Copy, Debug)]
 pub struct KeptBackup {
-    pub number: u64,
     pub at: Micros,
     pub tables: u64,
     /// `None` for a database, whose tables each have their own.
@@ -27,15 +26,22 @@ pub struct CheckedBackup {
     pub bytes: u64,
 }
 
-pub(crate) async fn list_backups(world: &World, url: &str) -> Result<Vec<KeptBackup>> {
+/// Returns each backup by its number, or the damage of its manifest.
+pub(crate) async fn list_backups(
+    world: &World,
+    url: &str,
+) -> Result<Vec<(u64, Result<KeptBackup>)>> {
     let (backup, mut all) = (Backup::open(world, url)?, Vec::new());
     for number in backup.kept().await? {
-        all.extend(backup.numbered(number).await?.map(|it| KeptBackup {
+        let Some(manifest) = backup.unless_damaged(number).await?.transpose() else { continue };
+        all.push((
             number,
-            at: it.at(),
-            tables: it.database.as_ref().map_or(1, |it| it.tables.len() as u64),
-            position: it.deltas.last().map(|it| it.position),
-        }));
+            manifest.map(|it| KeptBackup {
+                at: it.at(),
+                tables: it.database.as_ref().map_or(1, |it| it.tables.len() as u64),
+                position: it.deltas.last().map(|it| it.position),
+            }),
+        ));
     }
     Ok(all)
 }
@@ -44,10 +50,9 @@ pub(crate) async fn list_backups(world: &World, url: &str) -> Result<Vec<KeptBac
 async fn check_table(
     node: &NodeContext,
     backup: &Backup,
-    number: u64,
+    Manifest { deltas, .. }: Manifest,
     table: Option<String>,
 ) -> Result<CheckedBackup> {
-    let Manifest { deltas, .. } = backup.whole(Some(number)).await?;
     let check = async |delta: &SnapshotDelta, &DeltaSplit { rows, ref place, .. }: &DeltaSplit| {
         let envelope = backup
             .rows(place)
@@ -79,13 +84,16 @@ pub(crate) async fn check_backup(
     time: Option<Micros>,
 ) -> Result<Vec<CheckedBackup>> {
     let (backup, mut checked) = (Backup::open(&node.world, url)?, Vec::new());
-    let Manifest { number, database, .. } = backup.as_of(time).await?;
+    let manifest = backup.as_of(time).await?;
+    let (at, Manifest { number, database, .. }) = (manifest.at(), manifest);
     let Some(database) = database else {
-        return Ok(vec![check_table(node, &backup, number, None).await?]);
+        return Ok(vec![
+            check_table(node, &backup, backup.whole(Some(number)).await?, None).await?,
+        ]);
     };
     for table in database.tables {
-        let folder = Backup::open(&node.world, &subfolder(url, table.id))?;
-        checked.push(check_table(node, &folder, table.number, Some(table.name)).await?);
+        let (folder, manifest) = backup.of_table(&node.world, &table, at).await?;
+        checked.push(check_table(node, &folder, manifest, Some(table.name)).await?);
     }
     Ok(checked)
 }

@@ -75,7 +75,11 @@ impl Folders {
         let mut known = Vec::new();
         for (snapshot, from) in [(oldest, 0), (newest, newest.sequence)] {
             if snapshot.property(SINK).is_some() {
-                known.push((from..=snapshot.sequence, self.contents(snapshot).await?));
+                match self.contents(snapshot).await {
+                    // Its files stay until it has expired.
+                    Err(error) if error.kind == keelstore_core::ErrorKind::Corrupt => {}
+                    contents => known.push((from..=snapshot.sequence, contents?)),
+                }
             }
         }
         let known =

@@ -10,7 +10,7 @@ mod view;
 use std::collections::BTreeMap;
 
 use keelstore_catalog::KafkaTarget;
-use keelstore_core::{Position, Result};
+use keelstore_core::{ErrorKind, Position, Result};
 use keelstore_formats::{Envelope, Records, RowChanges};
 use tokio::time::Instant;
 
@@ -48,18 +48,17 @@ impl<'a> Writer<'a> {
         let (name, resyncs) =
             (format!("keelstore-sink-{:x}", sink.record.id.0), sink.record.resyncs);
         let mut producer = sink.node.world.streams.producer(&target.address, &name).await?;
-        let marker = producer
-            .marker()
-            .await?
-            .map(|text| Marker::parse(&text))
-            .transpose()
-            .map_err(|error| sink.needs_resync(error))?;
+        let marker = producer.marker().await?.map(|text| Marker::parse(&text)).transpose();
         let has_delivered = sink.report(None).progress.is_some_and(|it| it.resyncs == resyncs);
+        let marker =
+            marker.or_else(
+                |error| if has_delivered { Err(sink.needs_resync(error)) } else { Ok(None) },
+            )?;
         let marker = match marker {
             Some(marker) if marker.resyncs == resyncs => marker,
             Some(marker) if marker.resyncs > resyncs => return Err(sink.needs_resync("the topic is ahead of the sink's definition")),
             _ if has_delivered => return Err(sink.needs_resync("Kafka no longer has the sink's position: the topic was deleted, or its consumer group has expired")),
-            _ => Marker::new(resyncs),
+            earlier => earlier.unwrap_or_else(|| Marker::new(resyncs)),
         };
         let (output, encoder) = (
             Output { sink, producer, marker, committed_at: None },
@@ -68,12 +67,27 @@ impl<'a> Writer<'a> {
         Ok(Self { output, encoder, table: None, view: None })
     }
 
+    async fn deliver(&mut self) -> Result<Position> {
+        let Self { output, encoder, table, view } = self;
+        match &output.sink.record.view {
+            Some(own) => view::deliver(output, encoder, own, view).await,
+            None => table::deliver(output, encoder, table).await,
+        }
+    }
+
     pub async fn round(&mut self) -> Result<Delivered> {
-        let (output, sink) = (&mut self.output, self.encoder.sink);
-        let position = match &sink.record.view {
-            Some(own) => view::deliver(output, &mut self.encoder, own, &mut self.view).await?,
-            None => table::deliver(output, &mut self.encoder, &mut self.table).await?,
-        };
+        let sink = self.encoder.sink;
+        if self.output.marker.resyncs < sink.record.resyncs {
+            // A RESYNC first sends the deletes since the last round, if they can still be told.
+            match self.deliver().await {
+                Err(error) if error.kind != ErrorKind::Invalid => return Err(error),
+                _ => {
+                    (self.output.marker, self.output.committed_at, self.table, self.view) =
+                        (Marker::new(sink.record.resyncs), None, None, None)
+                }
+            }
+        }
+        let (position, output) = (self.deliver().await?, &mut self.output);
         if output
             .committed_at
             .is_none_or(|at| at.elapsed() > sink.node.settings.tick * TICKS_BETWEEN_MARKERS_MAX)

@@ -57,7 +57,11 @@ fn mapped(name: &str, ty: &ColumnType) -> (Value, Field) {
 fn record(name: &str, rows: &RecordBatch) -> (Value, Vec<Field>) {
     let (mut taken, mut declared, mut fields) = (BTreeSet::new(), Vec::new(), Vec::new());
     for field in rows.schema_ref().fields() {
-        let mut name = field.name().replace(|char: char| !char.is_ascii_alphanumeric(), "_");
+        let escape = |char: char| match char.is_ascii_alphanumeric() || char == '_' {
+            true => char.to_string(),
+            false => format!("_x{:X}", u32::from(char)),
+        };
+        let mut name: String = field.name().chars().map(escape).collect();
         if name.starts_with(|char: char| char.is_ascii_digit()) {
             name.insert(0, '_');
         }

@@ -12,8 +12,9 @@ use parquet::arrow::{ArrowWriter, PARQUET_FIELD_ID_META_KEY};
 use parquet::basic::{Compression, ZstdLevel};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ColumnChunkMetaData;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::statistics::Statistics as Page;
+use parquet::schema::types::ColumnPath;
 
 use super::columns::Columns;
 use super::contents::{DataFile, FileNames, Origin, Statistics};
@@ -34,9 +35,18 @@ pub(super) fn with_id(field: Field, id: i64) -> Field {
 }
 
 pub(super) fn parquet_writer(fields: SchemaRef) -> Result<ArrowWriter<Vec<u8>>> {
-    let properties = WriterProperties::builder()
-        .set_compression(Compression::ZSTD(ZstdLevel::default()))
-        .build();
+    let mut properties =
+        WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default()));
+    // Spark compares UUIDs in another order than Parquet, so it would skip rows that match a filter.
+    for field in
+        fields.fields().iter().filter(|it| *it.data_type() == DataType::FixedSizeBinary(16))
+    {
+        let path = ColumnPath::from(field.name().as_str());
+        properties = properties
+            .set_column_statistics_enabled(path.clone(), EnabledStatistics::None)
+            .set_column_dictionary_enabled(path, false);
+    }
+    let properties = properties.build();
     // pyiceberg refuses a file whose Arrow schema has views.
     let options =
         ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);

@@ -71,6 +71,8 @@ impl Copy {
                     replicas,
                     revision,
                     read_only,
+                    // A follower in format 1 cannot have one.
+                    history: std::time::Duration::ZERO,
                     ..schema.definition().clone()
                 }
             )

@@ -34,7 +34,7 @@ async fn drop_all(client: &Client) -> Result<()> {
 async fn restore(client: Client, url: String, options: ReplicationOptions) -> Result<()> {
     drop_all(&client).await?;
     match client
-        .told("DROP TABLE", client.engine.transact(async |it| it.drop_table(TABLE, true)).await)
+        .told("DROP TABLE", client.engine.transact(async |it| it.purge_table(TABLE, true)).await)
     {
         Err(error) if error.kind != ErrorKind::NotFound => Err(error),
         _ => {

@@ -31,7 +31,7 @@ async fn drop_mirror(client: &Client) -> Result<()> {
         .iter()
         .filter(|it| client.engine.table(it).is_ok())
     {
-        client.engine.transact(async |it| it.drop_table(name, true)).await?;
+        client.engine.transact(async |it| it.purge_table(name, true)).await?;
     }
     Ok(())
 }

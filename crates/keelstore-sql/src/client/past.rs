@@ -20,6 +20,8 @@ pub(crate) struct PastTables(Mutex<State>);
 struct State {
     /// Where all logs ended at one moment. A commit that lands later is in none of the statement's tables.
     heads: Option<Arc<BTreeMap<TableId, Position>>>,
+    /// The value of `now()` in all attempts, from the one that first asks for the past.
+    now: Option<i64>,
     /// Each expression is computed once, so `now()` gives all tables the same time.
     moments: Vec<(Expr, Moment)>,
     tables: Vec<(Expr, Arc<Table>)>,
@@ -35,6 +37,10 @@ pub(crate) fn typed_moment(moment: &Expr) -> (&Expr, &'static ColumnType) {
 }
 
 impl PastTables {
+    pub fn now(&self) -> Option<i64> {
+        self.0.lock().now
+    }
+
     pub fn get(&self, table: &Arc<Table>, moment: &Expr) -> Result<Arc<Table>> {
         let mut state = self.0.lock();
         if let Some((_, past)) =
@@ -65,6 +71,7 @@ impl PastTables {
             (state.wanted.take(), state.heads.clone())
         };
         let Some((expr, table)) = wanted else { return Ok(false) };
+        self.0.lock().now.get_or_insert_with(|| chrono::Utc::now().timestamp_micros());
         let known = self.0.lock().moments.iter().find(|it| it.0 == expr).map(|it| it.1);
         let moment = match known {
             Some(moment) => moment,

@@ -24,8 +24,13 @@ const OF_A_DATABASE: &Columns = &[
     ("uploaded_rows", BigInt),
     ("uploaded_bytes", BigInt),
 ];
-const KEPT: &Columns =
-    &[("number", BigInt), ("backed_up_at", TimestampTz), ("tables", BigInt), ("position", BigInt)];
+const KEPT: &Columns = &[
+    ("number", BigInt),
+    ("backed_up_at", TimestampTz),
+    ("tables", BigInt),
+    ("position", BigInt),
+    ("error", Text),
+];
 const CHECKED: &Columns =
     &[("table_name", Text), ("position", BigInt), ("files", BigInt), ("bytes", BigInt)];
 
@@ -134,18 +139,22 @@ pub(crate) async fn restore_database(
         format!(". These users were here already, and have not changed: {}", kept.join(", "))
     };
     Ok(format!(
-        "any sources and mirrors are paused, and have no passwords; no backup is scheduled{users}"
+        "any sources, mirrors and sinks are paused, and have no passwords; no backup is scheduled{users}"
     ))
 }
 
 pub(crate) async fn list(engine: &Engine, url: &str) -> Result<Rows> {
-    let row = |it: KeptBackup| {
-        vec![
-            count(it.number),
+    let row = |(number, kept): (u64, Result<KeptBackup>)| match kept {
+        Ok(it) => vec![
+            count(number),
             Value::Integer(it.at.0),
             count(it.tables),
             it.position.map_or(Value::Null, |it| count(it.0)),
-        ]
+            Value::Null,
+        ],
+        Err(error) => {
+            vec![count(number), Value::Null, Value::Null, Value::Null, text(error.message)]
+        }
     };
     Rows::listed(KEPT, &Vec::from_iter(engine.list_backups(url).await?.into_iter().map(row)))
 }

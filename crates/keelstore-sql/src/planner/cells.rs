@@ -91,6 +91,12 @@ pub(crate) async fn evaluate(planner: &Planner, plan: Plan) -> Result<Vec<ArrayR
 
 /// Evaluates what follows AS OF.
 pub(crate) async fn moment(planner: &Planner, expr: &Expr) -> Result<Moment> {
+    if matches!(expr, Expr::Value(it) if matches!(it.value, datafusion::sql::sqlparser::ast::Value::Number(..)))
+    {
+        return Err(Error::invalid(format!(
+            "{expr} is no time; for a position of the log, write AS OF POSITION {expr}"
+        )));
+    }
     let (expr, ty) = typed_moment(expr);
     let plan = planner.binder().cells(&[(expr, ty)])?;
     match (Value::at(&evaluate(planner, plan).await?[0], 0), ty) {

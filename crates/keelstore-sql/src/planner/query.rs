@@ -27,7 +27,10 @@ pub(crate) struct Planner {
 
 impl Planner {
     pub fn new(names: Arc<Names>) -> Self {
-        let (zone, now) = (names.client.zone(), chrono::Utc::now().timestamp_micros());
+        let (zone, now) = (
+            names.client.zone(),
+            names.past.now().unwrap_or_else(|| chrono::Utc::now().timestamp_micros()),
+        );
         Self { context: Context { zone, now, catalog: Some(names.built_in.server_info()) }, names }
     }
 

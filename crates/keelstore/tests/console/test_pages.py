@@ -85,11 +85,11 @@ def test_rejects_come_newest_first_in_pages_and_whole(console: Console, server: 
     console.button("Show all").click()
     expect(page.locator("#value-text")).to_have_value(re.compile(re.escape(long)))
     page.keyboard.press("Escape")
-    write(["later"])
     for newest in [150, 50]:
         page.get_by_role("link", name="Older").click()
         numbers = range(newest, max(newest - 100, 0), -1)
         expect(origins).to_have_text([f"write, record {n}" for n in numbers])
+        write(["later"])
     expect(page.get_by_role("link", name="Older")).to_have_count(0)
     page.get_by_role("link", name="Newer").click()
     expect(origins.first).to_have_text("write, record 150")

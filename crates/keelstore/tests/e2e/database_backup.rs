@@ -70,6 +70,16 @@ fn a_database_moves_to_a_cluster_at_one_cut() {
     server.sql(&format!("RESTORE TABLE one FROM '{url}' WITH (table = 'm.up')"));
     assert_eq!(server.sql("SELECT * FROM one"), json!([[1]]));
 
+    // A restore that is only a drill leaves the original's slot alone.
+    let drill = crate::support::file_source::serve_with_s3(
+        &Store::shared().address,
+        crate::support::s3::SECRET,
+    );
+    drill.sql(&format!("RESTORE DATABASE FROM '{url}'"));
+    drill.sql("DROP MIRROR m");
+    database.sql("INSERT INTO gone VALUES (5)");
+    expect_equal(&database, server, &["gone"]);
+
     let catalog = PostgreSQL::start();
     let [a, b] = Cluster::new(&catalog, Store::shared()).nodes(["a", "b"]);
     a.sql(&format!("RESTORE DATABASE FROM '{url}' WITH (replicas = 2)"));
@@ -180,6 +190,62 @@ fn a_folder_keeps_its_earlier_backups_for_keep() {
         );
         server.sql("CHECK BACKUP 'b'");
     }
+}
+
+#[test]
+fn damage_is_named_and_spares_the_other_backups() {
+    let fixture = FileSourceFixture::local(&[]);
+    let server = &fixture.server;
+    server.sql(SUMS);
+    for nth in 1..=3 {
+        server.sql("INSERT INTO t (k, n) VALUES (1, 1)");
+        server.sql("BACKUP DATABASE TO 'b'");
+        if nth == 1 {
+            fs::remove_dir_all(fixture.path("b/table-1")).unwrap();
+        }
+    }
+    fixture.put("b/keelstore-00000003.manifest", "damaged");
+    let listed = server.sql("SHOW BACKUPS IN 'b'");
+    assert!(listed[2][4].as_str().unwrap().contains("00000003.manifest"), "{listed}");
+    let run = |sql: &str, nth: usize| {
+        server
+            .try_sql(&format!("{sql} 'b' AS OF '{}'", listed[nth][1].as_str().unwrap()), json!([]))
+    };
+    run("CHECK BACKUP", 0).fails(400, &["table-1", "a later one has its name"]);
+    server
+        .try_sql("CHECK BACKUP 'b' AS OF now()", json!([]))
+        .fails(400, &["00000003.manifest", "exact time"]);
+    server.sql("DROP TABLE t");
+    run("RESTORE TABLE t FROM", 0).fails(400, &["a later one has its name"]);
+    run("RESTORE DATABASE FROM", 1).ok();
+    assert_eq!(server.sql(TOTAL), json!([[2]]));
+}
+
+#[test]
+fn a_restore_that_fails_leaves_no_table() {
+    let fixture = FileSourceFixture::local(&[]);
+    let server = &fixture.server;
+    server.sql(SUMS);
+    server.sql("CREATE TABLE u AS SELECT 1 AS a");
+    fixture.put("in/1.csv", "k,n\n1,1\n");
+    fixture.source("in", "");
+    fixture.expect(1, 1);
+    server.sql("BACKUP DATABASE TO 'b'");
+    server.sql("ALTER TABLE t RENAME TO other");
+    server.sql("DROP TABLE u");
+    let restore = || server.try_sql("RESTORE DATABASE FROM 'b'", json!([]));
+    restore().fails(409, &["source \"s\"", "replaces nothing"]);
+    server.sql("DROP TABLE other CASCADE");
+    for file in fs::read_dir(fixture.path("b/table-2")).unwrap().map(|it| it.unwrap().path()) {
+        if file.to_str().unwrap().contains(".rows") {
+            fs::write(&file, vec![0; fs::read(&file).unwrap().len()]).unwrap();
+        }
+    }
+    restore().fails(400, &["checksum"]);
+    assert_eq!(
+        server.sql("SELECT name FROM system.tables UNION ALL SELECT name FROM system.replications"),
+        json!([])
+    );
 }
 
 #[test]

@@ -167,7 +167,7 @@ fn avro_has_every_type_and_a_source_reads_it_back() {
     let [(key, value)] = &feed.bytes(&server)[..] else { panic!() };
     assert_eq!(registry.read("as_avro", key), json!({"id": id}));
     let expected = json!({
-        "id": id, "_2_b": true, "s": -1, "r": 1.5, "d": "-1.25", "y": "b'ab'", "day": "1969-12-31", "ts": "2026-03-04 09:00:00",
+        "id": id, "_2_x20b": true, "s": -1, "r": 1.5, "d": "-1.25", "y": "b'ab'", "day": "1969-12-31", "ts": "2026-03-04 09:00:00",
         "tz": "2026-03-04 09:00:00+00:00", "i": "2 days", "list": ["a", null], "ids": [id],
     });
     assert_eq!(registry.read("as_avro", value.as_ref().unwrap())["after"], expected);
@@ -270,6 +270,44 @@ fn sinks_move_from_a_frozen_node_and_fence_it() {
         other.sql("SELECT state, lag FROM system.sinks"),
         json!([["running", 0], ["running", 0]])
     );
+}
+
+#[test]
+fn a_sink_waits_out_its_broker_and_misses_no_delete_or_swap() {
+    let (mut broker, server) = (Broker::start(), Server::start());
+    for sql in [
+        "CREATE TABLE t (k INT PRIMARY KEY)",
+        "INSERT INTO t VALUES (1), (2), (3)",
+        "CREATE TABLE names (k INT PRIMARY KEY, name TEXT)",
+        "CREATE TABLE other (LIKE names INCLUDING ALL)",
+        "INSERT INTO names VALUES (1, 'a')",
+        "INSERT INTO other VALUES (1, 'b')",
+        "CREATE MATERIALIZED VIEW v AS SELECT name, count(*) AS n FROM t JOIN names USING (k) GROUP BY name",
+    ] {
+        server.sql(sql);
+    }
+    let mut view = Feed::new(&server, &broker, ("joined", "v"), "");
+    view.read(&server);
+    server.sql("ALTER TABLE names SWAP WITH other");
+    assert_eq!(
+        view.read(&server),
+        json!([[{"name": "a"}, null], [{"name": "b"}, {"name": "b", "n": 1}]])
+    );
+    server.sql("DROP SINK joined");
+
+    let mut feed = Feed::new(&server, &broker, ("outage", "t"), "");
+    feed.read(&server);
+    server.sql("DELETE FROM t WHERE k = 3");
+    server.sql("ALTER SINK outage RESYNC");
+    assert_eq!(
+        feed.read(&server),
+        json!([[{"k": 1}, {"k": 1}], [{"k": 2}, {"k": 2}], [{"k": 3}, null]])
+    );
+    broker.kill();
+    server.sql("DELETE FROM t WHERE k = 2");
+    server.try_sql("FLUSH SINK outage", json!([])).fails(503, &["is retrying"]);
+    broker.restart();
+    assert_eq!(feed.read(&server), json!([[{"k": 2}, null]]));
 }
 
 #[test]

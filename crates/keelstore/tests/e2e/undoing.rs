@@ -44,6 +44,16 @@ fn a_topic_is_read_again_from_the_restored_position() {
         );
         server.sql("ALTER SOURCE s RESUME");
         server.wait_for(TOTAL, json!([[11]]));
+        // The second restore undoes the first.
+        let undo = self::restore(&server);
+        server.sql("RESTORE TABLE t AS OF POSITION 0");
+        server.sql(&undo);
+        server.sql("ALTER SOURCE s RESUME");
+        produce(100);
+        server.wait_for(
+            "SELECT next_offset, (SELECT n FROM t) FROM system.sources",
+            json!([[3, 111]]),
+        );
     }
 }
 
@@ -57,8 +67,10 @@ fn files_are_read_again_from_the_restored_position() {
     let restore = restore(&fixture.server);
     fixture.put("in/2.csv", "k,n\n1,10\n");
     fixture.expect(2, 11);
+    let undo = self::restore(&fixture.server);
     fixture.server.sql(&restore);
     fixture.server.crash_and_restart();
+    fixture.server.try_sql(&undo, json!([])).fails(400, &["no longer knows which files"]);
     assert_eq!(fixture.server.sql(TOTAL), json!([[1]]));
     fixture.server.sql("ALTER SOURCE s RESUME");
     fixture.expect(2, 11);
@@ -80,4 +92,46 @@ fn a_dropped_table_keeps_its_files_for_its_history() {
     server.sql("UNDROP TABLE kept");
     assert_eq!(server.sql("SELECT a FROM kept FOR SYSTEM_TIME AS OF POSITION 1"), json!([[1]]));
     server.expect_sound("kept");
+}
+
+#[test]
+fn a_past_comes_back_into_the_present_types_and_schemas() {
+    let server = Server::start();
+    for sql in [
+        "CREATE SCHEMA z",
+        "CREATE TYPE mood AS ENUM ('a')",
+        "CREATE TABLE z.t (m mood)",
+        "CREATE MATERIALIZED VIEW z.v AS SELECT count(*) FROM z.t",
+        "INSERT INTO z.t VALUES ('a')",
+        "ALTER TYPE mood ADD VALUE 'b'",
+        "RESTORE TABLE z.t AS OF POSITION 2",
+        "INSERT INTO z.t VALUES ('b')",
+        "DROP SCHEMA z CASCADE",
+        "ALTER TYPE mood ADD VALUE 'c'",
+    ] {
+        server.sql(sql);
+    }
+    server.try_sql("UNDROP TABLE z.t AS t", json!([])).fails(404, &["schema \"z\""]);
+    server.sql("CREATE SCHEMA z");
+    server.sql("UNDROP TABLE z.t");
+    server.sql("INSERT INTO z.t VALUES ('c')");
+    let read = "SELECT count(*) FROM z.t FOR SYSTEM_TIME AS OF POSITION 2";
+    assert_eq!(server.sql(read), json!([[1]]));
+    server.sql("ALTER TABLE z.t SET (history = '0s')");
+    server.sql("ALTER TABLE z.t SET (history = '1 day')");
+    server.try_sql(read, json!([])).fails(400, &["turned off"]);
+}
+
+#[test]
+fn a_transaction_reads_what_it_has_restored() {
+    let server = Server::start();
+    server.sql(SUMS);
+    server.sql("INSERT INTO t (k, n) VALUES (1, 1), (2, 2)");
+    server.sql("DELETE FROM t");
+    let script = "BEGIN; RESTORE TABLE t AS OF POSITION 1; RESTORE TABLE u FROM t AS OF POSITION 1; \
+        UPDATE t SET n = n + (SELECT sum(n) FROM u); COMMIT";
+    let mut psql = std::process::Command::new(crate::support::postgresql::program("psql"));
+    psql.arg(format!("postgresql://x@127.0.0.1:{}/x", server.pg_port())).args(["-Xqc", script]);
+    crate::support::programs::expect_success(&mut psql);
+    assert_eq!(server.sql(TOTAL), json!([[9]]));
 }

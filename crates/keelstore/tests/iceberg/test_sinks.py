@@ -120,7 +120,7 @@ def test_every_type_and_its_bounds(lake, version):
         assert all(empty[name] in (None, []) for name in values), read
         assert len(read(lake.metadata, where)) == 1, read
     [task] = table_at(lake.metadata).scan().plan_files()
-    assert len(task.file.lower_bounds) == len(values) - 1
+    assert len(task.file.lower_bounds) == len(values) - 2
     assert list(table_at(lake.metadata).scan("id > 2").plan_files()) == []
 
 

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use keelstore_catalog::{
-    CatalogChange, LogAction, SinkRecord, SinkState, SourceRecord, SourceState, View,
+    CatalogChange, LogAction, SinkRecord, SinkState, SourceProgress, SourceRecord, SourceState,
+    View,
 };
 use keelstore_core::{
     Chunk, Column, ColumnId, Error, Mirrored, MirroredState, Position, Result, SqlState,
@@ -57,8 +58,8 @@ fn definition_then(now: &TableDefinition, then: &TableDefinition) -> Result<Tabl
 impl Transaction {
     /// Takes a table back to its past, and its sources to where they had read then. They are paused.
     pub async fn restore_in_place(&mut self, table: &Arc<Table>, past: &Table) -> Result<()> {
-        let (next, position) =
-            (definition_then(&table.schema, &past.schema)?, past.past.expect("it is of the past"));
+        let next = self.names()?.with_present_enums(definition_then(&table.schema, &past.schema)?);
+        let position = past.past.expect("it is of the past");
         self.truncate(table).await?;
         if next != *table.schema.definition() {
             let schema = table.altered(next)?;
@@ -72,6 +73,7 @@ impl Transaction {
     async fn rewind_sources(&mut self, table: &Table, position: Position) -> Result<()> {
         self.engine.reconcile().await?;
         let (all, mut cursors) = (self.view()?.0, BTreeMap::new());
+        let head = table.handle.head().await?;
         // A source that this transaction creates has the id 0.
         let sources =
             Vec::from_iter(all.sources.iter().filter(|it| it.table == table.id() && it.id.0 != 0));
@@ -89,13 +91,28 @@ impl Transaction {
         .await?;
         for source in sources {
             let cursor = cursors.remove(&source.id).expect("it was read");
-            let progress = before.remove(&source.id).unwrap_or_else(|| cursor.last_written());
-            if progress.file_resets != cursor.file_resets && progress.files > 0 {
+            let (progress, fewest_files) =
+                before.remove(&source.id).unwrap_or_else(|| (cursor.last_written(), u64::MAX));
+            if progress.file_resets != cursor.file_resets && progress.files > 0
+                || progress.files > fewest_files.min(cursor.files)
+            {
                 return Err(Error::invalid(format!(
-                    "source {:?} was reset since, and no longer knows which files it had read; drop it first",
+                    "source {:?} was reset or taken back since, and no longer knows which files it had read then; drop it first, or restore to a new table",
+                    source.name
+                )));
+            } else if let Some(known) = progress.known_through.filter(|it| *it < position) {
+                return Err(Error::invalid(format!(
+                    "another restore was running at that moment, so it is not known how far source {:?} had read; go back to POSITION {known}",
                     source.name
                 )));
             }
+            // An entry with no rows carries the record, for a restore that undoes this one.
+            let (_, write) = self.writes.get_mut(&table.id()).expect("it was opened");
+            write.note_source(
+                source.id,
+                SourceProgress { known_through: Some(head), ..cursor.last_written() },
+            );
+            write.push_rows(&write.schema().clone(), Vec::new(), 0, false).await?;
             let paused = SourceRecord { state: SourceState::Paused, ..source.clone() };
             self.change(CatalogChange::RewindSource(paused, Box::new(cursor.rewound(progress))))?;
         }
@@ -109,6 +126,7 @@ impl Transaction {
         definition: TableDefinition,
         past: &Table,
     ) -> Result<()> {
+        let definition = self.names()?.with_present_enums(definition);
         self.create_table(name, definition).await?;
         let table = self.table(name)?;
         table.wait_for_admission().await?;

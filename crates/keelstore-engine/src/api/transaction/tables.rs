@@ -80,6 +80,27 @@ impl Transaction {
         if schema.replicas > table.schema.replicas {
             self.engine.check_replicas(schema.replicas).await?;
         }
+        let is_off = |table: &Arc<Table>| table.schema.history.is_zero();
+        if !schema.history.is_zero()
+            && self
+                .engine
+                .running
+                .lock()
+                .names
+                .tables
+                .get(&table.name)
+                .is_some_and(|it| it.id() == table.id() && is_off(it))
+        {
+            // The leader may not have come to it yet.
+            let ended = crate::history::turn_off(&table.handle, &table.handle.history).await;
+            ended.map_err(|error| {
+                if error.kind == keelstore_core::ErrorKind::Conflict {
+                    Error::outdated()
+                } else {
+                    Error::unavailable(error.message)
+                }
+            })?;
+        }
         // Changing the retention removes the old cut-off. The new cut-off goes in the same commit,
         // so that no event is applied between the two.
         let now = self.engine.node.world.clock.now();

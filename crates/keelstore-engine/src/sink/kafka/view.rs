@@ -10,6 +10,8 @@ use crate::runtime::{MemoryUse, Reservation, ViewState};
 /// The rows that were last delivered.
 pub(super) struct Baseline {
     state: ViewState,
+    /// Under other definitions, a name in the view can stand for another table.
+    revision: u64,
     _memory: Reservation,
 }
 
@@ -20,11 +22,13 @@ pub(super) async fn deliver(
     held: &mut Option<Baseline>,
 ) -> Result<Position> {
     let (sink, delivered) = (encoder.sink, output.marker.tables.clone());
+    sink.refresh().await?;
+    let revision = sink.state.lock().table.0;
     let (node, owner) = (&sink.node, sink.table().await?.id());
     let position_in = |tables: &std::collections::BTreeMap<_, Position>| {
         tables.get(&owner).copied().unwrap_or_default()
     };
-    if held.is_some() {
+    if held.as_ref().is_some_and(|it| it.revision == revision) {
         let heads = node.world.catalog.heads_of(&Vec::from_iter(delivered.keys().copied())).await;
         if heads.is_ok_and(|heads| heads.iter().eq(delivered.values())) {
             return Ok(position_in(&delivered));
@@ -59,6 +63,6 @@ pub(super) async fn deliver(
     output.send(encoder.encode(changes, (&now.name, position), knows_before).await?).await?;
     output.marker.tables = now.positions.clone();
     output.commit().await?;
-    *held = Some(Baseline { state: now, _memory: memory });
+    *held = Some(Baseline { state: now, revision, _memory: memory });
     Ok(position)
 }

@@ -26,7 +26,7 @@ use super::settings;
 use crate::platform::blocking::blocking;
 
 /// How long a record or a step of a transaction may take.
-const WAIT_MAX: Duration = Duration::from_secs(30);
+const WAIT_MAX: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
@@ -155,11 +155,11 @@ impl Clients {
         let (producer, offsets) = (self.producer(), self.group.list([(0, Offset::Offset(0))])?);
         offsets.elements()[0].set_metadata(marker);
         let group = self.group.group_metadata().expect("the client has a group");
+        // The library's own flush looks only ten times a second.
+        self.wait(|| producer.in_flight_count() == 0)?;
         producer
             .send_offsets_to_transaction(&offsets, &group, WAIT_MAX)
             .map_err(|it| self.failed(it))?;
-        // The library's own flush looks only ten times a second.
-        self.wait(|| producer.in_flight_count() == 0)?;
         producer.commit_transaction(WAIT_MAX).map_err(|it| self.failed(it))
     }
 }
@@ -263,7 +263,13 @@ impl Producer for KafkaProducer {
 
     async fn commit(&mut self, marker: String) -> Result<()> {
         self.begin()?;
-        self.call(move |clients| clients.commit(&marker)).await?;
+        // Without a coordinator, the library sends the offsets with no time limit. If that call still commits, the
+        // next producer finds its marker.
+        let commit =
+            tokio::time::timeout(2 * WAIT_MAX, self.call(move |clients| clients.commit(&marker)));
+        commit.await.map_err(|_| {
+            self.clients.failed(KafkaError::Flush(RDKafkaErrorCode::OperationTimedOut))
+        })??;
         // Nothing else drains the consumer's events.
         self.clients.group.take_news();
         self.is_in_a_transaction = false;
