@@ -8,11 +8,11 @@ use std::sync::{Arc, LazyLock};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use keelstore_catalog::{MirrorRecord, Offsets, Registry, RemoteServer, TopicAddress};
+use keelstore_catalog::{MirrorRecord, Offsets, Registry, RemoteServer, RestCatalog, TopicAddress};
 use keelstore_core::{Error, ErrorKind, Micros, Result};
 use keelstore_engine::{
-    Archive, Database, Databases, Engine, Keyring, Location, Locations, RemoteServers, Settings,
-    Streams, Table, Topic, TopicReader, TopicState, local,
+    Archive, Database, Databases, Engine, IcebergCatalog, Keyring, Location, Locations, Producer,
+    RemoteServers, Settings, Streams, Table, Topic, TopicReader, TopicState, local,
 };
 use keelstore_formats::{Encoder, OutputFormat, ProtoFiles, RegisteredSchema};
 use keelstore_sql::{Client, Params, Sql, SqlTransforms, split};
@@ -38,6 +38,14 @@ impl Streams for Nowhere {
         down()
     }
 
+    async fn producer(&self, _: &TopicAddress, _: &str) -> Result<Box<dyn Producer>> {
+        down()
+    }
+
+    async fn register(&self, _: &Registry, _: &str, _: &str) -> Result<u32> {
+        down()
+    }
+
     fn topic(&self, _: &TopicAddress) -> Arc<dyn Topic> {
         Arc::new(Self)
     }
@@ -45,6 +53,15 @@ impl Streams for Nowhere {
 
 impl Locations for Nowhere {
     fn open(&self, _: &str) -> Result<Arc<dyn Location>> {
+        down()
+    }
+
+    fn iceberg_catalog(
+        &self,
+        _: &RestCatalog,
+        _: Option<String>,
+        _: u8,
+    ) -> Result<Box<dyn IcebergCatalog>> {
         down()
     }
 

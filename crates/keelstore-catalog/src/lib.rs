@@ -35,9 +35,10 @@ pub use model::{
     SinkProgress, SinkRecord, SinkState, SinkTarget, SinkView, SnapshotDelta, SourceCursor,
     SourceDefinition, SourceProgress, SourceRecord, SourceState, SourcesAtHead, SplitLocation,
     Stage, Staging, Start, Stop, TABLES_FOLDER, TableIdentity, TableRecord, TableState, Takeover,
-    TopicAddress, TransactionMark, TransactionOutcome, TransformDefinition, Uncovered, Upstream,
-    UpstreamColumn, UpstreamName, UpstreamPart, UpstreamTable, User, Users, View, Visibility,
-    WriterCursor, draft_name, draft_owner, stored_name, temporary_owner, temporary_schema,
+    Token, TopicAddress, TransactionMark, TransactionOutcome, TransformDefinition, Uncovered,
+    Upstream, UpstreamColumn, UpstreamName, UpstreamPart, UpstreamTable, User, Users, View,
+    Visibility, WriterCursor, draft_name, draft_owner, stored_name, temporary_owner,
+    temporary_schema,
 };
 pub use postgres::{PostgresCatalog, server_end_point, take_tls_options};
 pub use sqlite::SqliteCatalog;

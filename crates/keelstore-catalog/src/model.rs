@@ -73,4 +73,4 @@ pub use sources::{
 };
 pub use tables::{DroppedName, TableRecord, Tables};
 pub use upstream::{Lsn, UpstreamColumn, UpstreamName, UpstreamPart, UpstreamTable, Visibility};
-pub use users::{Role, User, Users};
+pub use users::{Role, Token, User, Users};

@@ -32,11 +32,19 @@ pub(crate) use transaction::Transaction;
 use crate::common::action::Action;
 use crate::common::presentation::Presentation;
 
-/// A user who has authenticated with a password.
+/// A user who has authenticated.
 #[derive(Clone, Debug)]
 pub struct Login {
     pub name: String,
     pub id: u64,
+    /// The hash of the API token, if that was given instead of the password.
+    pub token: Option<keelstore_catalog::Secret>,
+}
+
+impl Login {
+    pub fn by_password(name: &str, id: u64) -> Self {
+        Self { name: name.to_owned(), id, token: None }
+    }
 }
 
 pub struct Client {
@@ -148,14 +156,29 @@ impl Client {
     pub fn authorize(&self, action: Action) -> Result<()> {
         let (users, needed) = (self.engine.users(), action.role());
         let refusal = |cause: String| Err(Error::new(ErrorKind::Unauthenticated, cause));
-        let Some(Login { name, id }) = &self.login else {
+        let Some(Login { name, id, token }) = &self.login else {
             return if users.is_empty() || self.is_the_server {
                 Ok(())
             } else {
                 refusal("log in first".to_owned())
             };
         };
-        match users.get(name).filter(|user| user.id == *id).map(|user| user.role) {
+        let user = users.get(name).filter(|user| user.id == *id);
+        if let Some((user, hash)) = user.zip(token.as_ref()) {
+            match user.tokens.values().find(|it| it.hash == *hash) {
+                None => return refusal("the token has been dropped".to_owned()),
+                Some(own) if own.expires_at.is_some_and(|at| at <= self.engine.now()) => {
+                    return refusal("the token has expired".to_owned());
+                }
+                Some(_) if action.makes_a_login() => {
+                    let cause =
+                        format!("for {}, log in with a password, not with a token", action.name());
+                    return Err(Error::new(ErrorKind::Forbidden, cause));
+                }
+                Some(_) => {}
+            }
+        }
+        match user.map(|user| user.role) {
             None => refusal(format!("user {name:?} has been dropped")),
             Some(role) if role >= needed => Ok(()),
             Some(role) => {

@@ -30,6 +30,7 @@ pub use common::presentation::Presentation;
 pub use common::rows::Rows;
 pub use datafusion_distributed::grpc::BoxCloneSyncChannel;
 pub use ddl::users::Verifier;
+pub use ddl::users::tokens::{TOKEN_PREFIX, login_of_token};
 pub use dml::write::Load;
 pub use exec::distributed::Channels;
 pub use parser::{Param, Params, Script, check_syntax, quoted, split, split_name};

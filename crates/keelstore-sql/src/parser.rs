@@ -67,7 +67,7 @@ pub(crate) use statement::{CursorStatement, Execution, Preparation};
 pub(crate) use table::{Constraints, CreateTable, DeclaredColumn, not_enforced};
 pub(crate) use template::{Filled, Template};
 pub(crate) use types::{DeclaredType, LENGTH_MAX, column_type, no_such_type};
-pub(crate) use users::UserStatement;
+pub(crate) use users::{TokenStatement, UserStatement};
 pub(crate) use weight::{GROWTH_MAX, too_heavy};
 
 use crate::common::action::Action;

@@ -45,7 +45,7 @@ struct Definition {
     read: fn(Arc<Client>, Arc<Names>) -> Pages,
 }
 
-static DEFINITIONS: [Definition; 16] = [
+static DEFINITIONS: [Definition; 17] = [
     Definition {
         name: "tables",
         columns: &[
@@ -213,6 +213,17 @@ static DEFINITIONS: [Definition; 16] = [
         read: |client, _| stream::once(queries::rows(client)).boxed(),
     },
     Definition {
+        name: "tokens",
+        columns: &[
+            ("user_name", Text),
+            ("name", Text),
+            ("created_at", TimestampTz),
+            ("expires_at", TimestampTz),
+        ],
+        needs: Action::Query,
+        read: |client, _| stream::iter([Ok(token_rows(&client))]).boxed(),
+    },
+    Definition {
         name: "users",
         columns: &[("name", Text), ("role", Text)],
         needs: Action::ReadUsers,
@@ -232,6 +243,23 @@ pub(crate) fn list(client: &Client) -> impl Iterator<Item = (&'static str, Schem
 
 fn table_names(engine: &Engine) -> BTreeMap<TableId, Value<'static>> {
     tables::all(&engine.names()).iter().map(|table| (table.id(), text(table.name()))).collect()
+}
+
+fn token_rows(client: &Client) -> Page {
+    let (users, sees_all) = (client.engine.users(), client.authorize(Action::ReadUsers).is_ok());
+    let mut rows = Vec::new();
+    for (owner, user) in users.iter().filter(|it| sees_all || it.0 == client.current_user()) {
+        for (name, token) in &user.tokens {
+            let expires_at = token.expires_at.map_or(Value::Null, |at| Value::Integer(at.0));
+            rows.push(vec![
+                text(owner),
+                text(name),
+                Value::Integer(token.created_at.0),
+                expires_at,
+            ]);
+        }
+    }
+    rows
 }
 
 async fn reject_rows(engine: Arc<Engine>, after: u64) -> Result<Option<(Page, u64)>> {

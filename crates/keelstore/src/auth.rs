@@ -13,7 +13,7 @@ use base64::prelude::BASE64_STANDARD;
 use keelstore_catalog::{Role, User};
 use keelstore_core::{Error, ErrorKind, Result};
 use keelstore_engine::Engine;
-use keelstore_sql::{Login, Verifier};
+use keelstore_sql::{Login, TOKEN_PREFIX, Verifier, login_of_token};
 use parking_lot::Mutex;
 use ring::hmac::{self, HMAC_SHA256, Key};
 use ring::rand::SystemRandom;
@@ -114,6 +114,9 @@ impl Logins {
         }
         let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         let (scheme, encoded) = given.and_then(|it| it.split_once(' ')).unwrap_or_default();
+        if scheme.eq_ignore_ascii_case("bearer") && encoded.trim().starts_with(TOKEN_PREFIX) {
+            return self.by_api_token(encoded.trim()).await.map(Some);
+        }
         // Some clients omit the base64 padding.
         let decoded =
             base64::prelude::BASE64_STANDARD_NO_PAD.decode(encoded.trim().trim_end_matches('='));
@@ -123,9 +126,22 @@ impl Logins {
         match (scheme.to_ascii_lowercase().as_str(), name.zip(parts.next())) {
             ("basic", Some((name, password))) => self.by_password(from, name, password).await,
             ("bearer", Some((name, tag))) => self.by_token(name, tag),
-            _ => Err(unauthenticated("give a user and a password, as HTTP Basic does")),
+            _ => Err(unauthenticated(
+                "give a user and a password, as HTTP Basic does, or a bearer token",
+            )),
         }
         .map(Some)
+    }
+
+    /// A token is too long to guess, so it is not throttled.
+    async fn by_api_token(&self, token: &str) -> Result<Login> {
+        if let Some(login) = login_of_token(&self.engine.users(), token) {
+            return Ok(login);
+        }
+        // Another node may just have created it.
+        self.engine.refresh().await?;
+        login_of_token(&self.engine.users(), token)
+            .ok_or_else(|| unauthenticated("the token is wrong, or has been dropped"))
     }
 
     async fn by_password(&self, from: IpAddr, name: &str, password: &[u8]) -> Result<Login> {
@@ -137,7 +153,7 @@ impl Logins {
         // After a failure, even the correct password goes through the throttle. Otherwise an
         // attacker could take any delay as a refusal, and guess again without waiting.
         if let Some(id) = known().filter(|_| !self.throttle.is_watching(from, name)) {
-            return Ok(Login { name: name.to_owned(), id });
+            return Ok(Login::by_password(name, id));
         }
         let check = async {
             if let Some(id) = known() {
@@ -158,10 +174,11 @@ impl Logins {
     }
 
     /// Returns a bearer token that replaces the password. It is valid only in this process, and
-    /// only until the password changes.
+    /// only until the password changes. A login by an API token gets none.
     pub fn token(&self, login: &Login) -> Option<String> {
         let (users, name) = (self.engine.users(), login.name.as_bytes());
-        let user = users.get(&login.name).filter(|user| user.id == login.id)?;
+        let user =
+            users.get(&login.name).filter(|user| user.id == login.id && login.token.is_none())?;
         let tag = self.tag(&[b"token", name, &user.id.to_le_bytes(), user.verifier.0.as_bytes()]);
         Some(BASE64_STANDARD.encode([name, b":", &tag].concat()))
     }
@@ -175,6 +192,6 @@ impl Logins {
         };
         let id = self.engine.users().get(name).filter(is_own).map(|user| user.id);
         let id = id.ok_or_else(|| unauthenticated("the token has ended; connect again"))?;
-        Ok(Login { name: name.to_owned(), id })
+        Ok(Login::by_password(name, id))
     }
 }

@@ -23,7 +23,8 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use crate::connectors::bucket::Bucket;
-use crate::platform::tls::{Identity, Trust};
+use crate::platform::identity::Identity;
+use crate::platform::tls::Trust;
 use crate::serving::services::Services;
 use dial::{Dialler, Greeting};
 use options::NodeOptions;
@@ -44,7 +45,7 @@ pub struct Joining {
 
 pub async fn prepare(
     options: &NodeOptions,
-    identity: Option<&Identity>,
+    identity: Option<&Arc<Identity>>,
     trust: &Trust,
 ) -> Result<Joining> {
     let secret =

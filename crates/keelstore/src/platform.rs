@@ -3,4 +3,5 @@
 pub mod address;
 pub mod blocking;
 pub mod child;
+pub mod identity;
 pub mod tls;

@@ -29,7 +29,8 @@ use crate::connectors::files::{Files, Folder};
 use crate::connectors::http::Http;
 use crate::connectors::kafka::Kafka;
 use crate::connectors::postgres::Postgres;
-use crate::platform::tls::{Identity, Trust};
+use crate::platform::identity::Identity;
+use crate::platform::tls::Trust;
 use crate::serving::port::{self, HttpPort};
 use crate::serving::services::Services;
 use crate::{flight, http, pg};
@@ -142,13 +143,13 @@ async fn open(
     data: &Path,
     options: &ServerOptions,
     node: Option<&NodeOptions>,
-    identity: Option<&Identity>,
+    identity: Option<&Arc<Identity>>,
     settings: Settings,
     statements: Handle,
 ) -> Result<Services> {
     let (folder, spill) = (Folder::new(options.files.as_deref(), data)?, data.join("spill"));
     let store = node.map(|node| node.store.clone());
-    let trust = Trust::read(options.tls_ca.as_deref(), options.tls_cert.as_deref())?;
+    let trust = Trust::read(options.tls_ca.as_deref(), identity)?;
     let http = Arc::new(Http::new(trust.clone()));
     let locations = Arc::new(Files { folder: folder.clone(), scratch: spill.clone(), store, http });
     let joining = node.map(|node| cluster::prepare(node, identity, &trust));

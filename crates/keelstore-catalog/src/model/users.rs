@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use keelstore_core::Micros;
+
 use super::secret::Secret;
 
 pub type Users = BTreeMap<String, User>;
@@ -36,4 +38,15 @@ pub struct User {
     pub role: Role,
     /// The SCRAM-SHA-256 verifier of the password, in PostgreSQL's format.
     pub verifier: Secret,
+    /// By their names.
+    pub tokens: BTreeMap<String, Token>,
+}
+
+/// An API token, which stands in for its user's password.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Token {
+    /// The SHA-256 of its text.
+    pub hash: Secret,
+    pub created_at: Micros,
+    pub expires_at: Option<Micros>,
 }

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use keelstore_core::{Micros, Position, ShardId, SourceId, TableId};
 
 use crate::model::{
-    NodeRecord, Placement, ReplicaAssignment, ReplicaProgress, Role, RowSizeStats, Secret, User,
+    NodeRecord, Placement, ReplicaAssignment, ReplicaProgress, Role, RowSizeStats, Secret, Token,
+    User,
 };
 use crate::version::FormatVersion;
 use crate::{record_enums, record_structs};
@@ -65,6 +66,13 @@ record_structs! {
         id: u64 = "id",
         role: Role = "role",
         verifier: Secret = "verifier",
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        tokens: BTreeMap<String, Token> = "tokens" since V2 as "a token",
+    }
+    Token {
+        hash: Secret = "hash",
+        created_at: Micros = "created_at",
+        expires_at: Option<Micros> = "expires_at",
     }
 }
 

@@ -47,7 +47,12 @@ async fn fill(catalog: SqliteCatalog) -> Result<()> {
         catalog
             .change(CatalogChange::CreateView { name: name() + "v", view, or_replace: false })
             .await?;
-        let next = Some(User { id: 1, role: Role::Admin, verifier: Secret(name()) });
+        let next = Some(User {
+            id: 1,
+            role: Role::Admin,
+            verifier: Secret(name()),
+            tokens: Default::default(),
+        });
         catalog.change(CatalogChange::SetUser { name: name(), was: None, next }).await?;
         let definition = SourceDefinition::new(Origin::Files { url: name(), format: None });
         let (state, cursor) = (SourceState::Paused, SourceCursor::default());

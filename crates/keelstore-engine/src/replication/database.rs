@@ -30,13 +30,15 @@ async fn definitions_to_keep(world: &World, all: &Definitions) -> Result<Databas
     let mut sinks =
         BTreeMap::from_iter(all.objects.sinks().map(|(name, it)| (name.clone(), it.clone())));
     sinks.values_mut().for_each(|sink| sink.target.forget_passwords());
+    let mut users = all.users.clone();
+    users.values_mut().for_each(|user| user.tokens.clear());
     Ok(DatabaseBackup {
         tables: Vec::new(),
         views: all.views.clone(),
         objects,
         mirrors,
         sinks,
-        users: all.users.clone(),
+        users,
     })
 }
 

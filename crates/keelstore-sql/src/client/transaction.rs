@@ -4,7 +4,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelstore_catalog::Role;
 use keelstore_core::{Error, ErrorKind, Events, Micros, Result, SqlState, TableId, WriteTime};
 use keelstore_engine::{Engine, Names, ReadView, Savepoint, Table};
 
@@ -90,7 +89,7 @@ impl Transaction {
         if self.block == Block::Failed && !matches!(action, Commit | Rollback | RollbackTo) {
             return Err(SqlState::InFailedTransaction
                 .error("the transaction has failed, and takes only ROLLBACK"));
-        } else if action.role() > Role::Reader && self.only_reads(client) {
+        } else if action.writes() && self.only_reads(client) {
             let cause = format!("a read-only transaction takes no {}", action.name());
             return Err(
                 Error::new(ErrorKind::Forbidden, cause).with_state(SqlState::ReadOnlyTransaction)

@@ -52,6 +52,7 @@ actions! {
         Close "CLOSE CURSOR", Prepare "PREPARE", Execute "EXECUTE", Unlisten "UNLISTEN",
         Lock "LOCK TABLE", Analyze "ANALYZE",
         CancelQuery "CANCEL QUERY",
+        ChangePassword "ALTER USER", CreateToken "CREATE TOKEN", DropToken "DROP TOKEN",
         Replicate "replicating a table";
     Writer:
         Insert "INSERT",
@@ -101,6 +102,7 @@ actions! {
         AlterUser "ALTER USER",
         DropUser "DROP USER",
         ReadRejects "reading system.rejects",
+        ManageOthersLogins "changing another user's password or tokens",
         ReadUsers "reading system.users",
         SeeOthersQueries "seeing another user's query";
 }
@@ -125,7 +127,22 @@ impl Action {
                 | Show
                 | Check
                 | PreviewSource
+                | CreateToken
         ) || matches!(self, AlterReplication | BackUp | ShowBackups | CheckBackup | Rebalance)
+    }
+
+    /// Whether the action may change anything that is stored.
+    pub(crate) fn writes(self) -> bool {
+        self.role() > Role::Reader
+            || matches!(self, Self::ChangePassword | Self::CreateToken | Self::DropToken)
+    }
+
+    /// Whether the action gives a way to log in, which could outlive a token.
+    pub(crate) fn makes_a_login(self) -> bool {
+        matches!(
+            self,
+            Self::ChangePassword | Self::CreateToken | Self::CreateUser | Self::AlterUser
+        )
     }
 
     pub fn changes_rows(self) -> bool {
@@ -146,6 +163,7 @@ impl Action {
                 | AlterReplication
                 | CreateUser
                 | AlterUser
+                | ChangePassword
         )
     }
 

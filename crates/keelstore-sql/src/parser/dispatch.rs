@@ -123,6 +123,8 @@ impl Words<'_> {
             Statement::Client(statement)
         } else if let Some(statement) = self.user_statement()? {
             Statement::User(statement)
+        } else if let Some(statement) = self.token_statement()? {
+            Statement::Token(statement)
         } else if let Some(statement) = self.source_statement()? {
             statement
         } else if let Some(statement) = self.replication_statement()? {

@@ -93,6 +93,7 @@ pub(crate) enum Statement {
     Sink(SinkStatement),
     Client(ClientStatement),
     User(UserStatement),
+    Token(super::TokenStatement),
     CancelQuery(String),
     Rebalance {
         is_dry_run: bool,
@@ -226,6 +227,9 @@ impl Statement {
             Self::Sink(statement) => statement.action(),
             Self::Client(statement) => statement.action(),
             Self::User(UserStatement::Create { .. }) => Action::CreateUser,
+            Self::Token(super::TokenStatement::Create { .. }) => Action::CreateToken,
+            Self::Token(super::TokenStatement::Drop { .. }) => Action::DropToken,
+            Self::User(UserStatement::Alter { role: None, .. }) => Action::ChangePassword,
             Self::User(UserStatement::Alter { .. }) => Action::AlterUser,
             Self::User(UserStatement::Drop { .. }) => Action::DropUser,
             Self::CancelQuery(_) => Action::CancelQuery,

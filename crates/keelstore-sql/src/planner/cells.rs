@@ -108,6 +108,15 @@ pub(crate) async fn moment(planner: &Planner, expr: &Expr) -> Result<Moment> {
     }
 }
 
+/// Evaluates a TIMESTAMPTZ, which may be NULL.
+pub(crate) async fn time(planner: &Planner, expr: &Expr) -> Result<Option<Micros>> {
+    let plan = planner.binder().cells(&[(expr, &ColumnType::TimestampTz)])?;
+    match Value::at(&evaluate(planner, plan).await?[0], 0) {
+        Value::Integer(micros) => Ok(Some(Micros(micros))),
+        _ => Ok(None),
+    }
+}
+
 /// Evaluates a DEFAULT. Returns `None` if its value can differ from one write to the next.
 pub(crate) async fn constant(
     planner: &Planner,

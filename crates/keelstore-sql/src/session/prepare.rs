@@ -171,6 +171,9 @@ impl Sql {
             Statement::PreviewSource { name, .. } => {
                 preview::rows(engine.preview_source(&name, 0).await?)?.schema
             }
+            Statement::Token(crate::parser::TokenStatement::Create { .. }) => {
+                rows::schema(crate::ddl::users::tokens::COLUMNS)
+            }
             Statement::Check(_) => rows::schema(system::CHECK_COLUMNS),
             Statement::Rebalance { .. } => rows::schema(system::REBALANCE_COLUMNS),
             Statement::Replication(ReplicationStatement::Promote(_)) => {

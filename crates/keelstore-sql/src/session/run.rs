@@ -14,7 +14,6 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryStreamExt};
-use keelstore_catalog::Role;
 use keelstore_core::{ErrorKind, Result, SqlState};
 use keelstore_formats::postgres::CopyReader;
 use tokio::sync::OwnedMutexGuard;
@@ -159,7 +158,7 @@ impl Sql {
             transaction.script = None;
         }
         let (is_one_statement, mut conflicts) = (transaction.is_one_statement(), 0);
-        let writes = action.role() > Role::Reader;
+        let writes = action.writes();
         let before = (writes && !is_one_statement).then(|| transaction.work.savepoint());
         let effect = loop {
             let start = Instant::now();

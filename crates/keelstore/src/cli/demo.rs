@@ -74,7 +74,7 @@ impl Demo {
 async fn stream(services: &Services, url: &str, opens_browser: bool) -> Result<()> {
     // If any user exists at this point, it is the admin.
     let users = services.engine.users();
-    let admin = users.iter().next().map(|(name, user)| Login { name: name.clone(), id: user.id });
+    let admin = users.iter().next().map(|(name, user)| Login::by_password(name, user.id));
     let client = Client::for_request(&services.engine, admin);
     for sql in [TABLE, VIEW] {
         services.execute(&client, sql.to_owned(), Vec::new()).await?;

@@ -53,11 +53,18 @@ impl FlightSqlService for Flight {
 
     async fn do_handshake(
         &self,
-        _: Request<Streaming<HandshakeRequest>>,
+        request: Request<Streaming<HandshakeRequest>>,
     ) -> Answer<BoxStream<'static, Result<HandshakeResponse, Status>>> {
         // Clients require a token even when authentication is off.
         let token = self.login.as_ref().and_then(|login| self.services.logins.token(login));
-        let token = token.unwrap_or_else(|| "none".to_owned());
+        // A client with an API token goes on with it, so that it can still expire.
+        let given = request
+            .metadata()
+            .get("authorization")
+            .and_then(|it| it.to_str().ok()?.split_once(' '));
+        let given = given.filter(|_| self.login.as_ref().is_some_and(|it| it.token.is_some()));
+        let token =
+            token.or(given.map(|it| it.1.trim().to_owned())).unwrap_or_else(|| "none".to_owned());
         let header = format!("Bearer {token}").parse().expect("it is base64");
         let first = HandshakeResponse { protocol_version: 0, payload: token.into() };
         let mut response = Response::new(stream::iter([Ok(first)]).boxed());

@@ -30,10 +30,10 @@ pub async fn serve() -> Json<Value> {
     Json(json!({
         "openapi": "3.1.0",
         "info": {"title": "Keelstore", "version": env!("CARGO_PKG_VERSION")},
-        "security": [{"basic": []}, {}],
+        "security": [{"basic": []}, {"token": []}, {}],
         "paths": paths,
         "components": {
-            "securitySchemes": {"basic": {"type": "http", "scheme": "basic"}},
+            "securitySchemes": {"basic": {"type": "http", "scheme": "basic"}, "token": {"type": "http", "scheme": "bearer"}},
             "responses": {"Error": {
                 "description": "4xx is the caller's to fix; 429 and 503 can be retried.",
                 "headers": {"Retry-After": {"description": "With 429 and 503", "schema": string()}},

@@ -1,72 +1,30 @@
-//! TLS: this server's certificate, and which other servers to trust.
+//! Which other servers to trust in a TLS connection.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme};
-use tokio_rustls::TlsAcceptor;
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-fn provider() -> Arc<CryptoProvider> {
-    #[expect(deprecated, reason = "the other clients use it, and one provider is enough")]
-    Arc::new(rustls::crypto::ring::default_provider())
-}
-
-fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let all: Vec<_> = CertificateDer::pem_file_iter(file)
-        .and_then(Iterator::collect)
-        .with_context(|| format!("cannot read the certificates in {}", file.display()))?;
-    ensure!(!all.is_empty(), "{} holds no certificate in PEM", file.display());
-    Ok(all)
-}
-
-/// The certificate and key that every port of a server uses.
-#[derive(Clone)]
-pub struct Identity(ServerConfig);
-
-impl Identity {
-    pub fn read(certificate: &Path, key: &Path) -> Result<Self> {
-        let (chain, name) = (certificates(certificate)?, key.display());
-        // The PEM parser's error is not shown, because it can quote a line of the key.
-        let pem = std::fs::read(key).with_context(|| format!("cannot read {name}"))?;
-        let key = PrivateKeyDer::from_pem_slice(&pem)
-            .ok()
-            .with_context(|| format!("{name} holds no private key in PEM without a passphrase"))?;
-        let config = ServerConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(chain, key);
-        config
-            .map(Self)
-            .with_context(|| format!("cannot use {} with {name}", certificate.display()))
-    }
-
-    pub fn acceptor(&self, protocols: &[&str]) -> TlsAcceptor {
-        let mut config = self.0.clone();
-        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
-        Arc::new(config).into()
-    }
-}
+use super::identity::{Identity, certificates, provider};
 
 /// The certificates to trust: the system's authorities, and those read from the given files.
 #[derive(Clone)]
-pub struct Trust(Vec<CertificateDer<'static>>);
+pub struct Trust(Vec<CertificateDer<'static>>, Option<Arc<Identity>>);
 
 impl Trust {
     /// Reads the certificates to trust. `own` is this server's certificate, which is trusted
     /// because the other nodes may share it.
-    pub fn read(authorities: Option<&Path>, own: Option<&Path>) -> Result<Self> {
+    pub fn read(authorities: Option<&Path>, own: Option<&Arc<Identity>>) -> Result<Self> {
         let mut named = authorities.map_or(Ok(Vec::new()), certificates)?;
-        named.extend(own.map(certificates).transpose()?.into_iter().flatten().take(1));
-        Ok(Self(named))
+        named.extend(own.map(|own| own.current().cert[0].clone()));
+        Ok(Self(named, own.cloned()))
     }
 
     /// The system's authorities and the named certificates, in PEM, for a client that is not rustls.
@@ -94,7 +52,11 @@ impl Trust {
         Ok(ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Verifier { named: self.0.clone(), chains }))
+            .with_custom_certificate_verifier(Arc::new(Verifier {
+                named: self.0.clone(),
+                identity: self.1.clone(),
+                chains,
+            }))
             .with_no_client_auth())
     }
 }
@@ -105,6 +67,8 @@ impl Trust {
 #[derive(Debug)]
 struct Verifier {
     named: Vec<CertificateDer<'static>>,
+    /// Its certificate counts as named, also after a renewal.
+    identity: Option<Arc<Identity>>,
     chains: Arc<WebPkiServerVerifier>,
 }
 
@@ -117,7 +81,9 @@ impl ServerCertVerifier for Verifier {
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        if !self.named.iter().any(|named| named == own) {
+        if !self.named.iter().any(|named| named == own)
+            && self.identity.as_ref().is_none_or(|it| it.current().cert[0] != *own)
+        {
             return self.chains.verify_server_cert(own, others, host, ocsp, now);
         }
         verify_server_name(&ParsedCertificate::try_from(own)?, host)?;

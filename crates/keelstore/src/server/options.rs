@@ -12,7 +12,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::log::LogOptions;
 use crate::platform::address::address;
-use crate::platform::tls::Identity;
+use crate::platform::identity::Identity;
 
 const MEMORY_MIN: ByteSize = ByteSize::mib(16);
 
@@ -29,7 +29,7 @@ pub struct ServerOptions {
     pub flight: SocketAddr,
     /// This server's certificate and its chain, in PEM; every port then takes only TLS
     #[arg(long, env = "KEELSTORE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
-    pub tls_cert: Option<PathBuf>,
+    tls_cert: Option<PathBuf>,
     /// That certificate's private key, in PEM
     #[arg(long, env = "KEELSTORE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
@@ -57,7 +57,7 @@ impl ServerOptions {
         [self.http, self.pg, self.flight].into_iter().find(|address| !address.ip().is_loopback())
     }
 
-    pub fn identity(&self) -> Result<Option<Identity>> {
+    pub fn identity(&self) -> Result<Option<std::sync::Arc<Identity>>> {
         let files = self.tls_cert.as_deref().zip(self.tls_key.as_deref());
         files.map(|(certificate, key)| Identity::read(certificate, key)).transpose()
     }

@@ -197,7 +197,7 @@ fn a_backup_that_cannot_be_is_refused_with_the_cause() {
         ("BACKUP TABLE u TO 'backup'", 400, "another table"),
         ("BACKUP TABLE v TO 'backup'", 404, "\"v\""),
         ("BACKUP TABLE t TO '../out'", 400, "--files"),
-        ("BACKUP TABLE t TO 'file'", 400, "a backup is a folder"),
+        ("BACKUP TABLE t TO 'file'", 400, "name a folder"),
         ("RESTORE TABLE t FROM 'backup'", 409, "already exists"),
         ("RESTORE TABLE r FROM 'nowhere'", 400, "no finished backup"),
         ("RESTORE TABLE r FROM 'backup' WITH (version = 'n')", 400, "shards"),

@@ -64,6 +64,7 @@ mod slt;
 mod support;
 mod syncs;
 mod tls;
+mod tokens;
 mod topic_patterns;
 mod transactions;
 mod transforms;

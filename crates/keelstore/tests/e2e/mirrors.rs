@@ -61,6 +61,7 @@ fn mirrored_tables_refuse_writes_and_take_indexes_views_backups_and_replications
         "CREATE REPLICATION r INTO copy FROM '{}' WITH (table = 'm.orders')",
         server.url
     ));
+    server.wait_for("SELECT count(*) > 3 FROM copy", json!([[true]]));
     assert!(!both.is_copied_after(
         "DELETE FROM orders WHERE id > 3; ALTER TABLE orders ADD paid BOOL DEFAULT true",
         "orders"
@@ -75,7 +76,7 @@ fn mirrored_tables_refuse_writes_and_take_indexes_views_backups_and_replications
     );
     server.wait_for("SELECT sum(total) FROM copy", json!([[12]]));
     server.sql("DROP REPLICATION r");
-    server.sql("DROP TABLE copy CASCADE");
+    server.sql("DROP TABLE copy CASCADE PURGE");
 
     server.sql("VACUUM m.orders");
     server.expect_sound("m.orders");

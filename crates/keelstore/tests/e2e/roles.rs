@@ -125,6 +125,12 @@ const STATEMENTS: &[(Who, &str)] = &[
     (Admin, "CREATE USER reader PASSWORD 'x'"),
     (Admin, "ALTER USER missing ROLE admin"),
     (Admin, "DROP USER missing"),
+    (Admin, "ALTER USER missing PASSWORD 'x'"),
+    (Reader, "CREATE TOKEN late VALID UNTIL '2001-01-01'"),
+    (Admin, "CREATE TOKEN mine FOR USER missing"),
+    (Reader, "DROP TOKEN missing"),
+    (Admin, "DROP TOKEN mine FOR USER missing"),
+    (Reader, "SELECT * FROM system.tokens"),
 ];
 
 const ROUTES: [(Who, &str); 9] = [
@@ -153,10 +159,13 @@ fn server() -> Server {
 
 #[test]
 fn every_action_has_a_row() {
-    use Action::{ReadRejects, ReadUsers, Replicate, SeeOthersQueries, WriteRows};
+    use Action::{
+        ManageOthersLogins, ReadRejects, ReadUsers, Replicate, SeeOthersQueries, WriteRows,
+    };
     let statements = STATEMENTS.iter().map(|(_, sql)| check_syntax(sql, Params::NONE).unwrap());
     // These actions are covered by the routes, the queries above and the tests of `system.queries`.
-    let others = [Replicate, WriteRows, ReadRejects, ReadUsers, SeeOthersQueries];
+    let others =
+        [Replicate, WriteRows, ReadRejects, ReadUsers, SeeOthersQueries, ManageOthersLogins];
     assert_eq!(
         BTreeSet::from_iter(statements.chain(others)),
         Action::ALL.iter().copied().collect()

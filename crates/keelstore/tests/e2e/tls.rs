@@ -76,3 +76,25 @@ fn nodes_with_certificates_of_one_authority_share_queries_and_users() {
     sql(&a, &authority, "DROP USER r").unwrap();
     assert!(sql(&b, &authority, "SELECT 1").is_err());
 }
+
+#[test]
+fn nodes_that_share_a_certificate_take_a_new_one_without_a_restart() {
+    let (database, [live, new]) = (PostgreSQL::start(), [(); 2].map(|()| Certificate::new(None)));
+    let cluster =
+        Cluster { variables: live.variables(), ..Cluster::new(&database, Store::shared()) };
+    let a = cluster.try_node("a").unwrap();
+    // Half a renewal must not end the service.
+    std::fs::copy(new.key(), live.key()).unwrap();
+    eventually("it has looked", || {
+        sql(&a, &live, "SELECT 1").unwrap();
+        a.read("log").contains("the earlier certificate stays").then_some(())
+    });
+    std::fs::copy(new.file(), live.file()).unwrap();
+    eventually("it has the new one", || sql(&a, &new, "SELECT 1").ok());
+    let _b = cluster.try_node("b").unwrap();
+    let setup = "CREATE TABLE t (k INT PRIMARY KEY) WITH (shards = 4); INSERT INTO t SELECT * FROM generate_series(1, 100)";
+    sql(&a, &new, setup).unwrap();
+    let nodes = "SELECT count(DISTINCT node) AS n FROM system.replicas WHERE state = 'serving'";
+    eventually("both serve", || (sql(&a, &new, nodes).unwrap() == "n\n2\n").then_some(()));
+    assert_eq!(sql(&a, &new, "SELECT sum(k + 0) AS n FROM t").unwrap(), "n\n5050\n");
+}

@@ -18,7 +18,7 @@ pub(super) async fn run(
     let (engine, path, work) =
         (&planner.names.client.engine, planner.path(), &mut transaction.work);
     match statement {
-        Statement::User(statement) => users::run(engine, work, statement),
+        Statement::User(statement) => users::run(&planner.names.client, work, statement),
         Statement::Object(statement) => objects::run(planner, work, statement).await,
         Statement::Index(statement) => indexes::run(planner, work, statement).await,
         Statement::Mention(_, names) => {

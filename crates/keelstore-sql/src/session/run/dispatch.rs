@@ -132,6 +132,13 @@ impl Sql {
             Statement::Sink(statement) => {
                 super::sinks::run(&planner()?, &mut transaction.work, statement).boxed().await
             }
+            Statement::Token(statement) => {
+                let rows =
+                    crate::ddl::users::tokens::run(&planner()?, &mut transaction.work, statement)
+                        .boxed()
+                        .await?;
+                return Ok(rows.map_or(Effect::Done, Effect::Rows));
+            }
             Statement::CancelQuery(id) => system::cancel(client, &id).await,
             Statement::Vacuum { table, options } => {
                 let table = planner()?.path().table(&table)?;

@@ -168,7 +168,9 @@ pub async fn nodes_see_each_other(catalog: &dyn Catalog) {
 }
 
 pub async fn a_user_follows_its_predecessor_and_an_admin_remains(catalog: &dyn Catalog) {
-    let user = |id, role| Some(User { id, role, verifier: Secret(ODD.into()) });
+    let user = |id, role| {
+        Some(User { id, role, verifier: Secret(ODD.into()), tokens: Default::default() })
+    };
     let set = async |name: &str, was, next| {
         let change = CatalogChange::SetUser { name: name.into(), was, next };
         catalog.change(change).await.err().map(|error| error.kind)

@@ -461,7 +461,12 @@ impl Calls {
                 let was = self.all().users.get(&name).filter(|_| !self.is_rare()).cloned();
                 let (role, verifier) =
                     (self.random.choice(Role::ALL).unwrap(), Secret(self.path()));
-                let next = (!self.is_rare()).then_some(User { id: 1, role, verifier });
+                let next = (!self.is_rare()).then_some(User {
+                    id: 1,
+                    role,
+                    verifier,
+                    tokens: Default::default(),
+                });
                 Some(CatalogChange::SetUser { name, was, next })
             }
             16 => {
