@@ -60,6 +60,8 @@ def kafka() -> Iterator[str]:
             f"listeners=PLAINTEXT://{address},CONTROLLER://{controller}\n"
             f"controller.listener.names=CONTROLLER\ncontroller.quorum.voters=1@{controller}\n"
             "offsets.topic.replication.factor=1\noffsets.topic.num.partitions=1\n"
+            "transaction.state.log.replication.factor=1\ntransaction.state.log.min.isr=1\n"
+            "transaction.state.log.num.partitions=1\n"
         )
         format_ = ["kafka.tools.StorageTool", "format", "-t", "a2VlbHN0b3JlLWJlbmNoAA"]
         command = [*java, *format_, "-c", "properties"]
