@@ -94,15 +94,7 @@ impl Mirror {
 
     /// Waits until this node knows the tables as the catalog has them now.
     async fn refresh(&self) -> Result<()> {
-        let (revision, tick) =
-            (self.node.world.catalog.heads().await?.revision, self.node.settings.tick);
-        let mut pause = tick / 1000;
-        while self.tables.lock().0 < revision {
-            self.node.definitions_changed.notify_one();
-            sleep(pause).await;
-            pause = tick.min(2 * pause);
-        }
-        Ok(())
+        self.node.wait_for_definitions(|| self.tables.lock().0).await
     }
 
     /// Returns `ALTER MIRROR "name"`, for the advice in messages.

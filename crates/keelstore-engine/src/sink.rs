@@ -16,7 +16,7 @@ use keelstore_core::{Error, ErrorKind, Position, Result};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use crate::read::{self, PinnedRead, ReplicaPreference, SinkReport};
 use crate::runtime::NodeContext;
@@ -104,15 +104,7 @@ impl Sink {
 
     /// Waits until this node has the catalog's definitions. If they move the sink, its task ends meanwhile.
     async fn refresh(&self) -> Result<()> {
-        let (revision, tick) =
-            (self.node.world.catalog.heads().await?.revision, self.node.settings.tick);
-        let mut pause = tick / 1000;
-        while self.state.lock().table.0 < revision {
-            self.node.definitions_changed.notify_one();
-            sleep(pause).await;
-            pause = tick.min(2 * pause);
-        }
-        Ok(())
+        self.node.wait_for_definitions(|| self.state.lock().table.0).await
     }
 
     async fn table(&self) -> Result<Arc<Table>> {

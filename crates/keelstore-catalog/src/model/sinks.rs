@@ -92,11 +92,6 @@ pub struct KafkaTarget {
 }
 
 impl SinkRecord {
-    /// An id that is far above those of sources, and within PostgreSQL's BIGINT.
-    pub fn id_from(random: u64) -> SourceId {
-        SourceId(random >> 2 | 1 << 62)
-    }
-
     pub fn reads(&self, view: &keelstore_core::LiveView) -> bool {
         self.view.as_ref().is_some_and(|own| own.query == view.query && own.zone == view.zone)
     }

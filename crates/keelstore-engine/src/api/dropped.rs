@@ -54,12 +54,8 @@ impl Engine {
             let place = "its materialized view comes back too";
             if names.has_relation(view) {
                 return Err(Error::already_exists("view", view).at(place));
-            } else if let Some((schema, _)) = names
-                .objects
-                .split(view)
-                .1
-                .split_once('.')
-                .filter(|_| names.objects.split(view).1 == view)
+            } else if let Some((schema, _)) = view.split_once('.')
+                && names.objects.split(view).1 == view
             {
                 return Err(Error::not_found("schema", schema).at(place));
             }

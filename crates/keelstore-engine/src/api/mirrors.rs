@@ -7,7 +7,7 @@ use futures::future::join_all;
 use keelstore_catalog::{
     CatalogChange, FormatVersion, MirrorDefinition, MirrorRecord, MirrorState, stored_name,
 };
-use keelstore_core::{Error, ErrorKind, Result, Schema, SourceId, TableDefinition};
+use keelstore_core::{Error, ErrorKind, Result, Schema, TableDefinition};
 use tokio::time::{Instant, sleep};
 
 use super::Engine;
@@ -83,8 +83,7 @@ impl Engine {
         let (shards, replicas) = (definition.shards.unwrap_or(1), definition.replicas.unwrap_or(1));
         Schema::new(TableDefinition { shards, replicas, ..TableDefinition::new(vec![column]) })?;
         self.inner.check_replicas(replicas).await?;
-        // Far above the ids of sources, and within PostgreSQL's BIGINT.
-        let id = SourceId(self.world().random.next() >> 2 | 1 << 62);
+        let id = self.inner.node.random_source_id();
         let label = name
             .chars()
             .take(SLOT_LABEL_MAX)

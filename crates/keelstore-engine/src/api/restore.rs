@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_catalog::{
     CatalogTransaction, FormatVersion, MirrorCommit, MirrorCursor, MirrorRecord, MirrorState,
-    SinkRecord, Upstream,
+    Upstream,
 };
 use keelstore_core::{Error, ErrorKind, Micros, Result};
 
@@ -103,7 +103,7 @@ impl Engine {
         restored?;
         for (mirror, _) in &mut database.mirrors {
             // The slot has moved on, so the mirror starts from a new one when it is resumed.
-            let id = SinkRecord::id_from(self.world().random.next());
+            let id = self.inner.node.random_source_id();
             *mirror = MirrorRecord {
                 id,
                 state: MirrorState::Paused,

@@ -181,7 +181,7 @@ impl Engine {
                 if error.is_retryable() { Error::invalid(error.message) } else { error }
             })?;
         }
-        sink.id = SinkRecord::id_from(self.world().random.next());
+        sink.id = self.inner.node.random_source_id();
         self.inner.change(CatalogChange::set_sink(name, None, Some(sink))).await
     }
 

@@ -48,6 +48,23 @@ impl Pressure for Foreground {
 }
 
 impl NodeContext {
+    /// An id for a mirror or a sink. It is far above those of sources, and within PostgreSQL's BIGINT.
+    pub fn random_source_id(&self) -> keelstore_core::SourceId {
+        keelstore_core::SourceId(self.world.random.next() >> 2 | 1 << 62)
+    }
+
+    /// Waits until `loaded` has reached the revision that the catalog's definitions have now.
+    pub async fn wait_for_definitions(&self, loaded: impl Fn() -> u64) -> Result<()> {
+        let (revision, tick) = (self.world.catalog.heads().await?.revision, self.settings.tick);
+        let mut pause = tick / 1000;
+        while loaded() < revision {
+            self.definitions_changed.notify_one();
+            tokio::time::sleep(pause).await;
+            pause = tick.min(2 * pause);
+        }
+        Ok(())
+    }
+
     pub fn new(world: World, settings: Settings) -> Arc<Self> {
         let index_base = settings.memory_bytes.min(settings.memory_bytes_for_indexes);
         let (memory, queries) = (Memory::new(settings.memory_bytes, index_base), Arc::new(()));

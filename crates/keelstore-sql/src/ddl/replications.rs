@@ -64,7 +64,6 @@ pub(crate) async fn run(
     done.map(|()| None)
 }
 
-/// Returns whether it has ended a history.
 /// Returns what to tell the client.
 pub(crate) async fn vacuum(
     engine: &Engine,

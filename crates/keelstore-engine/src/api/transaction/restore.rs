@@ -172,8 +172,7 @@ impl Transaction {
         for (name, sink) in &database.sinks {
             // The target has moved on, and positions are counted anew, so the sink delivers all rows when it is resumed.
             let Some(&table) = ids.get(&sink.table.0) else { continue };
-            let (id, table) =
-                (SinkRecord::id_from(self.engine.node.world.random.next()), TableId(table));
+            let (id, table) = (self.engine.node.random_source_id(), TableId(table));
             let sink = SinkRecord {
                 id,
                 table,

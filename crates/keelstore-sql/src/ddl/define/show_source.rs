@@ -1,7 +1,8 @@
 //! SHOW CREATE for sources and replications. Passwords and private keys are left out.
 
 use keelstore_catalog::{
-    Origin, ReplicationRecord, ReplicationState, SourceRecord, SourceState, Start, Stop, Upstream,
+    Origin, Registry, ReplicationRecord, ReplicationState, SourceRecord, SourceState, Start, Stop,
+    TopicAddress, Upstream,
 };
 use keelstore_core::Micros;
 use keelstore_formats::postgres::timestamp_text;
@@ -49,12 +50,7 @@ pub(super) fn source(record: &SourceRecord, table: &str) -> String {
             add("envelope", messages.is_debezium.then_some("debezium"));
             add("deletes", messages.ignores_deletes.then_some("ignore"));
             add("infinity", messages.clamps_infinity.then_some("clamp"));
-            add("schema_registry", registry.url.as_deref());
-            add("schema_registry_user", registry.user.as_deref());
-            address
-                .settings
-                .iter()
-                .for_each(|(name, value)| add(&format!("kafka.{name}"), value.text().ok()));
+            add_client_options(address, registry, &mut add);
             "KAFKA"
         }
     };
@@ -104,5 +100,18 @@ pub(super) fn replication(record: &ReplicationRecord, into: &str) -> String {
                 with(&options)
             )
         }
+    }
+}
+
+/// The options of a Kafka client that sources and sinks share.
+pub(super) fn add_client_options(
+    address: &TopicAddress,
+    registry: &Registry,
+    mut add: impl FnMut(&str, Option<&str>),
+) {
+    add("schema_registry", registry.url.as_deref());
+    add("schema_registry_user", registry.user.as_deref());
+    for (name, value) in &address.settings {
+        add(&format!("kafka.{name}"), value.text().ok());
     }
 }

@@ -256,12 +256,7 @@ pub(super) fn show(name: &str, sink: &SinkRecord, source: &str) -> String {
             add("envelope", is_debezium.then_some("debezium"));
             let key = sink.view.iter().flat_map(|it| &it.key).map(|it| show_name(it));
             add("key", key.reduce(|all, next| all + ", " + &next).as_deref());
-            add("schema_registry", registry.url.as_deref());
-            add("schema_registry_user", registry.user.as_deref());
-            address
-                .settings
-                .iter()
-                .for_each(|(name, value)| add(&format!("kafka.{name}"), value.text().ok()));
+            show_source::add_client_options(address, registry, &mut add);
             "KAFKA"
         }
     };
