@@ -203,6 +203,7 @@ fn the_options_choose_tables_of_several_schemas_and_can_be_altered() {
     both.refuses("ALTER MIRROR m SET (shards = 2)", &["cannot be altered"]);
     both.server.sql("ALTER MIRROR m SET (tables = 'other')");
     both.wait_until_stopped("t", "no longer choose");
+    both.expect_equal(&["other"]);
     both.is_copied_after("INSERT INTO other VALUES (1)", "other");
     assert_eq!(both.source.sql("SELECT tablename FROM pg_publication_tables"), "other");
 }
