@@ -20,6 +20,7 @@ import serving
 import single_rows
 import sinks
 import stream
+import tenants
 import tpch
 import views
 from context import Run
@@ -43,6 +44,7 @@ ONCE: dict[str, Callable[[Run], None]] = {
     "rows": single_rows.main,
     "look-ups": ports.look_ups,
     "serving": serving.main,
+    "tenants": tenants.main,
     "views": views.main,
     "tpch": tpch.main,
     "shapes": growth.shapes,

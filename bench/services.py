@@ -111,14 +111,16 @@ def delayed(url: str, seconds: float) -> Iterator[str]:
 
 
 class PostgreSQL:
-    def __init__(self, programs: Path, port: int) -> None:
-        self.programs, self.port = programs, port
+    def __init__(self, programs: Path, port: int, options: str = "") -> None:
+        self.programs, self.port, self.options = programs, port, options
         self.url = f"postgres://bench@127.0.0.1:{port}/postgres"
         self.flags = ["-h", "127.0.0.1", "-p", str(port), "-U", "bench"]
 
     def run(self, program: str, *arguments: str) -> str:
         command = [str(self.programs / program), *self.flags, *arguments, "postgres"]
-        return subprocess.check_output(command, text=True)
+        return subprocess.check_output(
+            command, text=True, env=os.environ | {"PGOPTIONS": self.options}
+        )
 
     def query(self, sql: str) -> str:
         return self.run("psql", "-XAtc", sql).strip()

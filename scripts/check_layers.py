@@ -21,7 +21,7 @@ LAYERS = {
     "storage": "files < segment < cache < context < open < checkpoint < gc",
     "engine": "runtime < wal < apply < history < read < commit < table"
     " < {source, replication, mirror, sink, cluster, maintenance} < {api, local}",
-    "sql": "common < parser < postgres_semantics < exec < client < planner"
+    "sql": "common < parser < postgres_semantics < {exec, logs} < client < planner"
     " < {ddl, dml, system, pg_catalog} < session",
     "keelstore": "platform < {auth, connectors} < serving < {pg, http, flight, cluster} < server"
     " < cli",

@@ -15,7 +15,7 @@ use keelstore_engine::{
     RemoteServers, Settings, Streams, Table, Topic, TopicReader, TopicState, local,
 };
 use keelstore_formats::{Encoder, OutputFormat, ProtoFiles, RegisteredSchema};
-use keelstore_sql::{Client, Params, Sql, SqlTransforms, split};
+use keelstore_sql::{LogRetention, Params, Sql, SqlTransforms, split};
 use tokio::runtime::Runtime;
 
 use std::time::Duration;
@@ -135,13 +135,15 @@ static SERVER: LazyLock<(Runtime, Arc<Engine>, Sql)> = LazyLock::new(|| {
     .expect("a world");
     let settings = Settings { memory_bytes: 256 << 20, ..Settings::default() };
     let engine = Arc::new(runtime.block_on(Engine::open(world, settings)).expect("an engine"));
-    let sql = Sql::new(engine.clone(), &folder, None).expect("a session");
+    let kept = Duration::from_secs(60);
+    let logs = LogRetention { queries: kept, audit: kept, bytes: 1 << 20 };
+    let sql = Sql::new(engine.clone(), &folder, None, logs).expect("a session");
     (runtime, engine, sql)
 });
 
 /// Runs a statement, and returns its first rows as JSON.
 async fn run(sql: &Sql, statement: &str) -> Result<Vec<u8>> {
-    let client = Client::for_request(&SERVER.1, None);
+    let client = sql.client(None, false);
     let rows = sql.execute(&client, statement, Params::NONE).await?.into_rows()?;
     let mut encoder = Encoder::new(OutputFormat::Json, rows.schema.clone())?;
     for batch in rows.batches.take(2).try_collect::<Vec<_>>().await? {

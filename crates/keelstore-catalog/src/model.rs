@@ -13,7 +13,9 @@ mod mirrors;
 mod nodes;
 mod objects;
 mod placement;
+mod privileges;
 mod replications;
+mod rights;
 mod secret;
 mod sharding;
 mod sinks;
@@ -53,10 +55,12 @@ pub use objects::{
     temporary_owner, temporary_schema,
 };
 pub use placement::{Placement, ReplicaAssignment};
+pub use privileges::{EVERYONE, Grant, GrantedColumn, Privilege, Privileges, Securable};
 pub use replications::{
     AppliedDelta, FileLists, RemoteServer, ReplicationCursor, ReplicationDefinition,
     ReplicationRecord, ReplicationState, SourcesAtHead, Staging, Takeover, Upstream,
 };
+pub use rights::Rights;
 pub use secret::{Password, Secret};
 pub use sharding::{ShardSet, Sharding, ShardingStage};
 pub use sinks::{
@@ -72,5 +76,7 @@ pub use sources::{
     CursorReset, FileProgress, RecordMark, SourceCursor, SourceProgress, SourceRecord, SourceState,
 };
 pub use tables::{DroppedName, TableRecord, Tables};
-pub use upstream::{Lsn, UpstreamColumn, UpstreamName, UpstreamPart, UpstreamTable, Visibility};
-pub use users::{Role, Token, User, Users};
+pub use upstream::{
+    Lsn, UpstreamColumn, UpstreamName, UpstreamPart, UpstreamTable, UpstreamTables, Visibility,
+};
+pub use users::{Limits, Role, Token, User, Users, authenticates, roles_of};

@@ -9,6 +9,7 @@
 //! The strings are the format. Never change one that a release has written. Mark an addition with
 //! `since`, which refuses to write it under an older [`FormatVersion`](crate::FormatVersion).
 
+mod access;
 mod cluster;
 mod envelope;
 mod errors;

@@ -7,6 +7,7 @@
 mod appends;
 mod changes;
 mod errors;
+mod users;
 
 pub(crate) use appends::{AppendSummary, oldest_epoch};
 pub(crate) use errors::{

@@ -39,7 +39,7 @@ pub enum ErrorKind {
     AlreadyExists,
     /// The caller is not logged in, or the user no longer exists.
     Unauthenticated,
-    /// The user's role does not allow the operation.
+    /// The user's rights do not allow the operation.
     Forbidden,
     /// The operation was cancelled or timed out. It wrote no rows.
     Cancelled,
@@ -96,6 +96,10 @@ impl TextPosition {
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into(), state: None, position: None }
+    }
+
+    pub fn forbidden(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Forbidden, message)
     }
 
     pub fn with_state(self, state: SqlState) -> Self {

@@ -81,6 +81,7 @@ pub use schema::{
     Column, ColumnDefault, Constraint, Identity, Late, MergeRule, RESERVED_NAMES, ROW_ID, Schema,
     Sequence, TableDefinition, Upsert, WriteTime,
 };
+pub use schema::{Command, Condition, Policy, RowSecurity};
 pub use schema::{IndexDefinition, IndexExpression, IndexExpressions, IndexPart, IndexSource};
 pub use schema::{JoinedTable, LiveView, Materialization, Mirrored, MirroredState};
 pub use secondary::{IndexKey, KeyRange};

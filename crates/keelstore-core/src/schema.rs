@@ -4,6 +4,7 @@ mod alter;
 mod check;
 mod index;
 mod mirrored;
+mod row_security;
 mod view;
 
 use std::collections::BTreeMap;
@@ -19,6 +20,7 @@ use crate::{
 };
 pub use index::{IndexDefinition, IndexExpression, IndexExpressions, IndexPart, IndexSource};
 pub use mirrored::{Mirrored, MirroredState};
+pub use row_security::{Command, Condition, Policy, RowSecurity};
 pub use view::{JoinedTable, LiveView, Materialization};
 
 /// The name of the column that has row ids, in stored chunks and in `changes`.
@@ -271,6 +273,7 @@ pub struct TableDefinition {
     pub views: Vec<LiveView>,
     pub materializes: Option<Materialization>,
     pub mirrored: Option<Mirrored>,
+    pub row_security: RowSecurity,
 }
 
 impl TableDefinition {
@@ -304,6 +307,7 @@ impl TableDefinition {
             views: Vec::new(),
             materializes: None,
             mirrored: None,
+            row_security: RowSecurity::default(),
         }
     }
 }

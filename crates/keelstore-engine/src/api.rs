@@ -199,6 +199,10 @@ impl Engine {
         self.inner.node.is_leader()
     }
 
+    pub fn node_name(&self) -> &str {
+        self.inner.node.name()
+    }
+
     pub fn now(&self) -> Micros {
         self.world().clock.now()
     }

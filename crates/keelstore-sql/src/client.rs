@@ -1,59 +1,58 @@
-//! The client that statements run for: its user, its settings and its transaction.
+//! The client that statements run for: its user, its rights, its settings and its transaction.
 
+mod access;
 mod connection;
 mod cursors;
 mod past;
+mod quotas;
+mod record;
+mod rights;
 mod running;
 mod script;
 mod search_path;
 mod settings;
 mod transaction;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use keelstore_catalog::Role;
-use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_core::{Error, Result};
 use keelstore_engine::{Engine, Names, StatementCanceller};
 use keelstore_formats::Zone;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use access::{Access, securable};
 pub(crate) use connection::{Connection, PreparedText};
 pub(crate) use past::{PastTables, typed_moment};
+pub(crate) use quotas::{Quotas, Turn};
+pub(crate) use record::Record;
+pub use rights::Login;
+pub(crate) use rights::is_member;
 pub(crate) use running::Running;
 pub(crate) use script::Script;
 pub(crate) use search_path::{BUILT_IN_SCHEMAS, SearchPath, TEMPORARY, sequence_name};
 pub use settings::setting_set_by;
-pub(crate) use settings::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION, Settings};
+pub(crate) use settings::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION, Settings, span};
 pub use transaction::Block;
 pub(crate) use transaction::Transaction;
 
-use crate::common::action::Action;
 use crate::common::presentation::Presentation;
+use crate::logs::Logs;
+use rights::{Identity, Standing};
 
-/// A user who has authenticated.
-#[derive(Clone, Debug)]
-pub struct Login {
-    pub name: String,
-    pub id: u64,
-    /// The hash of the API token, if that was given instead of the password.
-    pub token: Option<keelstore_catalog::Secret>,
-}
-
-impl Login {
-    pub fn by_password(name: &str, id: u64) -> Self {
-        Self { name: name.to_owned(), id, token: None }
-    }
+/// What all clients of a node use.
+pub(crate) struct Shared {
+    pub logs: Logs,
+    pub quotas: Quotas,
 }
 
 pub struct Client {
     pub(crate) engine: Arc<Engine>,
-    /// `None` for an anonymous client, which may do anything while no users exist, and nothing once
-    /// any do.
-    login: Option<Login>,
-    /// Whether the server itself runs the statement. It may do anything.
-    is_the_server: bool,
+    pub(crate) shared: Arc<Shared>,
+    identity: Identity,
+    standing: Mutex<Option<Arc<Standing>>>,
+    turn: Mutex<Weak<Turn>>,
     pub(crate) settings: Mutex<Settings>,
     /// Locked while a statement starts, and for the whole of a statement that writes.
     pub(crate) transaction: Arc<tokio::sync::Mutex<Transaction>>,
@@ -68,49 +67,66 @@ pub struct Client {
 }
 
 impl Client {
-    /// Creates a client for a single request, whose statement autocommits.
-    pub fn for_request(engine: &Arc<Engine>, login: Option<Login>) -> Arc<Self> {
-        Arc::new(Self::new(engine, login, false))
-    }
-
-    /// Creates a client for a connection, whose writes are held until COMMIT or a sync.
-    pub fn for_connection(engine: &Arc<Engine>, login: Option<Login>) -> Arc<Self> {
-        Arc::new(Self::new(engine, login, true))
-    }
-
-    pub(crate) fn for_the_server(engine: &Arc<Engine>) -> Arc<Self> {
-        Arc::new(Self { is_the_server: true, ..Self::new(engine, None, false) })
-    }
-
-    fn new(engine: &Arc<Engine>, login: Option<Login>, is_connection: bool) -> Self {
-        let transaction = Arc::new(Transaction::new(engine.clone(), is_connection).into());
-        let (engine, settings, canceller) = (engine.clone(), Mutex::default(), Mutex::default());
-        Self {
+    /// Unless it `is_connection`, each of its statements commits by itself.
+    pub(crate) fn new(
+        engine: &Arc<Engine>,
+        shared: &Arc<Shared>,
+        login: Option<Login>,
+        is_connection: bool,
+    ) -> Arc<Self> {
+        let client = Self::of(
             engine,
-            login,
-            is_the_server: false,
-            settings,
-            transaction,
-            canceller,
+            shared,
+            login.map_or(Identity::Anonymous, Identity::User),
+            is_connection,
+        );
+        for (name, value) in
+            engine.users().get(client.session_user()).iter().flat_map(|it| &it.settings)
+        {
+            // Each was checked when it was stored.
+            let _ = client.settings.lock().set_initial(name, value);
+        }
+        client
+    }
+
+    /// Creates a client for the server's own work. Without a role, it may do anything.
+    pub(crate) fn for_the_server(
+        engine: &Arc<Engine>,
+        shared: &Arc<Shared>,
+        role: Option<&str>,
+    ) -> Arc<Self> {
+        Self::of(engine, shared, Identity::Server(role.map(Arc::from)), false)
+    }
+
+    fn of(
+        engine: &Arc<Engine>,
+        shared: &Arc<Shared>,
+        identity: Identity,
+        is_connection: bool,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            engine: engine.clone(),
+            shared: shared.clone(),
+            identity,
+            standing: Mutex::default(),
+            turn: Mutex::default(),
+            settings: Mutex::default(),
+            transaction: Arc::new(Transaction::new(engine.clone(), is_connection).into()),
+            canceller: Mutex::default(),
             is_connection,
             terminated: CancellationToken::new(),
             connection: Mutex::default(),
             running_statements: Arc::default(),
             presentation: Mutex::default(),
-        }
+        })
     }
 
-    pub(crate) fn user_name(&self) -> Option<&str> {
-        self.login.as_ref().map(|login| login.name.as_str())
-    }
-
-    /// The name that SQL gives the user. Without users, every client is the admin.
-    pub(crate) fn current_user(&self) -> &str {
-        self.user_name().unwrap_or("admin")
+    pub(crate) fn access(&self, defined: Arc<Names>) -> Access {
+        Access { rights: self.rights(), defined }
     }
 
     pub(crate) fn search_path(&self, defined: Arc<Names>) -> SearchPath {
-        let schemas = self.settings.lock().search_path(self.current_user());
+        let schemas = self.settings.lock().search_path(self.session_user());
         SearchPath {
             defined,
             schemas,
@@ -120,14 +136,21 @@ impl Client {
 
     /// Appends all that a query's plan depends on, besides its text and the definitions.
     pub(crate) fn write_meanings(&self, out: &mut Vec<u8>) {
+        let rights = self.rights();
         let (settings, connection) = (self.settings.lock(), self.connection.lock());
-        let (zone, schemas) = (settings.zone_name(), settings.search_path(self.current_user()));
+        let (zone, schemas) = (settings.zone_name(), settings.search_path(self.session_user()));
         let temporary = connection.temporary.as_ref().map_or("", |it| &it.name);
-        for text in [zone, temporary].into_iter().chain(schemas.iter().map(String::as_str)) {
+        for text in
+            [&rights.name, zone, temporary].into_iter().chain(schemas.iter().map(String::as_str))
+        {
             out.extend(text.len().to_le_bytes());
             out.extend_from_slice(text.as_bytes());
         }
         out.extend([self.presentation() as u8, settings.uses_views().into()]);
+        // A role that is gone may still have its name.
+        out.extend(
+            [settings.applies_policies(), rights.is_admin(), rights.roles.is_empty()].map(u8::from),
+        );
     }
 
     /// Refuses a statement whose effect would end with a single request.
@@ -151,47 +174,28 @@ impl Client {
         self.connection.lock().discard();
     }
 
-    /// Checks that the user's role allows `action`. This is the only permission check. It looks the
-    /// user up each time, so a change to the user also takes effect on open connections.
-    pub fn authorize(&self, action: Action) -> Result<()> {
-        let (users, needed) = (self.engine.users(), action.role());
-        let refusal = |cause: String| Err(Error::new(ErrorKind::Unauthenticated, cause));
-        let Some(Login { name, id, token }) = &self.login else {
-            return if users.is_empty() || self.is_the_server {
-                Ok(())
-            } else {
-                refusal("log in first".to_owned())
-            };
-        };
-        let user = users.get(name).filter(|user| user.id == *id);
-        if let Some((user, hash)) = user.zip(token.as_ref()) {
-            match user.tokens.values().find(|it| it.hash == *hash) {
-                None => return refusal("the token has been dropped".to_owned()),
-                Some(own) if own.expires_at.is_some_and(|at| at <= self.engine.now()) => {
-                    return refusal("the token has expired".to_owned());
-                }
-                Some(_) if action.makes_a_login() => {
-                    let cause =
-                        format!("for {}, log in with a password, not with a token", action.name());
-                    return Err(Error::new(ErrorKind::Forbidden, cause));
-                }
-                Some(_) => {}
-            }
-        }
-        match user.map(|user| user.role) {
-            None => refusal(format!("user {name:?} has been dropped")),
-            Some(role) if role >= needed => Ok(()),
-            Some(role) => {
-                let (action, or_admin) =
-                    (action.name(), if needed == Role::Admin { "" } else { " or admin" });
-                let cause = format!("{action} needs the role {needed}{or_admin}");
-                Err(Error::new(ErrorKind::Forbidden, format!("{cause}; {name:?} is a {role}")))
-            }
-        }
+    /// Sets the value that a setting starts with, for a whole connection or request.
+    pub fn set(&self, name: &str, value: &str) -> Result<()> {
+        self.check_setting(name, Some(value))?;
+        self.settings.lock().set_initial(name, value)
     }
 
-    pub fn set(&self, name: &str, value: &str) -> Result<()> {
-        self.settings.lock().set_initial(name, value)
+    /// What SET does. Without a value, it is RESET.
+    pub(crate) fn change_setting(
+        &self,
+        name: &str,
+        value: Option<&str>,
+        is_local: bool,
+    ) -> Result<()> {
+        self.check_setting(name, value)?;
+        self.settings.lock().set(name, value, is_local)
+    }
+
+    fn check_setting(&self, name: &str, value: Option<&str>) -> Result<()> {
+        match value.filter(|it| name.eq_ignore_ascii_case("role") && *it != settings::NO_ROLE) {
+            Some(role) => self.rights_as(&self.engine.users(), Some(role)).map(drop),
+            None => Ok(()),
+        }
     }
 
     pub(crate) fn zone(&self) -> Zone {

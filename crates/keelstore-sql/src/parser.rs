@@ -20,11 +20,15 @@ mod offsets;
 mod operand;
 mod params;
 mod pieces;
+mod policies;
+mod privileges;
+mod redact;
 mod references;
 mod replications;
 mod respell;
 mod script;
 mod show_index;
+mod show_policy;
 mod sinks;
 mod source;
 mod spelling;
@@ -54,10 +58,14 @@ pub(crate) use name::{DATABASE, Name, identifiers};
 pub(crate) use objects::{Kind, ObjectStatement};
 pub(crate) use params::param_number;
 pub use params::{Param, Params};
+pub(crate) use policies::{PolicyClauses, PolicyEdit, PolicyStatement};
+pub(crate) use privileges::{Granting, How, PrivilegeStatement, RoleName, Targets};
+pub(crate) use redact::{without_literals, without_values};
 pub(crate) use references::{Named, Reference, qualify, references};
 pub(crate) use replications::ReplicationStatement;
 pub use script::{Script, split};
 pub(crate) use show_index::{show_index, show_index_part};
+pub(crate) use show_policy::{show_condition, show_policy};
 pub(crate) use sinks::SinkStatement;
 pub(crate) use spelling::{
     show_default, show_duration, show_name, show_stored_name, show_text, show_type,
@@ -67,7 +75,7 @@ pub(crate) use statement::{CursorStatement, Execution, Preparation};
 pub(crate) use table::{Constraints, CreateTable, DeclaredColumn, not_enforced};
 pub(crate) use template::{Filled, Template};
 pub(crate) use types::{DeclaredType, LENGTH_MAX, column_type, no_such_type};
-pub(crate) use users::{TokenStatement, UserStatement};
+pub(crate) use users::{TokenStatement, UserEdit, UserOption, UserStatement};
 pub(crate) use weight::{GROWTH_MAX, too_heavy};
 
 use crate::common::action::Action;
@@ -182,7 +190,7 @@ pub fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-/// Parses the stored text of a DEFAULT.
+/// Parses the stored text of a DEFAULT or a policy.
 pub(crate) fn stored_expr(sql: &str) -> Result<ast::Expr> {
     let (tokens, readings, _) = tokens::read(sql, Params::NONE, |_| Ok(()))?;
     let dialect = Metered::for_tokens(readings);

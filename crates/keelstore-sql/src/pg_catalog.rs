@@ -1,16 +1,17 @@
 //! The schemas `pg_catalog` and `information_schema`, through which tools list what exists.
 //!
 //! `tables` declares their tables and views, and `rows` produces the tables' contents. `objects`
-//! assigns the OIDs by which rows refer to each other. `info` and `sequences` answer the functions
+//! assigns the OIDs by which rows refer to each other. `info`, `roles` and `sequences` answer the functions
 //! that read the catalog.
 
 mod info;
 mod objects;
+mod roles;
 mod rows;
 mod sequences;
 mod tables;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -42,6 +43,7 @@ pub(crate) struct Catalog {
     only_reads: bool,
     objects: OnceLock<Objects>,
     relations: OnceLock<Vec<Relation>>,
+    roles: OnceLock<BTreeMap<String, i64>>,
     rows: Mutex<HashMap<&'static str, RecordBatch>>,
     /// The highest stored value of each serial column that was asked for, by its sequence's OID.
     highest: Mutex<HashMap<i64, Option<i64>>>,
@@ -54,7 +56,7 @@ pub(crate) trait Inventory: Send + Sync {
     /// Lists the relations, which binds every view. The binder must never call this, because a view
     /// may itself refer to the catalog's tables.
     fn relations(&self, presentation: Presentation) -> Vec<Relation>;
-    /// Runs a query whose result is one BIGINT.
+    /// Runs a query whose result is one BIGINT, with all rights.
     fn number(&self, query: String) -> BoxFuture<'_, Result<Option<i64>>>;
 }
 
@@ -65,7 +67,7 @@ impl Catalog {
         inventory: Box<dyn Inventory>,
         only_reads: bool,
     ) -> Self {
-        let (objects, relations, rows, highest) = Default::default();
+        let (objects, relations, roles, rows, highest) = Default::default();
         Self {
             client,
             path,
@@ -74,6 +76,7 @@ impl Catalog {
             only_reads,
             objects,
             relations,
+            roles,
             rows,
             highest,
         }

@@ -6,6 +6,7 @@
 
 pub(crate) mod client_statements;
 pub(crate) mod connections;
+pub(crate) mod direct_write;
 pub(crate) mod latency;
 
 pub(crate) mod name_sources;
@@ -22,17 +23,18 @@ use std::sync::Arc;
 use datafusion::execution::SessionState;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion_distributed::Worker;
-use keelstore_catalog::{ObjectKind, PUBLIC};
+use keelstore_catalog::{ObjectKind, PUBLIC, stored_name};
 use keelstore_core::Result;
 use keelstore_engine::{Engine, Names};
 
-use crate::client::{Client, Transaction};
+use crate::client::{Client, Shared, Transaction};
 use crate::common::action::Action;
 use crate::common::error::from_datafusion;
 use crate::exec::distributed::Channels;
 use crate::exec::peers::Cluster;
 
 use crate::exec::setup;
+use crate::logs::{LogRetention, Logs};
 use crate::parser::{self, Params, Statement};
 use crate::pg_catalog::Inventory;
 use crate::planner::cells;
@@ -56,6 +58,7 @@ pub struct Sql {
     cluster: Option<Arc<Cluster>>,
     connections: Arc<Connections>,
     plans: PlanCache,
+    shared: Arc<Shared>,
 }
 
 impl Sql {
@@ -65,12 +68,22 @@ impl Sql {
         engine: Arc<Engine>,
         spill: &Path,
         channels: Option<Arc<dyn Channels>>,
+        logs: LogRetention,
     ) -> Result<Self> {
         let mut session = setup::build(&engine, spill).map_err(from_datafusion)?;
         let cluster = channels.map(|channels| Cluster::join(&mut session, &engine, channels));
         let cluster = cluster.transpose().map_err(from_datafusion)?;
         let plans = PlanCache::new(engine.memory().limit());
-        Ok(Self { session: Arc::new(session), plans, engine, cluster, connections: Arc::default() })
+        let shared =
+            Arc::new(Shared { logs: Logs::new(&engine, logs), quotas: Default::default() });
+        Ok(Self {
+            session: Arc::new(session),
+            plans,
+            shared,
+            engine,
+            cluster,
+            connections: Arc::default(),
+        })
     }
 
     /// Returns the worker that serves requests from the other nodes' [`Channels`].
@@ -78,12 +91,30 @@ impl Sql {
         self.cluster.as_ref().map(|cluster| cluster.worker.clone())
     }
 
-    /// The tables, views and system tables.
+    /// Stores the entries of the query log and the audit log as they come. It never returns.
+    pub async fn keep_logs(&self) {
+        let Logs { queries, audit, .. } = &self.shared.logs;
+        tokio::join!(queries.keep_storing(), audit.keep_storing());
+    }
+
+    /// Stores the entries that are still in memory.
+    pub async fn store_logs(&self) -> Result<()> {
+        let Logs { queries, audit, .. } = &self.shared.logs;
+        let (queries, audit) = tokio::join!(queries.store(), audit.store());
+        queries.and(audit)
+    }
+
+    /// The tables, views and system tables on which the client has some privilege.
     pub async fn relations(&self, client: &Arc<Client>) -> Result<Vec<Relation>> {
         self.engine.refresh().await?;
         client.authorize(Action::Query)?;
         let names = client.transaction.lock().await.work.names()?;
-        Ok(self.sources(client, names).relations(client.presentation()))
+        let access = client.access(names.clone());
+        let mut all = self.sources(client, names).relations(client.presentation());
+        all.retain(|it| {
+            it.schema == "system" || access.can_see(&stored_name(&it.schema, &it.name))
+        });
+        Ok(all)
     }
 
     /// The schemas that users can have tables in.

@@ -1,6 +1,7 @@
 //! The schema `system`.
 
 mod backups;
+mod logs;
 mod mirrors;
 mod nodes;
 mod queries;
@@ -8,6 +9,7 @@ mod replications;
 mod sinks;
 mod sources;
 mod tables;
+mod users;
 mod views;
 
 use std::collections::BTreeMap;
@@ -29,10 +31,14 @@ use keelstore_engine::{Engine, Names};
 pub(crate) use nodes::{CHECK_COLUMNS, REBALANCE_COLUMNS, check, rebalance};
 pub(crate) use queries::cancel;
 
-use crate::client::Client;
+use crate::client::{Access, Client};
 use crate::common::action::Action;
 use crate::common::error::{from_datafusion, to_datafusion};
 use crate::common::rows::{self, Columns, text};
+use crate::logs::{AuditEntry, Entry, QueryEntry};
+use logs::LogTable;
+
+const HIDDEN_ERROR: &str = "it has an error, which only a role that reads all rows can see";
 
 type Page = Vec<Vec<Value<'static>>>;
 type Pages = BoxStream<'static, Result<Page>>;
@@ -42,6 +48,8 @@ struct Definition {
     name: &'static str,
     columns: &'static Columns,
     needs: Action,
+    /// The column that names each row's table. A role sees the rows of the tables on which it has some privilege.
+    table: Option<&'static str>,
     read: fn(Arc<Client>, Arc<Names>) -> Pages,
 }
 
@@ -63,18 +71,21 @@ static DEFINITIONS: [Definition; 17] = [
             ("history_bytes", BigInt),
         ],
         needs: Action::Query,
+        table: Some("name"),
         read: |_, names| stream::iter(tables::all(&names)).then(tables::table_row).boxed(),
     },
     Definition {
         name: "dropped_tables",
         columns: &[("name", Text), ("dropped_at", TimestampTz), ("kept_until", TimestampTz)],
         needs: Action::Query,
-        read: |client, _| stream::iter([Ok(tables::dropped_rows(&client.engine))]).boxed(),
+        table: None,
+        read: |client, _| stream::iter([Ok(tables::dropped_rows(&client))]).boxed(),
     },
     Definition {
         name: "backups",
         columns: backups::COLUMNS,
         needs: Action::ShowBackups,
+        table: None,
         read: |client, _| stream::iter([Ok(backups::rows(&client.engine))]).boxed(),
     },
     Definition {
@@ -91,6 +102,7 @@ static DEFINITIONS: [Definition; 17] = [
             ("default", Text),
         ],
         needs: Action::Query,
+        table: Some("table_name"),
         read: |_, names| {
             stream::iter(tables::all(&names))
                 .map(move |table| tables::column_rows(&names, table))
@@ -108,12 +120,14 @@ static DEFINITIONS: [Definition; 17] = [
             ("bytes", BigInt),
         ],
         needs: Action::Query,
+        table: Some("table_name"),
         read: |_, names| stream::iter(tables::all(&names)).then(tables::segment_rows).boxed(),
     },
     Definition {
         name: "materialized_views",
         columns: views::COLUMNS,
         needs: Action::Query,
+        table: Some("name"),
         read: |_, names| views::rows(names),
     },
     Definition {
@@ -131,10 +145,11 @@ static DEFINITIONS: [Definition; 17] = [
             ("topic", Text),
         ],
         needs: Action::Query,
+        table: Some("table_name"),
         read: |client, _| {
             stream::once(async move {
                 let (all, sees_records) =
-                    (client.engine.sources().await?, client.authorize(Action::ReadRejects).is_ok());
+                    (client.engine.sources().await?, client.may(Action::ReadRejects));
                 Ok(all.iter().flat_map(|source| sources::rows(source, sees_records)).collect())
             })
             .boxed()
@@ -150,6 +165,7 @@ static DEFINITIONS: [Definition; 17] = [
             ("record", Text),
         ],
         needs: Action::ReadRejects,
+        table: None,
         read: |client, _| {
             stream::try_unfold(0, move |after| reject_rows(client.engine.clone(), after)).boxed()
         },
@@ -166,7 +182,11 @@ static DEFINITIONS: [Definition; 17] = [
             ("write_format", BigInt),
         ],
         needs: Action::Query,
-        read: |client, _| stream::once(nodes::node_rows(client.engine.clone())).boxed(),
+        table: None,
+        read: |client, _| {
+            let rows = stream::once(nodes::node_rows(client.engine.clone()));
+            rows.take(client.may(Action::ReadMetrics).into()).boxed()
+        },
     },
     Definition {
         name: "replicas",
@@ -180,86 +200,90 @@ static DEFINITIONS: [Definition; 17] = [
             ("error", Text),
         ],
         needs: Action::Query,
+        table: Some("table_name"),
         read: |client, _| stream::once(nodes::replica_rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "replications",
         columns: replications::COLUMNS,
         needs: Action::Query,
+        table: Some("table_name"),
         read: |client, _| stream::once(replications::rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "mirrors",
         columns: mirrors::COLUMNS,
         needs: Action::Query,
-        read: |client, _| stream::once(mirrors::rows(client.engine.clone())).boxed(),
+        table: None,
+        read: |client, _| stream::once(mirrors::rows(client)).boxed(),
     },
     Definition {
         name: "mirror_tables",
         columns: mirrors::TABLE_COLUMNS,
         needs: Action::Query,
+        table: Some("table_name"),
         read: |client, _| stream::once(mirrors::table_rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "sinks",
         columns: sinks::COLUMNS,
         needs: Action::Query,
+        table: Some("table_name"),
         read: |client, _| stream::once(sinks::rows(client.engine.clone())).boxed(),
     },
     Definition {
         name: "queries",
         columns: queries::COLUMNS,
         needs: Action::Query,
+        table: None,
         read: |client, _| stream::once(queries::rows(client)).boxed(),
     },
     Definition {
         name: "tokens",
-        columns: &[
-            ("user_name", Text),
-            ("name", Text),
-            ("created_at", TimestampTz),
-            ("expires_at", TimestampTz),
-        ],
+        columns: users::TOKEN_COLUMNS,
         needs: Action::Query,
-        read: |client, _| stream::iter([Ok(token_rows(&client))]).boxed(),
+        table: None,
+        read: |client, _| stream::iter([Ok(users::token_rows(&client))]).boxed(),
     },
     Definition {
         name: "users",
-        columns: &[("name", Text), ("role", Text)],
+        columns: users::COLUMNS,
         needs: Action::ReadUsers,
-        read: |client, _| {
-            let users = client.engine.users();
-            let rows = users.iter().map(|(name, user)| vec![text(name), text(user.role)]);
-            stream::iter([Ok(rows.collect())]).boxed()
-        },
+        table: None,
+        read: |client, _| stream::iter([Ok(users::rows(&client))]).boxed(),
     },
 ];
 
 /// Lists the system tables that the client may read, each with its columns.
 pub(crate) fn list(client: &Client) -> impl Iterator<Item = (&'static str, SchemaRef)> {
-    let allowed = DEFINITIONS.iter().filter(|it| client.authorize(it.needs).is_ok());
-    allowed.map(|definition| (definition.name, rows::schema(definition.columns)))
+    let logs = [
+        (QueryEntry::LOG, QueryEntry::COLUMNS, Action::Query),
+        (AuditEntry::LOG, AuditEntry::COLUMNS, Action::ReadAuditLog),
+    ];
+    let all = DEFINITIONS.iter().map(|it| (it.name, it.columns, it.needs)).chain(logs);
+    all.filter(|it| client.may(it.2)).map(|(name, columns, _)| (name, rows::schema(columns)))
 }
 
 fn table_names(engine: &Engine) -> BTreeMap<TableId, Value<'static>> {
     tables::all(&engine.names()).iter().map(|table| (table.id(), text(table.name()))).collect()
 }
 
-fn token_rows(client: &Client) -> Page {
-    let (users, sees_all) = (client.engine.users(), client.authorize(Action::ReadUsers).is_ok());
-    let mut rows = Vec::new();
-    for (owner, user) in users.iter().filter(|it| sees_all || it.0 == client.current_user()) {
-        for (name, token) in &user.tokens {
-            let expires_at = token.expires_at.map_or(Value::Null, |at| Value::Integer(at.0));
-            rows.push(vec![
-                text(owner),
-                text(name),
-                Value::Integer(token.created_at.0),
-                expires_at,
-            ]);
+/// Leaves out the rows of other roles' tables. An error may quote a value, so it takes the right to read all rows.
+fn visible(definition: &Definition, access: &Access, mut page: Page) -> Page {
+    let place = |name| definition.columns.iter().position(|it| it.0 == name);
+    let Some(table) = definition.table.and_then(place).filter(|_| !access.rights.is_admin()) else {
+        return page;
+    };
+    page.retain_mut(|row| {
+        let Value::Text(name) = row[table].clone() else { return access.rights.role.is_some() };
+        for error in ["error", "resync_cause"].into_iter().filter_map(place) {
+            if row[error] != Value::Null && !access.sees_all_of(&name) {
+                row[error] = text(HIDDEN_ERROR);
+            }
         }
-    }
-    rows
+        access.can_see(&name)
+    });
+    page
 }
 
 async fn reject_rows(engine: Arc<Engine>, after: u64) -> Result<Option<(Page, u64)>> {
@@ -285,6 +309,16 @@ pub(crate) fn table(
     names: &Arc<Names>,
     name: &str,
 ) -> Result<Option<Arc<dyn TableProvider>>> {
+    let logs = &client.shared.logs;
+    if name == QueryEntry::LOG {
+        let user =
+            (!client.may(Action::SeeOthersQueries)).then(|| client.session_user().to_owned());
+        return Ok(Some(LogTable::open(&logs.queries, user)));
+    } else if name == AuditEntry::LOG {
+        return client
+            .authorize(Action::ReadAuditLog)
+            .map(|()| Some(LogTable::open(&logs.audit, None)));
+    }
     let Some(definition) = DEFINITIONS.iter().find(|definition| definition.name == name) else {
         return Ok(None);
     };
@@ -316,9 +350,10 @@ impl PartitionStream for Reader {
     }
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let Definition { columns, read, .. } = self.definition;
-        let batches =
-            read(self.client.clone(), self.names.clone()).map(|page| rows::batch(columns, &page?));
+        let (definition, access) = (self.definition, self.client.access(self.names.clone()));
+        let pages = (definition.read)(self.client.clone(), self.names.clone());
+        let batches = pages
+            .map(move |page| rows::batch(definition.columns, &visible(definition, &access, page?)));
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(to_datafusion)))
     }
 }

@@ -10,10 +10,10 @@ use std::sync::Arc;
 use axum::http::{HeaderMap, header};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
-use keelstore_catalog::{Role, User};
+use keelstore_catalog::{Role, User, authenticates};
 use keelstore_core::{Error, ErrorKind, Result};
 use keelstore_engine::Engine;
-use keelstore_sql::{Login, TOKEN_PREFIX, Verifier, login_of_token};
+use keelstore_sql::{Login, Sql, TOKEN_PREFIX, Verifier, login_of_token};
 use parking_lot::Mutex;
 use ring::hmac::{self, HMAC_SHA256, Key};
 use ring::rand::SystemRandom;
@@ -28,6 +28,8 @@ const KNOWN_MAX: usize = 10_000;
 
 pub struct Logins {
     engine: Arc<Engine>,
+    /// It keeps the audit log.
+    sql: Arc<Sql>,
     /// The HMAC key for tags. It is random, and lasts only as long as the process.
     key: Key,
     /// HMAC tags of the passwords that have matched. They are cached because HTTP sends the
@@ -49,20 +51,23 @@ pub async fn set_admin(engine: &Engine, password: &str) -> Result<()> {
             let own = Verifier::parse(&user.verifier.0);
             let matches =
                 user.verifier == verifier || own.is_some_and(|it| it.matches(password.as_bytes()));
-            user.role == Role::Admin && matches
+            user.role == Some(Role::Admin) && !user.cannot_log_in && matches
         };
         let set = match engine.users().get(ADMIN) {
             Some(user) if is_right(user) => return Ok(()),
             Some(_) => {
-                engine
-                    .transact(async |it| {
-                        it.alter_user(ADMIN, Some(Role::Admin), Some(verifier.clone()))
-                    })
-                    .await
+                let restore = |user: &mut User| {
+                    (user.role, user.cannot_log_in) = (Some(Role::Admin), false);
+                    user.verifier = verifier.clone();
+                    Ok(())
+                };
+                engine.transact(async |it| it.alter_user(ADMIN, restore)).await
             }
             None => {
                 engine
-                    .transact(async |it| it.create_user(ADMIN, Role::Admin, verifier.clone()))
+                    .transact(async |it| {
+                        it.create_user(ADMIN, User::with_password(Role::Admin, verifier.clone()))
+                    })
                     .await
             }
         };
@@ -73,14 +78,14 @@ pub async fn set_admin(engine: &Engine, password: &str) -> Result<()> {
 }
 
 impl Logins {
-    pub fn new(engine: Arc<Engine>) -> Self {
+    pub fn new(engine: Arc<Engine>, sql: Arc<Sql>) -> Self {
         let key = Key::generate(HMAC_SHA256, &SystemRandom::new());
         let key = key.expect("the system has random numbers");
-        Self { engine, key, known: Mutex::default(), throttle: Throttle::default() }
+        Self { engine, sql, key, known: Mutex::default(), throttle: Throttle::default() }
     }
 
     pub fn is_needed(&self) -> bool {
-        !self.engine.users().is_empty()
+        authenticates(&self.engine.users())
     }
 
     /// Builds the message that a tag signs. Each part is prefixed with its length, so different
@@ -115,7 +120,7 @@ impl Logins {
         let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         let (scheme, encoded) = given.and_then(|it| it.split_once(' ')).unwrap_or_default();
         if scheme.eq_ignore_ascii_case("bearer") && encoded.trim().starts_with(TOKEN_PREFIX) {
-            return self.by_api_token(encoded.trim()).await.map(Some);
+            return self.noted(None, from, self.by_api_token(from, encoded.trim()).await).map(Some);
         }
         // Some clients omit the base64 padding.
         let decoded =
@@ -124,8 +129,12 @@ impl Logins {
         let mut parts = decoded.splitn(2, |&byte| byte == b':');
         let name = parts.next().and_then(|name| str::from_utf8(name).ok());
         match (scheme.to_ascii_lowercase().as_str(), name.zip(parts.next())) {
-            ("basic", Some((name, password))) => self.by_password(from, name, password).await,
-            ("bearer", Some((name, tag))) => self.by_token(name, tag),
+            ("basic", Some((name, password))) => {
+                self.noted(Some(name), from, self.by_password(from, name, password).await)
+            }
+            ("bearer", Some((name, tag))) => {
+                self.noted(Some(name), from, self.by_token(from, name, tag))
+            }
             _ => Err(unauthenticated(
                 "give a user and a password, as HTTP Basic does, or a bearer token",
             )),
@@ -133,14 +142,18 @@ impl Logins {
         .map(Some)
     }
 
+    fn noted(&self, name: Option<&str>, from: IpAddr, login: Result<Login>) -> Result<Login> {
+        login.inspect_err(|error| self.sql.note_failed_login(name, from, error))
+    }
+
     /// A token is too long to guess, so it is not throttled.
-    async fn by_api_token(&self, token: &str) -> Result<Login> {
-        if let Some(login) = login_of_token(&self.engine.users(), token) {
+    async fn by_api_token(&self, from: IpAddr, token: &str) -> Result<Login> {
+        if let Some(login) = login_of_token(&self.engine.users(), token, from) {
             return Ok(login);
         }
         // Another node may just have created it.
         self.engine.refresh().await?;
-        login_of_token(&self.engine.users(), token)
+        login_of_token(&self.engine.users(), token, from)
             .ok_or_else(|| unauthenticated("the token is wrong, or has been dropped"))
     }
 
@@ -153,7 +166,7 @@ impl Logins {
         // After a failure, even the correct password goes through the throttle. Otherwise an
         // attacker could take any delay as a refusal, and guess again without waiting.
         if let Some(id) = known().filter(|_| !self.throttle.is_watching(from, name)) {
-            return Ok(Login::by_password(name, id));
+            return Ok(Login::by_password(name, id, Some(from)));
         }
         let check = async {
             if let Some(id) = known() {
@@ -178,12 +191,12 @@ impl Logins {
     pub fn token(&self, login: &Login) -> Option<String> {
         let (users, name) = (self.engine.users(), login.name.as_bytes());
         let user =
-            users.get(&login.name).filter(|user| user.id == login.id && login.token.is_none())?;
+            users.get(&*login.name).filter(|user| user.id == login.id && login.token.is_none())?;
         let tag = self.tag(&[b"token", name, &user.id.to_le_bytes(), user.verifier.0.as_bytes()]);
         Some(BASE64_STANDARD.encode([name, b":", &tag].concat()))
     }
 
-    fn by_token(&self, name: &str, tag: &[u8]) -> Result<Login> {
+    fn by_token(&self, from: IpAddr, name: &str, tag: &[u8]) -> Result<Login> {
         let is_own = |user: &&User| {
             let id = user.id.to_le_bytes();
             let message =
@@ -192,6 +205,6 @@ impl Logins {
         };
         let id = self.engine.users().get(name).filter(is_own).map(|user| user.id);
         let id = id.ok_or_else(|| unauthenticated("the token has ended; connect again"))?;
-        Ok(Login::by_password(name, id))
+        Ok(Login::by_password(name, id, Some(from)))
     }
 }

@@ -26,13 +26,13 @@ use tower::ServiceExt;
 
 use crate::serving::port::{Caller, HttpPort};
 use crate::serving::services::Services;
+use crate::serving::settings::RequestSettings;
 
 /// The context of one Flight call.
 pub struct Flight {
     pub services: Services,
     pub login: Option<Login>,
-    /// The value of the `timezone` header.
-    pub zone: Option<String>,
+    pub settings: RequestSettings,
 }
 
 /// The HTTP/2 flow-control window. It is large, so a batch seldom waits for an acknowledgement.
@@ -53,15 +53,12 @@ pub fn port(services: Services, tls: Option<TlsAcceptor>) -> HttpPort {
             Ok(login) => login,
             Err(error) => return status(error).into_http(),
         };
-        let zone = request
-            .headers()
-            .get("timezone")
-            .map(|zone| String::from_utf8_lossy(zone.as_bytes()).into_owned());
-        if let Some(Err(error)) = zone.as_deref().map(keelstore_formats::Zone::of_setting) {
-            return status(error).into_http();
-        }
+        let mut settings = RequestSettings::of(request.headers());
+        let zone =
+            request.headers().get("timezone").map(|zone| String::from_utf8_lossy(zone.as_bytes()));
+        settings.0.extend(zone.map(|zone| ("timezone".to_owned(), zone.into_owned())));
         let request = request.map(|body| body::metered(body, services.engine.clone()));
-        let server = FlightServiceServer::new(Flight { services, login, zone });
+        let server = FlightServiceServer::new(Flight { services, login, settings });
         server.max_decoding_message_size(REQUEST_BYTES_MAX).oneshot(request).await.into_response()
     };
     let mut port = HttpPort::new(Router::new().fallback(serve), tls);

@@ -80,7 +80,7 @@ static ROUTES: [Route; 9] = [
         method: Method::GET,
         path: "/metrics",
         name: "metrics",
-        needs: Some(Action::Query),
+        needs: Some(Action::ReadMetrics),
         handle: |method| on(method, metrics::serve),
         describe: || openapi::document("Metrics for Prometheus", "text/plain"),
     },

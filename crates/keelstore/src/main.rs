@@ -9,6 +9,9 @@
 //! 5. `server`: one process with all its ports.
 //! 6. `cli`: the commands.
 
+// The futures of a connection are nested deeper than the compiler follows by default.
+#![recursion_limit = "256"]
+
 mod auth;
 mod cli;
 mod cluster;

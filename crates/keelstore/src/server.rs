@@ -102,17 +102,18 @@ pub fn run(
         serving.spawn(HttpPort::new(routes, tls("http/1.1")).serve(for_http, stopping.clone()));
         serving.spawn(pg::serve(for_pg, services.clone(), tls("postgresql"), stopping.clone()));
         serving.spawn(flight::port(services.clone(), tls("h2")).serve(for_flight, stopping.clone()));
-        let (sql, mut refreshing) = (services.sql.clone(), JoinSet::new());
-        refreshing.spawn_on(async move { sql.refresh_on_schedule().await }, statements.handle());
+        let (sql, mut background) = (services.sql.clone(), JoinSet::new());
+        background.spawn_on(async move { tokio::join!(sql.refresh_on_schedule(), sql.keep_logs()) }, statements.handle());
         let result = tokio::select! {
-            Some(Err(error)) = refreshing.join_next() => Err(anyhow!("the schedule of refreshes has failed: {error}")),
+            Some(Err(error)) = background.join_next() => Err(anyhow!("the task that refreshes views and keeps the logs has failed: {error}")),
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
             Err(error) = beside(&services, &url) => Err(error),
         };
         stopping.cancel();
-        drop(refreshing);
+        drop(background);
         let _ = timeout(DRAIN_DEADLINE, serving.join_all()).await;
+        let _ = timeout(STOP_DEADLINE, services.sql.store_logs()).await;
         let _ = timeout(STOP_DEADLINE, services.engine.stop()).await;
         tracing::info!("stopped");
         result
@@ -131,7 +132,11 @@ async fn admin_password(options: &ServerOptions, world: &World) -> Result<Option
     let password = password.map_err(|_| anyhow!("{ADMIN_PASSWORD} is not UTF-8"))?;
     if let Some(address) = options.beyond_loopback().filter(|_| password.is_none()) {
         ensure!(
-            world.catalog.definitions(None).await?.is_some_and(|all| !all.users.is_empty()),
+            world
+                .catalog
+                .definitions(None)
+                .await?
+                .is_some_and(|all| keelstore_catalog::authenticates(&all.users)),
             "cannot listen on {address}: without authentication the server listens on loopback \
              only; set {ADMIN_PASSWORD} to turn it on"
         );
@@ -176,9 +181,14 @@ async fn open(
     if let Some(password) = password {
         set_admin(&engine, &password).await.context(ADMIN_PASSWORD)?;
     }
-    let logins = Arc::new(Logins::new(engine.clone()));
     let decoders = Arc::new(Semaphore::new(2 * engine.world().pool.parallelism()));
-    let sql = Arc::new(Sql::new(engine.clone(), &spill, joining.as_ref().map(Joining::channels))?);
+    let sql = Arc::new(Sql::new(
+        engine.clone(),
+        &spill,
+        joining.as_ref().map(Joining::channels),
+        options.log_retention(),
+    )?);
+    let logins = Arc::new(Logins::new(engine.clone(), sql.clone()));
     engine.read_views_with(Arc::<Sql>::downgrade(&sql));
     let services = Services { decoders, statements, sql, logins, engine, demo_query: None };
     joining.into_iter().for_each(|joining| joining.serve(services.clone()));

@@ -3,3 +3,4 @@
 pub mod ingest;
 pub mod port;
 pub mod services;
+pub mod settings;

@@ -10,6 +10,7 @@ use super::checkpoint::Reshard;
 use super::delta::ExportedSource;
 use super::objects::{Object, ObjectKind, Objects, View};
 use super::placement::Placement;
+use super::privileges::{Privileges, Securable};
 use super::replications::{
     ReplicationCursor, ReplicationDefinition, ReplicationRecord, ReplicationState,
 };
@@ -33,6 +34,16 @@ pub struct Definitions {
     pub mirrors: Vec<MirrorRecord>,
     pub users: Users,
     pub placement: Arc<Placement>,
+}
+
+impl Definitions {
+    /// The change that gives an object these privileges, unless it has them.
+    pub fn privileges_change(&self, object: &Securable, next: Privileges) -> Option<CatalogChange> {
+        let (kind, name) = (ObjectKind::Privileges, object.key());
+        let next = (next != **object.initial()).then(|| Object::Privileges(Arc::new(next)));
+        let was = self.objects.get(kind, &name).cloned();
+        (was != next).then_some(CatalogChange::SetObject { kind, name, was, next })
+    }
 }
 
 /// Longer than any name that a user can give.

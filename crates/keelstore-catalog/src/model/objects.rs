@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use keelstore_core::{EnumType, Micros, Sequence, TableId};
 
+use super::privileges::{Privileges, Securable};
 use super::sinks::SinkRecord;
 
 pub const PUBLIC: &str = "public";
@@ -59,6 +60,8 @@ pub enum Object {
     Backup(BackupRecord),
     /// It is in no schema.
     Sink(Box<SinkRecord>),
+    /// It is named by a [key](Securable::key).
+    Privileges(Arc<Privileges>),
 }
 
 /// A folder that a table or the database is backed up to.
@@ -80,6 +83,7 @@ pub enum ObjectKind {
     Sequence,
     Backup,
     Sink,
+    Privileges,
 }
 
 impl Object {
@@ -90,6 +94,7 @@ impl Object {
             Self::Sequence(_) => ObjectKind::Sequence,
             Self::Backup(_) => ObjectKind::Backup,
             Self::Sink(_) => ObjectKind::Sink,
+            Self::Privileges(_) => ObjectKind::Privileges,
         }
     }
 
@@ -113,6 +118,7 @@ impl ObjectKind {
             Self::Sequence => "sequence",
             Self::Backup => "backup",
             Self::Sink => "sink",
+            Self::Privileges => "privileges",
         }
     }
 }
@@ -133,6 +139,31 @@ impl Objects {
         self.all(ObjectKind::Sink).filter_map(|(name, it)| {
             if let Object::Sink(sink) = it { Some((name, &**sink)) } else { None }
         })
+    }
+
+    pub fn privileges(&self, object: &Securable) -> &Arc<Privileges> {
+        match self.get(ObjectKind::Privileges, &object.key()) {
+            Some(Object::Privileges(own)) => own,
+            _ => object.initial(),
+        }
+    }
+
+    /// Those that differ from the [initial](Securable::initial) ones.
+    pub fn all_privileges(&self) -> impl Iterator<Item = (Securable, &Arc<Privileges>)> {
+        self.all(ObjectKind::Privileges).filter_map(|(key, object)| match object {
+            Object::Privileges(own) => Some((Securable::of_key(key)?, own)),
+            _ => None,
+        })
+    }
+
+    /// What a new table or view with this stored name gets from its owner's default privileges.
+    pub fn privileges_of_new(&self, name: &str, owner: Option<String>) -> Privileges {
+        let mut new = Privileges { owner, grants: Vec::new() };
+        for schema in [None, Some(self.split(name).0.to_owned())] {
+            let defaults = Securable::Defaults { role: new.owner_name().to_owned(), schema };
+            self.privileges(&defaults).grants.iter().for_each(|grant| new.add(grant.clone()));
+        }
+        new
     }
 
     pub fn passwords(&mut self) -> impl Iterator<Item = &mut super::secret::Password> {

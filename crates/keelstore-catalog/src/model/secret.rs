@@ -5,7 +5,7 @@ use std::fmt;
 use keelstore_core::{Error, Result};
 
 /// Text that may be a password or a key, and so is never shown.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct Secret(pub String);
 
 impl fmt::Debug for Secret {

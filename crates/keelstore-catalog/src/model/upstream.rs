@@ -53,6 +53,8 @@ impl Visibility {
 /// A table's schema and its name there.
 pub type UpstreamName = (String, String);
 
+pub type UpstreamTables = BTreeMap<UpstreamName, UpstreamTable>;
+
 /// A table as PostgreSQL's catalog describes it. Any DDL that can change its rows also changes this.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct UpstreamTable {

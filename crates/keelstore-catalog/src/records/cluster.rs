@@ -4,12 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keelstore_core::{Micros, Position, ShardId, SourceId, TableId};
 
-use crate::model::{
-    NodeRecord, Placement, ReplicaAssignment, ReplicaProgress, Role, RowSizeStats, Secret, Token,
-    User,
-};
+use crate::model::{NodeRecord, Placement, ReplicaAssignment, ReplicaProgress, RowSizeStats};
+use crate::record_structs;
 use crate::version::FormatVersion;
-use crate::{record_enums, record_structs};
 
 record_structs! {
     NodeRecord {
@@ -60,26 +57,5 @@ record_structs! {
     ReplicaAssignment {
         node: String = "node",
         is_leaving: bool = "is_leaving",
-    }
-
-    User {
-        id: u64 = "id",
-        role: Role = "role",
-        verifier: Secret = "verifier",
-        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-        tokens: BTreeMap<String, Token> = "tokens" since V2 as "a token",
-    }
-    Token {
-        hash: Secret = "hash",
-        created_at: Micros = "created_at",
-        expires_at: Option<Micros> = "expires_at",
-    }
-}
-
-record_enums! {
-    Role {
-        Reader = "reader",
-        Writer = "writer",
-        Admin = "admin",
     }
 }

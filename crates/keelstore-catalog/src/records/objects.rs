@@ -6,10 +6,11 @@ use keelstore_core::{Micros, Result, Sequence, TableId};
 use serde::{Deserialize, Serialize};
 
 use super::record::Record;
-use crate::model::{BackupRecord, Object, SinkRecord, View};
+use crate::model::{BackupRecord, Object, Privileges, SinkRecord, View};
 use crate::record_enums;
 use crate::record_structs;
 use crate::version::FormatVersion;
+use std::sync::Arc;
 use std::time::Duration;
 
 record_enums! {
@@ -19,6 +20,7 @@ record_enums! {
         Sequence(sequence: Sequence) = "sequence" since V2 as "a sequence",
         Backup(backup: BackupRecord) = "backup" since V2 as "a backup's schedule",
         Sink(sink: Box<SinkRecord>) = "sink" since V2 as "a sink",
+        Privileges(privileges: Arc<Privileges>) = "privileges" since V2 as "an owner or a privilege",
     }
 }
 

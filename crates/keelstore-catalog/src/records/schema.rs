@@ -10,7 +10,7 @@ use keelstore_core::{
     Column, ColumnDefault, ColumnId, ColumnType, Constraint, EnumType, Grain, Identity,
     IndexDefinition, IndexExpression, IndexPart, IndexSource, JoinedTable, Late, LiveView,
     Materialization, MergeRule, Micros, Mirrored, MirroredState, Modifier, PartitionBy, Result,
-    Schema, Sequence, TableDefinition, Upsert, Value,
+    RowSecurity, Schema, Sequence, TableDefinition, Upsert, Value,
 };
 
 use super::record::{Record, is_default};
@@ -53,6 +53,8 @@ record_structs! {
         materializes: Option<Materialization> = "materializes" since V2 as "a materialized view",
         #[serde(default, skip_serializing_if = "Option::is_none")]
         mirrored: Option<Mirrored> = "mirrored" since V2 as "a mirror",
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        row_security: RowSecurity = "row_security" since V2 as "row-level security",
     }
     Mirrored {
         mirror: String = "mirror",

@@ -4,8 +4,7 @@ use keelstore_core::{Error, MirroredState, Result, SourceId, SqlState, TableId};
 
 use super::errors::{dropped, mirror_changed, resharded_first};
 use crate::model::{
-    CatalogChange, Definitions, DroppedName, Object, ObjectKind, ReplicationRecord, Role,
-    SourceRecord, User, Users,
+    CatalogChange, Definitions, DroppedName, Object, ObjectKind, ReplicationRecord, SourceRecord,
 };
 
 impl Definitions {
@@ -64,6 +63,10 @@ impl Definitions {
         next: Option<&Object>,
     ) -> Result<()> {
         match (self.objects.get(kind, name), was) {
+            (now, was) if kind == ObjectKind::Privileges && now != was => {
+                return Err(Error::conflict("the privileges changed meanwhile; try again"));
+            }
+            _ if let Some(Object::Privileges(next)) = next => return self.check_privileges(next),
             (Some(_), None) => return Err(Error::already_exists(kind.name(), name)),
             (now, Some(was)) if !now.is_some_and(|now| now.is_still(was)) => {
                 return Err(Error::conflict(format!("{} {name:?} changed meanwhile", kind.name())));
@@ -230,7 +233,7 @@ impl Definitions {
                 self.check_object_change(*kind, name, was.as_ref(), next.as_ref())
             }
             CatalogChange::SetUser { name, was, next } => {
-                check_user_change(&self.users, name, was.as_ref(), next.as_ref())
+                self.check_user_change(name, was.as_ref(), next.as_ref())
             }
             CatalogChange::Reshard(step) => {
                 let table = self.tables.get(step.table).ok_or_else(dropped)?;
@@ -244,25 +247,4 @@ impl Definitions {
             | CatalogChange::ForgetNode(_) => Ok(()),
         }
     }
-}
-
-/// Checks that the user with this name can be changed from `was` to `next`.
-fn check_user_change(
-    users: &Users,
-    name: &str,
-    was: Option<&User>,
-    next: Option<&User>,
-) -> Result<()> {
-    match (users.get(name), was) {
-        (Some(_), None) => return Err(Error::already_exists("user", name)),
-        (now, was) if now != was => {
-            return Err(Error::conflict(format!("user {name:?} changed meanwhile")));
-        }
-        _ => {}
-    }
-    let others = users.iter().filter(|(other, _)| *other != name).map(|(_, user)| user);
-    if !others.chain(next).any(|user| user.role == Role::Admin) {
-        return Err(Error::invalid("that would leave no admin; make another user one first"));
-    }
-    Ok(())
 }

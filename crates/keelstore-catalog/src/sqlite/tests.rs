@@ -49,9 +49,9 @@ async fn fill(catalog: SqliteCatalog) -> Result<()> {
             .await?;
         let next = Some(User {
             id: 1,
-            role: Role::Admin,
+            role: Some(Role::Admin),
             verifier: Secret(name()),
-            tokens: Default::default(),
+            ..Default::default()
         });
         catalog.change(CatalogChange::SetUser { name: name(), was: None, next }).await?;
         let definition = SourceDefinition::new(Origin::Files { url: name(), format: None });

@@ -30,6 +30,7 @@ macro_rules! states {
 
 states! {
     FeatureNotSupported "0A000",
+    InvalidGrantOperation "0LP01",
     CardinalityViolation "21000",
     DataException "22000",
     StringDataRightTruncation "22001",
@@ -100,6 +101,7 @@ states! {
     WindowingError "42P20",
     InsufficientResources "53000",
     OutOfMemory "53200",
+    TooManyConnections "53300",
     ProgramLimitExceeded "54000",
     ObjectNotInPrerequisiteState "55000",
     QueryCanceled "57014",

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use keelstore_catalog::{CatalogChange, HistoryFilter, HistoryPiece, TableRecord};
+use futures::future::OptionFuture;
+use keelstore_catalog::{CatalogChange, HistoryFilter, HistoryPiece, Securable, TableRecord};
 use keelstore_core::{Error, ErrorKind, Micros, Result, TableId};
 
 use super::{Engine, EngineState, check_name};
@@ -13,7 +14,7 @@ pub struct DroppedTable {
     pub name: String,
     pub dropped_at: Micros,
     pub kept_until: Micros,
-    record: TableRecord,
+    pub record: TableRecord,
 }
 
 impl EngineState {
@@ -118,6 +119,8 @@ impl DroppedSizes {
                 );
             }
             self.0.remove(&record.id);
+            let all = engine.running.lock().definitions.clone();
+            let forget = all.privileges_change(&Securable::Table(record.id), Default::default());
             match node
                 .change(CatalogChange::DropTable {
                     id: record.id,
@@ -127,8 +130,11 @@ impl DroppedSizes {
                 .await
             {
                 Err(error) if error.kind != ErrorKind::Outdated => return Err(error),
-                _ => node.definitions_changed.notify_one(),
+                Err(_) => {}
+                // A record that stays does no harm, since no other table gets its id.
+                Ok(()) => drop(OptionFuture::from(forget.map(|it| node.change(it))).await),
             }
+            node.definitions_changed.notify_one();
         }
         Ok(())
     }

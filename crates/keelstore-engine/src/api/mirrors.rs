@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use keelstore_catalog::{
-    CatalogChange, FormatVersion, MirrorDefinition, MirrorRecord, MirrorState, stored_name,
+    CatalogChange, FormatVersion, MirrorDefinition, MirrorRecord, MirrorState, UpstreamTables,
+    stored_name,
 };
 use keelstore_core::{Error, ErrorKind, Result, Schema, TableDefinition};
 use tokio::time::{Instant, sleep};
@@ -30,7 +31,7 @@ impl Engine {
     }
 
     /// A source that cannot be reached is most likely misspelled, so the client is not told to retry.
-    async fn check_source(&self, mirror: &MirrorRecord) -> Result<Vec<String>> {
+    async fn check_source(&self, mirror: &MirrorRecord) -> Result<UpstreamTables> {
         let check = async { self.world().databases.connect(mirror).await?.check().await };
         check.await.map_err(|error| {
             if error.is_retryable() { Error::invalid(error.message) } else { error }
@@ -51,14 +52,15 @@ impl Engine {
         statuses.into_iter().collect()
     }
 
-    /// Checks the source, and creates a mirror with its schema. Returns the tables that it leaves out, each with
-    /// the reason. The source is changed only by the running mirror, so that nothing is left there if this fails.
+    /// Checks the source, and creates a mirror with its schema. Returns the chosen tables, of which it leaves
+    /// out those with a problem. The source is changed only by the running mirror, so that nothing is left there if this fails.
     pub async fn create_mirror(
         &self,
         name: &str,
         mut definition: MirrorDefinition,
         state: MirrorState,
-    ) -> Result<Vec<String>> {
+        is_dry_run: bool,
+    ) -> Result<UpstreamTables> {
         self.write_version().require(FormatVersion::V2, "a mirror")?;
         if self.all_mirrors().await?.iter().any(|it| it.record.name == name) {
             return Err(Error::already_exists("mirror", name));
@@ -98,8 +100,11 @@ impl Engine {
             resync: 0,
             table_resyncs: BTreeMap::new(),
         };
-        let left_out = self.check_source(&record).await?;
-        self.transact(async |it| it.create_mirror(record)).await.map(|()| left_out)
+        let tables = self.check_source(&record).await?;
+        if !is_dry_run {
+            self.transact(async |it| it.create_mirror(record)).await?;
+        }
+        Ok(tables)
     }
 
     /// Waits until a new mirror has made its tables, and a little longer for their copies. Returns its status then.

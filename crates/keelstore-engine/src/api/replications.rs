@@ -36,12 +36,16 @@ pub struct ReplicationOptions {
 
 impl Engine {
     /// Answers a request that another deployment sent with
-    /// [`RemoteServers::ask`](crate::RemoteServers::ask).
-    pub async fn serve_replication(&self, request: &[u8]) -> Result<Bytes> {
+    /// [`RemoteServers::ask`](crate::RemoteServers::ask). `authorize` says whether the caller may read a whole table.
+    pub async fn serve_replication(
+        &self,
+        request: &[u8],
+        authorize: impl FnOnce(&Table) -> Result<()>,
+    ) -> Result<Bytes> {
         // Refresh the definitions first: if a stale name led to another table, the replication
         // would fail permanently.
         self.inner.reconcile().await?;
-        serve_request(self.write_version(), request, |name| self.table(name)).await
+        serve_request(self.write_version(), request, |name| self.table(name), authorize).await
     }
 
     pub async fn create_replication(

@@ -370,6 +370,11 @@ impl Transaction {
         self.turn = Some(Turn::take(&table.handle, true, span).await);
     }
 
+    /// Hands over the write to the only table that the transaction has [opened](Self::open), to commit by itself.
+    pub fn into_write(mut self) -> Write {
+        self.writes.pop_first().expect("a table was opened").1.1
+    }
+
     pub async fn commit(mut self) -> Result<()> {
         self.end_statement();
         let changes_definitions = self.changes_definitions();

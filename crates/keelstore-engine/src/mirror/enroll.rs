@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use keelstore_catalog::{
-    CatalogChange, MirroredTable, Stage, UpstreamName, UpstreamTable, stored_name,
+    CatalogChange, MirroredTable, Securable, Stage, UpstreamName, UpstreamTable, stored_name,
 };
 use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind, Mirrored, MirroredState, Result, Schema, TableDefinition};
@@ -39,11 +39,15 @@ async fn create_table(session: &Session<'_>, name: &str, upstream: &UpstreamTabl
     });
     let schema =
         Schema::new(reshaped(&empty, (upstream, upstream), &BTreeMap::new(), &BTreeMap::new())?)?;
-    session
-        .mirror
-        .node
-        .change(CatalogChange::CreateTable { name: name.to_owned(), schema: Arc::new(schema) })
-        .await
+    let node = &session.mirror.node;
+    node.change(CatalogChange::CreateTable { name: name.to_owned(), schema: Arc::new(schema) })
+        .await?;
+    let all = node.definitions().await?;
+    let table = Securable::Table(all.tables.named(name).ok_or_else(Error::outdated)?.id);
+    match all.privileges_change(&table, all.objects.privileges_of_new(name, None)) {
+        Some(change) => node.change(change).await,
+        None => Ok(()),
+    }
 }
 
 pub(super) async fn enroll(session: &Session<'_>, survey: &Survey) -> Result<()> {

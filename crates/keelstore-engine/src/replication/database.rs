@@ -39,6 +39,7 @@ async fn definitions_to_keep(world: &World, all: &Definitions) -> Result<Databas
         mirrors,
         sinks,
         users,
+        privileges: all.objects.all_privileges().map(|(it, own)| (it.key(), own.clone())).collect(),
     })
 }
 

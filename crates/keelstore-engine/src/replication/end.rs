@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use keelstore_catalog::{
-    Catalog, CatalogChange, Definitions, ReplicationRecord, ReplicationState, Takeover,
+    Catalog, CatalogChange, Definitions, Privileges, ReplicationRecord, ReplicationState,
+    Securable, Takeover,
 };
 use keelstore_core::limits::NAME_BYTES_MAX;
 use keelstore_core::{Error, Result};
@@ -13,14 +14,20 @@ async fn definitions(catalog: &dyn Catalog) -> Result<Definitions> {
 }
 
 /// Returns the change that gives a replica table its final name. The table to be replaced is not
-/// dropped if it has been renamed meanwhile.
+/// dropped if it has been renamed meanwhile. Otherwise the replica table gets its privileges first.
 pub(super) async fn takeover(
     catalog: &dyn Catalog,
     record: &ReplicationRecord,
 ) -> Result<CatalogChange> {
-    let (mut replication, tables) = (record.clone(), definitions(catalog).await?.tables);
+    let (mut replication, all) = (record.clone(), definitions(catalog).await?);
     let Takeover { name, replaces } = replication.definition.takeover.take().expect("one is due");
-    let replaces = replaces.filter(|&id| tables.get(id).is_some_and(|it| it.name == name));
+    let replaces = replaces.filter(|&id| all.tables.get(id).is_some_and(|it| it.name == name));
+    let privileges =
+        replaces.map(|id| Privileges::clone(all.objects.privileges(&Securable::Table(id))));
+    let own = Securable::Table(record.table);
+    if let Some(change) = privileges.and_then(|it| all.privileges_change(&own, it)) {
+        catalog.change(change).await?;
+    }
     Ok(CatalogChange::TakeOver { replication, name, replaces })
 }
 

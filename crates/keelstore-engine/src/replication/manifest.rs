@@ -1,11 +1,12 @@
 //! A backup's manifest, and the names of its files.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use keelstore_catalog::{
-    ExportedFiles, ExportedSource, MirrorRecord, MirroredTable, Object, SinkRecord, SnapshotDelta,
-    SplitLocation, TableIdentity, UpstreamName, Users, View, record_structs,
+    ExportedFiles, ExportedSource, MirrorRecord, MirroredTable, Object, Privileges, SinkRecord,
+    SnapshotDelta, SplitLocation, TableIdentity, UpstreamName, Users, View, record_structs,
 };
 use keelstore_core::{Micros, Position, TableId};
 
@@ -41,6 +42,8 @@ pub(crate) struct DatabaseBackup {
     pub mirrors: Vec<(MirrorRecord, Vec<(UpstreamName, MirroredTable)>)>,
     pub sinks: BTreeMap<String, SinkRecord>,
     pub users: Users,
+    /// By their [keys](keelstore_catalog::Securable::key).
+    pub privileges: BTreeMap<String, Arc<Privileges>>,
 }
 
 #[derive(Debug)]
@@ -79,6 +82,8 @@ record_structs! {
         mirrors: Vec<(MirrorRecord, Vec<(UpstreamName, MirroredTable)>)> = "mirrors",
         sinks: BTreeMap<String, SinkRecord> = "sinks",
         users: Users = "users",
+        #[serde(default)]
+        privileges: BTreeMap<String, Arc<Privileges>> = "privileges",
     }
     BackedUpTable {
         name: String = "name",

@@ -14,15 +14,17 @@ use crate::read::{fetch_split, withdraw_leases};
 use crate::table::Table;
 use std::time::Duration;
 
-/// Fails only for a request that cannot be read. Any other error travels in the response.
+/// Fails only for a request that cannot be read, or is not allowed. Any other error travels in the response.
 pub(crate) async fn serve_request(
     write_version: FormatVersion,
     request: &[u8],
     table_named: impl Fn(&str) -> Result<Arc<Table>>,
+    authorize: impl FnOnce(&Table) -> Result<()>,
 ) -> Result<Bytes> {
     let request: ReplicationRequest = decode_record(request)
         .map_err(|error| Error::invalid(error.message).at("the replication's request"))?;
     let (version, table) = (request.newest_format.min(write_version), table_named(&request.table));
+    table.as_deref().map_or(Ok(()), authorize)?;
     let encoded = match reply(table, request, version).await {
         Ok(ReplicationResponse::Rows(rows)) => return Ok(rows),
         Ok(response) => encode_record(&response, version).map_err(|error| {

@@ -22,8 +22,9 @@ use keelstore_formats::iceberg::{
 };
 
 use super::{Delivered, Sink};
-use crate::read::ReplicaPreference;
+use crate::read::{PinnedRead, ReplicaPreference, VisibleRows};
 use crate::runtime::{Archive, IcebergCatalog, IcebergVersion, World};
+use crate::table::Table;
 use folder::FolderCatalog;
 use snapshot::Draft;
 
@@ -32,6 +33,7 @@ const SINK: &str = "keelstore.sink";
 const RESYNCS: &str = "keelstore.resyncs";
 const POSITION: &str = "keelstore.position";
 const DELETES_AT_ONCE: usize = 8;
+const MEMORY_ROWS_MAX: u64 = 32_768;
 
 pub(super) struct Writer<'a> {
     sink: &'a Sink,
@@ -194,6 +196,23 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// Rows in memory are written again in each round, and those of a segment only once. So many are flushed first.
+    /// A few are not, because a flush reads each chunk in which it finds a row newly replaced.
+    async fn pin(&self) -> Result<(Arc<Table>, PinnedRead, BTreeMap<Origin, VisibleRows>)> {
+        let mut may_flush = true;
+        loop {
+            let (table, pinned) = self.sink.pin(ReplicaPreference::Writer).await?;
+            let rows = pinned.visible_by_origin().await?;
+            let in_memory = rows.iter().filter(|it| it.0.segment.is_none()).map(|it| it.1.count);
+            if !std::mem::take(&mut may_flush) || in_memory.sum::<u64>() <= MEMORY_ROWS_MAX {
+                return Ok((table, pinned, rows));
+            }
+            drop((pinned, rows));
+            // A full disk must not stop the sink.
+            let _ = table.flush().await;
+        }
+    }
+
     pub async fn round(&mut self) -> Result<Delivered> {
         let (sink, world) = (self.sink, &self.sink.node.world);
         let table = sink.table().await?;
@@ -206,12 +225,7 @@ impl<'a> Writer<'a> {
         let url = self.target.url.as_deref().filter(|_| self.target.catalog.is_none());
         let folders = Folders::open(world, url.unwrap_or(metadata.location()))?;
         let last = self.last_delivered(metadata, &folders).await?;
-        if Some(table.handle.head().await?) != last.as_ref().map(|it| it.0) {
-            // Rows in memory are written again in each round, and those of a segment only once. A full disk must
-            // not stop the sink, though.
-            let _ = table.flush().await;
-        }
-        let (table, pinned) = sink.pin(ReplicaPreference::Writer).await?;
+        let (table, pinned, rows) = self.pin().await?;
         let (position, has_moved) =
             (pinned.position, last.as_ref().is_none_or(|it| it.0 != pinned.position));
         let (last_position, before) = last.unwrap_or_else(|| (Position(0), Contents::default()));
@@ -232,7 +246,7 @@ impl<'a> Writer<'a> {
             names: &names,
             created: Vec::new(),
         };
-        let written = draft.write(&before, seen, has_moved).await;
+        let written = draft.write(&before, (seen, rows), has_moved).await;
         let (contents, visible) = draft.finish(written).await?;
         let (mut commit, now) = (Commit::default(), world.clock.now());
         self.visible =

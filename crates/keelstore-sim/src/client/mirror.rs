@@ -15,7 +15,7 @@ impl Client {
     pub async fn create_mirror(&self, definition: MirrorDefinition) -> Result<()> {
         self.told(
             "CREATE MIRROR",
-            self.engine.create_mirror(MIRROR, definition, MirrorState::Running).await,
+            self.engine.create_mirror(MIRROR, definition, MirrorState::Running, false).await,
         )
         .map(drop)
     }

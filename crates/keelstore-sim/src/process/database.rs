@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
-use keelstore_catalog::{Catalog, Lsn, MirrorRecord, UpstreamName, Visibility};
+use keelstore_catalog::{Catalog, Lsn, MirrorRecord, UpstreamName, UpstreamTables, Visibility};
 use keelstore_core::ErrorKind::Unavailable;
 use keelstore_core::{Error, Result, SourceId};
 use keelstore_engine::{
@@ -49,8 +49,8 @@ impl Connection {
 
 #[async_trait]
 impl Database for Connection {
-    async fn check(&self) -> Result<Vec<String>> {
-        Ok(Vec::new())
+    async fn check(&self) -> Result<UpstreamTables> {
+        Ok(UpstreamTables::new())
     }
 
     async fn survey(&self) -> Result<Survey> {

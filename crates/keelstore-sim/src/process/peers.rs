@@ -108,7 +108,8 @@ impl RemoteServers for Process {
     async fn ask(&self, _: &RemoteServer, request: Vec<u8>) -> Result<Bytes> {
         let about = String::from_utf8_lossy(&request[16..request.len() - 8]).into_owned();
         let dial = |sim: &Sim| sim.upstream.as_ref().expect("it is a follower").dial_any();
-        let answer = async move |engine: Arc<Engine>| engine.serve_replication(&request).await;
+        let answer =
+            async move |engine: Arc<Engine>| engine.serve_replication(&request, |_| Ok(())).await;
         let answer =
             timeout(SERVER_WAIT_MAX, self.exchange(Call::AskServer, about, dial, answer)).await;
         answer.unwrap_or_else(|_| Err(Error::unavailable("it does not answer")))

@@ -1,5 +1,5 @@
 //! The session settings behind SET and SHOW. Drivers set and read many of PostgreSQL's settings.
-//! Except for the time zone, the search path and the isolation level, a setting that would change
+//! Except for the time zone, the search path, the role and the isolation level, a setting that would change
 //! query results accepts only its default. A name with a dot is the client's own, and takes any text.
 
 mod known;
@@ -13,10 +13,11 @@ use keelstore_catalog::PUBLIC;
 use keelstore_core::{Error, Result, SqlState};
 use keelstore_formats::{Zone, choose};
 use known::Takes::{self, Anything, Flag, Level, Nothing, Only, Schemas, Span, ZoneName};
-pub(crate) use known::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION};
 use known::{
-    IDLE_TIMEOUT, SEARCH_PATH, SETTINGS, STALL_TIMEOUT, STATEMENT_TIMEOUT, TIME_ZONE, USES_VIEWS,
+    APPLICATION, IDLE_TIMEOUT, ROLE, ROW_SECURITY, SEARCH_PATH, SETTINGS, STALL_TIMEOUT,
+    STATEMENT_TIMEOUT, TIME_ZONE, USES_VIEWS,
 };
+pub(crate) use known::{DEFAULT_ISOLATION, DEFAULT_READ_ONLY, ISOLATION, NO_ROLE};
 
 use crate::parser::{ClientStatement, INTERVAL_ZONE, Params, Statement, identifiers, parse};
 use crate::postgres_semantics::functions::time::{Unit, interval_from_text};
@@ -69,7 +70,7 @@ fn schemas_in(path: &str) -> Result<Vec<String>> {
 }
 
 /// Parses a duration. A number with no unit is in milliseconds.
-fn span(text: &str) -> Option<Duration> {
+pub(crate) fn span(text: &str) -> Option<Duration> {
     let millis = text.trim().parse().ok().map(Duration::from_millis);
     millis.or_else(|| humantime::parse_duration(text.trim()).ok())
 }
@@ -139,10 +140,13 @@ impl Settings {
         Ok(())
     }
 
+    /// As in PostgreSQL, it leaves the role as it is.
     pub fn reset_all(&mut self) {
         self.committed.get_or_insert_with(|| self.session.clone());
+        let role = self.session.remove_entry(ROLE);
         (self.session, self.revision) = (self.initial.clone(), self.revision + 1);
-        self.local.clear();
+        self.session.extend(role);
+        self.local.retain(|name, _| name == ROLE);
     }
 
     /// Sets the value that a setting starts with, for a whole connection or request.
@@ -203,9 +207,27 @@ impl Settings {
         reported.map(|((name, value), _)| (name, value.to_owned())).collect()
     }
 
+    fn changed(&self, name: &str) -> Option<&Arc<str>> {
+        self.local.get(name).or_else(|| self.session.get(name))
+    }
+
+    /// What SET ROLE has chosen.
+    pub fn role(&self) -> Option<Arc<str>> {
+        self.changed(ROLE).filter(|role| ***role != *NO_ROLE).cloned()
+    }
+
+    pub fn application(&self) -> Option<Arc<str>> {
+        self.changed(APPLICATION).cloned()
+    }
+
+    /// If it is false, a statement fails that a policy would apply to.
+    pub fn applies_policies(&self) -> bool {
+        self.changed(ROW_SECURITY).is_none_or(|value| **value == *"on")
+    }
+
     /// It is empty for the default.
     pub fn zone_name(&self) -> &str {
-        self.local.get(TIME_ZONE).or(self.session.get(TIME_ZONE)).map_or("", |name| name)
+        self.changed(TIME_ZONE).map_or("", |name| name)
     }
 
     pub fn zone(&self) -> Zone {
@@ -215,22 +237,20 @@ impl Settings {
         }
     }
 
-    /// The schemas of `search_path`, in which `$user` stands for `user`.
+    /// The schemas of `search_path`, in which `$user` stands for the current role.
     pub fn search_path(&self, user: &str) -> Arc<[String]> {
         static DEFAULT: LazyLock<Arc<[String]>> = LazyLock::new(|| Arc::new([PUBLIC.to_owned()]));
-        let Some(path) = self.local.get(SEARCH_PATH).or(self.session.get(SEARCH_PATH)) else {
+        let Some(path) = self.changed(SEARCH_PATH) else {
             return DEFAULT.clone();
         };
         let schemas = schemas_in(path).expect("it was checked when it was set").into_iter();
-        schemas.map(|schema| if schema == "$user" { user.to_owned() } else { schema }).collect()
+        let user = self.role().unwrap_or_else(|| user.into());
+        schemas.map(|schema| if schema == "$user" { user.to_string() } else { schema }).collect()
     }
 
     /// Whether a query of a table may read the rollups of that table's live views.
     pub fn uses_views(&self) -> bool {
-        self.local
-            .get(USES_VIEWS)
-            .or(self.session.get(USES_VIEWS))
-            .is_none_or(|value| **value == *"on")
+        self.changed(USES_VIEWS).is_none_or(|value| **value == *"on")
     }
 
     pub fn is_read_only(&self) -> bool {
@@ -265,15 +285,11 @@ fn zone_of(given: &str) -> Result<Zone> {
 
 /// If `sql` sets or resets a setting that a single request can carry, returns the setting's name
 /// and new value. This is for clients that must remember such settings themselves between requests.
-pub fn setting_set_by(sql: &str) -> Option<Result<(&'static str, String)>> {
+pub fn setting_set_by(sql: &str) -> Option<Result<(String, String)>> {
     use ClientStatement::{Reset, Set};
     // Skip parsing other statements: they can be long, and nested deeply enough to overflow a small
     // stack.
-    if sql.len() > 1024
-        || !["time", "search_path", USES_VIEWS]
-            .iter()
-            .any(|word| sql.to_ascii_lowercase().contains(word))
-    {
+    if sql.len() > 1024 || !sql.to_ascii_lowercase().contains("set") {
         return None;
     }
     let (name, value) = match parse(sql, Params::NONE, |_| Ok(())).ok()?.0 {
@@ -281,13 +297,10 @@ pub fn setting_set_by(sql: &str) -> Option<Result<(&'static str, String)>> {
         Statement::Client(Reset(Some(name))) => (name, None),
         _ => return None,
     };
-    let name = ["statement_timeout", "timezone", "search_path", USES_VIEWS]
-        .into_iter()
-        .find(|own| own.eq_ignore_ascii_case(&name))?;
+    let name = name.to_ascii_lowercase();
+    let known = ["statement_timeout", "timezone", SEARCH_PATH, USES_VIEWS, ROLE];
+    (known.contains(&&*name) || name.contains('.')).then_some(())?;
     let mut settings = Settings::default();
-    Some(
-        settings
-            .set(name, value.as_deref(), false)
-            .and_then(|()| Ok((name, settings.get(name)?.1.to_owned()))),
-    )
+    let set = settings.set(&name, value.as_deref(), false);
+    Some(set.and_then(|()| Ok((name.clone(), settings.get(&name)?.1.to_owned()))))
 }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelstore_catalog::Rights;
 use keelstore_core::{Error, ErrorKind, Events, Micros, Result, SqlState, TableId, WriteTime};
 use keelstore_engine::{Engine, Names, ReadView, Savepoint, Table};
 
@@ -38,6 +39,8 @@ pub(crate) struct Transaction {
     /// Of the actions so far, the one that needs the highest role. It is `None` until the first
     /// statement that reads or writes.
     highest: Option<Action>,
+    /// The rights with which its statements have written.
+    writers: Vec<Arc<Rights>>,
     /// The table that the last statement has written to.
     written: Option<Arc<Table>>,
     /// `None` once running the statements again could contradict what the client has seen.
@@ -63,6 +66,7 @@ impl Transaction {
             may_hold,
             is_last: false,
             highest: None,
+            writers: Vec::new(),
             written: None,
             script: Some(Script::default()),
             now: WriteTime::default(),
@@ -123,6 +127,9 @@ impl Transaction {
         let sees_no_own_write = action.is_query() && self.work.is_empty();
         if self.work.is_repeatable() || !only_writes && !sees_no_own_write {
             self.script = None;
+        }
+        if action.writes() && !self.writers.contains(&client.rights()) {
+            self.writers.push(client.rights());
         }
         self.highest = self.highest.filter(|it| it.role() >= action.role()).or(Some(action));
     }
@@ -193,7 +200,7 @@ impl Transaction {
             }
         }
         let Some(action) = self.highest.filter(|_| !work.is_empty()) else { return Ok(()) };
-        client.authorize(action)?;
+        self.writers.iter().try_for_each(|rights| client.confirm(rights, action))?;
         work.commit().await
     }
 

@@ -52,6 +52,9 @@ pub(crate) fn from_datafusion(error: DataFusionError) -> Error {
 pub(crate) const SPILL_IS_FULL: &str =
     "the temporary files of queries have taken half of the free disk space";
 
+/// How the memory pool starts its refusal if a role's limit is the cause.
+pub(crate) const ROLE_MEMORY: &str = "the max_memory of role";
+
 fn node_failed(cause: &str) -> Error {
     Error::unavailable(format!("a node has failed the query: {cause}"))
 }
@@ -79,6 +82,10 @@ fn sort(error: DataFusionError) -> Error {
         }
         root if root.to_string().contains(SPILL_IS_FULL) => {
             Error::new(ErrorKind::Exhausted, SPILL_IS_FULL)
+        }
+        DataFusionError::ResourcesExhausted(cause) if let Some(at) = cause.find(ROLE_MEMORY) => {
+            let own = cause[at..].lines().next().unwrap_or_default();
+            Error::new(ErrorKind::Exhausted, format!("the query needs more memory than {own}"))
         }
         DataFusionError::ResourcesExhausted(cause) => Error::new(
             ErrorKind::Exhausted,

@@ -1,6 +1,8 @@
 //! Lets work that never awaits, such as planning or a slow function, notice that its statement has been cancelled.
+//! It also tells the memory pool whose operators it serves.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use datafusion::common::runtime::JoinSetTracer;
 use futures::FutureExt;
@@ -9,32 +11,53 @@ use keelstore_core::Result;
 use keelstore_engine::StatementCanceller;
 use tokio::time::Instant;
 
+use super::memory_account::MemoryAccount;
+
 tokio::task_local! {
-    static STATEMENT: (StatementCanceller, Option<Instant>);
+    static STATEMENT: Statement;
 }
 
-/// Runs `work` as a part of the statement that has this canceller and deadline.
+#[derive(Clone)]
+pub(crate) struct Statement {
+    pub canceller: StatementCanceller,
+    pub deadline: Option<Deadline>,
+    pub memory: Arc<MemoryAccount>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Deadline {
+    pub at: Instant,
+    /// The role whose limit it is, unless it is the session's own.
+    pub role: Option<Arc<str>>,
+}
+
+/// Runs `work` as a part of a statement.
 pub(crate) fn within<T>(
-    canceller: StatementCanceller,
-    deadline: Option<Instant>,
+    statement: Statement,
     work: impl Future<Output = T>,
 ) -> impl Future<Output = T> {
-    STATEMENT.scope((canceller, deadline), work)
+    STATEMENT.scope(statement, work)
 }
 
-pub(crate) fn time_out(canceller: &StatementCanceller) {
-    canceller.stop("by statement_timeout");
+pub(crate) fn time_out(canceller: &StatementCanceller, role: Option<&str>) {
+    canceller.stop(&role.map_or("by statement_timeout".to_owned(), |role| {
+        format!("by the statement_timeout of role {role:?}")
+    }));
 }
 
 /// Fails if the current task's statement has been cancelled, or is past its deadline.
 pub(crate) fn check() -> Result<()> {
-    let check = |(canceller, deadline): &(StatementCanceller, Option<Instant>)| {
-        if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-            time_out(canceller);
+    let check = |Statement { canceller, deadline, .. }: &Statement| {
+        if let Some(deadline) = deadline.as_ref().filter(|it| it.at <= Instant::now()) {
+            time_out(canceller, deadline.role.as_deref());
         }
         canceller.check()
     };
     STATEMENT.try_with(check).unwrap_or(Ok(()))
+}
+
+pub(crate) fn memory_account() -> Option<Arc<MemoryAccount>> {
+    STATEMENT.try_with(|statement| statement.memory.clone()).ok()
 }
 
 /// Makes the tasks that DataFusion spawns parts of the statement that spawns them.

@@ -111,7 +111,8 @@ pub(crate) async fn restore_table(
         .client
         .engine
         .restore(&table, (url, time_of(planner, moment).await?), original, copy)
-        .await
+        .await?;
+    super::ownership::adopt_committed(planner, &table).await
 }
 
 /// Returns what to tell the client.

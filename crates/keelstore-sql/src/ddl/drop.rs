@@ -2,17 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use keelstore_catalog::{ObjectKind, PUBLIC};
+use keelstore_catalog::{DroppedName, ObjectKind, PUBLIC, Securable};
 use keelstore_core::{Column, Error, ErrorKind, Modifier, Result, SqlState};
 use keelstore_engine::Transaction;
 
+use super::dependencies::dependent_views;
 use super::objects::find;
-use super::relations::{dependent_views, replace_live};
-use crate::client::SearchPath;
+use super::policies;
+use super::relations::replace_live;
+use crate::client::{Access, SearchPath};
 use crate::parser::{Kind, Name};
 
 pub(crate) async fn run(
-    path: &SearchPath,
+    (path, access): (&SearchPath, &Access),
     work: &mut Transaction,
     (kind, names): (Kind, &[Name]),
     if_exists: bool,
@@ -22,7 +24,9 @@ pub(crate) async fn run(
         (&path.defined, <[BTreeSet<String>; 4]>::default());
     for name in names {
         let mut has_purged = false;
-        for dropped in work.definitions()?.tables.dropped().map(|it| it.0.was).filter(|_| purge) {
+        for (DroppedName { was: dropped, .. }, table) in
+            work.definitions()?.tables.dropped().filter(|_| purge)
+        {
             let is_named = match kind {
                 Kind::Schema => dropped.split_once('.').is_some_and(|it| it.0 == name.own),
                 _ => {
@@ -31,7 +35,11 @@ pub(crate) async fn run(
                 }
             };
             if is_named {
-                work.purge_dropped(dropped)?;
+                access.require_owner_of(
+                    &Securable::Table(table.id),
+                    &format!("the dropped table {dropped:?}"),
+                )?;
+                work.purge_dropped(table)?;
                 has_purged = true;
             }
         }
@@ -62,6 +70,21 @@ pub(crate) async fn run(
         relations.extend(dependent_views(defined, &relations, &enums));
     }
 
+    policies::release(defined, work, &relations, cascade).await?;
+    for (object, _) in defined.objects.all_privileges() {
+        let is_dropped = match &object {
+            Securable::View(name) => relations.contains(name),
+            Securable::Type(name) => enums.contains(name),
+            Securable::Sequence(name) => sequences.contains(name),
+            Securable::Schema(name) | Securable::Defaults { schema: Some(name), .. } => {
+                schemas.contains(name)
+            }
+            _ => false,
+        };
+        if is_dropped {
+            work.forget_privileges(&object)?;
+        }
+    }
     for (name, sink) in defined.objects.sinks() {
         match defined.source_of(sink).filter(|it| relations.contains(*it)) {
             Some(_) if cascade => work.set_object(ObjectKind::Sink, name, None)?,

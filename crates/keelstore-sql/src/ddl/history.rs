@@ -1,11 +1,10 @@
 //! RESTORE TABLE … AS OF, and UNDROP TABLE.
 
-use keelstore_catalog::stored_name;
+use keelstore_catalog::{Privilege, Securable, stored_name};
 use keelstore_core::{Error, Result, TableDefinition};
-use keelstore_engine::{Engine, Transaction};
+use keelstore_engine::Transaction;
 
-use super::{define, indexes, relations};
-use crate::client::SearchPath;
+use super::{define, indexes, ownership, relations};
 use crate::parser::{Name, Options};
 use crate::planner::query::Planner;
 use datafusion::sql::sqlparser::ast::Expr;
@@ -43,6 +42,7 @@ pub(crate) async fn restore(
     let mut definition = TableDefinition {
         shards: from.shards(),
         replicas: from.schema().replicas,
+        row_security: from.schema().row_security.clone(),
         ..past.schema().afresh()
     };
     indexes::rename_copies(path, &table.own, &mut definition);
@@ -54,15 +54,13 @@ pub(crate) async fn restore(
     }
     let name = path.place(table)?;
     relations::make_room(work, &name)?;
-    work.restore_as(&name, definition, &past).await.map(|()| None)
+    work.restore_as(&name, definition, &past).await?;
+    ownership::adopt(planner, work, &name).map(|()| None)
 }
 
-pub(crate) async fn undrop(
-    engine: &Engine,
-    path: &SearchPath,
-    table: &Name,
-    to: Option<&Name>,
-) -> Result<()> {
+pub(crate) async fn undrop(planner: &Planner, table: &Name, to: Option<&Name>) -> Result<()> {
+    let (engine, path, access) =
+        (&planner.names.client.engine, planner.path(), &planner.names.access);
     let dropped = engine.dropped_tables();
     // Its schema may be gone.
     let in_full = || Some(stored_name(table.schema.as_ref()?, &table.own));
@@ -74,5 +72,12 @@ pub(crate) async fn undrop(
         None if table.schema.is_none() => name.clone(),
         to => path.lasting_place(to.unwrap_or(table))?,
     };
+    if let Some(last) = dropped.iter().rfind(|it| it.name == name) {
+        access.require_owner_of(
+            &Securable::Table(last.record.id),
+            &format!("the dropped table {name:?}"),
+        )?;
+        access.require_around(&to, Privilege::Create)?;
+    }
     engine.undrop_table(&name, &to).await
 }

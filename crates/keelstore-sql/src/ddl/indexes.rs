@@ -54,6 +54,7 @@ pub(crate) async fn run(
             [] if if_exists => {}
             [] => return Err(path.missing(&name, "index").with_state(SqlState::UndefinedObject)),
             [owner] => {
+                planner.names.access.require_owner(owner.name())?;
                 let mut definition = owner.schema().definition().clone();
                 definition.indexes.retain(|index| index.name != name.own);
                 work.alter_table(owner, definition).await?;

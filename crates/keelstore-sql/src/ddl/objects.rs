@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use keelstore_catalog::{CounterStep, Object, ObjectKind, PUBLIC};
+use keelstore_catalog::{CounterStep, Object, ObjectKind, PUBLIC, Securable};
 use keelstore_core::{Column, EnumType, Error, LiveView, Modifier, Result, SqlState};
 use keelstore_engine::{Table, Transaction};
 
+use super::ownership::{adopt_object, set_owner};
 use super::relations::replace_live;
 use crate::client::{BUILT_IN_SCHEMAS, SearchPath};
 use crate::common::presentation::Presentation;
@@ -83,26 +84,31 @@ pub(crate) async fn restart(table: &Table, column: &Column, at: Option<i64>) -> 
     table.step_counter(column.id, CounterStep { floor, resets: true, by: 0 }).await.map(drop)
 }
 
+/// Returns what to tell the client.
 pub(crate) async fn run(
     planner: &Planner,
     work: &mut Transaction,
     statement: ObjectStatement,
-) -> Result<()> {
+) -> Result<Option<String>> {
     let path = planner.path();
-    match statement {
-        ObjectStatement::CreateSchema { name, if_not_exists } => {
+    let done = match statement {
+        ObjectStatement::CreateSchema { name, if_not_exists, owner } => {
             let exists = BUILT_IN_SCHEMAS.contains(&&*name)
                 || find(path, Kind::Schema, &Name::bare(&name)).is_ok();
             match name.as_str() {
                 _ if exists && if_not_exists => Ok(()),
                 _ if exists => Err(Error::already_exists("schema", &name)),
-                _ => check_schema_name(&name).and_then(|()| {
+                _ => {
+                    check_schema_name(&name)?;
                     work.set_object(
                         ObjectKind::Schema,
                         &name,
                         Some(Object::Schema { comment: None }),
-                    )
-                }),
+                    )?;
+                    let object = Securable::Schema(name);
+                    adopt_object(planner, work, &object)?;
+                    return owner.map_or(Ok(None), |to| set_owner(planner, work, &object, &to));
+                }
             }
         }
         ObjectStatement::CreateEnum { name, labels } => {
@@ -118,13 +124,18 @@ pub(crate) async fn run(
                 return Err(Error::already_exists("type", &stored));
             }
             check_labels(&labels)?;
-            work.set_object(ObjectKind::Enum, &stored, Some(Object::Enum { labels, comment: None }))
+            work.set_object(
+                ObjectKind::Enum,
+                &stored,
+                Some(Object::Enum { labels, comment: None }),
+            )?;
+            adopt_object(planner, work, &Securable::Type(stored))
         }
         ObjectStatement::AddLabel { name, label, beside, if_not_exists } => {
             let old = &path.defined.enums[&find(path, Kind::Type, &name)?];
             if old.labels.contains(&label) {
                 return if if_not_exists {
-                    Ok(())
+                    Ok(None)
                 } else {
                     Err(Error::already_exists("label", &label))
                 };
@@ -147,7 +158,12 @@ pub(crate) async fn run(
                 Ok(()) if if_not_exists => Ok(()),
                 Ok(()) => Err(Error::already_exists("sequence", &stored)),
                 Err(_) => {
-                    work.set_object(ObjectKind::Sequence, &stored, Some(Object::Sequence(sequence)))
+                    work.set_object(
+                        ObjectKind::Sequence,
+                        &stored,
+                        Some(Object::Sequence(sequence)),
+                    )?;
+                    adopt_object(planner, work, &Securable::Sequence(stored))
                 }
             }
         }
@@ -156,8 +172,20 @@ pub(crate) async fn run(
                 path.serial_column(&name).ok_or_else(|| path.missing(&name, "sequence"))?;
             restart(&table, &table.schema().columns[column], at).await
         }
-        ObjectStatement::SetOwner { kind: Kind::Sequence, name } => check_sequence(path, &name),
-        ObjectStatement::SetOwner { kind, name } => find(path, kind, &name).map(drop),
+        // A serial column's sequence has its table's owner.
+        ObjectStatement::SetOwner { kind: Kind::Sequence, name, .. }
+            if path.serial_column(&name).is_some() =>
+        {
+            Ok(())
+        }
+        ObjectStatement::SetOwner { kind, name, to } => {
+            let object = match (kind, find(path, kind, &name)?) {
+                (Kind::Schema, name) => Securable::Schema(name),
+                (Kind::Type, name) => Securable::Type(name),
+                (_, name) => Securable::Sequence(name),
+            };
+            return to.map_or(Ok(None), |to| set_owner(planner, work, &object, &to));
+        }
         ObjectStatement::Comment { text: Some(text), .. } if text.len() > COMMENT_BYTES_MAX => {
             Err(Error::past_limit("a comment is past the limit of 8 KiB"))
         }
@@ -169,7 +197,8 @@ pub(crate) async fn run(
             };
             comment(planner, work, (kind, &stored), column, text).await
         }
-    }
+    };
+    done.map(|()| None)
 }
 
 fn check_labels(labels: &[String]) -> Result<()> {
@@ -243,8 +272,11 @@ async fn comment(
         ),
         (_, Some(view)) => {
             if let Some(column) = &column {
-                let columns =
-                    planner.binder().view_columns(name, &view.query, Presentation::Text)?;
+                let columns = planner.binder().only_for_types().view_columns(
+                    name,
+                    &view.query,
+                    Presentation::Text,
+                )?;
                 columns.index_of(column).map_err(|_| Error::not_found("column", column))?;
             }
             let (mut view, key) = (view.clone(), column.unwrap_or_default());

@@ -4,46 +4,28 @@
 //! drops the views that name what is dropped.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
-use keelstore_catalog::{PUBLIC, View, temporary_owner};
+use keelstore_catalog::{Privileges, Securable, View, temporary_owner};
 use keelstore_core::{Error, LiveView, Result, TextPosition};
 use keelstore_engine::{LiveViewOf, Names, Transaction};
 
-use crate::client::SearchPath;
+use super::dependencies::{named_by, qualified};
+use super::{ownership, policies};
 use crate::common::presentation::Presentation;
-use crate::parser::{Name, Named, qualify, references};
+use crate::parser::{Name, Named};
 use crate::planner::query::Planner;
-
-/// The stored names of the tables and views that a view reads, and of the enums that it names.
-fn named_by(defined: &Arc<Names>, query: &str) -> Vec<(Named, String)> {
-    let path = SearchPath::of_views(defined.clone());
-    references(query)
-        .unwrap_or_default()
-        .iter()
-        .filter_map(|it| Some((it.kind, path.referred_to(it)?)))
-        .collect()
-}
 
 fn id_of(defined: &Names, name: &str) -> Option<u64> {
     defined.find_table(name).map(|table| table.id().0).or_else(|| Some(defined.views.get(name)?.id))
 }
 
-/// Checks the query of a new view, and returns it in a form that means the same whatever the search path of its reader.
+/// Checks the query of a new view, and returns it [`qualified`].
 pub(super) fn checked_query(
     planner: &Planner,
     name: &str,
     (query, start): (&str, Option<TextPosition>),
 ) -> Result<String> {
-    let (path, defined) = (planner.path(), &planner.path().defined);
-    let qualified = qualify(query, |reference| {
-        let Some(target) = path.referred_to(reference) else { return Ok(None) };
-        if temporary_owner(&target).is_some() {
-            return Err(Error::unsupported("a view of a temporary table is not supported"));
-        }
-        let (schema, own) = defined.objects.split(&target);
-        Ok((schema != PUBLIC && reference.name == Name::bare(own)).then(|| schema.to_owned()))
-    })?;
+    let qualified = qualified(planner.path(), query)?;
     planner.binder().view_columns(name, &qualified, Presentation::Text).map_err(|mut error| {
         error.position = error
             .position
@@ -73,8 +55,10 @@ pub(crate) fn create_view(
         .into_iter()
         .collect();
     let replaced = defined.views.get(&stored).filter(|_| or_replace).cloned();
+    let is_new = replaced.is_none();
     let view = View { query: qualified, first_read, ..replaced.unwrap_or_default() };
-    work.create_view(&stored, view, or_replace)
+    work.create_view(&stored, view, or_replace)?;
+    if is_new { ownership::adopt(planner, work, &stored) } else { Ok(()) }
 }
 
 /// Whether a table or a view that this view was created on has been dropped since, even if another
@@ -98,7 +82,10 @@ pub(crate) fn make_room(work: &mut Transaction, name: &str) -> Result<()> {
     let defined = work.names()?;
     match defined.views.get(name) {
         _ if defined.live_views.contains_key(name) => Err(Error::already_exists("view", name)),
-        Some(view) if has_outlived_its_tables(&defined, view) => work.drop_view(name),
+        Some(view) if has_outlived_its_tables(&defined, view) => {
+            work.forget_privileges(&Securable::View(name.to_owned()))?;
+            work.drop_view(name)
+        }
         _ => Ok(()),
     }
 }
@@ -109,6 +96,12 @@ pub(crate) async fn rename(work: &mut Transaction, from: &str, to: &str) -> Resu
     let defined = work.names()?;
     if from != to {
         make_room(work, to)?;
+        policies::release(&defined, work, &[from.to_owned()].into(), false).await?;
+    }
+    if defined.views.contains_key(from) && !work.names()?.has_relation(to) {
+        let [from, to] = [from, to].map(|name| Securable::View(name.to_owned()));
+        work.set_privileges(&to, Privileges::clone(defined.objects.privileges(&from)))?;
+        work.forget_privileges(&from)?;
     }
     if let Some(view) = defined.live_views.get(from) {
         work.claim_live_view(to)?;
@@ -147,34 +140,4 @@ pub(crate) fn check_alike(a: &str, b: &str) -> Result<()> {
         true => Ok(()),
         false => Err(Error::unsupported("a table cannot move into or out of the temporary schema")),
     }
-}
-
-/// Returns the views that name one of these relations or enums, directly or through other views.
-pub(super) fn dependent_views(
-    defined: &Arc<Names>,
-    relations: &BTreeSet<String>,
-    enums: &BTreeSet<String>,
-) -> BTreeSet<String> {
-    let mut readers = BTreeMap::<_, Vec<_>>::new();
-    let refreshed = defined.refreshed_views().map(|(table, view)| (table.name(), &view.query));
-    for (name, query) in
-        defined.views.iter().map(|(name, view)| (&**name, &view.query)).chain(refreshed)
-    {
-        for (kind, named) in named_by(defined, query) {
-            readers.entry((kind == Named::Type, named)).or_default().push(name);
-        }
-    }
-    let mut open: Vec<_> = relations
-        .iter()
-        .map(|it| (false, it.clone()))
-        .chain(enums.iter().map(|it| (true, it.clone())))
-        .collect();
-    let mut found = BTreeSet::new();
-    while let Some(next) = open.pop() {
-        for view in readers.remove(&next).unwrap_or_default() {
-            open.push((false, view.to_owned()));
-            found.insert(view.to_owned());
-        }
-    }
-    found
 }

@@ -6,10 +6,10 @@ use keelstore_core::{Error, ErrorKind, Result, Value};
 use keelstore_engine::{Engine, ReplicationOptions, Table};
 
 use super::define::{flag, number, unknown_option};
-use crate::client::SearchPath;
 use crate::common::error::unless;
 use crate::common::rows::{Columns, Rows, count};
 use crate::parser::{Options, ReplicationStatement};
+use crate::planner::query::Planner;
 
 pub(crate) const PROMOTE_COLUMNS: &Columns = &[("source_position", BigInt)];
 
@@ -17,10 +17,10 @@ const OF_THE_LINK: [&str; 3] = ["table", "user", "password"];
 const OF_THE_TABLE: [&str; 2] = ["shards", "replicas"];
 
 pub(crate) async fn run(
-    engine: &Engine,
-    path: &SearchPath,
+    planner: &Planner,
     statement: ReplicationStatement,
 ) -> Result<Option<Rows>> {
+    let (engine, path) = (&planner.names.client.engine, planner.path());
     let done = match statement {
         ReplicationStatement::Create { name, table, url, options, if_not_exists } => {
             let table = path.place(&table)?;
@@ -40,6 +40,10 @@ pub(crate) async fn run(
                 }
             }
             let created = engine.create_replication(&name, &table, upstream, copy).await;
+            // A table that replaces another gets that one's privileges.
+            if created.is_ok() && !path.defined.has_relation(&table) {
+                super::ownership::adopt_committed(planner, &table).await?;
+            }
             unless(if_not_exists, ErrorKind::AlreadyExists, created)
         }
         ReplicationStatement::Pause { name, is_paused } => {

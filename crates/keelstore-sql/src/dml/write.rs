@@ -4,6 +4,7 @@
 mod change;
 mod conflict;
 mod generate;
+mod guard;
 mod insert;
 mod load;
 mod returning;
@@ -19,15 +20,17 @@ use keelstore_engine::Table;
 use keelstore_formats::{Epoch, convert_column};
 
 pub(crate) use change::change;
+pub(crate) use guard::may_write_anything;
 pub(crate) use insert::insert;
 pub use load::Load;
 
 use crate::client::Transaction;
 use crate::common::rows::Rows;
 use crate::parser::{Name, Statement, identifier, located};
-use crate::planner::bind::{Binder, Plan, Target};
+use crate::planner::bind::{Binder, Plan, Target, Test};
 use crate::planner::query::Planner;
 use generate::Generator;
+use guard::Guard;
 
 /// What a write statement gives its client.
 pub(crate) enum Written {
@@ -43,6 +46,10 @@ struct Writer<'a> {
     transaction: &'a mut Transaction,
     planner: &'a Planner,
     generator: Generator,
+    /// `None` if the role may write anything.
+    guard: Option<Guard>,
+    /// Whether the events that follow are updates, in a table without a key.
+    updates_keyless_rows: bool,
     /// Set for ON CONFLICT DO UPDATE: the columns that reject NULL, because the clause would store
     /// a NULL that the table skips.
     refuses_null: Option<Vec<usize>>,
@@ -59,11 +66,14 @@ impl<'a> Writer<'a> {
     ) -> Result<Self> {
         transaction.open(table, &planner.context).await?;
         let generator = Generator::new(planner, table, transaction);
+        let guard = Guard::new(planner, table, transaction);
         Ok(Self {
             table,
             transaction,
             planner,
             generator,
+            guard,
+            updates_keyless_rows: false,
             refuses_null: None,
             kept: None,
             events: 0,
@@ -75,6 +85,8 @@ impl<'a> Writer<'a> {
         known.extend(
             self.refuses_null.iter().flat_map(|it| conflict::differences(schema, &draft, it)),
         );
+        let generated =
+            Vec::from_iter((0..draft.columns.len()).filter(|&it| draft.columns[it].is_none()));
         self.generator.fill(&mut draft).await?;
         let (events, violations) = draft.check(schema, self.transaction.now, known)?;
         if let Some(Violation { event, message, state }) = violations.first() {
@@ -89,9 +101,20 @@ impl<'a> Writer<'a> {
                 events.total_size() + events.len() * schema.fixed_row_bytes() as usize,
             )?;
         }
+        if let Some(guard) = &mut self.guard {
+            guard.note(self.transaction, &events, &generated, self.updates_keyless_rows).await?;
+        }
         let read_in =
             self.generator.take_read().or(self.planner.names.statement.view_of(self.table));
         self.transaction.push(self.table, vec![events], read_in).await
+    }
+
+    /// Checks the statement's events against its role's rights. `reads_rows` says whether it reads what it writes.
+    async fn finish(&mut self, reads_rows: bool) -> Result<()> {
+        match self.guard.take() {
+            Some(guard) => guard.finish(self.transaction, reads_rows).await,
+            None => Ok(()),
+        }
     }
 
     /// Writes `rows` events. Each array has the values of the column with that index.
@@ -135,8 +158,27 @@ pub(crate) async fn fill(
     plan: Plan,
 ) -> Result<u64> {
     let mut writer = Writer::begin(table, transaction, planner).await?;
+    // The table is the statement's own, and may be too new for its names.
+    writer.guard = None;
     writer.push_query(plan, &Vec::from_iter(0..table.schema().columns.len())).await?;
     Ok(writer.events)
+}
+
+/// Writes events that were decoded elsewhere, if the role's privileges and policies allow them.
+pub(crate) async fn push_checked(
+    planner: &Planner,
+    transaction: &mut Transaction,
+    table: &Arc<Table>,
+    batches: Vec<Events>,
+) -> Result<()> {
+    let mut writer = Writer::begin(table, transaction, planner).await?;
+    for events in batches.iter() {
+        if let Some(guard) = &mut writer.guard {
+            guard.note(writer.transaction, events, &[], false).await?;
+        }
+    }
+    writer.transaction.push(table, batches, None).await?;
+    writer.finish(false).await
 }
 
 /// The table that a statement writes to.
@@ -148,11 +190,12 @@ fn target_table(planner: &Planner, name: &ObjectName) -> Result<Arc<Table>> {
 
 fn target(
     planner: &Planner,
-    table: &Table,
+    table: &Arc<Table>,
     rows: Arc<dyn datafusion::catalog::TableProvider>,
+    tests: Vec<Test>,
 ) -> Target {
     let (schema, name) = planner.path().defined.objects.split(table.name());
-    Target { name: (schema.to_owned(), name.to_owned()), schema: table.schema().clone(), rows }
+    Target { name: (schema.to_owned(), name.to_owned()), table: table.clone(), tests, rows }
 }
 
 /// Refuses a value for a column that is GENERATED ALWAYS.

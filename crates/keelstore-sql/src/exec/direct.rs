@@ -17,7 +17,7 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
 use keelstore_engine::{LocalRows, Table};
 
-pub(crate) use computed::{Values, parameter};
+pub(crate) use computed::{Values, parameter, setting};
 
 use super::scan::first_rows;
 use super::views::{self, Rewritten};
@@ -51,6 +51,8 @@ impl DirectPlan {
                 TableScan(_) | Filter(_) | Projection(_) | Aggregate(_) | Sort(_) | Limit(_)
             )
         };
+        // No error of a run is shown, so none can show a hidden row.
+        let bound = plan::Barrier::remove_all(bound).ok()?;
         if plan::any_step(&bound, is_other)
             || plan::is_volatile(&bound)
             || !InitPlan::all_in(&bound, |_| true).is_empty()

@@ -1,11 +1,19 @@
-//! Charges DataFusion's memory to the engine's single memory budget.
+//! Charges DataFusion's memory to the engine's single memory budget, and to the statement that uses it.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::sync::Arc;
 
 use datafusion::common::{Result, resources_err};
-use datafusion::execution::memory_pool::{MemoryLimit, MemoryPool, MemoryReservation};
+use datafusion::execution::memory_pool::{
+    MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
+};
 use keelstore_engine::{Engine, MemoryUse, Reservation};
 use parking_lot::Mutex;
+
+use crate::common::error::ROLE_MEMORY;
+use crate::common::memory_account::MemoryAccount;
+use crate::common::stop;
 
 /// A grouping allocates text in blocks of 2 MiB, and needs a few even to read back what it has spilled.
 const AGGREGATE_BYTES_MIN: u64 = 8 << 20;
@@ -15,6 +23,8 @@ const AGGREGATES_EXCESS_MAX: u64 = 4 * AGGREGATE_BYTES_MIN;
 pub(crate) struct QueryMemory {
     reservation: Mutex<Reservation>,
     limit: u64,
+    /// By the ids of their consumers.
+    accounts: Mutex<HashMap<usize, Arc<MemoryAccount>>>,
 }
 
 impl QueryMemory {
@@ -23,7 +33,12 @@ impl QueryMemory {
         Self {
             reservation: Mutex::new(memory.reservation(MemoryUse::Queries)),
             limit: memory.limit(),
+            accounts: Mutex::default(),
         }
+    }
+
+    fn account(&self, of: &MemoryReservation) -> Option<Arc<MemoryAccount>> {
+        self.accounts.lock().get(&of.consumer().id()).cloned()
     }
 
     fn change(&self, change: impl FnOnce(u64) -> u64) {
@@ -51,15 +66,27 @@ impl MemoryPool for QueryMemory {
         "keelstore"
     }
 
+    fn register(&self, consumer: &MemoryConsumer) {
+        if let Some(account) = stop::memory_account() {
+            self.accounts.lock().insert(consumer.id(), account);
+        }
+    }
+
+    fn unregister(&self, consumer: &MemoryConsumer) {
+        self.accounts.lock().remove(&consumer.id());
+    }
+
     fn grow(&self, of: &MemoryReservation, more: usize) {
         if !is_free(of) {
             self.change(|bytes| bytes + more as u64);
+            self.account(of).inspect(|it| it.grow(more as u64));
         }
     }
 
     fn shrink(&self, of: &MemoryReservation, less: usize) {
         if !is_free(of) {
             self.change(|bytes| bytes - less as u64);
+            self.account(of).inspect(|it| it.shrink(less as u64));
         }
     }
 
@@ -86,8 +113,20 @@ impl MemoryPool for QueryMemory {
             _ if takes_half && of.size() > 0 => wanted.saturating_add(own) <= available,
             _ => wanted <= available,
         };
+        let (account, leaves_room) = (self.account(of), takes_half && own > AGGREGATE_BYTES_MIN);
+        let needed =
+            (more as u64).saturating_add(if leaves_room && of.size() > 0 { own } else { 0 });
+        if let Some(role) = account.as_ref().filter(|_| more > 0).and_then(|it| it.lacking(needed))
+        {
+            return resources_err!(
+                "{ROLE_MEMORY} {:?} leaves it, which is {} bytes",
+                role.role,
+                role.limit
+            );
+        }
         if more == 0 || is_allowed {
             reservation.resize(wanted);
+            account.inspect(|it| it.grow(more as u64));
             return Ok(());
         }
         resources_err!(
@@ -102,6 +141,8 @@ impl MemoryPool for QueryMemory {
     }
 
     fn memory_limit(&self) -> MemoryLimit {
-        MemoryLimit::Finite(self.limit as usize)
+        MemoryLimit::Finite(
+            stop::memory_account().map_or(self.limit, |it| it.limit().min(self.limit)) as usize,
+        )
     }
 }

@@ -27,6 +27,7 @@ pub(super) async fn optimize(
     };
     let (query, largest_build) =
         joins::arrange(apply_rules(query.clone(), session)?, session).await?;
+    let query = plan::Barrier::remove_all(query)?;
     let query = finish(query.transform_up(scan::tell_scans)?.data, is_in_cluster)?;
     let plan = match plan {
         LogicalPlan::Explain(explain) => {

@@ -4,6 +4,7 @@
 //! a subquery refers to a column of an outer query by that same name.
 
 mod apply;
+mod barrier;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use datafusion::logical_expr::{
 use keelstore_core::Result;
 
 pub(crate) use apply::{Apply, ApplyKind};
+pub(crate) use barrier::Barrier;
 
 use crate::common::error::from_datafusion;
 

@@ -82,6 +82,8 @@ pub(crate) struct TableAtOnePosition {
     /// Whether a scan that specifies whole keys also returns their tombstones as rows.
     has_tombstones: bool,
     indexes: Arc<Indexes>,
+    /// If this is set, a scan reads only the rows of these keys.
+    keys: Option<KeyColumns>,
     first: Option<FirstRows>,
     pub views: Arc<[UsableView]>,
     view: ReadView,
@@ -221,6 +223,7 @@ impl TableAtOnePosition {
             table,
             has_tombstones: false,
             indexes: Arc::new(indexes),
+            keys: None,
             first: None,
             views: Arc::default(),
             view,
@@ -239,6 +242,10 @@ impl TableAtOnePosition {
 
     pub fn with_views(&self, views: Vec<UsableView>) -> Self {
         Self { views: views.into(), ..self.clone() }
+    }
+
+    pub fn with_keys(&self, keys: KeyColumns) -> Self {
+        Self { keys: Some(keys), ..self.clone() }
     }
 
     /// Whether the key or an index leads to the rows that pass these terms.
@@ -331,7 +338,12 @@ impl TableProvider for TableAtOnePosition {
             filter.takes_tombstones = filter.key_lists(self.table.schema()).is_some();
         }
         let keys = filter.as_ref().and_then(|filter| filter.keys(self.table.schema()));
-        let (pinned, access) = self.read(keys, state).await?;
+        let (pinned, access) = self.read(self.keys.clone().or(keys), state).await?;
+        if self.keys.is_some() && access != Access::LookUp {
+            return Err(to_datafusion(keelstore_core::Error::unavailable(
+                "a node cannot look keys up",
+            )));
+        }
         let may_index =
             access == Access::Rows && !self.has_tombstones && !self.indexes.0.is_empty();
         let terms: Vec<_> = terms.iter().chain(&filters).collect();

@@ -3,6 +3,7 @@
 use datafusion::sql::sqlparser::ast::Expr;
 use keelstore_core::{ColumnId, Error, Result, Sequence};
 
+use super::privileges::RoleName;
 use super::table::{Constraints, DeclaredColumn};
 use super::types::DeclaredType;
 use super::{Name, Options, Words, syntax};
@@ -11,8 +12,7 @@ pub(crate) enum AlterTable {
     /// Without a schema, the new name is in the old one's.
     Rename(Name),
     SetSchema(String),
-    /// It changes nothing, since rights come from roles.
-    SetOwner,
+    SetOwner(RoleName),
     Swap(Name),
     /// Edits that are applied together, atomically.
     Edits(Vec<Edit>),
@@ -26,6 +26,8 @@ pub(crate) enum Edit {
     AddConstraint(Constraints),
     DropConstraint { name: String, if_exists: bool },
     Set(Options),
+    EnableRowSecurity(bool),
+    ForceRowSecurity(bool),
 }
 
 pub(crate) enum ColumnEdit {
@@ -54,7 +56,7 @@ impl Words<'_> {
         } else if self.take("SET SCHEMA") {
             self.name().map(AlterTable::SetSchema)
         } else if self.take("OWNER TO") {
-            self.name().map(|_| AlterTable::SetOwner)
+            self.role_name().map(AlterTable::SetOwner)
         } else if self.take("SWAP WITH") {
             self.table().map(AlterTable::Swap)
         } else {
@@ -90,6 +92,14 @@ impl Words<'_> {
             let column = self.name()?;
             self.require("TO")?;
             Ok(Edit::Rename { column, to: self.name()? })
+        } else if let Some(words) = ["ENABLE", "DISABLE", "FORCE", "NO FORCE"]
+            .into_iter()
+            .find(|words| self.take(&format!("{words} ROW LEVEL SECURITY")))
+        {
+            Ok(match words.ends_with("FORCE") {
+                true => Edit::ForceRowSecurity(words == "FORCE"),
+                false => Edit::EnableRowSecurity(words == "ENABLE"),
+            })
         } else if self.take("SET") {
             self.options().map(Edit::Set)
         } else {

@@ -1,9 +1,11 @@
 //! UPDATE, DELETE, PURGE and MERGE. Each becomes a join with its table, and clauses that say what
 //! to do with the joined rows.
 
+use std::ops::ControlFlow;
+
 use datafusion::sql::sqlparser::ast::{
     self, Assignment, AssignmentTarget, Expr, FromTable, Join, JoinConstraint, JoinOperator,
-    ObjectName, SelectItem, TableFactor, TableWithJoins, UpdateTableFromKind,
+    ObjectName, SelectItem, TableFactor, TableWithJoins, UpdateTableFromKind, visit_expressions,
 };
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
@@ -117,6 +119,21 @@ impl Change {
         ])?;
         from.extend(delete.using.into_iter().flatten());
         Self::new(Action::Delete, from, delete.selection, Step::Delete, delete.returning)
+    }
+
+    /// Whether the statement may read a column of its table, so that the policies for SELECT apply too.
+    pub fn reads_rows(&self) -> bool {
+        let may_read = |expr: &Expr| match expr {
+            Expr::Value(_) | Expr::UnaryOp { .. } | Expr::TypedString(_) | Expr::Cast { .. } => {
+                ControlFlow::Continue(())
+            }
+            _ => ControlFlow::Break(()),
+        };
+        let reads = |clause: &Clause| matches!(&clause.step, Step::Update(pairs) if pairs.iter().any(|it| visit_expressions(&it.1, may_read).is_break()));
+        self.filter.is_some()
+            || self.returning.is_some()
+            || self.has_join()
+            || self.clauses.iter().any(reads)
     }
 
     /// Whether one row of the table can be joined with several others.

@@ -123,6 +123,10 @@ impl Words<'_> {
             Statement::Client(statement)
         } else if let Some(statement) = self.user_statement()? {
             Statement::User(statement)
+        } else if let Some(statement) = self.privilege_statement()? {
+            Statement::Privilege(statement)
+        } else if let Some(statement) = self.policy_statement()? {
+            Statement::Policy(statement)
         } else if let Some(statement) = self.token_statement()? {
             Statement::Token(statement)
         } else if let Some(statement) = self.source_statement()? {
@@ -140,6 +144,9 @@ impl Words<'_> {
 
     fn create_view(&mut self, or_replace: bool) -> Result<Statement> {
         let (name, columns) = (self.table()?, self.view_columns()?);
+        // Every view is a barrier to those who need its owner's privileges.
+        let has_other_option = self.with()?.iter().any(|it| it.0 != "security_barrier");
+        refuse(&[(has_other_option, "an option of a view, except security_barrier,")])?;
         let (query, start) = self.view_query(&columns)?;
         Ok(Statement::CreateView { name, query, start, or_replace })
     }

@@ -11,6 +11,11 @@ pub(crate) enum MirrorStatement {
         options: Options,
         if_not_exists: bool,
     },
+    /// CREATE MIRROR … DRY RUN
+    Preview {
+        name: String,
+        options: Options,
+    },
     Pause {
         name: String,
         is_paused: bool,
@@ -36,6 +41,7 @@ impl MirrorStatement {
     pub fn action(&self) -> Action {
         match self {
             Self::Create { .. } => Action::CreateMirror,
+            Self::Preview { .. } => Action::PreviewMirror,
             Self::Pause { .. } | Self::Set { .. } | Self::Resync { .. } => Action::AlterMirror,
             Self::Drop { .. } => Action::DropMirror,
         }
@@ -50,7 +56,11 @@ impl Words<'_> {
                 return self.expected("FROM POSTGRES");
             }
             self.require("WITH")?;
-            MirrorStatement::Create { name, options: self.options()?, if_not_exists }
+            let options = self.options()?;
+            match self.take("DRY RUN") {
+                true => MirrorStatement::Preview { name, options },
+                false => MirrorStatement::Create { name, options, if_not_exists },
+            }
         } else if self.take("ALTER MIRROR") {
             let (name, is_paused) = (self.name()?, self.take("PAUSE"));
             if is_paused || self.take("RESUME") {

@@ -3,6 +3,7 @@
 use datafusion::sql::sqlparser::tokenizer::Token;
 use keelstore_core::{Error, Result, Sequence};
 
+use super::privileges::RoleName;
 use super::{Name, Words, refuse, syntax};
 use crate::common::action::Action;
 
@@ -22,7 +23,7 @@ pub(crate) enum Kind {
 }
 
 /// DROP with a list of names takes the first six, and COMMENT the first five.
-const KINDS: [(&str, Kind); 11] = [
+const KINDS: [(&str, Kind); 12] = [
     ("TABLE", Kind::Table),
     ("VIEW", Kind::View),
     ("MATERIALIZED VIEW", Kind::MaterializedView),
@@ -34,12 +35,14 @@ const KINDS: [(&str, Kind); 11] = [
     ("SINK", Kind::Sink),
     ("REPLICATION", Kind::Replication),
     ("USER", Kind::User),
+    ("ROLE", Kind::User),
 ];
 
 pub(crate) enum ObjectStatement {
     CreateSchema {
         name: String,
         if_not_exists: bool,
+        owner: Option<RoleName>,
     },
     CreateEnum {
         name: Name,
@@ -62,10 +65,11 @@ pub(crate) enum ObjectStatement {
         name: Name,
         at: Option<i64>,
     },
-    /// OWNER TO or OWNED BY. It changes nothing, since rights come from roles.
+    /// Without `to`, it is a form that changes nothing, such as a sequence's OWNED BY.
     SetOwner {
         kind: Kind,
         name: Name,
+        to: Option<RoleName>,
     },
     Comment {
         kind: Kind,
@@ -118,13 +122,19 @@ impl Words<'_> {
             return Ok(None);
         }
         Ok(Some(if self.take("CREATE SCHEMA") {
-            let (if_not_exists, name) = (self.take("IF NOT EXISTS"), self.name()?);
-            self.take("AUTHORIZATION").then(|| self.name()).transpose()?;
-            S::CreateSchema { name, if_not_exists }
+            let if_not_exists = self.take("IF NOT EXISTS");
+            let name = (!self.is_word(0, "AUTHORIZATION")).then(|| self.name()).transpose()?;
+            let owner = self.take("AUTHORIZATION").then(|| self.role_name()).transpose()?;
+            let name = match (name, &owner) {
+                (Some(name), _) => name,
+                (None, Some(RoleName::Named(name))) => name.clone(),
+                _ => return Err(Error::invalid("give the schema a name")),
+            };
+            S::CreateSchema { name, if_not_exists, owner }
         } else if self.take("ALTER SCHEMA") {
             let name = Name::bare(self.name()?);
             refuse(&[(!self.take("OWNER TO"), "this form of ALTER SCHEMA")])?;
-            self.name().map(|_| S::SetOwner { kind: Kind::Schema, name })?
+            S::SetOwner { kind: Kind::Schema, name, to: Some(self.role_name()?) }
         } else if self.take("CREATE TYPE") {
             let (name, mut labels) = (self.table()?, Vec::new());
             refuse(&[(!self.take("AS ENUM"), "CREATE TYPE, except AS ENUM,")])?;
@@ -141,13 +151,15 @@ impl Words<'_> {
             S::CreateSequence { name, sequence: self.sequence_options()?, if_not_exists }
         } else if self.take("ALTER SEQUENCE") {
             let name = self.table()?;
-            if self.take("OWNER TO") || self.take("OWNED BY") {
+            if self.take("OWNER TO") {
+                S::SetOwner { kind: Kind::Sequence, name, to: Some(self.role_name()?) }
+            } else if self.take("OWNED BY") {
                 self.0.parse_object_name(false).map_err(syntax)?;
-                S::SetOwner { kind: Kind::Sequence, name }
+                S::SetOwner { kind: Kind::Sequence, name, to: None }
             } else if self.take("AS") {
                 // A sequence has its column's type.
                 self.0.parse_data_type().map_err(syntax)?;
-                S::SetOwner { kind: Kind::Sequence, name }
+                S::SetOwner { kind: Kind::Sequence, name, to: None }
             } else {
                 refuse(&[(!self.take("RESTART"), "this form of ALTER SEQUENCE")])?;
                 S::RestartSequence { name, at: self.restart_value()? }
@@ -162,7 +174,11 @@ impl Words<'_> {
     fn alter_type(&mut self) -> Result<ObjectStatement> {
         let name = self.table()?;
         if self.take("OWNER TO") {
-            return self.name().map(|_| ObjectStatement::SetOwner { kind: Kind::Type, name });
+            return Ok(ObjectStatement::SetOwner {
+                kind: Kind::Type,
+                name,
+                to: Some(self.role_name()?),
+            });
         }
         refuse(&[(!self.take("ADD VALUE"), "ALTER TYPE, except ADD VALUE,")])?;
         let (if_not_exists, label) =
@@ -205,7 +221,7 @@ impl Words<'_> {
         })
     }
 
-    fn integer(&mut self) -> Result<i64> {
+    pub(super) fn integer(&mut self) -> Result<i64> {
         let sign = if self.0.consume_token(&Token::Minus) { "-" } else { "" };
         let digits = format!("{sign}{}", self.value()?);
         digits.parse().map_err(|_| Error::invalid(format!("{digits:?} is not a BIGINT")))

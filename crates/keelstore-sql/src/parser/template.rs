@@ -194,6 +194,16 @@ impl Filled<'_> {
         }
     }
 
+    /// The query with its parameters, and with `0` for each literal that was taken out.
+    pub fn text_to_log(&self) -> String {
+        let slots = self.template.slots.iter().map(|slot| match slot {
+            Slot::Literal(..) => "0".to_owned(),
+            Slot::Param(index) | Slot::Count(index) => format!("${}", index + 1),
+        });
+        let pieces = self.template.text.split('\0').zip(slots.chain([String::new()]));
+        pieces.flat_map(|(piece, slot)| [piece.to_owned(), slot]).collect()
+    }
+
     /// The query with `$n` for the value of its nth slot.
     pub fn generic_text(&self) -> String {
         let mut pieces = self.template.text.split('\0');

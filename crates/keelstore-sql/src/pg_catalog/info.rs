@@ -1,6 +1,6 @@
 //! Answers the functions that ask about the session and about the catalog's objects.
 
-use keelstore_catalog::{Object as Stored, ObjectKind, Role};
+use keelstore_catalog::{Object as Stored, ObjectKind, Privilege};
 use keelstore_core::{Error, Result, SqlState};
 use keelstore_engine::Table;
 use keelstore_formats::postgres;
@@ -10,7 +10,7 @@ use super::objects::{Entry, PG_CATALOG, PUBLIC, What};
 use crate::client::{ISOLATION, TEMPORARY};
 use crate::common::action::Action;
 use crate::parser::{Name, show_index, show_index_part, show_name};
-use crate::postgres_semantics::functions::catalog::{ServerInfo, Step, format_type};
+use crate::postgres_semantics::functions::catalog::{Asked, ServerInfo, Step, format_type};
 use crate::postgres_semantics::types::{Object, Type};
 
 fn key_names(table: &Table) -> Vec<String> {
@@ -117,8 +117,12 @@ impl ServerInfo for Catalog {
         Ok(self.client.settings.lock().get(name)?.1.to_owned())
     }
 
-    fn user_name(&self) -> Option<&str> {
-        self.client.user_name()
+    fn session_user(&self) -> &str {
+        self.client.session_user()
+    }
+
+    fn current_user(&self) -> String {
+        self.client.rights().name.clone()
     }
 
     fn find(&self, kind: Object, text: &str) -> Result<i64> {
@@ -255,14 +259,26 @@ impl ServerInfo for Catalog {
         })
     }
 
-    fn role(&self, user: Option<&str>) -> Result<Role> {
-        let (users, own) = (self.client.engine.users(), self.client.current_user());
-        let user = user.unwrap_or(own);
-        if user != own {
-            self.client.authorize(Action::ReadUsers)?;
-        }
-        let of_owner = (user == "admin").then_some(Role::Admin);
-        users.get(user).map(|it| it.role).or(of_owner).ok_or_else(|| Error::not_found("user", user))
+    fn has_privilege(
+        &self,
+        role: Option<&str>,
+        asked: &Asked,
+        privilege: (Privilege, bool),
+    ) -> Result<Option<bool>> {
+        self.holds(role, asked, privilege)
+    }
+
+    fn has_role(&self, member: Option<&str>, role: &str, inherited: bool) -> Result<bool> {
+        self.is_in_role(member, role, inherited)
+    }
+
+    fn role_name(&self, oid: i64) -> String {
+        self.role_of_oid(oid).cloned().unwrap_or_else(|| format!("unknown (OID={oid})"))
+    }
+
+    fn is_restricted(&self, table: i64) -> bool {
+        let access = self.client.access(self.path.defined.clone());
+        matches!(self.objects().get(table), Some(Entry { what: What::Table(own), .. }) if access.is_restricted(own))
     }
 
     fn set(&self, name: &str, value: Option<&str>, is_local: bool) -> Result<String> {
@@ -271,7 +287,7 @@ impl ServerInfo for Catalog {
             return Err(SqlState::ActiveTransaction
                 .error("the isolation level must be set before any query; use SET TRANSACTION"));
         }
-        self.client.settings.lock().set(name, value, is_local)?;
+        self.client.change_setting(name, value, is_local)?;
         self.setting(name)
     }
 

@@ -39,6 +39,8 @@ pub(super) enum What {
     Index(Arc<Table>),
     /// A secondary index, by its place in the table's schema.
     Secondary(Arc<Table>, usize),
+    /// A policy, likewise.
+    Policy(Arc<Table>, usize),
     /// The DEFAULT of a column.
     Default(Arc<Table>, usize),
     /// A view, by its stored name.
@@ -165,6 +167,9 @@ impl Objects {
         for (nth, index) in table.schema().indexes.iter().enumerate() {
             self.add(None, schema, &index.name, What::Secondary(table.clone(), nth));
         }
+        for (nth, policy) in table.schema().row_security.policies.iter().enumerate() {
+            self.add(None, oid, &policy.name, What::Policy(table.clone(), nth));
+        }
         for (index, column) in table.schema().columns.iter().enumerate() {
             if let Some(sequence) = column.sequence() {
                 let name = &sequence_name(table, index)[table.name().len() - name.len()..];
@@ -232,7 +237,11 @@ impl What {
             | Self::Sequence(..) => Some(Object::Class),
             Self::Enum(_) | Self::Array(_) => Some(Object::Type),
             Self::Procedure => Some(Object::Procedure),
-            Self::Key(_) | Self::Default(..) | Self::Rule(_) | Self::Label(..) => None,
+            Self::Key(_)
+            | Self::Default(..)
+            | Self::Rule(_)
+            | Self::Label(..)
+            | Self::Policy(..) => None,
         }
     }
 }

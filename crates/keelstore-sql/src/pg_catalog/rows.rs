@@ -6,16 +6,19 @@ macro_rules! row {
     };
 }
 
+mod access;
 mod dependencies;
 mod relations;
 mod server;
 mod types;
 
+use keelstore_catalog::Privilege;
 use keelstore_core::Result;
 
 use super::Catalog;
 use super::objects::{Entry, PUBLIC, What};
 use super::tables::{Row, Table};
+use crate::postgres_semantics::functions::catalog::acl_item;
 use crate::postgres_semantics::types::{Datum, Object};
 
 const BTREE: i64 = 403;
@@ -48,10 +51,15 @@ pub(super) fn of(catalog: &Catalog, table: &str) -> Result<Vec<Row>> {
         "pg_enum" => each(&types::label),
         "pg_extension" => vec![row! { oid: EXTENSION, extversion: env!("CARGO_PKG_VERSION") }],
         "pg_index" => each(&relations::index),
-        "pg_namespace" => each(&schema),
+        "pg_namespace" => each(&|entry| schema(catalog, entry)),
         "pg_prepared_statements" => server::prepared(&catalog.client),
         "pg_rewrite" => each(&dependencies::rule),
-        "pg_roles" => server::roles(&catalog.client),
+        "pg_roles" => access::roles(catalog),
+        "pg_auth_members" => access::members(catalog),
+        "pg_default_acl" => access::defaults(catalog),
+        "pg_policy" => access::policies(catalog)?,
+        "information_schema.table_privileges" => access::listed_privileges(catalog, false),
+        "information_schema.column_privileges" => access::listed_privileges(catalog, true),
         "pg_sequence" => each(&relations::sequence),
         "pg_settings" => server::settings(&catalog.client),
         "pg_stat_activity" => server::activity(catalog),
@@ -60,11 +68,21 @@ pub(super) fn of(catalog: &Catalog, table: &str) -> Result<Vec<Row>> {
     })
 }
 
-fn schema(Entry { oid, name, what, .. }: &Entry) -> Option<Row> {
-    // These are PostgreSQL's defaults. pg_dump would write statements for any others.
-    let privileges = (*oid == PUBLIC).then(|| Datum::from_iter(["admin=UC/admin", "=U/admin"]));
-    matches!(what, What::Schema)
-        .then(|| row! { oid: *oid, nspname: name.as_str(), nspacl: privileges })
+fn schema(catalog: &Catalog, entry: &Entry) -> Option<Row> {
+    let What::Schema = entry.what else { return None };
+    let own = catalog.privileges(entry);
+    // pg_dump would take NULL for PostgreSQL's default, in which anyone may use the schema public.
+    let only_owner = || {
+        acl_item(
+            (own.owner_name(), own.owner_name()),
+            Privilege::OF_SCHEMAS.iter().map(|it| (*it, false)).collect(),
+        )
+    };
+    let acl = access::acl(catalog, own, None, Privilege::OF_SCHEMAS);
+    let acl = acl.or_else(|| (entry.oid == PUBLIC).then(|| Datum::from_iter([only_owner()])));
+    Some(
+        row! { oid: entry.oid, nspname: entry.name.as_str(), nspowner: catalog.owner_oid(entry), nspacl: acl },
+    )
 }
 
 fn descriptions(catalog: &Catalog, entry: &Entry) -> Vec<Row> {

@@ -1,13 +1,12 @@
 //! The sequences of serial columns, as `nextval` and its relatives use them.
 
-use keelstore_catalog::CounterStep;
+use keelstore_catalog::{CounterStep, Privilege};
 use keelstore_core::{ColumnType, Error, Result, Sequence, SqlState};
 use keelstore_engine::Table;
 
 use super::Catalog;
 use super::objects::{Entry, What, table_oid};
 use crate::client::sequence_name;
-use crate::common::action::Action;
 use crate::parser::{Name, show_name};
 use crate::postgres_semantics::functions::catalog::Step;
 use crate::postgres_semantics::types::Object;
@@ -89,12 +88,25 @@ impl Catalog {
                     .max(start.saturating_sub(*increment)),
             )
         };
-        if let Step::Next | Step::Set { .. } = step {
-            self.client.authorize(Action::Insert)?;
-            if self.only_reads {
-                return Err(SqlState::ReadOnlyTransaction
-                    .error("a read-only transaction cannot change a sequence"));
+        let access = self.client.access(self.path.defined.clone());
+        match step {
+            Step::Next => access.require_some(table.name(), Privilege::Insert)?,
+            Step::Set { .. } => {
+                access.require_columns(table, Privilege::Update, [*index])?;
+                access.require_unrestricted(table, "setval")?
             }
+            // The last value is that of some row.
+            Step::Last
+                if access.is_restricted(table)
+                    || !access.has_on(table, Privilege::Select, column) =>
+            {
+                return Ok(None);
+            }
+            Step::Last | Step::Own => {}
+        }
+        if self.only_reads && matches!(step, Step::Next | Step::Set { .. }) {
+            return Err(SqlState::ReadOnlyTransaction
+                .error("a read-only transaction cannot change a sequence"));
         }
         let value = match step {
             Step::Own => {

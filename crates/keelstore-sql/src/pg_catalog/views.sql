@@ -1,19 +1,21 @@
 -- The views of `pg_catalog` and `information_schema`. Each paragraph is one view.
 
 CREATE VIEW pg_tables AS
-SELECT nspname AS schemaname, relname AS tablename, 'admin' AS tableowner, NULL::TEXT AS tablespace,
-    relhasindex AS hasindexes, false AS hasrules, false AS hastriggers, false AS rowsecurity
+SELECT nspname AS schemaname, relname AS tablename, pg_get_userbyid(relowner) AS tableowner,
+    NULL::TEXT AS tablespace,
+    relhasindex AS hasindexes, false AS hasrules, false AS hastriggers, relrowsecurity AS rowsecurity
 FROM pg_catalog.pg_class JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE relkind = 'r';
 
 CREATE VIEW pg_views AS
-SELECT nspname AS schemaname, relname AS viewname, 'admin' AS viewowner,
+SELECT nspname AS schemaname, relname AS viewname, pg_get_userbyid(relowner) AS viewowner,
     pg_get_viewdef(c.oid) AS definition
 FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE relkind = 'v';
 
 CREATE VIEW pg_matviews AS
-SELECT nspname AS schemaname, relname AS matviewname, 'admin' AS matviewowner, NULL::text AS tablespace,
+SELECT nspname AS schemaname, relname AS matviewname, pg_get_userbyid(relowner) AS matviewowner,
+    NULL::text AS tablespace,
     relhasindex AS hasindexes, relispopulated AS ispopulated, pg_get_viewdef(c.oid) AS definition
 FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
 WHERE relkind = 'm';
@@ -26,11 +28,22 @@ FROM pg_catalog.pg_index JOIN pg_catalog.pg_class t ON t.oid = indrelid
     JOIN pg_catalog.pg_namespace n ON n.oid = t.relnamespace;
 
 CREATE VIEW pg_sequences AS
-SELECT nspname AS schemaname, relname AS sequencename, 'admin' AS sequenceowner,
+SELECT nspname AS schemaname, relname AS sequencename, pg_get_userbyid(relowner) AS sequenceowner,
     seqtypid::regtype AS data_type, seqstart AS start_value, seqmin AS min_value,
     seqmax AS max_value, seqincrement AS increment_by, seqcycle AS cycle, seqcache AS cache_size,
     pg_sequence_last_value(c.oid::regclass) AS last_value
 FROM pg_catalog.pg_sequence JOIN pg_catalog.pg_class c ON c.oid = seqrelid
+    JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace;
+
+CREATE VIEW pg_policies AS
+SELECT nspname AS schemaname, relname AS tablename, polname AS policyname,
+    CASE WHEN polpermissive THEN 'PERMISSIVE' ELSE 'RESTRICTIVE' END AS permissive,
+    ARRAY(SELECT CASE role WHEN 0 THEN 'public' ELSE pg_get_userbyid(role) END
+        FROM unnest(polroles) AS role ORDER BY 1) AS roles,
+    CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE'
+        WHEN 'd' THEN 'DELETE' ELSE 'ALL' END AS cmd,
+    polqual AS qual, polwithcheck AS with_check
+FROM pg_catalog.pg_policy JOIN pg_catalog.pg_class c ON c.oid = polrelid
     JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace;
 
 CREATE VIEW pg_user AS
@@ -55,16 +68,18 @@ CREATE VIEW pg_stat_all_tables AS
 SELECT * FROM pg_catalog.pg_stat_user_tables;
 
 CREATE VIEW information_schema.schemata AS
-SELECT 'keelstore' AS catalog_name, nspname::TEXT AS schema_name, 'admin' AS schema_owner
-FROM pg_catalog.pg_namespace;
+SELECT 'keelstore' AS catalog_name, nspname::TEXT AS schema_name,
+    pg_get_userbyid(nspowner) AS schema_owner
+FROM pg_catalog.pg_namespace WHERE has_schema_privilege(oid, 'USAGE, CREATE');
 
 CREATE VIEW information_schema.tables AS
 SELECT 'keelstore' AS table_catalog, nspname::TEXT AS table_schema, relname::TEXT AS table_name,
     CASE WHEN relkind = 'v' THEN 'VIEW' WHEN relpersistence = 't' THEN 'LOCAL TEMPORARY'
         ELSE 'BASE TABLE' END AS table_type,
     CASE relkind WHEN 'r' THEN 'YES' ELSE 'NO' END AS is_insertable_into, 'NO' AS is_typed
-FROM pg_catalog.pg_class JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
-WHERE relkind IN ('r', 'v') ORDER BY 2, 3;
+FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+WHERE relkind IN ('r', 'v') AND has_any_column_privilege(c.oid, 'SELECT, INSERT, UPDATE, DELETE')
+ORDER BY 2, 3;
 
 CREATE VIEW information_schema.views AS
 SELECT 'keelstore' AS table_catalog, schemaname::TEXT AS table_schema, viewname::TEXT AS table_name,
@@ -104,7 +119,8 @@ FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_class c ON c.oid = attrelid
     JOIN pg_catalog.pg_type t ON t.oid = atttypid
     JOIN pg_catalog.pg_namespace u ON u.oid = typnamespace
     LEFT JOIN pg_catalog.pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-WHERE relkind IN ('r', 'v') ORDER BY 2, 3, 5;
+WHERE relkind IN ('r', 'v') AND has_column_privilege(c.oid, attnum, 'SELECT, INSERT, UPDATE')
+ORDER BY 2, 3, 5;
 
 CREATE VIEW information_schema.sequences AS
 SELECT 'keelstore' AS sequence_catalog, nspname::TEXT AS sequence_schema,
@@ -136,15 +152,6 @@ CREATE VIEW information_schema.constraint_column_usage AS
 SELECT table_catalog, table_schema, table_name, column_name, constraint_catalog, constraint_schema,
     constraint_name
 FROM information_schema.key_column_usage;
-
-CREATE VIEW information_schema.table_privileges AS
-SELECT 'admin' AS grantor, rolname::TEXT AS grantee, 'keelstore' AS table_catalog,
-    nspname::TEXT AS table_schema, relname::TEXT AS table_name, privilege_type,
-    'NO' AS is_grantable, 'NO' AS with_hierarchy
-FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace,
-    pg_catalog.pg_roles,
-    unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE', 'TRUNCATE']) AS privilege_type
-WHERE relkind IN ('r', 'v') AND rolcanlogin AND has_table_privilege(rolname, c.oid, privilege_type);
 
 CREATE VIEW information_schema.role_table_grants AS
 SELECT * FROM information_schema.table_privileges;

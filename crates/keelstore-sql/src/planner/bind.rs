@@ -30,6 +30,7 @@ mod query;
 #[cfg(test)]
 mod reference;
 mod result;
+mod rights;
 mod scope;
 mod select;
 mod set_operation;
@@ -50,16 +51,17 @@ use arrow::datatypes::DataType;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
-use keelstore_core::{Error, Result};
+use keelstore_core::{Error, Result, TableId};
 
 pub(crate) use change::{CHANGED_TWICE, Cell, Cells};
 pub(crate) use library::library_functions;
 pub(crate) use materialized::{bind_alone, summarizer};
 pub(crate) use result::{Plan, Transform, one_at_a_time};
+pub(crate) use rights::Test;
 pub(crate) use write::Target;
 
 use super::names::Names;
-use crate::client::SearchPath;
+use crate::client::{Access, SearchPath};
 use crate::parser::{GROWTH_MAX, located, refuse, too_heavy};
 use crate::postgres_semantics::functions::Context;
 use crate::postgres_semantics::types::Type;
@@ -165,6 +167,14 @@ pub(crate) struct Binder<'a> {
     /// In the query of a materialized view, what the next names in FROM stand for. `None` is a name to look up.
     given: Option<VecDeque<Option<Given>>>,
     survey: Option<Survey>,
+    /// Whose privileges count. `None` checks nothing.
+    acting: Option<Access>,
+    /// The columns that may not be named, each with its error.
+    denied: HashMap<Column, Error>,
+    /// The tables whose policies are being bound.
+    open_policies: Vec<TableId>,
+    /// Whether others will read the result, so that it must not depend on the caller's policies.
+    stores_result: bool,
     context: Context,
     /// The SELECTs being bound. Like `definitions` and `open_views`, this is a stack with the
     /// innermost last.
@@ -210,6 +220,10 @@ impl<'a> Binder<'a> {
             row_id: None,
             given: None,
             survey: None,
+            acting: names.map(|names| names.access.clone()),
+            denied: HashMap::new(),
+            open_policies: Vec::new(),
+            stores_result: false,
             oid_params: Vec::new(),
             context,
             frames: Vec::new(),

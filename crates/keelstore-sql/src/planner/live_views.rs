@@ -82,6 +82,9 @@ pub(crate) fn decide(planner: &Planner, name: &str, query: &str) -> Result<Decis
         Ok(_) if !owner.table.can_be_altered() => {
             Err(format!("table {:?} is read-only", owner.table.name()))
         }
+        Ok(_) if !planner.names.access.owns(owner.table.name()) => {
+            Err(format!("table {:?} belongs to another role", owner.table.name()))
+        }
         Ok(_) => Ok((owner.table.clone(), view)),
     })
 }

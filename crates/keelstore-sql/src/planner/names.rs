@@ -5,11 +5,11 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
 use keelstore_catalog::ObjectKind;
-use keelstore_core::{Result, Schema, SqlState};
+use keelstore_core::{Result, SqlState};
 use keelstore_engine::Table;
 
 use crate::client::PastTables;
-use crate::client::{BUILT_IN_SCHEMAS, Client, SearchPath};
+use crate::client::{Access, BUILT_IN_SCHEMAS, Client, SearchPath};
 use crate::exec::statement::StatementContext;
 use crate::parser::Name;
 use crate::postgres_semantics::functions::catalog::ServerInfo;
@@ -28,10 +28,10 @@ pub struct Relation {
 
 /// What a name in FROM resolves to.
 pub(crate) enum Found {
-    /// `declared` is set for a user's table.
+    /// `table` is set for a user's table.
     Table {
         rows: Arc<dyn TableProvider>,
-        declared: Option<Arc<Schema>>,
+        table: Option<Arc<Table>>,
     },
     /// A table of `pg_catalog`, and the name of each column's type.
     Catalog {
@@ -51,6 +51,7 @@ pub(crate) trait BuiltInSchemas: Send + Sync {
 
 pub(crate) struct Names {
     pub client: Arc<Client>,
+    pub access: Access,
     pub statement: Arc<StatementContext>,
     pub built_in: Arc<dyn BuiltInSchemas>,
     pub path: SearchPath,
@@ -74,7 +75,7 @@ impl Names {
             }
             Some(table) => Some(Ok(Found::Table {
                 rows: self.statement.open(table),
-                declared: Some(table.schema().clone()),
+                table: Some(table.clone()),
             })),
             None => path.defined.views.get(&stored).map(|view| Ok(Found::View(view.query.clone()))),
         };

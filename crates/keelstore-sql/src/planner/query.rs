@@ -57,9 +57,12 @@ impl Planner {
                 {
                     Ok(self.names.statement.open(table).schema())
                 }
-                (_, Some(query)) => self.binder().view_columns(stored, query, presentation),
-                _ => stored_query(&format!("TABLE {}.{}", quoted(schema), quoted(name)))
-                    .and_then(|all| Ok(self.binder().statement(&all, presentation)?.schema)),
+                (_, Some(query)) => {
+                    self.binder().only_for_types().view_columns(stored, query, presentation)
+                }
+                _ => stored_query(&format!("TABLE {}.{}", quoted(schema), quoted(name))).and_then(
+                    |all| Ok(self.binder().only_for_types().statement(&all, presentation)?.schema),
+                ),
             };
             let columns = columns.unwrap_or_else(|_| Arc::new(Schema::empty()));
             relations.push(Relation {
@@ -75,11 +78,12 @@ impl Planner {
 
     /// A planner for the same statement that reads its tables in another view.
     pub fn in_view(&self, view: ReadView) -> Self {
-        let Names { client, statement, built_in, path, past } = &*self.names;
+        let Names { client, access, statement, built_in, path, past } = &*self.names;
         let statement =
             StatementContext::new(statement.session.clone(), view, super::index_keys::indexes);
         let names = Names {
             client: client.clone(),
+            access: access.clone(),
             statement,
             built_in: built_in.clone(),
             path: path.clone(),

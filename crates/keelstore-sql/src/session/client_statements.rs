@@ -26,7 +26,7 @@ pub(crate) async fn run(
             set_isolation(client, transaction, value.as_deref())?
         }
         S::Set { name, value, is_local } => {
-            client.settings.lock().set(&name, value.as_deref(), is_local)?;
+            client.change_setting(&name, value.as_deref(), is_local)?;
         }
         S::Reset(Some(name)) => client.settings.lock().set(&name, None, false)?,
         S::Reset(None) => client.settings.lock().reset_all(),
@@ -63,6 +63,7 @@ pub(crate) async fn run(
         S::DiscardTemporary => client.connection.lock().temporary = None,
         S::DiscardAll => {
             client.connection.lock().discard();
+            client.change_setting("role", None, false)?;
             client.settings.lock().reset_all();
             effect = Effect::Deallocate(None);
         }
@@ -71,7 +72,7 @@ pub(crate) async fn run(
         return Ok(Outcome { action, effect });
     }
     let advice = match action {
-        Action::Set | Action::Reset => "over HTTP, give statement_timeout beside sql",
+        Action::Set | Action::Reset => "over HTTP, give settings beside sql",
         _ => "here each statement commits by itself",
     };
     Err(Error::invalid(format!("{} needs the PostgreSQL port; {advice}", action.name())))

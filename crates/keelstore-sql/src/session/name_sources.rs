@@ -54,7 +54,8 @@ impl NameSources {
             catalog: Arc::new(catalog),
         });
         let statement = StatementContext::new(session, view, index_keys::indexes);
-        Planner::new(Arc::new(Names { client, statement, built_in, path, past }))
+        let access = client.access(path.defined.clone());
+        Planner::new(Arc::new(Names { client, access, statement, built_in, path, past }))
     }
 }
 
@@ -65,7 +66,8 @@ impl Inventory for NameSources {
 
     fn number(&self, query: String) -> BoxFuture<'_, Result<Option<i64>>> {
         Box::pin(async move {
-            let rows = self
+            let client = Client::for_the_server(&self.client.engine, &self.client.shared, None);
+            let rows = Self { client, ..self.clone() }
                 .planner(ReadView::default())
                 .run(&*stored_query(&query)?, Presentation::Arrow)
                 .await?;
@@ -107,7 +109,7 @@ impl BuiltInSchemas for Schemas {
             return Ok(self.catalog.relation(schema, name));
         }
         Ok(system::table(&self.client, &self.defined, name)?
-            .map(|rows| Found::Table { rows, declared: None }))
+            .map(|rows| Found::Table { rows, table: None }))
     }
 
     fn server_info(&self) -> Arc<dyn ServerInfo> {

@@ -1,7 +1,7 @@
 //! Keeps the direct plans of queries that come again, and answers from them.
 //!
-//! A plan is kept under the query's [`Template`], the types of its values, and the settings that change a
-//! meaning. Any change of a definition empties the cache. Rights are checked at each run.
+//! A plan is kept under the query's [`Template`], the types of its values, the current role, and the settings that
+//! change a meaning. Any change of a definition, a privilege or a user empties the cache.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
@@ -10,6 +10,7 @@ use std::time::Duration;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use hashlink::LruCache;
+use keelstore_core::Micros;
 use keelstore_engine::Names;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
@@ -19,7 +20,7 @@ use crate::client::{Client, Transaction};
 use crate::common::action::Action;
 use crate::exec::direct::{DirectPlan, Values};
 use crate::exec::{plan, with_schema};
-use crate::parser::{Filled, Params, Statement, Template};
+use crate::parser::{Filled, Params, Statement, Template, without_literals};
 
 /// The longest that a run waits for its table. The query is then planned as usual, so that it is listed in
 /// `system.queries` and can be cancelled.
@@ -34,6 +35,8 @@ struct Cached {
     plan: DirectPlan,
     schema: SchemaRef,
     runs_to_skip: AtomicU32,
+    /// Its text in the query log.
+    shown: Arc<str>,
 }
 
 #[derive(Clone)]
@@ -142,14 +145,22 @@ impl Sql {
         {
             return None;
         }
-        let (timer, started) = (Action::Query.start_timer(), Instant::now());
-        let run = self.run_cached(client, &mut transaction, (&cached, &names), &filled);
+        let _turn = client.try_turn()?;
+        let (timer, started, now) =
+            (Action::Query.start_timer(), Instant::now(), self.engine.now());
+        let run = self.run_cached(client, &mut transaction, (&cached, &names), (&filled, now));
         let rows = timeout(WAIT_MAX, run).await.ok().flatten();
-        if started.elapsed() > SLOW {
+        let (duration, log) = (started.elapsed(), &self.shared.logs.queries);
+        if duration > SLOW {
             cached.runs_to_skip.store(RUNS_SKIPPED_IF_SLOW, Ordering::Relaxed);
         }
-        if rows.is_none() {
-            timer.stop_and_discard();
+        match &rows {
+            None => _ = timer.stop_and_discard(),
+            Some(rows) if log.is_on() => {
+                let size = (rows.num_rows() as u64, keelstore_formats::plain_bytes(rows) as u64);
+                log.add(client.query_entry(cached.shown.clone(), (now, duration), size));
+            }
+            Some(_) => {}
         }
         rows
     }
@@ -175,7 +186,11 @@ impl Sql {
             binder.statement(&query, client.presentation()).ok().filter(|_| !binder.reads_clock)?;
         let (terms, plan) =
             (plan::plan_size(&bound.steps), DirectPlan::new(bound.steps, &self.session)?);
-        Some((Arc::new(Cached { plan, schema: bound.schema, runs_to_skip: 0.into() }), terms))
+        let shown = without_literals(&filled.text_to_log(), false).into();
+        Some((
+            Arc::new(Cached { plan, schema: bound.schema, runs_to_skip: 0.into(), shown }),
+            terms,
+        ))
     }
 
     async fn run_cached(
@@ -183,7 +198,7 @@ impl Sql {
         client: &Client,
         transaction: &mut Transaction,
         (cached, names): (&Cached, &Arc<Names>),
-        filled: &Filled<'_>,
+        (filled, now): (&Filled<'_>, Micros),
     ) -> Option<RecordBatch> {
         if self.cluster.is_some() {
             self.engine
@@ -199,7 +214,8 @@ impl Sql {
         transaction.start_statement(client, Action::Query);
         let (work, table) = (&transaction.work, cached.plan.table());
         (!work.is_repeatable() && !work.has_changed(table.id())).then_some(())?;
-        let values = Values { params: &filled.values, now: chrono::Utc::now().timestamp_micros() };
+        let setting = |name: &str| Some(client.settings.lock().get(name).ok()?.1.to_owned());
+        let values = Values { params: &filled.values, now: now.0, setting: &setting };
         let rows = cached.plan.run(&values, |rows| work.note_local_read(table, rows)).await?;
         with_schema(&rows, &cached.schema).ok()
     }

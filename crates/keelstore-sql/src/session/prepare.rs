@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use keelstore_core::Result;
+use keelstore_core::{Error, Result};
 use keelstore_formats::postgres;
 
 use super::{Sql, client_statements};
-use crate::client::Client;
+use crate::client::{Client, Record};
 use crate::common::action::Action;
 use crate::common::rows;
 use crate::ddl::{backups, define, preview, replications};
@@ -29,6 +29,15 @@ pub struct Prepared {
     /// Whether the statement may return rows, and not just a row count.
     pub may_return_rows: bool,
     template: Option<Template>,
+}
+
+impl Prepared {
+    /// A statement that fails before it runs is logged like one that fails later.
+    fn log_failure(&self, client: &Arc<Client>, error: &Error) {
+        let record = Record::begin(client);
+        record.describe(Some(self.action), &self.text);
+        record.end(Some(error));
+    }
 }
 
 impl Sql {
@@ -65,7 +74,9 @@ impl Sql {
         oids.resize(oids.len().max(prepared.params), 0);
         if oids.contains(&0) {
             self.engine.refresh().await?;
-            client.authorize(prepared.action)?;
+            client
+                .authorize(prepared.action)
+                .inspect_err(|error| prepared.log_failure(client, error))?;
             let (statement, _, _memory) = self.parse(&prepared.text, Params::Open)?;
             let planner = self.planner(client, &mut *client.transaction.lock().await)?;
             let mut binder = planner.binder();
@@ -116,7 +127,7 @@ impl Sql {
             let mut transaction = client.transaction.lock().await;
             if described.is_ok() || !self.look_up_past(client, &mut transaction).await? {
                 transaction.past = Arc::default();
-                return described;
+                return described.inspect_err(|error| prepared.log_failure(client, error));
             }
         }
     }
@@ -173,6 +184,9 @@ impl Sql {
             }
             Statement::Token(crate::parser::TokenStatement::Create { .. }) => {
                 rows::schema(crate::ddl::users::tokens::COLUMNS)
+            }
+            Statement::Mirror(crate::parser::MirrorStatement::Preview { .. }) => {
+                rows::schema(super::run::mirrors::PREVIEW_COLUMNS)
             }
             Statement::Check(_) => rows::schema(system::CHECK_COLUMNS),
             Statement::Rebalance { .. } => rows::schema(system::REBALANCE_COLUMNS),

@@ -1,19 +1,20 @@
 //! Runs a statement: checks that it is allowed, lists it in `system.queries`, and retries it where
 //! that is safe.
 
+mod authorize;
 mod backups;
 mod commit;
 mod define;
 mod dispatch;
 mod materialized;
-mod mirrors;
+pub(super) mod mirrors;
 mod prepared;
 mod sinks;
 
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use futures::{FutureExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use keelstore_core::{ErrorKind, Result, SqlState};
 use keelstore_formats::postgres::CopyReader;
 use tokio::sync::OwnedMutexGuard;
@@ -21,12 +22,14 @@ use tokio::time::Instant;
 
 use super::outcome::{Effect, Outcome};
 use super::{Sql, client_statements};
-use crate::client::{Block, Client, Running, Transaction};
+use crate::client::{Block, Client, Record, Running, Transaction};
 use crate::common::action::Action;
 use crate::common::rows::Rows;
 use crate::dml::write::Load;
 
-use crate::parser::{CursorStatement, IndexStatement, Name, Params, Statement, Template};
+use crate::parser::{
+    ClientStatement, CursorStatement, IndexStatement, Name, Params, Statement, Template,
+};
 
 /// A statement that has lost this many conflicts makes the table's other writers wait for it.
 const CONFLICTS_BEFORE_A_TURN: u32 = 2;
@@ -80,10 +83,30 @@ impl Sql {
         {
             return Ok(Outcome { action: Action::Query, effect: Effect::Rows(Rows::of(rows)) });
         }
-        let (mut statement, _, mut _memory) = self.parse(sql, params)?;
-        let (engine, action) = (&self.engine, statement.action());
+        let record = Record::begin(client);
+        let outcome = self.run(&record, sql, params).await;
+        match outcome.as_ref().map(|it| &it.effect) {
+            Ok(Effect::Written(rows)) => record.count(*rows, 0),
+            // The load ends its record.
+            Ok(Effect::CopyIn(_)) => return outcome,
+            _ => {}
+        }
+        record.end(outcome.as_ref().err());
+        outcome
+    }
+
+    async fn run(&self, record: &Arc<Record>, sql: &str, params: Params<'_>) -> Result<Outcome> {
+        let parsed = self.parse(sql, params);
+        record.describe(parsed.as_ref().ok().map(|it| it.0.action()), sql);
+        let (mut statement, _, mut _memory) = parsed?;
+        let (client, engine, action) = (&record.client, &self.engine, statement.action());
         let mut transaction = client.transaction.clone().lock_owned().await;
-        if !matches!(statement, Statement::Client(_)) || action == Action::Commit {
+        let needs_definitions = match &statement {
+            Statement::Client(ClientStatement::Set { name, .. }) => name == "role",
+            Statement::Client(_) => action == Action::Commit,
+            _ => true,
+        };
+        if needs_definitions {
             engine.refresh().await?;
         }
         client.authorize(action)?;
@@ -106,6 +129,7 @@ impl Sql {
             Statement::Execute(execution) => {
                 drop(transaction);
                 let (prepared, params) = Box::pin(self.to_execute(client, execution)).await?;
+                record.discard();
                 return self.execute_boxed(client, &prepared.text, Params::Typed(&params)).await;
             }
             Statement::Cursor(CursorStatement::Fetch { name, count, is_move }) => {
@@ -113,7 +137,7 @@ impl Sql {
                     return outcome(Effect::MovePortal(name, count));
                 }
                 let rows = client.connection.lock().cursors.get(&name)?.fetch(count);
-                let rows = Running::start(client, action, sql).watch(rows);
+                let rows = Running::start(record, action, sql).await?.watch(rows);
                 if !is_move {
                     return outcome(Effect::Rows(rows));
                 }
@@ -130,7 +154,12 @@ impl Sql {
             }
             Statement::CopyIn { table, columns, format } => {
                 let load = self
-                    .begin_load(Running::start(client, action, sql), transaction, &table, true)
+                    .begin_load(
+                        Running::start(record, action, sql).await?,
+                        transaction,
+                        &table,
+                        true,
+                    )
                     .await?;
                 let reader = CopyReader::new(format, load.columns(&columns)?.into_iter());
                 return outcome(Effect::CopyIn(Box::new((load, reader))));
@@ -139,7 +168,8 @@ impl Sql {
             _ => make_way(client, &mut transaction, &statement).await?,
         }
         transaction.start_statement(client, action);
-        let (running, mut attempts) = (Running::start(client, action, sql), engine.attempts());
+        let (running, mut attempts) =
+            (Running::start(record, action, sql).await?, engine.attempts());
         if !action.can_be_stopped() {
             running.begin_to_finish()?;
         }
@@ -239,6 +269,13 @@ impl Sql {
             }
             Effect::Rows(rows) if action.is_query() => Effect::Rows(running.watch(rows)),
             Effect::CopyOut(rows, format) => Effect::CopyOut(running.watch(rows), format),
+            Effect::Rows(Rows { schema, batches }) => {
+                let record = record.clone();
+                Effect::Rows(Rows {
+                    schema,
+                    batches: batches.inspect_ok(move |it| record.count_batch(it)).boxed(),
+                })
+            }
             effect => effect,
         })
     }
@@ -260,11 +297,21 @@ impl Sql {
         shown: &str,
     ) -> Result<Load> {
         self.engine.refresh().await?;
-        client.authorize(Action::WriteRows)?;
-        let transaction = client.transaction.clone().lock_owned().await;
-        let name = Name { schema: Some(schema.to_owned()), own: table.to_owned() };
-        self.begin_load(Running::start(client, Action::WriteRows, shown), transaction, &name, false)
+        let (record, action) = (Record::begin(client), Action::WriteRows);
+        record.describe(Some(action), shown);
+        let begin = async {
+            client.authorize(action)?;
+            let transaction = client.transaction.clone().lock_owned().await;
+            let name = Name { schema: Some(schema.to_owned()), own: table.to_owned() };
+            self.begin_load(
+                Running::start(&record, action, shown).await?,
+                transaction,
+                &name,
+                false,
+            )
             .await
+        };
+        begin.await.inspect_err(|error| record.end(Some(error)))
     }
 
     async fn begin_load(

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelstore_catalog::Securable;
 use keelstore_core::{Error, Materialization, Micros, Result, TableId};
 use keelstore_engine::Table;
 
@@ -41,8 +42,9 @@ impl Sql {
                 tokio::time::sleep(TICK).await;
                 continue;
             };
+            let owner = &names.objects.privileges(&Securable::Table(table.id())).owner;
             let (client, name) = (
-                Client::for_the_server(&self.engine),
+                Client::for_the_server(&self.engine, &self.shared, owner.as_deref()),
                 show_stored_name(&names.objects, table.name()),
             );
             if let Err(error) = self

@@ -36,8 +36,9 @@ impl ViewReader for Sql {
         let query =
             stored_query(&format!("SELECT * FROM {}", show_stored_name(&names.objects, &name)))?;
         let (view, bytes_max) = (ReadView::default(), self.engine.memory().limit() / MEMORY_SHARE);
-        let planner =
-            self.sources(&Client::for_the_server(&self.engine), names).planner(view.clone());
+        let planner = self
+            .sources(&Client::for_the_server(&self.engine, &self.shared, None), names)
+            .planner(view.clone());
         let (mut rows, mut batches, mut bytes) =
             (planner.run(&query, Presentation::Text).await?, Vec::new(), 0);
         while let Some(batch) = rows.batches.try_next().await? {

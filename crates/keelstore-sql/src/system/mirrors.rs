@@ -5,9 +5,10 @@ use std::sync::Arc;
 use keelstore_catalog::MirrorState;
 use keelstore_core::ColumnType::{BigInt, Double, Text};
 use keelstore_core::{Result, Value};
-use keelstore_engine::{Engine, MirrorStatus, MirroredTableStatus};
+use keelstore_engine::{Engine, MirrorStatus, MirroredTableStatus, Table};
 
-use super::Page;
+use super::{HIDDEN_ERROR, Page};
+use crate::client::Client;
 use crate::common::rows::{Columns, count, text};
 
 pub(super) const COLUMNS: &Columns = &[
@@ -38,13 +39,24 @@ pub(super) const TABLE_COLUMNS: &Columns = &[
     ("resync_cause", Text),
 ];
 
-pub(super) async fn rows(engine: Arc<Engine>) -> Result<Page> {
+pub(super) async fn rows(client: Arc<Client>) -> Result<Page> {
+    let (engine, access) = (&client.engine, client.access(client.engine.names()));
+    if access.rights.role.is_none() {
+        return Ok(Page::new());
+    }
     let row = |status: &MirrorStatus| {
         let (definition, tables) = (&status.record.definition, status.tables.iter());
         let error = match &status.record.state {
             MirrorState::Failed(cause) => Some(cause),
             _ => status.outage.as_ref(),
         };
+        let is_hidden = |table: &Arc<Table>| {
+            access.defined.objects.split(table.name()).0 == status.record.name
+                && access.is_restricted(table)
+        };
+        let error = error.map(|it| {
+            if access.defined.tables.values().any(is_hidden) { HIDDEN_ERROR } else { it }
+        });
         let cells = [
             Some(text(&status.record.name)),
             Some(text(status.state())),

@@ -25,8 +25,8 @@ fn id_of(statement: &StatementStatus) -> String {
 
 async fn visible(client: &Client) -> Vec<StatementStatus> {
     let mut statements = client.engine.statements().await;
-    if client.authorize(Action::SeeOthersQueries).is_err() {
-        statements.retain(|statement| statement.user.as_deref() == client.user_name());
+    if !client.may(Action::SeeOthersQueries) {
+        statements.retain(|statement| statement.user.as_deref() == Some(client.session_user()));
     }
     statements
 }

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use keelstore_catalog::Securable;
 use keelstore_core::{Result, Upsert, Value};
-use keelstore_engine::{DroppedTable, Engine, Names, ShardStatus, Table};
+use keelstore_engine::{DroppedTable, Names, ShardStatus, Table};
 
 use super::Page;
-use crate::client::sequence_name;
+use crate::client::{Client, sequence_name};
 use crate::common::rows::{count, text};
 use crate::parser::{show_default, show_stored_name, show_text, show_type};
 
@@ -93,9 +94,13 @@ pub(super) fn column_rows(names: &Names, table: Arc<Table>) -> Result<Page> {
     Ok(rows)
 }
 
-pub(super) fn dropped_rows(engine: &Engine) -> Page {
+pub(super) fn dropped_rows(client: &Client) -> Page {
     let row = |it: DroppedTable| {
         vec![text(it.name), Value::Integer(it.dropped_at.0), Value::Integer(it.kept_until.0)]
     };
-    engine.dropped_tables().into_iter().map(row).collect()
+    let (rights, names) = (client.rights(), client.engine.names());
+    let is_visible = |it: &DroppedTable| {
+        rights.has_any(names.objects.privileges(&Securable::Table(it.record.id)))
+    };
+    client.engine.dropped_tables().into_iter().filter(is_visible).map(row).collect()
 }

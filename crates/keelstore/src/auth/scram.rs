@@ -67,7 +67,11 @@ impl Scram {
             let is_proven = self.verifier.is_proven(&messages, &proof);
             Ok(self.user.as_ref().filter(|_| is_proven).map(|user| user.id))
         };
-        let login = logins.throttle.judge(from, &self.name, check).await?;
+        let login = logins.noted(
+            Some(&self.name),
+            from,
+            logins.throttle.judge(from, &self.name, check).await,
+        )?;
         Ok((login, format!("v={}", BASE64_STANDARD.encode(self.verifier.signature(&messages)))))
     }
 }

@@ -100,7 +100,7 @@ impl Throttle {
         if let Some(id) = checked? {
             of_name.count = 0;
             self.0.lock().remove(&key(from, name));
-            return Ok(Login::by_password(name, id));
+            return Ok(Login::by_password(name, id, Some(from)));
         }
         // The user name is not logged, because people easily type a password in its place.
         if of_address.count > FREE_FAILURES && of_address.count.is_power_of_two() {

@@ -158,7 +158,10 @@ impl Client {
     }
 
     fn run(&self, sql: &str, params: &[&str], format: OutputFormat) -> Result<Response> {
-        let mut body = serde_json::Value::Object(self.settings.borrow().clone());
+        let mut body = serde_json::json!({});
+        if !self.settings.borrow().is_empty() {
+            body["settings"] = self.settings.borrow().clone().into();
+        }
         (body["sql"], body["params"]) = (sql.into(), params.into());
         let request = self
             .http

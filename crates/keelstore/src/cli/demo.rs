@@ -10,7 +10,7 @@ use anyhow::Result;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use keelstore_formats::{Format, InputOptions};
-use keelstore_sql::{Client, Login};
+use keelstore_sql::Login;
 use serde_json::{Value, json};
 
 use super::client::DEFAULT_URL;
@@ -74,8 +74,8 @@ impl Demo {
 async fn stream(services: &Services, url: &str, opens_browser: bool) -> Result<()> {
     // If any user exists at this point, it is the admin.
     let users = services.engine.users();
-    let admin = users.iter().next().map(|(name, user)| Login::by_password(name, user.id));
-    let client = Client::for_request(&services.engine, admin);
+    let admin = users.iter().next().map(|(name, user)| Login::by_password(name, user.id, None));
+    let client = services.sql.client(admin, false);
     for sql in [TABLE, VIEW] {
         services.execute(&client, sql.to_owned(), Vec::new()).await?;
     }
@@ -93,7 +93,7 @@ async fn stream(services: &Services, url: &str, opens_browser: bool) -> Result<(
             first_record: 1,
             of_a_load: None,
         };
-        ingest.run(services, "orders").await?;
+        ingest.run(services, &client, "orders").await?;
         if tick == 0 {
             introduce(url)?;
             if opens_browser {

@@ -19,7 +19,7 @@ pub enum Style {
 /// Runs one statement and prints its result.
 pub fn print(client: &Client, statement: &str, style: Style) -> Result<()> {
     if let Some((name, value)) = keelstore_sql::setting_set_by(statement).transpose()? {
-        client.settings.borrow_mut().insert(name.to_owned(), value.into());
+        client.settings.borrow_mut().insert(name, value.into());
         return Ok(());
     }
     let mut out = io::stdout().lock();

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use keelstore_catalog::{Lsn, MirrorRecord, UpstreamName, Visibility};
+use keelstore_catalog::{Lsn, MirrorRecord, UpstreamName, UpstreamTables, Visibility};
 use keelstore_core::{Error, Result};
 use keelstore_engine::{Database, DatabaseSnapshot, Databases, LogStream, SlotStatus, Survey};
 use postgres_protocol::escape::{escape_identifier, escape_literal};
@@ -146,7 +146,7 @@ impl Source {
 
 #[async_trait]
 impl Database for Source {
-    async fn check(&self) -> Result<Vec<String>> {
+    async fn check(&self) -> Result<UpstreamTables> {
         check::check(self).await
     }
 

@@ -57,7 +57,7 @@ impl Flight {
         };
         let name = format!("{}.{}", quoted(&schema), quoted(own));
         let (client, shown) = (
-            self.client(),
+            self.client(false)?,
             format!("ingest into {}", if schema == "public" { quoted(own) } else { name.clone() }),
         );
         let begin = || self.services.sql.load(&client, (&schema, own), &shown);

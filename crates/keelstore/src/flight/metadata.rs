@@ -36,7 +36,7 @@ const TYPES: [(&str, XdbcDataType); 14] = [
 
 impl Flight {
     pub async fn metadata(&self, command: Command) -> Result<RecordBatch> {
-        let (sql, client) = (self.services.sql.clone(), self.client());
+        let (sql, client) = (self.services.sql.clone(), self.client(false)?);
         let answer = async move {
             let relations = sql.relations(&client).await?;
             answer(command, sql.schemas(), &relations)

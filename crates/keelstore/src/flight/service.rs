@@ -9,7 +9,7 @@ use arrow_flight::{
 };
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use keelstore_core::Result;
+use keelstore_core::{Error, Result};
 use keelstore_sql::{Client, Rows};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -26,16 +26,14 @@ fn answer<T>(result: Result<T>) -> Answer<T> {
 }
 
 impl Flight {
-    pub fn client(&self) -> Arc<Client> {
-        self.set_up(Client::for_request(&self.services.engine, self.login.clone()))
-    }
-
-    pub fn set_up(&self, client: Arc<Client>) -> Arc<Client> {
+    /// With `holds_writes`, its writes are held until a sync.
+    pub fn client(&self, holds_writes: bool) -> Result<Arc<Client>, Error> {
+        let client = self.services.sql.client(self.login.clone(), holds_writes);
         client.present_as(keelstore_sql::Presentation::Arrow);
-        self.zone
-            .iter()
-            .for_each(|zone| client.set("timezone", zone).expect("it has been checked"));
-        client
+        self.settings
+            .apply_to(&client)
+            .inspect_err(|error| client.note_refusal("SET ROLE", error))?;
+        Ok(client)
     }
 
     fn incoming(&self, request: Put) -> Incoming {

@@ -14,7 +14,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::{Error, Result};
 use keelstore_formats::postgres::{Type, column_type, field_type};
 use keelstore_formats::{Shown, steps};
-use keelstore_sql::{Client, Effect, Param, Rows};
+use keelstore_sql::{Effect, Param, Rows};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
@@ -83,7 +83,7 @@ fn params(batch: &RecordBatch) -> Result<Vec<Vec<Param>>> {
 
 impl Flight {
     pub async fn run(&self, sql: String, params: Vec<Param>) -> Result<Rows> {
-        self.services.execute(&self.client(), sql, params).await?.into_rows()
+        self.services.execute(&self.client(false)?, sql, params).await?.into_rows()
     }
 
     pub async fn info(&self, handle: Handle) -> Result<FlightInfo> {
@@ -108,7 +108,7 @@ impl Flight {
     }
 
     pub async fn prepare(&self, sql: String) -> Result<ActionCreatePreparedStatementResult> {
-        let (services, client) = (&self.services, self.client());
+        let (services, client) = (&self.services, self.client(false)?);
         let prepared = Arc::new(services.prepare(sql.clone()).await?);
         let oids = services.infer(&client, &prepared, Vec::new()).await?;
         let field = |(number, &oid): (usize, &u32)| {
@@ -143,10 +143,7 @@ impl Flight {
     /// commit together.
     pub async fn update(&self, handle: Handle, mut incoming: Incoming) -> Result<i64> {
         let prepared = self.services.prepare(handle.sql.clone()).await?;
-        let client = match prepared.action.changes_rows() {
-            true => self.set_up(Client::for_connection(&self.services.engine, self.login.clone())),
-            false => self.client(),
-        };
+        let client = self.client(prepared.action.changes_rows())?;
         let run = async |params| {
             let outcome = self.services.execute(&client, handle.sql.clone(), params).await?;
             if let Effect::Written(rows) = outcome.effect {

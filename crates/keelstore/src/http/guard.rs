@@ -16,10 +16,11 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures::FutureExt;
 use keelstore_core::Error;
-use keelstore_sql::{Action, Client};
+use keelstore_sql::Action;
 
 use super::{Failure, Services, body};
 use crate::serving::port::Caller;
+use crate::serving::settings::RequestSettings;
 
 /// Lets a request through if its user may perform `action`, and attaches that user's client to it.
 pub async fn admit(
@@ -30,12 +31,15 @@ pub async fn admit(
 ) -> Response {
     let (engine, headers) = (&services.engine, request.headers());
     let admitted = async {
-        let client = Client::for_request(engine, services.logins.by_header(from, headers).await?);
-        // Refresh before refusing, because another node may just have given the user a higher role.
-        if client.authorize(action).is_err() {
+        let client = services.sql.client(services.logins.by_header(from, headers).await?, false);
+        let settings = RequestSettings::of(headers);
+        let check = || settings.apply_to(&client).and_then(|()| client.authorize(action));
+        // Refresh before refusing, because another node may just have given the user a role.
+        if check().is_err() {
             engine.refresh().await?;
+            check().inspect_err(|error| client.note_refusal(action.name(), error))?;
         }
-        client.authorize(action).map(|()| client)
+        Ok::<_, Error>(client)
     };
     match admitted.await {
         Ok(client) => {

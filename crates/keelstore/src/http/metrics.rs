@@ -68,7 +68,11 @@ impl Scrape {
 }
 
 pub async fn serve(State(services): State<Services>) -> Result<impl IntoResponse, Failure> {
-    let mut scrape = Scrape(vec![Box::new(LATENCIES.clone()), Box::new(ERRORS.clone())]);
+    let mut scrape = Scrape(vec![
+        Box::new(LATENCIES.clone()),
+        Box::new(ERRORS.clone()),
+        Box::new(keelstore_sql::DROPPED_LOG_ENTRIES.clone()),
+    ]);
     of_the_deployment(&mut scrape, &services.engine).await;
     of_tables(&mut scrape, &services.engine);
     of_the_cache(&mut scrape, &services.engine);

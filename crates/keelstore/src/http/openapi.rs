@@ -15,9 +15,12 @@ pub async fn serve() -> Json<Value> {
         operation["responses"]["default"] = json!({"$ref": "#/components/responses/Error"});
         match route.needs {
             Some(action) => {
-                let role = action.role();
+                let role =
+                    action.role().map_or("a login".to_owned(), |it| format!("the role {it}"));
+                let other =
+                    if action.can_be_granted() { ", or privileges on the tables" } else { "" };
                 operation["description"] =
-                    format!("With authentication on, the least role is {role}.").into();
+                    format!("With authentication on, it needs {role}{other}.").into();
             }
             None => operation["security"] = json!([]),
         }
@@ -86,6 +89,7 @@ pub fn sql() -> Value {
             "statement_timeout": {"type": ["string", "number", "null"], "examples": ["30s"]},
             "timezone": {"type": ["string", "null"], "examples": ["Europe/Berlin"]},
             "search_path": {"type": ["string", "null"], "examples": ["shop, public"]},
+            "settings": {"type": ["object", "null"], "description": "Any settings, such as role or app.seller_id, by name", "examples": [{"app.seller_id": "7"}]},
             "use_materialized_views": {"type": ["boolean", "string", "null"], "examples": [false]},
         },
         "examples": [{"sql": "SELECT $1 + 1 AS n", "params": [41]}],

@@ -1,14 +1,17 @@
 //! `POST /v1/tables/{table}/rows`
 
-use axum::Json;
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, HeaderValue, header};
+use axum::{Extension, Json};
 use keelstore_catalog::Receipt;
 use keelstore_core::limits::REQUEST_BYTES_MAX;
 use keelstore_core::{Error, ErrorKind, Position, Result};
 use keelstore_formats::{Format, InputOptions, request_too_large};
+use keelstore_sql::Client;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -45,6 +48,7 @@ pub struct WriteResponse {
 
 pub async fn write(
     State(services): State<Services>,
+    Extension(client): Extension<Arc<Client>>,
     table: Result<Path<String>, PathRejection>,
     parameters: Result<Query<Vec<(String, String)>>, QueryRejection>,
     headers: HeaderMap,
@@ -80,7 +84,7 @@ pub async fn write(
     }
     let (key, is_of_a_load) = (ingest.idempotency_key.clone(), ingest.of_a_load.is_some());
     let (Receipt { position, rows, rejected, is_repeat }, conventions) =
-        match (ingest.run(&services, &table).await, key) {
+        match (ingest.run(&services, &client, &table).await, key) {
             (Err(error), Some(key)) if error.kind == ErrorKind::Conflict => {
                 let first =
                     services.engine.table(&table)?.first_answer(&key, None).await?.transpose()?;

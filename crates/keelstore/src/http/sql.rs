@@ -15,6 +15,7 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::limits::{REQUEST_BYTES_MAX, STATEMENT_BYTES_MAX};
 use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_engine::Engine;
 use keelstore_formats::{Encoder, OutputFormat};
 use keelstore_sql::{Client, Params, Presentation, Rows, Sql};
 use serde::Deserialize;
@@ -36,6 +37,7 @@ struct Request<'a> {
     timezone: Option<String>,
     search_path: Option<String>,
     use_materialized_views: Option<serde_json::Value>,
+    settings: Option<serde_json::Map<String, serde_json::Value>>,
 }
 
 pub async fn run(
@@ -67,9 +69,9 @@ pub async fn run(
     }
     // HTTP/1.0 has no chunks, so a broken connection would look like the end of the result.
     let is_chunked = version > Version::HTTP_10;
-    let sql = services.sql.clone();
+    let (engine, sql) = (services.engine.clone(), services.sql.clone());
     let start = async move {
-        let rows = execute(&sql, &client, &body).await?;
+        let rows = execute((&engine, &sql), &client, &body).await?;
         drop((body, memory));
         let result =
             Chunks { encoder: Encoder::new(format, rows.schema.clone())?, rows, begun: None };
@@ -107,7 +109,11 @@ fn log_failure(error: &Error) {
     }
 }
 
-async fn execute(sql: &Sql, client: &Arc<Client>, body: &[u8]) -> Result<Rows> {
+async fn execute(
+    (engine, sql): (&Engine, &Sql),
+    client: &Arc<Client>,
+    body: &[u8],
+) -> Result<Rows> {
     let request: Request = serde_json::from_slice(body).map_err(|error| {
         // The parser's message quotes a misplaced string. Remove the quote, because it may be a
         // statement with a password.
@@ -121,12 +127,24 @@ async fn execute(sql: &Sql, client: &Arc<Client>, body: &[u8]) -> Result<Rows> {
         ))
     })?;
     let params = request.params.unwrap_or_default();
-    for (name, value) in [
-        ("statement_timeout", request.statement_timeout),
-        ("use_materialized_views", request.use_materialized_views),
-    ] {
-        if let Some(value) = value {
-            client.set(name, value.as_str().unwrap_or(&value.to_string()))?;
+    let named = [
+        ("statement_timeout", &request.statement_timeout),
+        ("use_materialized_views", &request.use_materialized_views),
+    ];
+    let others = request.settings.iter().flatten().map(|(name, value)| (name.as_str(), value));
+    for (name, value) in
+        named.into_iter().filter_map(|it| Some((it.0, it.1.as_ref()?))).chain(others)
+    {
+        if value.is_null() {
+            return Err(Error::invalid(format!(
+                "the setting {name:?} cannot be null; leave it out"
+            )));
+        }
+        let set = || client.set(name, value.as_str().unwrap_or(&value.to_string()));
+        // Another node may just have created the role, or granted it.
+        if set().is_err() {
+            engine.refresh().await?;
+            set().inspect_err(|error| client.note_refusal("SET ROLE", error))?;
         }
     }
     request.timezone.map_or(Ok(()), |zone| client.set("timezone", &zone))?;

@@ -32,7 +32,7 @@ pub async fn start(port: &Port, wire: &mut Wire, from: IpAddr) -> Result<(Arc<Cl
         true => Some(log_in(port, wire, from, &user).await?),
         false => None,
     };
-    let (client, process_id) = port.services.sql.connect(login);
+    let (client, process_id) = port.services.sql.connect(login)?;
     for (name, value) in &startup.parameters {
         match name.to_ascii_lowercase().as_str() {
             // These are ignored. Drivers send their machine's values, and then follow what the

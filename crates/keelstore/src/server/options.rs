@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use keelstore_engine::Settings;
+use keelstore_sql::LogRetention;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::log::LogOptions;
@@ -48,6 +50,15 @@ pub struct ServerOptions {
     /// Remove the stored passwords that the encryption key cannot open, instead of refusing to start
     #[arg(long, env = "KEELSTORE_FORGET_LOST_PASSWORDS", value_parser = BoolishValueParser::new())]
     pub forget_lost_passwords: bool,
+    /// How long system.query_log keeps a statement; 0s turns it off
+    #[arg(long, env = "KEELSTORE_QUERY_LOG_KEEP", value_name = "TIME", default_value = "7d", value_parser = humantime::parse_duration)]
+    query_log_keep: Duration,
+    /// How long system.audit_log keeps an event; 0s turns it off
+    #[arg(long, env = "KEELSTORE_AUDIT_LOG_KEEP", value_name = "TIME", default_value = "90d", value_parser = humantime::parse_duration)]
+    audit_log_keep: Duration,
+    /// The most space for each of those two logs; past it, the oldest entries go early
+    #[arg(long, env = "KEELSTORE_KEPT_LOG_SIZE", value_name = "SIZE", default_value = "256MiB", value_parser = size)]
+    kept_log_size: ByteSize,
     #[command(flatten)]
     pub log: LogOptions,
 }
@@ -60,6 +71,14 @@ impl ServerOptions {
     pub fn identity(&self) -> Result<Option<std::sync::Arc<Identity>>> {
         let files = self.tls_cert.as_deref().zip(self.tls_key.as_deref());
         files.map(|(certificate, key)| Identity::read(certificate, key)).transpose()
+    }
+
+    pub fn log_retention(&self) -> LogRetention {
+        LogRetention {
+            queries: self.query_log_keep,
+            audit: self.audit_log_keep,
+            bytes: self.kept_log_size.0,
+        }
     }
 
     pub fn settings(&self) -> Settings {

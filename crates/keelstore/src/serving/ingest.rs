@@ -7,7 +7,7 @@ use keelstore_catalog::{Receipt, RejectRecord, WriterCursor};
 use keelstore_core::{Error, ErrorKind, Result, WriteTime};
 use keelstore_engine::{FailedEvent, MemoryUse, Table, Write};
 use keelstore_formats::{Conventions, Decoder, Format, InputOptions, OnError, Report, parts};
-use keelstore_sql::Action;
+use keelstore_sql::{Action, Client};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -18,6 +18,7 @@ use crate::connectors::unpack;
 
 /// A text body shorter than this is decoded inline: handing it to another thread would take longer.
 const SMALL_BODY_BYTES: usize = 4 << 10;
+const CONFLICTS_MAX: u32 = 16;
 
 #[derive(Clone)]
 pub struct Ingest {
@@ -46,23 +47,63 @@ struct Staged {
 }
 
 impl Ingest {
-    /// Decodes and commits the body. Starts again if the table is altered meanwhile.
-    pub async fn run(self, services: &Services, table: &str) -> Result<(Receipt, Conventions)> {
+    pub async fn run(
+        self,
+        services: &Services,
+        client: &Arc<Client>,
+        table: &str,
+    ) -> Result<(Receipt, Conventions)> {
         self.options.check_for_direct_write()?;
-        let (mut attempts, _timer) = (services.engine.attempts(), Action::WriteRows.start_timer());
+        let (write, bytes) =
+            (services.sql.begin_direct_write(client, table).await?, self.body.len());
+        let result = self.attempts(services, client, table).await;
+        write.end(result.as_ref().map(|it| &it.0), bytes);
+        result
+    }
+
+    /// Decodes and commits the body. Starts again if the table is altered meanwhile, or a row that was checked.
+    async fn attempts(
+        self,
+        services: &Services,
+        client: &Arc<Client>,
+        table: &str,
+    ) -> Result<(Receipt, Conventions)> {
+        let (engine, _timer) = (&services.engine, Action::WriteRows.start_timer());
+        let (mut attempts, mut conflicts, mut has_refreshed) = (engine.attempts(), 0, false);
         loop {
-            let attempt =
-                async { self.clone().attempt(services, &services.engine.table(table)?).await };
+            let mut checker = None;
+            let attempt = async {
+                let table = engine.table(table)?;
+                checker = services.sql.must_check_writes(client, &table)?.then_some(client);
+                self.clone().attempt(services, checker, &table).await
+            };
             match attempt.await {
-                Err(error) if services.engine.should_redo(&error, &mut attempts).await => {}
+                // Another node may just have granted the privilege.
+                Err(error)
+                    if error.kind == ErrorKind::Forbidden
+                        && checker.is_none()
+                        && !has_refreshed =>
+                {
+                    has_refreshed = engine.refresh().await.map(|()| true)?
+                }
+                Err(error)
+                    if error.kind == ErrorKind::Conflict
+                        && checker.is_some()
+                        && conflicts < CONFLICTS_MAX =>
+                {
+                    conflicts += 1
+                }
+                Err(error) if engine.should_redo(&error, &mut attempts).await => {}
                 result => return result,
             }
         }
     }
 
+    /// `checker` is the client, if its events must be checked against its rights.
     async fn attempt(
         mut self,
         services: &Services,
+        checker: Option<&Arc<Client>>,
         table: &Arc<Table>,
     ) -> Result<(Receipt, Conventions)> {
         let (key, body, first_record) =
@@ -73,7 +114,7 @@ impl Ingest {
             true => 0,
             false => xxh3_64(&serde_json::to_vec(&self.options).expect("options are JSON")),
         };
-        let staged = self.stage(services, table).await;
+        let staged = self.stage(services, checker, table).await;
         let commit = async |Staged { write, rejects, conventions }, cursor| {
             let failed = |FailedEvent { event, error }| {
                 error.at(format_args!("record {}", first_record.saturating_add(event)))
@@ -104,7 +145,12 @@ impl Ingest {
     }
 
     /// Decodes and stages the write, without committing it.
-    async fn stage(self, services: &Services, table: &Arc<Table>) -> Result<Staged> {
+    async fn stage(
+        self,
+        services: &Services,
+        checker: Option<&Arc<Client>>,
+        table: &Arc<Table>,
+    ) -> Result<Staged> {
         let Self { mut format, mut body, options, first_record, of_a_load, .. } = self;
         let OfALoad { path, conventions } = of_a_load.unwrap_or_default();
         let engine = &services.engine;
@@ -168,8 +214,11 @@ impl Ingest {
             let at_once = decoders.len();
             for (mut decoded, decoding) in decoders {
                 while let Some(events) = decoded.recv().await {
+                    if checker.is_some() {
+                        unpacked.resize(unpacked.bytes() + events.total_size() as u64);
+                    }
                     batches.push(events);
-                    if batches.len() == at_once {
+                    if batches.len() == at_once && checker.is_none() {
                         write.push(std::mem::take(&mut batches)).await?;
                     }
                 }
@@ -185,6 +234,13 @@ impl Ingest {
             return Err(bad.state.error(&bad.error).at(place(bad.index)));
         }
 
+        if let Some(client) = checker {
+            let (sql, client, table, all) =
+                (services.sql.clone(), client.clone(), table.clone(), std::mem::take(&mut batches));
+            write = services
+                .compute(async move { sql.checked_write(&client, &table, all).await })
+                .await?;
+        }
         if on_error == OnError::Skip {
             // For each rejected record, the number of events before it.
             let gaps: Vec<_> =

@@ -1,5 +1,6 @@
 //! End-to-end tests of the real binary. They form one test program, because linking is slow.
 
+mod access;
 mod altering;
 mod avro;
 mod backfill;
@@ -41,6 +42,7 @@ mod kafka_sinks;
 mod keyless;
 mod limits;
 mod load;
+mod logs;
 mod materialized;
 mod mirrors;
 mod monitoring;

@@ -22,8 +22,8 @@ use Who::{Admin, Anyone, Reader, Writer};
 
 const USERS: [(Who, &str); 3] = [(Reader, "reader"), (Writer, "writer"), (Admin, "admin")];
 
-/// Each statement, with the lowest role that may run it. Permissions are checked first, so most of
-/// the statements need not succeed.
+/// Each statement, with the lowest role that may run it. Rights are checked first, so a
+/// statement need not succeed.
 const STATEMENTS: &[(Who, &str)] = &[
     (Reader, "SELECT * FROM t"),
     (Reader, "SELECT * FROM t WHERE k = 1"),
@@ -62,46 +62,47 @@ const STATEMENTS: &[(Who, &str)] = &[
     (Writer, "UPDATE t SET a = 'x'"),
     (Writer, "DELETE FROM t WHERE k = 2"),
     (Writer, "PURGE FROM t WHERE k = 2"),
-    (Writer, "COPY missing FROM STDIN"),
+    (Writer, "COPY t (missing) FROM STDIN"),
     (Admin, "SELECT * FROM system.rejects"),
     (Admin, "SELECT * FROM of_rejects"),
     (Admin, "INSERT INTO t SELECT 1, record FROM system.rejects"),
     (Admin, "SELECT * FROM system.users"),
     (Admin, "COPY t TO 'file.csv'"),
     (Admin, "CREATE TABLE t (k INT)"),
-    (Admin, "ALTER TABLE missing RENAME TO other"),
-    (Admin, "DROP TABLE missing"),
-    (Admin, "CREATE INDEX ON missing (k)"),
-    (Admin, "DROP INDEX missing"),
-    (Admin, "TRUNCATE missing"),
-    (Admin, "FLUSH TABLE missing"),
-    (Admin, "COMPACT TABLE missing"),
-    (Admin, "CHECK TABLE missing"),
-    (Admin, "VACUUM missing"),
+    (Admin, "ALTER TABLE t RENAME TO counted"),
+    (Admin, "DROP TABLE t, missing"),
+    (Admin, "CREATE INDEX ON t (missing)"),
+    (Admin, "DROP INDEX by_a"),
+    (Admin, "TRUNCATE t"),
+    (Admin, "FLUSH TABLE t"),
+    (Admin, "COMPACT TABLE t"),
+    (Admin, "CHECK TABLE t"),
+    (Admin, "VACUUM t"),
     (Admin, "CREATE MATERIALIZED VIEW t AS SELECT 1"),
-    (Admin, "REFRESH MATERIALIZED VIEW missing"),
-    (Admin, "ALTER MATERIALIZED VIEW missing RENAME TO other"),
-    (Admin, "DROP MATERIALIZED VIEW missing"),
+    (Admin, "REFRESH MATERIALIZED VIEW m"),
+    (Admin, "ALTER MATERIALIZED VIEW m RENAME TO t"),
+    (Admin, "DROP MATERIALIZED VIEW m"),
     (Admin, "CREATE VIEW t AS SELECT 1"),
-    (Admin, "DROP VIEW missing"),
-    (Admin, "ALTER VIEW missing RENAME TO other"),
+    (Admin, "DROP VIEW of_rejects, missing"),
+    (Admin, "ALTER VIEW of_rejects RENAME TO t"),
     (Admin, "CREATE TABLE t AS SELECT 1"),
-    (Admin, "COMMENT ON TABLE missing IS ''"),
+    (Admin, "COMMENT ON TABLE t IS ''"),
     (Admin, "CREATE SCHEMA public"),
-    (Admin, "ALTER SCHEMA missing OWNER TO admin"),
-    (Admin, "DROP SCHEMA missing"),
-    (Admin, "CREATE TYPE missing.e AS ENUM ('a')"),
-    (Admin, "ALTER TYPE missing ADD VALUE 'a'"),
-    (Admin, "DROP TYPE missing"),
-    (Admin, "CREATE SEQUENCE missing.s"),
-    (Admin, "ALTER SEQUENCE missing RESTART"),
-    (Admin, "DROP SEQUENCE missing"),
+    (Admin, "ALTER SCHEMA s OWNER TO admin"),
+    (Admin, "DROP SCHEMA s"),
+    (Admin, "CREATE TYPE e AS ENUM ('a')"),
+    (Admin, "ALTER TYPE e ADD VALUE 'a'"),
+    (Admin, "DROP TYPE e"),
+    (Admin, "CREATE SEQUENCE n"),
+    (Admin, "ALTER SEQUENCE n RESTART"),
+    (Admin, "DROP SEQUENCE n"),
     (Admin, "SHOW CREATE SOURCE missing"),
     (Admin, "CREATE SOURCE s INTO missing FROM FILES WITH (url = 'folder/')"),
     (Admin, "ALTER SOURCE missing PAUSE"),
     (Admin, "PREVIEW SOURCE missing"),
     (Admin, "DROP SOURCE missing"),
     (Admin, "CREATE MIRROR m FROM POSTGRES WITH (url = 'no URL')"),
+    (Admin, "CREATE MIRROR m FROM POSTGRES WITH (url = 'no URL') DRY RUN"),
     (Admin, "ALTER MIRROR missing RESYNC"),
     (Admin, "DROP MIRROR missing"),
     (Admin, "CREATE SINK s FROM missing INTO KAFKA WITH (topic = 't')"),
@@ -114,8 +115,8 @@ const STATEMENTS: &[(Who, &str)] = &[
     (Admin, "DROP REPLICATION missing"),
     (Admin, "BACKUP TABLE t TO 'folder'"),
     (Admin, "RESTORE TABLE c FROM 'folder'"),
-    (Admin, "RESTORE TABLE c FROM missing AS OF now()"),
-    (Admin, "UNDROP TABLE missing"),
+    (Admin, "RESTORE TABLE counted FROM t AS OF now()"),
+    (Admin, "UNDROP TABLE gone"),
     (Admin, "SHOW BACKUPS IN 'folder'"),
     (Admin, "CHECK BACKUP 'folder'"),
     (Admin, "DROP BACKUP SCHEDULE 'folder'"),
@@ -123,6 +124,21 @@ const STATEMENTS: &[(Who, &str)] = &[
     (Admin, "ALTER CLUSTER UPGRADE"),
     (Admin, "ALTER NODE missing DRAIN"),
     (Admin, "CREATE USER reader PASSWORD 'x'"),
+    (Admin, "CREATE ROLE reader"),
+    (Admin, "ALTER ROLE missing NOLOGIN"),
+    (Admin, "DROP ROLE missing"),
+    (Admin, "GRANT SELECT ON t TO admin"),
+    (Admin, "REVOKE SELECT ON t FROM admin"),
+    (Admin, "GRANT team TO admin"),
+    (Admin, "REVOKE team FROM admin"),
+    (Admin, "ALTER DEFAULT PRIVILEGES FOR ROLE team REVOKE SELECT ON TABLES FROM admin"),
+    (Admin, "REASSIGN OWNED BY team TO admin"),
+    (Admin, "DROP OWNED BY team"),
+    (Admin, "CREATE POLICY p ON t USING (true)"),
+    (Admin, "ALTER POLICY missing ON t USING (true)"),
+    (Admin, "DROP POLICY missing ON t"),
+    (Admin, "SELECT * FROM system.audit_log"),
+    (Reader, "SELECT * FROM system.query_log"),
     (Admin, "ALTER USER missing ROLE admin"),
     (Admin, "DROP USER missing"),
     (Admin, "ALTER USER missing PASSWORD 'x'"),
@@ -149,6 +165,9 @@ fn server() -> Server {
     let server = Server::guarded(&[]);
     server.sql("CREATE TABLE t (k INT PRIMARY KEY, a TEXT)");
     server.sql("CREATE TABLE counted (n SERIAL)");
+    let objects = "CREATE ROLE team; CREATE INDEX by_a ON t (a); CREATE MATERIALIZED VIEW m AS SELECT 1; CREATE SCHEMA s;
+        CREATE TYPE e AS ENUM ('a'); CREATE SEQUENCE n; CREATE TABLE gone (k INT); DROP TABLE gone";
+    objects.split(';').for_each(|sql| drop(server.sql(sql)));
     server.sql("CREATE VIEW of_rejects AS SELECT * FROM system.rejects");
     for (_, name) in &USERS[..2] {
         server.sql(&format!("CREATE USER {name} PASSWORD 'pw' ROLE {name}"));
@@ -160,12 +179,21 @@ fn server() -> Server {
 #[test]
 fn every_action_has_a_row() {
     use Action::{
-        ManageOthersLogins, ReadRejects, ReadUsers, Replicate, SeeOthersQueries, WriteRows,
+        ManageOthersLogins, ReadAuditLog, ReadMetrics, ReadRejects, ReadUsers, Replicate,
+        SeeOthersQueries, WriteRows,
     };
     let statements = STATEMENTS.iter().map(|(_, sql)| check_syntax(sql, Params::NONE).unwrap());
     // These actions are covered by the routes, the queries above and the tests of `system.queries`.
-    let others =
-        [Replicate, WriteRows, ReadRejects, ReadUsers, SeeOthersQueries, ManageOthersLogins];
+    let others = [
+        Replicate,
+        WriteRows,
+        ReadRejects,
+        ReadUsers,
+        ReadAuditLog,
+        ReadMetrics,
+        SeeOthersQueries,
+        ManageOthersLogins,
+    ];
     assert_eq!(
         BTreeSet::from_iter(statements.chain(others)),
         Action::ALL.iter().copied().collect()
@@ -174,7 +202,7 @@ fn every_action_has_a_row() {
 
 #[test]
 fn a_statement_needs_the_same_role_on_every_port() {
-    let mut server = server();
+    let (mut server, mut wrong) = (server(), Vec::new());
     for (who, name) in USERS {
         server.log_in(name, "pw");
         let (pg, mut flight) = (Pg::connect(&server).unwrap(), Flight::connect(&server));
@@ -186,9 +214,10 @@ fn a_statement_needs_the_same_role_on_every_port() {
                 pg.run(sql).is_err_and(|error| error.starts_with("42501")),
                 flight.run(sql).is_err_and(|error| error.contains("PermissionDenied")),
             ];
-            assert_eq!(refusals, [who < least; 3], "{who:?}: {sql}");
+            wrong.extend((refusals != [who < least; 3]).then_some((who, sql, refusals)));
         }
     }
+    assert_eq!(wrong, []);
 }
 
 #[test]
@@ -223,8 +252,13 @@ fn every_route_and_call_needs_its_role() {
         let Flight(mut flight) = Flight::connect(&server);
         let tables = RUNTIME.block_on(flight.get_tables(CommandGetTables::default()));
         assert_eq!(tables.err().map(|error| refusal(format!("{error:?}"))), expected(Reader));
-        let prepared =
-            RUNTIME.block_on(flight.prepare("DELETE FROM t WHERE k = $1".to_owned(), None));
+        let prepared = RUNTIME.block_on(async {
+            flight
+                .prepare("DELETE FROM t WHERE k = 2".to_owned(), None)
+                .await?
+                .execute_update()
+                .await
+        });
         assert_eq!(prepared.err().map(|error| refusal(format!("{error:?}"))), expected(Writer));
         let ingest = CommandStatementIngest { table: "t".to_owned(), ..Default::default() };
         let batch =

@@ -26,7 +26,7 @@ pub fn is_in_any_file(folder: &Path, text: &str) -> bool {
 fn upstream() -> Server {
     let server = Server::guarded(&[]);
     server.sql(SUMS);
-    server.sql(&format!("CREATE USER follower PASSWORD '{PASSWORD}'"));
+    server.sql(&format!("CREATE USER follower PASSWORD '{PASSWORD}' ROLE reader"));
     server
 }
 

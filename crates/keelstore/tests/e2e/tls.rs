@@ -21,8 +21,7 @@ fn sql(server: &Server, trusted: &Certificate, sql: &str) -> Result<String, Stri
 fn every_port_takes_only_tls_and_a_replication_checks_its_source() {
     let (certificate, stranger) = (Certificate::new(None), Certificate::new(None));
     let mut source = certificate.serve();
-    let setup =
-        "CREATE TABLE t (k INT); INSERT INTO t VALUES (7); CREATE USER r PASSWORD 'pw-of-r'";
+    let setup = "CREATE TABLE t (k INT); INSERT INTO t VALUES (7); CREATE USER r PASSWORD 'pw-of-r' ROLE reader";
     sql(&source, &certificate, setup).unwrap();
     assert!(sql(&source, &stranger, "SELECT 1").unwrap_err().contains("--tls-ca"));
     assert!(Pg::connect(&source).err().unwrap().contains("only TLS"));
@@ -66,7 +65,7 @@ fn nodes_with_certificates_of_one_authority_share_queries_and_users() {
     assert!(sql(&b, &authority, "SELECT 1").unwrap_err().contains("KEELSTORE_PASSWORD"));
 
     a.log_in("admin", ADMIN_PASSWORD);
-    let setup = "CREATE TABLE t (k INT PRIMARY KEY); CREATE USER r PASSWORD 'pw';
+    let setup = "CREATE TABLE t (k INT PRIMARY KEY); CREATE USER r PASSWORD 'pw' ROLE reader;
         INSERT INTO t SELECT * FROM generate_series(1, 1000)";
     sql(&a, &authority, setup).unwrap();
     b.log_in("r", "pw");

@@ -70,7 +70,7 @@ fn a_token_has_its_users_rights_until_it_expires_or_is_dropped() {
 #[test]
 fn a_user_changes_only_their_own_password() {
     let mut server = Server::guarded(&[]);
-    server.sql("CREATE USER r PASSWORD 'pw'");
+    server.sql("CREATE USER r PASSWORD 'pw' ROLE reader");
     server.log_in("r", "pw");
     server.try_sql("ALTER USER admin PASSWORD 'mine'", json!([])).fails(403, &["admin"]);
     server.try_sql("ALTER USER r PASSWORD 'new' ROLE admin", json!([])).fails(403, &["admin"]);

@@ -58,8 +58,8 @@ fn authentication_is_turned_on_by_the_variable_and_stays_on() {
     server.sql("ALTER USER admin PASSWORD 'forgotten'");
     server.crash_and_restart();
     assert_eq!(
-        server.sql("SELECT * FROM system.users"),
-        json!([["a", "reader"], ["admin", "admin"]])
+        server.sql("SELECT name, role FROM system.users"),
+        json!([["a", null], ["admin", "admin"]])
     );
 
     server.unset("KEELSTORE_ADMIN_PASSWORD");

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use keelstore_catalog::{
-    CatalogChange, LogAction, SinkRecord, SinkState, SourceProgress, SourceRecord, SourceState,
-    View,
+    CatalogChange, LogAction, Privileges, Securable, SinkRecord, SinkState, SourceProgress,
+    SourceRecord, SourceState, User, View,
 };
 use keelstore_core::{
     Chunk, Column, ColumnId, Error, Mirrored, MirroredState, Position, Result, SqlState,
@@ -18,7 +18,7 @@ use crate::read::{self, StoredRows};
 use crate::replication::{BackedUpTable, DatabaseBackup};
 use crate::table::Table;
 
-/// A table goes back to its past columns and options, but keeps those of its indexes and views that fit them.
+/// A table goes back to its past columns and options, but keeps its policies, and those of its indexes and views that fit.
 fn definition_then(now: &TableDefinition, then: &TableDefinition) -> Result<TableDefinition> {
     let has_changed = |id: ColumnId| {
         let type_in =
@@ -51,6 +51,7 @@ fn definition_then(now: &TableDefinition, then: &TableDefinition) -> Result<Tabl
         dropped_id_max,
         read_only: false,
         mirrored: None,
+        row_security: now.row_security.clone(),
         ..then.clone()
     })
 }
@@ -166,8 +167,28 @@ impl Transaction {
         }
         let mut users = Vec::from_iter(database.users.clone());
         users.sort_by_key(|(_, user)| std::cmp::Reverse(user.role));
-        for (name, user) in users {
-            self.create_user(&name, user.role, user.verifier)?;
+        for (name, user) in &users {
+            self.create_user(name, User { member_of: BTreeMap::new(), ..user.clone() })?;
+        }
+        for (name, user) in users.into_iter().filter(|it| !it.1.member_of.is_empty()) {
+            self.alter_user(&name, |new| {
+                new.member_of = user.member_of;
+                Ok(())
+            })?;
+        }
+        for (key, privileges) in &database.privileges {
+            let object = match Securable::of_key(key) {
+                Some(Securable::Table(id)) => {
+                    ids.get(&id.0).map(|&id| Securable::Table(TableId(id)))
+                }
+                other => other,
+            };
+            // A schema that has privileges here already keeps them.
+            if let Some(object) = object
+                && self.names()?.objects.privileges(&object) == object.initial()
+            {
+                self.set_privileges(&object, Privileges::clone(privileges))?;
+            }
         }
         for (name, sink) in &database.sinks {
             // The target has moved on, and positions are counted anew, so the sink delivers all rows when it is resumed.

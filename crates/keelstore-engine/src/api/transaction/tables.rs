@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use keelstore_catalog::records::Record;
 use keelstore_catalog::{
-    CatalogChange, DroppedName, FormatVersion, LogAction, Object, ObjectKind, View, draft_owner,
-    temporary_owner,
+    CatalogChange, DroppedName, FormatVersion, LogAction, Object, ObjectKind, Securable,
+    TableRecord, View, draft_owner, temporary_owner,
 };
 use keelstore_core::{Column, Error, Result, Schema, TableDefinition, TableId};
 
@@ -174,19 +174,15 @@ impl Transaction {
     /// Drops a table for good.
     pub fn purge_table(&mut self, name: &str, cascade: bool) -> Result<()> {
         let id = self.redefine(name)?;
+        self.forget_privileges(&Securable::Table(id))?;
         self.change(CatalogChange::DropTable { id, name: name.to_owned(), cascade })
     }
 
-    /// Removes the dropped tables that had this name.
-    pub fn purge_dropped(&mut self, name: &str) -> Result<()> {
-        for (_, table) in self.view()?.0.tables.dropped().filter(|it| it.0.was == name) {
-            self.change(CatalogChange::DropTable {
-                id: table.id,
-                name: table.name.clone(),
-                cascade: true,
-            })?;
-        }
-        Ok(())
+    /// Removes a table that was kept after it was dropped.
+    pub fn purge_dropped(&mut self, table: &TableRecord) -> Result<()> {
+        self.forget_privileges(&Securable::Table(table.id))?;
+        let name = table.name.clone();
+        self.change(CatalogChange::DropTable { id: table.id, name, cascade: true })
     }
 
     /// Checks a name that is about to be given to a live view, which the catalog does not know as a name.

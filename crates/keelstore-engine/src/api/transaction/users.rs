@@ -1,6 +1,7 @@
-//! Creates, alters and drops users and their tokens within a transaction.
+//! Changes users, roles, tokens and privileges within a transaction.
 
-use keelstore_catalog::{CatalogChange, Role, Secret, Token, User};
+use keelstore_catalog::records::Record;
+use keelstore_catalog::{CatalogChange, FormatVersion, Privileges, Securable, Token, User};
 use keelstore_core::{Error, Result};
 
 use super::Transaction;
@@ -9,43 +10,38 @@ use crate::api::check_name;
 const TOKENS_MAX: usize = 100;
 
 impl Transaction {
-    pub fn create_user(&mut self, name: &str, role: Role, verifier: Secret) -> Result<()> {
+    /// The user gets a new id.
+    pub fn create_user(&mut self, name: &str, user: User) -> Result<()> {
         check_name(name)?;
-        let next = Some(User {
-            id: self.engine.node.world.random.next(),
-            role,
-            verifier,
-            tokens: Default::default(),
-        });
-        self.change(CatalogChange::SetUser { name: name.to_owned(), was: None, next })
+        let id = self.engine.node.world.random.next();
+        self.set_user(name, None, Some(User { id, ..user }))
     }
 
-    /// Changes a user's role or password verifier. An argument that is `None` changes nothing.
     pub fn alter_user(
         &mut self,
         name: &str,
-        role: Option<Role>,
-        verifier: Option<Secret>,
+        change: impl FnOnce(&mut User) -> Result<()>,
     ) -> Result<()> {
-        self.change_user(name, |user| {
-            user.role = role.unwrap_or(user.role);
-            user.verifier = verifier.unwrap_or_else(|| user.verifier.clone());
-            Ok(())
-        })
+        let was = self.user(name)?;
+        let mut next = was.clone();
+        change(&mut next)?;
+        self.set_user(name, Some(was), Some(next))
     }
 
+    /// Its members lose it.
     pub fn drop_user(&mut self, name: &str) -> Result<()> {
-        let was = Some(self.user(name)?);
-        self.change(CatalogChange::SetUser { name: name.to_owned(), was, next: None })
+        let (was, all) = (self.user(name)?, self.view()?.0);
+        for (member, user) in all.users.iter().filter(|it| it.1.member_of.contains_key(name)) {
+            let mut next = user.clone();
+            next.member_of.remove(name);
+            self.set_user(member, Some(user.clone()), Some(next))?;
+        }
+        self.set_user(name, Some(was), None)
     }
 
     pub fn create_token(&mut self, user: &str, name: &str, token: Token) -> Result<()> {
         check_name(name)?;
-        self.engine
-            .node
-            .write_version()
-            .require(keelstore_catalog::FormatVersion::V2, "a token")?;
-        self.change_user(user, |user| match user.tokens.insert(name.to_owned(), token) {
+        self.alter_user(user, |user| match user.tokens.insert(name.to_owned(), token) {
             Some(_) => Err(Error::already_exists("token", name)),
             None if user.tokens.len() > TOKENS_MAX => {
                 Err(Error::past_limit(format!("a user has at most {TOKENS_MAX} tokens; drop one")))
@@ -55,24 +51,29 @@ impl Transaction {
     }
 
     pub fn drop_token(&mut self, user: &str, name: &str) -> Result<()> {
-        self.change_user(user, |user| {
+        self.alter_user(user, |user| {
             user.tokens.remove(name).map(drop).ok_or_else(|| Error::not_found("token", name))
         })
     }
 
-    fn change_user(
-        &mut self,
-        name: &str,
-        change: impl FnOnce(&mut User) -> Result<()>,
-    ) -> Result<()> {
-        let was = self.user(name)?;
-        let mut next = was.clone();
-        change(&mut next)?;
-        self.change(CatalogChange::SetUser {
-            name: name.to_owned(),
-            was: Some(was),
-            next: Some(next),
-        })
+    pub fn set_privileges(&mut self, object: &Securable, next: Privileges) -> Result<()> {
+        let Some(change) = self.view()?.0.privileges_change(object, next) else { return Ok(()) };
+        self.engine.node.write_version().require(FormatVersion::V2, "an owner or a privilege")?;
+        self.change(change)
+    }
+
+    /// Call it for an object that is dropped, so that a new one of its name starts afresh.
+    pub fn forget_privileges(&mut self, object: &Securable) -> Result<()> {
+        self.set_privileges(object, Privileges::clone(object.initial()))
+    }
+
+    fn set_user(&mut self, name: &str, was: Option<User>, next: Option<User>) -> Result<()> {
+        let version = self.engine.node.write_version();
+        if next.as_ref().is_some_and(|it| it.role.is_none()) {
+            version.require(FormatVersion::V2, "a user without ROLE reader, writer or admin")?;
+        }
+        next.to_stored(version)?;
+        self.change(CatalogChange::SetUser { name: name.to_owned(), was, next })
     }
 
     fn user(&mut self, name: &str) -> Result<User> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
-use keelstore_catalog::{Lsn, MirrorRecord, UpstreamName, UpstreamTable, Visibility};
+use keelstore_catalog::{Lsn, MirrorRecord, UpstreamName, UpstreamTables, Visibility};
 use keelstore_core::Result;
 
 #[async_trait]
@@ -18,9 +18,9 @@ pub trait Databases: Send + Sync {
 /// One mirror's view of its source: only its own tables, slot and publication.
 #[async_trait]
 pub trait Database: Send + Sync {
-    /// Fails, and names all that is missing, unless the mirror can start. Otherwise returns the tables
-    /// that it will have to leave out, each with the reason. It changes nothing.
-    async fn check(&self) -> Result<Vec<String>>;
+    /// Fails, and names all that is missing, unless the mirror can start. Otherwise returns the chosen
+    /// tables. It will have to leave out those with a problem. It changes nothing.
+    async fn check(&self) -> Result<UpstreamTables>;
 
     /// Describes the tables as they are now. It first brings the mirror's own publication up to date.
     async fn survey(&self) -> Result<Survey>;
@@ -50,7 +50,7 @@ pub trait Database: Send + Sync {
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
     /// While nothing changes, later surveys share this.
-    pub tables: Arc<BTreeMap<UpstreamName, UpstreamTable>>,
+    pub tables: Arc<UpstreamTables>,
     pub seen: Visibility,
     /// The end of the durable log.
     pub flushed: Lsn,

@@ -29,15 +29,14 @@ pub(super) struct Draft<'a> {
 
 impl Draft<'_> {
     /// Returns the new contents, unless they are those from `before`, with the rows that readers see of each file.
-    /// `seen` is the same for `before`.
+    /// `seen` is the same for `before`, and `now` for the pinned table.
     pub async fn write(
         &mut self,
         before: &Contents,
-        seen: Option<Visible>,
+        (seen, now): (Option<Visible>, BTreeMap<Origin, VisibleRows>),
         has_moved: bool,
     ) -> Result<(Option<Contents>, Visible)> {
-        let (schema, now) = (&self.table.schema, self.pinned.visible_by_origin().await?);
-        let mut contents = before.clone();
+        let (schema, mut contents) = (&self.table.schema, before.clone());
         let known = if before.columns == Columns::default() {
             self.metadata.columns()
         } else {

@@ -7,7 +7,7 @@ pub(super) enum Takes {
     /// Only the default value is accepted. The list has other spellings of that value, in lower
     /// case with no spaces.
     Only(&'static [&'static str]),
-    /// Any value is accepted, because the setting has no effect in Keelstore.
+    /// Any value is accepted here. Most of these settings have no effect in Keelstore.
     Anything,
     Flag,
     Level,
@@ -19,6 +19,10 @@ pub(super) enum Takes {
 pub(super) const STATEMENT_TIMEOUT: &str = "statement_timeout";
 pub(super) const IDLE_TIMEOUT: &str = "idle_session_timeout";
 pub(super) const STALL_TIMEOUT: &str = "idle_in_transaction_session_timeout";
+pub(super) const APPLICATION: &str = "application_name";
+pub(super) const ROLE: &str = "role";
+pub(crate) const NO_ROLE: &str = "none";
+pub(super) const ROW_SECURITY: &str = "row_security";
 pub(super) const TIME_ZONE: &str = "TimeZone";
 pub(super) const SEARCH_PATH: &str = "search_path";
 pub(super) const USES_VIEWS: &str = "use_materialized_views";
@@ -31,7 +35,7 @@ const VERSION: &str = concat!("15.0 (Keelstore ", env!("CARGO_PKG_VERSION"), ")"
 
 /// Each setting's name, its default, the values it accepts, and whether the protocol reports it.
 pub(super) const SETTINGS: &[(&str, &str, Takes, bool)] = &[
-    ("application_name", "", Anything, true),
+    (APPLICATION, "", Anything, true),
     ("bytea_output", "hex", Only(&[]), false),
     ("check_function_bodies", "on", Anything, false),
     ("client_encoding", "UTF8", Only(&["utf-8", "unicode"]), true),
@@ -71,12 +75,12 @@ pub(super) const SETTINGS: &[(&str, &str, Takes, bool)] = &[
     ("password_encryption", "scram-sha-256", Only(&[]), false),
     ("plan_cache_mode", "auto", Anything, false),
     ("random_page_cost", "4", Anything, false),
-    ("row_security", "on", Anything, false),
+    (ROW_SECURITY, "on", Flag, false),
     (SEARCH_PATH, "public", Schemas, false),
     ("server_encoding", "UTF8", Nothing, true),
     ("server_version", VERSION, Nothing, true),
     ("server_version_num", "150000", Nothing, false),
-    ("role", "none", Only(&[]), false),
+    (ROLE, NO_ROLE, Anything, false),
     ("session_authorization", "default", Only(&[]), false),
     ("standard_conforming_strings", "on", Only(&["true"]), true),
     (STATEMENT_TIMEOUT, "0", Span, false),

@@ -92,10 +92,28 @@ impl Alteration<'_> {
             }
             Edit::Drop { column, cascade, .. } => {
                 let id = self.definition.id_of(column)?;
+                let policies = &mut self.definition.row_security.policies;
+                if let Some(policy) = policies.iter().find(|it| it.reads(id) && !cascade) {
+                    return Err(keelstore_core::SqlState::DependentObjectsStillExist.error(
+                        format!(
+                            "column {column:?} cannot be dropped: policy {:?} reads it",
+                            policy.name
+                        ),
+                    ));
+                }
+                policies.retain(|it| !it.reads(id));
                 self.definition
                     .views
                     .retain(|it| !cascade || it.inputs.iter().all(|it| it.1 != id));
                 self.definition.drop_column(column)
+            }
+            &Edit::EnableRowSecurity(is_on) => {
+                self.definition.row_security.is_enabled = is_on;
+                crate::ddl::policies::check_can_have_policies(self.table)
+            }
+            &Edit::ForceRowSecurity(is_on) => {
+                self.definition.row_security.is_forced = is_on;
+                crate::ddl::policies::check_can_have_policies(self.table)
             }
             Edit::Rename { column, to } => self.definition.rename_column(column, to),
             Edit::Alter { column, edit } => self.edit_column(column, edit).await,

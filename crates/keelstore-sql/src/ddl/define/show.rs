@@ -13,13 +13,13 @@ use crate::client::{SearchPath, sequence_name};
 use crate::common::rows::{Columns, Rows, text};
 use crate::ddl::objects::find;
 use crate::parser::{
-    Kind, Name, show_default, show_duration, show_index, show_name, show_stored_name, show_text,
-    show_type,
+    Kind, Name, show_default, show_duration, show_index, show_name, show_policy, show_stored_name,
+    show_text, show_type,
 };
 
 pub(crate) const SHOW_COLUMNS: &Columns = &[("statement", ColumnType::Text)];
 
-/// The first row creates the object, and each further row is one of its indexes or comments.
+/// The first row creates the object, and each further row is one of its indexes, comments or policies.
 pub(crate) fn show_create(
     path: &SearchPath,
     all: &Definitions,
@@ -55,6 +55,15 @@ pub(crate) fn show_create(
             let schema = table.schema();
             comments
                 .splice(..0, schema.indexes.iter().map(|index| show_index(schema, index, &name)));
+            let security = &schema.row_security;
+            for (word, _) in [("ENABLE", security.is_enabled), ("FORCE", security.is_forced)]
+                .iter()
+                .filter(|it| it.1)
+            {
+                comments.push(format!("ALTER TABLE {name} {word} ROW LEVEL SECURITY"));
+            }
+            let own = (schema.definition(), defined.objects.split(table.name()).1);
+            comments.extend(security.policies.iter().map(|policy| show_policy(policy, own, &name)));
             match materializes {
                 Some(view) => show_refreshed(path, &table, view)?,
                 None => show_table(path, &table)?,
@@ -150,7 +159,8 @@ pub(crate) fn show_create(
         }
         Kind::User => {
             let user = all.users.get(own).ok_or_else(|| Error::not_found("user", own))?;
-            format!("CREATE USER {} PASSWORD '' ROLE {}", show_name(own), user.role)
+            comments = crate::ddl::users::show(own, user);
+            comments.remove(0)
         }
     };
     Rows::listed(

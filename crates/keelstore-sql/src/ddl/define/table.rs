@@ -35,7 +35,11 @@ pub(crate) async fn table(
     table.history = planner.names.client.engine.default_history();
     if let Some(like) = &create.like {
         let like = planner.path().table(like)?;
-        table = TableDefinition { shards: like.shards(), ..like.schema().afresh() };
+        table = TableDefinition {
+            shards: like.shards(),
+            row_security: Default::default(),
+            ..like.schema().afresh()
+        };
         crate::ddl::indexes::rename_copies(planner.path(), &create.name.own, &mut table);
     }
     for declared in &create.columns {

@@ -1,5 +1,7 @@
 //! API tokens. Only a token's hash is stored. Its text has its user's name, so that no search is needed.
 
+use std::net::IpAddr;
+
 use base64::Engine as _;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use keelstore_catalog::{Secret, Token, Users};
@@ -25,18 +27,23 @@ fn hash(token: &str) -> Secret {
 }
 
 /// Returns the login of a token that exists. [`Client::authorize`] checks whether it has expired.
-pub fn login_of_token(users: &Users, token: &str) -> Option<Login> {
+pub fn login_of_token(users: &Users, token: &str, address: IpAddr) -> Option<Login> {
     let name = BASE64.decode(token.strip_prefix(TOKEN_PREFIX)?.split_once('.')?.0).ok()?;
     let ((name, user), hash) = (users.get_key_value(str::from_utf8(&name).ok()?)?, hash(token));
     let exists = user.tokens.values().any(|it| it.hash == hash);
-    exists.then(|| Login { name: name.clone(), id: user.id, token: Some(hash) })
+    exists.then(|| Login {
+        name: name.as_str().into(),
+        id: user.id,
+        token: Some(hash),
+        address: Some(address),
+    })
 }
 
 fn owner(client: &Client, named: Option<String>) -> Result<String> {
-    let name = named.unwrap_or_else(|| client.current_user().to_owned());
+    let name = named.unwrap_or_else(|| client.session_user().to_owned());
     if client.user_name().is_none() {
         return Err(super::authentication_is_off());
-    } else if name != client.current_user() {
+    } else if name != client.session_user() {
         client.authorize(Action::ManageOthersLogins)?;
     }
     Ok(name)

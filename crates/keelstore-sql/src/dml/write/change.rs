@@ -10,7 +10,10 @@ use arrow::compute::kernels::cmp::eq;
 use arrow::datatypes::{Int32Type, SchemaRef};
 use datafusion::sql::sqlparser::ast::Expr;
 use futures::TryStreamExt;
-use keelstore_core::{Column, ColumnDefault, Error, Op, Result, RowId, SqlState, WriteTime};
+use keelstore_catalog::Privilege;
+use keelstore_core::{
+    Column, ColumnDefault, Command, Error, Op, Result, RowId, SqlState, WriteTime,
+};
 use keelstore_engine::Table;
 
 use super::returning::Kept;
@@ -21,7 +24,7 @@ use super::{
 use crate::client::Transaction;
 use crate::common::action::Action;
 use crate::parser::{Change, Clause, Step, stored_expr};
-use crate::planner::bind::{Binder, CHANGED_TWICE, Cell, Cells, Plan};
+use crate::planner::bind::{Binder, CHANGED_TWICE, Cell, Cells, Plan, Test};
 use crate::planner::query::Planner;
 
 /// The plan's columns before the identity of the stored row: the clause's number and the fault.
@@ -92,11 +95,37 @@ fn plan(
         .iter()
         .map(|clause| cells_of(table, clause, now))
         .collect::<Result<Vec<_>>>()?;
-    let rows =
-        Arc::new(planner.names.statement.open(table).to_change(change.action == Action::Purge));
+    let (access, mut tests) = (
+        &planner.names.access,
+        Vec::from_iter(Test::READ.iter().copied().filter(|_| change.reads_rows())),
+    );
+    for (clause, cells) in change.clauses.iter().zip(&cells) {
+        let columns = cells.iter().filter(|it| !matches!(it.1, Cell::Kept)).map(|it| it.0);
+        let command = match clause.step {
+            Step::Update(_) => access
+                .require_columns(table, Privilege::Update, columns)
+                .map(|()| Some(Command::Update)),
+            Step::Delete => {
+                access.require(table.name(), Privilege::Delete).map(|()| Some(Command::Delete))
+            }
+            Step::Insert { .. } => {
+                access.require_columns(table, Privilege::Insert, columns).map(|()| None)
+            }
+            Step::Nothing => access.require_some(table.name(), Privilege::Select).map(|()| None),
+        };
+        // As in PostgreSQL, MERGE fails on a row that it sees but may not change. The guard finds that row by its key.
+        tests.extend(
+            command?
+                .filter(|_| change.action != Action::Merge || !table.schema().is_keyed())
+                .map(Test::Using),
+        );
+    }
+    // No policy can judge a tombstone.
+    let has_tombstones = change.action == Action::Purge && !access.is_restricted(table);
+    let rows = Arc::new(planner.names.statement.open(table).to_change(has_tombstones));
     let plan = binder.change(
         change,
-        target(planner, table, rows),
+        target(planner, table, rows, tests),
         &cells,
         planner.names.client.presentation(),
     )?;
@@ -182,9 +211,11 @@ pub(crate) async fn change(
                     }
                 }
             };
+            writer.updates_keyless_rows = matches!(clause.step, Step::Update(_));
             writer.push_arrays(op, batch.num_rows(), arrays).await?;
         }
     }
+    writer.finish(change.reads_rows() && change.action != Action::Merge).await?;
     Ok(if change.returning.is_some() {
         Written::Rows(kept.into_rows(schema))
     } else {

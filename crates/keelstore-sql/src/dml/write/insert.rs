@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::sql::sqlparser::ast::{self, Expr, SetExpr, TableObject};
+use keelstore_catalog::Privilege;
 use keelstore_core::{ColumnType, Error, Result, Upsert};
 use keelstore_engine::Table;
 
@@ -24,7 +25,8 @@ fn table_of(planner: &Planner, insert: &ast::Insert) -> Result<Arc<Table>> {
     let TableObject::TableName(name) = &insert.table else {
         return Err(Error::invalid("INSERT needs a table"));
     };
-    target_table(planner, name)
+    let table = target_table(planner, name)?;
+    planner.names.access.require_some(table.name(), Privilege::Insert).map(|()| table)
 }
 
 /// Returns the rows of an INSERT that has only VALUES, or DEFAULT VALUES. Otherwise returns its query.
@@ -120,6 +122,7 @@ pub(crate) async fn insert(
             writer.push_query(plan, &targets).await?;
         }
     }
+    writer.finish(written.returning.is_some()).await?;
     match writer.kept {
         Some(kept) => returning::of_insert(planner, transaction, &table, written, kept)
             .await

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::{AsArray, LargeStringArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
+use keelstore_catalog::Privilege;
 use keelstore_core::{Column, Result, Schema};
 use keelstore_engine::Table;
 use keelstore_formats::{Decoder, InputOptions};
@@ -12,6 +13,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use super::columns_named;
 use super::generate::Generator;
+use super::guard::Guard;
 use crate::client::{Running, Transaction};
 use crate::planner::query::Planner;
 use crate::postgres_semantics::functions::Context;
@@ -25,6 +27,7 @@ pub struct Load {
     table: Arc<Table>,
     context: Context,
     generator: Generator,
+    guard: Option<Guard>,
     /// Whether the rows come from COPY rather than from Flight.
     is_copy: bool,
     records: u64,
@@ -39,9 +42,13 @@ impl Load {
         is_copy: bool,
     ) -> Result<Self> {
         let context = planner.context.clone();
+        planner.names.access.require_some(table.name(), Privilege::Insert).or_else(|error| {
+            planner.names.access.require(table.name(), Privilege::Delete).map_err(|_| error)
+        })?;
         running.unless_stopped(transaction.open(&table, &context)).await?;
         let generator = Generator::new(planner, &table, &transaction);
-        Ok(Self { running, transaction, table, context, generator, is_copy, records: 0 })
+        let guard = Guard::new(planner, &table, &transaction);
+        Ok(Self { running, transaction, table, context, generator, guard, is_copy, records: 0 })
     }
 
     /// Returns the named columns, or all of the table's columns if `names` is empty.
@@ -57,14 +64,29 @@ impl Load {
 
     /// Waits for more input, unless the statement is stopped first.
     pub async fn wait<T>(&self, input: impl Future<Output = Result<T>>) -> Result<T> {
-        self.running.unless_stopped(input).await
+        self.noted(self.running.unless_stopped(input).await)
+    }
+
+    fn noted<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| self.running.record.end(Some(error)))
     }
 
     /// Adds a batch of rows. Its fields are matched to the table's columns by name, as in any
     /// input.
     pub async fn push(&mut self, batch: RecordBatch) -> Result<()> {
-        let Self { running, transaction, table, context, generator, is_copy, records } = self;
+        self.running.record.count_batch(&batch);
+        let pushed = self.try_to_push(batch).await;
+        self.noted(pushed)
+    }
+
+    async fn try_to_push(&mut self, batch: RecordBatch) -> Result<()> {
+        let Self { running, transaction, table, context, generator, guard, is_copy, records } =
+            self;
+        let given = batch.num_columns();
         let batch = running.unless_stopped(generator.complete(batch)).await?;
+        let added = batch.schema_ref().fields()[given..].iter();
+        let generated =
+            Vec::from_iter(added.filter_map(|it| table.schema().column_named(it.name())));
         let (schema, now) = (table.schema().clone(), transaction.now);
         let (context, is_copy) = (context.clone(), *is_copy);
         let decode = move || {
@@ -84,6 +106,11 @@ impl Load {
                 return Err(bad.state.error(&bad.error).at(format_args!("record {number}")));
             }
             *records += report.records;
+            for events in &batches {
+                if let Some(guard) = guard {
+                    guard.note(transaction, events, &generated, false).await?;
+                }
+            }
             transaction.push(table, batches, None).await
         };
         running.unless_stopped(push).await
@@ -91,8 +118,16 @@ impl Load {
 
     /// Ends the load, and returns the number of rows written.
     pub async fn finish(mut self) -> Result<u64> {
-        self.running.finish(&mut self.transaction).await?;
-        Ok(self.records)
+        let Self { running, transaction, guard, .. } = &mut self;
+        let finish = async {
+            if let Some(guard) = guard.take() {
+                running.unless_stopped(guard.finish(transaction, false)).await?;
+            }
+            running.finish(transaction).await
+        };
+        let finished = finish.await;
+        self.running.record.end(finished.as_ref().err());
+        finished.map(|()| self.records)
     }
 }
 

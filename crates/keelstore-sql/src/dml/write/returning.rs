@@ -33,7 +33,7 @@ const LOOK_UPS_MAX: usize = 4096;
 
 /// Items that count against the memory of queries.
 pub(super) struct Kept<T> {
-    items: Vec<T>,
+    pub items: Vec<T>,
     memory: MemoryReservation,
 }
 
@@ -71,7 +71,7 @@ fn stored_schema(table: &Table) -> SchemaRef {
 pub(super) fn plan(
     planner: &Planner,
     binder: &mut Binder,
-    table: &Table,
+    table: &Arc<Table>,
     insert: &ast::Insert,
     rows: Vec<RecordBatch>,
 ) -> Result<Plan> {
@@ -98,7 +98,7 @@ pub(super) fn plan(
     });
     let items = insert.returning.as_deref().unwrap_or_default();
     binder.returning(
-        target(planner, table, rows),
+        target(planner, table, rows, Vec::new()),
         alias.as_ref(),
         items,
         planner.names.client.presentation(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field};
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{DFSchemaRef, Result, ScalarValue};
+use datafusion::common::{DFSchemaRef, Result, ScalarValue, exec_datafusion_err};
 use datafusion::logical_expr::{Expr, lit};
 use datafusion::physical_expr::PhysicalExpr;
 
@@ -22,11 +22,20 @@ pub(crate) struct Values<'a> {
     /// The text of each parameter comes first in its pair.
     pub params: &'a [(Cow<'a, str>, u32)],
     pub now: i64,
+    /// Gives the value of a setting, if it has one.
+    pub setting: &'a (dyn Fn(&str) -> Option<String> + Sync),
 }
 
 /// Stands for the text of a parameter such as `$1`.
 pub(crate) fn parameter(name: &str) -> Expr {
     Expr::ScalarVariable(Field::new(name, DataType::Utf8View, true).into(), vec![name.to_owned()])
+}
+
+const SETTING: &str = "setting ";
+
+/// Stands for the value of `current_setting(name)`.
+pub(crate) fn setting(name: &str) -> Expr {
+    parameter(&format!("{SETTING}{name}"))
 }
 
 /// A text such as `today` also reads the clock when it is cast.
@@ -42,7 +51,13 @@ impl Values<'_> {
     /// Puts the values in an expression, and folds what becomes constant.
     pub(super) fn put_in(&self, expr: &Expr) -> Result<Expr> {
         let put = |mut node: Expr| {
-            if let Expr::ScalarVariable(field, _) = &node {
+            if let Expr::ScalarVariable(field, _) = &node
+                && let Some(name) = field.name().strip_prefix(SETTING)
+            {
+                let value = (self.setting)(name)
+                    .ok_or_else(|| exec_datafusion_err!("{name} is not set"))?;
+                return Ok(Transformed::yes(lit(ScalarValue::Utf8View(Some(value)))));
+            } else if let Expr::ScalarVariable(field, _) = &node {
                 let (text, _) =
                     &self.params[param_number(field.name()).expect("the template named it")];
                 return Ok(Transformed::yes(lit(ScalarValue::Utf8View(Some(text.to_string())))));

@@ -7,7 +7,8 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule, push_down_filter};
 
 use crate::common::error::to_datafusion;
-use crate::exec::plan;
+use crate::exec::can_fail;
+use crate::exec::plan::{self, Barrier};
 
 #[derive(Debug, Default)]
 pub(super) struct PushDownFilter(push_down_filter::PushDownFilter);
@@ -39,6 +40,15 @@ impl OptimizerRule for PushDownFilter {
         }
         if !terms.is_empty() && has_empty_group(input) {
             return Ok(Transformed::no(step));
+        } else if let Some(hidden) = Barrier::below(input).filter(|_| !terms.is_empty()) {
+            let (safe, others): (Vec<_>, _) =
+                terms.into_iter().cloned().partition(|term| !can_fail(term) && !term.is_volatile());
+            if safe.is_empty() {
+                return Ok(Transformed::no(step));
+            }
+            let moved = plan::filter(hidden.clone(), safe)
+                .and_then(|it| plan::filter(Barrier::over(it), others));
+            return moved.map(Transformed::yes).map_err(to_datafusion);
         } else if !terms.iter().any(|term| term.is_volatile()) {
             return self.0.rewrite(step, config);
         }

@@ -54,9 +54,10 @@ impl Matched {
 
     pub fn plan(self, rollup: RollupAtOnePosition) -> keelstore_core::Result<LogicalPlan> {
         let mut plan = plan::scan(self.qualifier.table(), Arc::new(rollup))?;
-        for Step { join, terms } in self.steps {
+        for Step { join, terms, is_barrier } in self.steps {
             plan = match join {
                 Some((kind, other)) => plan::join(plan, Arc::unwrap_or_clone(other), kind, terms)?,
+                None if is_barrier => plan::Barrier::over(plan),
                 None => plan::filter(plan, terms)?,
             };
         }

@@ -8,7 +8,7 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, JoinType, LogicalPlan, TableScan};
 use keelstore_core::{ColumnId, Schema};
 
-use crate::exec::plan;
+use crate::exec::plan::{self, Barrier};
 use crate::exec::rollup::{input_column, is_input};
 
 /// Putting expressions in the place of their columns can double their size at each level.
@@ -19,6 +19,8 @@ pub(super) struct Step {
     /// An inner or a left join, with its other side. Without one, the step is a filter.
     pub join: Option<(JoinType, Arc<LogicalPlan>)>,
     pub terms: Vec<Expr>,
+    /// Such a step has no join and no terms.
+    pub is_barrier: bool,
 }
 
 impl Step {
@@ -101,6 +103,12 @@ impl Shape {
                 }
                 all
             }
+            _ if let Some(input) = Barrier::below(plan) => {
+                let mut all = Self::all_in(input, ids_of);
+                let barrier = Step { join: None, terms: Vec::new(), is_barrier: true };
+                all.iter_mut().for_each(|shape| shape.steps.push(barrier.clone()));
+                all
+            }
             _ => Vec::new(),
         }
     }
@@ -111,7 +119,7 @@ impl Shape {
         condition: Option<&Expr>,
     ) -> Option<Self> {
         let terms = condition.into_iter().flat_map(split_conjunction).map(|term| self.inline(term));
-        self.steps.push(Step { join, terms: terms.collect::<Option<_>>()? });
+        self.steps.push(Step { join, terms: terms.collect::<Option<_>>()?, is_barrier: false });
         Some(self)
     }
 

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 
 use arrow::datatypes::Field;
 use datafusion::sql::sqlparser::ast::Expr;
-use keelstore_catalog::temporary_owner;
+use keelstore_catalog::{GrantedColumn, Privilege, temporary_owner};
 use keelstore_core::{Column, ColumnDefault, ColumnType, Identity, IndexPart, Modifier, Result};
 use keelstore_engine::Table;
 use keelstore_formats::postgres::{
     Type, declared_type, field_type, type_length, type_modifier, wire_type,
 };
 
+use super::access::acl;
 use super::{BTREE, GIN, HASH};
 use crate::parser::{show_default, show_index_part, show_text, stored_expr};
 use crate::pg_catalog::Catalog;
@@ -35,7 +36,8 @@ pub(super) fn classes(catalog: &Catalog) -> Vec<Row> {
         .iter()
         .filter_map(|it| Some((catalog.oid_of(it)?, it.columns.fields().len())))
         .collect();
-    let class = |Entry { oid, schema, name, what }: &Entry| {
+    let class = |entry: &Entry| {
+        let Entry { oid, schema, name, what } = entry;
         let (own, table) = match what {
             What::Table(table) if let Some(view) = &table.schema().materializes => (
                 row! { relkind: "m", relnatts: table.schema().columns.len(), relhasindex: !table.schema().indexes.is_empty(), relispopulated: view.refreshed_at.is_some() },
@@ -68,7 +70,16 @@ pub(super) fn classes(catalog: &Catalog) -> Vec<Row> {
             _ => return None,
         };
         let persistence = table.and_then(|it| temporary_owner(it.name())).map_or("p", |_| "t");
-        Some([own, row! { oid: *oid, relname: name.as_str(), relnamespace: *schema, relpersistence: persistence }].concat())
+        let acl = acl(catalog, catalog.privileges(entry), None, Privilege::OF_TABLES);
+        let rights = match what {
+            What::Table(table) => {
+                let security = &table.schema().row_security;
+                row! { relacl: acl, relrowsecurity: security.is_enabled, relforcerowsecurity: security.is_forced }
+            }
+            What::View(_) => row! { relacl: acl },
+            _ => Row::new(),
+        };
+        Some([own, rights, row! { relowner: catalog.owner_oid(entry), oid: *oid, relname: name.as_str(), relnamespace: *schema, relpersistence: persistence }].concat())
     };
     catalog.objects().all().filter_map(class).collect()
 }
@@ -95,9 +106,13 @@ pub(super) fn attributes(catalog: &Catalog) -> Vec<Row> {
     for (oid, relation) in
         catalog.relations().iter().filter_map(|it| Some((catalog.oid_of(it)?, it)))
     {
+        let privileges = catalog.privileges(catalog.objects().get(oid).expect("it has that OID"));
+        let acl = |column| acl(catalog, privileges, Some(&column), &[]);
         let Some(schema) = relation.table.as_ref().map(|table| table.schema()) else {
             let row = |(index, field): (_, &std::sync::Arc<Field>)| {
-                attribute(oid, index, field.name(), (field_type(field), type_modifier(field)))
+                let own =
+                    attribute(oid, index, field.name(), (field_type(field), type_modifier(field)));
+                [own, row! { attacl: acl(GrantedColumn::Name(field.name().clone())) }].concat()
             };
             rows.extend(relation.columns.fields().iter().enumerate().map(row));
             continue;
@@ -106,6 +121,7 @@ pub(super) fn attributes(catalog: &Catalog) -> Vec<Row> {
             let identity = column.sequence().and_then(|it| it.identity);
             let more = row! {
                 attnotnull: column.not_null || schema.key_columns().contains(&index) && !schema.nulls_not_distinct,
+                attacl: acl(GrantedColumn::Id(column.id)),
                 atthasdef: column.default.is_some() && identity.is_none(),
                 attidentity: identity.map_or("", |it| if it == Identity::Always { "a" } else { "d" }),
             };

@@ -1,36 +1,11 @@
-//! The rows that describe users, connections, and what this connection keeps.
+//! The rows that describe connections, and what this connection keeps.
 
 use std::sync::atomic::Ordering;
-
-use keelstore_catalog::Role;
 
 use crate::client::{Block, Client};
 use crate::common::action::Action;
 use crate::pg_catalog::Catalog;
 use crate::pg_catalog::tables::Row;
-
-/// The OID of `admin`, who owns every object. The other users' OIDs follow it.
-const OWNER: i64 = 10;
-
-/// Only an admin sees the other users. The owner is listed even if it is not a user.
-pub(super) fn roles(client: &Client) -> Vec<Row> {
-    let (users, sees_all) = (client.engine.users(), client.authorize(Action::ReadUsers).is_ok());
-    let row = |oid: i64, name: &str, is_admin: bool, can_log_in: bool| {
-        row! { oid: oid, rolname: name, rolsuper: is_admin, rolcreaterole: is_admin, rolcanlogin: can_log_in }
-    };
-    let seen = || {
-        (OWNER + 1..)
-            .zip(users.iter())
-            .filter(|(_, (name, _))| sees_all || client.user_name() == Some(name))
-    };
-    let owner = seen()
-        .all(|(_, (name, _))| name != "admin")
-        .then(|| row(OWNER, "admin", true, users.is_empty()));
-    let seen = seen().map(|(oid, (name, user))| {
-        row(if name == "admin" { OWNER } else { oid }, name, user.role == Role::Admin, true)
-    });
-    owner.into_iter().chain(seen).collect()
-}
 
 pub(super) fn settings(client: &Client) -> Vec<Row> {
     let settings = client.settings.lock();
@@ -56,7 +31,7 @@ pub(super) fn prepared(client: &Client) -> Vec<Row> {
 
 /// Lists the connections to this node. Only an admin sees those of other users.
 pub(super) fn activity(catalog: &Catalog) -> Vec<Row> {
-    let sees_all = catalog.client.authorize(Action::SeeOthersQueries).is_ok();
+    let sees_all = catalog.client.may(Action::SeeOthersQueries);
     let row = |client: &Client| {
         let state = match client.transaction.try_lock().map(|it| it.block) {
             _ if client.running_statements.load(Ordering::Relaxed) > 0 => "active",
@@ -71,7 +46,7 @@ pub(super) fn activity(catalog: &Catalog) -> Vec<Row> {
         let (query, started_at) =
             connection.last_statement.as_ref().map(|(text, at)| (&**text, at.0)).unzip();
         row! {
-            pid: i64::from(connection.process_id), usename: client.current_user(), application_name: application,
+            pid: i64::from(connection.process_id), usename: client.session_user(), application_name: application,
             backend_start: connection.started_at.0, query_start: started_at, state: state, query: query.unwrap_or_default(),
         }
     };

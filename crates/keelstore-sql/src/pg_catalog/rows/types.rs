@@ -40,7 +40,8 @@ pub(super) fn all(catalog: &Catalog) -> Vec<Row> {
         };
         [built_in(ty, category, 0, array.oid()), built_in(array, "A", ty.oid(), 0)]
     };
-    let of_enum = |Entry { oid, schema, name, what }: &Entry| {
+    let of_enum = |entry: &Entry| {
+        let Entry { oid, schema, name, what } = entry;
         let row = match what {
             What::Enum(own) => with_functions(
                 "enum",
@@ -51,7 +52,7 @@ pub(super) fn all(catalog: &Catalog) -> Vec<Row> {
             }
             _ => return None,
         };
-        Some([row, row! { oid: *oid, typname: name.as_str(), typnamespace: *schema }].concat())
+        Some([row, row! { oid: *oid, typname: name.as_str(), typnamespace: *schema, typowner: catalog.owner_oid(entry) }].concat())
     };
     TYPES.iter().flat_map(pair).chain(catalog.objects().all().filter_map(of_enum)).collect()
 }

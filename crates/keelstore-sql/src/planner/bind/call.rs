@@ -232,6 +232,9 @@ impl Binder<'_> {
                 && value.constant_text().is_none_or(|text| text.trim().parse::<f64>().is_ok())
         };
         let named_type = |ty: Type| TypeName::plain(ty);
+        if let Some(value) = self.session_value(name, &args.values) {
+            return Ok(value);
+        }
         match (name, &mut args.values[..]) {
             ("nullif", _) => return self.null_if(args.values),
             ("greatest" | "least", [_, ..]) => return self.extreme(name, args.values),

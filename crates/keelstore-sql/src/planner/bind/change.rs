@@ -48,7 +48,7 @@ impl Binder<'_> {
         presentation: Presentation,
     ) -> Result<Plan> {
         self.in_frame(Place::plain(change.action.name()), |this| {
-            let table = target.schema.clone();
+            let table = target.table.schema().clone();
             this.target = Some(target);
             let plan = this.from(&change.from)?;
             let own = this.frame().scopes[0].ranges[0].clone();

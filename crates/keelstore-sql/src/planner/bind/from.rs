@@ -7,8 +7,9 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast::{
     self, ObjectName, Spanned, TableAlias, TableFactor, TableWithJoins,
 };
-use keelstore_catalog::stored_name;
+use keelstore_catalog::{Privilege, stored_name};
 use keelstore_core::{Error, Result, Schema};
+use keelstore_engine::Table;
 use keelstore_formats::excerpt;
 
 use super::casts::conform;
@@ -182,7 +183,8 @@ impl Binder<'_> {
                 "FOR SYSTEM_TIME after the name of a WITH query",
             ),
         ])?;
-        let mut table = path.table(&name)?;
+        let present = path.table(&name)?;
+        let mut table = present.clone();
         // A statement that is only described may lack its moment. It then has the present columns.
         let (value, ty) = typed_moment(moment);
         let lacks_moment = self.is_describing && {
@@ -190,13 +192,14 @@ impl Binder<'_> {
             !self.params.is_empty() || self.cast(value, &Type::from(ty))?.is_null()
         };
         if !lacks_moment {
+            names.access.require_some(table.name(), Privilege::Select)?;
             table = names.past.get(&table, moment)?;
         }
         let schema = Some(path.defined.objects.split(table.name()).0.to_owned());
         self.scan(
             names.statement.open(&table),
             Range { name: name.own, schema, ..Range::default() },
-            Some(table.schema()),
+            Some((&present, table.schema())),
             alias,
         )
     }
@@ -220,8 +223,9 @@ impl Binder<'_> {
         let found = names.find(path, &name)?;
         let is_table = matches!(found.1, Found::Table { .. });
         let source = match found {
-            (schema, Found::Table { rows, declared }) => {
-                self.scan(self.with_rollups(rows), range(Some(schema)), declared.as_deref(), alias)
+            (schema, Found::Table { rows, table }) => {
+                let declared = table.as_deref().map(|it| (it, &**it.schema()));
+                self.scan(self.with_rollups(rows), range(Some(schema)), declared, alias)
             }
             (schema, Found::Catalog { rows, types }) => {
                 let mut relation = self.scanned(rows, &name.own, &[])?;
@@ -246,7 +250,11 @@ impl Binder<'_> {
                     error.position = None;
                     error.at(format_args!("view {name:?}"))
                 };
-                Source::of(self.view(&name, &text).map_err(in_view)?, range(Some(schema)), alias)
+                let view = match names.path.defined.views.contains_key(&name) {
+                    true => self.owned_view(&name, &text, in_view),
+                    false => self.view(&name, &text).map_err(in_view),
+                };
+                Source::of(view?, range(Some(schema)), alias)
             }
         }?;
         self.survey
@@ -265,18 +273,22 @@ impl Binder<'_> {
         qualifier
     }
 
-    /// Binds a scan of a table. `declared` is the schema of a user's table.
+    /// Binds a scan of a table. A user's table comes with the schema that these rows have.
     pub(super) fn scan(
         &mut self,
         rows: Arc<dyn TableProvider>,
         mut range: Range,
-        declared: Option<&Schema>,
+        declared: Option<(&Table, &Schema)>,
         alias: Option<&TableAlias>,
     ) -> Result<Source> {
         let mut relation =
-            self.scanned(rows, &range.name, declared.map_or(&[], |it| &it.columns))?;
+            self.scanned(rows, &range.name, declared.map_or(&[], |it| &it.1.columns))?;
+        if let Some((table, schema)) = declared {
+            self.secure(&mut relation, (table, &schema.columns))?;
+        }
         self.materialize_columns(&mut relation)?;
         if let Some(table) = declared
+            .map(|it| it.1)
             .filter(|it| !it.nulls_not_distinct && it.columns.len() == relation.outputs.len())
         {
             range.key = table

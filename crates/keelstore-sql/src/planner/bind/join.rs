@@ -90,6 +90,7 @@ impl Binder<'_> {
             (shared_columns(&left.scope, &right.scope, constraint)?, Vec::new(), Vec::new());
         for [own, other] in &shared {
             let both = vec![own.value.clone(), other.value.clone()];
+            both.iter().try_for_each(|value| self.check_readable(value))?;
             self.column_types
                 .extend(both.iter().filter_map(|value| {
                     Some((value.expr.try_as_col()?.clone(), value.ty.arrow()))

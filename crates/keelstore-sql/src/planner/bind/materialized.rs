@@ -40,6 +40,8 @@ const SUMMARIZERS_KEPT: usize = 4096;
 /// What a name in a live view's FROM stands for, whatever has that name now.
 pub(super) struct Given {
     rows: Arc<dyn TableProvider>,
+    /// `None` while the view is bound alone.
+    table: Option<Arc<Table>>,
     columns: Vec<Column>,
     key: Vec<ColumnId>,
     /// The columns that the query sees, under the names that it has for them.
@@ -51,6 +53,7 @@ impl Given {
         let fields: Vec<_> = columns.iter().map(|column| column.ty.field(&column.name)).collect();
         Self {
             rows: Arc::new(EmptyTable::new(Arc::new(ArrowSchema::new(fields)))),
+            table: None,
             columns,
             key: key.to_vec(),
             seen,
@@ -202,6 +205,7 @@ impl Binder<'_> {
         let rows = Arc::new(names.statement.open(&view.table).with_views(Vec::from_iter(usable)));
         let owner = Given {
             rows,
+            table: Some(view.table.clone()),
             columns: schema.columns.clone(),
             key: schema.key.clone(),
             seen: own.inputs.clone(),
@@ -273,6 +277,9 @@ impl Binder<'_> {
     ) -> Result<Source> {
         let Name { schema, own } = Name::of(name)?;
         let mut relation = self.scanned(given.rows, &own, &given.columns)?;
+        if let Some(table) = &given.table {
+            self.secure(&mut relation, (table, &given.columns))?;
+        }
         let all = std::mem::take(&mut relation.outputs);
         for (name, id) in &given.seen {
             let place = given
@@ -297,7 +304,7 @@ impl Binder<'_> {
 
     /// Binds the query of a new view, and returns its plan with what it reads.
     pub fn survey(&mut self, name: &str, text: &str) -> Result<(LogicalPlan, Survey)> {
-        self.survey = Some(Survey::default());
+        (self.survey, self.stores_result) = (Some(Survey::default()), true);
         let zone = self.context.zone.name().to_owned();
         let Relation { plan, .. } = self.materialized(name, text, &zone, VecDeque::new())?;
         Ok((plan, self.survey.take().expect("it was set")))
@@ -310,6 +317,7 @@ impl Binder<'_> {
         view: &Materialization,
         columns: Option<&[Column]>,
     ) -> Result<(Vec<Column>, Plan)> {
+        self.stores_result = true;
         let mut relation = self.materialized(name, &view.query, &view.zone, VecDeque::new())?;
         let Some(columns) = columns else { return self.table_with(relation) };
         let output = |column: &Column| {

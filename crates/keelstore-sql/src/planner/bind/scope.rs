@@ -205,13 +205,14 @@ impl Binder<'_> {
         bound
     }
 
-    fn read(&mut self, level: usize, value: Typed) -> Typed {
+    fn read(&mut self, level: usize, value: Typed) -> Result<Typed> {
+        self.check_readable(&value)?;
         self.frames[level].reads += 1;
         if let Some(column) = value.expr.try_as_col() {
             self.column_types.entry(column.clone()).or_insert_with(|| value.ty.arrow());
             self.survey.iter_mut().for_each(|survey| _ = survey.read.insert(column.clone()));
         }
-        value
+        Ok(value)
     }
 
     /// Finds a column in the FROM clause of the frame at `level`.
@@ -273,10 +274,10 @@ impl Binder<'_> {
             ),
         };
         self.spend(columns.len() as u64)?;
-        Ok(columns
+        columns
             .into_iter()
-            .map(|column| Output { value: self.read(level, column.value), ..column })
-            .collect())
+            .map(|column| Ok(Output { value: self.read(level, column.value)?, ..column }))
+            .collect()
     }
 
     /// Binds a table's whole row as one value.
@@ -304,7 +305,9 @@ impl Binder<'_> {
         columns.iter_mut().zip(range.field_names).for_each(|(column, name)| column.name = name);
         let row =
             self.record(columns.into_iter().map(|column| (column.name, column.value)).collect())?;
-        let Some(marker) = marker.map(|marker| self.read(level, marker)) else { return Ok(row) };
+        let Some(marker) = marker.map(|marker| self.read(level, marker)).transpose()? else {
+            return Ok(row);
+        };
         Ok(Typed::new(plan::case(vec![(marker.expr.is_not_null(), row.expr)], None), row.ty))
     }
 
@@ -318,7 +321,7 @@ impl Binder<'_> {
                 .filter(|column| column.name == name || !is_range)
                 .map(|column| column.value.clone())
             {
-                return Ok(self.read(level, value));
+                return self.read(level, value);
             }
         }
         if is_range {
@@ -352,7 +355,7 @@ impl Binder<'_> {
         };
         match self.range_named(table)? {
             Some((level, range)) => match find(range.columns.iter(), name)? {
-                Some(column) => Ok(self.read(level, column.value.clone())),
+                Some(column) => self.read(level, column.value.clone()),
                 None => Err(no_column(&path.join("."), name, range.columns.iter())),
             },
             // No table has this name, so try it as a field of a column that has a row type.

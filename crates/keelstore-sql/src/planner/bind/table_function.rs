@@ -224,6 +224,6 @@ impl Binder<'_> {
         let (names, path) = self.names.zip(self.path.as_ref()).expect("a transform has no FROM");
         let table = path.table_called(table.constant_text().ok_or_else(usage)?)?;
         let rows = Arc::new(Changes::new((*names.statement.open(&table)).clone(), Position(after)));
-        self.scan(rows, range("changes"), Some(table.schema()), alias)
+        self.scan(rows, range("changes"), Some((&table, table.schema())), alias)
     }
 }

@@ -9,10 +9,11 @@ use datafusion::common::DFSchemaRef;
 use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast::{self, Query, SelectItem, TableAlias};
 use keelstore_core::{Column, ColumnId, ColumnType, Error, Result, Schema, SqlState};
+use keelstore_engine::Table;
 
 use super::from::Source;
 use super::scope::{Place, Range};
-use super::{Binder, Output, Plan, Relation, SortTerm, Typed};
+use super::{Binder, Output, Plan, Relation, SortTerm, Test, Typed};
 use crate::common::presentation::Presentation;
 use crate::exec::plan;
 use crate::postgres_semantics::types::{Coercion, Type};
@@ -22,7 +23,9 @@ use crate::postgres_semantics::types::{Coercion, Type};
 pub(crate) struct Target {
     /// The table's schema and its name there.
     pub name: (String, String),
-    pub schema: Arc<Schema>,
+    pub table: Arc<Table>,
+    /// What a row must pass to be among those that the statement sees.
+    pub tests: Vec<Test>,
     /// The rows may have one more column than the table. No expression can name that one.
     pub rows: Arc<dyn TableProvider>,
 }
@@ -34,11 +37,15 @@ impl Binder<'_> {
         target: Target,
         alias: Option<&TableAlias>,
     ) -> Result<(Source, Option<Typed>)> {
-        let Target { name: (schema, name), schema: table, rows } = target;
-        let mut relation = self.scanned(rows, &name, &table.columns)?;
-        let hidden =
-            relation.outputs.drain(table.columns.len()..).next().map(|output| output.value);
+        let Target { name: (schema, name), table, tests, rows } = target;
+        let columns = &table.schema().columns;
+        let mut relation = self.scanned(rows, &name, columns)?;
+        let hidden = relation.outputs.drain(columns.len()..).next().map(|output| output.value);
         self.materialize_columns(&mut relation)?;
+        if !tests.is_empty() {
+            self.restrict(&mut relation, (&table, columns), &tests)?;
+        }
+        self.deny_columns(&relation.outputs, (&table, columns));
         Ok((
             Source::of(relation, Range { name, schema: Some(schema), ..Range::default() }, alias)?,
             hidden,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use datafusion::sql::sqlparser::keywords::{RESERVED_FOR_COLUMN_ALIAS, RESERVED_FOR_TABLE_ALIAS};
-use keelstore_catalog::Role;
+use keelstore_catalog::Privilege;
 use keelstore_core::{Result, SqlState};
 use keelstore_formats::postgres;
 
@@ -15,7 +15,8 @@ use crate::postgres_semantics::types::{Datum, Object, Type};
 /// functions.
 pub(crate) trait ServerInfo: Send + Sync {
     fn setting(&self, name: &str) -> Result<String>;
-    fn user_name(&self) -> Option<&str>;
+    fn session_user(&self) -> &str;
+    fn current_user(&self) -> String;
     /// Returns the OID of the object that `text` names.
     fn find(&self, kind: Object, text: &str) -> Result<i64>;
     fn name(&self, kind: Object, oid: i64) -> String;
@@ -29,8 +30,17 @@ pub(crate) trait ServerInfo: Send + Sync {
     fn comment(&self, oid: i64, column: usize) -> Option<String>;
     /// Returns the bytes of a table's rows and of its key's index. Without an OID, it sums all tables.
     fn bytes(&self, oid: Option<i64>) -> Result<Option<(u64, u64)>>;
-    /// Returns the role of a user, by default of the client's own.
-    fn role(&self, user: Option<&str>) -> Result<Role>;
+
+    /// Whether a role, by default the current one, has a privilege, perhaps with its grant option.
+    fn has_privilege(
+        &self,
+        role: Option<&str>,
+        asked: &Asked,
+        privilege: (Privilege, bool),
+    ) -> Result<Option<bool>>;
+    fn has_role(&self, member: Option<&str>, role: &str, inherited: bool) -> Result<bool>;
+    fn role_name(&self, oid: i64) -> String;
+    fn is_restricted(&self, table: i64) -> bool;
 
     fn set(&self, name: &str, value: Option<&str>, is_local: bool) -> Result<String>;
     /// The schemas of the search path that exist, perhaps after those that are searched anyway.
@@ -42,6 +52,30 @@ pub(crate) trait ServerInfo: Send + Sync {
     fn serial_sequence(&self, table: &str, column: &str) -> Result<Option<String>>;
     fn count(&self, sequence: i64, step: Step) -> Result<Option<i64>>;
     fn last_serial(&self) -> Result<i64>;
+}
+
+/// What a privilege is asked of. Objects are given by their OIDs, and a column by its name or else its number.
+pub(crate) enum Asked<'a> {
+    Database,
+    Whole(i64),
+    AnyColumn(i64),
+    Column(i64, Result<&'a str, i64>),
+}
+
+/// An item of an access list, such as `ana=r*w/admin`. Each privilege comes with its grant option.
+pub(crate) fn acl_item(
+    (grantee, grantor): (&str, &str),
+    mut privileges: Vec<(Privilege, bool)>,
+) -> String {
+    let name = |name: &str| match name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_') {
+        true => name.to_owned(),
+        false => crate::parser::quoted(name),
+    };
+    privileges.sort();
+    let letters = privileges.iter().flat_map(|(own, with_option)| {
+        [own.letter()].into_iter().chain(with_option.then_some('*'))
+    });
+    format!("{}={}/{}", name(grantee), String::from_iter(letters), name(grantor))
 }
 
 /// What a function does with a sequence.
@@ -104,33 +138,51 @@ fn oid_of(call: &Call, kind: Object, object: &Datum) -> Result<i64> {
     if let Datum::Text(name) = object { catalog(call).find(kind, name) } else { Ok(object.int()) }
 }
 
-/// Whether a user has any of the listed privileges. The arguments are the user, unless there are
-/// only `count` of them, then the object, and last the list.
-fn has_privilege(
+/// Whether a role has any of the listed privileges. The arguments are the role, unless there are only `count` of
+/// them, then those that `asked` takes, and last the list.
+fn has_privilege<'a>(
     call: &Call,
-    args: &[Datum],
+    args: &'a [Datum],
     count: usize,
-    kind: Option<Object>,
+    asked: impl FnOnce(&'a [Datum]) -> Result<Asked<'a>>,
 ) -> Result<Datum<'static>> {
-    let (user, args) = args.split_at(args.len() - count);
-    let (role, mut is_held) = (catalog(call).role(user.first().map(Datum::text))?, false);
-    kind.map(|kind| oid_of(call, kind, &args[0])).transpose()?;
-    for privilege in args[count - 1].text().split(',') {
-        is_held |= role
-            >= match privilege.trim().to_ascii_lowercase().as_str() {
-                "select" | "usage" | "connect" | "execute" => Role::Reader,
-                "insert" | "update" | "delete" => Role::Writer,
-                "truncate" | "references" | "trigger" | "create" | "temporary" | "temp" => {
-                    Role::Admin
-                }
-                other if other.ends_with(" with grant option") => Role::Admin,
-                other => {
-                    return Err(SqlState::InvalidParameterValue
-                        .error(format!("{other:?} is not a privilege")));
-                }
-            };
+    let (role, args) = args.split_at(args.len() - count);
+    let (asked, mut is_held) = (asked(args)?, None);
+    for listed in args[count - 1].text().split(',') {
+        let listed = listed.trim().to_ascii_lowercase();
+        let word = listed.trim_end_matches(" with grant option");
+        let privilege = Privilege::named(word).ok_or_else(|| {
+            SqlState::InvalidParameterValue.error(format!("{listed:?} is not a privilege"))
+        })?;
+        let own = catalog(call).has_privilege(
+            role.first().map(Datum::text),
+            &asked,
+            (privilege, word != listed),
+        )?;
+        is_held = is_held.max(own);
     }
     Ok(is_held.into())
+}
+
+fn has_role(call: &Call, args: &[Datum]) -> Result<Datum<'static>> {
+    let (member, args) = args.split_at(args.len() - 2);
+    let role = if let Datum::Text(name) = &args[0] {
+        name.to_string()
+    } else {
+        catalog(call).role_name(args[0].int())
+    };
+    let inherited = !args[1].text().to_ascii_lowercase().contains("member");
+    Ok(catalog(call).has_role(member.first().map(Datum::text), &role, inherited)?.into())
+}
+
+fn default_acl(call: &Call, kind: &str, owner: i64) -> Datum<'static> {
+    let all = match kind {
+        "r" => Privilege::OF_TABLES,
+        "n" => Privilege::OF_SCHEMAS,
+        _ => return Datum::List(Vec::new()),
+    };
+    let owner = catalog(call).role_name(owner);
+    Datum::from_iter([acl_item((&owner, &owner), all.iter().map(|it| (*it, false)).collect())])
 }
 
 fn size(call: &Call, oid: Option<i64>, part: fn(u64, u64) -> u64) -> Result<Datum<'static>> {
@@ -165,8 +217,8 @@ pub(super) fn register(r: &mut Registry) {
     let mut add = |line, summary, compute: Compute| _ = r.add(line, summary, compute).reads_catalog();
     add("version() -> text", "The version of PostgreSQL that Keelstore answers as, and its own.",
         |c, _| Ok(format!("PostgreSQL {}", setting(c, "server_version")?).into()));
-    add("current_user session_user user current_role() -> text", "The user's name.",
-        |c, _| Ok(catalog(c).user_name().unwrap_or("admin").to_owned().into()));
+    add("current_user user current_role() -> text", "The role whose rights apply. `SET ROLE` changes it.", |c, _| Ok(catalog(c).current_user().into()));
+    add("session_user() -> text", "The user who has logged in.", |c, _| Ok(catalog(c).session_user().to_owned().into()));
     add("current_database current_catalog() -> text", "`keelstore`", |_, _| Ok("keelstore".into()));
     add("current_schema() -> text", "The first schema of the `search_path` that exists.", |c, _| Ok(catalog(c).schemas(false).into_iter().next().into()));
     add("current_schemas(implicit bool) -> text[]", "All of them.", |c, a| Ok(catalog(c).schemas(a[0].bool()).into_iter().collect()));
@@ -179,7 +231,7 @@ pub(super) fn register(r: &mut Registry) {
     add("pg_get_viewdef pg_get_constraintdef(T, pretty bool = false) -> text for int, text", "A definition.",
         |c, a| definition(c, &a[0], 0));
     add("pg_get_indexdef(int, column int = 0, pretty bool = false) -> text", "Likewise.", |c, a| definition(c, &a[0], a[1].int()));
-    add("pg_get_expr(text, int, pretty bool = false) -> text", "A column's default.", |_, a| Ok(a[0].borrowed()));
+    add("pg_get_expr(text, int, pretty bool = false) -> text", "A column's default, or a policy's expression.", |_, a| Ok(a[0].borrowed()));
     add("pg_table_is_visible pg_type_is_visible(int) -> bool", "Whether its name needs no schema.",
         |c, a| Ok(catalog(c).is_visible(a[0].int()).into()));
     add("obj_description(int, catalog text = '') -> text", "What `COMMENT ON` has set.", |c, a| Ok(catalog(c).comment(a[0].int(), 0).into()));
@@ -190,17 +242,30 @@ pub(super) fn register(r: &mut Registry) {
     add("pg_indexes_size(regclass) -> int8", "The bytes of its key's index.", |c, a| size(c, Some(a[0].int()), |_, index| index));
     add("pg_total_relation_size(regclass) -> int8", "Both together.", |c, a| size(c, Some(a[0].int()), |rows, index| rows + index));
     add("pg_database_size(T) -> int8 for int, text", "The same for all tables.", |c, _| size(c, None, |rows, index| rows + index));
-    add("has_table_privilege has_any_column_privilege has_sequence_privilege(T, privileges text) -> bool for int, text; \
-        has_table_privilege has_any_column_privilege has_sequence_privilege(user text, T, privileges text) -> bool for int, text",
-        "Whether the user's role has one of the privileges.", |c, a| has_privilege(c, a, 2, Some(Object::Class)));
-    add("has_column_privilege(T, column text, privileges text) -> bool for int, text; has_column_privilege(T, column int2, privileges text) -> bool for int, text; \
+    add("has_table_privilege has_sequence_privilege(T, privileges text) -> bool for int, text; \
+        has_table_privilege has_sequence_privilege(user text, T, privileges text) -> bool for int, text",
+        "Whether the role has one of the privileges.", |c, a| has_privilege(c, a, 2, |a| oid_of(c, Object::Class, &a[0]).map(Asked::Whole)));
+    add("has_any_column_privilege(T, privileges text) -> bool for int, text; has_any_column_privilege(user text, T, privileges text) -> bool for int, text",
+        "Likewise.", |c, a| has_privilege(c, a, 2, |a| oid_of(c, Object::Class, &a[0]).map(Asked::AnyColumn)));
+    add("has_column_privilege(T, column text, privileges text) -> bool for int, text; has_column_privilege(T, column int, privileges text) -> bool for int, text; \
         has_column_privilege(user text, T, column text, privileges text) -> bool for int, text",
-        "Likewise.", |c, a| has_privilege(c, a, 3, Some(Object::Class)));
-    add("has_schema_privilege has_database_privilege(T, privileges text) -> bool for int, text; \
-        has_schema_privilege has_database_privilege(user text, T, privileges text) -> bool for int, text",
-        "Likewise.", |c, a| has_privilege(c, a, 2, None));
-    add("pg_has_role(owner int, privilege text) -> bool", "Whether the user is an admin, and so may act as any owner.",
-        |c, _| Ok((catalog(c).role(None)? == Role::Admin).into()));
+        "Likewise.", |c, a| has_privilege(c, a, 3, |a| {
+            let column = if let Datum::Text(name) = &a[1] { Ok(&**name) } else { Err(a[1].int()) };
+            Ok(Asked::Column(oid_of(c, Object::Class, &a[0])?, column))
+        }));
+    add("has_schema_privilege(T, privileges text) -> bool for int, text; has_schema_privilege(user text, T, privileges text) -> bool for int, text",
+        "Likewise.", |c, a| has_privilege(c, a, 2, |a| match &a[0] {
+            Datum::Text(name) => catalog(c).find(Object::Namespace, &crate::parser::quoted(name)).map(Asked::Whole),
+            oid => Ok(Asked::Whole(oid.int())),
+        }));
+    add("has_database_privilege(T, privileges text) -> bool for int, text; has_database_privilege(user text, T, privileges text) -> bool for int, text",
+        "Likewise.", |c, a| has_privilege(c, a, 2, |_| Ok(Asked::Database)));
+    add("pg_has_role(T, privilege text) -> bool for int, text; pg_has_role(user text, T, privilege text) -> bool for int, text",
+        "Whether the role has another's rights (`USAGE`), or can get them by `SET ROLE` (`MEMBER`).", has_role);
+    add("row_security_active(T) -> bool for int, text", "Whether a table's policies restrict the current role.",
+        |c, a| Ok(catalog(c).is_restricted(oid_of(c, Object::Class, &a[0])?).into()));
+    add("pg_get_userbyid(int) -> text", "A role's name.", |c, a| Ok(catalog(c).role_name(a[0].int()).into()));
+    add("acldefault(text, int) -> text[]", "", |c, a| Ok(default_acl(c, a[0].text(), a[1].int())));
     add("pg_get_serial_sequence(table text, column text) -> text", "The name of a serial column's sequence.",
         |c, a| Ok(catalog(c).serial_sequence(a[0].text(), a[1].text())?.into()));
     let mut add = |line, summary, compute: Compute| _ = r.add(line, summary, compute).reads_catalog().volatile();
@@ -230,7 +295,6 @@ pub(super) fn register(r: &mut Registry) {
         };
         Ok(a[0].list().iter().filter_map(Datum::given).map(row).collect())
     });
-    r.add("acldefault(text, int) -> text[]", "", |_, _| Ok(Datum::List(Vec::new())));
     r.add("pg_advisory_unlock_all() -> text", "Does nothing, as there are no advisory locks to hold.", |_, _| Ok("".into()));
     r.add("pg_size_pretty(int8) -> text", "Bytes, as in `12 MB`.", |_, a| Ok(pretty_size(a[0].int()).into()));
     r.add("_pg_expandarray(int[]) -> table(x int, n int); _pg_expandarray(int2[]) -> table(x int2, n int)", "", |_, a| {
@@ -240,7 +304,6 @@ pub(super) fn register(r: &mut Registry) {
         let words = BTreeSet::from_iter(RESERVED_FOR_COLUMN_ALIAS.iter().chain(RESERVED_FOR_TABLE_ALIAS));
         Ok(words.into_iter().map(|word| Datum::List(vec![word.to_string().to_lowercase().into(), "R".into()])).collect())
     });
-    r.add("pg_get_userbyid(int) -> text", "`admin`, who owns everything.", |_, _| Ok("admin".into()));
     r.add("pg_encoding_to_char(int) -> text", "`UTF8`, the only one.", |_, _| Ok("UTF8".into()));
     r.add("pg_function_is_visible pg_collation_is_visible(int) -> bool", "True.", |_, _| Ok(true.into()));
     r.add("pg_relation_is_publishable pg_is_other_temp_schema(int) -> bool; pg_is_in_recovery() -> bool", "False.",

@@ -1,6 +1,6 @@
 //! Runs BACKUP, RESTORE, UNDROP, and the statements that list and check backups.
 
-use keelstore_core::{ErrorKind, Result};
+use keelstore_core::{Error, ErrorKind, Result};
 use keelstore_engine::{Attempts, Transaction};
 
 use crate::common::error::unless;
@@ -32,6 +32,10 @@ pub(super) async fn run(
                         .await
                         .map(|()| Effect::Done)?
                 }
+                None if planner.names.client.login().is_some_and(|it| it.token.is_some()) => {
+                    let cause = "RESTORE DATABASE brings users in, so log in with a password, not with a token";
+                    return Err(Error::forbidden(cause));
+                }
                 None => Effect::Notice(
                     backups::restore_database(planner, (url, moment.as_ref()), options).await?,
                 ),
@@ -43,9 +47,7 @@ pub(super) async fn run(
                 .map_or(Effect::Done, Effect::Notice)
         }
         BackupStatement::Undrop { table, to } => {
-            history::undrop(engine, planner.path(), table, to.as_ref())
-                .await
-                .map(|()| Effect::Done)?
+            history::undrop(planner, table, to.as_ref()).await.map(|()| Effect::Done)?
         }
         BackupStatement::DropSchedule { url, if_exists } => {
             unless(*if_exists, ErrorKind::NotFound, engine.drop_backup_schedule(url).await)

@@ -9,7 +9,7 @@ use keelstore_core::{ErrorKind, Result};
 use tokio::time::Instant;
 
 use super::{CONFLICTS_BEFORE_A_TURN, CONFLICTS_MAX};
-use crate::client::{Block, Client, Running, Script, Transaction};
+use crate::client::{Block, Client, Record, Running, Script, Transaction};
 use crate::common::action::Action;
 use crate::parser::Params;
 use crate::session::Sql;
@@ -20,7 +20,11 @@ impl Sql {
     pub async fn sync(&self, client: &Arc<Client>) -> Result<()> {
         let mut transaction = client.transaction.lock().await;
         match transaction.block {
-            Block::None => self.commit(client, &mut transaction).await,
+            Block::None => self.commit(client, &mut transaction).await.inspect_err(|error| {
+                let record = Record::begin(client);
+                record.describe(Some(Action::Commit), "COMMIT");
+                record.end(Some(error));
+            }),
             _ => Ok(()),
         }
     }
@@ -52,7 +56,8 @@ impl Sql {
         transaction: &mut Transaction,
         script: &Script,
     ) -> Option<Result<()>> {
-        let (running, mut needed) = (Running::start(client, Action::Commit, "COMMIT"), None);
+        let (running, mut needed) =
+            (Running::start_at_once(&Record::begin(client), Action::Commit, "COMMIT"), None);
         for conflicts in 2..=CONFLICTS_MAX {
             let start = Instant::now();
             let run = async {

@@ -3,23 +3,30 @@
 use keelstore_catalog::{FormatVersion, PUBLIC, temporary_owner};
 use keelstore_core::{Error, ErrorKind, Result};
 
-use crate::client::{Client, SearchPath, TEMPORARY, Transaction};
+use crate::client::{Client, SearchPath, TEMPORARY, Transaction, securable};
 use crate::common::error::unless;
-use crate::ddl::{define, drop, indexes, materialized, objects, relations, users};
+use crate::ddl::{
+    define, drop, indexes, materialized, objects, ownership, policies, privileges, relations, users,
+};
 use crate::dml::write;
-use crate::parser::{AlterTable, CreateTable, Kind, Name, Statement};
+use crate::parser::{AlterTable, CreateTable, Kind, Name, PrivilegeStatement, Statement};
 use crate::planner::query::Planner;
 
+/// Returns what to tell the client.
 pub(super) async fn run(
     planner: &Planner,
     transaction: &mut Transaction,
     statement: Statement,
-) -> Result<()> {
+) -> Result<Option<String>> {
     let (engine, path, work) =
         (&planner.names.client.engine, planner.path(), &mut transaction.work);
-    match statement {
+    let done = match statement {
         Statement::User(statement) => users::run(&planner.names.client, work, statement),
-        Statement::Object(statement) => objects::run(planner, work, statement).await,
+        Statement::Privilege(statement) => {
+            return change_privileges(planner, work, statement).await;
+        }
+        Statement::Policy(statement) => policies::run(planner, work, statement).await,
+        Statement::Object(statement) => return objects::run(planner, work, statement).await,
         Statement::Index(statement) => indexes::run(planner, work, statement).await,
         Statement::Mention(_, names) => {
             names.iter().try_for_each(|name| planner.names.find(path, name).map(|_| ()))
@@ -38,7 +45,7 @@ pub(super) async fn run(
             }
             Ok(())
         }
-        Statement::AlterTable { alter: AlterTable::SetOwner, name, .. }
+        Statement::AlterTable { alter: AlterTable::SetOwner(_), name, .. }
             if objects::check_sequence(path, &name).is_ok() =>
         {
             Ok(())
@@ -50,12 +57,30 @@ pub(super) async fn run(
                 path.relation(&name, "table")
             };
             match found {
+                Ok(stored) if let AlterTable::SetOwner(to) = &alter => {
+                    if temporary_owner(&stored).is_some() {
+                        return Ok(None);
+                    }
+                    return ownership::set_owner(
+                        planner,
+                        work,
+                        &securable(&path.defined, &stored),
+                        to,
+                    );
+                }
                 Ok(stored) => alter_relation(planner, transaction, &stored, alter).await,
                 Err(error) => unless(if_exists, ErrorKind::NotFound, Err(error)),
             }
         }
         Statement::Drop { kind, names, if_exists, cascade, purge } => {
-            drop::run(path, work, (kind, &names), if_exists, (cascade, purge)).await
+            drop::run(
+                (path, &planner.names.access),
+                work,
+                (kind, &names),
+                if_exists,
+                (cascade, purge),
+            )
+            .await
         }
         Statement::CreateView { name, query, start, or_replace } => {
             relations::create_view(planner, work, &name, (&query, start), or_replace)
@@ -74,7 +99,35 @@ pub(super) async fn run(
             unless(if_exists, ErrorKind::NotFound, work.drop_source(&name).await)
         }
         _ => unreachable!("it changes no definition"),
-    }
+    };
+    done.map(|()| None)
+}
+
+async fn change_privileges(
+    planner: &Planner,
+    work: &mut keelstore_engine::Transaction,
+    statement: PrivilegeStatement,
+) -> Result<Option<String>> {
+    use PrivilegeStatement as S;
+    let done = match statement {
+        S::Grant(granting, targets) => {
+            return privileges::grant(planner, work, &granting, &targets);
+        }
+        S::Defaults { roles, schemas, granting, of_tables } => {
+            return privileges::alter_defaults(
+                planner,
+                work,
+                (&roles, &schemas),
+                (&granting, of_tables),
+            );
+        }
+        S::Membership { roles, members, how } => {
+            users::change_members(&planner.names.client, work, (&roles, &members), how)
+        }
+        S::ReassignOwned { from, to } => ownership::reassign(planner, work, &from, &to),
+        S::DropOwned { by, cascade } => ownership::drop_owned(planner, work, &by, cascade).await,
+    };
+    done.map(|()| None)
 }
 
 async fn alter_relation(
@@ -86,7 +139,7 @@ async fn alter_relation(
     let (path, work) = (planner.path(), &mut transaction.work);
     let (schema, own) = path.defined.objects.split(stored);
     match alter {
-        AlterTable::SetOwner => Ok(()),
+        AlterTable::SetOwner(_) => unreachable!("it has a notice, so the caller runs it"),
         AlterTable::Rename(to) => {
             relations::rename(
                 work,
@@ -108,6 +161,14 @@ async fn alter_relation(
             let other = path.relation(&other, "table")?;
             if path.defined.is_materialized(stored) != path.defined.is_materialized(&other) {
                 return Err(Error::invalid("a table cannot be swapped with a materialized view"));
+            }
+            let has_policies = |name| {
+                path.defined.find_table(name).is_some_and(|it| it.schema().row_security.is_enabled)
+            };
+            if has_policies(stored) != has_policies(&other) {
+                return Err(Error::invalid(
+                    "only one of the tables has row-level security, so the swap would turn it off for that name; enable it on both, or on neither",
+                ));
             }
             relations::check_alike(stored, &other).and_then(|()| work.swap_tables(stored, &other))
         }
@@ -156,12 +217,17 @@ pub(super) async fn create_table(
     let definition =
         define::table(planner, &mut transaction.work, create, columns.unwrap_or_default()).await?;
     relations::make_room(&mut transaction.work, &name)?;
-    if transaction.is_one_statement() && plan.is_none() && defined.objects.split(&name).0 == PUBLIC
+    let needs_no_record = ownership::privileges_of_new(planner, &name) == Default::default();
+    if transaction.is_one_statement()
+        && plan.is_none()
+        && defined.objects.split(&name).0 == PUBLIC
+        && needs_no_record
     {
         let created = client.engine.create_table(&name, definition).await;
         return unless(if_not_exists, ErrorKind::AlreadyExists, created).map(|()| 0);
     }
     transaction.work.create_table(&name, definition).await?;
+    ownership::adopt(planner, &mut transaction.work, &name)?;
     let table = transaction.work.table(&name)?;
     transaction.dropped_on_commit.extend(create.is_dropped_on_commit.then(|| table.id()));
     match plan.filter(|_| !create.is_without_rows) {

@@ -5,16 +5,16 @@ use futures::{FutureExt, StreamExt, stream};
 use keelstore_core::{ErrorKind, Result};
 use keelstore_engine::Attempts;
 
-use crate::client::{Running, Transaction};
+use crate::client::{Client, Running, Transaction};
 use crate::common::error::unless;
 
 use crate::common::presentation::Presentation;
 use crate::common::rows::Rows;
-use crate::ddl::{define, preview, replications};
+use crate::ddl::{define, objects, preview, replications};
 use crate::dml::copy_to_file;
 use crate::dml::write::{self, Written};
 
-use crate::parser::{CursorStatement, Statement};
+use crate::parser::{CursorStatement, Kind, Statement};
 use crate::planner::query::Planner;
 use crate::session::Sql;
 use crate::session::outcome::Effect;
@@ -57,6 +57,14 @@ impl Sql {
         attempts: &mut Attempts,
     ) -> Result<Effect> {
         let (engine, client) = (&self.engine, &running.client);
+        if statement.action().can_be_granted() && !client.rights().is_admin() {
+            let names = transaction.work.names()?;
+            super::authorize::check(
+                &client.access(names.clone()),
+                &client.search_path(names),
+                &statement,
+            )?;
+        }
         let mut planner = || self.planner(client, transaction);
         let done = match statement {
             Statement::Query(query) | Statement::Cursor(CursorStatement::Declare { query, .. }) => {
@@ -94,7 +102,13 @@ impl Sql {
                     .map(Effect::Notice);
             }
             Statement::Refresh { name, is_without_rows } => {
-                super::materialized::refresh(&planner()?, transaction, &name, is_without_rows).await
+                // The rows are those that the view's owner sees, whoever asks.
+                let caller = planner()?;
+                let name = objects::find(caller.path(), Kind::MaterializedView, &name)?;
+                let owner = caller.names.access.privileges(&name).owner.as_deref();
+                let planner = self
+                    .planner(&Client::for_the_server(engine, &self.shared, owner), transaction)?;
+                super::materialized::refresh(&planner, transaction, &name, is_without_rows).await
             }
             Statement::ShowCreate(kind, name) => {
                 return define::show_create(
@@ -122,7 +136,7 @@ impl Sql {
                 .await;
             }
             Statement::Replication(statement) => {
-                let rows = replications::run(engine, planner()?.path(), statement).await?;
+                let rows = replications::run(&planner()?, statement).await?;
                 return Ok(rows.map_or(Effect::Done, Effect::Rows));
             }
 
@@ -165,7 +179,10 @@ impl Sql {
             Statement::PreviewSource { name, limit } => {
                 return preview::rows(engine.preview_source(&name, limit).await?).map(Effect::Rows);
             }
-            other => super::define::run(&planner()?, transaction, other).await,
+            other => {
+                let notice = super::define::run(&planner()?, transaction, other).await?;
+                return Ok(notice.map_or(Effect::Done, Effect::Notice));
+            }
         };
         done.map(|()| Effect::Done)
     }

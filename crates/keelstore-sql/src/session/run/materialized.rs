@@ -5,10 +5,10 @@ use keelstore_core::{Materialization, Result, TableDefinition};
 
 use crate::client::Transaction;
 use crate::ddl::materialized::{self, Created};
-use crate::ddl::objects::find;
+use crate::ddl::ownership;
 use crate::dml::write;
 use crate::exec::plan;
-use crate::parser::{CreateMaterialized, Kind, Name};
+use crate::parser::CreateMaterialized;
 use crate::planner::query::Planner;
 
 /// Returns what to tell the client.
@@ -37,25 +37,25 @@ pub(super) async fn create(
             write::fill(planner, transaction, &table, rows).await?;
         }
     }
+    ownership::adopt(planner, &mut transaction.work, &name)?;
     Ok(created.notice(&name))
 }
 
 pub(super) async fn refresh(
     planner: &Planner,
     transaction: &mut Transaction,
-    name: &Name,
+    name: &str,
     is_without_rows: bool,
 ) -> Result<()> {
-    let name = find(planner.path(), Kind::MaterializedView, name)?;
     // A live view is never behind.
-    let Some(table) = planner.path().defined.tables.get(&name).map(|it| it.for_refresh()) else {
+    let Some(table) = planner.path().defined.tables.get(name).map(|it| it.for_refresh()) else {
         return Ok(());
     };
     let mut definition = table.schema().definition().clone();
     let view = definition.materializes.take().expect("it is a materialized view");
     transaction.work.truncate(&table).await?;
     if !is_without_rows {
-        let (_, rows) = planner.binder().refreshed(&name, &view, Some(&definition.columns))?;
+        let (_, rows) = planner.binder().refreshed(name, &view, Some(&definition.columns))?;
         write::fill(planner, transaction, &table, rows).await?;
     }
     let refreshed_at = (!is_without_rows).then(|| planner.now().instant);

@@ -1,13 +1,20 @@
 //! Runs CREATE, ALTER and DROP MIRROR.
 
-use keelstore_catalog::{MirrorRecord, MirrorState, stored_name};
-use keelstore_core::{Error, ErrorKind, Result};
+use keelstore_catalog::{
+    MirrorRecord, MirrorState, UpstreamName, UpstreamTable, UpstreamTables, stored_name,
+};
+use keelstore_core::ColumnType::{self, Text};
+use keelstore_core::{Error, ErrorKind, Result, Value};
 use keelstore_engine::Engine;
 
 use crate::client::{Client, Transaction};
+use crate::common::rows::{Rows, text};
 use crate::ddl::{define, drop, objects};
 use crate::parser::{Kind, MirrorStatement, Name, Options, show_name, show_text};
 use crate::session::outcome::Effect;
+
+pub(crate) const PREVIEW_COLUMNS: &[(&str, ColumnType)] =
+    &[("source_table", Text), ("columns", Text), ("key", Text), ("problem", Text)];
 
 pub(super) async fn run(
     engine: &Engine,
@@ -24,6 +31,9 @@ pub(super) async fn run(
         MirrorStatement::Create { name, if_not_exists: true, .. } if find(&name)?.is_some() => {}
         MirrorStatement::Create { name, options, .. } => {
             return create(engine, &name, &options).await;
+        }
+        MirrorStatement::Preview { name, options } => {
+            return preview(engine, &name, &options).await.map(Effect::Rows);
         }
         MirrorStatement::Pause { name, is_paused } => {
             let set = |mirror: &mut MirrorRecord| {
@@ -52,13 +62,48 @@ pub(super) async fn run(
     Ok(Effect::Done)
 }
 
-async fn create(engine: &Engine, name: &str, options: &Options) -> Result<Effect> {
+async fn check_and_create(
+    engine: &Engine,
+    name: &str,
+    options: &Options,
+    is_dry_run: bool,
+) -> Result<UpstreamTables> {
     objects::check_schema_name(name)?;
     let (definition, state) = define::mirror(options)?;
-    let left_out = engine.create_mirror(name, definition, state).await?;
+    engine.create_mirror(name, definition, state, is_dry_run).await
+}
+
+fn shown((schema, table): &UpstreamName) -> String {
+    format!("{}.{}", show_name(schema), show_name(table))
+}
+
+async fn preview(engine: &Engine, name: &str, options: &Options) -> Result<Rows> {
+    let row = |(name, table): (&UpstreamName, &UpstreamTable)| {
+        let columns = table.columns.iter().map(|it| format!("{} {}", show_name(&it.name), it.ty));
+        let key = table
+            .key
+            .iter()
+            .filter_map(|number| table.columns.iter().find(|it| it.number == *number));
+        let key = Vec::from_iter(key.map(|it| show_name(&it.name)));
+        vec![
+            text(shown(name)),
+            text(Vec::from_iter(columns).join(", ")),
+            if key.is_empty() { Value::Null } else { text(key.join(", ")) },
+            table.problem.as_ref().map_or(Value::Null, text),
+        ]
+    };
+    let tables = check_and_create(engine, name, options, true).await?;
+    Rows::listed(PREVIEW_COLUMNS, &Vec::from_iter(tables.iter().map(row)))
+}
+
+async fn create(engine: &Engine, name: &str, options: &Options) -> Result<Effect> {
+    let tables = check_and_create(engine, name, options, false).await?;
     // The mirror exists, so the statement has succeeded whatever this finds.
     let status = engine.wait_for_mirror(name).await.ok();
-    let mut notes = Vec::from_iter(left_out.iter().map(|it| format!("the mirror leaves out {it}")));
+    let left_out = tables.iter().filter_map(|(name, table)| {
+        Some(format!("the mirror leaves out {}: {}", shown(name), table.problem.as_ref()?))
+    });
+    let mut notes = Vec::from_iter(left_out);
     if status.is_none_or(|it| !["running", "paused"].contains(&it.state())) {
         notes.push("the first copy has not finished; system.mirrors and system.mirror_tables show how it goes".to_owned());
     }
@@ -91,7 +136,7 @@ async fn drop_mirror(
     if cascade {
         let path = client.search_path(transaction.work.names()?);
         drop::run(
-            &path,
+            (&path, &client.access(path.defined.clone())),
             &mut transaction.work,
             (Kind::Schema, &[Name::bare(name)]),
             false,

@@ -1,5 +1,6 @@
 //! Finds all that keeps a mirror from starting, before anything is changed.
 
+use keelstore_catalog::UpstreamTables;
 use keelstore_core::{Error, Result};
 
 use super::Source;
@@ -49,13 +50,15 @@ async fn missing_on_the_server(source: &Source) -> Result<Vec<String>> {
 }
 
 /// See [`Database::check`](keelstore_engine::Database::check).
-pub async fn check(source: &Source) -> Result<Vec<String>> {
+pub async fn check(source: &Source) -> Result<UpstreamTables> {
     let (mirror, mut missing) = (&source.mirror, missing_on_the_server(source).await?);
     let (description, mut left_out) =
         (describe(&mut source.pool.take().await?, mirror).await?, Vec::new());
+    let mut tables = UpstreamTables::new();
     for plan in
         description.plans(mirror).map_err(|error| missing.push(error.message)).unwrap_or_default()
     {
+        tables.insert(plan.table.name.clone(), plan.upstream(plan.fault()));
         match plan.fault().map(|fault| format!("{}: {fault}", plan.table.root().name)) {
             Some(fault) if !plan.is_named() => left_out.push(fault),
             fault => missing.extend(fault.into_iter().chain(plan.missing_rights())),
@@ -78,7 +81,7 @@ pub async fn check(source: &Source) -> Result<Vec<String>> {
     let mut seen = std::collections::BTreeSet::new();
     missing.retain(|it| seen.insert(it.clone()));
     if missing.is_empty() {
-        return Ok(left_out);
+        return Ok(tables);
     }
     missing.extend(left_out.into_iter().map(|it| format!("The mirror would also leave out {it}")));
     Err(Error::invalid(format!(

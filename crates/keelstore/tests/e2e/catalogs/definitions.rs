@@ -169,7 +169,7 @@ pub async fn nodes_see_each_other(catalog: &dyn Catalog) {
 
 pub async fn a_user_follows_its_predecessor_and_an_admin_remains(catalog: &dyn Catalog) {
     let user = |id, role| {
-        Some(User { id, role, verifier: Secret(ODD.into()), tokens: Default::default() })
+        Some(User { id, role: Some(role), verifier: Secret(ODD.into()), ..Default::default() })
     };
     let set = async |name: &str, was, next| {
         let change = CatalogChange::SetUser { name: name.into(), was, next };

@@ -210,3 +210,14 @@ fn someone_elses_publication_is_read_and_left_alone() {
         "1|0"
     );
 }
+
+#[test]
+fn a_dry_run_lists_the_tables_and_changes_nothing() {
+    let (server, source) = (Server::start(), PostgreSQL::start());
+    source.sql("CREATE TABLE t (a TEXT, id INT PRIMARY KEY); CREATE TABLE loose (n BIGINT)");
+    let listed = server.sql(&(create_mirror(&source, "postgres", "") + " DRY RUN"));
+    assert_eq!(listed[1], json!(["public.t", "a TEXT, id INT", "id", null]));
+    assert!(listed[0][3].as_str().unwrap().contains("REPLICA IDENTITY"), "{listed}");
+    assert_eq!(server.sql("SELECT count(*) FROM system.mirrors"), json!([[0]]));
+    assert_eq!(source.sql("SELECT count(*) FROM pg_publication").trim(), "0");
+}

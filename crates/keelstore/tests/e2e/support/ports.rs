@@ -32,6 +32,12 @@ impl Pg {
         Self::with(config.port(server.pg_port()).user(user).password(password))
     }
 
+    /// Connects as a user whose password is `pw`.
+    pub fn as_user(port: u16, user: &str) -> Result<Self, String> {
+        let mut config = tokio_postgres::Config::new();
+        Self::with(config.port(port).dbname("postgres").user(user).password("pw"))
+    }
+
     pub fn to(database: &PostgreSQL) -> Self {
         Self::with(tokio_postgres::Config::new().port(database.port).user("postgres")).unwrap()
     }
@@ -56,6 +62,11 @@ impl Pg {
             sink.finish().await
         };
         RUNTIME.block_on(copy).map_err(said)
+    }
+
+    pub fn copy_out(&self, sql: &str) -> Result<String, String> {
+        let copy = async { self.0.copy_out(sql).await?.try_collect::<Vec<_>>().await };
+        Ok(String::from_utf8(RUNTIME.block_on(copy).map_err(said)?.concat()).unwrap())
     }
 
     /// Runs SQL, and returns the first cell of each row.

@@ -463,9 +463,9 @@ impl Calls {
                     (self.random.choice(Role::ALL).unwrap(), Secret(self.path()));
                 let next = (!self.is_rare()).then_some(User {
                     id: 1,
-                    role,
+                    role: Some(role),
                     verifier,
-                    tokens: Default::default(),
+                    ..Default::default()
                 });
                 Some(CatalogChange::SetUser { name, was, next })
             }

@@ -1,0 +1,123 @@
+//! Takes the values out of a statement's text, and out of its error, for the logs.
+
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use keelstore_core::{Error, ErrorKind};
+
+use super::DIALECT;
+
+const BYTES_MAX: usize = 4096;
+
+/// Returns the start of a statement on one line, with `?` for each literal, and without comments. If the statement
+/// `has_secrets`, even a word after `=` or PASSWORD counts as a literal.
+pub(crate) fn without_literals(sql: &str, has_secrets: bool) -> String {
+    let (start, mut tokens) = (&sql[..sql.floor_char_boundary(BYTES_MAX)], Vec::new());
+    let read = Tokenizer::new(&DIALECT, start).tokenize_with_location_into_buf(&mut tokens);
+    let (mut out, mut is_value) = (String::with_capacity(start.len()), false);
+    for token in tokens.iter().map(|it| &it.token) {
+        match token {
+            Token::Whitespace(_) if out.is_empty() || out.ends_with(' ') => {}
+            Token::Whitespace(_) => out.push(' '),
+            Token::Comma | Token::RParen | Token::SemiColon => {
+                out += &token.to_string();
+                is_value = false;
+            }
+            Token::Eq if is_value && !out.ends_with('?') => out.push('='),
+            _ if is_value => {
+                out.extend((!out.ends_with('?')).then_some('?'));
+                // After a mistake in the quoting, any number of tokens may be parts of the secret.
+                is_value = !matches!(token, Token::SingleQuotedString(_));
+            }
+            Token::Word(word) if word.quote_style.is_none() => {
+                out += &word.value;
+                is_value = has_secrets && word.value.eq_ignore_ascii_case("password");
+            }
+            Token::Word(_) | Token::Placeholder(_) => out += &token.to_string(),
+            _ => {
+                let text = token.to_string();
+                let is_literal = text.contains(|c: char| c.is_alphanumeric() || "'$\"".contains(c));
+                out += if is_literal { "?" } else { &text };
+                is_value = has_secrets && *token == Token::Eq;
+            }
+        }
+    }
+    out.truncate(out.trim_end().len());
+    if read.is_err() || start.len() < sql.len() {
+        out.push('…');
+    }
+    out
+}
+
+/// Returns an error's message without what may be a value. Quoted text stays only if `sql`, which has no literals,
+/// has it too.
+pub(crate) fn without_values(error: &Error, sql: &str) -> String {
+    let message = &error.message[..error.message.floor_char_boundary(BYTES_MAX)];
+    use ErrorKind::{Busy, Cancelled, Forbidden, Unauthenticated};
+    if matches!(error.kind, Busy | Cancelled | Forbidden | Unauthenticated) {
+        return message.to_owned();
+    }
+    let is_about_data = ["22", "23"].iter().any(|class| error.state().code().starts_with(class));
+    let (sql, mut out, mut letters) = (sql.to_lowercase(), String::new(), message.chars());
+    while let Some(letter) = letters.next() {
+        match letter {
+            // An apostrophe opens nothing.
+            '\'' if out.ends_with(char::is_alphanumeric) => out.push(letter),
+            '"' | '\'' => {
+                let rest = letters.as_str();
+                let name = rest.split_once(letter).map(|it| it.0).filter(|it| {
+                    let own = it.rsplit('.').next().unwrap_or(it).to_lowercase();
+                    let mut words = sql.split(|c: char| !c.is_alphanumeric() && c != '_');
+                    !own.is_empty() && words.any(|word| word == own)
+                });
+                out.extend([letter].into_iter().chain(name.unwrap_or("…").chars()).chain([letter]));
+                // A value may have quotes of its own, so it may last until the last one.
+                let end = name.map(str::len).or(rest.rfind(letter)).map_or(rest.len(), |at| at + 1);
+                letters = rest[end..].chars();
+            }
+            '0'..='9' if is_about_data => out.extend((!out.ends_with('?')).then_some('?')),
+            _ => out.push(letter),
+        }
+    }
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use keelstore_core::SqlState;
+
+    use super::*;
+
+    #[test]
+    fn no_form_of_literal_or_secret_stays() {
+        for (sql, has_secrets, expected) in [
+            (
+                "SELECT a1,\n  -1.5e3, 'x''y', E'\\n', $t$z$t$, x'ff' /* 7 */ FROM \"T\" WHERE b >= $1 -- 8",
+                false,
+                "SELECT a1, -?, ?, ?, ?, ? FROM \"T\" WHERE b >= $1",
+            ),
+            ("SELECT 'open", false, "SELECT…"),
+            (
+                "CREATE USER u PASSWORD 'x' ROLE writer",
+                true,
+                "CREATE USER u PASSWORD ? ROLE writer",
+            ),
+            ("CREATE USER u PASSWORD my-word", true, "CREATE USER u PASSWORD ?"),
+            (
+                "ALTER SINK s SET (password = word, \"kafka.key\" = \"b\")",
+                true,
+                "ALTER SINK s SET (password = ?, \"kafka.key\" = ?)",
+            ),
+        ] {
+            assert_eq!(without_literals(sql, has_secrets), expected);
+        }
+    }
+
+    #[test]
+    fn an_error_keeps_names_and_loses_values() {
+        let error = SqlState::InvalidTextRepresentation
+            .error(r#"record 12: column "total": "a \"secret\" 5" isn't an INT"#);
+        assert_eq!(
+            without_values(&error, "INSERT INTO t (total) VALUES (?)"),
+            r#"record ?: column "total": "…" isn't an INT"#
+        );
+    }
+}

@@ -1,0 +1,6 @@
+//! Privileges, row-level security and the limits of roles.
+
+mod lifetime;
+mod like_postgresql;
+mod limits;
+mod ways;
