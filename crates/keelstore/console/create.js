@@ -1,8 +1,9 @@
 // The form that makes a table. The user previews an origin, adjusts the columns, and sees the SQL.
 //
 // An origin has the `fields` to ask for, and three functions. `preview` turns their values into a
-// draft: `{name, note, warning, columns, rows}`, and whatever else the other two need. `script` gives
-// the SQL for a draft. `create` runs it, and gives the address of the page to go to.
+// draft: `{name, note, warning}`, with `columns` and `rows` or else a `listing` to show, and whatever
+// else the other two need. `script` gives the SQL for a draft. `create` runs it, and gives the address
+// of the page to go to.
 
 import { h, onPress, patch, say } from "./dom.js";
 import { clip } from "./format.js";
@@ -130,6 +131,7 @@ function draftForm(origin, draft, create) {
     h("p", { class: "muted" }, draft.note),
     draft.warning && h("p", { class: "note" }, draft.warning),
     draft.columns && previewTable(draft, showSql),
+    draft.listing,
     sql,
     h("p", {}, button),
   ].filter(Boolean);

@@ -28,6 +28,7 @@ export const bytes = orDash((value) => {
 
 export const duration = orDash((value) => {
   const seconds = Number(value);
+  if (seconds > 0 && seconds < 0.001) return `${(seconds * 1000).toFixed(2)} ms`;
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
   if (seconds < 120) return `${seconds.toFixed(1)} s`;
   if (seconds < 7200) return `${Math.round(seconds / 60)} min`;

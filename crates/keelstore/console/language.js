@@ -4,14 +4,17 @@ import { PostgreSQL, SQLDialect, ifNotIn, sql } from "./libraries.js";
 import { quoteName, quoteNameIfNeeded, statementAt } from "./statements.js";
 
 // PostgreSQL's own list has some 800 words, and would colour columns such as `name` and `state`.
-const KEYWORDS = `add all alter analyze and any append as asc backup between by cancel cascade case
-  cast check column compact conflict copy create cross default delete desc distinct do drain drop
-  else end except exists explain false files filter first flush following force from full group
-  having if ilike in inner insert intersect into is join kafka key last last_non_null lateral left
-  like limit merge mirror not nothing null nulls offset on or order outer over partition password
-  pause postgres preceding preview primary promote purge rebalance recursive rename replace
-  replication reset restore resume resync right role select set show sink source swap table then to
-  true truncate unbounded union update user using vacuum values view when where window with`;
+const KEYWORDS = `add all alter analyze and any append as asc backup between by bypassrls cancel
+  cascade case cast check column compact conflict copy create cross current_role current_user
+  default delete desc disable distinct do drain drop dry else enable end except exists explain false
+  files filter first flush following for force from full grant group having if ilike in inherit
+  inner insert intersect into is join kafka key last last_non_null lateral left like limit login
+  merge mirror nobypassrls noinherit nologin not nothing null nulls offset on or order outer over
+  owned partition password pause permissive policy postgres preceding preview primary privileges
+  promote purge reassign rebalance recursive rename replace replication reset restore restrictive
+  resume resync revoke right role row schema security select session_user set show sink source swap
+  table then to token true truncate unbounded union update usage user using vacuum values view when
+  where window with`;
 const TYPES = `array bigint boolean bytea date decimal double int integer interval json numeric
   precision real smallint text timestamp timestamptz uuid varchar`;
 

@@ -6,11 +6,11 @@ import { bytes, count, counted, duration } from "./format.js";
 import {
   badge,
   column,
-  empty,
   errorText,
   figure,
   heading,
   list,
+  noneYet,
   tableLink,
   workBadge,
 } from "./parts.js";
@@ -27,7 +27,8 @@ export async function mirrorsPage(signal) {
     records(TABLES, signal),
   ]);
   const title = heading("Mirrors", "PostgreSQL databases whose tables are followed here.");
-  if (mirrors.length === 0) return [title, empty("There are no mirrors yet.", EXAMPLE)];
+  // A user with only grants sees no mirror, but may see some of its tables.
+  if (mirrors.length + tables.length === 0) return [title, noneYet("mirrors", EXAMPLE)];
   const columns = [
     column("Mirror", ({ name }) => h("strong", {}, name)),
     column("From", ({ source_url, slot }) => [source_url, h("p", { class: "muted" }, slot)]),
@@ -50,7 +51,7 @@ export async function mirrorsPage(signal) {
   ];
   return [
     title,
-    list(mirrors, columns, ({ error }) => errorText(error)),
+    mirrors.length > 0 && list(mirrors, columns, ({ error }) => errorText(error)),
     h("h2", {}, "Tables"),
     list(tables, tableColumns, details),
   ];

@@ -1,6 +1,8 @@
 // What the pages are made of.
 
 import { h } from "./dom.js";
+import { count } from "./format.js";
+import { isAdmin } from "./server.js";
 
 const LAG_SECONDS_MAX = 5;
 
@@ -51,6 +53,27 @@ export const errorText = (text) => text && h("p", { class: "error" }, text);
 
 export const empty = (text, example) =>
   h("div", { class: "empty card" }, h("p", {}, text), example && h("pre", {}, example));
+
+/** An empty list of `things`. Others than an admin may not see them all, nor run the example. */
+export const noneYet = (things, example) =>
+  isAdmin
+    ? empty(`There are no ${things} yet.`, example)
+    : empty(`There are no ${things} that you may see.`);
+
+/** Links to the pages around one of `size` items. `found` is above `size` if there is a next one. */
+export function pager([before, after], { skip, size, found }, address) {
+  const link = (label, skip) => h("a", { class: "button", href: address(skip) }, label);
+  return (
+    (skip > 0 || found > size) &&
+    h(
+      "nav",
+      { class: "tags muted", "aria-label": "More" },
+      skip > 0 && link(before, Math.max(skip - size, 0)),
+      found > size && link(after, skip + size),
+      found > 0 && `${count(skip + 1)} to ${count(skip + Math.min(found, size))}`,
+    )
+  );
+}
 
 /** `columns` are `{title, cell, kind}`. What `below` gives for an item spans a row under it. */
 export function list(items, columns, below = () => null) {

@@ -3,7 +3,7 @@
 import { showText } from "./dialogs.js";
 import { h } from "./dom.js";
 import { clip, count, time } from "./format.js";
-import { column, empty, heading, href, list, tableLink } from "./parts.js";
+import { column, empty, heading, href, list, pager, tableLink } from "./parts.js";
 import { isAdmin, records } from "./server.js";
 
 const SHOWN_MAX = 100;
@@ -33,10 +33,8 @@ export async function rejectsPage(signal, table, options) {
   ]);
   const rejects = found.slice(0, SHOWN_MAX);
   const until = options.get("until") ?? rejects[0]?.at;
-  const pageLink = (label, skip) => {
-    const query = skip > 0 ? `?${new URLSearchParams({ until, skip })}` : "";
-    return h("a", { class: "button", href: href("rejects", table) + query }, label);
-  };
+  const address = (skip) =>
+    href("rejects", table) + (skip > 0 ? `?${new URLSearchParams({ until, skip })}` : "");
   const filter = (name, label, n) =>
     h(
       "a",
@@ -75,14 +73,7 @@ export async function rejectsPage(signal, table, options) {
     rejects.length === 0
       ? empty(table ? `${table} has no rejects.` : "There are no rejects.")
       : list(rejects, columns),
-    (skip > 0 || found.length > SHOWN_MAX) &&
-      h(
-        "nav",
-        { class: "tags muted", "aria-label": "More rejects" },
-        skip > 0 && pageLink("Newer", skip - SHOWN_MAX),
-        found.length > SHOWN_MAX && pageLink("Older", skip + SHOWN_MAX),
-        rejects.length > 0 && `${count(skip + 1)} to ${count(skip + rejects.length)}`,
-      ),
+    pager(["Newer", "Older"], { skip, size: SHOWN_MAX, found: found.length }, address),
   ];
 }
 

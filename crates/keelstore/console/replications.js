@@ -3,7 +3,16 @@
 import { controlColumns } from "./controls.js";
 import { h } from "./dom.js";
 import { count, counted, duration } from "./format.js";
-import { column, empty, errorText, figure, heading, list, tableLink, workBadge } from "./parts.js";
+import {
+  column,
+  errorText,
+  figure,
+  heading,
+  list,
+  noneYet,
+  tableLink,
+  workBadge,
+} from "./parts.js";
 import { records } from "./server.js";
 
 export async function replicationsPage(signal) {
@@ -24,8 +33,8 @@ export async function replicationsPage(signal) {
   return [
     heading("Replications", "Tables that are copies of those in another deployment."),
     replications.length === 0
-      ? empty(
-          "There are no replications yet.",
+      ? noneYet(
+          "replications",
           "CREATE REPLICATION orders_copy INTO orders FROM 'http://primary:7480'",
         )
       : list(replications, columns, details),

@@ -2,13 +2,15 @@
 //
 // Every page but the query's is a function from the server's state to elements, called over and over.
 // Its `actions` are what its buttons do, by their `data-action`. A page without an interval is
-// drawn once, and so can have listeners of its own.
+// drawn once, and so can have listeners of its own. The fields of a page's `form.filters` are its
+// options. A page with no link of its own is `under` that of another.
 
 import { controlActions } from "./controls.js";
 import { createPage } from "./create.js";
 import { showFailure } from "./dialogs.js";
 import { byId, onPress, patch, say } from "./dom.js";
 import { mirrorsPage } from "./mirrors.js";
+import { pastActions, pastPage } from "./past.js";
 import { poll } from "./poll.js";
 import { rejectsPage, showReject } from "./rejects.js";
 import { replicationsPage } from "./replications.js";
@@ -20,6 +22,7 @@ import { tablesPage } from "./tables.js";
 import { viewsPage } from "./views.js";
 
 const SLOW_MS = 5000;
+const TYPING_PAUSE_MS = 300;
 
 const PAGES = new Map([
   ["tables", { render: tablesPage, intervalMs: 1000 }],
@@ -33,6 +36,8 @@ const PAGES = new Map([
   ["mirrors", { render: mirrorsPage, intervalMs: 3000, actions: controlActions }],
   ["sinks", { render: sinksPage, intervalMs: 3000, actions: controlActions }],
   ["running", { render: runningPage, intervalMs: 1000, actions: runningActions }],
+  // Each refresh reads the log of the whole time span.
+  ["past", { render: pastPage, intervalMs: 30_000, actions: pastActions, under: "running" }],
   ["new", { render: createPage }],
 ]);
 
@@ -43,7 +48,9 @@ export function startRouter(queryPage) {
   function route() {
     const [, named, rest = ""] = location.hash.match(/^#\/([^/]*)\/?(.*)/) ?? [];
     const page = PAGES.get(named);
-    const current = links.find(({ hash }) => hash === `#/${page ? named : "query"}`);
+    const current = links.find(
+      ({ hash }) => hash === `#/${page ? (page.under ?? named) : "query"}`,
+    );
     for (const link of links) link.ariaCurrent = link === current ? "page" : null;
     document.title = `${current.textContent} · Keelstore`;
     byId("query").hidden = Boolean(page);
@@ -74,6 +81,7 @@ function watch({ render, intervalMs, actions }, argument, options, signal) {
   say(error, null);
   byId("page").focus();
   let newest = 0;
+  let typing = null;
 
   async function refresh() {
     const turn = ++newest;
@@ -107,6 +115,24 @@ function watch({ render, intervalMs, actions }, argument, options, signal) {
     if (!signal.aborted) refresh();
   }
 
+  /** Changes the address in place, because a new visit would take the focus from the field. */
+  function filter(event) {
+    const form = event.target.closest("form.filters");
+    if (!form) return;
+    event.preventDefault();
+    clearTimeout(typing);
+    const apply = () => {
+      if (signal.aborted) return;
+      options = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+      const [, page, rest] = location.hash.match(/^#\/([^/]*)\/?([^?]*)/);
+      history.replaceState(null, "", `#/${page}/${rest}?${options}`);
+      refresh();
+    };
+    if (event.target.type === "search") typing = setTimeout(apply, TYPING_PAUSE_MS);
+    else apply();
+  }
+
+  for (const type of ["input", "submit"]) content.addEventListener(type, filter, { signal });
   onPress(content, act, signal);
   if (intervalMs) poll(refresh, intervalMs, signal);
   else refresh();

@@ -4,7 +4,7 @@ import { showDialog } from "./dialogs.js";
 import { h } from "./dom.js";
 import { duration } from "./format.js";
 import { column, empty, figure, heading, list } from "./parts.js";
-import { drawPlan } from "./plan.js";
+import { showPlan } from "./plan.js";
 import { withoutSecrets } from "./secrets.js";
 import { execute, isAdmin, records } from "./server.js";
 import { isQuery, quoteText } from "./statements.js";
@@ -26,8 +26,23 @@ export async function runningPage(signal) {
     column("", buttons, "controls"),
   ];
   return [
-    heading("Running", `${isAdmin ? "Every user's" : "Your"} statements, the oldest first.`),
+    statementsHeading("running", "running statements, the oldest first."),
     statements.length === 0 ? empty("No statement is running.") : list(statements, columns),
+  ];
+}
+
+/** `current` is the page that is open: "running" or "past". */
+export function statementsHeading(current, about) {
+  const tab = (page, label) =>
+    h("a", { class: "button", href: `#/${page}`, "aria-current": page === current }, label);
+  return [
+    heading("Statements", `${isAdmin ? "Every user's" : "Your"} ${about}`),
+    h(
+      "nav",
+      { class: "tags", "aria-label": "Statements" },
+      tab("running", "Running"),
+      tab("past", "Past"),
+    ),
   ];
 }
 
@@ -52,16 +67,5 @@ export const runningActions = {
     }
   },
 
-  async plan({ sql }, signal) {
-    const steps = await records(`EXPLAIN ${sql}`, signal).catch((failure) => {
-      if (failure.code !== "invalid" && failure.code !== "not_found") throw failure;
-      throw new Error(
-        `The statement cannot be planned without its session and its parameters: ${failure.message}`,
-      );
-    });
-    await showDialog("Plan", [
-      h("p", { class: "muted" }, "As the statement would run now. Rows flow upwards."),
-      drawPlan(steps.at(-1).plan),
-    ]);
-  },
+  plan: ({ sql }, signal) => showPlan(sql, signal),
 };

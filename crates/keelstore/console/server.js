@@ -8,6 +8,10 @@ const ROWS_MAX = 10_000;
 const HEARTBEAT_MS = 3000;
 const PATIENCE_MS = 10_000;
 
+/** The query log's `application_name` for what the user asked for, and for what fills a page. */
+const APPLICATION = "keelstore console";
+export const BACKGROUND_APPLICATION = "keelstore console background";
+
 /** `code` is one of docs/http.md, or `unreachable`, or `broken` for a result that ended early. */
 export class Failure extends Error {
   constructor(code, message, position) {
@@ -37,9 +41,10 @@ let refusal = null;
 
 /** Whether the user is an admin, as everyone is while authentication is off. */
 export let isAdmin = true;
-// The listing has only what the user may read.
-const ADMIN_QUERY = `SELECT 1 FROM information_schema.tables
-  WHERE table_schema = 'system' AND table_name = 'rejects'`;
+/** Whether the user has a built-in role, and so may read every table. Others have only grants. */
+export let isReader = true;
+// Unlike MEMBER, USAGE leaves out a role that would take a SET ROLE.
+const ROLES_QUERY = "SELECT pg_has_role('admin', 'USAGE'), pg_has_role('reader', 'USAGE')";
 
 /** Keeps asking whether the server is there. Gives its first answer: `{version, login, demo}`. */
 export function connect() {
@@ -61,15 +66,16 @@ export function connect() {
 export async function logIn(user, password) {
   const bytes = new TextEncoder().encode(`${user}:${password}`);
   const attempt = `Basic ${btoa(String.fromCharCode(...bytes))}`;
-  const { rows } = await (await postSql({ sql: ADMIN_QUERY }, attempt)).json();
-  isAdmin = rows.length > 0;
+  const response = await postSql({ sql: ROLES_QUERY, isBackground: true }, attempt);
+  [[isAdmin, isReader]] = (await response.json()).rows;
   authorization = attempt;
 }
 
 /** Runs one statement, and gives `{columns, rows, isCut}`. Aborting `signal` stops it. */
-export async function execute(sql, { params, signal, rowsMax = ROWS_MAX } = {}) {
+export async function execute(sql, { params, signal, isBackground, rowsMax = ROWS_MAX } = {}) {
   try {
-    return await readResult(await postSql({ sql, params }, authorization, signal), rowsMax);
+    const response = await postSql({ sql, params, isBackground }, authorization, signal);
+    return await readResult(response, rowsMax);
   } catch (error) {
     throw asFailure(error, signal);
   }
@@ -106,13 +112,17 @@ function asFailure(error, signal) {
 
 /** The rows of one of the console's own queries, each as an object. */
 export async function records(sql, signal, ...params) {
-  const { columns, rows, isCut } = await execute(sql, { params, signal, rowsMax: Infinity });
+  const options = { params, signal, isBackground: true, rowsMax: Infinity };
+  const { columns, rows, isCut } = await execute(sql, options);
   if (isCut) throw new Failure("too_large", "There is too much to show here. Ask for it in SQL.");
   return rows.map((row) => Object.fromEntries(columns.map(({ name }, at) => [name, row[at]])));
 }
 
-const postSql = (request, authorization, signal) =>
-  post("v1/sql", "application/json", JSON.stringify(request), authorization, signal);
+function postSql({ sql, params, isBackground }, authorization, signal) {
+  const settings = { application_name: isBackground ? BACKGROUND_APPLICATION : APPLICATION };
+  const body = JSON.stringify({ sql, params, settings });
+  return post("v1/sql", "application/json", body, authorization, signal);
+}
 
 async function post(path, type, body, authorization, signal) {
   // Each wrong password slows the user's next login, so a refused one is not sent again.

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, counted } from "./format.js";
-import { badge, column, empty, errorText, heading, list, tableLink, tone } from "./parts.js";
+import { badge, column, errorText, heading, list, noneYet, tableLink, tone } from "./parts.js";
 import { records } from "./server.js";
 
 export async function shardsPage(signal) {
@@ -13,7 +13,7 @@ export async function shardsPage(signal) {
   const tables = [...Map.groupBy(replicas, ({ table_name }) => table_name)].map(
     ([name, replicas]) => ({ name, replicas }),
   );
-  // A replica can outlast its node's record.
+  // A replica can outlast its node's record, and a user with only grants sees no such record.
   const names = new Set([...nodes.map(({ name }) => name), ...replicas.map(({ node }) => node)]);
   const columns = [...names].map((name) =>
     column(
@@ -25,9 +25,9 @@ export async function shardsPage(signal) {
   );
   return [
     heading("Shards", "Which node holds a replica of which shard."),
-    h("div", { class: "nodes" }, nodes.map(nodeCard)),
+    nodes.length > 0 && h("div", { class: "nodes" }, nodes.map(nodeCard)),
     tables.length === 0
-      ? empty("There are no tables yet.")
+      ? noneYet("tables")
       : [
           list(
             tables,

@@ -3,7 +3,7 @@
 import { controlColumns } from "./controls.js";
 import { h } from "./dom.js";
 import { count, duration } from "./format.js";
-import { badge, column, empty, errorText, figure, heading, list } from "./parts.js";
+import { badge, column, errorText, figure, heading, list, noneYet } from "./parts.js";
 import { records } from "./server.js";
 
 const EXAMPLE = "CREATE SINK lake FROM orders INTO ICEBERG WITH (url = 's3://lake/orders')";
@@ -12,7 +12,7 @@ const KINDS = { iceberg: "Iceberg", kafka: "Kafka" };
 export async function sinksPage(signal) {
   const sinks = await records("SELECT * FROM system.sinks ORDER BY name", signal);
   const title = heading("Sinks", "Iceberg tables and Kafka topics that follow a table here.");
-  if (sinks.length === 0) return [title, empty("There are no sinks yet.", EXAMPLE)];
+  if (sinks.length === 0) return [title, noneYet("sinks", EXAMPLE)];
   const columns = [
     column("Sink", ({ name }) => h("strong", {}, name)),
     column("From", ({ table_name }) => table_name ?? "–"),

@@ -3,7 +3,16 @@
 import { controlColumns } from "./controls.js";
 import { h } from "./dom.js";
 import { count } from "./format.js";
-import { column, empty, errorText, figure, heading, list, tableLink, workBadge } from "./parts.js";
+import {
+  column,
+  errorText,
+  figure,
+  heading,
+  list,
+  noneYet,
+  tableLink,
+  workBadge,
+} from "./parts.js";
 import { records } from "./server.js";
 
 const PARTITIONS_SHOWN_MAX = 24;
@@ -31,8 +40,8 @@ export async function sourcesPage(signal) {
   return [
     heading("Sources", "Lag is the number of offsets, or of files, that wait to be read."),
     sources.length === 0
-      ? empty(
-          "There are no sources yet.",
+      ? noneYet(
+          "sources",
           "CREATE SOURCE orders_in INTO orders FROM KAFKA\n  WITH (brokers = 'localhost:9092', topic = 'orders')",
         )
       : list(sources, columns, details),

@@ -3,8 +3,18 @@
 import { h } from "./dom.js";
 import { bytes, count, rate } from "./format.js";
 import { readTables, sparkline } from "./ingest.js";
-import { column, empty, errorText, figure, heading, href, list, tableLink } from "./parts.js";
-import { isAdmin, records } from "./server.js";
+import {
+  column,
+  empty,
+  errorText,
+  figure,
+  heading,
+  href,
+  list,
+  noneYet,
+  tableLink,
+} from "./parts.js";
+import { isAdmin, isReader, records } from "./server.js";
 import { quoteName, quoteNameIfNeeded } from "./statements.js";
 
 const RULES = {
@@ -24,7 +34,9 @@ export async function tablesPage(signal, name) {
   const tables = await readTables(signal);
   if (!name) return overview(tables);
   const table = tables.find((table) => table.name === name);
-  return table ? details(table, signal) : [heading(name), empty("There is no such table.")];
+  return table
+    ? details(table, signal)
+    : [heading(name), empty(`There is no such table${isReader ? "" : " that you may see"}.`)];
 }
 
 function overview(tables) {
@@ -40,10 +52,7 @@ function overview(tables) {
   return [
     heading("Tables", "Their sizes, and how fast events came in over the last minute."),
     tables.length === 0
-      ? empty(
-          "There are no tables yet.",
-          "CREATE TABLE visits (page TEXT PRIMARY KEY, views BIGINT MERGE SUM)",
-        )
+      ? noneYet("tables", "CREATE TABLE visits (page TEXT PRIMARY KEY, views BIGINT MERGE SUM)")
       : list(tables, columns, ({ error }) => errorText(error)),
   ];
 }
@@ -52,23 +61,39 @@ async function details(table, signal) {
   const { name, rates } = table;
   // The system tables join a schema and a table with a dot, which either name may also contain.
   const [found] = await records(
-    `SELECT table_schema, table_name FROM information_schema.tables
-     WHERE $1 = CASE table_schema WHEN 'public' THEN '' ELSE table_schema || '.' END || table_name`,
+    `SELECT nspname, relname, has_schema_privilege(n.oid, 'USAGE') AS has_usage
+     FROM pg_catalog.pg_class JOIN pg_catalog.pg_namespace n ON n.oid = relnamespace
+     WHERE relkind IN ('r', 'm')
+       AND $1 = CASE nspname WHEN 'public' THEN '' ELSE nspname || '.' END || relname`,
     signal,
     name,
   );
-  const path = !found || found.table_schema === "public" ? [name] : Object.values(found);
-  const [columns, [{ statement }]] = await Promise.all([
-    records("SELECT * FROM system.columns WHERE table_name = $1 ORDER BY position", signal, name),
-    records(`SHOW CREATE TABLE ${path.map(quoteName).join(".")}`, signal),
+  const path = !found || found.nspname === "public" ? [name] : [found.nspname, found.relname];
+  const quoted = path.map(quoteName).join(".");
+  // Without it, the server would refuse whatever names the table, and audit each refusal.
+  const hasUsage = found?.has_usage !== "false";
+  const [columns, definition] = await Promise.all([
+    records(
+      `SELECT *, $2::boolean AND has_column_privilege($3::text, name, 'SELECT') AS is_readable
+       FROM system.columns WHERE table_name = $1 ORDER BY position`,
+      signal,
+      name,
+      hasUsage,
+      quoted,
+    ),
+    hasUsage ? records(`SHOW CREATE TABLE ${quoted}`, signal) : [],
   ]);
-  const select = `SELECT * FROM ${path.map(quoteNameIfNeeded).join(".")} LIMIT 100`;
+  const readable = columns.filter(({ is_readable }) => is_readable === "true");
+  const names =
+    readable.length < columns.length ? readable.map(({ name }) => quoteNameIfNeeded(name)) : ["*"];
+  const select = `SELECT ${names.join(", ")} FROM ${path.map(quoteNameIfNeeded).join(".")} LIMIT 100`;
   return [
     heading(
       name,
       `${count(table.events)} events so far, up to position ${count(table.position)} of its log.`,
       isAdmin && h("a", { class: "button", href: href("rejects", name) }, "Its rejects"),
-      h("a", { class: "button primary", href: href("query", select) }, "Query it"),
+      readable.length > 0 &&
+        h("a", { class: "button primary", href: href("query", select) }, "Query it"),
     ),
     errorText(table.error),
     h(
@@ -90,16 +115,18 @@ async function details(table, signal) {
       ),
       column("Default", (column) => column.default, "code"),
       column("Merge rule", rule),
-      column(
-        "Holds",
-        ({ is_version, merge }) =>
-          is_version === "true" ? "the version, which orders the events of a key" : RULES[merge],
-        "muted",
-      ),
+      column("Holds", holds, "muted"),
     ]),
-    h("h2", {}, "Definition"),
-    h("pre", { class: "card" }, statement),
+    definition.length > 0 && [
+      h("h2", {}, "Definition"),
+      h("pre", { class: "card" }, definition.map(({ statement }) => statement).join(";\n")),
+    ],
   ];
+}
+
+function holds({ is_readable, is_version, merge }) {
+  if (is_readable !== "true") return "values that you may not read";
+  return is_version === "true" ? "the version, which orders the events of a key" : RULES[merge];
 }
 
 function rule({ is_key, is_version, merge }) {

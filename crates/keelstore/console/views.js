@@ -2,16 +2,20 @@
 
 import { h } from "./dom.js";
 import { bytes, time } from "./format.js";
-import { badge, column, empty, errorText, figure, heading, list, tableLink } from "./parts.js";
+import { badge, column, errorText, figure, heading, list, noneYet, tableLink } from "./parts.js";
 import { records } from "./server.js";
 
+// A grant on a view does not let its user see the view's table.
+const VIEWS = `SELECT *, table_name IN (SELECT table_name FROM system.columns) AS sees_table
+  FROM system.materialized_views ORDER BY name`;
+
 export async function viewsPage(signal) {
-  const views = await records("SELECT * FROM system.materialized_views ORDER BY name", signal);
+  const views = await records(VIEWS, signal);
   const columns = [
     column("View", ({ name }) => h("strong", {}, name)),
-    column("Kind", ({ kind, table_name, refresh }) =>
+    column("Kind", ({ kind, table_name, sees_table, refresh }) =>
       kind === "live"
-        ? ["live, on ", tableLink(table_name)]
+        ? ["live, on ", sees_table === "true" ? tableLink(table_name) : table_name]
         : `refreshed ${refresh ? `every ${refresh}` : "by hand"}`,
     ),
     column("State", ({ state }) => badge(state)),
@@ -23,8 +27,8 @@ export async function viewsPage(signal) {
   return [
     heading("Views", "Materialized views: results that are kept, so that reading them is quick."),
     views.length === 0
-      ? empty(
-          "There are no materialized views yet.",
+      ? noneYet(
+          "materialized views",
           "CREATE MATERIALIZED VIEW by_status AS\n  SELECT status, count(*) FROM orders GROUP BY status",
         )
       : list(views, columns, details),

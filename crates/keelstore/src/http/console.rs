@@ -48,6 +48,7 @@ const FILES: &[(&str, &[u8])] = files![
     "pages.css",
     "parse-file.js",
     "parts.js",
+    "past.js",
     "plan.css",
     "plan.js",
     "poll.js",

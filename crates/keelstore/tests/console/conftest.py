@@ -54,3 +54,9 @@ def guarded() -> Server:
 @pytest.fixture(scope="session")
 def demo() -> Server:
     return Server(os.environ["CONSOLE_DEMO"])
+
+
+@pytest.fixture(scope="session")
+def cluster() -> Server:
+    """The node n1, of a cluster that also has n2 and n3."""
+    return Server(os.environ["CONSOLE_CLUSTER"])

@@ -95,6 +95,16 @@ class Console:
         row.get_by_role("button", name="Resume").click()
         expect(row.get_by_role("button", name="Pause")).to_be_visible()
 
+    def expect_state_and_lag_in_small_windows(self, row: Locator) -> None:
+        """A short window may scroll down to the row, but no window may have to scroll sideways."""
+        for width, height in [(360, 640), (1000, 360), (1280, 720)]:
+            self.page.set_viewport_size({"width": width, "height": height})
+            row.evaluate(
+                "(it) => it.closest('main').scrollBy(0, it.getBoundingClientRect().y - 150)"
+            )
+            for part in [".badge", "[data-title=Lag]"]:
+                expect(row.locator(part)).to_be_in_viewport(ratio=0.99)
+
     def write(self, script: str) -> None:
         self.editor.press("ControlOrMeta+a")
         self.page.keyboard.insert_text(script)

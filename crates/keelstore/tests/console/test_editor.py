@@ -59,6 +59,26 @@ def test_a_double_click_or_a_held_key_writes_once(console: Console, server: Serv
     expect(console.error).to_have_text("Stopped.")
 
 
+def test_the_keys_work_after_a_click_on_run(console: Console, server: Server) -> None:
+    keys = console.page.keyboard
+    console.open(server)
+    console.type("SELECT 'first';\nSELECT 'second'")
+    console.button("Run").click()
+    expect(console.cells).to_have_text(["second"])
+    keys.press("Escape")
+    expect(console.page.locator("#grid")).to_be_focused()
+    keys.press("ControlOrMeta+Enter")
+    console.wait_until(lambda: console.statements.count("SELECT 'second'") == 2)
+
+
+def test_the_words_of_grants_are_completed(console: Console, server: Server) -> None:
+    with console.page.expect_request_finished(lambda it: it.url.endswith("/v1/sql")):
+        console.open(server)
+    for word in ["GRANT", "REVOKE", "POLICY"]:
+        console.type(word[:4].lower())
+        expect(console.page.get_by_role("option", name=word, exact=True)).to_be_visible()
+
+
 def test_a_line_runs_whole_and_errors_name_the_editors_line(
     console: Console, server: Server
 ) -> None:
@@ -85,11 +105,13 @@ def test_a_line_runs_whole_and_errors_name_the_editors_line(
 def test_a_reload_loses_only_the_secrets(console: Console, server: Server) -> None:
     kept = [
         "-- reset a password\nSELECT password, 'password' FROM people WHERE name = 'ana'",
-        "SELECT 'postgres://ana@db/shop'",
+        "GRANT SELECT (password) ON people TO team;\nSELECT 'postgres://ana@db/shop'",
     ]
     secrets = [
         "ALTER USER ana PASSWORD/**/'sesame'",
         "CREATE USER ana PASSWORD sesame",
+        "CREATE ROLE team WITH LOGIN PASSWORD 'sesame'",
+        "ALTER ROLE team PASSWORD sesame",
         "ALTER SOURCE s SET (\"kafka.sasl.oauthbearer.client.secret\" = 'sesame')",
         "ALTER SINK s SET (catalog_token = $$sesame$$)",
         "ALTER MIRROR m SET (url = 'postgres://ana:a/sesame@db/shop')",

@@ -20,7 +20,7 @@ def test_login(console: Console, guarded: Server) -> None:
     expect(console.cells).to_have_text(["ana"])
     assert password not in console.stored()
     console.run("CREATE TABLE forbidden (n INT)")
-    expect(console.error).to_contain_text("reader")
+    expect(console.error).to_contain_text("permission denied")
     guarded.sql("CREATE TABLE readable (n INT)")
     page.goto(f"{guarded.url}/#/tables/readable")
     expect(page.get_by_role("link", name="Query it")).to_be_visible()

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 from pathlib import Path
 from urllib.request import Request, urlopen
@@ -13,7 +14,7 @@ from driver import MARKUP, Console, Server
 from playwright.sync_api import Route, expect
 from proxy import FreezingProxy
 
-# What one machine cannot show.
+# States that pass too quickly in a real cluster.
 CLUSTER = {
     "system.nodes": """(VALUES ('n1', 'live', '0.1.0', '10.0.0.1:7490', 3),
         ('n2', 'draining', '0.1.0', '10.0.0.2:7490', 2), ('n3', 'dead', '0.1.0', NULL, 1))
@@ -160,7 +161,6 @@ def test_a_replication_shows_its_lag_and_its_failure(
     proxy = FreezingProxy(server.url)
     request.addfinalizer(proxy.close)
     guarded.sql(f'CREATE REPLICATION "stock\'""copy" INTO stock FROM \'{proxy.url}\'')
-    console.page.set_viewport_size({"width": 360, "height": 640})
     console.open(guarded, "#/replications")
     row = console.row(proxy.url)
     console.pause_and_resume(row)
@@ -168,8 +168,7 @@ def test_a_replication_shows_its_lag_and_its_failure(
     expect(row.get_by_role("cell").nth(6)).to_have_text(re.compile(r"\d m?s$"))
     proxy.flowing.clear()
     expect(row.locator(".badge")).to_have_text("behind", timeout=20_000)
-    for part in [".badge", "[data-title=Lag]"]:
-        expect(row.locator(part)).to_be_in_viewport(ratio=1)
+    console.expect_state_and_lag_in_small_windows(row)
     proxy.flowing.set()
     server.sql("DROP TABLE stock")
     expect(row.locator(".badge")).to_have_text("failed")
@@ -182,17 +181,33 @@ def test_a_mirror_shows_its_lag_and_why_a_table_is_left_out(
 ) -> None:
     url = os.environ["CONSOLE_UPSTREAM"]
     with psycopg.connect(url, autocommit=True) as source:
-        source.execute("CREATE TABLE kept (id INT PRIMARY KEY)")
+        source.execute("CREATE TABLE kept (id INT PRIMARY KEY, name TEXT)")
         source.execute('CREATE TABLE "<b>keyless</b>" (a INT)')
     console.open(server, "#/mirrors")
     expect(console.page.locator(".empty.card")).to_contain_text("CREATE MIRROR")
     console.go("New table")
     console.page.get_by_role("link", name="PostgreSQL").click()
-    console.page.get_by_label("URL").press_sequentially(url)
+    console.expected_failures = ["400"]
+    console.page.get_by_label("URL").press_sequentially(f"{url}_missing\n")
+    expect(console.page.get_by_role("alert")).to_contain_text("shop_missing")
+    expect(console.button("Create")).to_have_count(0)
+    # The preview must not depend on the name that the form suggests.
+    server.sql("CREATE SCHEMA shop")
+    server.sql("CREATE TABLE shop.kept (n INT)")
+    console.page.get_by_label("URL").fill(url)
     console.page.locator("#page").get_by_label("Password").press_sequentially("it's sesame\n")
+    expect(console.row("public.kept").get_by_role("cell")).to_have_text(
+        ["public.kept", "id INT, name TEXT", "id"]
+    )
+    expect(console.row("<b>keyless</b>").locator(".error")).to_contain_text("REPLICA IDENTITY")
+    expect(console.page.locator("#page .note")).to_have_text("1 table cannot be followed.")
+    assert server.sql("SELECT name FROM system.mirrors") == []
+    with psycopg.connect(url) as source:
+        assert source.execute("SELECT * FROM pg_replication_slots").fetchall() == []
     expect(console.page.get_by_label("Schema")).to_be_focused()
     console.page.get_by_label("Schema").fill("upstream")
-    expect(console.page.locator("#page pre")).to_contain_text(f"url = '{url}', password = '…'")
+    sql = console.page.locator("#page").get_by_label("SQL", exact=True)
+    expect(sql).to_contain_text(f"url = '{url}', password = '…'")
     console.look("new-mirror")
     console.button("Create").click()
     row = console.row(url)
@@ -205,6 +220,7 @@ def test_a_mirror_shows_its_lag_and_why_a_table_is_left_out(
     console.look("mirrors")
     console.pause_and_resume(row)
     server.sql("DROP MIRROR upstream CASCADE")
+    server.sql("DROP SCHEMA shop CASCADE")
 
 
 def test_a_sink_shows_its_position_and_its_error(console: Console, guarded: Server) -> None:
@@ -223,7 +239,47 @@ def test_a_sink_shows_its_position_and_its_error(console: Console, guarded: Serv
     guarded.sql("DROP TABLE sunk CASCADE")
 
 
-def test_several_nodes(console: Console, server: Server) -> None:
+def test_the_shards_of_a_cluster_follow_a_drain_and_a_crash(
+    console: Console, cluster: Server
+) -> None:
+    page = console.page
+    cells = console.row("spread").locator("td.node")
+    states = page.locator(".nodes .badge")
+
+    def expect_serving(counts: list[int]) -> None:
+        """Waits for so many replicas on each node, and compares the map with the server's."""
+        for at, count in enumerate(counts):
+            expect(cells.nth(at).get_by_role("img", name="serving")).to_have_count(count)
+        expect(cells.get_by_role("img")).to_have_count(sum(counts))
+        for at in range(len(counts)):
+            held = f"SELECT shard FROM system.replicas WHERE node = 'n{at + 1}' ORDER BY shard"
+            shards = [str(shard) for [shard] in cluster.sql(held)]
+            expect(cells.nth(at).get_by_role("img")).to_have_text(shards)
+
+    cluster.sql("CREATE TABLE spread (k INT PRIMARY KEY) WITH (shards = 3, replicas = 2)")
+    cluster.sql("INSERT INTO spread SELECT * FROM generate_series(1, 100)")
+    console.open(cluster, "#/shards")
+    expect(page.locator("th.node")).to_have_text(["n1", "n2", "n3"])
+    expect(states).to_have_text(["live", "live", "live"])
+    expect_serving([2, 2, 2])
+    console.look("cluster")
+
+    cluster.sql("ALTER NODE n2 DRAIN")
+    expect(states).to_have_text(["live", "drained", "live"])
+    expect_serving([3, 0, 3])
+
+    # While n2 is drained, no node can take over the replicas of n3, so they stay on the map.
+    os.kill(int(os.environ["CONSOLE_N3_PID"]), signal.SIGKILL)
+    expect(states).to_have_text(["live", "drained", "dead"])
+    expect(cells.nth(2).get_by_role("img", name="dead")).to_have_text(["0", "1", "2"])
+    console.look("cluster-crash")
+    cluster.sql("ALTER NODE n2 RESUME")
+    cluster.sql("REBALANCE")
+    expect_serving([3, 3, 0])
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_replicas_that_load_or_leave(console: Console, server: Server) -> None:
     def stand_in(route: Route) -> None:
         body = route.request.post_data_json
         for name, rows in CLUSTER.items():
@@ -236,7 +292,7 @@ def test_several_nodes(console: Console, server: Server) -> None:
     for node, label in [(1, "1, loading"), (2, "1, leaving"), (3, "0, dead")]:
         expect(orders.get_by_role("cell").nth(node).get_by_label(f"Shard {label}")).to_be_visible()
     expect(orders.locator(".error")).to_have_text("Shard 1 on n1: the store is away")
-    console.look("cluster")
+    console.look("moves")
 
 
 def test_views_show_their_kinds_and_errors(console: Console, guarded: Server) -> None:
@@ -246,8 +302,14 @@ def test_views_show_their_kinds_and_errors(console: Console, guarded: Server) ->
     guarded.sql("CREATE MATERIALIZED VIEW first WITH (refresh = '1 hour') AS TABLE viewed LIMIT 1")
     console.open(guarded, "#/views")
     expect(console.row("numbers")).to_contain_text("live, on viewed")
+    expect(console.row("numbers").get_by_role("link")).to_have_text("viewed")
     expect(console.row("numbers").locator(".badge")).to_have_text("failed")
     expect(console.row("numbers").locator(".error")).to_contain_text(MARKUP[:10])
     expect(console.row("first")).to_contain_text(re.compile(r"every 1 hour.*ready.*B20.*a LIMIT"))
     console.look("views")
+    guarded.sql("CREATE SCHEMA reports")
+    guarded.sql("CREATE MATERIALIZED VIEW reports.newest AS TABLE viewed LIMIT 1")
+    console.go("Tables")
+    console.page.get_by_role("link", name="reports.newest").click()
+    expect(console.page.locator("#page pre")).to_contain_text("MATERIALIZED VIEW reports.newest")
     guarded.sql("DROP TABLE viewed CASCADE")

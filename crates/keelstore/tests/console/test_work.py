@@ -87,6 +87,7 @@ def test_a_table_from_a_topic_and_its_source(
     broker.produce("sales", 0, '{"id": 1, "price": 1.5}')
     expect(row.locator(".tag")).to_have_text(["1: 2", "0: 1"])
     expect(row.locator("[data-title=Lag]")).to_have_text("3")
+    console.expect_state_and_lag_in_small_windows(row)
     row.get_by_role("button", name="Resume").click()
     row.get_by_role("button", name="Skip").click()
     expect(page.get_by_role("dialog")).to_contain_text("SET (on_error = 'skip')")

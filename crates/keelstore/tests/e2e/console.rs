@@ -1,7 +1,9 @@
 //! The console, in headless Chromium. The browser's tests are in `tests/console`.
 
+use crate::support::nodes::Cluster;
 use crate::support::postgresql::PostgreSQL;
 use crate::support::programs::{PYTEST, expect_success};
+use crate::support::s3::Store;
 use crate::support::server::{Server, eventually, tool};
 
 #[test]
@@ -15,6 +17,10 @@ fn in_a_browser() {
     python.env("CONSOLE_OPEN", &open.url).env("CONSOLE_GUARDED", &guarded.url);
     let upstream = PostgreSQL::start();
     python.env("CONSOLE_UPSTREAM", upstream.database("shop"));
+    let [n1, _n2, n3] = Cluster::new(&upstream, Store::shared()).nodes(["n1", "n2", "n3"]);
+    python.env("CONSOLE_CLUSTER", &n1.url);
+    // A test kills this node.
+    python.env("CONSOLE_N3_PID", n3.pid().to_string());
     expect_success(python.env("CONSOLE_DEMO", &demo.url).env("CONSOLE_FILES", files.path()));
 }
 
