@@ -17,6 +17,18 @@ pub enum Moment {
     Position(Position),
 }
 
+const FOUND_MAX: usize = 16;
+
+/// The state that a table was in at a moment.
+#[derive(Clone)]
+pub(super) struct Found {
+    moment: Moment,
+    position: Position,
+    schema: Arc<Schema>,
+    /// The time of the next commit, which has ended the state.
+    until: Option<Micros>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct HistoryReach {
     /// The first time that can be read, if the table keeps a history.
@@ -88,7 +100,7 @@ pub(crate) async fn find(
     moment: Moment,
 ) -> Result<(Position, Arc<Schema>)> {
     let name = table.name();
-    match moment {
+    let pieces = match moment {
         _ if schema.history.is_zero() => {
             return Err(SqlState::ObjectNotInPrerequisiteState.error(format!(
                 "table {name:?} keeps no history; ALTER TABLE … SET (history = '1 day') starts one"
@@ -102,18 +114,55 @@ pub(crate) async fn find(
         }
         _ => begun(table, history, schema).await?,
     };
-    history.read(table, |pieces, _| search(table, pieces, (schema, head), moment)).await
+    let known =
+        history.found.lock().iter().find(|it| it.moment == moment && it.position <= head).cloned();
+    if let Some(found) = known {
+        return found.if_kept(table, &pieces, schema);
+    }
+    let search = |pieces: Pieces, _| async move {
+        let (found, is_final) = search(table, &pieces, (schema, head), moment).await?;
+        if is_final {
+            let mut all = history.found.lock();
+            all.push_front(found.clone());
+            all.truncate(FOUND_MAX);
+        }
+        found.if_kept(table, &pieces, schema)
+    };
+    history.read(table, search).await
 }
 
+impl Found {
+    fn if_kept(
+        self,
+        table: &TableContext,
+        pieces: &Pieces,
+        present: &Schema,
+    ) -> Result<(Position, Arc<Schema>)> {
+        let since = earliest(table, pieces, present);
+        let is_kept = since.is_some_and(|since| match self.moment {
+            Moment::Time(time) => time >= since,
+            Moment::Position(wanted) => {
+                wanted >= self.position && self.until.is_none_or(|until| until >= since)
+            }
+        });
+        match is_kept
+            && pieces.bases().next().is_some_and(|it| self.position >= it.1.last_position())
+        {
+            true => Ok((self.position, self.schema)),
+            false => Err(too_early(table, pieces, since)),
+        }
+    }
+}
+
+/// Also returns whether a later search would find the same.
 async fn search(
     table: &TableContext,
-    pieces: Pieces,
+    pieces: &Pieces,
     (schema, head): (&Schema, Position),
     moment: Moment,
-) -> Result<(Position, Arc<Schema>)> {
-    let since = earliest(table, &pieces, schema);
-    let refusal = || too_early(table, &pieces, since);
-    let (since, (_, base)) = since.zip(pieces.bases().next()).ok_or_else(refusal)?;
+) -> Result<(Found, bool)> {
+    let refusal = || too_early(table, pieces, earliest(table, pieces, schema));
+    let (_, base) = pieces.bases().next().ok_or_else(refusal)?;
     let is_reached = |position, time| {
         position <= head
             && match moment {
@@ -130,12 +179,11 @@ async fn search(
             (at, current) = (log.end.position, log.schema.clone().unwrap_or(current));
         }
     }
-    // `until` is the time of the next commit, which ends the state that is found.
     let (mut found, mut until) = ((at, current.clone()), None);
     while until.is_none() && at < head {
         for logged in pieces.log_after(table, at).await? {
             if !is_reached(logged.position, logged.committed_at) {
-                until = Some(logged.committed_at);
+                until = Some((logged.committed_at, logged.position));
                 break;
             } else if let LogAction::Alter(next) = logged.entry.action {
                 current = next;
@@ -144,11 +192,11 @@ async fn search(
             found = if logged.ends_commit { (at, current.clone()) } else { found };
         }
     }
-    let is_kept = match moment {
-        Moment::Time(time) => time >= since,
-        Moment::Position(wanted) => wanted >= found.0 && until.is_none_or(|until| until >= since),
-    };
-    if is_kept && found.0 >= base.last_position() { Ok(found) } else { Err(refusal()) }
+    let is_final = until.is_some_and(|(_, next)| next <= head);
+    Ok((
+        Found { moment, position: found.0, schema: found.1, until: until.map(|it| it.0) },
+        is_final,
+    ))
 }
 
 /// Says how far each of these sources had read at a position, if it has written to the table or gone back since. Each

@@ -1,5 +1,6 @@
 //! What this node knows of one table's history, and how its log is read.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use imbl::OrdMap;
@@ -10,11 +11,14 @@ use keelstore_core::{Error, Micros, Position, Result};
 use keelstore_storage::decode_log_archive;
 use parking_lot::Mutex;
 
+use super::find::Found;
 use crate::runtime::TableContext;
 
 #[derive(Default)]
 pub(crate) struct History {
     known: Mutex<Pieces>,
+    /// The latest searches, so that reading a moment again needs no log.
+    pub(super) found: Mutex<VecDeque<Found>>,
     /// A revision of the schema under which the table keeps no history, and has none left.
     pub(super) idle_at: Mutex<u64>,
 }

@@ -31,7 +31,8 @@ pub(crate) fn without_literals(sql: &str, has_secrets: bool) -> String {
                 out += &word.value;
                 is_value = has_secrets && word.value.eq_ignore_ascii_case("password");
             }
-            Token::Word(_) | Token::Placeholder(_) => out += &token.to_string(),
+            Token::Word(word) => out += &format!("\"{}\"", word.value.replace('"', "\"\"")),
+            Token::Placeholder(_) => out += &token.to_string(),
             _ => {
                 let text = token.to_string();
                 let is_literal = text.contains(|c: char| c.is_alphanumeric() || "'$\"".contains(c));
@@ -90,9 +91,9 @@ mod tests {
     fn no_form_of_literal_or_secret_stays() {
         for (sql, has_secrets, expected) in [
             (
-                "SELECT a1,\n  -1.5e3, 'x''y', E'\\n', $t$z$t$, x'ff' /* 7 */ FROM \"T\" WHERE b >= $1 -- 8",
+                "SELECT a1,\n  -1.5e3, 'x''y', E'\\n', $t$z$t$, x'ff' /* 7 */ FROM \"T\"\"\" WHERE b >= $1 -- 8",
                 false,
-                "SELECT a1, -?, ?, ?, ?, ? FROM \"T\" WHERE b >= $1",
+                "SELECT a1, -?, ?, ?, ?, ? FROM \"T\"\"\" WHERE b >= $1",
             ),
             ("SELECT 'open", false, "SELECT…"),
             (

@@ -96,7 +96,12 @@ impl Catalog {
         rights.map(Arc::new).ok_or_else(|| Error::not_found("role", name))
     }
 
-    fn granted_column(&self, entry: &Entry, column: &Result<&str, i64>) -> Result<GrantedColumn> {
+    /// It is `None` for a number that no column has.
+    fn granted_column(
+        &self,
+        entry: &Entry,
+        column: &Result<&str, i64>,
+    ) -> Result<Option<GrantedColumn>> {
         let relation = || self.relations().iter().find(|it| self.oid_of(it) == Some(entry.oid));
         let names = match &entry.what {
             What::Table(table) => Vec::from_iter(table.schema().columns.iter().map(|it| &it.name)),
@@ -105,12 +110,13 @@ impl Catalog {
         let place = (1..)
             .zip(&names)
             .position(|(number, own)| column.map_or_else(|it| it == number, |it| it == *own));
-        let shown = || column.map_or_else(|number| number.to_string(), str::to_owned);
-        let place = place.ok_or_else(|| Error::not_found("column", &shown()))?;
-        Ok(match &entry.what {
+        let Some(place) = place else {
+            return column.map_or(Ok(None), |name| Err(Error::not_found("column", name)));
+        };
+        Ok(Some(match &entry.what {
             What::Table(table) => GrantedColumn::Id(table.schema().columns[place].id),
             _ => GrantedColumn::Name(names[place].clone()),
-        })
+        }))
     }
 
     /// It is `None` for an OID that nothing has.
@@ -131,7 +137,10 @@ impl Catalog {
         };
         let Some(entry) = self.objects().get(*oid) else { return Ok(None) };
         let column = match asked {
-            Asked::Column(_, column) => Some(self.granted_column(entry, column)?),
+            Asked::Column(_, column) => match self.granted_column(entry, column)? {
+                None => return Ok(None),
+                found => found,
+            },
             _ => None,
         };
         let own = self.privileges(entry);

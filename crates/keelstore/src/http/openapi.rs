@@ -72,6 +72,10 @@ fn parameter(name: &str, place: &str, description: &str, schema: Value) -> Value
     json!({"name": name, "in": place, "required": required, "description": description, "schema": schema})
 }
 
+fn settings() -> Value {
+    parameter("Keelstore-Settings", "header", "As in role=team&app.seller_id=7", string())
+}
+
 pub fn sql() -> Value {
     let result = object(json!({
         "columns": {"type": "array", "items": object(json!({"name": string(), "type": string()}))},
@@ -94,6 +98,7 @@ pub fn sql() -> Value {
         },
         "examples": [{"sql": "SELECT $1 + 1 AS n", "params": [41]}],
     });
+    operation["parameters"] = json!([settings()]);
     operation["requestBody"] =
         json!({"required": true, "content": content(["application/json"], request)});
     operation
@@ -112,6 +117,7 @@ pub fn rows() -> Value {
             "A retry with the same key is applied once",
             string(),
         ),
+        settings(),
         parameter("first_record", "query", "The number that errors give the first record", count()),
     ];
     let options = InputOptions::ALL.map(|it| parameter(it.name, "query", it.about, string()));

@@ -40,6 +40,8 @@ fn the_reference_examples_run() {
         "changes.md",
         "backup.md",
         "history.md",
+        "access.md",
+        "logs.md",
         "erasure.md",
     ] {
         run(page, &serve(&[], &[]), str::to_owned);

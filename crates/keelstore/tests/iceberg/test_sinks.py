@@ -127,10 +127,11 @@ def test_every_type_and_its_bounds(lake, version):
 @pytest.mark.parametrize(("version", "key"), [(2, "PRIMARY KEY"), (3, "PRIMARY KEY"), (2, "")])
 def test_updates_deletes_and_alterations(lake, version, key):
     lake.fill(f"url = '$t', format_version = {version}", key)
+    lake.sql("FLUSH TABLE $t")
     lake.flush()
     for rest in (0, 1):
         lake.sql(f"UPDATE $t SET n = -n WHERE id % 100 = {rest}")
-        lake.sql(f"DELETE FROM $t WHERE id % 100 = {rest + 2}")
+        lake.sql(f"DELETE FROM $t WHERE id % 100 = {rest + 2}", "FLUSH TABLE $t")
         summary = lake.flush()
     assert (summary["added-records"], summary["total-position-deletes"]) == ("10", "40")
     assert any(it.suffix == ".puffin" for it in lake.files()) == (version == 3)
@@ -141,6 +142,9 @@ def test_updates_deletes_and_alterations(lake, version, key):
         "INSERT INTO $t VALUES (2000, 1, 'a', 'b')",
     )
     assert lake.expect_equal()["added-records"] == "1"
+    # Rows that are still in memory are written again.
+    lake.sql("UPDATE $t SET n = 0 WHERE id = 50")
+    assert lake.expect_equal()["added-records"] == "2"
     lake.sql(
         "ALTER TABLE $t ADD flag BOOLEAN DEFAULT true",
         "ALTER TABLE $t ALTER n TYPE TEXT, ALTER id TYPE BIGINT",

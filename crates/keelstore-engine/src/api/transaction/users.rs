@@ -77,6 +77,12 @@ impl Transaction {
     }
 
     fn user(&mut self, name: &str) -> Result<User> {
-        self.view()?.0.users.get(name).cloned().ok_or_else(|| Error::not_found("user", name))
+        self.view()?.0.users.get(name).cloned().ok_or_else(|| match keelstore_catalog::Role::named(
+            name,
+        ) {
+            Some(role) => Error::not_found("user", name)
+                .at(format_args!("the built-in role {role} cannot be changed")),
+            None => Error::not_found("user", name),
+        })
     }
 }
