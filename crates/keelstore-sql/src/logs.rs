@@ -22,9 +22,10 @@ pub(crate) use journal::Journal;
 
 /// A user who sends a password or a token with each request is logged in once in this time, for each address.
 const LOGIN_SPAN: Duration = Duration::from_mins(10);
-/// The refusals of one user at one address that are logged in that time, so that a flood cannot push the rest out.
-const REFUSALS_MAX: u32 = 1000;
+/// In that time, any more events of one kind by one user at one address are a flood.
+const EVENTS_MAX: u32 = 1000;
 const CALLERS_MAX: usize = 100_000;
+const SLOW: Duration = Duration::from_millis(100);
 
 pub static DROPPED_LOG_ENTRIES: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Entries that the query log or the audit log could not keep";
@@ -47,8 +48,10 @@ pub struct LogRetention {
 type Caller = (Option<u64>, Option<IpAddr>, Event);
 
 pub(crate) struct Logs {
-    pub queries: Arc<Journal<QueryEntry>>,
-    pub audit: Arc<Journal<AuditEntry>>,
+    /// The quick statements, and the slow ones. They are kept apart, so that the many cannot push out the few.
+    pub queries: [Arc<Journal<QueryEntry>>; 2],
+    /// Likewise the usual events, and those of floods.
+    pub audit: [Arc<Journal<AuditEntry>>; 2],
     /// When each count began, and the count.
     counts: Mutex<HashMap<Caller, (Micros, u32)>>,
 }
@@ -56,10 +59,20 @@ pub(crate) struct Logs {
 impl Logs {
     pub fn new(engine: &Arc<Engine>, LogRetention { queries, audit, bytes }: LogRetention) -> Self {
         Self {
-            queries: Journal::new(engine, queries, bytes).into(),
-            audit: Journal::new(engine, audit, bytes).into(),
+            queries: ["logs/quick_queries", "logs/slow_queries"]
+                .map(|folder| Journal::new(engine, folder, queries, bytes / 2).into()),
+            audit: ["logs/audit", "logs/audit_floods"]
+                .map(|folder| Journal::new(engine, folder, audit, bytes / 2).into()),
             counts: Mutex::default(),
         }
+    }
+
+    pub fn keeps_queries(&self) -> bool {
+        self.queries[0].is_on()
+    }
+
+    pub fn add_query(&self, entry: QueryEntry) {
+        self.queries[usize::from(entry.duration >= SLOW)].add(entry);
     }
 
     fn count(&self, caller: Caller, now: Micros) -> u32 {
@@ -80,10 +93,8 @@ impl Logs {
         self.count(caller, now) == 1
     }
 
-    pub fn add_refusal(&self, user: Option<u64>, entry: AuditEntry) {
-        match self.count((user, entry.address, entry.event), entry.at) {
-            ..=REFUSALS_MAX => self.audit.add(entry),
-            _ => DROPPED_LOG_ENTRIES.with_label_values(&[AuditEntry::LOG]).inc(),
-        }
+    pub fn add_audit(&self, user: Option<u64>, entry: AuditEntry) {
+        let is_flood = self.count((user, entry.address, entry.event), entry.at) > EVENTS_MAX;
+        self.audit[usize::from(is_flood)].add(entry);
     }
 }

@@ -61,7 +61,7 @@ pub use params::{Param, Params};
 pub(crate) use policies::{PolicyClauses, PolicyEdit, PolicyStatement};
 pub(crate) use privileges::{Granting, How, PrivilegeStatement, RoleName, Targets};
 pub(crate) use redact::{without_literals, without_values};
-pub(crate) use references::{Named, Reference, qualify, references};
+pub(crate) use references::{Named, Reference, qualify, qualify_columns, references};
 pub(crate) use replications::ReplicationStatement;
 pub use script::{Script, split};
 pub(crate) use show_index::{show_index, show_index_part};

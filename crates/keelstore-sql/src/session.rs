@@ -93,15 +93,21 @@ impl Sql {
 
     /// Stores the entries of the query log and the audit log as they come. It never returns.
     pub async fn keep_logs(&self) {
-        let Logs { queries, audit, .. } = &self.shared.logs;
-        tokio::join!(queries.keep_storing(), audit.keep_storing());
+        let Logs { queries: [quick, slow], audit: [usual, floods], .. } = &self.shared.logs;
+        tokio::join!(
+            quick.keep_storing(),
+            slow.keep_storing(),
+            usual.keep_storing(),
+            floods.keep_storing()
+        );
     }
 
     /// Stores the entries that are still in memory.
     pub async fn store_logs(&self) -> Result<()> {
-        let Logs { queries, audit, .. } = &self.shared.logs;
-        let (queries, audit) = tokio::join!(queries.store(), audit.store());
-        queries.and(audit)
+        let Logs { queries: [quick, slow], audit: [usual, floods], .. } = &self.shared.logs;
+        let (quick, slow, usual, floods) =
+            tokio::join!(quick.store(), slow.store(), usual.store(), floods.store());
+        quick.and(slow).and(usual).and(floods)
     }
 
     /// The tables, views and system tables on which the client has some privilege.

@@ -311,8 +311,7 @@ pub(crate) fn table(
 ) -> Result<Option<Arc<dyn TableProvider>>> {
     let logs = &client.shared.logs;
     if name == QueryEntry::LOG {
-        let user =
-            (!client.may(Action::SeeOthersQueries)).then(|| client.session_user().to_owned());
+        let user = (!client.may(Action::SeeOthersQueries)).then(|| client.user_id().unwrap_or(0));
         return Ok(Some(LogTable::open(&logs.queries, user)));
     } else if name == AuditEntry::LOG {
         return client

@@ -84,6 +84,7 @@ record_structs! {
         reason: String = "reason",
         interval: Option<Duration> = "interval",
         refreshed_at: Option<Micros> = "refreshed_at",
+        read_from: Vec<Option<String>> = "read_from",
         error: Option<String> = "error",
         refreshes: u64 = "refreshes",
     }

@@ -68,11 +68,13 @@ impl TableDefinition {
         {
             return Err(Error::invalid(format!("column {name:?} cannot be dropped: it is {role}")));
         }
-        if let Some(view) = self.views.iter().find(|view| view.inputs.iter().any(|it| it.1 == id)) {
-            let cause = format!(
-                "column {name:?} cannot be dropped: materialized view {:?} reads it",
-                view.name
-            );
+        let view = self.views.iter().find(|view| view.inputs.iter().any(|it| it.1 == id));
+        let policy = self.row_security.policies.iter().find(|it| it.reads(id));
+        let reader = view
+            .map(|it| ("materialized view", &it.name))
+            .or(policy.map(|it| ("policy", &it.name)));
+        if let Some((kind, reader)) = reader {
+            let cause = format!("column {name:?} cannot be dropped: {kind} {reader:?} reads it");
             return Err(SqlState::DependentObjectsStillExist.error(cause));
         }
         self.columns.retain(|column| column.id != id);

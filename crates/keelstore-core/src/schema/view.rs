@@ -54,6 +54,9 @@ pub struct Materialization {
     pub interval: Option<Duration>,
     /// When the last refresh began. `None` while the view has no rows to show.
     pub refreshed_at: Option<Micros>,
+    /// The tables whose rows the last refresh has read, also through other refreshed views. Their policies guard it.
+    /// `None` stands for one that had policies, and has lost its name since.
+    pub read_from: Vec<Option<String>>,
     /// Why the scheduled refreshes since then have failed.
     pub error: Option<String>,
     /// How many of the table's last revisions have only recorded a refresh.
@@ -92,6 +95,7 @@ impl TableDefinition {
         let mut refreshed = self.clone();
         if let (Some(before), Some(after)) = (&mut refreshed.materializes, &mut next.materializes) {
             (before.refreshed_at, before.error) = (after.refreshed_at, after.error.clone());
+            before.read_from.clone_from(&after.read_from);
             after.refreshes = before.refreshes;
         }
         let is_refresh = refreshed == next;

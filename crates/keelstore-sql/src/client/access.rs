@@ -70,6 +70,9 @@ impl Access {
     /// Whether the role may see every value of a table or a view, and so any error about it.
     pub fn sees_all_of(&self, relation: &str) -> bool {
         let live = self.defined.live_views.get(relation).map(|view| &view.table);
+        if self.defined.find_table(relation).is_some_and(|it| it.schema().materializes.is_some()) {
+            return self.owns(relation);
+        }
         self.has(relation, Privilege::Select, None)
             && live.or(self.defined.find_table(relation)).is_none_or(|it| !self.is_restricted(it))
     }
@@ -106,6 +109,15 @@ impl Access {
             Some(_) => Ok(()),
             None => self.require_in_schema(self.defined.objects.split(name).0, privilege),
         }
+    }
+
+    /// Requires the right to give something a stored name.
+    pub fn require_new_name(&self, name: &str) -> Result<()> {
+        // It would hide a table of the catalog from the other users.
+        if self.defined.objects.split(name).1.starts_with("pg_") && !self.rights.is_admin() {
+            return Err(Error::forbidden("only an admin can give a name that starts with pg_"));
+        }
+        self.require_around(name, Privilege::Create)
     }
 
     pub fn require_in_database(&self, privilege: Privilege) -> Result<()> {

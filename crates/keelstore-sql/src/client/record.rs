@@ -31,6 +31,10 @@ struct Facts {
     error: Option<Error>,
 }
 
+fn is_refusal(kind: ErrorKind) -> bool {
+    matches!(kind, ErrorKind::Forbidden | ErrorKind::Unauthenticated | ErrorKind::Busy)
+}
+
 impl Record {
     pub fn begin(client: &Arc<Client>) -> Arc<Self> {
         let memory = Arc::new(client.standing().quota.memory_account());
@@ -40,11 +44,10 @@ impl Record {
 
     /// `action` is `None` for a text that could not be parsed.
     pub fn describe(&self, action: Option<Action>, sql: &str) {
-        let is_kept = self.client.shared.logs.queries.is_on();
-        let has_secrets = action.is_none_or(Action::may_contain_a_password);
+        let is_kept = self.client.shared.logs.keeps_queries();
         let shown = match action {
             Some(action) if !is_kept && !action.is_audited() => action.name().into(),
-            _ => without_literals(sql, has_secrets).into(),
+            _ => without_literals(sql, action).into(),
         };
         let mut facts = self.facts.lock();
         (facts.action, facts.sql) = (action, Some(shown));
@@ -80,19 +83,22 @@ impl Drop for Record {
         let gone = || Error::new(ErrorKind::Cancelled, "the statement's client went away");
         let error = error.or_else(|| (!has_ended).then(gone));
         let message = error.as_ref().map(|error| without_values(error, &sql));
+        let is_scheduled = matches!(client.identity, super::rights::Identity::Server(_));
         let audit = |event| client.audit_entry(event, Some(sql.clone()), message.clone());
-        match (error.as_ref().map(|it| it.kind), action.filter(|it| it.is_audited())) {
-            (Some(ErrorKind::Forbidden | ErrorKind::Unauthenticated), _) => client
-                .shared
-                .logs
-                .add_refusal(client.login().map(|it| it.id), audit(Event::Refusal)),
+        match (
+            error.as_ref().map(|it| it.kind),
+            action.filter(|it| it.is_audited() && !is_scheduled),
+        ) {
+            (Some(kind), _) if is_refusal(kind) => {
+                client.shared.logs.add_audit(client.user_id(), audit(Event::Refusal))
+            }
             (_, Some(action)) => {
                 let event = if action.changes_rights() { Event::Grant } else { Event::Ddl };
-                client.shared.logs.audit.add(audit(event))
+                client.shared.logs.add_audit(client.user_id(), audit(event))
             }
             _ => {}
         }
-        client.shared.logs.queries.add(QueryEntry {
+        client.shared.logs.add_query(QueryEntry {
             memory_bytes: self.memory.peak(),
             error: error.zip(message).map(|(error, message)| Box::new((error.state(), message))),
             ..client.query_entry(sql, (self.started.0, self.started.1.elapsed()), (rows, bytes))
@@ -112,6 +118,7 @@ impl Client {
             started_at,
             duration,
             user,
+            user_id: self.user_id(),
             application,
             sql,
             rows,
@@ -134,11 +141,10 @@ impl Client {
 
     /// Logs an error of a request that is no statement, if it is a refusal.
     pub fn note_refusal(&self, request: &str, error: &Error) {
-        if matches!(error.kind, ErrorKind::Forbidden | ErrorKind::Unauthenticated | ErrorKind::Busy)
-        {
+        if is_refusal(error.kind) {
             let entry =
                 self.audit_entry(Event::Refusal, Some(request.into()), Some(error.message.clone()));
-            self.shared.logs.add_refusal(self.login().map(|it| it.id), entry);
+            self.shared.logs.add_audit(self.user_id(), entry);
         }
     }
 }

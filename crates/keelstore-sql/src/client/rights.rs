@@ -77,6 +77,12 @@ impl Client {
         }
     }
 
+    pub(crate) fn user_id(&self) -> Option<u64> {
+        self.login()
+            .map(|it| it.id)
+            .or_else(|| Some(self.engine.users().get(&**self.user_name()?)?.id))
+    }
+
     /// The name that SQL gives the user. Without users, every client is the admin.
     pub(crate) fn session_user(&self) -> &str {
         self.user_name().map_or("admin", |name| name)
@@ -150,7 +156,9 @@ impl Client {
     pub fn authorize(&self, action: Action) -> Result<()> {
         let standing = self.standing();
         self.authenticate(&standing.users)?;
-        if action.makes_a_login() && self.login().is_some_and(|it| it.token.is_some()) {
+        if (action.makes_a_login() || action == Action::GrantRole)
+            && self.login().is_some_and(|it| it.token.is_some())
+        {
             let name = action.name();
             return Err(Error::forbidden(format!(
                 "for {name}, log in with a password, not with a token"
@@ -161,6 +169,16 @@ impl Client {
             Err(_) if action.can_reset_the_role() => return Ok(()),
             Err(error) => return Err(Error::forbidden(format!("{}; RESET ROLE", error.message))),
         };
+        if matches!(action, Action::CreateToken | Action::DropToken)
+            && **name != *self.session_user()
+            && *role != Some(Role::Admin)
+        {
+            let cause = "a token has its user's rights, and not those of SET ROLE; RESET ROLE";
+            return Err(Error::forbidden(format!(
+                "permission denied for {}: {cause}",
+                action.name()
+            )));
+        }
         if let Some(login) = self.login().filter(|_| role.is_none()) {
             let names = self.engine.names();
             let database = names.objects.privileges(&Securable::Database);

@@ -1,6 +1,6 @@
 //! RESTORE TABLE … AS OF, and UNDROP TABLE.
 
-use keelstore_catalog::{Privilege, Securable, stored_name};
+use keelstore_catalog::{Securable, stored_name};
 use keelstore_core::{Error, Result, TableDefinition};
 use keelstore_engine::Transaction;
 
@@ -53,7 +53,7 @@ pub(crate) async fn restore(
         }
     }
     let name = path.place(table)?;
-    relations::make_room(work, &name)?;
+    relations::make_room(&planner.names.access, work, &name)?;
     work.restore_as(&name, definition, &past).await?;
     ownership::adopt(planner, work, &name).map(|()| None)
 }
@@ -77,7 +77,7 @@ pub(crate) async fn undrop(planner: &Planner, table: &Name, to: Option<&Name>) -
             &Securable::Table(last.record.id),
             &format!("the dropped table {name:?}"),
         )?;
-        access.require_around(&to, Privilege::Create)?;
+        access.require_new_name(&to)?;
     }
     engine.undrop_table(&name, &to).await
 }

@@ -78,7 +78,7 @@ pub(crate) async fn create(
     if create.query.len() > QUERY_BYTES_MAX {
         return Err(Error::past_limit("a materialized view's query is past the limit of 64 KiB"));
     }
-    make_room(work, name)?;
+    make_room(&planner.names.access, work, name)?;
     work.claim_live_view(name)?;
     let query = checked_query(planner, name, (&create.query, create.start))?;
     let refresh =
@@ -112,6 +112,7 @@ pub(crate) async fn create(
         reason,
         interval: refresh.flatten(),
         refreshed_at,
+        read_from: Vec::new(),
         error: None,
         refreshes: 0,
     }))

@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use keelstore_catalog::{EVERYONE, temporary_owner};
-use keelstore_core::{Command, Condition, Error, ErrorKind, Policy, Result, SqlState};
+use keelstore_core::{
+    Command, Condition, Error, ErrorKind, Policy, Result, SqlState, TableDefinition,
+};
 use keelstore_engine::{Names, Table, Transaction};
 
 use super::dependencies::{dependent_views, named_by, qualified};
 use super::users::existing_roles;
 use crate::common::error::unless;
-use crate::parser::{Named, PolicyClauses, PolicyEdit, PolicyStatement};
+use crate::parser::{Named, PolicyClauses, PolicyEdit, PolicyStatement, show_name};
 use crate::planner::query::Planner;
 
 /// The policies are in each of the table's checkpoints, and each statement binds those of its role.
@@ -36,9 +38,8 @@ fn condition(planner: &Planner, table: &Arc<Table>, text: &str) -> Result<Condit
         table_name: planner.path().defined.objects.split(table.name()).1.to_owned(),
         inputs: Vec::new(),
     };
-    let inputs = planner.binder().policy_inputs(table, &condition);
-    condition.inputs = inputs.map_err(|error| Error { position: None, ..error })?;
-    Ok(condition)
+    let settled = planner.binder().settle_condition(table, &mut condition);
+    settled.map(|()| condition).map_err(|error| Error { position: None, ..error })
 }
 
 fn set_clauses(
@@ -146,14 +147,63 @@ pub(super) async fn remove_roles(work: &mut Transaction, roles: &[String]) -> Re
     .await
 }
 
+/// Fails if a policy's subquery names a column of this table.
+pub(super) fn check_unread(defined: &Arc<Names>, read: &str, column: &str) -> Result<()> {
+    let shown = format!(".{}", show_name(column)).to_lowercase();
+    let reads = |condition: &Condition| {
+        let text = condition.text.to_lowercase();
+        let goes_on = |rest: &str| rest.starts_with(|it: char| it.is_alphanumeric() || it == '_');
+        text.split(&shown).skip(1).any(|rest| !goes_on(rest))
+            && named_by(defined, &format!("{AS_QUERY}{}", condition.text))
+                .iter()
+                .any(|it| it.1 == read)
+    };
+    for table in defined.tables.values() {
+        let mut policies = table.schema().row_security.policies.iter();
+        if let Some(policy) = policies.find(|it| it.conditions().any(reads)) {
+            return Err(SqlState::DependentObjectsStillExist.error(format!(
+                "policy {:?} of table {:?} reads column {column:?}; drop that policy first",
+                policy.name,
+                table.name()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Makes the refreshed views remember that a table with policies has lost its name, which another table may take.
+async fn orphan_refreshed(
+    defined: &Names,
+    work: &mut Transaction,
+    relations: &BTreeSet<String>,
+) -> Result<()> {
+    let is_lost = |name: &mut String| {
+        relations.contains(name)
+            && defined.tables.get(name).is_some_and(|it| it.schema().row_security.is_enabled)
+    };
+    for (table, view) in
+        work.names()?.refreshed_views().filter(|it| !relations.contains(it.0.name()))
+    {
+        let mut next = view.clone();
+        next.read_from.iter_mut().for_each(|it| drop(it.take_if(is_lost)));
+        if next != *view {
+            let definition =
+                TableDefinition { materializes: Some(next), ..table.schema().definition().clone() };
+            work.alter_table(table, definition).await?;
+        }
+    }
+    Ok(())
+}
+
 /// Call it before tables or views lose their names. A policy finds them by name, so whoever took such a name next would
 /// decide what the policy admits. With `cascade`, the policies that read them are dropped.
-pub(super) async fn release(
+pub(crate) async fn release(
     defined: &Arc<Names>,
     work: &mut Transaction,
     relations: &BTreeSet<String>,
     cascade: bool,
 ) -> Result<()> {
+    orphan_refreshed(defined, work, relations).await?;
     let mut readers = None;
     retain(work, |table, policy| {
         let named =

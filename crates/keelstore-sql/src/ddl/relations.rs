@@ -11,6 +11,7 @@ use keelstore_engine::{LiveViewOf, Names, Transaction};
 
 use super::dependencies::{named_by, qualified};
 use super::{ownership, policies};
+use crate::client::Access;
 use crate::common::presentation::Presentation;
 use crate::parser::{Name, Named};
 use crate::planner::query::Planner;
@@ -45,7 +46,7 @@ pub(crate) fn create_view(
 ) -> Result<()> {
     let (defined, stored) = (&planner.path().defined, planner.path().lasting_place(name)?);
     if !or_replace || defined.live_views.contains_key(&stored) {
-        make_room(work, &stored)?;
+        make_room(&planner.names.access, work, &stored)?;
     }
     let qualified = checked_query(planner, &stored, query)?;
     let read = named_by(defined, &qualified).into_iter().filter(|it| it.0 != Named::Type);
@@ -76,13 +77,13 @@ fn has_outlived_its_tables(defined: &Names, view: &View) -> bool {
     false
 }
 
-/// Frees a name that only such a view has. dbt takes the view for dropped, and gives its name to the
+/// Frees a name that only such a view of the caller has. dbt takes the view for dropped, and gives its name to the
 /// model's next version. It fails for the name of a live view, which the catalog would take for free.
-pub(crate) fn make_room(work: &mut Transaction, name: &str) -> Result<()> {
+pub(crate) fn make_room(access: &Access, work: &mut Transaction, name: &str) -> Result<()> {
     let defined = work.names()?;
     match defined.views.get(name) {
         _ if defined.live_views.contains_key(name) => Err(Error::already_exists("view", name)),
-        Some(view) if has_outlived_its_tables(&defined, view) => {
+        Some(view) if access.owns(name) && has_outlived_its_tables(&defined, view) => {
             work.forget_privileges(&Securable::View(name.to_owned()))?;
             work.drop_view(name)
         }
@@ -91,11 +92,16 @@ pub(crate) fn make_room(work: &mut Transaction, name: &str) -> Result<()> {
 }
 
 /// Both names are stored ones.
-pub(crate) async fn rename(work: &mut Transaction, from: &str, to: &str) -> Result<()> {
+pub(crate) async fn rename(
+    access: &Access,
+    work: &mut Transaction,
+    from: &str,
+    to: &str,
+) -> Result<()> {
     check_alike(from, to)?;
     let defined = work.names()?;
     if from != to {
-        make_room(work, to)?;
+        make_room(access, work, to)?;
         policies::release(&defined, work, &[from.to_owned()].into(), false).await?;
     }
     if defined.views.contains_key(from) && !work.names()?.has_relation(to) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use datafusion::execution::SessionState;
 use keelstore_core::{Result, TableId};
@@ -17,6 +18,8 @@ type TableKey = (TableId, Option<keelstore_core::Position>);
 /// cut. Other nodes keep their snapshots only while this context exists.
 pub(crate) struct StatementContext {
     pub session: Arc<SessionState>,
+    /// Whether a policy or a view hides rows, about which EXPLAIN must then tell nothing.
+    pub hides_rows: AtomicBool,
     view: ReadView,
     bind_indexes: IndexBinder,
     opened: Mutex<BTreeMap<TableKey, Arc<TableAtOnePosition>>>,
@@ -24,7 +27,13 @@ pub(crate) struct StatementContext {
 
 impl StatementContext {
     pub fn new(session: Arc<SessionState>, view: ReadView, bind_indexes: IndexBinder) -> Arc<Self> {
-        Arc::new(Self { session, view, bind_indexes, opened: Mutex::default() })
+        Arc::new(Self {
+            session,
+            hides_rows: false.into(),
+            view,
+            bind_indexes,
+            opened: Mutex::default(),
+        })
     }
 
     pub fn open(&self, table: &Arc<Table>) -> Arc<TableAtOnePosition> {
@@ -40,6 +49,10 @@ impl StatementContext {
         self.opened.lock().contains_key(&(table.id(), None)).then_some(&self.view)
     }
 
+    pub fn tables(&self) -> Vec<Arc<Table>> {
+        self.opened.lock().values().map(|it| it.table.clone()).collect()
+    }
+
     /// The size of the largest table that the statement reads.
     pub fn largest_table_bytes(&self) -> u64 {
         self.opened.lock().values().map(|it| it.table.row_bytes()).max().unwrap_or(0)
@@ -47,7 +60,6 @@ impl StatementContext {
 
     /// Takes the cut. Call it once the whole statement is bound, and before any of it runs.
     pub async fn pin(&self, engine: &Engine) -> Result<()> {
-        let tables: Vec<_> = self.opened.lock().values().map(|it| it.table.clone()).collect();
-        engine.pin(&self.view, &tables).await
+        engine.pin(&self.view, &self.tables()).await
     }
 }

@@ -28,6 +28,7 @@ pub(crate) struct QueryEntry {
     pub started_at: Micros,
     pub duration: Duration,
     pub user: Option<Arc<str>>,
+    pub user_id: Option<u64>,
     pub application: Option<Arc<str>>,
     pub sql: Arc<str>,
     pub rows: u64,
@@ -87,6 +88,7 @@ impl Entry for QueryEntry {
         ("error", Text),
         ("node", Text),
         ("application_name", Text),
+        ("user_id", BigInt),
     ];
     const DELAY_MAX: Duration = Duration::from_secs(3);
 
@@ -110,6 +112,7 @@ impl Entry for QueryEntry {
             texts(all, |it| it.error.as_ref().map(|it| &it.1)),
             texts(all, |_| Some(node)),
             texts(all, |it| it.application.as_deref()),
+            Arc::new(Int64Array::from_iter(all.iter().map(|it| it.user_id.map(u64::cast_signed)))),
         ]
     }
 }

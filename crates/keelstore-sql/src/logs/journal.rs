@@ -29,6 +29,7 @@ const READS_AT_ONCE: usize = 4;
 
 pub(crate) struct Journal<E> {
     engine: Arc<Engine>,
+    folder: &'static str,
     keep: Duration,
     bytes_max: u64,
     process: u64,
@@ -48,10 +49,10 @@ struct OpenFile {
 }
 
 impl<E: Entry> Journal<E> {
-    pub fn new(engine: &Arc<Engine>, keep: Duration, bytes_max: u64) -> Self {
+    pub fn new(engine: &Arc<Engine>, folder: &'static str, keep: Duration, bytes_max: u64) -> Self {
         let (waiting, is_due, open, stored) = Default::default();
         let (engine, process) = (engine.clone(), engine.world().random.next());
-        Self { engine, keep, bytes_max, process, waiting, is_due, open, stored }
+        Self { engine, folder, keep, bytes_max, process, waiting, is_due, open, stored }
     }
 
     pub fn is_on(&self) -> bool {
@@ -86,10 +87,6 @@ impl<E: Entry> Journal<E> {
         Ok(open.clone())
     }
 
-    fn folder() -> String {
-        format!("logs/{}", E::LOG)
-    }
-
     pub async fn store(&self) -> Result<()> {
         let mut stored = self.stored.lock().await;
         let OpenFile { number, batches, since } = self.gather()?;
@@ -104,7 +101,7 @@ impl<E: Entry> Journal<E> {
             let file = world.pool.run(move || encode(rows::schema(E::COLUMNS), &batches)).await?;
             let (process, rows, bytes) = (self.process, rows as u64, file.len() as u64);
             let name = LogFile { process, number, rows, bytes, newest };
-            world.store.put(&name.path(&Self::folder()), vec![file]).await.map(|()| name)
+            world.store.put(&name.path(self.folder), vec![file]).await.map(|()| name)
         };
         let name = put.await.inspect_err(|_| self.make_room(&mut stored))?;
         let earlier = stored.replace(name);
@@ -114,7 +111,7 @@ impl<E: Entry> Journal<E> {
             (open.number, open.since, *stored) = (number + 1, None, None);
         }
         match earlier {
-            Some(earlier) => world.store.delete(&earlier.path(&Self::folder())).await,
+            Some(earlier) => world.store.delete(&earlier.path(self.folder)).await,
             None => Ok(()),
         }
     }
@@ -133,7 +130,7 @@ impl<E: Entry> Journal<E> {
 
     /// In their order, so each file's versions are together, with the best one last.
     async fn list(&self) -> Result<Vec<LogFile>> {
-        let paths = self.engine.world().store.list(&Self::folder()).await?;
+        let paths = self.engine.world().store.list(self.folder).await?;
         let mut files = Vec::from_iter(paths.iter().filter_map(|it| LogFile::of_path(it)));
         files.sort();
         Ok(files)
@@ -145,7 +142,7 @@ impl<E: Entry> Journal<E> {
         for file in files {
             bytes += file.bytes;
             if bytes > self.bytes_max || file.newest < self.oldest_kept() {
-                self.engine.world().store.delete(&file.path(&Self::folder())).await?;
+                self.engine.world().store.delete(&file.path(self.folder)).await?;
             }
         }
         Ok(())
@@ -181,7 +178,7 @@ impl<E: Entry> Journal<E> {
         let (world, mut tried) = (self.engine.world(), Vec::new());
         while let Some(file) = versions.pop() {
             tried.push(file);
-            match world.store.get(&file.path(&Self::folder()), None).await {
+            match world.store.get(&file.path(self.folder), None).await {
                 Ok(bytes) if bytes.len() as u64 == file.bytes => {
                     return world.pool.run(move || decode(bytes, &columns)).await;
                 }

@@ -1,16 +1,38 @@
 //! Takes the values out of a statement's text, and out of its error, for the logs.
 
+use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use keelstore_core::{Error, ErrorKind};
 
 use super::DIALECT;
+use crate::common::action::Action;
 
 const BYTES_MAX: usize = 4096;
+const BYTES_MIN: usize = 512;
 
-/// Returns the start of a statement on one line, with `?` for each literal, and without comments. If the statement
-/// `has_secrets`, even a word after `=` or PASSWORD counts as a literal.
-pub(crate) fn without_literals(sql: &str, has_secrets: bool) -> String {
-    let (start, mut tokens) = (&sql[..sql.floor_char_boundary(BYTES_MAX)], Vec::new());
+/// Returns the start of a statement on one line, with `?` for each literal, and without comments. If the statement may
+/// have a password, even a word after `=` or PASSWORD counts as a literal. A text that could not be parsed has no
+/// `action`, and keeps only its keywords.
+pub(crate) fn without_literals(sql: &str, action: Option<Action>) -> String {
+    let mut read = BYTES_MAX;
+    loop {
+        let (mut out, is_whole) = redact(&sql[..sql.floor_char_boundary(read)], action);
+        // Spaces or a comment must not push the statement itself out.
+        if read >= sql.len() || out.len() >= BYTES_MIN {
+            if !is_whole || read < sql.len() || out.len() > BYTES_MAX {
+                out.truncate(out.floor_char_boundary(BYTES_MAX));
+                out.push('…');
+            }
+            return out;
+        }
+        read *= 16;
+    }
+}
+
+/// Also returns whether all of the text consists of tokens.
+fn redact(start: &str, action: Option<Action>) -> (String, bool) {
+    let (has_secrets, mut tokens) = (action.is_none_or(Action::may_contain_a_password), Vec::new());
+    let sets = action == Some(Action::Set);
     let read = Tokenizer::new(&DIALECT, start).tokenize_with_location_into_buf(&mut tokens);
     let (mut out, mut is_value) = (String::with_capacity(start.len()), false);
     for token in tokens.iter().map(|it| &it.token) {
@@ -27,9 +49,13 @@ pub(crate) fn without_literals(sql: &str, has_secrets: bool) -> String {
                 // After a mistake in the quoting, any number of tokens may be parts of the secret.
                 is_value = !matches!(token, Token::SingleQuotedString(_));
             }
+            Token::Word(word) if action.is_none() && word.keyword == Keyword::NoKeyword => {
+                out.push('?')
+            }
             Token::Word(word) if word.quote_style.is_none() => {
                 out += &word.value;
-                is_value = has_secrets && word.value.eq_ignore_ascii_case("password");
+                is_value = has_secrets && word.keyword == Keyword::PASSWORD
+                    || sets && word.keyword == Keyword::TO;
             }
             Token::Word(word) => out += &format!("\"{}\"", word.value.replace('"', "\"\"")),
             Token::Placeholder(_) => out += &token.to_string(),
@@ -37,15 +63,12 @@ pub(crate) fn without_literals(sql: &str, has_secrets: bool) -> String {
                 let text = token.to_string();
                 let is_literal = text.contains(|c: char| c.is_alphanumeric() || "'$\"".contains(c));
                 out += if is_literal { "?" } else { &text };
-                is_value = has_secrets && *token == Token::Eq;
+                is_value = (has_secrets || sets) && *token == Token::Eq;
             }
         }
     }
     out.truncate(out.trim_end().len());
-    if read.is_err() || start.len() < sql.len() {
-        out.push('…');
-    }
-    out
+    (out, read.is_ok())
 }
 
 /// Returns an error's message without what may be a value. Quoted text stays only if `sql`, which has no literals,
@@ -56,7 +79,9 @@ pub(crate) fn without_values(error: &Error, sql: &str) -> String {
     if matches!(error.kind, Busy | Cancelled | Forbidden | Unauthenticated) {
         return message.to_owned();
     }
-    let is_about_data = ["22", "23"].iter().any(|class| error.state().code().starts_with(class));
+    let is_about_data =
+        ["22", "23", "42601"].iter().any(|class| error.state().code().starts_with(class));
+    let message = message.split_once(", found").map_or(message, |it| it.0);
     let (sql, mut out, mut letters) = (sql.to_lowercase(), String::new(), message.chars());
     while let Some(letter) = letters.next() {
         match letter {
@@ -89,26 +114,38 @@ mod tests {
 
     #[test]
     fn no_form_of_literal_or_secret_stays() {
-        for (sql, has_secrets, expected) in [
+        for (sql, action, expected) in [
             (
                 "SELECT a1,\n  -1.5e3, 'x''y', E'\\n', $t$z$t$, x'ff' /* 7 */ FROM \"T\"\"\" WHERE b >= $1 -- 8",
-                false,
+                Some(Action::Query),
                 "SELECT a1, -?, ?, ?, ?, ? FROM \"T\"\"\" WHERE b >= $1",
             ),
-            ("SELECT 'open", false, "SELECT…"),
+            ("SET app.x TO word", Some(Action::Set), "SET app.x TO ?"),
+            ("SELECT 'open", None, "SELECT…"),
+            ("ALTER USER u pasword \"sesame\"", None, "ALTER USER ? ? ?"),
+            ("ALTER USER u PASSWORD 'ab'sesame'", None, "ALTER USER ? PASSWORD ??…"),
+            (
+                &format!("/*{}*/ GRANT r TO u", " ".repeat(70_000)),
+                Some(Action::GrantRole),
+                "GRANT r TO u",
+            ),
             (
                 "CREATE USER u PASSWORD 'x' ROLE writer",
-                true,
+                Some(Action::CreateUser),
                 "CREATE USER u PASSWORD ? ROLE writer",
             ),
-            ("CREATE USER u PASSWORD my-word", true, "CREATE USER u PASSWORD ?"),
+            (
+                "CREATE USER u PASSWORD my-word",
+                Some(Action::CreateUser),
+                "CREATE USER u PASSWORD ?",
+            ),
             (
                 "ALTER SINK s SET (password = word, \"kafka.key\" = \"b\")",
-                true,
+                Some(Action::CreateUser),
                 "ALTER SINK s SET (password = ?, \"kafka.key\" = ?)",
             ),
         ] {
-            assert_eq!(without_literals(sql, has_secrets), expected);
+            assert_eq!(without_literals(sql, action), expected);
         }
     }
 

@@ -147,6 +147,20 @@ pub(crate) fn qualify(
     Ok(out + &query[copied..])
 }
 
+/// Puts a qualifier before the name at each place.
+pub(crate) fn qualify_columns(
+    text: &str,
+    qualifiers: std::collections::BTreeMap<Location, String>,
+) -> String {
+    let (mut out, mut offsets, mut copied) = (String::new(), Offsets::new(text), 0);
+    for (place, qualifier) in qualifiers.into_iter().filter(|it| it.0.line > 0) {
+        let at = offsets.of(place);
+        out.extend([&text[copied..at], &show_name(&qualifier), "."]);
+        copied = at;
+    }
+    out + &text[copied..]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -173,6 +173,9 @@ pub(crate) struct Binder<'a> {
     denied: HashMap<Column, Error>,
     /// The tables whose policies are being bound.
     open_policies: Vec<TableId>,
+    /// For a new policy, the FROM item of each column that it names without one.
+    column_ranges:
+        Option<std::collections::BTreeMap<datafusion::sql::sqlparser::tokenizer::Location, String>>,
     /// Whether others will read the result, so that it must not depend on the caller's policies.
     stores_result: bool,
     context: Context,
@@ -223,6 +226,7 @@ impl<'a> Binder<'a> {
             acting: names.map(|names| names.access.clone()),
             denied: HashMap::new(),
             open_policies: Vec::new(),
+            column_ranges: None,
             stores_result: false,
             oid_params: Vec::new(),
             context,

@@ -1,9 +1,12 @@
 //! Binds and runs the queries of one statement, which share one value of `now()`.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
 use arrow::datatypes::Schema;
 use datafusion::catalog::TableProvider;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast;
 use futures::StreamExt;
 use keelstore_core::{Micros, Result, WriteTime};
@@ -23,6 +26,17 @@ use crate::postgres_semantics::functions::Context;
 pub(crate) struct Planner {
     pub names: Arc<Names>,
     pub context: Context,
+}
+
+/// Edits the result of EXPLAIN. How many chunks a condition rules out would tell of their least and greatest values.
+fn without_chunk_counts(plans: &RecordBatch) -> Result<RecordBatch> {
+    let counts = regex::Regex::new(r"\d+ of \d+ chunks").expect("it is valid");
+    let edit = |column: &ArrayRef| {
+        let texts = column.as_string::<i32>().iter();
+        Arc::new(StringArray::from_iter(texts.map(|it| Some(counts.replace_all(it?, "chunks")))))
+            as _
+    };
+    Ok(RecordBatch::try_new(plans.schema(), plans.columns().iter().map(edit).collect())?)
 }
 
 impl Planner {
@@ -106,7 +120,12 @@ impl Planner {
 
     pub async fn execute(&self, Plan { steps, schema }: Plan) -> Result<Rows> {
         self.names.statement.pin(&self.names.client.engine).await?;
-        let (batches, own) = (exec::run(&self.names.statement, steps).await?, schema.clone());
+        let hides_counts = matches!(steps, LogicalPlan::Explain(_))
+            && self.names.statement.hides_rows.load(Relaxed);
+        let (mut batches, own) = (exec::run(&self.names.statement, steps).await?, schema.clone());
+        if hides_counts {
+            batches = batches.map(|batch| without_chunk_counts(&batch?)).boxed();
+        }
         Ok(Rows {
             schema,
             batches: batches.map(move |batch| exec::with_schema(&batch?, &own)).boxed(),

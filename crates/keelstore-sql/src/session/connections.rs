@@ -32,7 +32,7 @@ impl Sql {
     /// Creates the client of a request. With `holds_writes`, its writes are held until a [sync](Self::sync).
     pub fn client(&self, login: Option<Login>, holds_writes: bool) -> Arc<Client> {
         let client = Client::new(&self.engine, &self.shared, login, holds_writes);
-        if let Some(login) = client.login().filter(|_| self.shared.logs.audit.is_on()) {
+        if let Some(login) = client.login().filter(|_| self.shared.logs.audit[0].is_on()) {
             let kind = if login.token.is_some() { Event::TokenLogin } else { Event::Login };
             if self
                 .shared
@@ -40,7 +40,9 @@ impl Sql {
                 .is_new_login((Some(login.id), login.address, kind), self.engine.now())
                 && client.may(Action::Query)
             {
-                self.shared.logs.audit.add(login_entry(&client, login, "a request"));
+                self.shared
+                    .logs
+                    .add_audit(Some(login.id), login_entry(&client, login, "a request"));
             }
         }
         client
@@ -54,7 +56,7 @@ impl Sql {
         let admitted = client.authorize(Action::Set).and_then(|()| self.check_room(&client, all));
         admitted.inspect_err(|error| client.note_refusal("a connection", error))?;
         if let Some(login) = client.login() {
-            self.shared.logs.audit.add(login_entry(&client, login, "a connection"));
+            self.shared.logs.add_audit(Some(login.id), login_entry(&client, login, "a connection"));
         }
         *last = (*last..i32::MAX)
             .skip(1)
@@ -105,6 +107,6 @@ impl Sql {
             request: None,
             error: Some(error.message.clone()),
         };
-        self.shared.logs.add_refusal(user.map(|it| it.id), entry);
+        self.shared.logs.add_audit(user.map(|it| it.id), entry);
     }
 }

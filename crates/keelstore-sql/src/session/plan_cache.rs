@@ -150,15 +150,15 @@ impl Sql {
             (Action::Query.start_timer(), Instant::now(), self.engine.now());
         let run = self.run_cached(client, &mut transaction, (&cached, &names), (&filled, now));
         let rows = timeout(WAIT_MAX, run).await.ok().flatten();
-        let (duration, log) = (started.elapsed(), &self.shared.logs.queries);
+        let (duration, logs) = (started.elapsed(), &self.shared.logs);
         if duration > SLOW {
             cached.runs_to_skip.store(RUNS_SKIPPED_IF_SLOW, Ordering::Relaxed);
         }
         match &rows {
             None => _ = timer.stop_and_discard(),
-            Some(rows) if log.is_on() => {
+            Some(rows) if logs.keeps_queries() => {
                 let size = (rows.num_rows() as u64, keelstore_formats::plain_bytes(rows) as u64);
-                log.add(client.query_entry(cached.shown.clone(), (now, duration), size));
+                logs.add_query(client.query_entry(cached.shown.clone(), (now, duration), size));
             }
             Some(_) => {}
         }
@@ -186,7 +186,7 @@ impl Sql {
             binder.statement(&query, client.presentation()).ok().filter(|_| !binder.reads_clock)?;
         let (terms, plan) =
             (plan::plan_size(&bound.steps), DirectPlan::new(bound.steps, &self.session)?);
-        let shown = without_literals(&filled.text_to_log(), false).into();
+        let shown = without_literals(&filled.text_to_log(), Some(Action::Query)).into();
         Some((
             Arc::new(Cached { plan, schema: bound.schema, runs_to_skip: 0.into(), shown }),
             terms,

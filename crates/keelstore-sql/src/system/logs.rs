@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use arrow::datatypes::{SchemaRef, TimestampMicrosecondType};
+use arrow::datatypes::{Int64Type, SchemaRef, TimestampMicrosecondType};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{Result, ScalarValue};
@@ -25,24 +25,22 @@ use crate::common::rows;
 use crate::exec::with_schema;
 use crate::logs::{Entry, Journal};
 
-/// Both logs start with the time and the user.
 const TIME: usize = 0;
-const USER: usize = 1;
 
 pub(super) struct LogTable<E> {
-    journal: Arc<Journal<E>>,
-    /// Without one, all users' entries are shown.
-    user: Option<String>,
+    journals: Vec<Arc<Journal<E>>>,
+    /// The user whose entries are shown, by the last column. Without one, all are.
+    user: Option<u64>,
     since: Micros,
     projection: Vec<usize>,
     schema: SchemaRef,
 }
 
 impl<E: Entry> LogTable<E> {
-    pub fn open(journal: &Arc<Journal<E>>, user: Option<String>) -> Arc<dyn TableProvider> {
-        let (since, schema) = (journal.oldest_kept(), rows::schema(E::COLUMNS));
+    pub fn open(journals: &[Arc<Journal<E>>], user: Option<u64>) -> Arc<dyn TableProvider> {
+        let (since, schema) = (journals[0].oldest_kept(), rows::schema(E::COLUMNS));
         let projection = (0..E::COLUMNS.len()).collect();
-        Arc::new(Self { journal: journal.clone(), user, since, projection, schema })
+        Arc::new(Self { journals: journals.to_vec(), user, since, projection, schema })
     }
 
     fn lower_bound(filter: &Expr) -> Option<Micros> {
@@ -96,8 +94,8 @@ impl<E: Entry> TableProvider for LogTable<E> {
         let projection = projection.unwrap_or(&self.projection).clone();
         let schema = Arc::new(self.schema.project(&projection)?);
         let since = filters.iter().filter_map(Self::lower_bound).fold(self.since, Ord::max);
-        let (journal, user) = (self.journal.clone(), self.user.clone());
-        let scan = Arc::new(Self { journal, user, since, projection, schema: schema.clone() });
+        let (journals, user) = (self.journals.clone(), self.user);
+        let scan = Arc::new(Self { journals, user, since, projection, schema: schema.clone() });
         Ok(Arc::new(StreamingTableExec::try_new(schema, vec![scan], None, [], false, None)?))
     }
 }
@@ -108,19 +106,28 @@ impl<E: Entry> PartitionStream for LogTable<E> {
     }
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let read = BTreeSet::from_iter(self.projection.iter().copied().chain([TIME, USER]));
+        let read = BTreeSet::from_iter(
+            self.projection
+                .iter()
+                .copied()
+                .chain([TIME])
+                .chain(self.user.map(|_| E::COLUMNS.len() - 1)),
+        );
         let places = Vec::from_iter(self.projection.iter().map(|it| read.range(..it).count()));
-        let (since, user, schema) = (self.since, self.user.clone(), self.schema.clone());
+        let (since, user, schema) = (self.since, self.user, self.schema.clone());
         let visible = move |batch: RecordBatch| {
             let times = batch.column(TIME).as_primitive::<TimestampMicrosecondType>().values();
+            let ids =
+                user.map(|_| batch.column(batch.num_columns() - 1).as_primitive::<Int64Type>());
+            let is_own =
+                |row| ids.is_none_or(|it| it.is_valid(row) && Some(it.value(row) as u64) == user);
             let is_shown =
-                times.iter().zip(batch.column(USER).as_string_view()).map(|(at, own)| {
-                    Some(*at >= since.0 && (user.is_none() || own == user.as_deref()))
-                });
+                times.iter().enumerate().map(|(row, at)| Some(*at >= since.0 && is_own(row)));
             let shown = filter_record_batch(&batch, &BooleanArray::from_iter(is_shown))?;
             with_schema(&shown.project(&places)?, &schema)
         };
-        let batches = stream::once(self.journal.clone().read(since, read.into_iter().collect()));
+        let batches = stream::iter(self.journals.clone())
+            .then(move |it| it.read(since, read.iter().copied().collect()));
         let batches = batches.try_flatten().map(move |batch| visible(batch?));
         Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(to_datafusion)))
     }

@@ -3,4 +3,5 @@
 mod lifetime;
 mod like_postgresql;
 mod limits;
+mod owners;
 mod ways;

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::secrets::is_in_any_file;
 use crate::support::broker::Broker;
+use crate::support::mirror::create_mirror;
 use crate::support::nodes::{Cluster, settle};
 use crate::support::postgresql::{PostgreSQL, program};
 use crate::support::programs::{expect_success, stdout};
@@ -87,7 +88,7 @@ fn prefix(cluster: &Cluster) -> &str {
 }
 
 /// Runs `make.slt`, creates the objects that need a network address, and kills the server.
-fn fill(server: Server, broker: &Broker) {
+fn fill(server: Server, broker: &Broker, database: &PostgreSQL) {
     let mut server = run(Path::new(FIXTURES).join("make.slt"), server, "");
     let (brokers, url) = (&broker.address, &server.url);
     server.sql(&format!(
@@ -122,6 +123,20 @@ fn fill(server: Server, broker: &Broker) {
     server.wait_for("SELECT count(*) > 0 FROM copied", json!([[true]]));
     server.sql("ALTER REPLICATION copying PAUSE");
     server.sql(&format!("ALTER REPLICATION copying SET (url = 'http://{NOWHERE}:7480')"));
+    server.sql("CREATE SINK to_iceberg FROM many INTO ICEBERG WITH (url = 'lake')");
+    server.sql(&format!(
+        "CREATE SINK to_kafka FROM many INTO KAFKA WITH (brokers = '{brokers}', topic = 'sunk')"
+    ));
+    for sink in ["to_iceberg", "to_kafka"] {
+        server.sql(&format!("FLUSH SINK {sink}"));
+        server.sql(&format!("ALTER SINK {sink} PAUSE"));
+    }
+    server.sql(&format!("ALTER SINK to_kafka SET (brokers = '{NOWHERE}:9092')"));
+    server.sql(&create_mirror(database, "postgres", ", tables = 'up'"));
+    server.wait_for("SELECT state FROM system.mirrors", json!([["running"]]));
+    server.sql("ALTER MIRROR m PAUSE");
+    server.sql(&format!("ALTER MIRROR m SET (url = 'postgres://postgres@{NOWHERE}/postgres')"));
+    server.sql("BACKUP DATABASE TO 'database'");
     for table in ["types", "rules", "keys", "events", "fed", "later"] {
         server.sql(&format!("BACKUP TABLE {table} TO 'backups/{table}'"));
         let debt = server.metric(&format!("keelstore_flush_debt_bytes{{table=\"{table}\"}}"));
@@ -137,13 +152,18 @@ fn make(fixture: &Path, database: &PostgreSQL) {
     broker.produce("fed", 0, [r#"{"id": 1, "paid": 1}"#, r#"{"id": 2, "paid": 4}"#]);
     broker.produce("fed", 1, [r#"{"id": 2, "paid": 5}"#]);
 
+    broker.create_topic("sunk", 1);
+    database
+        .sql("CREATE TABLE up (id INT PRIMARY KEY, a TEXT); INSERT INTO up VALUES (1, 'mirrored')");
+
     let place = Place::new("first.csv");
-    fill(place.machine(true), &broker);
+    fill(place.machine(true), &broker, database);
     pack(&place.path(""), "data", fixture.join("machine.tar.gz"));
     pack(&place.path("files"), "backups", fixture.join("backup.tar.gz"));
+    pack(&place.path("files"), "database", fixture.join("database.tar.gz"));
 
     let (place, cluster) = (Place::new("first.csv"), Cluster::new(database, store));
-    fill(place.node(&cluster, true), &broker);
+    fill(place.node(&cluster, true), &broker, database);
     let dump = Command::new(program("pg_dump")).args(["--no-owner", &cluster.catalog]).output();
     // Remove the commands that only recent versions of psql know.
     let is_portable =
@@ -193,6 +213,14 @@ fn open(fixture: &Path, version: FormatVersion, database: &PostgreSQL) {
         server.sql(&format!("RESTORE TABLE {table} FROM 'backups/{table}'"));
     }
     check(server, "backup");
+
+    if version >= FormatVersion::V2 {
+        let place = Place::new("second.csv");
+        place.unpack(fixture.join("database.tar.gz"), "files");
+        let server = place.machine(true);
+        server.sql("RESTORE DATABASE FROM 'database'");
+        check(server, "database");
+    }
 
     let (place, cluster) = (Place::new("second.csv"), Cluster::new(database, Store::shared()));
     let mut psql = Command::new(program("psql"));

@@ -51,6 +51,7 @@ fn a_sink_resumes_after_a_crash_and_comes_back_paused_from_a_backup() {
     let mut fixture = FileSourceFixture::local(&[]);
     fixture.server.sql(SUMS);
     fixture.server.sql("INSERT INTO t (k, n) SELECT i, 1 FROM generate_series(1, 1000) i");
+    fixture.server.sql("FLUSH TABLE t");
     fixture.server.sql("CREATE SINK s FROM t INTO ICEBERG WITH (url = 'ice', interval = '1 hour')");
     assert_eq!(summary(&fixture.server)["total-records"], "1000");
     fixture.server.sql("INSERT INTO t (k, n) VALUES (1, 1)");

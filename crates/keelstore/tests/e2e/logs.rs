@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::queries::ENDLESS;
 use crate::support::nodes::Cluster;
 use crate::support::ports::{Flight, Pg};
 use crate::support::postgresql::PostgreSQL;
@@ -35,6 +36,10 @@ fn a_user_finds_the_own_statements_without_their_values_after_a_restart() {
     server.log_in("admin", ADMIN_PASSWORD);
     let all = server.sql("SELECT * FROM system.query_log").to_string();
     assert!(all.contains("CREATE USER ana PASSWORD ?") && all.contains("a::int"), "{all}");
+    server.sql("DROP USER ana");
+    server.sql("CREATE USER ana PASSWORD 'pw'");
+    server.log_in("ana", "pw");
+    assert_eq!(server.sql(own), json!([]));
     assert!(!all.contains("private") && !all.contains("pw"), "{all}");
 }
 
@@ -78,6 +83,21 @@ fn a_log_forgets_what_is_older_than_its_time() {
     server.wait_for(early, json!([[0]]));
     assert_ne!(server.sql("SELECT count(*) FROM system.query_log"), json!([[0]]));
     assert_eq!(server.sql("SELECT count(*) FROM system.audit_log"), json!([[0]]));
+}
+
+#[test]
+fn quick_statements_do_not_push_out_a_slow_one() {
+    let mut server = Server::with(&["serve", "--data", "data", "--kept-log-size", "16KiB"]);
+    let pg = Pg::connect(&server).unwrap();
+    pg.run(&format!("SET statement_timeout = 150; {ENDLESS}")).unwrap_err();
+    (0..2000).for_each(|_| drop(pg.run("SHOW timezone").unwrap()));
+    drop(pg);
+    assert!(server.terminate().success());
+    // A start deletes what is past the limit.
+    server.restart().unwrap();
+    server.wait_for("SELECT count(*) < 2000 FROM system.query_log", json!([[true]]));
+    let slow = "SELECT count(*) FROM system.query_log WHERE sqlstate = '57014'";
+    assert_eq!(server.sql(slow), json!([[1]]));
 }
 
 #[test]

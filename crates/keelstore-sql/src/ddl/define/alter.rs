@@ -67,6 +67,10 @@ fn stored(values: &ArrayRef, column: &Column) -> Result<ArrayRef> {
 }
 
 impl Alteration<'_> {
+    fn check_unread(&mut self, column: &str) -> Result<()> {
+        crate::ddl::policies::check_unread(&self.work.names()?, self.table.name(), column)
+    }
+
     fn own_name(&self) -> &str {
         self.planner.path().defined.objects.split(self.table.name()).1
     }
@@ -92,16 +96,8 @@ impl Alteration<'_> {
             }
             Edit::Drop { column, cascade, .. } => {
                 let id = self.definition.id_of(column)?;
-                let policies = &mut self.definition.row_security.policies;
-                if let Some(policy) = policies.iter().find(|it| it.reads(id) && !cascade) {
-                    return Err(keelstore_core::SqlState::DependentObjectsStillExist.error(
-                        format!(
-                            "column {column:?} cannot be dropped: policy {:?} reads it",
-                            policy.name
-                        ),
-                    ));
-                }
-                policies.retain(|it| !it.reads(id));
+                self.check_unread(column)?;
+                self.definition.row_security.policies.retain(|it| !cascade || !it.reads(id));
                 self.definition
                     .views
                     .retain(|it| !cascade || it.inputs.iter().all(|it| it.1 != id));
@@ -115,7 +111,9 @@ impl Alteration<'_> {
                 self.definition.row_security.is_forced = is_on;
                 crate::ddl::policies::check_can_have_policies(self.table)
             }
-            Edit::Rename { column, to } => self.definition.rename_column(column, to),
+            Edit::Rename { column, to } => {
+                self.check_unread(column).and_then(|()| self.definition.rename_column(column, to))
+            }
             Edit::Alter { column, edit } => self.edit_column(column, edit).await,
             Edit::AddConstraint(constraints) => constrain(&mut self.definition, &name, constraints),
             Edit::DropConstraint { name: own, .. }

@@ -181,6 +181,9 @@ fn take_sequence(planner: &Planner, work: &mut Transaction, text: &str) -> Resul
     let stored = planner.path().find(&Name::of_text(text)?, |stored| sequence(stored).is_some());
     match stored.as_deref().and_then(|stored| Some((stored, sequence(stored)?))) {
         Some((stored, Object::Sequence(own))) => {
+            let record = keelstore_catalog::Securable::Sequence(stored.to_owned());
+            planner.names.access.require_owner_of(&record, &format!("sequence {stored:?}"))?;
+            work.forget_privileges(&record)?;
             work.set_object(ObjectKind::Sequence, stored, None).map(|()| *own)
         }
         _ => Err(Error::invalid(format!(

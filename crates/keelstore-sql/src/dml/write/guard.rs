@@ -176,11 +176,20 @@ impl Guard {
 
     /// Fails unless all `rows` pass a test. The error shows nothing of the row.
     async fn require(&self, rows: &RecordBatch, test: Test) -> Result<()> {
+        self.require_of(rows, test, self.reads_rows).await
+    }
+
+    async fn require_of(
+        &self,
+        rows: &RecordBatch,
+        test: Test,
+        must_be_visible: bool,
+    ) -> Result<()> {
         if !self.is_restricted || rows.num_rows() == 0 {
             return Ok(());
         }
         let tests = Vec::from_iter(
-            [test].into_iter().chain(Test::READ.iter().copied().filter(|_| self.reads_rows)),
+            [test].into_iter().chain(Test::READ.iter().copied().filter(|_| must_be_visible)),
         );
         let given =
             MemTable::try_new(self.schema(), vec![vec![rows.clone()]]).map_err(from_datafusion)?;
@@ -216,7 +225,11 @@ impl Guard {
                 return Err(refusal.clone());
             }
             _ if !self.is_restricted => return Ok(()),
-            _ if replaces => self.require(&before, Test::Using(Command::Update)).await?,
+            // Otherwise an upsert could make a hidden row visible, with the columns that it leaves as they are.
+            _ if replaces => {
+                let must_be_visible = self.reads_rows || command == Command::Insert;
+                self.require_of(&before, Test::Using(Command::Update), must_be_visible).await?
+            }
             _ => {}
         }
         let (after, width) =

@@ -224,6 +224,9 @@ impl Binder<'_> {
         let is_table = matches!(found.1, Found::Table { .. });
         let source = match found {
             (schema, Found::Table { rows, table }) => {
+                if schema == "system" {
+                    self.check_system_table(&name.own)?;
+                }
                 let declared = table.as_deref().map(|it| (it, &**it.schema()));
                 self.scan(self.with_rollups(rows), range(Some(schema)), declared, alias)
             }

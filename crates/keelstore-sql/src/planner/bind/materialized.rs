@@ -310,16 +310,29 @@ impl Binder<'_> {
         Ok((plan, self.survey.take().expect("it was set")))
     }
 
-    /// Plans the rows of a refreshed view. Without `columns`, it returns those that the view should have.
-    pub fn refreshed(
+    fn stored_rows(&mut self, name: &str, view: &Materialization) -> Result<Relation> {
+        self.stores_result = true;
+        self.materialized(name, &view.query, &view.zone, VecDeque::new())
+    }
+
+    /// Returns the columns that a new refreshed view should have, and plans its rows.
+    pub fn first_refresh(
         &mut self,
         name: &str,
         view: &Materialization,
-        columns: Option<&[Column]>,
     ) -> Result<(Vec<Column>, Plan)> {
-        self.stores_result = true;
-        let mut relation = self.materialized(name, &view.query, &view.zone, VecDeque::new())?;
-        let Some(columns) = columns else { return self.table_with(relation) };
+        let relation = self.stored_rows(name, view)?;
+        self.table_with(relation)
+    }
+
+    /// Plans the rows of a refreshed view that has these columns.
+    pub fn refresh(
+        &mut self,
+        name: &str,
+        view: &Materialization,
+        columns: &[Column],
+    ) -> Result<Plan> {
+        let mut relation = self.stored_rows(name, view)?;
         let output = |column: &Column| {
             let own = relation.outputs.iter().find(|it| it.name == column.name).cloned();
             let own = own.ok_or_else(|| {
@@ -335,9 +348,6 @@ impl Binder<'_> {
             }
         };
         relation.outputs = columns.iter().map(output).collect::<Result<_>>()?;
-        Ok((
-            Vec::new(),
-            self.for_columns(relation, &Vec::from_iter(columns.iter().map(|it| &it.ty)))?,
-        ))
+        self.for_columns(relation, &Vec::from_iter(columns.iter().map(|it| &it.ty)))
     }
 }

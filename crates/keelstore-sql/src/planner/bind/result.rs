@@ -1,6 +1,7 @@
 //! Binds whole statements, and converts their output values for a client or for a table's columns.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use datafusion::catalog::TableProvider;
@@ -95,9 +96,13 @@ impl Binder<'_> {
                             .or_else(|_| unsupported(format!("EXPLAIN FORMAT {format}")))?,
                     );
                 }
-                let explained =
-                    LogicalPlanBuilder::from(self.statement(statement, presentation)?.steps)
-                        .explain_option_format(how);
+                let query = self.statement(statement, presentation)?.steps;
+                if *analyze && self.names.is_some_and(|it| it.statement.hides_rows.load(Relaxed)) {
+                    return Err(keelstore_core::Error::forbidden(
+                        "permission denied for EXPLAIN ANALYZE: its counts would tell of the rows that a policy or a view hides; use EXPLAIN",
+                    ));
+                }
+                let explained = LogicalPlanBuilder::from(query).explain_option_format(how);
                 let steps =
                     explained.and_then(LogicalPlanBuilder::build).map_err(from_datafusion)?;
                 let fields = steps

@@ -4,9 +4,9 @@
 //! - Policies are always the caller's. Their filter lies directly on the scan, under a [`Barrier`].
 //! - A column that may not be read is in `denied`, and naming it fails.
 
-use std::collections::BTreeSet;
 use std::mem::{replace, take};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use datafusion::catalog::TableProvider;
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
@@ -19,10 +19,10 @@ use super::compare::{all_of, any_of};
 use super::materialized::Survey;
 use super::scope::{Place, Range, Scope};
 use super::{Binder, Output, Plan, Relation, Typed};
-use crate::client::{Access, BUILT_IN_SCHEMAS, SearchPath};
+use crate::client::{Access, SearchPath};
 use crate::exec::direct::setting;
 use crate::exec::plan::Barrier;
-use crate::parser::{Named, references, stored_expr};
+use crate::parser::{qualify_columns, stored_expr};
 use crate::postgres_semantics::types::Type;
 
 /// Which of a policy's expressions is asked, and for which command.
@@ -165,7 +165,7 @@ impl Binder<'_> {
         let (row, scan) = (values_of(relation, columns), take(&mut relation.plan));
         let admitted =
             self.filter_by_policies((&caller, table), (scan, &row), tests, is_no_delete)?;
-        relation.plan = Barrier::over(admitted);
+        relation.plan = self.hide_rows(admitted);
         Ok(())
     }
 
@@ -184,22 +184,27 @@ impl Binder<'_> {
         Self::plan_of(&relation, Vec::new())
     }
 
-    /// Checks a new policy's expression, and returns the columns that it reads.
-    pub fn policy_inputs(
+    /// Checks a new policy's expression, and sets its `inputs`. Each column in a subquery gets the name of its FROM item,
+    /// so that it cannot come to mean another one when a table gains or loses a column.
+    pub fn settle_condition(
         &mut self,
         table: &Arc<Table>,
-        condition: &Condition,
-    ) -> Result<Vec<(String, ColumnId)>> {
+        condition: &mut Condition,
+    ) -> Result<()> {
         let (names, columns) = (self.names.expect("it has names"), &table.schema().columns);
         let mut relation = self.scanned(names.statement.open(table), "policy", columns)?;
         self.materialize_columns(&mut relation)?;
-        self.survey = Some(Survey::default());
+        (self.survey, self.column_ranges) = (Some(Survey::default()), Some(Default::default()));
+        self.condition(condition, relation.outputs.clone())?;
+        condition.text =
+            qualify_columns(&condition.text, self.column_ranges.take().expect("it was set"));
         self.condition(condition, relation.outputs.clone())?;
         let read = self.survey.take().expect("it was set").read;
         let is_read =
             |output: &Output| output.value.expr.try_as_col().is_some_and(|it| read.contains(it));
         let inputs = columns.iter().zip(&relation.outputs).filter(|it| is_read(it.1));
-        Ok(inputs.map(|(column, _)| (column.name.clone(), column.id)).collect())
+        condition.inputs = inputs.map(|(column, _)| (column.name.clone(), column.id)).collect();
+        Ok(())
     }
 
     /// Makes it an error to name the outputs that may not be read. `column_of` gives `None` for one that needs no privilege.
@@ -260,31 +265,39 @@ impl Binder<'_> {
         let (Some(names), Some(view)) = (self.names, &table.schema().materializes) else {
             return Ok(());
         };
-        let (caller, path) = (&names.access, SearchPath::of_views(names.path.defined.clone()));
-        let (way, mut seen) = (format!("the refreshed view {:?}", table.name()), BTreeSet::new());
-        let mut open = Vec::from_iter((!caller.rights.bypasses_policies).then_some(&view.query));
-        while let Some(query) = open.pop() {
-            for reference in references(query)?.iter().filter(|it| it.kind != Named::Type) {
-                let Some(name) = path.referred_to(reference) else {
-                    let (name, own) = (&reference.name, &reference.name.own);
-                    let is_built_in = own.starts_with("pg_")
-                        || name.schema.as_deref().is_some_and(|it| BUILT_IN_SCHEMAS.contains(&it));
-                    if is_built_in || caller.owns(table.name()) {
-                        continue;
-                    }
+        let (caller, way) = (&names.access, format!("the refreshed view {:?}", table.name()));
+        for name in view.read_from.iter().filter(|_| !caller.rights.bypasses_policies) {
+            match name.as_ref().and_then(|it| caller.defined.tables.get(it)) {
+                Some(read) => caller.require_unrestricted(read, &way)?,
+                None if caller.owns(table.name()) => {}
+                None => {
                     return Err(Error::forbidden(format!(
-                        "permission denied for {way}: its table {name} is gone, and with it any policy on its rows"
+                        "permission denied for {way}: one of its tables is gone, and with it any policy on its rows; REFRESH it"
                     )));
-                };
-                let read = path.defined.tables.get(&name);
-                read.map_or(Ok(()), |it| caller.require_unrestricted(it, &way))?;
-                let refreshed =
-                    read.and_then(|it| it.schema().materializes.as_ref()).map(|it| &it.query);
-                let query = refreshed.or(path.defined.views.get(&name).map(|it| &it.query));
-                open.extend(query.filter(|_| seen.insert(name)));
+                }
             }
         }
         Ok(())
+    }
+
+    /// A system table shows what the caller may see. So another role's view must not have that stored.
+    pub(super) fn check_system_table(&self, name: &str) -> Result<()> {
+        match self.acting.as_ref().zip(self.names).filter(|_| self.stores_result) {
+            Some((acting, names))
+                if !acting.rights.is_admin() && acting.rights.name != names.access.rights.name =>
+            {
+                Err(Error::forbidden(format!(
+                    "permission denied for system.{name}: a materialized view cannot read it through a view of {:?}",
+                    acting.rights.name
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn hide_rows(&self, plan: LogicalPlan) -> LogicalPlan {
+        self.names.inspect(|it| it.statement.hides_rows.store(true, Ordering::Relaxed));
+        Barrier::over(plan)
     }
 
     /// Binds a user's view with its owner's privileges. `in_view` marks an error as one of its query.
@@ -304,7 +317,7 @@ impl Binder<'_> {
         self.acting = Some(reader);
         let mut relation = relation.map_err(in_view)?;
         if may_hide_rows {
-            relation.plan = Barrier::over(relation.plan);
+            relation.plan = self.hide_rows(relation.plan);
         }
         self.deny(&relation.outputs, name, |output| {
             Some(GrantedColumn::Name(output.label.clone()))

@@ -311,6 +311,22 @@ impl Binder<'_> {
         Ok(Typed::new(plan::case(vec![(marker.expr.is_not_null(), row.expr)], None), row.ty))
     }
 
+    /// Notes which FROM item has a column that a new policy names in a subquery.
+    fn note_range(&mut self, ident: &Ident, level: usize, value: &Typed) {
+        let is_own_text = self.open_views.is_empty() && self.open_policies.is_empty();
+        if let Some(noted) =
+            self.column_ranges.as_mut().filter(|_| is_own_text && self.frames.len() > 1)
+        {
+            let mut ranges = self.frames[level].scopes.iter().flat_map(|scope| &scope.ranges);
+            let range = ranges.find(|it| it.columns.iter().any(|own| own.value.expr == value.expr));
+            noted.extend(
+                range
+                    .filter(|it| !it.name.is_empty())
+                    .map(|it| (ident.span.start, it.name.clone())),
+            );
+        }
+    }
+
     fn unqualified(&mut self, ident: &Ident) -> Result<Typed> {
         let name = identifier(ident);
         let is_range =
@@ -321,6 +337,7 @@ impl Binder<'_> {
                 .filter(|column| column.name == name || !is_range)
                 .map(|column| column.value.clone())
             {
+                self.note_range(ident, level, &value);
                 return self.read(level, value);
             }
         }

@@ -45,11 +45,7 @@ impl Check<'_> {
             _ if name.schema.as_deref() == Some(TEMPORARY) => {
                 self.access.require_in_database(Privilege::Temporary)
             }
-            // It would hide a table of the catalog from the other users.
-            Ok(_) if name.own.starts_with("pg_") => {
-                Err(Error::forbidden("only an admin can give a name that starts with pg_"))
-            }
-            Ok(stored) => self.access.require_around(&stored, Privilege::Create),
+            Ok(stored) => self.access.require_new_name(&stored),
             Err(_) => Ok(()),
         }
     }
@@ -155,7 +151,8 @@ pub(super) fn check(access: &Access, path: &SearchPath, statement: &Statement) -
         S::Backup(own) if let BackupStatement::RestorePast { table, from, .. } = &**own => {
             check.owner(from)?;
             check.on(table, |it| access.require_owner(it))?;
-            if path.table(table).is_ok() { Ok(()) } else { check.new_name(table) }
+            let [to, from] = [table, from].map(|name| path.table(name).ok().map(|it| it.id()));
+            if to == from { Ok(()) } else { check.new_name(table) }
         }
         _ => Err(Error::forbidden(format!("{} needs the role admin", statement.action().name()))),
     }

@@ -142,6 +142,7 @@ async fn alter_relation(
         AlterTable::SetOwner(_) => unreachable!("it has a notice, so the caller runs it"),
         AlterTable::Rename(to) => {
             relations::rename(
+                &planner.names.access,
                 work,
                 stored,
                 &path.place(&Name { schema: to.schema.or(Some(schema.to_owned())), ..to })?,
@@ -151,6 +152,7 @@ async fn alter_relation(
         AlterTable::SetSchema(to) if to == schema => Ok(()),
         AlterTable::SetSchema(to) => {
             relations::rename(
+                &planner.names.access,
                 work,
                 stored,
                 &path.place(&Name { schema: Some(to), own: own.to_owned() })?,
@@ -170,6 +172,13 @@ async fn alter_relation(
                     "only one of the tables has row-level security, so the swap would turn it off for that name; enable it on both, or on neither",
                 ));
             }
+            crate::ddl::policies::release(
+                &path.defined,
+                work,
+                &[stored.to_owned(), other.clone()].into(),
+                false,
+            )
+            .await?;
             relations::check_alike(stored, &other).and_then(|()| work.swap_tables(stored, &other))
         }
         AlterTable::Edits(edits) if path.defined.is_materialized(stored) => {
@@ -216,7 +225,7 @@ pub(super) async fn create_table(
         create.query.as_ref().map(|query| planner.binder().table_of(query)).transpose()?.unzip();
     let definition =
         define::table(planner, &mut transaction.work, create, columns.unwrap_or_default()).await?;
-    relations::make_room(&mut transaction.work, &name)?;
+    relations::make_room(&planner.names.access, &mut transaction.work, &name)?;
     let needs_no_record = ownership::privileges_of_new(planner, &name) == Default::default();
     if transaction.is_one_statement()
         && plan.is_none()

@@ -1,5 +1,7 @@
 //! CREATE and REFRESH MATERIALIZED VIEW. A refresh replaces a view's rows and records its time in one commit.
 
+use std::collections::BTreeSet;
+
 use datafusion::logical_expr::LogicalPlan;
 use keelstore_core::{Materialization, Result, TableDefinition};
 
@@ -10,6 +12,16 @@ use crate::dml::write;
 use crate::exec::plan;
 use crate::parser::CreateMaterialized;
 use crate::planner::query::Planner;
+
+/// Call it once the view's query is bound.
+fn tables_read(planner: &Planner) -> Vec<Option<String>> {
+    let mut names = BTreeSet::new();
+    for table in planner.names.statement.tables() {
+        names.insert(Some(table.name().to_owned()));
+        names.extend(table.schema().materializes.iter().flat_map(|it| &it.read_from).cloned());
+    }
+    names.into_iter().collect()
+}
 
 /// Returns what to tell the client.
 pub(super) async fn create(
@@ -23,9 +35,10 @@ pub(super) async fn create(
     }
     let created = materialized::create(planner, &mut transaction.work, &name, create).await?;
     if let Created::Refreshed(view) = &created {
-        let (columns, rows) = planner.binder().refreshed(&name, view, None)?;
+        let (columns, rows) = planner.binder().first_refresh(&name, view)?;
+        let view = Materialization { read_from: tables_read(planner), ..view.clone() };
         let mut definition =
-            TableDefinition { materializes: Some(view.clone()), ..TableDefinition::new(columns) };
+            TableDefinition { materializes: Some(view), ..TableDefinition::new(columns) };
         // One shard keeps a short result in its order.
         if plan::any_step(&rows.steps, |step| matches!(step, LogicalPlan::Sort(_))) {
             definition.shards = 1;
@@ -52,10 +65,11 @@ pub(super) async fn refresh(
         return Ok(());
     };
     let mut definition = table.schema().definition().clone();
-    let view = definition.materializes.take().expect("it is a materialized view");
+    let mut view = definition.materializes.take().expect("it is a materialized view");
     transaction.work.truncate(&table).await?;
     if !is_without_rows {
-        let (_, rows) = planner.binder().refreshed(name, &view, Some(&definition.columns))?;
+        let rows = planner.binder().refresh(name, &view, &definition.columns)?;
+        view.read_from = tables_read(planner);
         write::fill(planner, transaction, &table, rows).await?;
     }
     let refreshed_at = (!is_without_rows).then(|| planner.now().instant);
