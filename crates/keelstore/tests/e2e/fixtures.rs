@@ -88,7 +88,7 @@ fn prefix(cluster: &Cluster) -> &str {
 }
 
 /// Runs `make.slt`, creates the objects that need a network address, and kills the server.
-fn fill(server: Server, broker: &Broker, database: &PostgreSQL) {
+fn fill(server: Server, broker: &Broker, source: &PostgreSQL) {
     let mut server = run(Path::new(FIXTURES).join("make.slt"), server, "");
     let (brokers, url) = (&broker.address, &server.url);
     server.sql(&format!(
@@ -132,10 +132,9 @@ fn fill(server: Server, broker: &Broker, database: &PostgreSQL) {
         server.sql(&format!("ALTER SINK {sink} PAUSE"));
     }
     server.sql(&format!("ALTER SINK to_kafka SET (brokers = '{NOWHERE}:9092')"));
-    server.sql(&create_mirror(database, "postgres", ", tables = 'up'"));
+    server.sql(&create_mirror(source, "postgres", "").replace("127.0.0.1", NOWHERE));
     server.wait_for("SELECT state FROM system.mirrors", json!([["running"]]));
     server.sql("ALTER MIRROR m PAUSE");
-    server.sql(&format!("ALTER MIRROR m SET (url = 'postgres://postgres@{NOWHERE}/postgres')"));
     server.sql("BACKUP DATABASE TO 'database'");
     for table in ["types", "rules", "keys", "events", "fed", "later"] {
         server.sql(&format!("BACKUP TABLE {table} TO 'backups/{table}'"));
@@ -153,17 +152,20 @@ fn make(fixture: &Path, database: &PostgreSQL) {
     broker.produce("fed", 1, [r#"{"id": 2, "paid": 5}"#]);
 
     broker.create_topic("sunk", 1);
-    database
+    let source = PostgreSQL::prepared(&format!(
+        "echo \"listen_addresses = '127.0.0.1,{NOWHERE}'\" >> postgresql.conf"
+    ));
+    source
         .sql("CREATE TABLE up (id INT PRIMARY KEY, a TEXT); INSERT INTO up VALUES (1, 'mirrored')");
 
     let place = Place::new("first.csv");
-    fill(place.machine(true), &broker, database);
+    fill(place.machine(true), &broker, &source);
     pack(&place.path(""), "data", fixture.join("machine.tar.gz"));
     pack(&place.path("files"), "backups", fixture.join("backup.tar.gz"));
     pack(&place.path("files"), "database", fixture.join("database.tar.gz"));
 
     let (place, cluster) = (Place::new("first.csv"), Cluster::new(database, store));
-    fill(place.node(&cluster, true), &broker, database);
+    fill(place.node(&cluster, true), &broker, &source);
     let dump = Command::new(program("pg_dump")).args(["--no-owner", &cluster.catalog]).output();
     // Remove the commands that only recent versions of psql know.
     let is_portable =

@@ -91,7 +91,8 @@ fn explain_tells_nothing_of_hidden_rows() {
 fn an_owner_takes_nothing_that_belongs_to_others() {
     let (_server, admin, al) = start();
     admin.run("CREATE SEQUENCE numbers; CREATE TABLE old (k INT); CREATE VIEW report AS TABLE old; DROP TABLE old").unwrap();
-    al.run("CREATE TABLE al.x (k INT); CREATE TABLE al.y (k INT); CREATE TABLE al.z (k INT)").unwrap();
+    al.run("CREATE TABLE al.x (k INT); CREATE TABLE al.y (k INT); CREATE TABLE al.z (k INT)")
+        .unwrap();
     al.run("DROP TABLE al.z").unwrap();
     fails(&al, "CREATE TABLE al.s (id BIGINT DEFAULT nextval('numbers'))", "42501");
     al.run("SET search_path = public, al").unwrap();

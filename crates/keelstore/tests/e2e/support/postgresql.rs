@@ -53,7 +53,7 @@ fn as_its_user(folder: &Path, program: impl AsRef<OsStr>) -> Command {
 }
 
 fn serve(folder: &Path, port: u16) -> Child {
-    let arguments = format!("-D data -h 127.0.0.1 -p {port} -F -k ");
+    let arguments = format!("-D data -p {port} -F -k ");
     spawn_logged(as_its_user(folder, program("postgres")).args(arguments.split(' ')), folder)
 }
 
@@ -67,8 +67,7 @@ impl PostgreSQL {
         let folder = tempfile::tempdir().unwrap();
         let create = "-A trust -U postgres -E UTF8 --no-locale --no-sync data".split(' ');
         stdout(as_its_user(folder.path(), program("initdb")).args(create).output().unwrap());
-        let settings =
-            "echo 'wal_level = logical\nmax_prepared_transactions = 1' >> postgresql.conf";
+        let settings = "echo \"wal_level = logical\nmax_prepared_transactions = 1\nlisten_addresses = '127.0.0.1'\" >> postgresql.conf";
         let script = ["-ec", &format!("cd data\n{settings}\n{script}")];
         stdout(as_its_user(folder.path(), "sh").args(script).output().unwrap());
         let port = reserve_address().0.local_addr().unwrap().port();
