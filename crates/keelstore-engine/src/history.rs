@@ -12,8 +12,9 @@ mod index;
 mod keep;
 mod rebuild;
 
-pub use find::{HistoryReach, Moment};
+pub use find::HistoryReach;
 pub(crate) use find::{find, reach, sources_before};
 pub(crate) use index::History;
+pub use index::Moment;
 pub(crate) use keep::{end, give_way, keep, turn_off};
 pub(crate) use rebuild::PastSnapshots;

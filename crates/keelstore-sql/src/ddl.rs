@@ -9,6 +9,7 @@ pub(crate) mod history;
 pub(crate) mod indexes;
 pub(crate) mod materialized;
 pub(crate) mod objects;
+pub(crate) mod owned;
 pub(crate) mod ownership;
 pub(crate) mod policies;
 pub(crate) mod preview;

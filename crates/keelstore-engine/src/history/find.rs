@@ -7,27 +7,11 @@ use keelstore_catalog::{LogAction, SourceProgress, TableState};
 use keelstore_core::{Error, ErrorKind, Micros, Position, Result, Schema, SourceId, SqlState};
 use keelstore_formats::postgres::timestamp_text;
 
-use super::index::{History, Pieces};
+use super::index::{Found, History, Moment, Pieces};
 use super::keep::{begin, earliest};
 use crate::runtime::TableContext;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Moment {
-    Time(Micros),
-    Position(Position),
-}
-
 const FOUND_MAX: usize = 16;
-
-/// The state that a table was in at a moment.
-#[derive(Clone)]
-pub(super) struct Found {
-    moment: Moment,
-    position: Position,
-    schema: Arc<Schema>,
-    /// The time of the next commit, which has ended the state.
-    until: Option<Micros>,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct HistoryReach {

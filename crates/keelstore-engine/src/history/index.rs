@@ -7,12 +7,27 @@ use imbl::OrdMap;
 use keelstore_catalog::{
     ArchivedLog, Checkpoint, HistoryBase, HistoryFilter, HistoryPiece, LogEntry, TableState,
 };
-use keelstore_core::{Error, Micros, Position, Result};
+use keelstore_core::{Error, Micros, Position, Result, Schema};
 use keelstore_storage::decode_log_archive;
 use parking_lot::Mutex;
 
-use super::find::Found;
 use crate::runtime::TableContext;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    Time(Micros),
+    Position(Position),
+}
+
+/// The state that a table was in at a moment.
+#[derive(Clone)]
+pub(super) struct Found {
+    pub moment: Moment,
+    pub position: Position,
+    pub schema: Arc<Schema>,
+    /// The time of the next commit, which has ended the state.
+    pub until: Option<Micros>,
+}
 
 #[derive(Default)]
 pub(crate) struct History {

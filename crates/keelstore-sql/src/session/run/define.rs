@@ -6,7 +6,8 @@ use keelstore_core::{Error, ErrorKind, Result};
 use crate::client::{Client, SearchPath, TEMPORARY, Transaction, securable};
 use crate::common::error::unless;
 use crate::ddl::{
-    define, drop, indexes, materialized, objects, ownership, policies, privileges, relations, users,
+    define, drop, indexes, materialized, objects, owned, ownership, policies, privileges,
+    relations, users,
 };
 use crate::dml::write;
 use crate::parser::{AlterTable, CreateTable, Kind, Name, PrivilegeStatement, Statement};
@@ -124,8 +125,8 @@ async fn change_privileges(
         S::Membership { roles, members, how } => {
             users::change_members(&planner.names.client, work, (&roles, &members), how)
         }
-        S::ReassignOwned { from, to } => ownership::reassign(planner, work, &from, &to),
-        S::DropOwned { by, cascade } => ownership::drop_owned(planner, work, &by, cascade).await,
+        S::ReassignOwned { from, to } => owned::reassign(planner, work, &from, &to),
+        S::DropOwned { by, cascade } => owned::drop_owned(planner, work, &by, cascade).await,
     };
     done.map(|()| None)
 }
