@@ -116,7 +116,7 @@ fn users_come_back_with_their_roles_and_passwords() {
     new.server.sql("RESTORE DATABASE FROM 'all'");
     new.server.try_sql("SELECT 1", json!([])).fails(401, &[]);
     new.server.log_in("ann", "another password");
-    new.server.try_sql("CREATE TABLE t (a INT)", json!([])).fails(403, &["admin"]);
+    new.server.try_sql("CREATE TABLE t (a INT)", json!([])).fails(403, &["CREATE"]);
 }
 
 #[test]
