@@ -9,24 +9,28 @@ use crate::common::action::Action;
 
 const BYTES_MAX: usize = 4096;
 const BYTES_MIN: usize = 512;
+/// Each byte can become a token, and those are outside the memory budget.
+const READ_BYTES_MAX: usize = 64 << 10;
 
 /// Returns the start of a statement on one line, with `?` for each literal, and without comments. If the statement may
 /// have a password, even a word after `=` or PASSWORD counts as a literal. A text that could not be parsed has no
 /// `action`, and keeps only its keywords.
 pub(crate) fn without_literals(sql: &str, action: Option<Action>) -> String {
-    let mut read = BYTES_MAX;
-    loop {
-        let (mut out, is_whole) = redact(&sql[..sql.floor_char_boundary(read)], action);
-        // Spaces or a comment must not push the statement itself out.
-        if read >= sql.len() || out.len() >= BYTES_MIN {
-            if !is_whole || read < sql.len() || out.len() > BYTES_MAX {
-                out.truncate(out.floor_char_boundary(BYTES_MAX));
-                out.push('…');
-            }
-            return out;
-        }
-        read *= 16;
+    let of_start =
+        |bytes| (redact(&sql[..sql.floor_char_boundary(bytes)], action), bytes < sql.len());
+    let ((mut out, is_whole), is_cut) = match of_start(BYTES_MAX) {
+        // Spaces or a comment have pushed the statement itself out.
+        ((out, _), true) if out.len() < BYTES_MIN => of_start(READ_BYTES_MAX),
+        first => first,
+    };
+    if is_cut && out.is_empty() {
+        out += action.map_or("", Action::name);
     }
+    if is_cut || !is_whole || out.len() > BYTES_MAX {
+        out.truncate(out.floor_char_boundary(BYTES_MAX));
+        out.push('…');
+    }
+    out
 }
 
 /// Also returns whether all of the text consists of tokens.
@@ -125,7 +129,7 @@ mod tests {
             ("ALTER USER u pasword \"sesame\"", None, "ALTER USER ? ? ?"),
             ("ALTER USER u PASSWORD 'ab'sesame'", None, "ALTER USER ? PASSWORD ??…"),
             (
-                &format!("/*{}*/ GRANT r TO u", " ".repeat(70_000)),
+                &format!("/*{}*/ GRANT r TO u", " ".repeat(7000)),
                 Some(Action::GrantRole),
                 "GRANT r TO u",
             ),

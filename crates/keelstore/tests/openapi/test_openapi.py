@@ -74,6 +74,7 @@ def test_a_statement_takes_each_field_and_gives_each_format():
     schema = operation["requestBody"]["content"]["application/json"]["schema"]
     settings = {"statement_timeout": "30s", "timezone": "UTC", "search_path": "public"}
     request = {**schema["examples"][0], **settings, "use_materialized_views": False}
+    request["settings"] = {"app.seller_id": "7"}
     assert set(request) == set(schema["properties"])
     jsonschema.validate(request, schema)
     body, headers = json.dumps(request).encode(), of_type("application/json")
