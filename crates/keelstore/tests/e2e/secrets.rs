@@ -18,9 +18,11 @@ use crate::support::sources::failure;
 const PASSWORD: &str = "a-password-to-search-for";
 
 pub fn is_in_any_file(folder: &Path, text: &str) -> bool {
-    let status = Command::new("grep").args(["-rqaF", text]).arg(folder).status().unwrap();
-    assert!(matches!(status.code(), Some(0 | 1)), "grep failed");
-    status.success()
+    // It fails if a file is deleted while it runs.
+    eventually("grep reads every file", || {
+        let status = Command::new("grep").args(["-rqaF", text]).arg(folder).status().unwrap();
+        matches!(status.code(), Some(0 | 1)).then(|| status.success())
+    })
 }
 
 fn upstream() -> Server {

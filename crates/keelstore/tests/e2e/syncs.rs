@@ -56,8 +56,9 @@ fn check(steps: &[Step], data: &Path) -> Result<usize, String> {
     let (store, log) = (data.join("store"), data.join("catalog.sqlite-wal"));
     let witness = data.join("catalog.witness");
     let is_disposable = |path: &Path| {
-        let disposable =
-            ["cache", "spill", "lock"].iter().any(|name| path.starts_with(data.join(name)));
+        let disposable = ["cache", "spill", "lock", "store/logs"]
+            .iter()
+            .any(|name| path.starts_with(data.join(name)));
         disposable || path == witness || !path.starts_with(data)
     };
     // The files whose contents are not durable yet, and those whose directory entries are not.
