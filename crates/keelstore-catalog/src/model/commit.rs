@@ -131,7 +131,7 @@ impl AppendOutcome {
             Self::Applied(receipt) => Ok(receipt),
             Self::Repeated(receipt) => Ok(Receipt { is_repeat: true, ..receipt }),
             Self::KeyReused => Err(Error::conflict(
-                "this Idempotency-Key was used with another body or other options",
+                "this Idempotency-Key was used with another body or other options, or by another role",
             )),
             Self::Outdated => Err(Error::outdated()),
             Self::Unproven => Err(Error::busy()),

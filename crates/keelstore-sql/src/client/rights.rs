@@ -131,6 +131,11 @@ impl Client {
             .unwrap_or_else(|_| Arc::new(Rights::none(self.session_user())))
     }
 
+    /// The role whose rights apply, as `current_user` gives it.
+    pub fn current_role(&self) -> String {
+        self.rights().name.clone()
+    }
+
     /// Checks that the login still holds.
     fn authenticate(&self, users: &Users) -> Result<()> {
         let Login { name, id, token, .. } = match &self.identity {

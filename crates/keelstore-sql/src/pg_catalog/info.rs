@@ -122,7 +122,7 @@ impl ServerInfo for Catalog {
     }
 
     fn current_user(&self) -> String {
-        self.client.rights().name.clone()
+        self.client.current_role()
     }
 
     fn find(&self, kind: Object, text: &str) -> Result<i64> {

@@ -11,7 +11,7 @@ use keelstore_sql::{Action, Client};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
 use super::services::Services;
 use crate::connectors::unpack;
@@ -114,6 +114,9 @@ impl Ingest {
             true => 0,
             false => xxh3_64(&serde_json::to_vec(&self.options).expect("options are JSON")),
         };
+        // Another role's write of the same body is no retry: its own rights may not allow it.
+        let seed = checker
+            .map_or(seed, |client| xxh3_64_with_seed(client.current_role().as_bytes(), seed));
         let staged = self.stage(services, checker, table).await;
         let commit = async |Staged { write, rejects, conventions }, cursor| {
             let failed = |FailedEvent { event, error }| {

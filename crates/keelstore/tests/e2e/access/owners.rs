@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::support::ports::Pg;
-use crate::support::server::{Server, eventually};
+use crate::support::server::{NDJSON, Server, eventually};
 
 /// `al` owns the schema `al`, and may see row 1 of `t`.
 fn start() -> (Server, Pg, Pg) {
@@ -108,4 +108,18 @@ fn an_upsert_cannot_take_a_hidden_row() {
     let (_server, admin, al) = start();
     admin.run("CREATE POLICY any_update ON t FOR UPDATE USING (true)").unwrap();
     fails(&al, "INSERT INTO t VALUES (2, 'al')", "42501");
+}
+
+#[test]
+fn a_restricted_role_does_not_get_the_receipt_of_another() {
+    let (mut server, admin, _al) = start();
+    admin.run("CREATE USER bo PASSWORD 'pw'; GRANT ALL ON t TO bo").unwrap();
+    let mut write = |user| {
+        server.log_in(user, "pw");
+        let headers = [("Content-Type", NDJSON), ("Idempotency-Key", "batch-1")];
+        server.post("/v1/tables/t/rows", &headers, br#"{"k": 3, "who": "al"}"#)
+    };
+    let first = write("al").ok();
+    write("bo").fails(409, &["another role"]);
+    assert_eq!(write("al").ok(), first);
 }
