@@ -71,6 +71,10 @@ impl Logs {
         self.queries[0].is_on()
     }
 
+    pub fn keeps_events(&self) -> bool {
+        self.audit[0].is_on()
+    }
+
     pub fn add_query(&self, entry: QueryEntry) {
         self.queries[usize::from(entry.duration >= SLOW)].add(entry);
     }

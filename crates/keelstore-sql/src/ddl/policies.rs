@@ -196,7 +196,8 @@ async fn orphan_refreshed(
 }
 
 /// Call it before tables or views lose their names. A policy finds them by name, so whoever took such a name next would
-/// decide what the policy admits. With `cascade`, the policies that read them are dropped.
+/// decide what the policy admits. With `cascade`, the policies that read them are dropped. The refreshed views that have
+/// read them are marked too; see [`orphan_refreshed`].
 pub(crate) async fn release(
     defined: &Arc<Names>,
     work: &mut Transaction,

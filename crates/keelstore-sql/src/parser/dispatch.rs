@@ -145,8 +145,16 @@ impl Words<'_> {
     fn create_view(&mut self, or_replace: bool) -> Result<Statement> {
         let (name, columns) = (self.table()?, self.view_columns()?);
         // Every view is a barrier to those who need its owner's privileges.
-        let has_other_option = self.with()?.iter().any(|it| it.0 != "security_barrier");
-        refuse(&[(has_other_option, "an option of a view, except security_barrier,")])?;
+        if self.take("WITH") {
+            self.list(|words| {
+                let is_other = words.name()? != "security_barrier";
+                refuse(&[(is_other, "an option of a view, except security_barrier,")])?;
+                if words.0.consume_token(&Token::Eq) {
+                    words.value()?;
+                }
+                Ok(())
+            })?;
+        }
         let (query, start) = self.view_query(&columns)?;
         Ok(Statement::CreateView { name, query, start, or_replace })
     }

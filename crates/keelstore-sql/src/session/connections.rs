@@ -32,7 +32,7 @@ impl Sql {
     /// Creates the client of a request. With `holds_writes`, its writes are held until a [sync](Self::sync).
     pub fn client(&self, login: Option<Login>, holds_writes: bool) -> Arc<Client> {
         let client = Client::new(&self.engine, &self.shared, login, holds_writes);
-        if let Some(login) = client.login().filter(|_| self.shared.logs.audit[0].is_on()) {
+        if let Some(login) = client.login().filter(|_| self.shared.logs.keeps_events()) {
             let kind = if login.token.is_some() { Event::TokenLogin } else { Event::Login };
             if self
                 .shared
