@@ -98,6 +98,8 @@ async fn unnamed(storage: &Storage, table: TableId, files: &[FileName]) -> Resul
             Err(error) if error.kind == ErrorKind::NotFound => {}
             state => named.extend(state?.checkpoints.iter().flat_map(Checkpoint::files)),
         }
+        // The history keeps its files in the store only.
+        storage.deletions.add_cached(files.iter().copied().filter(|file| !named.contains(file)));
         let bases = storage.backends.catalog.history(table, HistoryFilter::Bases).await?.pieces;
         named.extend(bases.iter().flat_map(|it| it.1.files()));
     }

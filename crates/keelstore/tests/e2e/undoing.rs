@@ -135,3 +135,28 @@ fn a_transaction_reads_what_it_has_restored() {
     crate::support::programs::expect_success(&mut psql);
     assert_eq!(server.sql(TOTAL), json!([[9]]));
 }
+
+#[test]
+fn a_segment_that_only_the_history_needs_leaves_the_cache() {
+    let server = Server::start();
+    let segments_in = |folder: &str| {
+        let files = std::fs::read_dir(server.folder.path().join(folder)).unwrap();
+        files
+            .filter(|it| it.as_ref().unwrap().path().to_str().unwrap().contains(".parquet"))
+            .count()
+    };
+    server.sql("CREATE TABLE t (k INT PRIMARY KEY, n INT) WITH (shards = 1)");
+    server.sql("INSERT INTO t VALUES (1, 1)");
+    // The next history starts from the present segment.
+    server.sql("VACUUM t");
+    server.wait_for("SELECT history_since IS NOT NULL FROM system.tables", json!([[true]]));
+    let position = &server.sql("SELECT position FROM system.tables")[0][0];
+    server.sql("UPDATE t SET n = 2");
+    server.sql("COMPACT TABLE t");
+    assert_eq!(server.sql("SELECT sum(n) FROM t"), json!([[2]]));
+    eventually("only the store has the old segment", || {
+        (["data/store/tables", "data/cache/tables"].map(segments_in) == [2, 1]).then_some(())
+    });
+    let past = format!("SELECT n FROM t FOR SYSTEM_TIME AS OF POSITION {position}");
+    assert_eq!(server.sql(&past), json!([[1]]));
+}
