@@ -42,7 +42,7 @@ enum Cells {
     Time(Int64Array),
     /// A difference of timestamps, in microseconds.
     Duration(Int64Array),
-    /// Timestamps in a zone other than UTC.
+    /// Timestamps. Arrow would parse its format again for each.
     Zoned(Int64Array, Zone),
     List {
         offsets: Vec<i64>,
@@ -93,8 +93,9 @@ impl Shown {
             A::Interval(_) => {
                 Cells::Interval(to(A::Interval(IntervalUnit::MonthDayNano))?.as_primitive().clone())
             }
-            A::Timestamp(TimeUnit::Microsecond, Some(label)) if &**label != "UTC" => {
-                Cells::Zoned(to(A::Int64)?.as_primitive().clone(), Zone::of_arrow(label)?)
+            A::Timestamp(TimeUnit::Microsecond, label) => {
+                let zone = Zone::of_arrow(label.as_deref().unwrap_or("UTC"))?;
+                Cells::Zoned(to(A::Int64)?.as_primitive().clone(), zone)
             }
             A::Duration(_) => {
                 let micros = to(A::Duration(TimeUnit::Microsecond))?;
@@ -201,7 +202,7 @@ impl Shown {
             Cells::Integer(values) => write!(out, "{}", values.value(row)).map_err(cannot_show)?,
             Cells::Real(values) if values.value(row).is_finite() => out.push_str(&self.text(row)?),
             Cells::Double(values) if values.value(row).is_finite() => {
-                out.push_str(&self.text(row)?)
+                write!(out, "{:?}", values.value(row)).map_err(cannot_show)?
             }
             Cells::Other { bare: true, .. } => out.push_str(&self.text(row)?),
             // An expression can carry the JSON mark over to text that is not JSON.
