@@ -192,14 +192,16 @@ impl Engine {
 
     /// Stops a mirror for good, and removes its slot and its publication. Until [`Transaction::drop_mirror`](super::Transaction::drop_mirror)
     /// has run too, the mirror is failed, and still knows their names.
-    pub async fn detach_mirror(&self, name: &str) -> Result<()> {
+    ///
+    /// Returns whether it has left them to another reader, such as a copy of the mirror that a backup has brought back.
+    pub async fn detach_mirror(&self, name: &str) -> Result<bool> {
         let record = self.mirror(name).await?.record.clone();
-        let cursor = self.world().catalog.mirror_progress(record.id).await?.cursor;
+        let progress = self.world().catalog.mirror_progress(record.id).await?;
         if record.state == MirrorState::Paused
             && record.resync > 0
-            && cursor == keelstore_catalog::MirrorCursor::restored()
+            && progress.cursor == keelstore_catalog::MirrorCursor::restored()
         {
-            return Ok(());
+            return Ok(false);
         }
         let database = self.world().databases.connect(&record).await?;
         let fence = |next: &mut MirrorRecord| {
@@ -208,6 +210,13 @@ impl Engine {
             Ok(())
         };
         self.alter_mirror(name, fence).await?;
-        database.remove().await
+        // A mirror never confirms more than it has committed, and has no position while it replaces its slot.
+        let progress = self.world().catalog.mirror_progress(record.id).await?;
+        if progress.cursor.position.is_some()
+            && database.slot().await?.confirmed > Some(progress.needs_log_from())
+        {
+            return Ok(true);
+        }
+        database.remove().await.map(|()| false)
     }
 }

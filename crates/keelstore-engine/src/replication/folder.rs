@@ -28,7 +28,7 @@ pub(crate) struct Backup {
 
 impl Backup {
     pub fn open(world: &World, url: &str) -> Result<Self> {
-        Ok(Self { url: url.to_owned(), archive: world.locations.archive(url)? })
+        Ok(Self { url: url.to_owned(), archive: world.locations.archive(url, true)? })
     }
 
     /// The error for a damaged backup. It is invalid input, because a backup is a user's file and

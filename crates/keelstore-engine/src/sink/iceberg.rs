@@ -54,9 +54,9 @@ struct Folders {
 impl Folders {
     fn open(world: &World, url: &str) -> Result<Self> {
         let inner =
-            |name| world.locations.archive(&format!("{}/{name}", url.trim_end_matches('/')));
+            |name| world.locations.archive(&format!("{}/{name}", url.trim_end_matches('/')), false);
         Ok(Self {
-            location: world.locations.archive(url)?.url()?,
+            location: world.locations.archive(url, false)?.url()?,
             data: inner("data")?,
             metadata: inner("metadata")?,
         })

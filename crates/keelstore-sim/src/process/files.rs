@@ -33,7 +33,7 @@ impl Locations for Process {
         unreachable!("simulated sinks write to folders")
     }
 
-    fn archive(&self, url: &str) -> Result<Arc<dyn Archive>> {
+    fn archive(&self, url: &str, _is_private: bool) -> Result<Arc<dyn Archive>> {
         Ok(Arc::new(Backup { process: self.this(), url: url.to_owned() }))
     }
 }

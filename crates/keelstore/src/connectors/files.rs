@@ -78,9 +78,11 @@ impl Locations for Files {
         Ok(Box::new(RestClient::new(self.http.clone(), catalog, location, format_version)?))
     }
 
-    fn archive(&self, url: &str) -> Result<Arc<dyn Archive>> {
+    fn archive(&self, url: &str, is_private: bool) -> Result<Arc<dyn Archive>> {
         Ok(match self.local(url, &["s3", "gs", "az"])? {
-            Some(path) => Arc::new(archive::LocalArchive::new(self.folder.clone(), path)?),
+            Some(path) => {
+                Arc::new(archive::LocalArchive::new(self.folder.clone(), path, is_private)?)
+            }
             None => Arc::new(Bucket::open(url)?),
         })
     }

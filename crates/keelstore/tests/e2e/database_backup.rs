@@ -1,6 +1,7 @@
 //! BACKUP DATABASE and RESTORE DATABASE, and the earlier backups that a folder keeps.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::json;
@@ -105,6 +106,10 @@ fn a_database_moves_to_a_cluster_at_one_cut() {
         b.sql("SELECT state FROM system.mirror_tables ORDER BY table_name"),
         json!([["stopped"], ["following"]])
     );
+    // The slot now belongs to the restored mirror.
+    server.sql("DROP MIRROR m");
+    database.sql("INSERT INTO up VALUES (3)");
+    expect_equal(&database, &b, &["up"]);
 }
 
 #[test]
@@ -113,6 +118,9 @@ fn users_come_back_with_their_roles_and_passwords() {
     let old = Server::guarded(&["--files", new.path("").to_str().unwrap()]);
     old.sql("CREATE USER ann PASSWORD 'another password' ROLE reader");
     old.sql("BACKUP DATABASE TO 'all'");
+    let modes = std::fs::read_dir(new.path("all")).unwrap();
+    let modes = Vec::from_iter(modes.map(|it| it.unwrap().metadata().unwrap().mode() & 0o007));
+    assert_eq!(modes.iter().max(), Some(&0), "others can read the verifiers");
     new.server.sql("RESTORE DATABASE FROM 'all'");
     new.server.try_sql("SELECT 1", json!([])).fails(401, &[]);
     new.server.log_in("ann", "another password");

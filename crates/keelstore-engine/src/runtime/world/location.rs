@@ -15,7 +15,8 @@ pub trait Locations: Send + Sync {
     /// Opens a file or a folder. It checks that the URL is allowed, but does not connect yet.
     fn open(&self, url: &str) -> Result<Arc<dyn Location>>;
     /// Opens a backup's or a sink's folder. It checks that the URL is allowed, but does not connect yet.
-    fn archive(&self, url: &str) -> Result<Arc<dyn Archive>>;
+    /// If it `is_private`, local files are hidden from the machine's other users.
+    fn archive(&self, url: &str, is_private: bool) -> Result<Arc<dyn Archive>>;
     /// Opens a table in a REST catalog, without connecting yet. The other arguments are for creating it.
     fn iceberg_catalog(
         &self,

@@ -119,7 +119,7 @@ async fn drop_mirror(
     force: bool,
 ) -> Result<Effect> {
     let detached = engine.detach_mirror(name).await;
-    let is_detached = match detached {
+    let why_left = match detached {
         Err(error) if !matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Invalid) => {
             return Err(error);
         }
@@ -130,7 +130,10 @@ async fn drop_mirror(
             );
             return Err(Error { message, ..error });
         }
-        detached => detached.is_ok(),
+        Err(_) => Some("the source keeps its log until you run there"),
+        Ok(is_taken) => is_taken.then_some(
+            "another reader has used the slot, so it stays. If nothing reads it now, run in the source",
+        ),
     };
     let slot = transaction.work.drop_mirror(name).await?.definition.slot;
     if cascade {
@@ -144,10 +147,10 @@ async fn drop_mirror(
         )
         .await?;
     }
-    Ok(match is_detached {
-        true => Effect::Done,
-        false => Effect::Notice(format!(
-            "the source keeps its log until you run there: SELECT pg_drop_replication_slot({}); DROP PUBLICATION IF EXISTS {slot}",
+    Ok(match why_left {
+        None => Effect::Done,
+        Some(why) => Effect::Notice(format!(
+            "{why}: SELECT pg_drop_replication_slot({}); DROP PUBLICATION IF EXISTS {slot}",
             show_text(&slot)
         )),
     })

@@ -19,6 +19,8 @@ use crate::platform::blocking::blocking;
 pub(super) struct LocalArchive {
     folder: Folder,
     path: PathBuf,
+    /// The permissions of new files, before the umask.
+    mode: u32,
 }
 
 fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
@@ -29,15 +31,15 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 impl LocalArchive {
-    pub fn new(folder: Folder, path: String) -> Result<Self> {
+    pub fn new(folder: Folder, path: String, is_private: bool) -> Result<Self> {
         if folder.resolve(&path)?.ancestors().any(Path::is_file) {
             return Err(Error::invalid(format!("{path:?} is or lies in a file; name a folder")));
         }
-        Ok(Self { folder, path: path.into() })
+        Ok(Self { folder, path: path.into(), mode: if is_private { 0o660 } else { 0o666 } })
     }
 
     async fn write(&self, name: &str, bytes: Bytes, replaces: bool) -> Result<bool> {
-        let prefix = format!("{name}.");
+        let (prefix, mode) = (format!("{name}."), self.mode);
         let create = move |path: &Path| {
             let folder = path.parent().expect("it is under --files");
             create_durably(folder)?;
@@ -45,7 +47,7 @@ impl LocalArchive {
             builder
                 .prefix(&prefix)
                 .suffix(".unfinished")
-                .permissions(fs::Permissions::from_mode(0o666));
+                .permissions(fs::Permissions::from_mode(mode));
             let mut file = builder.tempfile_in(folder)?;
             file.write_all(&bytes)?;
             file.as_file().sync_all()?;
