@@ -59,7 +59,8 @@ impl Place {
     fn variables(&self, is_new: bool) -> Vec<String> {
         let files = format!("KEELSTORE_FILES={}", self.path("files").display());
         let password = is_new.then(|| format!("KEELSTORE_ADMIN_PASSWORD={PASSWORD}"));
-        [files].into_iter().chain(password).collect()
+        let logs = ["QUERY", "AUDIT"].map(|log| format!("KEELSTORE_{log}_LOG_KEEP=100years"));
+        [files].into_iter().chain(logs).chain(password).collect()
     }
 
     fn machine(&self, is_new: bool) -> Server {
@@ -88,7 +89,12 @@ fn prefix(cluster: &Cluster) -> &str {
 }
 
 /// Runs `make.slt`, creates the objects that need a network address, and kills the server.
-fn fill(server: Server, broker: &Broker, source: &PostgreSQL) {
+fn fill(mut server: Server, broker: &Broker, source: &PostgreSQL) {
+    // Only an orderly stop is sure to store the logs.
+    server.sql("CREATE ROLE logged");
+    server.sql("DROP ROLE logged");
+    assert!(server.terminate().success());
+    server.restart().unwrap();
     let mut server = run(Path::new(FIXTURES).join("make.slt"), server, "");
     let (brokers, url) = (&broker.address, &server.url);
     server.sql(&format!(
@@ -135,7 +141,7 @@ fn fill(server: Server, broker: &Broker, source: &PostgreSQL) {
     server.sql(&create_mirror(source, "postgres", "").replace("127.0.0.1", NOWHERE));
     server.wait_for("SELECT state FROM system.mirrors", json!([["running"]]));
     server.sql("ALTER MIRROR m PAUSE");
-    server.sql("BACKUP DATABASE TO 'database'");
+    server.sql("BACKUP DATABASE TO 'database' WITH (schedule = '100 years')");
     for table in ["types", "rules", "keys", "events", "fed", "later"] {
         server.sql(&format!("BACKUP TABLE {table} TO 'backups/{table}'"));
         let debt = server.metric(&format!("keelstore_flush_debt_bytes{{table=\"{table}\"}}"));
@@ -247,7 +253,7 @@ fn open(fixture: &Path, version: FormatVersion, database: &PostgreSQL) {
 }
 
 /// A format gets its fixture when it is released. Until then `a_fresh_one_opens` covers it.
-const RELEASED: &[FormatVersion] = &[FormatVersion::V1];
+const RELEASED: &[FormatVersion] = &[FormatVersion::V1, FormatVersion::V2];
 
 #[test]
 fn every_released_format_opens() {
