@@ -90,7 +90,8 @@ def during_ingest(run: Run, server: Keelstore, workload: Workload, rate: float) 
 def with_nothing_put_off(run: Run, workload: Workload) -> tuple[float, float, float]:
     """The same ingest, until its last row is flushed and its half-dead segments are compacted.
 
-    Gives its rate, the seconds that a restart then takes, and the megabytes on the disk.
+    Gives its rate, the seconds that a restart then takes, and the megabytes on the disk
+    without the history, since DuckDB keeps none.
     """
     with run.keelstore(create_orders(workload.kind)) as server:
         started_at = time.perf_counter()
@@ -100,10 +101,13 @@ def with_nothing_put_off(run: Run, workload: Workload) -> tuple[float, float, fl
         times = {f"{query}, ms": ms for query, ms in time_queries(server, workload).items()}
         # The files that it has replaced go within a second.
         time.sleep(1.5)
-        disk = megabytes(server.folder)
+        with_history = megabytes(server.folder)
         seconds = restart(server, workload)
         run.check(workload, "flushed", answers(server, workload))
-    figures = {"Events a second": workload.events / took, **times, "Disk, MB": disk}
+        server.query("ALTER TABLE orders SET (history = '0s')")
+        time.sleep(run.seconds)
+        disk = megabytes(server.folder)
+    figures = {"Events a second": workload.events / took, **times, "Disk, MB": with_history}
     run.report.add_row(workload.kind, "Keelstore, to the end of a flush", {**figures})
     return workload.events / took, seconds, disk
 
@@ -147,9 +151,8 @@ def main(run: Run, kind: Kind) -> None:
         idle = ours[f"{query}, ms"]
         targets.append(Target(f"{query} during ingest, {kind}", " ms", ms, "idle", idle, 2))
     their_disk = theirs["DuckDB"]["Disk, MB"]
-    targets.append(
-        Target(f"Disk after a flush, {kind}", " MB", disk, "DuckDB's file", their_disk, 2)
-    )
+    label = f"Disk after a flush, without the history, {kind}"
+    targets.append(Target(label, " MB", disk, "DuckDB's file", their_disk, 2))
     took = workload.events / rate
     targets.append(
         Target(f"Restart, {kind}", " s", statistics.median(restarts), "ingest", took, 0.1)
