@@ -65,7 +65,7 @@ impl Locations for Nowhere {
         down()
     }
 
-    fn archive(&self, _: &str) -> Result<Arc<dyn Archive>> {
+    fn archive(&self, _: &str, _: bool) -> Result<Arc<dyn Archive>> {
         down()
     }
 }
