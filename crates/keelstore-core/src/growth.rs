@@ -4,7 +4,8 @@
 //! avoid reading that row, every such limit is measured on one scale, from 0 to [`FULL`]:
 //!
 //! - A snapshot's **fullness** is the most that any row has used of any limit.
-//! - A write's **growth** is the most that it can add to that.
+//! - A write's **growth** is the most that it can add to that. It includes the defaults, from which
+//!   a new row starts.
 //!
 //! While the fullness and the growth of all later writes add up to less than [`FULL`], no event can
 //! fail in the merge.
@@ -62,6 +63,14 @@ fn default_cell(column: &Column) -> ArrayRef {
     ColumnBuilder::collect(&column.ty, [column.default_value(WriteTime::default())])
 }
 
+/// The share of a `SUM`'s limit that its default takes.
+fn default_sum_share(column: &Column) -> Result<f64> {
+    match column.merge == Some(MergeRule::Sum) && column.default.is_some() {
+        true => Ok(sum_shares(column, &default_cell(column))?[0]),
+        false => Ok(0.0),
+    }
+}
+
 /// The size of a row that has all its defaults.
 pub(crate) fn default_bytes(schema: &Schema) -> usize {
     let with_default = schema.columns.iter().filter(|column| column.default.is_some());
@@ -95,6 +104,8 @@ pub struct Growth {
     sums: Vec<f64>,
     /// For each column, a share of the row size limit.
     sizes: Vec<f64>,
+    /// The share of that limit that the defaults take.
+    default_size: f64,
     is_unbounded: bool,
 }
 
@@ -112,8 +123,11 @@ impl Growth {
             self.is_unbounded = defaults > 0 && defaults + events.size_bound() > ROW_BYTES_MAX;
             return Ok(());
         }
-        self.sums.resize(schema.columns.len(), 0.0);
-        self.sizes.resize(schema.columns.len(), 0.0);
+        if self.sums.is_empty() {
+            self.sums = schema.columns.iter().map(default_sum_share).collect::<Result<_>>()?;
+            self.sizes = vec![0.0; schema.columns.len()];
+            self.default_size = size_share(default_bytes(schema));
+        }
         for (index, column) in schema.columns.iter().enumerate() {
             let Some(cells) = events.column(index).map(|given| &given.values) else { continue };
             let (only, size) = ([cells.as_ref()].into_iter(), &mut self.sizes[index]);
@@ -140,15 +154,16 @@ impl Growth {
 
     /// The growth, up to [`FULL`]. No table has room for that much.
     pub fn bound(&self) -> u64 {
+        let size = self.default_size + self.sizes.iter().sum::<f64>();
         match self.is_unbounded {
             true => FULL,
-            false => units(self.sums.iter().copied().fold(self.sizes.iter().sum(), f64::max)),
+            false => units(self.sums.iter().copied().fold(size, f64::max)),
         }
     }
 }
 
 impl Snapshot {
-    /// The most that any row, or a new one, has used of any limit. Dead rows count too.
+    /// The most that any row has used of any limit. Dead rows count too.
     pub fn fullness(&self) -> Result<u64> {
         let (schema, chunks) = (&self.schema, || self.parts.iter().map(|part| &part.chunk));
         let mut bytes = chunks().map(|chunk| chunk.size_bound()).max().unwrap_or(0);
@@ -156,13 +171,12 @@ impl Snapshot {
             // A sketch that UPDATE assigned can have 4-bit registers, which a merge widens.
             bytes *= 2;
         }
-        let mut share = size_share(bytes + default_bytes(schema));
+        let mut share = size_share(bytes);
         for (index, column) in schema.columns.iter().enumerate() {
             if column.merge == Some(MergeRule::Sum) {
                 let ranges = chunks().flat_map(|chunk| chunk.zone(index, &column.ty).bounds);
-                for extremes in [ColumnBuilder::collect(&column.ty, ranges), default_cell(column)] {
-                    share = sum_shares(column, &extremes)?.into_iter().fold(share, f64::max);
-                }
+                let extremes = ColumnBuilder::collect(&column.ty, ranges);
+                share = sum_shares(column, &extremes)?.into_iter().fold(share, f64::max);
             }
         }
         Ok(units(share))
