@@ -43,7 +43,7 @@ pub struct MergeChecks {
     /// headroom.
     pub growth: u64,
     /// The writer has checked the write against the rows at this position, so the log must still
-    /// end there.
+    /// end there. The check included the commit's earlier writes, so those must have been applied too.
     pub checked_at: Option<Position>,
     /// The headroom that the writer measured at `checked_at`. It replaces the stored one.
     pub headroom: Option<u64>,

@@ -104,6 +104,7 @@ DECLARE
     entries JSONB[] = '{}';
     result JSONB;
     is_past_format_1 BOOLEAN = (SELECT format_version > 1 FROM keelstore.root);
+    has_refused BOOLEAN = FALSE;
     room BIGINT;    -- the table's headroom; NULL in format 1
 BEGIN
     -- In the order in which a change of definitions takes them.
@@ -139,7 +140,7 @@ BEGIN
         ELSIF (append->>'epoch')::BIGINT + 1 < head.epoch THEN
             outcome = '"stalled"';
         ELSIF coalesce((append->>'checked_at')::BIGINT <> head.position,
-            (append->>'growth')::BIGINT > room) THEN
+            (append->>'growth')::BIGINT > room) OR has_refused AND append->>'checked_at' IS NOT NULL THEN
             outcome = '"unproven"';
         ELSIF append->>'replication' IS NOT NULL THEN
             IF NOT keelstore.stage_TAG(append, blobs) THEN
@@ -159,6 +160,7 @@ BEGIN
             END IF;
         END IF;
 
+        has_refused = has_refused OR outcome IS NOT NULL;
         IF outcome IS NULL THEN
             head.position = head.position + jsonb_array_length(append->'entries');
             entries = entries || ARRAY(SELECT jsonb_array_elements(append->'entries'));

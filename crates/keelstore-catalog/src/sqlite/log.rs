@@ -24,6 +24,7 @@ pub fn commit(tx: &Tx, commit: &Commit, not_before: Micros) -> Result<(CommitRes
     }
     let before = LogEnd { committed_at: head.end.committed_at.max(not_before), ..head.end };
     let mut committed = CommitResult { outcomes: Vec::new(), before, epoch: head.epoch };
+    let mut has_refused = false;
     for append in &commit.appends {
         let summary = AppendSummary::of(append);
         let receipt = Receipt {
@@ -32,7 +33,8 @@ pub fn commit(tx: &Tx, commit: &Commit, not_before: Micros) -> Result<(CommitRes
             rejected: append.rejects.len() as u64,
             is_repeat: false,
         };
-        let outcome = admit(tx, commit, &head, append, summary.oldest_epoch, receipt)?;
+        let outcome = admit(tx, commit, &head, append, summary.oldest_epoch, receipt, has_refused)?;
+        has_refused |= outcome != AppendOutcome::Applied(receipt);
         if outcome == AppendOutcome::Applied(receipt) {
             rejects::add(tx, commit.table, &append.rejects)?;
             head.end.position = receipt.position;
@@ -119,6 +121,7 @@ fn admit(
     append: &Append,
     oldest_epoch: Option<u64>,
     receipt: Receipt,
+    follows_a_refusal: bool,
 ) -> Result<AppendOutcome> {
     if let WriterCursor::Key { key, request } = &append.cursor
         && let Some(known) =
@@ -135,7 +138,7 @@ fn admit(
         return Ok(AppendOutcome::StaleEpoch);
     }
     let is_proven = match append.checks.checked_at {
-        Some(position) => position == head.end.position,
+        Some(position) => position == head.end.position && !follows_a_refusal,
         None => append.checks.growth <= head.headroom || !tx.is_past_format_1(),
     };
     if !is_proven {

@@ -25,7 +25,7 @@ macro_rules! contracts {
     };
 }
 
-const CONTRACTS: [(&str, Contract); 18] = contracts![
+const CONTRACTS: [(&str, Contract); 19] = contracts![
     definitions::names_are_unique_and_ids_never_return,
     definitions::a_placement_follows_its_predecessor,
     definitions::a_source_is_fenced_by_its_generation_and_its_cursor,
@@ -36,6 +36,7 @@ const CONTRACTS: [(&str, Contract); 18] = contracts![
     log::commits_to_several_tables_land_together_and_once,
     log::concurrent_commits_leave_no_gap,
     log::each_write_passes_or_fails_by_itself,
+    log::a_checked_write_rests_on_those_before_it,
     log::checkpoints_follow_each_other_and_release_the_log,
     log::new_shards_replace_the_old_in_steps,
     log::files_of_a_past_epoch_are_refused,

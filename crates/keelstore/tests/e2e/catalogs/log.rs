@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use futures::future::join_all;
-use keelstore_catalog::AppendOutcome::{Applied, KeyReused, Outdated, Repeated, StaleEpoch};
+use keelstore_catalog::AppendOutcome::{
+    Applied, KeyReused, Outdated, Repeated, StaleEpoch, Unproven,
+};
 use keelstore_catalog::{
     Append, Catalog, CatalogChange, CatalogTransaction, Checkpoint, CheckpointCommit, Commit,
     Entry, ExpiryLimits, FileKind, FileName, LogAction, Payload, Receipt, RejectRecord, Reshard,
@@ -106,6 +108,25 @@ pub async fn a_commit_sent_again_appends_nothing(catalog: &dyn Catalog) {
     }
     assert_eq!(send(1).await.unwrap_err().kind, Conflict);
     assert_eq!(catalog.head(table).await.unwrap(), Position(1));
+}
+
+pub async fn a_checked_write_rests_on_those_before_it(catalog: &dyn Catalog) {
+    let table = create(catalog, "t").await;
+    let checked_at = |position, id| {
+        let mut write = append(&[id]);
+        write.checks.checked_at = Some(Position(position));
+        write
+    };
+    let send = async |sequence, appends| {
+        catalog.commit(commit(table, sequence, appends)).await.unwrap().outcomes
+    };
+    // This takes the place of the first checked write, so the log ends where the second expects it to.
+    send(1, vec![append(&[1])]).await;
+    assert_eq!(send(2, vec![checked_at(0, 2), checked_at(1, 3)]).await, [Unproven, Unproven]);
+    assert_eq!(
+        send(3, vec![checked_at(1, 2), checked_at(2, 3)]).await,
+        [Applied(receipt(2, 2)), Applied(receipt(3, 2))]
+    );
 }
 
 pub async fn concurrent_commits_leave_no_gap(catalog: &dyn Catalog) {
