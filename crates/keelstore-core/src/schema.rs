@@ -472,7 +472,7 @@ impl fmt::Debug for Schema {
     }
 }
 
-/// Compares only the revisions, so both schemas must belong to the same table.
+/// Compares only the revisions, so both schemas must belong to one history of the same table.
 impl PartialEq for Schema {
     fn eq(&self, other: &Self) -> bool {
         self.revision == other.revision

@@ -146,7 +146,14 @@ impl CachedFile {
     ) -> Option<Arc<Chunk>> {
         let (residents, now) = (&mut *self.residents.lock(), self.cache.now());
         let whole = residents.chunks.get_mut(index)?;
-        if whole.chunk.as_ref().is_none_or(|(own, _)| !Arc::ptr_eq(own, schema) && own != schema) {
+        // Revisions do not tell these schemas apart, since one may be of an ALTER that never commits.
+        if let Some((own, _)) = &mut whole.chunk
+            && !Arc::ptr_eq(own, schema)
+            && own.definition() == schema.definition()
+        {
+            *own = schema.clone();
+        }
+        if whole.chunk.as_ref().is_none_or(|(own, _)| !Arc::ptr_eq(own, schema)) {
             let summary = &self.contents().summary;
             let blocks = summary.blocks_of(index).into_iter();
             let arrays = blocks.map(|block| residents.blocks[block].array.clone());

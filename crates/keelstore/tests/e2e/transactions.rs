@@ -180,3 +180,20 @@ fn what_a_transaction_cannot_undo_or_show_is_refused() {
     }
     assert_eq!(client.run("SELECT count(*) FROM t").unwrap(), ["0"]);
 }
+
+#[test]
+fn an_alter_that_is_rolled_back_leaves_nothing_in_the_cache() {
+    let server = Server::start();
+    let client = Pg::connect(&server).unwrap();
+    let run = |sql| client.run(sql).unwrap();
+    run("CREATE TABLE t (k INT PRIMARY KEY, n INT); INSERT INTO t VALUES (1, 1)");
+    run("FLUSH TABLE t");
+    for _ in 0..2 {
+        run("BEGIN; ALTER TABLE t ADD a INT DEFAULT 7");
+        assert_eq!(run("SELECT a FROM t WHERE k = 1"), ["7"]);
+        run("ROLLBACK");
+    }
+    run("ALTER TABLE t ADD b INT DEFAULT 8");
+    run("UPDATE t SET n = 2 WHERE k = 1");
+    assert_eq!(run("SELECT b FROM t WHERE k = 1"), ["8"]);
+}
