@@ -26,6 +26,9 @@ use crate::segment::{
 /// Two blocks are fetched in one request if no more than this lies between them.
 const GAP_BYTES_MAX: u64 = 4 << 10;
 
+/// The error of a snapshot that can never be read again.
+pub const SNAPSHOT_GONE: &str = "rows of this snapshot have been deleted, by VACUUM or while this node was taken for dead; try again";
+
 struct OpenSegment {
     storage: Arc<Storage>,
     file: Arc<CachedFile>,
@@ -250,10 +253,7 @@ impl OpenSegment {
                 error
             }
             Err(other) if other.kind != ErrorKind::NotFound => other,
-            _ => Error::unavailable(
-                "rows of this snapshot have been deleted, by VACUUM or while this node was taken for dead; \
-                 try again",
-            ),
+            _ => Error::unavailable(SNAPSHOT_GONE),
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use keelstore_catalog::FormatVersion;
 use keelstore_core::{Error, ErrorKind, Extent, Position, Result, Schema, Split, TableId};
-use keelstore_storage::{ROW_ENVELOPES, enclose_batches, encode_chunks};
+use keelstore_storage::{ROW_ENVELOPES, SNAPSHOT_GONE, enclose_batches, encode_chunks};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -117,7 +117,14 @@ impl ExportLeases {
                 enclose_batches(ROW_ENVELOPES, version, encode_chunks(&schema, &chunks)?, true)?;
             Ok(Some(envelope.concat().into()))
         };
-        node.world.pool.drive(enclose).await
+        match node.world.pool.drive(enclose).await {
+            // Each retry would renew the lease, so its reader would never start again.
+            Err(error) if error.message.ends_with(SNAPSHOT_GONE) => {
+                self.withdraw(pin, reader);
+                Ok(None)
+            }
+            enclosed => enclosed,
+        }
     }
 
     pub fn withdraw(&self, pin: u64, reader: u64) {

@@ -69,6 +69,8 @@ pub(crate) async fn export_delta(
         commits.iter().any(|(now, _)| now.writer == last.writer && now.sequence >= last.sequence)
     };
     if position < after || !last_mark.is_none_or(is_kept) {
+        // A table that has just been dropped has no commits either.
+        table.head().await?;
         return Err(Error::invalid(format!(
             "the table has lost commits that it had at position {after}, as if it was restored from \
              an older copy, so its copy or backup must be made anew"
