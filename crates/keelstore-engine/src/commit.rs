@@ -67,6 +67,11 @@ async fn run(table: Arc<TableHandle>, mut queue: mpsc::UnboundedReceiver<Box<Pen
         {
             writes.push(*write);
         }
+        // A writer that has given up may send the same write again. Checking each copy would make every check slower.
+        writes.retain(|write| write.replies.iter().any(|reply| !reply.sender.is_closed()));
+        if writes.is_empty() {
+            continue;
+        }
         let (mut passed, mut later) = (Vec::new(), Vec::new());
         let verdicts = match misses {
             MISSES_MAX => Err(kept_moving(&table)),

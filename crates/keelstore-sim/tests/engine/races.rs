@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelstore_core::{ErrorKind, Op, Position};
+use keelstore_core::{ErrorKind, Op, Position, Value};
 use keelstore_engine::Settings;
 use keelstore_sim::{Call, Event, Fate, eventually};
 
@@ -118,5 +118,27 @@ fn a_drop_that_a_swap_overtakes_takes_neither_table() {
             });
         assert_eq!(dropped.unwrap_err().kind, ErrorKind::Outdated);
         assert_eq!(engine.names().tables.len(), 2);
+    });
+}
+
+#[test]
+fn a_write_whose_client_has_given_up_is_not_checked() {
+    with_seeds(2, async |sim| {
+        let mut harness = Harness::new(&sim, counters(), quick()).await;
+        let beyond_the_headroom = |key| {
+            let mut event = bump(key);
+            event.fields[1] = Some(Value::Integer(i64::MAX));
+            [event]
+        };
+        let mut commit = harness.node.process.break_at(Call::Commit, Fate::Answered);
+        let (client, first) = (harness.client.clone(), request(&beyond_the_headroom(1), None));
+        harness.node.serve(async move { drop(client.write(first).await) });
+        commit.arrived().await;
+        let given_up = harness.write(&beyond_the_headroom(2)).await;
+        assert_eq!(given_up.unwrap_err().kind, ErrorKind::OutcomeUnknown);
+
+        drop(commit);
+        harness.write(&beyond_the_headroom(3)).await.unwrap();
+        assert_eq!(harness.judged_rows().await.len(), 2);
     });
 }

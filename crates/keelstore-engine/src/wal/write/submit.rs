@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use keelstore_catalog::records::Record;
 use keelstore_catalog::{Append, FormatVersion, MergeChecks, Receipt, RejectRecord, WriterCursor};
@@ -84,7 +85,7 @@ impl Write {
         }
     }
 
-    /// Queues the write for its commit, which happens even if nobody waits.
+    /// Queues the write for its commit. That happens even if nobody waits, unless it needs a check.
     pub(crate) fn submit(
         self,
         cursor: WriterCursor,
@@ -130,7 +131,11 @@ impl Write {
         if !may_share {
             self.encode_the_rest(true).await?;
         }
-        let wait_max = self.wal.table.node.settings.write_wait_max;
+        // A source would only send the same events again, and might never learn that one of them fails.
+        let wait_max = match matches!(cursor, WriterCursor::Source { .. }) && self.needs_check() {
+            true => Duration::MAX,
+            false => self.wal.table.node.settings.write_wait_max,
+        };
         match tokio::time::timeout(wait_max, self.submit(cursor, rejects)?).await {
             Ok(Ok(answer)) => answer,
             Ok(Err(_)) | Err(_) => Err(Error::new(
