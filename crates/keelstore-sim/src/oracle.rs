@@ -132,6 +132,9 @@ impl Oracle {
             history.feeds.retain(|feed| all.sources.iter().any(|source| source.id == feed.source));
         }
         for table in all.tables.iter() {
+            if !self.tables.contains_key(&table.id) {
+                self.free_name(&table.name);
+            }
             let new = || History::new(table.name.clone(), table.schema.clone());
             let history = self.tables.entry(table.id).or_insert_with(new);
             assert!(
@@ -144,7 +147,7 @@ impl Oracle {
             let copy = self.table(record.table).copy.get_or_insert_with(|| Copy::new(record));
             if matches!(change, CatalogChange::AlterReplication(altered) if altered.id == record.id)
             {
-                copy.expect_good_cause(sim, &record.state);
+                copy.expect_good_cause(sim, record);
             }
         }
         let mut ended = None;

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use keelstore_catalog::{Catalog, Offsets, ReplicationRecord, ReplicationState};
+use keelstore_catalog::{Catalog, Offsets, ReplicationRecord, ReplicationState, Upstream};
 use keelstore_core::{Position, Schema, SourceId, TableDefinition, TableId};
 
 use super::feed::{offsets_of, topic_of};
@@ -89,13 +89,16 @@ impl Copy {
     /// Checks that a replication failed only because its source table is gone, a name is taken,
     /// or the follower has not been upgraded for what the source did.
     /// An injected fault is never a reason to give up.
-    pub(super) fn expect_good_cause(&self, sim: &Sim, state: &ReplicationState) {
-        let ReplicationState::Failed(cause) = state else { return };
+    pub(super) fn expect_good_cause(&self, sim: &Sim, record: &ReplicationRecord) {
+        let ReplicationState::Failed(cause) = &record.state else { return };
         let mut upstream = sim.upstream.as_ref().expect("it is a follower").oracle.lock();
         let source = upstream.table(self.source);
         let is_gone = cause.contains("dropped") && (source.is_dropped || source.was_renamed);
-        let is_too_old = !source.schema.is_keyed() && cause.contains("needs format version 2")
-            || cause.contains("an index needs format version 2");
+        let is_a_restore = matches!(record.definition.upstream, Upstream::Backup { .. });
+        let is_too_old = (is_a_restore || !source.schema.is_keyed())
+            && cause.contains("needs format version 2")
+            || cause.contains("an index needs format version 2")
+            || cause.contains("a materialized view needs format version 2");
         assert!(
             is_gone || is_too_old || cause.contains("already exists"),
             "a replication fails: {cause}"

@@ -101,6 +101,12 @@ impl Oracle {
         effects
     }
 
+    /// A key does not hold for a table that is created under its name later.
+    pub(super) fn free_name(&mut self, name: &str) {
+        let uses = self.keys.values_mut().flatten().filter(|(own, _)| own == name);
+        uses.for_each(|(_, landed)| landed.is_named = false);
+    }
+
     fn landed(&mut self, tag: Micros, landed @ Landed { table, .. }: Landed) {
         let attempt = &mut self.attempts[tag.0 as usize];
         assert!(attempt.landed.replace(landed).is_none(), "write {tag} is in the log twice");

@@ -38,7 +38,16 @@ async fn restore(client: Client, url: String, options: ReplicationOptions) -> Re
     {
         Err(error) if error.kind != ErrorKind::NotFound => Err(error),
         _ => {
-            client.told("RESTORE", client.engine.restore(TABLE, (&url, None), TABLE, options).await)
+            let is_in_format_1 = client.engine.write_version() == FormatVersion::V1;
+            match client.engine.restore(TABLE, (&url, None), TABLE, options).await {
+                // The backup may come from a deployment that was upgraded first.
+                Err(error)
+                    if is_in_format_1 && error.message.contains("needs format version 2") =>
+                {
+                    Err(error)
+                }
+                restored => client.told("RESTORE", restored),
+            }
         }
     }
 }

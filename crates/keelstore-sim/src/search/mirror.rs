@@ -62,6 +62,10 @@ impl Search {
             .await;
         }
         let client = self.stop_faults().await.remove(0);
+        if self.plan.nodes.is_none() {
+            // Each process of a single machine runs the mirror, and they can take its slot from each other for ever.
+            self.nodes.truncate(1);
+        }
         let has_caught_up = async || {
             if self.sim.definitions().mirrors.is_empty() {
                 client.create_mirror(definition.clone()).await?;
