@@ -187,6 +187,17 @@ def test_vacuum_and_expiry_leave_no_deleted_value(lake):
     assert left == {*newest, foreign}
 
 
+def test_resync_mends_a_table_that_has_lost_its_manifest_list(lake):
+    lake.fill("url = '$t'")
+    lake.flush()
+    Path(table_at(lake.metadata).current_snapshot().manifest_list.removeprefix("file://")).unlink()
+    lake.sql("DELETE FROM $t WHERE id < 10")
+    with pytest.raises(psycopg.Error, match="RESYNC"):
+        lake.flush()
+    lake.sql("ALTER SINK $t RESYNC")
+    lake.expect_equal()
+
+
 def test_a_rest_catalog(lake):
     tables = boto3.client("s3tables", endpoint_url=S3["s3.endpoint"], region_name="us-east-1")
     tables.create_table_bucket(name="warehouse")
