@@ -4,8 +4,8 @@
 //! avoid reading that row, every such limit is measured on one scale, from 0 to [`FULL`]:
 //!
 //! - A snapshot's **fullness** is the most that any row has used of any limit.
-//! - A write's **growth** is the most that it can add to that. It includes the defaults, from which
-//!   a new row starts.
+//! - A write's **growth** is the most that it can add to that. It includes what the write's own new
+//!   rows start with, such as the defaults.
 //!
 //! While the fullness and the growth of all later writes add up to less than [`FULL`], no event can
 //! fail in the merge.
@@ -100,12 +100,12 @@ fn most_for_one_key(schema: &Schema, events: &Events, shares: &[f64]) -> f64 {
 /// The most that the events of one write can add to any row.
 #[derive(Clone, Debug, Default)]
 pub struct Growth {
-    /// For each column, a share of its `SUM`'s limit.
+    /// For each column, a share of its `SUM`'s limit. It is empty until an event can merge with a row.
     sums: Vec<f64>,
     /// For each column, a share of the row size limit.
     sizes: Vec<f64>,
-    /// The share of that limit that the defaults take.
-    default_size: f64,
+    /// The largest share of that limit that a row has when this write makes it.
+    new_row_size: f64,
     is_unbounded: bool,
 }
 
@@ -120,13 +120,15 @@ impl Growth {
         if schema.upsert != Upsert::Partial && !events.ops().contains(&Op::Assign) {
             // Each event starts a new row, which has only its own values and the defaults.
             let defaults = default_bytes(schema);
-            self.is_unbounded = defaults > 0 && defaults + events.size_bound() > ROW_BYTES_MAX;
+            let bytes = defaults + events.size_bound();
+            self.is_unbounded = defaults > 0 && bytes > ROW_BYTES_MAX;
+            self.new_row_size = self.new_row_size.max(size_share(bytes));
             return Ok(());
         }
         if self.sums.is_empty() {
             self.sums = schema.columns.iter().map(default_sum_share).collect::<Result<_>>()?;
             self.sizes = vec![0.0; schema.columns.len()];
-            self.default_size = size_share(default_bytes(schema));
+            self.new_row_size = self.new_row_size.max(size_share(default_bytes(schema)));
         }
         for (index, column) in schema.columns.iter().enumerate() {
             let Some(cells) = events.column(index).map(|given| &given.values) else { continue };
@@ -147,6 +149,11 @@ impl Growth {
         Ok(())
     }
 
+    /// Records that the write has whole rows which were not measured. Its events may merge with those.
+    pub fn add_stored_rows(&mut self) {
+        self.new_row_size = 1.0;
+    }
+
     /// Records that only a merge with the stored rows can tell whether the events fail.
     pub fn make_unbounded(&mut self) {
         self.is_unbounded = true;
@@ -154,9 +161,10 @@ impl Growth {
 
     /// The growth, up to [`FULL`]. No table has room for that much.
     pub fn bound(&self) -> u64 {
-        let size = self.default_size + self.sizes.iter().sum::<f64>();
+        let size = self.new_row_size + self.sizes.iter().sum::<f64>();
         match self.is_unbounded {
             true => FULL,
+            false if self.sums.is_empty() => 0,
             false => units(self.sums.iter().copied().fold(size, f64::max)),
         }
     }

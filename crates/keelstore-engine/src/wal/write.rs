@@ -244,6 +244,7 @@ impl Write {
     ) -> Result<()> {
         let id = self.wal.table.node.world.random.next();
         let rows = chunks.iter().map(|chunk| chunk.rows() as u64).sum();
+        self.growth.add_stored_rows();
         // Any key may be among the rows.
         self.key_events = Some(Arc::default());
         let resident = self.memory.bytes();

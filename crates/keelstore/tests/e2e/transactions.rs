@@ -197,3 +197,14 @@ fn an_alter_that_is_rolled_back_leaves_nothing_in_the_cache() {
     run("UPDATE t SET n = 2 WHERE k = 1");
     assert_eq!(run("SELECT b FROM t WHERE k = 1"), ["8"]);
 }
+
+#[test]
+fn an_update_cannot_make_a_row_of_its_own_transaction_too_large() {
+    let server = Server::start();
+    let client = Pg::connect(&server).unwrap();
+    client.run("CREATE TABLE t (k INT PRIMARY KEY, a TEXT, b TEXT)").unwrap();
+    let insert = "INSERT INTO t VALUES (1, repeat('x', 9000000), NULL)";
+    let update = "UPDATE t SET b = repeat('y', 9000000) WHERE k = 1";
+    expect_state(&client, &format!("BEGIN; {insert}; {update}; COMMIT"), "54000");
+    assert_eq!(client.run("SELECT count(*) FROM t").unwrap(), ["0"]);
+}
