@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use keelstore_catalog::{LogAction, SourceProgress, TableState};
+use keelstore_catalog::{LogAction, LogEnd, SourceProgress, TableState};
 use keelstore_core::{Error, ErrorKind, Micros, Position, Result, Schema, SourceId, SqlState};
 use keelstore_formats::postgres::timestamp_text;
 
@@ -163,9 +163,10 @@ async fn search(
             (at, current) = (log.end.position, log.schema.clone().unwrap_or(current));
         }
     }
-    let (mut found, mut until) = ((at, current.clone()), None);
+    let (mut found, mut until, mut first_time) = ((at, current.clone()), None, None);
     while until.is_none() && at < head {
         for logged in pieces.log_after(table, at).await? {
+            first_time.get_or_insert(logged.committed_at);
             if !is_reached(logged.position, logged.committed_at) {
                 until = Some((logged.committed_at, logged.position));
                 break;
@@ -175,6 +176,11 @@ async fn search(
             at = logged.position;
             found = if logged.ends_commit { (at, current.clone()) } else { found };
         }
+    }
+    // A checkpoint can lie within a commit, and the entries of one commit have the same time.
+    let LogEnd { position: start, committed_at, .. } = oldest.end;
+    if found.0 == start && start > Position(0) && first_time == Some(committed_at) {
+        return Err(refusal());
     }
     let is_final = until.is_some_and(|(_, next)| next <= head);
     Ok((
