@@ -226,6 +226,10 @@ impl Oracle {
                 LogAction::Alter(schema) => vec![Effect::Alter(schema.clone())],
                 &LogAction::Retain { from } => {
                     let cut_off = schema.cut_off(now).expect("rows expire with no retention");
+                    // A rewrite logs the cut-off again, which a promoted table has from its source.
+                    let upstream = sim.upstream.as_ref().filter(|_| is_a_rewrite);
+                    let clock_has_jumped = clock_has_jumped
+                        || upstream.is_some_and(|it| it.oracle.lock().clock_has_jumped);
                     assert!(from <= cut_off || clock_has_jumped, "rows expire before their time");
                     vec![Effect::Retain { from }]
                 }

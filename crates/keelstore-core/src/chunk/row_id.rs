@@ -122,6 +122,11 @@ impl Chunk {
         self.with_ids(|id| RowId { copies: id.copies.min(RELATIVE - 2) + 1, ..id })
     }
 
+    /// Lets the rows take their ids from the positions that a `put` gives them.
+    pub fn without_ids(self) -> Self {
+        Self { ids: None, id_range: Default::default(), ..self }
+    }
+
     pub(crate) fn id_range(&self) -> (RowId, RowId) {
         *self.id_range.get_or_init(|| {
             let all = (0..self.rows()).map(|row| self.row_id(row));

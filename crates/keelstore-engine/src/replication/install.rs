@@ -185,7 +185,7 @@ impl Replication {
         let mut fetched = stream::iter(fetches).buffered(self.node().settings.splits_at_once());
         for split in &delta.splits {
             let Some(chunks) = fetched.try_next().await?.flatten() else { return Ok(None) };
-            write.push_rows(schema, to_store(delta, chunks), split.bytes, false).await?;
+            write.push_rows(schema, to_store(delta, chunks)?, split.bytes, false).await?;
         }
         Ok(Some(write))
     }
@@ -207,7 +207,7 @@ impl Replication {
             self.table.wait_for_admission().await?;
             let Some(chunks) = upstream.rows(schema, split).await? else { return Ok(None) };
             let mut write = self.write();
-            write.push_rows(schema, to_store(delta, chunks), split.bytes, true).await?;
+            write.push_rows(schema, to_store(delta, chunks)?, split.bytes, true).await?;
             let entry = write.take_entry();
             let staging = Staging::Add { split: number, entry: entry.clone() };
             self.commit(write, cursor.sequence, staging).await.map(|()| Some((number, entry)))
@@ -241,12 +241,15 @@ impl Replication {
     }
 }
 
-fn to_store(delta: &SnapshotDelta, chunks: Vec<Chunk>) -> Vec<Chunk> {
+fn to_store(delta: &SnapshotDelta, chunks: Vec<Chunk>) -> Result<Vec<Chunk>> {
     if delta.keeps_row_ids {
-        chunks.into_iter().map(Chunk::with_copied_ids).collect()
-    } else {
-        chunks
+        return Ok(chunks.into_iter().map(Chunk::with_copied_ids).collect());
+    } else if !delta.schema.is_keyed() && chunks.iter().any(Chunk::has_deletes) {
+        FormatVersion::V1
+            .require(FormatVersion::V2, "copying a delete from a table without a key")?;
     }
+    // The source's ids would collide with those that this table's log gives out.
+    Ok(chunks.into_iter().map(Chunk::without_ids).collect())
 }
 
 fn is_altered(cursor: &ReplicationCursor, delta: &SnapshotDelta) -> bool {

@@ -262,7 +262,9 @@ impl History {
             assert!(self.deleted.insert(id, position).is_none(), "{id:?} is deleted twice");
             self.doomed
                 .get(&(self.schema.revision, id))
-                .expect("nobody has deleted this row")
+                .unwrap_or_else(|| {
+                    panic!("{id:?} is deleted at {position}, and nobody has asked for that")
+                })
                 .clone()
         };
         Effect::Deleted(ids.into_iter().map(row).collect())
