@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use keelstore_catalog::{
-    Catalog, CatalogChange, Checkpoint, Commit, FormatVersion, LogAction, LogEntry,
+    Catalog, CatalogChange, Checkpoint, Commit, FormatVersion, LogAction, LogEntry, draft_owner,
 };
 use keelstore_core::{Micros, Position, SourceId, TableId};
 
@@ -106,6 +106,10 @@ impl Oracle {
         }
         reach_if(matches!(change, CatalogChange::RenameTables(_)), Rare::TablesSwapped);
         reach_if(matches!(change, CatalogChange::DropSource { .. }), Rare::SourceDropped);
+        if let CatalogChange::RenameTables(renames) = change {
+            let created = renames.iter().filter(|(_, from, _)| draft_owner(from).is_some());
+            created.for_each(|(.., name)| self.free_name(name));
+        }
         let all = sim.definitions();
         for (id, history) in self.live_tables() {
             history.is_dropped = all.tables.get(id).is_none();
