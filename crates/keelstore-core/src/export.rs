@@ -129,28 +129,29 @@ async fn pack(schema: &Arc<Schema>, parts: Vec<Part>) -> Result<Vec<Chunk>> {
 
 /// Groups rows by destination shard, omitting shards that get none. Without a key, all rows go to
 /// the shard that owns `any_hash`, and tombstones go to every shard, since any may have their rows.
+/// Those tombstones come first, so that each has the same ordinal in every shard, and no row has it.
 pub async fn route_rows(
     schema: &Arc<Schema>,
     shards: u32,
     chunks: Vec<Chunk>,
     any_hash: u64,
 ) -> Result<Vec<(HashRange, Vec<Chunk>)>> {
-    let mut parts = vec![Vec::new(); shards as usize];
+    // The last list has the parts that every shard gets.
+    let for_all = shards as usize;
+    let mut parts = vec![Vec::new(); for_all + 1];
     for chunk in chunks.into_iter().map(Arc::new) {
         let hashes =
             if schema.is_keyed() { chunk.keys.hashes() } else { vec![any_hash; chunk.rows()] };
         let mut masks: Vec<Option<BooleanBufferBuilder>> = parts.iter().map(|_| None).collect();
         for (row, hash) in hashes.into_iter().enumerate() {
-            let shard = HashRange::index_of(hash, shards);
             let empty = || {
                 let mut mask = BooleanBufferBuilder::new(chunk.rows());
                 mask.resize(chunk.rows());
                 mask
             };
             let is_for_all = !schema.is_keyed() && chunk.is_tombstone(row);
-            for mask in if is_for_all { &mut masks[..] } else { &mut masks[shard..=shard] } {
-                mask.get_or_insert_with(empty).set_bit(row, true);
-            }
+            let list = if is_for_all { for_all } else { HashRange::index_of(hash, shards) };
+            masks[list].get_or_insert_with(empty).set_bit(row, true);
         }
         for (parts, mask) in parts.iter_mut().zip(masks) {
             parts.extend(
@@ -158,10 +159,12 @@ pub async fn route_rows(
             );
         }
     }
-    let mut routes = Vec::new();
+    let (tombstones, mut routes) = (pack(schema, parts.remove(for_all)).await?, Vec::new());
     for (index, parts) in (0..).zip(parts) {
-        if !parts.is_empty() {
-            routes.push((HashRange::nth(index, shards), pack(schema, parts).await?));
+        let mut chunks = tombstones.clone();
+        chunks.extend(pack(schema, parts).await?);
+        if !chunks.is_empty() {
+            routes.push((HashRange::nth(index, shards), chunks));
         }
     }
     Ok(routes)

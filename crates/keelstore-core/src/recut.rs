@@ -58,3 +58,43 @@ impl ShardRows {
         Ok(own)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::sync::Arc;
+
+    use futures::executor::block_on;
+
+    use super::*;
+    use crate::{Column, ColumnId, ColumnType, Micros, RowId, TableDefinition, route_rows};
+
+    #[test]
+    fn without_a_key_a_tombstone_has_one_ordinal_however_the_entry_is_cut() {
+        let columns = vec![Column::new(ColumnId(1), "n", ColumnType::BigInt)];
+        let schema = Arc::new(Schema::new(TableDefinition::new(columns)).unwrap());
+        let tombstone =
+            |id| Chunk::tombstones(&schema, &[RowId::from_bits(id)], Micros(0)).remove(0);
+        let row = |id| {
+            let mut row = tombstone(id);
+            row.deletes = None;
+            row
+        };
+        let written = vec![row(1), tombstone(2), row(3), tombstone(4)];
+        for (writers, readers) in (1..5).flat_map(|it| (1..5).map(move |other| (it, other))) {
+            let routes = block_on(route_rows(&schema, writers, written.clone(), u64::MAX)).unwrap();
+            let mut places = BTreeSet::new();
+            for to in (0..readers).map(|nth| HashRange::nth(nth, readers)) {
+                for (from, chunks) in routes.iter().filter(|it| it.0.overlaps(to)).cloned() {
+                    let rows = ShardRows { chunks, first_ordinal: 0 };
+                    for chunk in rows.recut(&schema, Position(1), from, to).unwrap() {
+                        let place = |row| (chunk.ordinals[row], chunk.row_id(row).bits());
+                        places.extend((0..chunk.rows()).map(place));
+                    }
+                }
+            }
+            let expected = [(0, 2), (1, 4), (2, 1), (3, 3)].into();
+            assert_eq!(places, expected, "{writers} shards are read as {readers}");
+        }
+    }
+}
