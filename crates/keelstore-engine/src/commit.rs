@@ -70,6 +70,7 @@ async fn run(table: Arc<TableHandle>, mut queue: mpsc::UnboundedReceiver<Box<Pen
         // A writer that has given up may send the same write again. Checking each copy would make every check slower.
         writes.retain(|write| write.replies.iter().any(|reply| !reply.sender.is_closed()));
         if writes.is_empty() {
+            misses = 0;
             continue;
         }
         let (mut passed, mut later) = (Vec::new(), Vec::new());
