@@ -28,4 +28,3 @@ pub use files::{
     Store, create_durably, decode_chunk, decode_log_archive, enclose_batches, encode_batch,
     encode_chunks, encode_log_archive, open_batches, sync_folder,
 };
-pub use open::SNAPSHOT_GONE;

@@ -13,7 +13,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, try_join_all};
 use keelstore_catalog::{Checkpoint, FileName, RunFile, SegmentRecord};
 use keelstore_core::{
-    Chunk, Error, ErrorKind, Reader, Result, Schema, Segment, SegmentId, Summary,
+    Chunk, Error, ErrorKind, Reader, Result, Schema, Segment, SegmentId, SqlState, Summary,
 };
 use tokio::task::JoinSet;
 
@@ -25,9 +25,6 @@ use crate::segment::{
 
 /// Two blocks are fetched in one request if no more than this lies between them.
 const GAP_BYTES_MAX: u64 = 4 << 10;
-
-/// The error of a snapshot that can never be read again.
-pub const SNAPSHOT_GONE: &str = "rows of this snapshot have been deleted, by VACUUM or while this node was taken for dead; try again";
 
 struct OpenSegment {
     storage: Arc<Storage>,
@@ -253,7 +250,11 @@ impl OpenSegment {
                 error
             }
             Err(other) if other.kind != ErrorKind::NotFound => other,
-            _ => Error::unavailable(SNAPSHOT_GONE),
+            _ => Error::unavailable(
+                "rows of this snapshot have been deleted, by VACUUM or while this node was taken \
+                 for dead; try again",
+            )
+            .with_state(SqlState::SnapshotTooOld),
         }
     }
 }

@@ -106,6 +106,7 @@ states! {
     ObjectNotInPrerequisiteState "55000",
     QueryCanceled "57014",
     SystemError "58000",
+    SnapshotTooOld "72000",
     InternalError "XX000",
     DataCorrupted "XX001",
 }

@@ -8,13 +8,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use keelstore_catalog::FormatVersion;
-use keelstore_core::{Error, ErrorKind, Extent, Position, Result, Schema, Split, TableId};
-use keelstore_storage::{ROW_ENVELOPES, SNAPSHOT_GONE, enclose_batches, encode_chunks};
+use keelstore_core::{
+    Error, ErrorKind, Extent, Position, Result, Schema, Split, SqlState, TableId,
+};
+use keelstore_storage::{ROW_ENVELOPES, enclose_batches, encode_chunks};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::protocol::{LeasedRows, PeerResponse};
 use crate::apply::TableSnapshot;
+use crate::replication::check_deletes;
 use crate::runtime::TableContext;
 
 const READERS_MAX: usize = 256;
@@ -109,17 +112,14 @@ impl ExportLeases {
         let _memory = node.memory.admit(2 * split.bytes, node.settings.write_wait_max).await?;
         let enclose = async move {
             let chunks = split.packed(&schema).await?;
-            if !schema.is_keyed() && chunks.iter().any(|chunk| chunk.has_deletes()) {
-                version
-                    .require(FormatVersion::V2, "copying a delete from a table without a key")?;
-            }
+            check_deletes(version, &schema, &chunks)?;
             let envelope =
                 enclose_batches(ROW_ENVELOPES, version, encode_chunks(&schema, &chunks)?, true)?;
             Ok(Some(envelope.concat().into()))
         };
         match node.world.pool.drive(enclose).await {
             // Each retry would renew the lease, so its reader would never start again.
-            Err(error) if error.message.ends_with(SNAPSHOT_GONE) => {
+            Err(error) if error.state() == SqlState::SnapshotTooOld => {
                 self.withdraw(pin, reader);
                 Ok(None)
             }

@@ -13,6 +13,7 @@ use keelstore_catalog::{
 use keelstore_core::{Chunk, CutOffs, Error, Result, Schema, TableDefinition};
 
 use super::Replication;
+use super::export::check_deletes;
 use super::protocol::KnownFiles;
 use super::upstream::UpstreamClient;
 use crate::wal::Write;
@@ -244,10 +245,8 @@ impl Replication {
 fn to_store(delta: &SnapshotDelta, chunks: Vec<Chunk>) -> Result<Vec<Chunk>> {
     if delta.keeps_row_ids {
         return Ok(chunks.into_iter().map(Chunk::with_copied_ids).collect());
-    } else if !delta.schema.is_keyed() && chunks.iter().any(Chunk::has_deletes) {
-        FormatVersion::V1
-            .require(FormatVersion::V2, "copying a delete from a table without a key")?;
     }
+    check_deletes(FormatVersion::V1, &delta.schema, &chunks)?;
     // The source's ids would collide with those that this table's log gives out.
     Ok(chunks.into_iter().map(Chunk::without_ids).collect())
 }
