@@ -55,6 +55,12 @@ pub fn counters() -> TableDefinition {
     }
 }
 
+/// The columns of [`counters`], without a key and so without merge rules.
+pub fn keyless() -> TableDefinition {
+    let columns = counters().columns.into_iter().map(|column| Column { merge: None, ..column });
+    TableDefinition { shards: 1, ..TableDefinition::new(columns.collect()) }
+}
+
 /// Returns an event that adds 1 to a key of [`counters`].
 pub fn bump(key: i64) -> Event {
     Event { op: Op::Upsert, fields: vec![Some(Value::Integer(key)), Some(Value::Integer(1)), None] }

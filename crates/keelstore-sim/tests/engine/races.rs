@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use keelstore_core::{ErrorKind, Op, Position, Value};
-use keelstore_engine::Settings;
+use keelstore_catalog::Catalog;
+use keelstore_core::{ErrorKind, Op, Position, Schema, SqlState, TableDefinition, Value};
+use keelstore_engine::{Moment, Settings};
 use keelstore_sim::{Call, Event, Fate, eventually};
 
-use crate::harness::{Harness, bump, counters, quick, request, with_seeds};
+use crate::harness::{Harness, bump, counters, quick, request, scripted, with_seeds};
 
 #[test]
 fn a_node_that_wakes_reads_and_flushes_what_its_successor_acknowledged() {
@@ -140,5 +141,36 @@ fn a_write_whose_client_has_given_up_is_not_checked() {
         drop(commit);
         harness.write(&beyond_the_headroom(3)).await.unwrap();
         assert_eq!(harness.judged_rows().await.len(), 2);
+    });
+}
+
+#[test]
+fn a_history_that_starts_within_a_commit_shows_no_part_of_it() {
+    scripted(async |sim| {
+        let settings = Settings {
+            memory_bytes: 1 << 18,
+            entry_events_max: 10,
+            flush_log_entries: 1,
+            ..quick()
+        };
+        let harness = Harness::new(&sim, counters(), settings).await;
+        let checkpoint = || harness.node.process.break_at(Call::CheckpointCommit, Fate::Answered);
+        drop(checkpoint());
+        let mut second = checkpoint();
+        let end = harness.write(&Vec::from_iter((0..600).map(bump))).await.unwrap().position;
+        second.arrived().await;
+        let within = harness.checkpoints().await[0].end.position;
+        assert!(Position(0) < within && within < end, "{within} is not within the commit");
+        let log = async || sim.catalog.read_log(harness.table.id(), Position(0)).await.unwrap();
+        eventually("the log is trimmed", async || log().await[0].position > within).await;
+
+        let history = Duration::from_hours(1);
+        let keep = |schema: &Schema| TableDefinition { history, ..schema.definition().clone() };
+        harness.client.alter("t", keep).await.unwrap();
+        let table = harness.client.engine.table("t").unwrap();
+        let as_of = async |position| table.as_of(Moment::Position(position), end.next()).await;
+        eventually("the history starts", async || as_of(end).await.is_ok()).await;
+        let refusal = as_of(within).await.err().expect("part of a commit is shown");
+        assert_eq!(refusal.state(), SqlState::ObjectNotInPrerequisiteState);
     });
 }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelstore_catalog::{RemoteServer, Upstream};
-use keelstore_core::{Position, TableDefinition};
+use keelstore_catalog::{FormatVersion, RemoteServer, Upstream};
+use keelstore_core::{ErrorKind, Position, RowId, TableDefinition};
 use keelstore_engine::{BackupOptions, ReplicationOptions, ReplicationStatus, Settings};
-use keelstore_sim::{Breakpoint, Call, Fate, Node, Sim, eventually};
+use keelstore_sim::{Breakpoint, Call, Fate, Node, Sim, eventually, load};
 use tokio::time::sleep;
 
-use crate::harness::{Harness, bump, counters, quick, with_seeds};
+use crate::harness::{Harness, bump, counters, keyless, quick, scripted, with_seeds};
 
 pub const KEYS: usize = 200;
 
@@ -35,7 +35,10 @@ pub async fn status(copy: &Harness) -> ReplicationStatus {
 /// Returns a source, a follower that has finished some of its splits, and the breakpoint that
 /// pauses the follower's next commit.
 pub async fn half_copied(sim: &Arc<Sim>) -> (Harness, Harness, Breakpoint) {
-    let source = source(sim).await;
+    half_copied_from(source(sim).await).await
+}
+
+async fn half_copied_from(source: Harness) -> (Harness, Harness, Breakpoint) {
     let (sim, node) = follower(&source);
     // Let three commits through. The first only records the delta.
     (0..3).for_each(|_| drop(node.process.break_at(Call::Commit, Fate::Answered)));
@@ -71,6 +74,29 @@ fn a_source_that_has_lost_the_position_is_copied_afresh() {
         assert_eq!(fresh_copies, 1);
         assert_eq!(fresh_copy_cause.unwrap(), "the source no longer had position 20");
         copy.expect_no_garbage().await;
+    });
+}
+
+#[test]
+fn a_source_whose_leased_rows_are_deleted_is_copied_afresh() {
+    with_seeds(2, async |sim| {
+        let source = source(&sim).await;
+        source.table.flush().await.unwrap();
+        // The new node has no cache, and so has not loaded the rows that it leases.
+        let node = source.successor();
+        drop(source);
+        let (source, copy, next) = half_copied_from(Harness::on(&sim, node).await).await;
+        let leased = source.checkpoints().await;
+        source.client.truncate("t").await.unwrap();
+        source.write(&[bump(1)]).await.unwrap();
+        source.table.flush().await.unwrap();
+        // This is what another node does if it takes this one for dead.
+        for segment in leased.iter().flat_map(|it| &it.segments) {
+            sim.store.lock().remove(&segment.file.to_string()).expect("the lease keeps it");
+        }
+        drop(next);
+        assert_eq!(first_delta(&copy).await, 1);
+        assert_eq!(status(&copy).await.fresh_copies, 1);
     });
 }
 
@@ -141,5 +167,53 @@ fn a_backup_of_a_table_that_is_dropped_while_it_loads_ends() {
             new.client.engine.transact(async |it| it.drop_table("t", false))
         );
         assert_eq!((backed_up.is_ok(), dropped.is_ok()), (false, true));
+    });
+}
+
+#[test]
+fn a_backup_of_a_table_that_is_dropped_meanwhile_reports_no_lost_commits() {
+    for reads_before in 0..4 {
+        scripted(async |sim| {
+            let source = source(&sim).await;
+            let (engine, process) = (&source.client.engine, &source.node.process);
+            engine.back_up(&source.table, "b", KEEP_NONE).await.unwrap();
+            let read = || process.break_at(Call::ReadCatalog, Fate::Answered);
+            (0..reads_before).for_each(|_| drop(read()));
+            let mut paused = read();
+            let (backed_up, ()) =
+                tokio::join!(engine.back_up(&source.table, "b", KEEP_NONE), async {
+                    paused.arrived().await;
+                    engine.transact(async |it| it.purge_table("t", false)).await.unwrap();
+                    drop(paused);
+                });
+            let wrong = backed_up.err().filter(|error| error.kind == ErrorKind::Invalid);
+            assert_eq!(wrong, None, "after {reads_before} reads");
+        });
+    }
+}
+
+#[test]
+fn rows_that_are_restored_in_format_1_get_their_ids_from_their_new_table() {
+    scripted(async |sim| {
+        let source = Harness::new(&sim, keyless(), quick()).await;
+        source.write(&[bump(1), bump(2)]).await.unwrap();
+        // A rewrite makes the rows store their ids.
+        source.client.rewrite("t").await.unwrap();
+        let source = Harness::on(&sim, source.node).await;
+        source.client.engine.back_up(&source.table, "b", KEEP_NONE).await.unwrap();
+
+        let mut deployments = std::iter::repeat_with(|| sim.follower());
+        let old = deployments.find(|it| it.installed() == FormatVersion::V1).unwrap();
+        old.install(FormatVersion::NEWEST);
+        let node = Node::join(&old, "old", Arc::default(), quick());
+        let engine = node.connect().await.engine;
+        assert_eq!(engine.write_version(), FormatVersion::V1);
+        engine.restore("t", ("b", None), "t", ReplicationOptions::default()).await.unwrap();
+
+        let snapshot = Harness::on(&old, node).await.snapshot().await.unwrap();
+        let part = load(snapshot.parts().next().unwrap()).await.unwrap();
+        let chunk = part.chunk.in_memory().unwrap();
+        let own_id = |ordinal| RowId::from_bits(u128::from(chunk.positions()[0]) << 32 | ordinal);
+        assert_eq!(RowId::all_in(&chunk.row_ids()), [0, 1].map(own_id));
     });
 }
