@@ -31,10 +31,12 @@ pub(super) async fn optimize(
     let query = finish(query.transform_up(scan::tell_scans)?.data, is_in_cluster)?;
     let plan = match plan {
         LogicalPlan::Explain(explain) => {
-            let text = with_subqueries(&query, &mut HashSet::new());
+            // DataFusion adds the query's own plan after these.
+            let mut stringified_plans = Vec::new();
+            describe_init_plans(&query, &mut HashSet::new(), &mut stringified_plans);
             LogicalPlan::Explain(Explain {
                 plan: query.into(),
-                stringified_plans: vec![StringifiedPlan::new(PlanType::FinalLogicalPlan, text)],
+                stringified_plans,
                 logical_optimization_succeeded: true,
                 ..explain.clone()
             })
@@ -64,13 +66,17 @@ fn finish(plan: LogicalPlan, is_in_cluster: bool) -> Result<LogicalPlan> {
     Ok(plan.transform_up(finish)?.data)
 }
 
-/// Returns the text of a plan, followed by that of each init plan that runs before it.
-fn with_subqueries(plan: &LogicalPlan, seen: &mut HashSet<Expr>) -> String {
-    let mut text = plan.display_indent().to_string();
+/// Adds the text of each init plan that runs before a plan, in the order in which they run.
+fn describe_init_plans(
+    plan: &LogicalPlan,
+    seen: &mut HashSet<Expr>,
+    texts: &mut Vec<StringifiedPlan>,
+) {
     for call in InitPlan::all_in(plan, |_| true) {
         if let Some(init) = InitPlan::of(&call).filter(|_| seen.insert(call.clone())) {
-            text += &format!("\n{call}:\n{}", with_subqueries(&init.plan, seen));
+            describe_init_plans(&init.plan, seen, texts);
+            let text = format!("{call}:\n{}", init.plan.display_indent());
+            texts.push(StringifiedPlan::new(PlanType::FinalLogicalPlan, text));
         }
     }
-    text
 }

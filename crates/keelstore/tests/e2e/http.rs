@@ -219,3 +219,11 @@ fn every_failure_has_the_same_shape() {
         .fails(400, &["on_eror", "on_error, unknown_fields"]);
     server.write("t?epoch=days", NDJSON, "{}").fails(400, &["'s', 'ms', 'us', 'ns'"]);
 }
+
+#[test]
+fn explain_shows_each_plan_once() {
+    let server = Server::with_table_t();
+    let scans = |sql: &str| server.sql(sql).to_string().matches("TableScan").count();
+    assert_eq!(scans("EXPLAIN SELECT n FROM t"), 1);
+    assert_eq!(scans("EXPLAIN SELECT k FROM t WHERE n = (SELECT max(n) FROM t)"), 2);
+}
