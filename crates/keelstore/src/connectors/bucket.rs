@@ -34,6 +34,22 @@ pub fn is_a_buckets_name(name: &str) -> bool {
     !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
 }
 
+/// Reads the `AWS_` variables. The library's own refusal of an endpoint without TLS names no cause.
+pub(super) fn s3_builder(bucket: &str) -> Result<AmazonS3Builder> {
+    use AmazonS3ConfigKey::{Client, Endpoint, S3Endpoint};
+    let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
+    let setting = |key| builder.get_config_value(&key);
+    let endpoint = setting(S3Endpoint).or(setting(Endpoint)).unwrap_or_default();
+    if endpoint.starts_with("http://")
+        && setting(Client(ClientConfigKey::AllowHttp)).is_some_and(|it| it == "false")
+    {
+        return Err(Error::unavailable(
+            "the S3 endpoint has no TLS; to allow that, start the server with AWS_ALLOW_HTTP=true",
+        ));
+    }
+    Ok(builder)
+}
+
 fn upload_wait_max(bytes: usize) -> Duration {
     WAIT_MAX + Duration::from_secs(bytes as u64 >> 20)
 }
@@ -63,7 +79,7 @@ impl Bucket {
             }};
         }
         let objects: Box<dyn ObjectStore> = match scheme {
-            "s3" => build!(AmazonS3Builder::from_env().with_bucket_name(bucket), AmazonS3ConfigKey),
+            "s3" => build!(s3_builder(bucket)?, AmazonS3ConfigKey),
             "gs" => build!(
                 GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket),
                 GoogleConfigKey

@@ -64,10 +64,7 @@ impl Flight {
         let mut load = match (begin().await, options.if_exists()) {
             (Ok(load), TableExistsOption::Append | TableExistsOption::Unspecified) => load,
             (Ok(_), TableExistsOption::Fail) => {
-                return Err(Error::new(
-                    ErrorKind::AlreadyExists,
-                    format!("table {table:?} already exists"),
-                ));
+                return Err(Error::already_exists("table", table));
             }
             (Ok(_), TableExistsOption::Replace) => {
                 let advice = "it would lose its key and its rules; fill another and SWAP them";

@@ -8,7 +8,7 @@ use arrow::ipc::writer::FileWriter;
 use serde_json::json;
 
 use crate::input::{TABLE, batch, bodies};
-use crate::support::file_source::{FileSourceFixture, SUMS, TOTAL, gzip};
+use crate::support::file_source::{FileSourceFixture, SUMS, TOTAL, gzip, serve};
 use crate::support::server::Server;
 
 /// A file that adds `n` to one key.
@@ -245,4 +245,13 @@ fn local_paths_need_the_flag_and_never_reach_the_servers_own_data() {
     let server = Server::with(&["serve", "--data", "data", "--files", "."]);
     server.sql(SUMS);
     expect_refused(&server, "data/x.csv", "--files");
+}
+
+#[test]
+fn an_endpoint_without_tls_is_refused_with_the_variable_that_allows_it() {
+    let endpoint = "AWS_ENDPOINT=http://127.0.0.1:1";
+    let server = serve(&[endpoint, "AWS_ACCESS_KEY_ID=a", "AWS_SECRET_ACCESS_KEY=b"], &[]);
+    for sql in ["SHOW BACKUPS IN 's3://lake/b'", "COPY (SELECT 1) TO 's3://lake/one.csv'"] {
+        server.try_sql(sql, json!([])).fails(503, &["AWS_ALLOW_HTTP=true"]);
+    }
 }

@@ -207,6 +207,8 @@ fn oauth_tokens_are_fetched_and_renewed(secured: &Secured) {
 
 fn a_refused_login_is_an_outage_that_says_why(secured: &Secured) {
     let server = secured.server();
+    let lacking = statement("a", &secured.sasl, &login("PLAIN", PASSWORD, "none.pem"));
+    server.try_sql(&lacking, json!([])).fails(400, &["none.pem", "--files"]);
     let sources = [
         ("a", login("PLAIN", "shut-sesame", "ca.pem"), "Authentication failed"),
         ("b", login("SCRAM-SHA-512", "shut-sesame", "ca.pem"), "Authentication failed"),

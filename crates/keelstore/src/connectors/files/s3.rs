@@ -12,7 +12,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 use keelstore_core::{Error, Micros, Result};
 use keelstore_engine::{Listed, Location, Pieces, Upload};
 use keelstore_formats::Cutting;
-use object_store::aws::AmazonS3Builder;
 use object_store::buffered::BufWriter;
 use object_store::path::Path;
 use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
@@ -20,7 +19,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::runtime::Handle;
 
 use super::cut;
-use crate::connectors::bucket::is_a_buckets_name;
+use crate::connectors::bucket::{is_a_buckets_name, s3_builder};
 use odd_keys::{Connector, escaped, unescaped};
 
 /// An object is read in blocks of this size. Each block has its own request, so that no request
@@ -63,8 +62,7 @@ impl S3 {
             retry_timeout: Duration::from_secs(30),
             ..RetryConfig::default()
         };
-        let (connector, builder) =
-            (Connector::default(), AmazonS3Builder::from_env().with_bucket_name(bucket));
+        let (connector, builder) = (Connector::default(), s3_builder(bucket)?);
         let store = builder.with_retry(retry).with_http_connector(connector.clone()).build();
         let store = store.map_err(|error| Error::invalid(error.to_string()))?;
         connector.0.get_or_init(|| store.credentials().clone());

@@ -77,6 +77,14 @@ impl Access {
             }
         }
         let protocol = config.get("security.protocol").unwrap_or_default().to_ascii_lowercase();
+        // OpenSSL's own error does not name the file.
+        for (name, path) in address.settings.iter().filter(|it| it.0.ends_with(".location")) {
+            let path = path.text()?;
+            if protocol.ends_with("ssl") && !folder.resolve(path)?.exists() {
+                let cause = format!("\"kafka.{name}\": there is no file {path:?} under --files");
+                return Err(Error::unavailable(cause));
+            }
+        }
         // The OpenSSL that is built in does not know where the system keeps its authorities.
         if protocol.ends_with("ssl")
             && !address.settings.keys().any(|name| name.starts_with("ssl.ca."))
