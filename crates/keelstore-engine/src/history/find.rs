@@ -155,6 +155,13 @@ async fn search(
             }
     };
     let oldest = base.checkpoints.iter().min_by_key(|it| it.end.position).ok_or_else(refusal)?;
+    if oldest.end.position > head {
+        let cause = format!(
+            "the history of table {:?} no longer goes back to where this read began; try again",
+            table.name()
+        );
+        return Err(Error::new(ErrorKind::Outdated, cause));
+    }
     let (mut at, mut current) = (oldest.end.position, oldest.schema.clone());
     for (_, log) in
         pieces.logs().take_while(|(_, log)| is_reached(log.end.position, log.end.committed_at))

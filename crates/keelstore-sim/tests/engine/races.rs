@@ -174,3 +174,17 @@ fn a_history_that_starts_within_a_commit_shows_no_part_of_it() {
         assert_eq!(refusal.state(), SqlState::ObjectNotInPrerequisiteState);
     });
 }
+
+#[test]
+fn a_read_that_began_before_the_history_starts_is_refused() {
+    scripted(async |sim| {
+        let definition = TableDefinition { history: Duration::from_secs(2), ..counters() };
+        let harness = Harness::new(&sim, definition, quick()).await;
+        let began = harness.write(&[bump(1)]).await.unwrap().position;
+        harness.write(&[bump(2)]).await.unwrap();
+        harness.table.flush().await.unwrap();
+        tokio::time::sleep(Duration::from_secs(20)).await;
+        let past = harness.table.as_of(Moment::Time(harness.client.engine.now()), began).await;
+        assert_eq!(past.err().map(|error| error.kind), Some(ErrorKind::Outdated));
+    });
+}
