@@ -72,8 +72,9 @@ struct Step {
     events: Option<OwnBatch>,
 }
 
-fn reserve(memory: &mut Reservation, bytes: u64) -> Result<()> {
-    if memory.bytes() + bytes > memory.available() {
+/// A single event is never refused: its writer cannot split it, and a row's size is limited.
+fn reserve(memory: &mut Reservation, bytes: u64, events: u64) -> Result<()> {
+    if events != 1 && memory.bytes() + bytes > memory.available() {
         let cause = "the writes are too large to be merged in memory before they commit; \
                      split them, or raise --memory";
         return Err(Error::new(ErrorKind::Exhausted, cause));
@@ -91,6 +92,7 @@ async fn steps(
     memory: &mut Reservation,
 ) -> Result<(Vec<Step>, Vec<u64>)> {
     let (mut steps, mut hashes) = (Vec::new(), only.unwrap_or_default().to_vec());
+    let count = entries.iter().map(|logged| logged.entry.events()).sum();
     for logged in entries {
         let (position, action) = (logged.position, &logged.entry.action);
         if let LogAction::Alter(next) = action {
@@ -120,7 +122,7 @@ async fn steps(
                 bytes = own.events.len() as u64 * schema.fixed_row_bytes()
                     + own.events.total_size() as u64;
             }
-            reserve(memory, bytes)?;
+            reserve(memory, bytes, count)?;
             steps.push(Step { position, action: action.clone(), events: Some(own) });
         }
     }
@@ -140,6 +142,7 @@ pub(super) async fn overlay(
         LogEntry::new(Position(position), 0, now, Entry { inline, ..entry })
     };
     let entries: Vec<_> = (first..).zip(entries).map(logged).collect();
+    let count = entries.iter().map(|logged| logged.entry.events()).sum();
     let keys =
         if let OverlayGoal::LookUp(keys) = &goal { Some(to_keys(keys.clone())) } else { None };
     let mut only = keys.as_ref().map(|keys| keys.hashes());
@@ -188,7 +191,7 @@ pub(super) async fn overlay(
                         return Err(Error::bug(format!("{action:?} in a client's write")));
                     }
                 }
-                reserve(&mut memory, overlay.memory_bytes().saturating_sub(before))?;
+                reserve(&mut memory, overlay.memory_bytes().saturating_sub(before), count)?;
             }
             let found = match keys {
                 Some(keys) => overlay.look_up(&keys).await?,
@@ -204,7 +207,7 @@ pub(super) async fn overlay(
         derived.found.extend(found);
         derived.schema = snapshot.schema.clone();
         if let OverlayGoal::Scan = goal {
-            reserve(&mut kept, bytes)?;
+            reserve(&mut kept, bytes, count)?;
             let own = derived.shards.push_mut(ShardSnapshot { snapshot, ..shard.clone() });
             (own.rollups.is_private, own.rollups.ready) = (true, Arc::default());
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use keelstore_catalog::{LogAction, RejectRecord, SourceCursor, SourceRecord, WriterCursor};
-use keelstore_core::{Error, Result, TableDefinition};
+use keelstore_core::{Error, ErrorKind, Result, TableDefinition};
 use keelstore_formats::OnError;
 
 use super::Source;
@@ -43,7 +43,8 @@ impl Source {
 
     /// Commits decoded records. `progress` gives the cursor after all of them, or before the one
     /// with a given index. If a record stops the source, those before it are committed, and then
-    /// its error is returned.
+    /// its error is returned. If memory is too short to check them all, only the first ones are
+    /// committed, and the source starts again.
     pub(super) async fn commit(
         &self,
         cursor: &SourceCursor,
@@ -89,11 +90,12 @@ impl Source {
             }
             let (name, place) = (self.record.name.clone(), place.clone());
             let origin = move |index| format!("source {name}, {}", place(index));
-            let rejects = report.rejects.drain(..).map(|reject| RejectRecord {
+            let rejects = report.rejects.iter().filter(|it| end.is_none_or(|end| it.index < end));
+            let rejects = rejects.map(|reject| RejectRecord {
                 origin: origin(reject.index),
                 at: now,
-                error: reject.error,
-                record: reject.record,
+                error: reject.error.clone(),
+                record: reject.record.clone(),
             });
             let rejects = rejects.collect();
 
@@ -108,14 +110,26 @@ impl Source {
                 write.skip_failed_events(move |event| origin(origins[event as usize]));
             }
             write.push(batches.clone()).await?;
-            let Err(FailedEvent { event, error }) =
-                write.try_commit(self.writer_cursor(next.clone(), finished), rejects).await?
-            else {
-                *self.outage.lock() = None;
-                return stop.map_or(Ok(next), |(_, error)| Err(error));
+            let cursor = self.writer_cursor(next.clone(), finished);
+            let mut kept = match write.try_commit(cursor, rejects).await {
+                Ok(Ok(_)) => {
+                    *self.outage.lock() = None;
+                    return stop.map_or(Ok(next), |(_, error)| Err(error));
+                }
+                Ok(Err(FailedEvent { event, error })) => {
+                    stop = Some(stop_at(origins[event as usize], &error.message, true));
+                    event as usize
+                }
+                Err(error) => {
+                    let sent = &origins[..batches.iter().map(|it| it.len()).sum()];
+                    let half = sent.partition_point(|index| *index < sent[sent.len() / 2]);
+                    if error.kind != ErrorKind::Exhausted || half == 0 {
+                        return Err(error);
+                    }
+                    stop = Some((sent[half], Error::outdated()));
+                    half
+                }
             };
-            stop = Some(stop_at(origins[event as usize], &error.message, true));
-            let mut kept = event as usize;
             for events in &mut batches {
                 *events = events.slice(0..kept.min(events.len()));
                 kept -= events.len();

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use keelstore_catalog::Catalog;
+use keelstore_catalog::{Catalog, SourceState};
 use keelstore_core::{ErrorKind, Op, Value};
 use keelstore_engine::{MemoryUse, Settings};
-use keelstore_sim::{Event, eventually};
+use keelstore_formats::OnError;
+use keelstore_sim::{Event, Slot, eventually, source_of};
 
 use crate::harness::{Harness, bump, counters, quick, request, scripted};
 
@@ -222,5 +223,38 @@ fn one_large_row_does_not_make_a_write_of_small_ones_look_large() {
         assert_eq!(harness.rows().await.unwrap().len(), 1);
         let receipt = harness.write(&(1..10_000).map(bump).collect::<Vec<_>>()).await.unwrap();
         assert_eq!(receipt.position.0, 2, "it takes one entry");
+    });
+}
+
+#[test]
+fn a_source_commits_fewer_records_if_their_check_needs_too_much_memory() {
+    scripted(async |sim| {
+        let settings = Settings { memory_bytes: 1 << 18, ..quick() };
+        let harness = Harness::new(&sim, counters(), settings).await;
+        let mut events = Vec::new();
+        for key in 0..8 {
+            // The last row alone is larger than the memory.
+            let note = Value::Text("x".repeat(if key == 7 { 400_000 } else { 60_000 }).into());
+            let mut large = bump(key);
+            large.fields[2] = Some(Value::List(vec![note]));
+            harness.write(&[large]).await.unwrap();
+            // Such a sum may overflow, so the event is merged with its row before it commits.
+            let fields = &mut events.push_mut(bump(key)).fields;
+            fields[1] = Some(Value::Integer(i64::MAX - 1));
+            fields[2] = Some(Value::List(vec![Value::Text("y".into())]));
+        }
+        harness.table.flush().await.unwrap();
+        assert_eq!(harness.write(&events).await.unwrap_err().kind, ErrorKind::Exhausted);
+
+        for event in events {
+            sim.topics.produce("in", 0, Slot::of(harness.table.schema(), event));
+        }
+        let (engine, source) = (&harness.client.engine, source_of("in", OnError::Stop));
+        let created = engine
+            .transact(async |it| it.create_source("in", "t", source, SourceState::Running).await);
+        created.await.unwrap();
+        let is_summed = |row: &Vec<Value>| row[1] == Value::Integer(i64::MAX);
+        eventually("it has read all", async || harness.judged_rows().await.iter().all(is_summed))
+            .await;
     });
 }
