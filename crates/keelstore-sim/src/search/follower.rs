@@ -81,6 +81,10 @@ impl Search {
         }
 
         let source = self.stop_faults().await.remove(0);
+        if self.sim.installed() > follower.sim.catalog.write_version() {
+            // An ALTER whose outcome is unknown is still being sent again.
+            tokio::time::sleep(3 * source.engine.settings().tick).await;
+        }
         // The first format cannot take indexes, views, or deletes from a table without a key, and says so to the operator.
         if self.sim.installed() == FormatVersion::NEWEST
             && self.sim.definitions().tables.iter().any(|table| {

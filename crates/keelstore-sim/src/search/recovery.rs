@@ -57,7 +57,10 @@ impl Search {
             };
             eventually("the table exists, and its source has read everything", async || {
                 let is_done = sources_are_done();
-                repair().await.is_ok() && is_done && sources_are_done()
+                // On one machine, a process learns late of a table that its predecessor has dropped.
+                let exists =
+                    || self.sim.definitions().tables.iter().any(|it| it.name == table.name);
+                repair().await.is_ok() && exists() && is_done && sources_are_done()
             })
             .await;
         }
