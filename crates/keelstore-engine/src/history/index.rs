@@ -7,7 +7,7 @@ use imbl::OrdMap;
 use keelstore_catalog::{
     ArchivedLog, Checkpoint, HistoryBase, HistoryFilter, HistoryPiece, LogEntry, TableState,
 };
-use keelstore_core::{Error, Micros, Position, Result, Schema};
+use keelstore_core::{Error, ErrorKind, Micros, Position, Result, Schema, SqlState};
 use keelstore_storage::decode_log_archive;
 use parking_lot::Mutex;
 
@@ -77,7 +77,8 @@ impl History {
             let seen = (pieces.first(), pieces.last(), state.checkpoints.clone());
             match read(pieces, state).await {
                 Err(error)
-                    if error.kind == keelstore_core::ErrorKind::Corrupt
+                    if (error.kind == ErrorKind::Corrupt
+                        || error.state() == SqlState::SnapshotTooOld)
                         && last.as_ref() != Some(&seen) =>
                 {
                     last = Some(seen)
@@ -140,7 +141,8 @@ impl Pieces {
         position: Position,
     ) -> Result<Vec<LogEntry>> {
         let world = &table.node.world;
-        let mut entries = match self.logs().find(|(_, log)| log.end.position > position) {
+        let archived = self.logs().find(|(_, log)| log.end.position > position);
+        let mut entries = match archived {
             Some((_, log)) => {
                 let path = log.file.to_string();
                 let file = world.store.get(&path, None).await?;
@@ -154,6 +156,12 @@ impl Pieces {
         entries.retain(|logged| logged.position > position);
         match entries.first() {
             Some(first) if first.position == position.next() => Ok(entries),
+            // A node that did not know of the history yet has trimmed the log, so it will start anew.
+            _ if archived.is_none() => Err(Error::unavailable(format!(
+                "the history of table {:?} is starting again; try again",
+                table.name()
+            ))
+            .with_state(SqlState::SnapshotTooOld)),
             _ => Err(Error::corrupt(format!(
                 "the history of table {:?} lacks log entry {}",
                 table.name(),

@@ -188,3 +188,18 @@ fn a_read_that_began_before_the_history_starts_is_refused() {
         assert_eq!(past.err().map(|error| error.kind), Some(ErrorKind::Outdated));
     });
 }
+
+#[test]
+fn a_log_that_a_node_trims_before_it_knows_of_the_history_is_no_damage() {
+    scripted(async |sim| {
+        let definition = TableDefinition { history: Duration::from_hours(1), ..counters() };
+        let harness = Harness::new(&sim, definition, quick()).await;
+        let head = harness.write(&[bump(1)]).await.unwrap().position;
+        harness.table.history_reach().await.unwrap();
+        let _archiving = harness.node.process.break_at(Call::CatalogChange, Fate::Answered);
+        harness.table.flush().await.unwrap();
+        sim.catalog.trim_log(harness.table.id(), head).await.unwrap();
+        let past = harness.table.as_of(Moment::Position(head), head).await;
+        assert_eq!(past.err().map(|error| error.kind), Some(ErrorKind::Unavailable));
+    });
+}
