@@ -44,6 +44,7 @@ pub(crate) use cut::{PinnedExport, cut_with_sources};
 pub(crate) use erase::wait_for;
 pub(crate) use handle::{NodeRegistries, TableHandle};
 pub(crate) use leased::{Leased, decode_split, fetch_split, lease, withdraw_leases};
+pub(crate) use leases::check_deletes;
 pub(crate) use look_up::look_up;
 pub(crate) use pins::Pins;
 pub(crate) use protocol::{

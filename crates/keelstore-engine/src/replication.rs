@@ -38,7 +38,6 @@ pub use backup::BackupSummary;
 pub(crate) use backup::back_up;
 pub(crate) use database::back_up_database;
 pub(crate) use end::ending;
-pub(crate) use export::check_deletes;
 pub(crate) use folder::Backup;
 pub use inspect::{CheckedBackup, KeptBackup};
 pub(crate) use inspect::{check_backup, list_backups};

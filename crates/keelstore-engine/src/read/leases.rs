@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use keelstore_catalog::FormatVersion;
 use keelstore_core::{
-    Error, ErrorKind, Extent, Position, Result, Schema, Split, SqlState, TableId,
+    Chunk, Error, ErrorKind, Extent, Position, Result, Schema, Split, SqlState, TableId,
 };
 use keelstore_storage::{ROW_ENVELOPES, enclose_batches, encode_chunks};
 use parking_lot::Mutex;
@@ -17,7 +17,6 @@ use tokio::time::Instant;
 
 use super::protocol::{LeasedRows, PeerResponse};
 use crate::apply::TableSnapshot;
-use crate::replication::check_deletes;
 use crate::runtime::TableContext;
 
 const READERS_MAX: usize = 256;
@@ -37,6 +36,14 @@ struct ExportLease {
     schema: Arc<Schema>,
     splits: Vec<Split>,
     used_at: Instant,
+}
+
+/// Refuses to copy the tombstones of a table without a key in a format that has no row ids.
+pub(crate) fn check_deletes(version: FormatVersion, schema: &Schema, rows: &[Chunk]) -> Result<()> {
+    if schema.is_keyed() || !rows.iter().any(Chunk::has_deletes) {
+        return Ok(());
+    }
+    version.require(FormatVersion::V2, "copying a delete from a table without a key")
 }
 
 impl ExportLeases {

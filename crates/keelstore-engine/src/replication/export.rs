@@ -9,8 +9,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use keelstore_catalog::{CommitMark, ExportedFiles, ExportedSource, FormatVersion, SnapshotDelta};
-use keelstore_core::{Chunk, Error, Position, Result, Schema, ShardState, TableDefinition};
+use keelstore_catalog::{CommitMark, ExportedFiles, ExportedSource, SnapshotDelta};
+use keelstore_core::{Error, Position, Result, Schema, ShardState, TableDefinition};
 
 use super::protocol::KnownFiles;
 use crate::read::{Leased, PinnedExport, TableHandle, lease};
@@ -28,14 +28,6 @@ fn why_whole(state: &ShardState, is_keyed: bool, after: Position) -> Option<Stri
     } else {
         None
     }
-}
-
-/// Refuses to copy the tombstones of a table without a key in a format that has no row ids.
-pub(crate) fn check_deletes(version: FormatVersion, schema: &Schema, rows: &[Chunk]) -> Result<()> {
-    if schema.is_keyed() || !rows.iter().any(Chunk::has_deletes) {
-        return Ok(());
-    }
-    version.require(FormatVersion::V2, "copying a delete from a table without a key")
 }
 
 async fn new_files(

@@ -13,9 +13,9 @@ use keelstore_catalog::{
 use keelstore_core::{Chunk, CutOffs, Error, Result, Schema, TableDefinition};
 
 use super::Replication;
-use super::export::check_deletes;
 use super::protocol::KnownFiles;
 use super::upstream::UpstreamClient;
+use crate::read::check_deletes;
 use crate::wal::Write;
 
 /// While the source is idle, the cursor is still committed at this interval, so that the lag stays
