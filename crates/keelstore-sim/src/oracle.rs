@@ -199,6 +199,11 @@ impl Oracle {
         history.rejects += unread.bad_records;
         let log = log_after(sim, table, head);
         let mut entries = &log[..];
+        // A write that is checked just before the upgrade, and commits after it, has not been measured.
+        let checks = || commit.appends.iter().map(|append| append.checks);
+        let began_in_format_1 = sim.started_in_the_first_format
+            && checks().any(|it| it.checked_at.is_some() && it.growth > 0)
+            && checks().all(|it| it.headroom.is_none());
         // The last delta of a restore makes its table writable before it puts its rows.
         let was_writable = !self.table(table).schema.read_only;
         let rewrites = commit.appends.iter().map(|append| &append.entries).filter(|entries| {
@@ -256,7 +261,7 @@ impl Oracle {
                 self.table(table).append(
                     placed,
                     effect,
-                    sim.catalog.write_version() > FormatVersion::V1,
+                    sim.catalog.write_version() > FormatVersion::V1 && !began_in_format_1,
                 );
             }
         }

@@ -46,6 +46,7 @@ impl Files {
 
 pub struct Sim {
     pub(crate) seed: u64,
+    pub(crate) started_in_the_first_format: bool,
     pub catalog: SqliteCatalog,
     /// The newest format version that the installed binary supports. New processes run that binary.
     installed: Mutex<FormatVersion>,
@@ -130,6 +131,7 @@ impl Sim {
         );
         Self {
             seed,
+            started_in_the_first_format: is_old,
             installed: Mutex::new(version),
             addresses: Mutex::default(),
             catalog: catalog.expect("memory does not fail"),
