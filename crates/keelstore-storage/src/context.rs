@@ -7,6 +7,7 @@ mod new_files;
 mod open_segments;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -88,6 +89,8 @@ pub struct Storage {
     /// Readers of a checkpoint's files take this lock for reading, which keeps queued files from
     /// being deleted.
     pub file_pins: RwLock<()>,
+    /// How many reads have found that an open segment's file was deleted.
+    pub deleted_segment_reads: AtomicU64,
 }
 
 fn spare_disk_bytes(disk: &dyn Cache, reserve: u64, pressure: &dyn Pressure) -> u64 {
@@ -112,6 +115,7 @@ impl Storage {
             fetch_permits: Arc::new(Semaphore::new(FETCHES_MAX as usize)),
             deletions: DeletionQueue::default(),
             file_pins: RwLock::default(),
+            deleted_segment_reads: AtomicU64::new(0),
         }
     }
 

@@ -6,6 +6,7 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use arrow::array::ArrayRef;
 use bytes::Bytes;
@@ -250,11 +251,14 @@ impl OpenSegment {
                 error
             }
             Err(other) if other.kind != ErrorKind::NotFound => other,
-            _ => Error::unavailable(
-                "rows of this snapshot have been deleted, by VACUUM or while this node was taken \
-                 for dead; try again",
-            )
-            .with_state(SqlState::SnapshotTooOld),
+            _ => {
+                self.storage.deleted_segment_reads.fetch_add(1, Ordering::Relaxed);
+                Error::unavailable(
+                    "rows of this snapshot have been deleted, by VACUUM or while this node was \
+                     taken for dead; try again",
+                )
+                .with_state(SqlState::SnapshotTooOld)
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Rebuilds a table at a past position, and keeps the results for a while, since one look is seldom the last.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use keelstore_catalog::TableState;
 use keelstore_core::{Position, Result, TableId};
@@ -23,6 +24,8 @@ pub(crate) struct PastSnapshots {
     kept: Mutex<Vec<(TableId, Arc<TableSnapshot>, Instant)>>,
     /// One replay runs at a time. That bounds their memory, and a second reader of a position finds it ready.
     turn: tokio::sync::Mutex<()>,
+    /// The storage's count of these at the last look.
+    deleted_segment_reads: AtomicU64,
 }
 
 async fn rebuild(
@@ -60,6 +63,11 @@ impl PastSnapshots {
         position: Position,
     ) -> Result<Arc<TableSnapshot>> {
         let table = &handle.table;
+        // A snapshot that has lost a segment fails every read, and each retry would keep it longer.
+        let reads = table.node.storage.deleted_segment_reads.load(Ordering::Relaxed);
+        if self.deleted_segment_reads.swap(reads, Ordering::Relaxed) != reads {
+            self.kept.lock().clear();
+        }
         if let Some(snapshot) = self.find(table.id, position) {
             return Ok(snapshot);
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use keelstore_catalog::Catalog;
 use keelstore_core::{ErrorKind, Op, Position, Schema, SqlState, TableDefinition, Value};
-use keelstore_engine::{Moment, Settings};
+use keelstore_engine::{Moment, ReadView, Settings};
 use keelstore_sim::{Call, Event, Fate, eventually};
 
 use crate::harness::{Harness, bump, counters, quick, request, scripted, with_seeds};
@@ -201,5 +201,29 @@ fn a_log_that_a_node_trims_before_it_knows_of_the_history_is_no_damage() {
         sim.catalog.trim_log(harness.table.id(), head).await.unwrap();
         let past = harness.table.as_of(Moment::Position(head), head).await;
         assert_eq!(past.err().map(|error| error.kind), Some(ErrorKind::Unavailable));
+    });
+}
+
+#[test]
+fn a_kept_past_whose_segment_is_deleted_is_rebuilt() {
+    scripted(async |sim| {
+        let definition = TableDefinition { history: Duration::from_hours(1), ..counters() };
+        let old = Harness::new(&sim, definition, quick()).await;
+        let then = old.write(&[bump(1)]).await.unwrap().position;
+        old.table.flush().await.unwrap();
+        let (file, node) = (old.checkpoints().await[0].segments[0].file, old.successor());
+        drop(old);
+        // The new node has no cache. It rebuilds the past, but loads none of its rows.
+        let harness = Harness::on(&sim, node).await;
+        let past = harness.table.as_of(Moment::Position(then), then).await.unwrap();
+        drop(ReadView::default().table(&past, None).await.unwrap());
+        harness.client.truncate("t").await.unwrap();
+        harness.table.flush().await.unwrap();
+        // This is what another node does if it takes this one for dead.
+        sim.store.lock().remove(&file.to_string()).expect("the past keeps it");
+
+        let read = async || harness.client.read_past("t", 1, false).await;
+        assert_eq!(read().await.unwrap_err().state(), SqlState::SnapshotTooOld);
+        read().await.unwrap();
     });
 }
