@@ -45,9 +45,10 @@ impl Client {
         }
         reach_if(places.len() > 1, Rare::MirroredTablesReadTogether);
         let database = self.process.sim.database.lock();
-        let state = database
-            .last_state_with(&read)
-            .unwrap_or_else(|| panic!("the source never had {read:?}"));
+        let state = database.last_state_with(&read).unwrap_or_else(|| {
+            let alone = Vec::from_iter(read.chunks(1).map(|it| database.last_state_with(it)));
+            panic!("the source never had {read:?}; each table alone is last as at {alone:?}")
+        });
         Ok(state == database.head())
     }
 
