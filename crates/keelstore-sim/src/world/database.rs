@@ -288,7 +288,15 @@ impl Database {
             Vec::from_iter(tables.iter().map(|(table, rows)| (*table, sorted(rows.clone()))));
         self.log.iter().rposition(|it| {
             tables.iter().all(|(table, rows)| {
-                sorted(it.after[*table].rows.iter().map(|row| row.cells.clone()).collect()) == *rows
+                // A mirror never sees a column that was added and dropped between two of its surveys.
+                let (then, now) = (&it.after[*table], &self.log[self.head()].after[*table]);
+                let columns = &then.description.columns;
+                let is_kept = |column: &UpstreamColumn| {
+                    now.description.columns.iter().any(|it| it.number == column.number)
+                };
+                let kept = columns.iter().take_while(|column| is_kept(column)).count();
+                let width = rows.first().map_or(0, Vec::len).clamp(kept, columns.len());
+                sorted(then.rows.iter().map(|row| row.cells[..width].to_vec()).collect()) == *rows
             })
         })
     }
