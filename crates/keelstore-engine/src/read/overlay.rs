@@ -72,15 +72,24 @@ struct Step {
     events: Option<OwnBatch>,
 }
 
-/// A single event is never refused: its writer cannot split it, and a row's size is limited.
-fn reserve(memory: &mut Reservation, bytes: u64, events: u64) -> Result<()> {
-    if events != 1 && memory.bytes() + bytes > memory.available() {
-        let cause = "the writes are too large to be merged in memory before they commit; \
-                     split them, or raise --memory";
-        return Err(Error::new(ErrorKind::Exhausted, cause));
+/// The memory that an overlay takes.
+struct OverlayMemory {
+    reserved: Reservation,
+    /// A single event is never refused: its writer cannot split it, and a row's size is limited.
+    is_single_event: bool,
+}
+
+impl OverlayMemory {
+    fn grow(&mut self, bytes: u64) -> Result<()> {
+        let total = self.reserved.bytes() + bytes;
+        if !self.is_single_event && total > self.reserved.available() {
+            let cause = "the writes are too large to be merged in memory before they commit; \
+                         split them, or raise --memory";
+            return Err(Error::new(ErrorKind::Exhausted, cause));
+        }
+        self.reserved.resize(total);
+        Ok(())
     }
-    memory.resize(memory.bytes() + bytes);
-    Ok(())
 }
 
 /// Reads a shard's part of the entries. `only` has the hashes of the only keys that matter.
@@ -89,10 +98,9 @@ async fn steps(
     mut schema: Arc<Schema>,
     entries: &[LogEntry],
     (shard, only): (HashRange, Option<&[u64]>),
-    memory: &mut Reservation,
+    memory: &mut OverlayMemory,
 ) -> Result<(Vec<Step>, Vec<u64>)> {
     let (mut steps, mut hashes) = (Vec::new(), only.unwrap_or_default().to_vec());
-    let count = entries.iter().map(|logged| logged.entry.events()).sum();
     for logged in entries {
         let (position, action) = (logged.position, &logged.entry.action);
         if let LogAction::Alter(next) = action {
@@ -122,7 +130,7 @@ async fn steps(
                 bytes = own.events.len() as u64 * schema.fixed_row_bytes()
                     + own.events.total_size() as u64;
             }
-            reserve(memory, bytes, count)?;
+            memory.grow(bytes)?;
             steps.push(Step { position, action: action.clone(), events: Some(own) });
         }
     }
@@ -142,20 +150,22 @@ pub(super) async fn overlay(
         LogEntry::new(Position(position), 0, now, Entry { inline, ..entry })
     };
     let entries: Vec<_> = (first..).zip(entries).map(logged).collect();
-    let count = entries.iter().map(|logged| logged.entry.events()).sum();
+    let is_single_event = entries.iter().map(|logged| logged.entry.events()).sum::<u64>() == 1;
+    let new_memory =
+        || OverlayMemory { reserved: node.memory.reservation(MemoryUse::Queries), is_single_event };
     let keys =
         if let OverlayGoal::LookUp(keys) = &goal { Some(to_keys(keys.clone())) } else { None };
     let mut only = keys.as_ref().map(|keys| keys.hashes());
     only.iter_mut().for_each(|only| only.sort_unstable());
 
     let mut derived = TableSnapshot { shards: Vec::new(), found: Vec::new(), ..(*base).clone() };
-    let (mut kept, mut failures) = (node.memory.reservation(MemoryUse::Queries), Vec::new());
+    let (mut kept, mut failures) = (new_memory(), Vec::new());
     for shard in &base.shards {
         let (id, own) = (shard.checkpoint.shard, shard.snapshot.hashes);
         if only.as_ref().is_some_and(|only| !only.iter().any(|&hash| own.contains(hash))) {
             continue;
         }
-        let mut memory = node.memory.reservation(MemoryUse::Queries);
+        let mut memory = new_memory();
         let (steps, mut hashes) =
             steps(table, base.schema.clone(), &entries, (own, only.as_deref()), &mut memory)
                 .await?;
@@ -191,7 +201,7 @@ pub(super) async fn overlay(
                         return Err(Error::bug(format!("{action:?} in a client's write")));
                     }
                 }
-                reserve(&mut memory, overlay.memory_bytes().saturating_sub(before), count)?;
+                memory.grow(overlay.memory_bytes().saturating_sub(before))?;
             }
             let found = match keys {
                 Some(keys) => overlay.look_up(&keys).await?,
@@ -207,11 +217,11 @@ pub(super) async fn overlay(
         derived.found.extend(found);
         derived.schema = snapshot.schema.clone();
         if let OverlayGoal::Scan = goal {
-            reserve(&mut kept, bytes, count)?;
+            kept.grow(bytes)?;
             let own = derived.shards.push_mut(ShardSnapshot { snapshot, ..shard.clone() });
             (own.rollups.is_private, own.rollups.ready) = (true, Arc::default());
         }
     }
-    derived.overlay_memory = Some(Arc::new(kept));
+    derived.overlay_memory = Some(Arc::new(kept.reserved));
     Ok((derived, failures))
 }

@@ -110,8 +110,8 @@ impl Source {
                 write.skip_failed_events(move |event| origin(origins[event as usize]));
             }
             write.push(batches.clone()).await?;
-            let cursor = self.writer_cursor(next.clone(), finished);
-            let mut kept = match write.try_commit(cursor, rejects).await {
+            let after = self.writer_cursor(next.clone(), finished);
+            let mut kept = match write.try_commit(after, rejects).await {
                 Ok(Ok(_)) => {
                     *self.outage.lock() = None;
                     return stop.map_or(Ok(next), |(_, error)| Err(error));
