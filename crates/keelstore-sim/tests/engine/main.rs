@@ -6,6 +6,7 @@ mod damage;
 mod format;
 mod harness;
 mod hazards;
+mod history;
 mod limits;
 mod races;
 mod replication;
