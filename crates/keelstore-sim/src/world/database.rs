@@ -1,7 +1,7 @@
 //! The database that a mirror follows: a table with a key, one without, their log, and one slot.
 //! It keeps every state that it has had, so that a mirror's answers can be looked up among them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -48,6 +48,8 @@ pub struct Slot {
 pub struct Database {
     random: Rng,
     log: Vec<Transaction>,
+    /// The columns that any survey has had, by their table's id and their number.
+    surveyed: BTreeSet<(u32, u32)>,
     pub slot: Option<Slot>,
     pub readers: u32,
 }
@@ -193,6 +195,7 @@ impl Database {
         Self {
             random,
             log: vec![Transaction { messages: Vec::new(), after }],
+            surveyed: BTreeSet::new(),
             slot: None,
             readers: 0,
         }
@@ -230,9 +233,14 @@ impl Database {
         self.log.push(Transaction { messages, after });
     }
 
-    pub fn survey(&self) -> Survey {
-        let described = TABLES.iter().zip(&self.log[self.head()].after);
-        let tables = described
+    pub fn survey(&mut self) -> Survey {
+        let relations = &self.log[self.head()].after;
+        for UpstreamTable { oid, columns, .. } in relations.iter().map(|it| &it.description) {
+            self.surveyed.extend(columns.iter().map(|column| (*oid, column.number)));
+        }
+        let tables = TABLES
+            .iter()
+            .zip(relations)
             .map(|(name, it)| (("public".to_owned(), name.to_string()), it.description.clone()));
         let seen = Visibility { next: self.log.len() as u32, running: Vec::new() };
         Survey { tables: Arc::new(BTreeMap::from_iter(tables)), seen, flushed: self.flushed() }
@@ -290,12 +298,12 @@ impl Database {
             tables.iter().all(|(table, rows)| {
                 // A mirror never sees a column that was added and dropped between two of its surveys.
                 let (then, now) = (&it.after[*table], &self.log[self.head()].after[*table]);
-                let columns = &then.description.columns;
-                let is_kept = |column: &UpstreamColumn| {
-                    now.description.columns.iter().any(|it| it.number == column.number)
+                let UpstreamTable { oid, columns, .. } = &then.description;
+                let is_seen = |number| {
+                    self.surveyed.contains(&(*oid, number))
+                        || now.description.columns.iter().any(|it| it.number == number)
                 };
-                let kept = columns.iter().take_while(|column| is_kept(column)).count();
-                let width = rows.first().map_or(0, Vec::len).clamp(kept, columns.len());
+                let width = columns.iter().take_while(|column| is_seen(column.number)).count();
                 sorted(then.rows.iter().map(|row| row.cells[..width].to_vec()).collect()) == *rows
             })
         })
