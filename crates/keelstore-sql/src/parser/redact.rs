@@ -79,12 +79,12 @@ fn redact(start: &str, action: Option<Action>) -> (String, bool) {
 /// has it too.
 pub(crate) fn without_values(error: &Error, sql: &str) -> String {
     let message = &error.message[..error.message.floor_char_boundary(BYTES_MAX)];
-    use ErrorKind::{Busy, Cancelled, Forbidden, Unauthenticated};
+    use ErrorKind::{Busy, Cancelled, Forbidden, Invalid, NotFound, TooLarge, Unauthenticated};
     if matches!(error.kind, Busy | Cancelled | Forbidden | Unauthenticated) {
         return message.to_owned();
     }
-    let is_about_data =
-        ["22", "23", "42601"].iter().any(|class| error.state().code().starts_with(class));
+    let is_about_data = matches!(error.kind, Invalid | NotFound | TooLarge)
+        || ["22", "23"].iter().any(|class| error.state().code().starts_with(class));
     let message = message.split_once(", found").map_or(message, |it| it.0);
     let (sql, mut out, mut letters) = (sql.to_lowercase(), String::new(), message.chars());
     while let Some(letter) = letters.next() {
@@ -161,5 +161,7 @@ mod tests {
             without_values(&error, "INSERT INTO t (total) VALUES (?)"),
             r#"record ?: column "total": "…" isn't an INT"#
         );
+        let error = Error::past_limit("no text has the character 987654321");
+        assert_eq!(without_values(&error, "SELECT chr(?)"), "no text has the character ?");
     }
 }
