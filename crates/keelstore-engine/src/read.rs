@@ -42,6 +42,7 @@ pub(crate) use check::check;
 pub(crate) use choose::ReplicaPreference;
 pub(crate) use cut::{PinnedExport, cut_with_sources};
 pub(crate) use erase::wait_for;
+pub(crate) use examine::conflict;
 pub(crate) use handle::{NodeRegistries, TableHandle};
 pub(crate) use leased::{Leased, decode_split, fetch_split, lease, withdraw_leases};
 pub(crate) use leases::check_deletes;

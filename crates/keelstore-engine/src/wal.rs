@@ -31,7 +31,7 @@ pub(crate) use payload::{OwnBatch, ShardBatches, read_shard_batches};
 pub use payload::{decode_shard_events, decode_shard_rows};
 pub use pending::FailedEvent;
 pub(crate) use pending::{PendingWrite, answer};
-pub(crate) use read_set::ReadPoint;
+pub(crate) use read_set::{GuardedKeys, ReadPoint};
 pub(crate) use transaction::TransactionWriter;
 pub(crate) use turn::CommitTurn;
 pub use write::Write;

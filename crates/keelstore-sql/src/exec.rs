@@ -51,7 +51,7 @@ use futures::stream::BoxStream;
 use keelstore_core::Result;
 
 pub(crate) use any_value::ANY_VALUE;
-pub(crate) use call::{call_expr, call_of, can_fail, portable_function};
+pub(crate) use call::{call_expr, call_of, can_fail, can_fail_on_a_row, portable_function};
 pub(crate) use dependent::{inner_join_lateral, pull_up};
 pub(crate) use evaluate::{evaluate_constant, for_one_batch};
 pub(crate) use fold::fold_call;

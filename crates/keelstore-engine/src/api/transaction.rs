@@ -307,6 +307,19 @@ impl Transaction {
         Ok(())
     }
 
+    /// [`Self::note_read`] for rows that policies judge in `view`. Once another write has changed one of them, this
+    /// transaction's reads of it fail with a conflict too.
+    pub async fn guard(&mut self, table: &Table, events: &Events, view: &ReadView) -> Result<()> {
+        let point = view.read_point(&table.handle).await?;
+        self.writes.get_mut(&table.id()).expect("it was opened").1.guard(point, events);
+        Ok(())
+    }
+
+    /// Whether it holds a write that is [guarded](Self::guard).
+    pub fn is_guarded(&self) -> bool {
+        self.writes.values().any(|(_, write)| write.is_guarded())
+    }
+
     /// Deletes rows of a table without a key. `view` is the one in which they were read.
     pub async fn delete_rows(
         &mut self,

@@ -7,11 +7,10 @@ use std::sync::atomic::Ordering;
 use keelstore_catalog::{Append, Entry, FormatVersion, LogAction, RejectRecord};
 use keelstore_core::{Error, FULL, Position, Result};
 
-use crate::read::{self, Examination, MergeFailure, PinnedRead, ReplicaPreference, TableHandle};
+use crate::read::{
+    self, Examination, MergeFailure, PinnedRead, ReplicaPreference, TableHandle, conflict,
+};
 use crate::wal::{FailedEvent, PendingWrite};
-
-/// With more keys than this, the nodes list all changed keys instead of being sent ours.
-const KEYS_SENT_MAX: usize = 65_536;
 
 #[derive(Clone)]
 pub(super) enum Verdict {
@@ -21,15 +20,6 @@ pub(super) enum Verdict {
     Later,
     Refused(Error),
     Failed(FailedEvent),
-}
-
-fn conflict(table: &TableHandle) -> Error {
-    tracing::debug!(table = table.name(), "a write has read rows that changed");
-    Error::conflict(format!(
-        "could not serialize access: another write has changed the same rows of table {:?}; \
-         try again",
-        table.name()
-    ))
 }
 
 /// Returns a verdict for each write. Those that pass are ready to commit in this order.
@@ -45,11 +35,10 @@ pub(super) async fn check(
     let changed_after = earliest.filter(|earliest| *earliest < pinned.position && can_examine);
     let (mut changed, mut headroom) = (HashMap::new(), None);
     if changed_after.is_some() || measures_fullness {
-        let keys = || writes.iter().flat_map(|write| &write.reads.keys).map(|(hash, _)| *hash);
-        let mut among = (keys().count() <= KEYS_SENT_MAX).then(|| Vec::from_iter(keys()));
-        among.iter_mut().for_each(|among| among.sort_unstable());
-        let findings =
-            pinned.examine(Examination { changed_after, among, measures_fullness }).await?;
+        let keys = writes.iter().flat_map(|write| &write.reads.keys).map(|(hash, _)| *hash);
+        let examination =
+            Examination { measures_fullness, ..Examination::of_keys(changed_after, keys) };
+        let findings = pinned.examine(examination).await?;
         for (hash, position) in findings.changed {
             let latest: &mut Position = changed.entry(hash).or_default();
             *latest = position.max(*latest);
@@ -87,9 +76,9 @@ pub(super) async fn check(
             Verdict::Later
         } else {
             let events: u64 = entries.iter().map(Entry::events).sum();
-            let has_only_read_keys = events == reads.keys.len() as u64
-                && entries.iter().all(|it| it.payload().is_some());
-            written.take_if(|_| !has_only_read_keys || count == 1);
+            let has_only_read_keys =
+                || reads.covers(events) && entries.iter().all(|it| it.payload().is_some());
+            written.take_if(|_| count == 1 || !has_only_read_keys());
             written.iter_mut().for_each(|it| it.extend(reads.keys.iter().map(|(hash, _)| *hash)));
             is_altered = entries.iter().any(|entry| matches!(entry.action, LogAction::Alter(_)));
             Verdict::Passed

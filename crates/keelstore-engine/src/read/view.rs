@@ -125,8 +125,8 @@ impl ReadView {
         keys: Option<KeyColumns>,
     ) -> Result<(Arc<PinnedRead>, bool)> {
         let (own, mut entries) = (self.own.get(&table.id), Vec::new());
+        let hashes = own.and(keys.as_ref()).map(|keys| to_keys(keys.clone()).hashes());
         if let Some(own) = own {
-            let hashes = keys.clone().map(|keys| to_keys(keys).hashes());
             entries = own.entries(table, hashes.as_deref()).await?;
         }
         let direct = keys.as_ref().filter(|_| entries.is_empty());
@@ -142,6 +142,9 @@ impl ReadView {
             return Ok((base, is_new && keys.is_some()));
         }
         can_derive?;
+        if let Some(guarded) = own.and_then(|own| own.guarded.as_ref()) {
+            base.require_unchanged(guarded, hashes.as_deref()).await?;
+        }
         let is_look_up = keys.is_some();
         Ok((Arc::new(base.with_entries(entries, keys).await?), is_look_up))
     }

@@ -22,7 +22,7 @@ pub(super) use submit::QueuedWrite;
 use super::Wal;
 use super::payload::{EncodedPayload, SMALL_BYTES, ShardBatches};
 use super::pending::NameOrigin;
-use super::read_set::{ReadPoint, ReadSet};
+use super::read_set::{GuardedKeys, ReadPoint, ReadSet};
 use crate::runtime::{MemoryUse, Reservation};
 
 /// Events that fit in one entry, with their size as rows.
@@ -43,6 +43,7 @@ pub struct Write {
     buffered: Arc<Vec<Piece>>,
     key_events: Option<buffer::KeyEvents>,
     reads: ReadSet,
+    guarded: Option<GuardedKeys>,
     growth: Growth,
     skips: Option<NameOrigin>,
     /// It goes into the next payload.
@@ -69,6 +70,7 @@ impl Write {
             buffered: Arc::default(),
             key_events: None,
             reads: ReadSet::default(),
+            guarded: None,
             growth: Growth::default(),
             skips: None,
             source: None,
@@ -120,12 +122,30 @@ impl Write {
         self.note_hashes(point, events.keys(&self.schema).hashes());
     }
 
-    fn note_hashes(&mut self, point: ReadPoint, hashes: Vec<u64>) {
-        // After its own TRUNCATE, a transaction sees no row that another could change.
-        if !self.entries.iter().any(|entry| matches!(entry.action, LogAction::Truncate)) {
-            let keys_max = self.wal.table.node.memory.limit() / 1024;
-            self.reads.add(point, hashes, keys_max as usize);
+    /// [`Self::note_read`] that also fails the transaction's own reads of those keys.
+    pub(crate) fn guard(&mut self, point: ReadPoint, events: &Events) {
+        let hashes = events.keys(&self.schema).hashes();
+        if let Some(keys_max) = self.read_keys_max() {
+            let guarded = self.guarded.get_or_insert_with(|| GuardedKeys::new(point.position));
+            guarded.add(point.position, hashes.clone(), keys_max);
         }
+        self.note_hashes(point, hashes);
+    }
+
+    pub(crate) fn is_guarded(&self) -> bool {
+        self.guarded.is_some()
+    }
+
+    fn note_hashes(&mut self, point: ReadPoint, hashes: Vec<u64>) {
+        if let Some(keys_max) = self.read_keys_max() {
+            self.reads.add(point, hashes, keys_max);
+        }
+    }
+
+    /// `None` after the write's own TRUNCATE: it then sees no row that another could change.
+    fn read_keys_max(&self) -> Option<usize> {
+        let truncates = self.entries.iter().any(|it| matches!(it.action, LogAction::Truncate));
+        (!truncates).then(|| (self.wal.table.node.memory.limit() / 1024) as usize)
     }
 
     /// Makes the write fail if its table has any other write between `point` and the commit.

@@ -10,11 +10,18 @@ pub(crate) struct Script {
     /// Each statement's text, its parameters, and the number of rows that the client was told.
     pub statements: Vec<(String, Vec<Param>, u64)>,
     /// The revision of the client's settings at the first statement.
-    pub settings_revision: u64,
+    settings_revision: u64,
+    /// How many conflicts the transaction has lost.
+    pub conflicts: u32,
     bytes: usize,
 }
 
 impl Script {
+    /// Whether the statements would mean the same under this revision of the client's settings.
+    pub fn holds_under(&self, settings_revision: u64) -> bool {
+        self.statements.is_empty() || self.settings_revision == settings_revision
+    }
+
     /// Adds a statement. Returns `None` if the script has become too long to keep.
     pub fn with(
         mut self,

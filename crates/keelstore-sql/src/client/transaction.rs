@@ -88,6 +88,12 @@ impl Transaction {
         !self.holds() && self.work.is_empty() && !self.work.is_repeatable()
     }
 
+    /// Whether a statement that has lost a conflict can run again, after all those before it. Only a guarded write
+    /// meets one before the commit. No savepoint would outlast the first run's writes.
+    pub fn may_catch_up(&self) -> bool {
+        self.script.is_some() && self.savepoints.is_empty() && self.work.is_guarded()
+    }
+
     pub fn admit(&self, client: &Client, action: Action) -> Result<()> {
         use Action::{Commit, Rollback, RollbackTo};
         if self.block == Block::Failed && !matches!(action, Commit | Rollback | RollbackTo) {

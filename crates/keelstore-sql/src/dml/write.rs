@@ -104,9 +104,12 @@ impl<'a> Writer<'a> {
         if let Some(guard) = &mut self.guard {
             guard.note(self.transaction, &events, &generated, self.updates_keyless_rows).await?;
         }
-        let read_in =
-            self.generator.take_read().or(self.planner.names.statement.view_of(self.table));
-        self.transaction.push(self.table, vec![events], read_in).await
+        let batches = vec![events];
+        if let Some(view) = self.generator.take_read() {
+            self.transaction.work.note_read(self.table, &batches, view).await?;
+        }
+        let read_in = self.planner.names.statement.view_of(self.table);
+        self.transaction.push(self.table, batches, read_in).await
     }
 
     /// Checks the statement's events against its role's rights. `reads_rows` says whether it reads what it writes.

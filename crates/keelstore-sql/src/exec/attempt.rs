@@ -1,6 +1,8 @@
 //! Executes a plan. One that runs out of memory before its first rows starts again in a form that needs less.
 
+use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::logical_expr::LogicalPlan;
@@ -13,6 +15,7 @@ use keelstore_core::{ErrorKind, Result};
 use super::distinct::spill_distinct_counts;
 use super::managed::{Restart, execute_here};
 use super::peers::Cluster;
+use super::scan::PlanBlindly;
 use super::statement::StatementContext;
 use super::{Batches, apply, optimize, views};
 use crate::common::error::from_datafusion;
@@ -88,17 +91,19 @@ impl Attempt {
         let optimized = optimize::optimize(&self.plan, session, cluster.is_some()).await;
         let (plan, largest_build) = optimized.map_err(from_datafusion)?;
         let rows_max = if cluster.is_some() { BROADCAST_ROWS_MAX } else { SHARED_BUILD_ROWS_MAX };
-        let sharing = largest_build.filter(|&rows| rows <= rows_max).map(|_| {
-            let mut sharing = session.clone();
-            sharing.config_mut().options_mut().optimizer.repartition_joins = false;
-            sharing
-        });
+        let mut planning = Cow::Borrowed(session);
+        if largest_build.is_some_and(|rows| rows <= rows_max) {
+            planning.to_mut().config_mut().options_mut().optimizer.repartition_joins = false;
+        }
+        if matches!(plan, LogicalPlan::Explain(_))
+            && self.statement.hides_rows.load(Ordering::Relaxed)
+        {
+            planning.to_mut().config_mut().set_extension(Arc::new(PlanBlindly));
+        }
         let planner =
             DefaultPhysicalPlanner::with_extension_planners(vec![apply::planner(&self.statement)]);
-        let physical = planner
-            .create_physical_plan(&plan, sharing.as_ref().unwrap_or(session))
-            .await
-            .map_err(from_datafusion)?;
+        let physical =
+            planner.create_physical_plan(&plan, &*planning).await.map_err(from_datafusion)?;
         let batches = match cluster {
             None => execute_here(physical, session, self.batch_rows, Some(&self.restart)),
             Some(cluster) => cluster.execute(physical, self.batch_rows, Some(&self.restart)).await,

@@ -43,13 +43,24 @@ pub(crate) fn call_of(expr: &Expr) -> Option<(&Call, &[Expr])> {
 
 /// Whether `expr` can raise an error, and so must be evaluated only for the rows that need it.
 pub(crate) fn can_fail(expr: &Expr) -> bool {
-    plan::contains(expr, |node| match call_of(node) {
+    plan::contains(expr, is_fallible)
+}
+
+/// Whether `expr` can raise an error that depends on a row's values, and so may quote them.
+pub(crate) fn can_fail_on_a_row(expr: &Expr) -> bool {
+    let is_column = |node: &Expr| matches!(node, Expr::Column(_) | Expr::OuterReferenceColumn(..));
+    plan::contains(expr, |node| is_fallible(node) && plan::contains(node, is_column))
+}
+
+/// Whether the outermost call of `node` can raise an error.
+fn is_fallible(node: &Expr) -> bool {
+    match call_of(node) {
         Some((call, _)) if call.function.name == "$cast" => {
             !always_fits(&call.args[0], &call.result)
         }
         Some((call, _)) => !call.function.is_total,
         None => matches!(node, Expr::ScalarFunction(_)),
-    })
+    }
 }
 
 fn always_fits(from: &Type, to: &Type) -> bool {

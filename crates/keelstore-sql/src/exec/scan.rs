@@ -92,6 +92,14 @@ pub(crate) struct TableAtOnePosition {
     look_ups: Arc<Mutex<Vec<Arc<PinnedRead>>>>,
 }
 
+/// In a session's configuration, it keeps a scan's plan from depending on which rows pass its terms. EXPLAIN would
+/// otherwise tell whether a hidden row has a value: by the use of an index, or by the number of partitions.
+pub(crate) struct PlanBlindly;
+
+fn plans_blindly(state: &dyn Session) -> bool {
+    state.config().get_extension::<PlanBlindly>().is_some()
+}
+
 /// Describes what one scan reads from a table's shards, on whichever nodes they are.
 #[derive(Clone, Debug)]
 struct Scan {
@@ -105,6 +113,8 @@ struct Scan {
     index: Option<(IndexPlan, String)>,
     /// If this is set, the scan reads a rollup, and `schema` is that of its entries.
     rollup: Option<Arc<RollupRead>>,
+    /// See [`PlanBlindly`].
+    is_blind: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,6 +146,7 @@ impl Scan {
             access,
             index: None,
             rollup: None,
+            is_blind: false,
         }
     }
 
@@ -146,9 +157,10 @@ impl Scan {
         expressions: &Arc<dyn IndexExpressions>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let (own, partitions) = (pinned.own(), 1..=state.config().target_partitions());
+        self.is_blind = plans_blindly(state);
         let is_here = DistributedScanExec::new(&self, pinned, state.config())?.is_none();
         // The rows on this node decide whether the indexes are worth reading.
-        if let Some(own) = own.as_deref().filter(|_| self.index.is_some()) {
+        if let Some(own) = own.as_deref().filter(|_| self.index.is_some() && !self.is_blind) {
             let (parts, all) = self.parts(Some(own))?;
             let found = Narrowing::new(&self, own, expressions).find(parts).await?;
             let plan = self
@@ -185,7 +197,8 @@ impl Scan {
         let all = snapshot.into_iter().flat_map(TableSnapshot::parts);
         let all: Vec<Part> = all.filter(|part| part.live_rows > 0).cloned().collect();
         let count = all.len();
-        Ok((if let Some(filter) = &self.filter { filter.prune(all)? } else { all }, count))
+        let filter = self.filter.as_ref().filter(|_| !self.is_blind);
+        Ok((if let Some(filter) = filter { filter.prune(all)? } else { all }, count))
     }
 
     fn over(
@@ -278,7 +291,9 @@ impl TableAtOnePosition {
         state: &dyn Session,
     ) -> Result<(Arc<PinnedRead>, Access)> {
         let read = async |keys| self.view.table(&self.table, keys).await.map_err(to_datafusion);
-        if keys.is_some()
+        if keys.is_some() && plans_blindly(state) {
+            return Ok((read(None).await?.0, Access::LookUp));
+        } else if keys.is_some()
             && let (found, true) = read(keys).await?
         {
             if state.config().get_extension::<Cluster>().is_some() {

@@ -20,6 +20,8 @@ pub(crate) struct StatementContext {
     pub session: Arc<SessionState>,
     /// Whether a policy or a view hides rows, about which EXPLAIN must then tell nothing.
     pub hides_rows: AtomicBool,
+    /// Whether an expression of that policy or view can fail on a hidden row, so that an error may quote it.
+    pub may_fail_on_hidden_rows: AtomicBool,
     view: ReadView,
     bind_indexes: IndexBinder,
     opened: Mutex<BTreeMap<TableKey, Arc<TableAtOnePosition>>>,
@@ -30,6 +32,7 @@ impl StatementContext {
         Arc::new(Self {
             session,
             hides_rows: false.into(),
+            may_fail_on_hidden_rows: false.into(),
             view,
             bind_indexes,
             opened: Mutex::default(),

@@ -8,8 +8,8 @@ use arrow::datatypes::Schema;
 use datafusion::catalog::TableProvider;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast;
-use futures::StreamExt;
-use keelstore_core::{Micros, Result, WriteTime};
+use futures::{StreamExt, TryStreamExt};
+use keelstore_core::{Error, ErrorKind, Micros, Result, SqlState, WriteTime};
 
 use keelstore_engine::ReadView;
 
@@ -28,7 +28,20 @@ pub(crate) struct Planner {
     pub context: Context,
 }
 
-/// Edits the result of EXPLAIN. How many chunks a condition rules out would tell of their least and greatest values.
+/// Replaces the message of an error that an expression may have raised.
+fn without_details(error: Error) -> Error {
+    use ErrorKind::{Invalid, NotFound, TooLarge};
+    if !matches!(error.kind, Invalid | NotFound | TooLarge)
+        || error.state() == SqlState::DivisionByZero
+    {
+        return error;
+    }
+    let message = "an expression has failed; the details are left out, because a policy or a view \
+                   may have failed on a row that this role cannot see";
+    Error { message: message.to_owned(), ..error }
+}
+
+/// Edits the result of EXPLAIN. Its scans were planned without a look at the chunks, so their counts mean nothing.
 fn without_chunk_counts(plans: &RecordBatch) -> Result<RecordBatch> {
     let counts = regex::Regex::new(r"\d+ of \d+ chunks").expect("it is valid");
     let edit = |column: &ArrayRef| {
@@ -122,7 +135,13 @@ impl Planner {
         self.names.statement.pin(&self.names.client.engine).await?;
         let hides_counts = matches!(steps, LogicalPlan::Explain(_))
             && self.names.statement.hides_rows.load(Relaxed);
-        let (mut batches, own) = (exec::run(&self.names.statement, steps).await?, schema.clone());
+        let hides_details = self.names.statement.may_fail_on_hidden_rows.load(Relaxed);
+        let shown = move |error| if hides_details { without_details(error) } else { error };
+        let (mut batches, own) =
+            (exec::run(&self.names.statement, steps).await.map_err(shown)?, schema.clone());
+        if hides_details {
+            batches = batches.map_err(shown).boxed();
+        }
         if hides_counts {
             batches = batches.map(|batch| without_chunk_counts(&batch?)).boxed();
         }

@@ -189,7 +189,7 @@ impl Sql {
         }
         let (is_one_statement, mut conflicts) = (transaction.is_one_statement(), 0);
         let writes = action.writes();
-        let before = (writes && !is_one_statement).then(|| transaction.work.savepoint());
+        let mut before = (writes && !is_one_statement).then(|| transaction.work.savepoint());
         let effect = loop {
             let start = Instant::now();
             let attempt = async {
@@ -205,6 +205,17 @@ impl Sql {
                 Ok(effect) => break effect,
                 Err(error) => error,
             };
+            if error.kind == ErrorKind::Conflict && before.is_some() && transaction.may_catch_up() {
+                // The future is large, and rarely needed.
+                let replay = Box::pin(self.replay(&running, &mut transaction, start.elapsed()));
+                match running.unless_stopped(replay).await {
+                    Ok(true) => before = Some(transaction.work.savepoint()),
+                    Err(stopped) if stopped.kind == ErrorKind::Cancelled => return Err(stopped),
+                    _ => return Err(error),
+                }
+                (statement, _, _memory) = self.parse(sql, params)?;
+                continue;
+            }
             // Another writer has changed a row that this statement has read.
             let has_lost = is_one_statement
                 && (action.changes_rows() || action == Action::AlterTable)

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::{Piece, Write, concat};
 use crate::runtime::TableContext;
+use crate::wal::GuardedKeys;
 use crate::wal::payload::EncodedPayload;
 
 /// Buffered events become an entry once they reach this many pieces, or this many bytes.
@@ -27,6 +28,7 @@ pub(super) type KeyEvents = Arc<Mutex<Option<HashMap<u64, Range<u64>>>>>;
 pub(crate) struct OwnWrites {
     /// The schema revision that the first entry needs.
     pub revision: u64,
+    pub guarded: Option<GuardedKeys>,
     schema: Arc<Schema>,
     entries: Arc<Vec<Entry>>,
     buffered: Arc<Vec<Piece>>,
@@ -44,6 +46,7 @@ pub(crate) struct WriteMark {
     growth: Growth,
     /// The length of the read set, unless nothing had been read.
     read_keys: Option<usize>,
+    guarded: Option<GuardedKeys>,
 }
 
 impl Write {
@@ -100,6 +103,7 @@ impl Write {
     pub(crate) fn own_writes(&self) -> OwnWrites {
         OwnWrites {
             revision: self.first_schema.revision,
+            guarded: self.guarded.clone(),
             schema: self.schema.clone(),
             entries: self.entries.clone(),
             buffered: self.buffered.clone(),
@@ -115,6 +119,7 @@ impl Write {
             counts: [self.events, self.row_bytes],
             growth: self.growth.clone(),
             read_keys: self.reads.first.map(|_| self.reads.keys.len()),
+            guarded: self.guarded.clone(),
         }
     }
 
@@ -127,6 +132,7 @@ impl Write {
         }
         (self.schema, self.buffered) = (mark.schema.clone(), mark.buffered.clone());
         ([self.events, self.row_bytes], self.growth) = (mark.counts, mark.growth.clone());
+        self.guarded = mark.guarded.clone();
         match mark.read_keys {
             Some(len) => self.reads.keys.truncate(len),
             None => self.reads = Default::default(),

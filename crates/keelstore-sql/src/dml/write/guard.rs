@@ -2,7 +2,7 @@
 //!
 //! An insert is an upsert, so what it needs depends on the stored row. At the statement's end the guard looks the
 //! written keys up twice. The rows as they were must pass USING, and the merged rows must pass WITH CHECK. The commit
-//! fails if another write has changed one of those keys since.
+//! fails if another write has changed one of those keys since, and so does a restricted role's next read of that key.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -137,10 +137,13 @@ impl Guard {
                 self.written.push((command, own), bytes)?;
             }
         }
-        if rows.is_some() && schema.is_keyed() {
-            transaction.work.note_read(table, std::slice::from_ref(events), &self.before).await?;
+        if rows.is_none() || !schema.is_keyed() {
+            Ok(())
+        } else if self.is_restricted {
+            transaction.work.guard(table, events, &self.before).await
+        } else {
+            transaction.work.note_read(table, std::slice::from_ref(events), &self.before).await
         }
-        Ok(())
     }
 
     fn declared(&self) -> Vec<Column> {

@@ -46,7 +46,8 @@ impl RollupScanExec {
         );
         let entries: u64 =
             rollups.iter().flat_map(|runs| runs.iter()).map(|run| run.entries_in(&ranges)).sum();
-        let count = ((entries / PARTITION_ENTRIES_MIN) as usize).min(rollups.len());
+        let wanted = if scan.is_blind { 1 } else { (entries / PARTITION_ENTRIES_MIN) as usize };
+        let count = wanted.min(rollups.len());
         let schema = Arc::new(scan.schema.project(&scan.projection)?);
         let properties = properties(schema, count.clamp(*partitions.start(), *partitions.end()));
         Ok(Self {

@@ -123,6 +123,7 @@ impl PhysicalExtensionCodec for ScanCodec {
             schema,
             projection: widen(&part.projection),
             index: part.index.map(IndexMessage::into_plan),
+            is_blind: false,
             rollup: part
                 .rollup
                 .as_deref()

@@ -20,8 +20,9 @@ use super::materialized::Survey;
 use super::scope::{Place, Range, Scope};
 use super::{Binder, Output, Plan, Relation, Typed};
 use crate::client::{Access, SearchPath};
+use crate::exec::can_fail_on_a_row;
 use crate::exec::direct::setting;
-use crate::exec::plan::Barrier;
+use crate::exec::plan::{Barrier, any_expr};
 use crate::parser::{qualify_columns, stored_expr};
 use crate::postgres_semantics::types::Type;
 
@@ -181,6 +182,7 @@ impl Binder<'_> {
         self.materialize_columns(&mut relation)?;
         let (row, scan) = (values_of(&relation, columns), take(&mut relation.plan));
         relation.plan = self.filter_by_policies((caller, table), (scan, &row), tests, None)?;
+        self.note_hidden_rows(&relation.plan);
         Self::plan_of(&relation, Vec::new())
     }
 
@@ -295,8 +297,16 @@ impl Binder<'_> {
         }
     }
 
+    /// Tells the statement that `plan` works on rows that the caller may not see.
+    fn note_hidden_rows(&self, plan: &LogicalPlan) {
+        let Some(statement) = self.names.map(|it| &it.statement) else { return };
+        statement.hides_rows.store(true, Ordering::Relaxed);
+        let may_fail = any_expr(plan, can_fail_on_a_row);
+        statement.may_fail_on_hidden_rows.fetch_or(may_fail, Ordering::Relaxed);
+    }
+
     fn hide_rows(&self, plan: LogicalPlan) -> LogicalPlan {
-        self.names.inspect(|it| it.statement.hides_rows.store(true, Ordering::Relaxed));
+        self.note_hidden_rows(&plan);
         Barrier::over(plan)
     }
 

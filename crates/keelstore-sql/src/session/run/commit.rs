@@ -4,6 +4,7 @@
 //! same numbers, it is as if the client had sent its statements a moment later.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use keelstore_core::{ErrorKind, Result};
 use tokio::time::Instant;
@@ -35,15 +36,12 @@ impl Sql {
         client: &Arc<Client>,
         transaction: &mut Transaction,
     ) -> Result<()> {
-        let script = transaction.script.take();
         let mut committed = transaction.commit_work(client).await;
         if committed.as_ref().is_err_and(|error| error.kind == ErrorKind::Conflict)
-            && let Some(script) =
-                script.filter(|it| it.settings_revision == client.settings_revision())
+            && transaction.script.is_some()
         {
             // The future is large, and rarely needed.
-            committed =
-                Box::pin(self.run_again(client, transaction, &script)).await.unwrap_or(committed);
+            committed = Box::pin(self.run_again(client, transaction)).await.unwrap_or(committed);
         }
         transaction.end(client, committed.is_ok());
         committed
@@ -54,23 +52,14 @@ impl Sql {
         &self,
         client: &Arc<Client>,
         transaction: &mut Transaction,
-        script: &Script,
     ) -> Option<Result<()>> {
-        let (running, mut needed) =
-            (Running::start_at_once(&Record::begin(client), Action::Commit, "COMMIT"), None);
-        for conflicts in 2..=CONFLICTS_MAX {
+        let running = Running::start_at_once(&Record::begin(client), Action::Commit, "COMMIT");
+        let mut needed = Duration::ZERO;
+        loop {
             let start = Instant::now();
             let run = async {
-                transaction.start_again(needed).await;
-                for (sql, params, rows) in &script.statements {
-                    let (statement, _, _memory) = self.parse(sql, Params::Typed(params))?;
-                    let attempts = &mut self.engine.attempts();
-                    let effect = self.dispatch(statement, &running, transaction, attempts).await?;
-                    if !matches!(effect, Effect::Written(now) if now == *rows) {
-                        return Ok(false);
-                    }
-                }
-                running.begin_to_finish().map(|()| true)
+                Ok(self.replay(&running, transaction, needed).await?
+                    && running.begin_to_finish().map(|()| true)?)
             };
             match running.unless_stopped(run).await {
                 Ok(true) => {}
@@ -81,8 +70,53 @@ impl Sql {
                 Err(error) if error.kind == ErrorKind::Conflict => running.resume(),
                 committed => return Some(committed),
             }
-            needed = (conflicts >= CONFLICTS_BEFORE_A_TURN).then(|| start.elapsed());
+            needed = start.elapsed();
         }
-        None
+    }
+
+    /// After a conflict, discards the transaction's writes and runs its statements again. Returns `false` if that is not
+    /// possible, or if they give other results. `needed` is how long the last attempt took.
+    pub(super) async fn replay(
+        &self,
+        running: &Running,
+        transaction: &mut Transaction,
+        mut needed: Duration,
+    ) -> Result<bool> {
+        let revision = running.client.settings_revision();
+        let Some(mut script) = transaction.script.take().filter(|it| it.holds_under(revision))
+        else {
+            return Ok(false);
+        };
+        while script.conflicts < CONFLICTS_MAX {
+            script.conflicts += 1;
+            let (start, takes_turn) = (Instant::now(), script.conflicts >= CONFLICTS_BEFORE_A_TURN);
+            transaction.start_again(takes_turn.then_some(needed)).await;
+            match self.run_script(running, transaction, &script).await {
+                Err(error) if error.kind == ErrorKind::Conflict => needed = start.elapsed(),
+                is_same => {
+                    transaction.script = Some(script);
+                    return is_same;
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Returns whether each statement gives the number of rows that the client was told.
+    async fn run_script(
+        &self,
+        running: &Running,
+        transaction: &mut Transaction,
+        script: &Script,
+    ) -> Result<bool> {
+        for (sql, params, rows) in &script.statements {
+            let (statement, _, _memory) = self.parse(sql, Params::Typed(params))?;
+            let attempts = &mut self.engine.attempts();
+            let effect = self.dispatch(statement, running, transaction, attempts).await?;
+            if !matches!(effect, Effect::Written(now) if now == *rows) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }

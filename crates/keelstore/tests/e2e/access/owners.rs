@@ -6,7 +6,7 @@ use crate::support::ports::Pg;
 use crate::support::server::{NDJSON, Server, eventually};
 
 /// `al` owns the schema `al`, and may see row 1 of `t`.
-fn start() -> (Server, Pg, Pg) {
+pub(super) fn start() -> (Server, Pg, Pg) {
     let server = Server::guarded(&[]);
     let admin = Pg::connect(&server).unwrap();
     for sql in [
@@ -21,7 +21,7 @@ fn start() -> (Server, Pg, Pg) {
 }
 
 #[track_caller]
-fn fails(pg: &Pg, sql: &str, state: &str) {
+pub(super) fn fails(pg: &Pg, sql: &str, state: &str) {
     let error = pg.run(sql).unwrap_err();
     assert!(error.starts_with(state), "{error}");
 }
@@ -85,6 +85,45 @@ fn explain_tells_nothing_of_hidden_rows() {
     });
     assert!(below.contains("chunks") && !below.contains(" of "), "{below}");
     assert_eq!(below.replace("sz", ""), above.replace("sa", ""));
+}
+
+#[test]
+fn explain_does_not_tell_how_many_hidden_rows_pass_a_term() {
+    let (mut server, admin, _al) = start();
+    admin.run("INSERT INTO t SELECT k, 'bo', 'common' FROM generate_series(3, 70000) k").unwrap();
+    admin.run("CREATE INDEX ON t (card); FLUSH TABLE t").unwrap();
+    server.log_in("al", "pw");
+    let plan = |term: &str, value: &str| {
+        let plan = server
+            .sql(&format!("EXPLAIN SELECT card, count(*) FROM t WHERE {term}{value} GROUP BY 1"));
+        plan.to_string().replace(value.trim_matches('\''), "")
+    };
+    assert!(plan("card = ", "'common'").contains("index="));
+    assert_eq!(plan("card = ", "'common'"), plan("card = ", "'absent'"));
+    assert_eq!(plan("k > ", "10007"), plan("k > ", "90007"));
+    assert_eq!(plan("k = ", "10007"), plan("k = ", "90007"));
+}
+
+#[test]
+fn a_policy_or_a_view_that_fails_on_a_hidden_row_does_not_quote_it() {
+    let (_server, admin, al) = start();
+    assert!(
+        al.run("SELECT who::int FROM t").unwrap_err().contains("\"al\""),
+        "its own row is quoted"
+    );
+    admin.run("CREATE TABLE u AS TABLE t; CREATE VIEW v AS SELECT k FROM u WHERE card::int = 1; GRANT SELECT ON v TO al").unwrap();
+    admin.run("ALTER POLICY own ON t USING (card::int = 1)").unwrap();
+    for sql in [
+        "TABLE v",
+        "TABLE t",
+        "SELECT (SELECT max(k) FROM t)",
+        "DELETE FROM t",
+        "INSERT INTO t VALUES (2, 'al', '1')",
+    ] {
+        let error = al.run(sql).unwrap_err();
+        assert!(error.starts_with("22P02") && !error.contains("secret"), "{sql}: {error}");
+    }
+    assert!(admin.run("TABLE v").unwrap_err().contains("secret"));
 }
 
 #[test]
