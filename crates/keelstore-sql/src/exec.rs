@@ -27,6 +27,7 @@ mod optimize;
 pub(crate) mod peers;
 pub(crate) mod plan;
 mod pushed;
+mod quoting;
 pub(crate) mod rollup;
 mod rules;
 
@@ -51,11 +52,12 @@ use futures::stream::BoxStream;
 use keelstore_core::Result;
 
 pub(crate) use any_value::ANY_VALUE;
-pub(crate) use call::{call_expr, call_of, can_fail, can_fail_on_a_row, portable_function};
+pub(crate) use call::{call_expr, call_of, can_fail, portable_function};
 pub(crate) use dependent::{inner_join_lateral, pull_up};
 pub(crate) use evaluate::{evaluate_constant, for_one_batch};
 pub(crate) use fold::fold_call;
 pub(crate) use init_plan::InitPlan;
+pub(crate) use quoting::can_fail_on_a_row;
 pub(crate) use rules::physical_rules;
 
 pub(crate) use shared::{shared_rows, with_schema};

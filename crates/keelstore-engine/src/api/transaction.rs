@@ -311,21 +311,25 @@ impl Transaction {
     /// transaction's reads of it fail with a conflict too.
     pub async fn guard(&mut self, table: &Table, events: &Events, view: &ReadView) -> Result<()> {
         let point = view.read_point(&table.handle).await?;
-        self.writes.get_mut(&table.id()).expect("it was opened").1.guard(point, events);
+        let (_, write) = self.writes.get_mut(&table.id()).expect("it was opened");
+        write.note_read(point, events);
+        write.guard(point, events.keys(&table.schema).hashes());
         Ok(())
     }
 
-    /// Whether it holds a write that is [guarded](Self::guard).
+    /// Whether its own reads can fail with a conflict.
     pub fn is_guarded(&self) -> bool {
         self.writes.values().any(|(_, write)| write.is_guarded())
     }
 
-    /// Deletes rows of a table without a key. `view` is the one in which they were read.
+    /// Deletes rows of a table without a key. `view` is the one in which they were read. `is_held` says that
+    /// other statements may follow before the commit.
     pub async fn delete_rows(
         &mut self,
         table: &Table,
         ids: Vec<RowId>,
         view: &ReadView,
+        is_held: bool,
     ) -> Result<()> {
         self.engine
             .node
@@ -333,6 +337,10 @@ impl Transaction {
             .require(FormatVersion::V2, "changing rows of a table without a key")?;
         let point = view.read_point(&table.handle).await?;
         let (_, write) = self.writes.get_mut(&table.id()).expect("it was opened");
+        if is_held {
+            let stored = ids.iter().filter(|id| !id.is_after(point.position));
+            write.guard(point, stored.map(|id| id.hash()).collect());
+        }
         write.delete_rows(point, ids).await
     }
 
@@ -381,6 +389,11 @@ impl Transaction {
         self.turn = None;
         let span = self.engine.node.settings.turn_span(4 * needed);
         self.turn = Some(Turn::take(&table.handle, true, span).await);
+    }
+
+    /// Lets the other writers go on before this transaction ends.
+    pub fn end_turn(&mut self) {
+        self.turn = None;
     }
 
     /// Hands over the write to the only table that the transaction has [opened](Self::open), to commit by itself.

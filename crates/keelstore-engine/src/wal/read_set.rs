@@ -51,9 +51,11 @@ impl ReadSet {
     }
 }
 
-/// The written keys whose stored rows have passed a role's policies. If another write replaces such a
-/// row, the transaction must not see its own events merged into it: they could make a hidden row
-/// visible.
+/// The written keys that a transaction must not read once another write has changed them:
+///
+/// - Those whose stored rows have passed a role's policies. The transaction's events could make the
+///   new row visible, although it is hidden.
+/// - The ids of the rows that it has replaced in a table without a key. It would see both successors.
 #[derive(Clone)]
 pub(crate) struct GuardedKeys {
     /// Where the first of them was checked.

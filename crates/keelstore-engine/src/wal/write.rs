@@ -122,14 +122,12 @@ impl Write {
         self.note_hashes(point, events.keys(&self.schema).hashes());
     }
 
-    /// [`Self::note_read`] that also fails the transaction's own reads of those keys.
-    pub(crate) fn guard(&mut self, point: ReadPoint, events: &Events) {
-        let hashes = events.keys(&self.schema).hashes();
+    /// Makes the transaction's own reads of these keys fail if they have changed since `point`.
+    pub(crate) fn guard(&mut self, point: ReadPoint, hashes: Vec<u64>) {
         if let Some(keys_max) = self.read_keys_max() {
             let guarded = self.guarded.get_or_insert_with(|| GuardedKeys::new(point.position));
-            guarded.add(point.position, hashes.clone(), keys_max);
+            guarded.add(point.position, hashes, keys_max);
         }
-        self.note_hashes(point, hashes);
     }
 
     pub(crate) fn is_guarded(&self) -> bool {

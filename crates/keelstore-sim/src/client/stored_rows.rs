@@ -36,7 +36,7 @@ impl Client {
         let ids: Vec<_> = doomed.iter().map(|it| it.0).collect();
         self.history(table.id()).deletes_sent(table.schema().revision, doomed);
         self.told("a held DELETE", work.open(&table).await)?;
-        self.told("a held DELETE", work.delete_rows(&table, ids.clone(), &view).await)?;
+        self.told("a held DELETE", work.delete_rows(&table, ids.clone(), &view, true).await)?;
         self.told("DELETE", work.commit().await)?;
         self.history(table.id()).deletes_acknowledged(&ids);
         Ok(())

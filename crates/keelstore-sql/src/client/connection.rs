@@ -17,6 +17,14 @@ pub(crate) struct PreparedText {
     pub oids: Vec<u32>,
 }
 
+/// What `currval` and `lastval` give. A statement that runs again must find them as it did the first time.
+#[derive(Clone, Default)]
+pub(crate) struct Serials {
+    /// The last value that each serial column has given this connection.
+    pub by_column: BTreeMap<(TableId, ColumnId), i64>,
+    pub last: Option<i64>,
+}
+
 #[derive(Default)]
 pub(crate) struct Connection {
     /// The number that stands for PostgreSQL's process id. It is 0 unless the client uses that port.
@@ -27,9 +35,7 @@ pub(crate) struct Connection {
 
     pub cursors: Cursors,
     pub temporary: Option<TemporarySchema>,
-    /// The last value that each serial column has given this connection, and the latest of those.
-    pub serials: BTreeMap<(TableId, ColumnId), i64>,
-    pub last_serial: Option<i64>,
+    pub serials: Serials,
     prepared: BTreeMap<String, Arc<PreparedText>>,
     prepared_bytes: usize,
 }
@@ -69,8 +75,8 @@ impl Connection {
     }
 
     pub fn note_serial(&mut self, table: TableId, column: ColumnId, value: i64) {
-        self.serials.insert((table, column), value);
-        self.last_serial = Some(value);
+        self.serials.by_column.insert((table, column), value);
+        self.serials.last = Some(value);
     }
 
     /// Makes the connection like a new one.

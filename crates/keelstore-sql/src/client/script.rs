@@ -1,5 +1,6 @@
 //! The statements of a transaction that has only written, kept so that they can run again.
 
+use super::connection::Serials;
 use crate::parser::{Param, Params};
 
 const STATEMENTS_MAX: usize = 10_000;
@@ -11,6 +12,8 @@ pub(crate) struct Script {
     pub statements: Vec<(String, Vec<Param>, u64)>,
     /// The revision of the client's settings at the first statement.
     settings_revision: u64,
+    /// The connection's serial values before the first statement.
+    pub serials: Option<Serials>,
     /// How many conflicts the transaction has lost.
     pub conflicts: u32,
     bytes: usize,
@@ -28,11 +31,11 @@ impl Script {
         sql: &str,
         params: Params,
         rows: u64,
-        settings_revision: u64,
+        (settings_revision, serials): (u64, Serials),
     ) -> Option<Self> {
         let Params::Typed(params) = params else { return None };
         if self.statements.is_empty() {
-            self.settings_revision = settings_revision;
+            (self.settings_revision, self.serials) = (settings_revision, Some(serials));
         }
         let size = |param: &Param| size_of::<Param>() + param.text.as_ref().map_or(0, String::len);
         self.bytes += sql.len() + params.iter().map(size).sum::<usize>();

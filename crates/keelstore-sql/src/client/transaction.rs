@@ -130,8 +130,10 @@ impl Transaction {
             action,
             Action::Insert | Action::Update | Action::Delete | Action::Purge | Action::Merge
         );
-        let sees_no_own_write = action.is_query() && self.work.is_empty();
-        if self.work.is_repeatable() || !only_writes && !sees_no_own_write {
+        let precedes_all_writes = action.is_query()
+            && self.work.is_empty()
+            && self.script.as_ref().is_some_and(|it| it.statements.is_empty());
+        if self.work.is_repeatable() || !only_writes && !precedes_all_writes {
             self.script = None;
         }
         if action.writes() && !self.writers.contains(&client.rights()) {

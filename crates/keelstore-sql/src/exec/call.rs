@@ -46,14 +46,8 @@ pub(crate) fn can_fail(expr: &Expr) -> bool {
     plan::contains(expr, is_fallible)
 }
 
-/// Whether `expr` can raise an error that depends on a row's values, and so may quote them.
-pub(crate) fn can_fail_on_a_row(expr: &Expr) -> bool {
-    let is_column = |node: &Expr| matches!(node, Expr::Column(_) | Expr::OuterReferenceColumn(..));
-    plan::contains(expr, |node| is_fallible(node) && plan::contains(node, is_column))
-}
-
 /// Whether the outermost call of `node` can raise an error.
-fn is_fallible(node: &Expr) -> bool {
+pub(super) fn is_fallible(node: &Expr) -> bool {
     match call_of(node) {
         Some((call, _)) if call.function.name == "$cast" => {
             !always_fits(&call.args[0], &call.result)

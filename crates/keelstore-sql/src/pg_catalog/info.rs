@@ -338,6 +338,6 @@ impl ServerInfo for Catalog {
     }
 
     fn last_serial(&self) -> Result<i64> {
-        self.client.connection.lock().last_serial.ok_or_else(super::sequences::not_used_yet)
+        self.client.connection.lock().serials.last.ok_or_else(super::sequences::not_used_yet)
     }
 }

@@ -115,6 +115,7 @@ impl Catalog {
                     .connection
                     .lock()
                     .serials
+                    .by_column
                     .get(&(table.id(), column.id))
                     .map(|&it| Some(it))
                     .ok_or_else(not_used_yet);

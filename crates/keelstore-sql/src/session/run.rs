@@ -190,6 +190,11 @@ impl Sql {
         let (is_one_statement, mut conflicts) = (transaction.is_one_statement(), 0);
         let writes = action.writes();
         let mut before = (writes && !is_one_statement).then(|| transaction.work.savepoint());
+        let serials_now = || writes.then(|| client.connection.lock().serials.clone());
+        let mut serials = serials_now();
+        let restore = |serials: &Option<_>| {
+            serials.iter().cloned().for_each(|it| client.connection.lock().serials = it)
+        };
         let effect = loop {
             let start = Instant::now();
             let attempt = async {
@@ -206,10 +211,13 @@ impl Sql {
                 Err(error) => error,
             };
             if error.kind == ErrorKind::Conflict && before.is_some() && transaction.may_catch_up() {
+                restore(&serials);
                 // The future is large, and rarely needed.
                 let replay = Box::pin(self.replay(&running, &mut transaction, start.elapsed()));
                 match running.unless_stopped(replay).await {
-                    Ok(true) => before = Some(transaction.work.savepoint()),
+                    Ok(true) => {
+                        (before, serials) = (Some(transaction.work.savepoint()), serials_now())
+                    }
                     Err(stopped) if stopped.kind == ErrorKind::Cancelled => return Err(stopped),
                     _ => return Err(error),
                 }
@@ -233,6 +241,7 @@ impl Sql {
             } else if action.can_be_stopped() {
                 running.resume();
             }
+            restore(&serials);
             match &before {
                 Some(before) => transaction.work.roll_back_to(before),
                 None if writes => {
@@ -263,10 +272,12 @@ impl Sql {
             );
         }
         if let (Effect::Written(rows), true) = (&effect, transaction.holds()) {
-            transaction.script = transaction
-                .script
-                .take()
-                .and_then(|it| it.with(sql, params, *rows, client.settings_revision()));
+            // Other writers must not wait while the client is idle.
+            transaction.work.end_turn();
+            let script = transaction.script.take().zip(serials);
+            transaction.script = script.and_then(|(script, serials)| {
+                script.with(sql, params, *rows, (client.settings_revision(), serials))
+            });
         }
         outcome(match effect {
             Effect::Rows(rows) if let Some((name, is_held)) = cursor => {

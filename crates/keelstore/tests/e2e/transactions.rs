@@ -208,3 +208,38 @@ fn an_update_cannot_make_a_row_of_its_own_transaction_too_large() {
     expect_state(&client, &format!("BEGIN; {insert}; {update}; COMMIT"), "54000");
     assert_eq!(client.run("SELECT count(*) FROM t").unwrap(), ["0"]);
 }
+
+#[test]
+fn a_transaction_that_runs_again_finds_the_serial_values_that_it_began_with() {
+    let server = Server::start();
+    let [client, other] = [(); 2].map(|()| Pg::connect(&server).unwrap());
+    client.run("CREATE TABLE parents (id SERIAL PRIMARY KEY, n INT); CREATE TABLE children (id SERIAL PRIMARY KEY, parent INT)").unwrap();
+    client.run("SELECT setval('parents_id_seq', 500)").unwrap();
+    client.run("INSERT INTO parents (n) VALUES (0)").unwrap();
+    client
+        .run(
+            "BEGIN; INSERT INTO children (parent) VALUES (lastval()); UPDATE parents SET n = n + 1",
+        )
+        .unwrap();
+    other.run("UPDATE parents SET n = n + 10").unwrap();
+    client.run("COMMIT").unwrap();
+    assert_eq!(
+        client.run("SELECT parent FROM children; SELECT n FROM parents").unwrap(),
+        ["501", "11"]
+    );
+}
+
+#[test]
+fn a_row_without_a_key_that_two_transactions_update_is_never_seen_twice() {
+    let server = Server::start();
+    let [client, other] = [(); 2].map(|()| Pg::connect(&server).unwrap());
+    client.run("CREATE TABLE t (n INT); INSERT INTO t VALUES (0)").unwrap();
+    let race = || {
+        client.run("BEGIN; UPDATE t SET n = n + 1").unwrap();
+        other.run("UPDATE t SET n = n + 10").unwrap();
+    };
+    race();
+    assert_eq!(client.run("UPDATE t SET n = n + 100; TABLE t; COMMIT").unwrap(), ["111"]);
+    race();
+    expect_state(&client, "TABLE t", "40001");
+}

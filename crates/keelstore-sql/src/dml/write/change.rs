@@ -192,11 +192,9 @@ pub(crate) async fn change(
                 Step::Insert { .. } | Step::Nothing => Op::Upsert,
                 step if key.is_empty() => {
                     let view = planner.names.statement.view_of(table).expect("the plan reads it");
-                    writer
-                        .transaction
-                        .work
-                        .delete_rows(table, RowId::all_in(batch.column(LEADING_COLUMNS)), view)
-                        .await?;
+                    let (ids, is_held) =
+                        (RowId::all_in(batch.column(LEADING_COLUMNS)), writer.transaction.holds());
+                    writer.transaction.work.delete_rows(table, ids, view, is_held).await?;
                     if matches!(step, Step::Delete) {
                         continue;
                     }

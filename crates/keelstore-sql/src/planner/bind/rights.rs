@@ -22,7 +22,7 @@ use super::{Binder, Output, Plan, Relation, Typed};
 use crate::client::{Access, SearchPath};
 use crate::exec::can_fail_on_a_row;
 use crate::exec::direct::setting;
-use crate::exec::plan::{Barrier, any_expr};
+use crate::exec::plan::Barrier;
 use crate::parser::{qualify_columns, stored_expr};
 use crate::postgres_semantics::types::Type;
 
@@ -301,8 +301,7 @@ impl Binder<'_> {
     fn note_hidden_rows(&self, plan: &LogicalPlan) {
         let Some(statement) = self.names.map(|it| &it.statement) else { return };
         statement.hides_rows.store(true, Ordering::Relaxed);
-        let may_fail = any_expr(plan, can_fail_on_a_row);
-        statement.may_fail_on_hidden_rows.fetch_or(may_fail, Ordering::Relaxed);
+        statement.may_fail_on_hidden_rows.fetch_or(can_fail_on_a_row(plan), Ordering::Relaxed);
     }
 
     fn hide_rows(&self, plan: LogicalPlan) -> LogicalPlan {

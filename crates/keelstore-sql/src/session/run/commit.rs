@@ -109,6 +109,9 @@ impl Sql {
         transaction: &mut Transaction,
         script: &Script,
     ) -> Result<bool> {
+        if let Some(serials) = &script.serials {
+            running.client.connection.lock().serials = serials.clone();
+        }
         for (sql, params, rows) in &script.statements {
             let (statement, _, _memory) = self.parse(sql, Params::Typed(params))?;
             let attempts = &mut self.engine.attempts();

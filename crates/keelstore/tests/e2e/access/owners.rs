@@ -123,7 +123,18 @@ fn a_policy_or_a_view_that_fails_on_a_hidden_row_does_not_quote_it() {
         let error = al.run(sql).unwrap_err();
         assert!(error.starts_with("22P02") && !error.contains("secret"), "{sql}: {error}");
     }
-    assert!(admin.run("TABLE v").unwrap_err().contains("secret"));
+    for query in [
+        "SELECT k FROM u WHERE card::int = 1",
+        "SELECT (SELECT sum(card::int) FROM u)",
+        "SELECT (SELECT max(card) FROM u)::int",
+        "WITH n AS MATERIALIZED (SELECT card::int FROM u) SELECT count(*) FROM n JOIN n m USING (card)",
+    ] {
+        admin
+            .run(&format!("DROP VIEW v; CREATE VIEW v AS {query}; GRANT SELECT ON v TO al"))
+            .unwrap();
+        assert!(admin.run("TABLE v").unwrap_err().contains("secret"), "{query}");
+        assert!(!al.run("TABLE v").unwrap_err().contains("secret"), "{query}");
+    }
 }
 
 #[test]
